@@ -1,0 +1,59 @@
+"""The checkpoint file: a dictionary of tensors and plain values that `weights_only=True` can load."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asrkit.core.atomic import atomic_path
+from asrkit.core.errors import AsrkitError
+
+FORMAT_VERSION = 1
+
+
+def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as stream:
+        torch.save({"format_version": FORMAT_VERSION, **contents}, stream)
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """Load `path` onto the CPU, after checking the CRC of every tensor in it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        contents = None
+    except (zipfile.BadZipFile, RuntimeError, EOFError):
+        raise AsrkitError(
+            f"{path}: the checkpoint is truncated or damaged. Copy it again, or delete it and use another epoch."
+        ) from None
+    if not isinstance(contents, dict) or "format_version" not in contents:
+        raise AsrkitError(f"{path}: this is not an asrkit checkpoint. Give one that train.py wrote.")
+    if contents["format_version"] > FORMAT_VERSION:
+        raise AsrkitError(
+            f"{path}: the checkpoint has format {contents['format_version']}, and this asrkit reads up to "
+            f"{FORMAT_VERSION}. Upgrade asrkit."
+        )
+    return contents
+
+
+def load_averaged(paths: Sequence[Path]) -> dict[str, Any]:
+    """Return the last checkpoint of `paths`, with the mean of all their weights as its model."""
+    last = load_checkpoint(paths[-1])
+    sums = {name: value.double() for name, value in last["model"].items() if value.is_floating_point()}
+    for path in paths[:-1]:
+        other = load_checkpoint(path)
+        if other["identity"] != last["identity"]:
+            raise AsrkitError(f"{path} and {paths[-1]} come from different runs. Average the epochs of one run.")
+        for name, total in sums.items():
+            total += other["model"][name]
+    for name, total in sums.items():
+        last["model"][name] = (total / len(paths)).to(last["model"][name].dtype)
+    return last

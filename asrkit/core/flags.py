@@ -1,0 +1,90 @@
+"""Settings from the command line, on top of a `--conf` file, on top of the defaults."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+import textwrap
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import Given, build_settings, flatten, leaves, read_yaml_settings
+
+T = TypeVar("T")
+
+
+def _read_flags(argv: Sequence[str]) -> dict[str, Given]:
+    given: dict[str, Given] = {}
+    words = ["--help" if word == "-h" else word for word in argv]
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise AsrkitError(f'unexpected argument "{word}". Write each setting as: --name value')
+        flag, equals, value = word.partition("=")
+        key = flag[2:].replace("-", "_")
+        if equals:
+            given[key] = Given(value, flag)
+        elif words and not words[0].startswith("--"):
+            given[key] = Given(words.pop(0), flag)
+        else:
+            given[key] = Given(True, flag)
+    return given
+
+
+def _field_docs(cls: type) -> dict[str, str]:
+    """Return the string that stands under each field in the source of `cls` and its bases."""
+    docs = {}
+    for base in reversed(cls.__mro__[:-1]):
+        body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
+        for field, below in zip(body, body[1:]):
+            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
+    return docs
+
+
+def _help(settings: Any) -> str:
+    lines = [inspect.getdoc(settings) or "", "", "--conf FILE", "      YAML file with any of the settings below."]
+    values = flatten(settings)
+    for owner, field in leaves(settings):
+        value = values[field.name]
+        shown = ",".join(map(str, value)) if isinstance(value, list) else value
+        choices = [name for name in typing.get_args(_hint(owner, field.name)) if isinstance(name, str)]
+        lines.append(f"--{field.name.replace('_', '-')} {'|'.join(choices)}".rstrip() + f"  [{shown}]")
+        lines += textwrap.wrap(
+            _field_docs(type(owner)).get(field.name, ""), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines)
+
+
+def _hint(owner: Any, name: str) -> Any:
+    return typing.get_type_hints(type(owner))[name]
+
+
+def parse_settings(
+    cls: type[T], argv: Sequence[str], defaults: Mapping[str, Any], default_conf: Path | None = None
+) -> T:
+    """Return `cls` filled from its own defaults, `defaults`, the `--conf` file and the flags.
+
+    Later ones win. `--help` prints every setting with its present value, and exits.
+    """
+    flags = _read_flags(argv)
+    wants_help = flags.pop("help", None)
+    conf = flags.pop("conf", Given(default_conf, "")).value
+    if conf is True:
+        raise AsrkitError("--conf needs the name of a YAML file.")
+    given = {key: Given(value, "the recipe's defaults") for key, value in defaults.items()}
+    given |= read_yaml_settings(Path(conf).expanduser()) if conf else {}
+    bare = [key for key, flag in flags.items() if flag.value is True]
+    for owner, field in leaves(build_settings(cls, given)) if bare else ():
+        hint = _hint(owner, field.name)
+        if field.name in bare and bool not in (hint, *typing.get_args(hint)):
+            raise AsrkitError(f"{flags[field.name].place} needs a value.")
+    settings = build_settings(cls, given | flags)
+    if wants_help:
+        print(_help(settings))
+        sys.exit(0)
+    return settings

@@ -1,0 +1,27 @@
+"""How much of the machine this process may use, within its affinity mask and its container."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+
+def _control_group(name: str) -> list[str]:
+    try:
+        return Path("/sys/fs/cgroup", name).read_text().split()
+    except OSError:
+        return ["max"]
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _control_group("cpu.max")
+    return cores if quota[0] == "max" else min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+
+
+def available_memory() -> int:
+    """Return the machine's memory in bytes, or the container's if that is less."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _control_group("memory.max")[0]
+    return total if limit == "max" else min(total, int(limit))

@@ -1,0 +1,83 @@
+"""Reading text files as people save them: any line ending, byte-order mark, normal form or gzip."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from asrkit.core.errors import AsrkitError
+
+_END_OF_FILE_MARK = "\x1a"
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
+    try:
+        with path.open("rb") as stream:
+            compressed = stream.read(2) == b"\x1f\x8b"
+    except OSError as error:
+        raise AsrkitError(f"{path}: {error.strerror}. Give the path of a readable file.") from None
+    return gzip.open(path) if compressed else path.open("rb")  # type: ignore[return-value]
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) >= 4 and head[1] == head[3] == 0 and head[0]:
+        return "utf-16-le"
+    if len(head) >= 4 and head[0] == head[2] == 0 and head[1]:
+        return "utf-16-be"
+    return "utf-8"
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield every line with its number, in Unicode's composed form and without its line ending."""
+    number = 0
+    try:
+        with _open_bytes(path) as raw:
+            encoding = _encoding(raw.read(4))
+            raw.seek(0)
+            # Bad bytes become lone surrogates, so that the error can name their line.
+            for number, line in enumerate(io.TextIOWrapper(raw, encoding, errors="surrogateescape"), 1):
+                line = line.rstrip("\n" + _END_OF_FILE_MARK)
+                if not line.isascii():
+                    line.encode("utf-8")
+                    # Files joined by `cat` carry byte-order marks in the middle.
+                    line = unicodedata.normalize("NFC", line.replace("\ufeff", ""))
+                if "\0" in line:
+                    raise UnicodeError
+                yield number, line
+    except UnicodeError:
+        raise AsrkitError(
+            f"{path}:{max(number, 1)}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise AsrkitError(
+            f"{path}:{number + 1}: the gzip data is damaged or cut short. Copy or download the file again."
+        ) from None
+
+
+def read_fields(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the fields, split at any white space, of every line that has some."""
+    for number, line in read_lines(path):
+        if fields := line.split():
+            yield number, fields
+
+
+def read_text(path: Path) -> str:
+    return "\n".join(line for _, line in read_lines(path))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise AsrkitError(f"{path}:{error.lineno}: {error.msg}. Repair or delete the file.") from None

@@ -1,0 +1,158 @@
+"""Weighted acceptors over a network's output classes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.fsa import text
+from asrkit.fsa.checks import check_log_weights, whole_numbers
+from asrkit.fsa.drawing import to_dot
+from asrkit.fsa.trellis import Trellis, acceptor_trellis
+
+_LARGEST_ID = 2**31 - 2
+
+
+def _frozen(values: Any, name: str, lowest: int) -> np.ndarray:
+    array = whole_numbers(values, name)
+    wrong = (array < lowest) | (array > _LARGEST_ID)
+    if wrong.any():
+        raise ValueError(f"{name}[{np.argmax(wrong)}] is {array[wrong][0]}, outside {lowest} to {_LARGEST_ID}")
+    # A view of immutable bytes: the kernels rely on what was checked staying as it is.
+    return np.frombuffer(array.tobytes(), np.int64)
+
+
+class Fsa:
+    """A weighted acceptor, with k2's conventions.
+
+    State 0 is the start and the highest state is the final one. Arcs into the final state, and no
+    others, have label -1 and take no frame. Every other arc takes one frame and reads the network's
+    output for its label; label 0 is no exception. Scores are natural logarithms, and may be a tensor
+    that requires a gradient. Arcs keep the order in which they were given.
+
+    >>> graph = Fsa.from_str("0 0 0 0.0\\n0 1 2 -0.5\\n1 2 -1 0.0\\n2")
+    >>> graph.num_states, graph.num_arcs, graph.labels.tolist()
+    (3, 3, [0, 2, -1])
+    """
+
+    def __init__(self, sources: Any, destinations: Any, labels: Any, scores: Any, num_states: int | None = None) -> None:
+        """Make a graph from one sequence a column. `num_states` defaults to what the arcs imply."""
+        self._sources = _frozen(sources, "sources", 0)
+        self._destinations = _frozen(destinations, "destinations", 0)
+        self._labels = _frozen(labels, "labels", -1)
+        if not len(self._sources) == len(self._destinations) == len(self._labels):
+            raise ValueError("sources, destinations and labels must have the same length")
+        self._scores = self._checked_scores(scores)
+        ending = self._labels == -1
+        highest = int(max(self._sources.max(initial=0), self._destinations.max(initial=0)))
+        self._num_states = max(2, highest + (1 if ending.any() else 2)) if num_states is None else num_states
+        if self._num_states <= max(highest, 1):
+            raise ValueError(f"num_states is {num_states}, but must be at least {max(highest, 1) + 1}")
+        final = self._num_states - 1
+        for wrong, cause in (
+            (self._sources == final, f"leaves the final state {final}"),
+            (ending & (self._destinations != final), f"has label -1 but does not enter the final state {final}"),
+            (~ending & (self._destinations == final), f"enters the final state {final} without label -1"),
+        ):
+            if wrong.any():
+                arc = np.argmax(wrong)
+                raise ValueError(f"arc {arc} ({self._sources[arc]} -> {self._destinations[arc]}) {cause}")
+        self._derived: dict[str, Any] = {}
+
+    def _checked_scores(self, scores: Any) -> Tensor:
+        tensor = scores if isinstance(scores, Tensor) else torch.tensor(np.asarray(scores, np.float32))
+        if tensor.shape != (self.num_arcs,) or not tensor.is_floating_point():
+            raise ValueError(f"scores must be {self.num_arcs} floating-point numbers, one an arc")
+        check_log_weights("scores", tensor)
+        return tensor
+
+    @property
+    def sources(self) -> np.ndarray:
+        return self._sources
+
+    @property
+    def destinations(self) -> np.ndarray:
+        return self._destinations
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._labels
+
+    @property
+    def scores(self) -> Tensor:
+        return self._scores
+
+    @property
+    def num_states(self) -> int:
+        return self._num_states
+
+    @property
+    def num_arcs(self) -> int:
+        return len(self._labels)
+
+    def with_scores(self, scores: Tensor) -> Fsa:
+        """Return the same graph with other scores, sharing all that was compiled from its arcs."""
+        other = copy.copy(self)
+        other._scores = self._checked_scores(scores)
+        return other
+
+    @classmethod
+    def from_str(cls, s: str) -> Fsa:
+        """Read k2's text: `source destination label [score]` lines, then the final state alone."""
+        return cls(*text.parse_k2(s))
+
+    @classmethod
+    def from_openfst(cls, s: str, acceptor: bool = True) -> Fsa:
+        """Read OpenFst's text, in which weights are costs. Of a transducer, keep the input labels.
+
+        Labels are kept as they are, so 0 is class 0 and not epsilon, as in k2.
+        """
+        return cls(*text.parse_openfst(s, acceptor))
+
+    @classmethod
+    def from_k2(cls, fsa: Any) -> Fsa:
+        """Convert a single `k2.Fsa`. Gradients flow back to its scores."""
+        if len(fsa.shape) != 2:
+            raise ValueError("fsa is a vector of graphs: convert fsa[0], fsa[1], ... one at a time")
+        arcs = fsa.arcs.values().cpu()
+        return cls(arcs[:, 0], arcs[:, 1], arcs[:, 2], fsa.scores, max(2, fsa.shape[0]))
+
+    def to_str(self) -> str:
+        """Write k2's text, with the arcs sorted by source as k2 requires."""
+        return text.format_k2(self._arcs_by_source(), self.num_states)
+
+    def to_openfst(self) -> str:
+        """Write OpenFst's text for an acceptor."""
+        return text.format_openfst(self._arcs_by_source())
+
+    def to_k2(self) -> Any:
+        """Return a `k2.Fsa`, with the arcs sorted by source. Gradients flow back to these scores."""
+        from asrkit.fsa.k2_backend import make_fsa
+
+        return make_fsa(self.sources, self.destinations, self.labels, self.scores, self.num_states)
+
+    def to_dot(self, symbols: Sequence[str] | Mapping[int, str] | None = None) -> str:
+        """Draw the graph in Graphviz's language, naming labels by `symbols`."""
+        return to_dot(self._arcs_by_source(), self.num_states, symbols)
+
+    def __repr__(self) -> str:
+        return f"Fsa({self.num_states} states, {self.num_arcs} arcs)"
+
+    def _arcs_by_source(self) -> list[text.Arc]:
+        columns = (self.sources, self.destinations, self.labels, self.scores)
+        return sorted(zip(*(column.tolist() for column in columns)), key=lambda arc: arc[0])
+
+    def _dense_states(self) -> tuple[int, np.ndarray, np.ndarray]:
+        """Return the number of states and the arcs' ends once unused state numbers are dropped."""
+        states, ends = np.unique(np.concatenate([[0], self.sources, self.destinations]), return_inverse=True)
+        return len(states), ends[1 : self.num_arcs + 1], ends[self.num_arcs + 1 :]
+
+    def _trellis(self) -> Trellis:
+        if "trellis" not in self._derived:
+            self._derived["trellis"] = acceptor_trellis(*self._dense_states(), self.labels)
+        return self._derived["trellis"]

@@ -1,0 +1,231 @@
+"""Chooses a CPU kernel for each term, and shares the utterances out among the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
+from asrkit.fsa.cpu.simd import LANES, kernel
+from asrkit.fsa.cpu.threads import for_each
+from asrkit.fsa.denominator import bigram_trellis
+from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, per_arc
+from asrkit.fsa.trellis import Trellis
+
+_LARGEST_WEIGHT = 10.0
+"""The float32 kernels' error bound assumes log weights no greater than this."""
+_CACHED_MATRIX = 200
+"""Up to this many classes the bigram stays in a core's cache, and small groups of utterances do best."""
+
+
+class _Batch(NamedTuple):
+    x: np.ndarray
+    lengths: np.ndarray
+    grad: np.ndarray
+    """Empty if no gradient is wanted."""
+    order: np.ndarray
+    """The rows, longest first."""
+
+    def groups(self, size: int) -> list[np.ndarray]:
+        return [self.order[i : i + size] for i in range(0, len(self.order), size)]
+
+    def grad_of(self, row: int) -> np.ndarray:
+        return self.grad[row] if len(self.grad) else np.empty((0, 0), self.x.dtype)
+
+
+@kernel
+def _spoilt(x: Any, lengths: Any) -> Any:
+    """Tell for each utterance whether its frames hold NaN or +inf."""
+    spoilt = np.zeros(len(x), np.bool_)
+    for row in range(len(x)):
+        values, count = x[row, : lengths[row]].ravel(), np.int32(0)
+        for i in range(len(values)):
+            count |= np.int32(not values[i] < x.dtype.type(np.inf))
+        spoilt[row] = count != 0
+    return spoilt
+
+
+def _array(weights: Tensor) -> np.ndarray:
+    return weights.detach().contiguous().numpy()
+
+
+def _strings(term: Strings, batch: _Batch) -> Sums:
+    weights, graphs = _array(term.weights), tuple(term.graphs)
+    totals, counts = np.empty(len(batch.x)), np.zeros(len(weights), np.float32)
+    threads = torch.get_num_threads()
+    for_each(
+        lambda rows: numerator.forward_backward(
+            rows, batch.x, batch.lengths, graphs, weights, term.scale, totals, batch.grad, counts
+        ),
+        [batch.order[i::threads].copy() for i in range(min(threads, len(batch.x)))],
+    )
+    return Sums(torch.from_numpy(totals), per_arc(torch.from_numpy(counts), np.diff(term.graphs.first_arc)))
+
+
+def _exact(graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, row: int) -> tuple[float, np.ndarray]:
+    counts = np.zeros(len(weights) if len(batch.grad) else 0)
+    arrays = (graph.label, graph.first_arc, graph.source)
+    x = batch.x[row, : batch.lengths[row]]
+    return exact.forward_backward(x, arrays, weights, scale, batch.grad_of(row), counts), counts
+
+
+def _redo(
+    graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, totals: np.ndarray, counting: bool = False
+) -> dict[int, np.ndarray]:
+    """Compute exactly the utterances whose total is NaN. With `counting`, return their arcs' counts."""
+    counts = {}
+
+    def job(row: int) -> None:
+        totals[row], count = _exact(graph, weights, scale, batch, row)
+        if counting:
+            counts[row] = count
+
+    for_each(job, np.flatnonzero(np.isnan(totals)).tolist())
+    return counts
+
+
+def _forget_untrusted(batch: _Batch, totals: np.ndarray) -> None:
+    """Take back a float32 kernel's posteriors where it has marked the total. Nothing else may be in there."""
+    if len(batch.grad):
+        batch.grad[np.isnan(totals)] = 0
+
+
+def _bigram(term: Bigram, batch: _Batch) -> Sums:
+    matrix, counting = _array(term.weights), term.weights.requires_grad and len(batch.grad) > 0
+    classes = len(matrix)
+    width = -(-classes // LANES) * LANES
+    panels = torch.empty(2, width // LANES, classes + classes % 2, LANES, dtype=torch.float32).numpy()
+    for_each(lambda side: bigram.pack(matrix, panels[side], side == 1), [0, 1])
+    repeat, end = np.zeros((2, width), np.float32)
+    repeat[1:classes], end[:classes] = np.exp(matrix.diagonal()[1:]), np.exp(matrix[:, 0])
+    totals, tapes = np.empty(len(batch.x)), []
+
+    def job(rows: np.ndarray) -> None:
+        tape = torch.empty(len(rows), int(batch.lengths[rows[0]]) + 1, 3, width, dtype=torch.float32).numpy()
+        matrices = (panels[0], panels[1], repeat, end)
+        bigram.forward_backward(rows, batch.x, batch.lengths, matrices, term.scale, tape, totals, batch.grad, counting)
+        if counting:
+            tapes.extend(zip(rows, tape))
+
+    blocks = 1 if classes <= _CACHED_MATRIX else -(-len(batch.x) // (bigram.ROWS * torch.get_num_threads()))
+    for_each(job, batch.groups(blocks * bigram.ROWS))
+    redone: dict[int, np.ndarray] = {}
+    if np.isnan(totals).any():
+        _forget_untrusted(batch, totals)
+        graph = bigram_trellis(matrix > -np.inf)
+        redone = _redo(graph, _array(graph.arc_weights(term.weights)), term.scale, batch, totals, counting)
+
+    def weight_grad(factors: Tensor) -> Tensor:
+        # In float64, because s·u alone can leave the range of float32.
+        sums = torch.zeros(classes, classes, dtype=torch.float64)
+        repeats, ends = torch.zeros(2, classes, dtype=torch.float64)
+        for row, tape in sorted(tapes, key=lambda pair: pair[0]):
+            if row not in redone:
+                s, b, u = torch.from_numpy(tape[: batch.lengths[row] + 1, :, :classes]).double().unbind(1)
+                u = u * factors[row]
+                sums.addmm_(s[:-1].T, u[:-1])
+                repeats += (b[:-1] * u[:-1]).sum(0)
+                ends += s[-1] * u[-1]
+        sums.diagonal().copy_(repeats)
+        sums[:, 0] = ends
+        sums *= term.weights.detach().exp()
+        for row, counts in sorted(redone.items()):
+            real = graph.origin >= 0
+            sums.view(-1)[graph.origin[real]] += factors[row] * torch.from_numpy(counts[real])
+        return sums
+
+    return Sums(torch.from_numpy(totals), weight_grad)
+
+
+def _shared(term: Trellises, batch: _Batch) -> Sums:
+    """Sum over one fixed graph for all: within a beam if there is one, else eight utterances at a time."""
+    (graph,), weights = term.graphs, _array(term.weights)
+    first_out, order = graph.by_source
+    probabilities = np.exp(weights)
+    totals = np.empty(len(batch.x))
+
+    def beam_job(row: int) -> None:
+        x = batch.x[row, : batch.lengths[row]]
+        total = pruned.forward_backward(x, graph.label, graph.levels, out_of, term.beam, term.scale, batch.grad_of(row))
+        totals[row] = total if total > -np.inf else np.nan
+
+    def lanes_job(rows: np.ndarray) -> None:
+        tape = np.empty((batch.lengths[rows[0]] + 1, len(graph.label), shared.ROWS), np.float32)
+        into = (graph.first_arc, graph.source, probabilities)
+        shared.forward_backward(
+            rows, batch.x, batch.lengths, graph.label, into, out_of, term.scale, tape, totals, batch.grad
+        )
+
+    out_of = (first_out, graph.target[order], probabilities[order])
+    if term.beam is not None:
+        for_each(beam_job, batch.order.tolist())
+    else:
+        for_each(lanes_job, batch.groups(shared.ROWS))
+    _forget_untrusted(batch, totals)
+    _redo(graph, weights, term.scale, batch, totals)
+    return Sums(torch.from_numpy(totals))
+
+
+def _trellises(term: Trellises, batch: _Batch) -> Sums:
+    arcs = np.array([len(graph.source) for graph in term.graphs])
+    weights = np.split(_array(term.weights), np.cumsum(arcs)[:-1])
+    totals, counts = np.empty(len(batch.x)), [np.empty(0)] * len(batch.x)
+
+    def job(row: int) -> None:
+        which = row % len(term.graphs)
+        totals[row], count = _exact(term.graphs[which], weights[which], term.scale, batch, row)
+        if term.weights.requires_grad:
+            counts[row] = count
+
+    for_each(job, batch.order.tolist())
+    if len(term.graphs) == 1:
+        return Sums(torch.from_numpy(totals), lambda factors: factors @ torch.from_numpy(np.stack(counts)))
+    return Sums(torch.from_numpy(totals), per_arc(torch.from_numpy(np.concatenate(counts)), arcs))
+
+
+def _moderate(weights: Tensor) -> bool:
+    return weights.dtype == torch.float32 and _array(weights).max(initial=0) <= _LARGEST_WEIGHT
+
+
+class CpuBackend:
+    """float32 input takes the vector kernels, float64 input the exact one."""
+
+    def adapt(self, term: Term, x: Tensor) -> Term:
+        if isinstance(term, Strings) and x.dtype == torch.float64:
+            return as_trellises(term)
+        if isinstance(term, Bigram) and not _moderate(term.weights):
+            graph = bigram_trellis(_array(term.weights) > -np.inf)
+            return Trellises([graph], graph.arc_weights(term.weights), term.scale)
+        return term
+
+    def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
+        """Only the first term may be a graph shared by the batch, since it can have to clear `grad`."""
+        values = x.detach().numpy()
+        spoilt = _spoilt(values, lengths)
+        lengths = np.where(spoilt, 0, lengths)
+        no_grad = np.empty((0, 0, 0), values.dtype)
+        batch = _Batch(values, lengths, no_grad if grad is None else grad.numpy(), np.argsort(-lengths, kind="stable"))
+        results = []
+        for term in terms:
+            if isinstance(term, Strings):
+                sums = _strings(term, batch)
+            elif isinstance(term, Bigram):
+                assert term is terms[0]
+                sums = _bigram(term, batch)
+            elif (
+                term is terms[0]
+                and len(term.graphs) == 1
+                and (len(x) > 1 or term.beam is not None)
+                and not term.weights.requires_grad
+                and _moderate(term.weights)
+            ):
+                sums = _shared(term, batch)
+            else:
+                sums = _trellises(term, batch)
+            sums.totals.numpy()[spoilt] = np.nan
+            results.append(sums)
+        return results

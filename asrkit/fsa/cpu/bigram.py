@@ -1,0 +1,192 @@
+"""The bigram denominator as one matrix product a frame, in rescaled float32.
+
+With n(a) the mass inside token a, b(a) the mass in blank after it, s = n + b and b(0) = 1 at first:
+
+    b'(a) = x(blank) · s(a)
+    n'(c) = x(c) · [ n(c) + b(c) · P(c|c) + Σ over a ≠ c of s(a) · P(c|a) ]
+
+Underflow. Every new α and β gets `FLOOR` added, so both are upper bounds and never subnormal. What a
+frame's floor adds to Z, relatively, is then at most FLOOR · (Σα + Σβ) / Σαβ. An utterance for which
+that is not negligible at every frame is marked, for the caller to redo exactly. Comparing Σαβ with Z
+would not be enough: a path that α loses early and β loses late is missing from every frame alike.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from asrkit.fsa.cpu import simd
+from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, inline, kernel, load, splat, store, where_above
+
+FLOOR = 1e-30
+TRUSTED = 1e-20
+"""The least Σαβ / max(1, Σα, Σβ): the floors then change Z by about 1e-10 a frame at most."""
+ROWS = 4
+"""Utterances that share each load of the matrix."""
+_LANE = np.arange(LANES, dtype=np.float32)
+
+
+@kernel
+def pack(bigram: Any, panels: Any, transposed: bool) -> None:
+    """Store P without its diagonal and its end column as `panels[column // LANES, row, lane]`."""
+    classes = len(bigram)
+    for panel in range(len(panels)):
+        for row in range(panels.shape[1]):
+            for lane in range(LANES):
+                column = panel * LANES + lane
+                a, c = (column, row) if transposed else (row, column)
+                inside = a < classes and 0 < c < classes and a != c
+                panels[panel, row, lane] = element(bigram, a * classes + c) if inside else -np.inf
+    for at in range(0, panels.size, LANES):
+        store(panels, at, simd.exp(load(panels, at)))
+
+
+@inline
+def _multiply(rows: Any, panels: Any, out: Any) -> None:
+    """Set `out` to `rows` times the packed matrix, in eight independent accumulators."""
+    depth, width = panels.shape[1], rows.shape[1]
+    for column in range(0, width, LANES):
+        for r in range(0, rows.size, ROWS * width):
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(FLOOR)
+            for k in range(0, depth, 2):
+                even, odd = load(panels, column * depth + k * LANES), load(panels, column * depth + (k + 1) * LANES)
+                a0 = fma(even, element(rows, r + k), a0)
+                a1 = fma(even, element(rows, r + width + k), a1)
+                a2 = fma(even, element(rows, r + 2 * width + k), a2)
+                a3 = fma(even, element(rows, r + 3 * width + k), a3)
+                b0 = fma(odd, element(rows, r + k + 1), b0)
+                b1 = fma(odd, element(rows, r + width + k + 1), b1)
+                b2 = fma(odd, element(rows, r + 2 * width + k + 1), b2)
+                b3 = fma(odd, element(rows, r + 3 * width + k + 1), b3)
+            store(out, r + column, a0 + b0)
+            store(out, r + width + column, a1 + b1)
+            store(out, r + 2 * width + column, a2 + b2)
+            store(out, r + 3 * width + column, a3 + b3)
+
+
+@inline
+def exponentiate(x: Any, start: int, classes: int, out: Any, at: int) -> float:
+    """Write exp(frame − its maximum), padded with zeros to whole vectors, and return the maximum."""
+    top = splat(IMPOSSIBLE)
+    for c in range(0, classes, LANES):
+        if start + c + LANES <= x.size:
+            values = load(x, start + c)
+        else:
+            spare = np.zeros(LANES, np.float32)
+            for lane in range(x.size - start - c):
+                spare[lane] = element(x, start + c + lane)
+            values = load(spare, 0)
+        values = where_above(load(_LANE, 0), classes - c - 1, -np.inf, values)
+        top = simd.maximum(top, values)
+        store(out, at + c, values)
+    largest = simd.lane_max(top)
+    for c in range(0, classes, LANES):
+        store(out, at + c, simd.exp(load(out, at + c) - largest))
+    return largest
+
+
+@inline
+def _add_posteriors(grad: Any, start: int, limit: int, values: Any) -> None:
+    """Add a vector to `grad` without touching anything from `limit` on, which is another thread's."""
+    if start + LANES <= limit:
+        store(grad, start, load(grad, start) + values)
+    else:
+        spare = np.empty(LANES, np.float32)
+        store(spare, 0, values)
+        for lane in range(limit - start):
+            grad.flat[start + lane] += spare[lane]
+
+
+@kernel
+def forward_backward(
+    rows: Any, x: Any, lengths: Any, matrices: Any, scale: float, tape: Any, totals: Any, grad: Any, counting: bool
+) -> None:
+    """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
+
+    `tape[i, t]` holds n, b and x, each padded to whole vectors, for `rows[i]` and t up to its length.
+    With `counting` it is left holding s, b and u, such that s(a)·P(c|a)·u(c) is the posterior of token c
+    starting after a ≠ c on frame t, and b(c)·P(c|c)·u(c) that of a repeat. After the last frame, u is
+    such that s(a)·P(end|a)·u(a) is the posterior of ending in a. An empty `grad` is left alone.
+    """
+    forward, backward, repeat, end = matrices
+    span, classes, width = x.shape[1], x.shape[2], len(end)
+    padded = -(-len(rows) // ROWS) * ROWS
+    operand, product = np.zeros((padded, width), np.float32), np.zeros((padded, width), np.float32)
+    sums = np.ones((len(rows), tape.shape[1]), np.float32)
+    frame_size, longest = 3 * width, tape.shape[1] - 1
+    for i, row in enumerate(rows):
+        tape[i, 0] = 0
+        tape[i, 0, 1, 0] = operand[i, 0] = 1
+        totals[row] = 0
+
+    for t in range(longest):
+        _multiply(operand, forward, product)
+        for i, row in enumerate(rows):
+            if t >= lengths[row]:
+                continue
+            at = (i * (longest + 1) + t) * frame_size
+            largest = exponentiate(x, (row * span + t) * classes, classes, tape, at + 2 * width)
+            totals[row] += largest + math.log(sums[i, t])
+            inverse = np.float32(1) / sums[i, t]
+            blank, mass = element(tape, at + 2 * width) * inverse, splat(0.0)
+            for c in range(0, width, LANES):
+                n, b = load(tape, at + c), load(tape, at + width + c)
+                entering = (fma(b, load(repeat, c), n) + load(product, i * width + c)) * inverse
+                # Class 0 is blank, not a token that a path can be inside.
+                token = where_above(load(_LANE, 0), -c, load(tape, at + 2 * width + c), 0.0)
+                n, b = fma(entering, token, FLOOR), fma(n + b, blank, FLOOR)
+                store(tape, at + frame_size + c, n)
+                store(tape, at + frame_size + width + c, b)
+                store(operand, i * width + c, n + b)
+                mass = mass + n + b
+            sums[i, t + 1] = simd.lane_sum(mass)
+
+    # From here `operand` holds x·β inside each token, and `held` x·β in blank, one frame later.
+    held, beta = np.zeros((padded, width), np.float32), np.empty((2, width), np.float32)
+    for t in range(longest, -1, -1):
+        _multiply(operand, backward, product)
+        for i, row in enumerate(rows):
+            if t > lengths[row]:
+                continue
+            at, last = (i * (longest + 1) + t) * frame_size, t == lengths[row]
+            overlap, mass = splat(1e-37), splat(0.0)
+            for c in range(0, width, LANES):
+                if last:
+                    beta_n = beta_b = load(end, c) + FLOOR
+                else:
+                    onward, u = load(product, i * width + c) + load(held, i * width + c), load(operand, i * width + c)
+                    beta_n, beta_b = onward + u, fma(u, load(repeat, c), onward)
+                store(beta, c, beta_n)
+                store(beta, width + c, beta_b)
+                overlap = fma(beta_n, load(tape, at + c), fma(beta_b, load(tape, at + width + c), overlap))
+                mass = mass + beta_n + beta_b
+            z, beta_sum = simd.lane_sum(overlap), simd.lane_sum(mass)
+            if last:
+                totals[row] += math.log(z)
+            if not TRUSTED * max(1.0, sums[i, t], beta_sum) < z < 1e30:
+                totals[row] = np.nan
+            normaliser = np.float32(1) / z
+            if t > 0 and len(grad):
+                start, blanks = (row * span + t - 1) * classes, splat(1e-37)
+                for c in range(0, width, LANES):
+                    inside = fma(load(beta, c) * normaliser, load(tape, at + c), 1e-37)
+                    blanks = fma(load(beta, width + c), load(tape, at + width + c), blanks)
+                    inside = where_above(load(_LANE, 0), classes - c - 1, 0.0, where_above(inside, 1e-12, inside, 0.0))
+                    _add_posteriors(grad, start + c, (row + 1) * span * classes, inside * scale)
+                posterior = simd.lane_sum(blanks) * normaliser
+                grad[row, t - 1, 0] += scale * posterior if posterior > 1e-12 else 0.0
+            if counting:
+                for c in range(0, width, LANES):
+                    store(tape, at + c, load(tape, at + c) + load(tape, at + width + c))
+                    u = splat(1.0) if last else load(operand, i * width + c)
+                    store(tape, at + 2 * width + c, u * normaliser)
+            if t > 0:
+                frame, inverse = at - frame_size + 2 * width, np.float32(1) / beta_sum
+                blank = element(tape, frame) * inverse
+                for c in range(0, width, LANES):
+                    token = where_above(load(_LANE, 0), -c, load(tape, frame + c), 0.0)
+                    store(operand, i * width + c, fma(load(beta, c) * inverse, token, FLOOR))
+                    store(held, i * width + c, fma(load(beta, width + c), blank, FLOOR))

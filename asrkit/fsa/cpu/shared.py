@@ -1,0 +1,112 @@
+"""Forward-backward over one trellis for eight utterances at once, one in each lane of a vector.
+
+Every arc is then a single multiply-add. Values are rescaled float32, with the floor and the error
+bound that `bigram` explains.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from asrkit.fsa.cpu import simd
+from asrkit.fsa.cpu.bigram import FLOOR, TRUSTED, exponentiate
+from asrkit.fsa.cpu.simd import LANES, element, fma, inline, kernel, load8, splat8, store, where_above
+
+ROWS = 8
+
+
+@inline
+def _sum(values: Any, node: int, arcs: Any) -> Any:
+    first_arc, other, weight = arcs
+    first, last = np.int64(element(first_arc, node)), np.int64(element(first_arc, node + 1))
+    even = odd = splat8(FLOOR)
+    for arc in range(first, last - 1, 2):
+        even = fma(load8(values, element(other, arc) * ROWS), element(weight, arc), even)
+        odd = fma(load8(values, element(other, arc + 1) * ROWS), element(weight, arc + 1), odd)
+    if (last - first) & 1:
+        even = fma(load8(values, element(other, last - 1) * ROWS), element(weight, last - 1), even)
+    return even + odd
+
+
+@kernel
+def forward_backward(
+    rows: Any, x: Any, lengths: Any, label: Any, into: Any, out_of: Any, scale: float, tape: Any, totals: Any, grad: Any
+) -> None:
+    """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
+
+    `into` and `out_of` hold the arcs by destination and by source, with weights as probabilities.
+    `tape` is room for [frames + 1, emitting nodes, ROWS] values. An empty `grad` is left alone.
+    """
+    span, classes = x.shape[1], x.shape[2]
+    longest, emitting, end = len(tape) - 1, len(label), len(into[0]) - 2
+    output, frame = np.ones((longest, classes, ROWS), np.float32), np.empty(classes + LANES, np.float32)
+    for i, row in enumerate(rows):
+        totals[row] = 0
+        for t in range(lengths[row]):
+            totals[row] += exponentiate(x, (row * span + t) * classes, classes, frame, 0)
+            for c in range(classes):
+                output[t, c, i] = frame[c]
+
+    now, then = np.zeros((end + 1, ROWS), np.float32), np.zeros((end + 1, ROWS), np.float32)
+    sums, lanes = np.ones((longest + 1, ROWS), np.float32), np.empty((2, ROWS), np.float32)
+    now[0] = 1
+    tape[0] = now[:emitting]
+    for t in range(longest + 1):
+        if t > 0:
+            now, then = then, now
+            inverse, mass = splat8(1.0) / load8(sums, (t - 1) * ROWS), splat8(0.0)
+            for q in range(emitting):
+                token = load8(output, ((t - 1) * classes + element(label, q)) * ROWS)
+                alpha = fma(_sum(then, q, into) * inverse, token, FLOOR)
+                store(now, q * ROWS, alpha)
+                store(tape, (t * emitting + q) * ROWS, alpha)
+                mass = mass + alpha
+            store(sums, t * ROWS, mass)
+        for q in range(emitting, end):
+            store(now, q * ROWS, _sum(now, q, into))
+
+    # `now` holds what an arc finds at its destination: β if that is silent, x·β a frame later if not.
+    now[:] = 0
+    beta, posterior = then, np.empty((classes, ROWS), np.float32)
+    for t in range(longest, -1, -1):
+        now[end] = 0
+        for i, row in enumerate(rows):
+            if t == lengths[row]:
+                now[:, i] = 0
+                now[end, i] = 1
+        mass, overlap = splat8(0.0), splat8(1e-37)
+        for q in range(end - 1, emitting - 1, -1):
+            value = _sum(now, q, out_of)
+            store(now, q * ROWS, value)
+            mass = mass + value
+        posterior[:] = 1e-37
+        for q in range(emitting):
+            value, alpha, at = _sum(now, q, out_of), load8(tape, (t * emitting + q) * ROWS), element(label, q) * ROWS
+            store(beta, q * ROWS, value)
+            store(posterior, at, fma(value, alpha, load8(posterior, at)))
+            mass = mass + value
+        for c in range(classes):
+            overlap = overlap + load8(posterior, c * ROWS)
+        store(lanes, 0, overlap)
+        store(lanes, ROWS, mass)
+        for c in range(classes):
+            share = load8(posterior, c * ROWS) / overlap
+            store(posterior, c * ROWS, where_above(share, 1e-12, share, 0.0) * scale)
+        for i, row in enumerate(rows):
+            if t > lengths[row]:
+                continue
+            z = lanes[0, i]
+            totals[row] += math.log(z if t == lengths[row] else sums[t, i])
+            if not TRUSTED * max(1.0, sums[t, i], lanes[1, i]) < z < 1e30:
+                totals[row] = np.nan
+            if t > 0 and len(grad):
+                for c in range(classes):
+                    grad[row, t - 1, c] += posterior[c, i]
+        if t > 0:
+            inverse = splat8(1.0) / simd.maximum(mass, FLOOR)
+            for q in range(emitting):
+                token = load8(output, ((t - 1) * classes + element(label, q)) * ROWS)
+                store(now, q * ROWS, fma(load8(beta, q * ROWS) * inverse, token, FLOOR))

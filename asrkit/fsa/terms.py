@@ -1,0 +1,70 @@
+"""The kinds of graph batch that a backend sums over, each with its factor in a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Union
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.fsa.token_graphs import TokenGraphs
+from asrkit.fsa.trellis import Trellis
+
+
+class Strings(NamedTuple):
+    """H∘graph for each of a batch of token graphs, with one weight an arc."""
+
+    graphs: TokenGraphs
+    weights: Tensor
+    scale: float = 1.0
+
+
+class Bigram(NamedTuple):
+    """H∘P for a matrix of log P(column | row), shared by the batch."""
+
+    weights: Tensor
+    scale: float = 1.0
+
+
+class Trellises(NamedTuple):
+    """One trellis an utterance, or a single one for all, with their arcs' weights end to end."""
+
+    graphs: Sequence[Trellis]
+    weights: Tensor
+    scale: float = 1.0
+    beam: float | None = None
+    """Prune to this beam, on the CPU."""
+
+
+Term = Union[Strings, Bigram, Trellises]  # noqa: UP007 (evaluated on Python 3.9 too)
+
+
+class Sums(NamedTuple):
+    """A backend's answer for one term."""
+
+    totals: Tensor
+    """The log total score of each utterance, in float64."""
+    weight_grad: Callable[[Tensor], Tensor] | None = None
+    """Maps a factor for each utterance to the gradient of Σ factor·total in the term's weights."""
+
+
+def as_trellises(term: Strings) -> Trellises:
+    """Return the same sum in the form that the general kernels take."""
+    graphs = [term.graphs.trellis(row) for row in range(len(term.graphs.first_arc) - 1)]
+    origin = np.concatenate(
+        [np.where(graph.origin < 0, -1, graph.origin + first) for graph, first in zip(graphs, term.graphs.first_arc)]
+    )
+    index = torch.from_numpy(origin).to(term.weights.device, non_blocking=True)
+    return Trellises(graphs, torch.cat([term.weights, term.weights.new_zeros(1)])[index], term.scale)
+
+
+def per_arc(counts: Tensor, arcs: np.ndarray) -> Callable[[Tensor], Tensor]:
+    """Return `Sums.weight_grad` for expected counts laid end to end, `arcs[i]` of them for utterance i."""
+
+    def weight_grad(factors: Tensor) -> Tensor:
+        row = torch.from_numpy(np.repeat(np.arange(len(arcs)), arcs)).to(counts.device, non_blocking=True)
+        return counts * factors[row]
+
+    return weight_grad

@@ -1,0 +1,5 @@
+"""Sequence losses. Needs only torch, numpy and numba."""
+
+from asrkit.losses.lfmmi import lfmmi_loss
+
+__all__ = ["lfmmi_loss"]

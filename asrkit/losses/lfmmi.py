@@ -1,0 +1,72 @@
+"""LF-MMI for plain token targets and a bigram."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.fsa.checks import check_batch_size, check_log_weights, checked_lengths, whole_numbers
+from asrkit.fsa.path_sum import path_sum
+from asrkit.fsa.terms import Bigram, Strings
+from asrkit.fsa.token_graphs import TokenGraphs
+
+
+def _target_graphs(targets: Sequence[Sequence[int]], batch: int, classes: int) -> TokenGraphs:
+    if not hasattr(targets, "__len__"):
+        raise ValueError("targets must be a sequence with one sequence of token ids an utterance")
+    check_batch_size("targets", len(targets), batch)
+    rows = [whole_numbers(target, f"targets[{row}]") for row, target in enumerate(targets)]
+    tokens = np.concatenate([*rows, np.empty(0, np.int64)])
+    if len(tokens) and not 0 < tokens.min() <= tokens.max() < classes:
+        row, token = next((i, token) for i, target in enumerate(rows) for token in target if not 0 < token < classes)
+        what = "blank (0)" if token == 0 else f"token {token}"
+        raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
+    return TokenGraphs.linear(tokens, np.array([len(target) for target in rows], np.int64))
+
+
+def bigram_weights(graphs: TokenGraphs, bigram: Tensor) -> Tensor:
+    """Return the log weight that `bigram` gives each arc."""
+    before, after = graphs.token_pairs()
+    return bigram.take(torch.from_numpy(before * len(bigram) + after).to(bigram.device, non_blocking=True))
+
+
+def lfmmi_loss(
+    log_probs: Tensor,
+    lengths: Tensor | Sequence[int],
+    targets: Sequence[Sequence[int]],
+    bigram: Tensor,
+    den_scale: float = 1.0,
+) -> Tensor:
+    """Return `den_scale` · log Z(H∘P) − log Z(H∘P∘target) for each utterance, exactly.
+
+    Args:
+        log_probs: [batch, frames, classes], class 0 being blank. It need not be normalised.
+        lengths: [batch]. What lies past a length is never read.
+        targets: the token ids of each utterance, from 1 to classes − 1.
+        bigram: [classes, classes], log P(column | row). Row 0 is the start and column 0 the end.
+            It may hold -inf.
+
+    The result is differentiable in `log_probs` and `bigram`. It is float32, or float64 if `log_probs`
+    is. A target that cannot fit its frames gets inf, and an utterance with NaN or +inf among its frames
+    gets NaN; both have a zero gradient.
+
+    >>> log_probs = torch.full((1, 2, 2), 0.5).log()
+    >>> lfmmi_loss(log_probs, [2], [[1]], torch.zeros(2, 2)).neg().exp()  # three paths of four
+    tensor([0.7500])
+    """
+    frames = checked_lengths(log_probs, lengths)
+    classes = log_probs.shape[2]
+    if not isinstance(bigram, Tensor) or not bigram.is_floating_point():
+        raise ValueError("bigram must be a floating-point tensor")
+    if bigram.shape != (classes, classes):
+        raise ValueError(f"bigram has shape {list(bigram.shape)}, but log_probs has {classes} classes")
+    check_log_weights("bigram", bigram)
+    if not math.isfinite(den_scale):
+        raise ValueError(f"den_scale must be finite, not {den_scale}")
+    graphs = _target_graphs(targets, len(frames), classes)
+    numerator = Strings(graphs, bigram_weights(graphs, bigram), -1.0)
+    return path_sum([Bigram(bigram, float(den_scale)), numerator], log_probs, frames, no_path=torch.inf)[0]
