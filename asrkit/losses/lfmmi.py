@@ -13,6 +13,7 @@ from asrkit.fsa.checks import check_batch_size, check_log_weights, checked_lengt
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Bigram, Strings
 from asrkit.fsa.token_graphs import TokenGraphs
+from asrkit.fsa.weighing import bigram_weights
 
 
 def _target_graphs(targets: Sequence[Sequence[int]], batch: int, classes: int) -> TokenGraphs:
@@ -26,12 +27,6 @@ def _target_graphs(targets: Sequence[Sequence[int]], batch: int, classes: int) -
         what = "blank (0)" if token == 0 else f"token {token}"
         raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
     return TokenGraphs.linear(tokens, np.array([len(target) for target in rows], np.int64))
-
-
-def bigram_weights(graphs: TokenGraphs, bigram: Tensor) -> Tensor:
-    """Return the log weight that `bigram` gives each arc."""
-    before, after = graphs.token_pairs()
-    return bigram.take(torch.from_numpy(before * len(bigram) + after).to(bigram.device, non_blocking=True))
 
 
 def lfmmi_loss(

@@ -1,0 +1,3 @@
+"""Corpora, features, augmentation and batches."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Search and scoring."""
+
+__all__: list[str] = []

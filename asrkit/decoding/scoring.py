@@ -1,0 +1,96 @@
+"""Word error rates, and files of `id word word ...` lines."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import kaldialign
+
+from asrkit.core.atomic import write_lines
+from asrkit.core.errors import AsrkitError, some
+from asrkit.core.textfile import read_fields
+
+Transcripts = Mapping[str, Sequence[str]]
+_GAP = " "
+"""No word holds a space, so none can be mistaken for this."""
+_log = logging.getLogger(__name__)
+
+
+class ErrorCounts(NamedTuple):
+    words: int
+    insertions: int
+    deletions: int
+    substitutions: int
+
+    @property
+    def errors(self) -> int:
+        return self.insertions + self.deletions + self.substitutions
+
+    def line(self, name: str) -> str:
+        """Return Kaldi's summary.
+
+        >>> ErrorCounts(773, 6, 11, 40).line("test")
+        '%WER 7.37 [ 57 / 773, 6 ins, 11 del, 40 sub ] test'
+        """
+        rate = 100 * self.errors / self.words if self.words else float("inf" if self.errors else 0)
+        return (
+            f"%WER {rate:.2f} [ {self.errors} / {self.words}, "
+            f"{self.insertions} ins, {self.deletions} del, {self.substitutions} sub ] {name}"
+        ).rstrip()
+
+
+def _aligned(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str, str]]:
+    return kaldialign.align(list(reference), list(hypothesis), _GAP)
+
+
+def _counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
+    insertions, deletions = (sum(pair[side] == _GAP for pair in pairs) for side in (0, 1))
+    wrong = sum(said != heard for said, heard in pairs)
+    return ErrorCounts(len(pairs) - insertions, insertions, deletions, wrong - insertions - deletions)
+
+
+def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
+    """Count over all references. One without a hypothesis counts as deleted."""
+    return _counted([pair for key, words in references.items() for pair in _aligned(words, hypotheses.get(key, ()))])
+
+
+def write_errors(path: Path, references: Transcripts, hypotheses: Transcripts, name: str) -> None:
+    """Write the summary, then each utterance's counts and its words, with errors as `(SAID->HEARD)`."""
+
+    def lines() -> Iterator[str]:
+        yield count_errors(references, hypotheses).line(name)
+        for key, words in references.items():
+            pairs = _aligned(words, hypotheses.get(key, ()))
+            yield f"\n{_counted(pairs).line(key)}"
+            yield " ".join(a if a == b else f"({a.strip() or '*'}->{b.strip() or '*'})" for a, b in pairs)
+
+    write_lines(path, lines())
+
+
+def write_transcripts(path: Path, transcripts: Transcripts) -> None:
+    write_lines(path, (" ".join([key, *words]) for key, words in transcripts.items()))
+
+
+def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.split) -> dict[str, list[str]]:
+    transcripts, lines = {}, {}
+    for number, (key, *words) in read_fields(path):
+        if key in lines:
+            raise AsrkitError(f"{path}:{number}: the id {key} is also on line {lines[key]}. Keep one line for each id.")
+        transcripts[key], lines[key] = normalize(" ".join(words)), number
+    return transcripts
+
+
+def score_files(reference: Path, hypothesis: Path, normalize: Callable[[str], list[str]] = str.split) -> ErrorCounts:
+    references, hypotheses = read_transcripts(reference, normalize), read_transcripts(hypothesis, normalize)
+    if not references:
+        raise AsrkitError(f"{reference}: the file has no transcripts. Write each as: ID WORD WORD ...")
+    if hypotheses and references.keys().isdisjoint(hypotheses):
+        raise AsrkitError(f"{reference} and {hypothesis} have no id in common. Begin each line with its utterance's id.")
+    if missing := [key for key in references if key not in hypotheses]:
+        _log.warning(f"{hypothesis} has no line for {some(missing)}; their words count as deleted")
+    if extra := [key for key in hypotheses if key not in references]:
+        _log.warning(f"{reference} has no line for {some(extra)}; they are not scored")
+    return count_errors(references, hypotheses)

@@ -1,0 +1,128 @@
+"""The `lang_*/` folder: tokens, words, the lexicon between them and the text normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from asrkit.core.atomic import write_lines
+from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_fields
+from asrkit.lang import symbols
+from asrkit.lang.lexicon import Lexicon, Spelling, disambiguate
+from asrkit.lang.normalization import Normalizer
+from asrkit.lang.transcript_graphs import Spellings
+
+RULES = "normalization.yaml"
+FILES = ("tokens.txt", "words.txt", "lexicon.txt", "lexicon_disambig.txt", "optional_silence.txt")
+
+
+@dataclass(frozen=True, eq=False)
+class Lang:
+    tokens: list[str]
+    """The network's output classes, blank first."""
+    words: list[str]
+    """Epsilon, then every word."""
+    lexicon: Lexicon
+    silence: str | None
+    """The token that may stand before, between and after words."""
+    normalizer: Normalizer
+
+    @classmethod
+    def create(cls, tokens: Sequence[str], lexicon: Lexicon, silence: str | None, normalizer: Normalizer) -> Lang:
+        return cls([symbols.BLANK, *tokens], [symbols.EPSILON, *sorted(lexicon)], lexicon, silence, normalizer)
+
+    @classmethod
+    def for_phones(cls, lexicon: Lexicon, optional_silence: bool, normalizer: Normalizer) -> Lang:
+        lexicon = {symbols.UNKNOWN: [(symbols.SPOKEN_NOISE,)], **lexicon}
+        silence = symbols.SILENCE if optional_silence else None
+        phones = {phone for spellings in lexicon.values() for spelling in spellings for phone in spelling}
+        return cls.create(sorted(phones | ({silence} if silence else set())), lexicon, silence, normalizer)
+
+    @cached_property
+    def token_ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens)}
+
+    @cached_property
+    def word_ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.words)}
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        ids = self.token_ids
+        by_word = [[[ids[token] for token in spelling] for spelling in self.lexicon.get(word, ())] for word in self.words]
+        return Spellings.build(by_word, ids[self.silence] if self.silence else 0)
+
+    @cached_property
+    def disambiguated(self) -> list[tuple[str, Spelling]]:
+        """Every word and spelling, ending in `#n` where needed. Optional silence spells epsilon."""
+        entries = [(word, spelling) for word in self.words[1:] for spelling in self.lexicon[word]]
+        entries += [(symbols.EPSILON, (self.silence,))] if self.silence else []
+        numbers = disambiguate([spelling for _, spelling in entries])
+        return [(word, (*spelling, f"#{n}") if n else spelling) for (word, spelling), n in zip(entries, numbers)]
+
+    @cached_property
+    def all_tokens(self) -> list[str]:
+        """The tokens, then the disambiguation symbols from `#0`."""
+        ends = {spelling[-1] for _, spelling in self.disambiguated}
+        return [*self.tokens, *(f"#{n}" for n in range(1 + sum(map(symbols.is_disambiguation, ends))))]
+
+    def encode(self, text: str) -> np.ndarray:
+        """Return the ids of the normalised words, with `<UNK>` for those not in the lexicon."""
+        ids, unknown = self.word_ids, self.word_ids[symbols.UNKNOWN]
+        return np.array([ids.get(word, unknown) for word in self.normalizer(text)], np.int64)
+
+    def save(self, folder: Path) -> None:
+        symbols.write_symbols(folder / "tokens.txt", self.all_tokens)
+        symbols.write_symbols(
+            folder / "words.txt", [*self.words, symbols.BACKOFF, symbols.SENTENCE_START, symbols.SENTENCE_END]
+        )
+        write_lines(
+            folder / "lexicon.txt",
+            (f"{word} {' '.join(spelling)}" for word in self.words[1:] for spelling in self.lexicon[word]),
+        )
+        write_lines(
+            folder / "lexicon_disambig.txt",
+            (f"{word} {' '.join(spelling)}" for word, spelling in self.disambiguated if word != symbols.EPSILON),
+        )
+        write_lines(folder / "optional_silence.txt", [self.silence] if self.silence else [])
+
+    @classmethod
+    def load(cls, folder: Path) -> Lang:
+        if not all((folder / name).is_file() for name in (RULES, *FILES)):
+            raise AsrkitError(
+                f"{folder} has no tokens and lexicon yet. "
+                f"Run prepare.sh --stage 3 --tokens {folder.name.removeprefix('lang_')} first."
+            )
+        tokens = [token for token in symbols.read_symbols(folder / "tokens.txt") if not symbols.is_disambiguation(token)]
+        words = symbols.read_symbols(folder / "words.txt")
+        words = words[: words.index(symbols.BACKOFF)] if symbols.BACKOFF in words else words
+        known = set(tokens[1:])
+
+        def check_tokens(path: Path, number: int, word: str, spelling: Sequence[str]) -> None:
+            if not spelling or not known.issuperset(spelling):
+                cause = next((f'the unknown token "{t}"' for t in spelling if t not in known), "no tokens")
+                raise AsrkitError(f'{path}:{number}: "{word}" is spelt with {cause}. Use those in tokens.txt.')
+
+        lexicon: Lexicon = {word: [] for word in words[1:]}
+        path = folder / "lexicon.txt"
+        for number, (word, *spelling) in read_fields(path):
+            check_tokens(path, number, word, spelling)
+            if word not in lexicon:
+                raise AsrkitError(
+                    f'{path}:{number}: "{word}" is not in words.txt. Add new words to the lexicon that prepare.sh reads.'
+                )
+            if tuple(spelling) not in lexicon[word]:
+                lexicon[word].append(tuple(spelling))
+        for word in (symbols.UNKNOWN, *lexicon):
+            if not lexicon.get(word):
+                raise AsrkitError(f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.')
+        silence = None
+        for number, fields in read_fields(folder / "optional_silence.txt"):
+            check_tokens(folder / "optional_silence.txt", number, "silence", fields)
+            silence = fields[0]
+        return cls(tokens, words, lexicon, silence, Normalizer.load(folder / RULES))

@@ -1,0 +1,3 @@
+"""Encoders, and the acoustic model that wraps one."""
+
+__all__: list[str] = []

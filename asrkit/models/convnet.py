@@ -1,0 +1,71 @@
+"""A convolutional encoder for small machines: nearly all of its work is large matrix products."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.models.depthwise import DepthwiseConv
+from asrkit.models.masking import valid_frames
+
+
+@dataclass(frozen=True)
+class ConvNetConfig:
+    width: int = bounded(256, 1)
+    """Channels between blocks."""
+    num_encoder_layers: int = bounded(10, 1)
+    """The number of blocks."""
+    feedforward_dim: int = bounded(512, 1)
+    """Channels inside a block."""
+    kernel_size: int = bounded(5, 1)
+    """Frames that each block's convolution sees; odd."""
+    subsampling: int = bounded(4, 1)
+    """Input frames stacked into one."""
+    dropout: float = bounded(0.0, 0, 0.9)
+    """On each block's output."""
+
+    def __post_init__(self) -> None:
+        if self.kernel_size % 2 == 0:
+            raise AsrkitError(f"kernel_size must be odd, not {self.kernel_size}.")
+
+    def build(self, num_features: int) -> "ConvNet":
+        return ConvNet(self, num_features)
+
+
+class _Block(nn.Module):
+    def __init__(self, config: ConvNetConfig) -> None:
+        super().__init__()
+        self.conv = DepthwiseConv(config.width, config.kernel_size)
+        self.norm = nn.LayerNorm(config.width)
+        self.expand = nn.Linear(config.width, config.feedforward_dim)
+        self.project = nn.Linear(config.feedforward_dim, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return x + self.dropout(self.project(F.relu(self.expand(self.norm(self.conv(x * mask))))))
+
+
+class ConvNet(nn.Module):
+    """Stacked frames, then residual blocks of a depthwise convolution and a feed-forward layer."""
+
+    def __init__(self, config: ConvNetConfig, num_features: int) -> None:
+        super().__init__()
+        self.output_dim, self.subsampling = config.width, config.subsampling
+        self.embed = nn.Linear(num_features * config.subsampling, config.width)
+        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
+        self.norm = nn.LayerNorm(config.width)
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return (lengths + self.subsampling - 1) // self.subsampling
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        features = features.masked_fill(~valid_frames(lengths, features)[:, :, None], 0.0)
+        features = F.pad(features, [0, 0, 0, -features.shape[1] % self.subsampling])
+        x = self.embed(features.reshape(features.shape[0], -1, self.subsampling * features.shape[2]))
+        lengths = self.output_lengths(lengths)
+        mask = valid_frames(lengths, x)[:, :, None].to(x.dtype)
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.norm(x), lengths

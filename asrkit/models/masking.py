@@ -1,0 +1,12 @@
+"""Keeping padding out of a computation."""
+
+import torch
+from torch import Tensor
+
+
+def valid_frames(lengths: Tensor, x: Tensor) -> Tensor:
+    """Return [batch, frames], true where a frame of `x` is not padding.
+
+    Lengths may stay on the CPU, where the loss can read them without waiting for a GPU.
+    """
+    return torch.arange(x.shape[1], device=x.device) < lengths.to(x.device, non_blocking=True)[:, None]

@@ -1,0 +1,72 @@
+"""The settings of prepare.sh."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.data.features import FeatureConfig, Storage
+
+
+def check_token_set(name: str) -> None:
+    if not re.fullmatch(r"phone|char|bpe_\d+", name):
+        raise AsrkitError(f'tokens must be phone, char or bpe_N (such as bpe_500), not "{name}".')
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    """Prepare a corpus for training, in stages:
+
+    0 download, 1 manifests, 2 features, 3 tokens, lexicon and P, 4 word LM, 5 decoding graph.
+    It is safe to kill. A rerun skips what is up to date and rebuilds what is stale.
+    """
+
+    stage: int = bounded(0, 0, 5)
+    """The first stage to run."""
+    stop_stage: int = bounded(5, 0, 5)
+    """The last stage to run."""
+    corpus_dir: Path | None = None
+    """The folder that holds the corpus, or its parent. Without it, stage 0 downloads the corpus."""
+    download_dir: Path = Path("download")
+    """Where downloads go."""
+    data_dir: Path = Path("data")
+    """Where everything else goes."""
+    num_jobs: int | None = bounded(None, 1)
+    """Processes that extract features. By default one a core."""
+    features: FeatureConfig = field(default_factory=FeatureConfig)
+    speed_perturb: bool = False
+    """Also train on every utterance at 0.9 and 1.1 times its speed."""
+    feature_storage: Storage = "numpy"
+    """numpy takes 115 MB an hour and is the quickest to read; lilcom takes less than a third of that."""
+    tokens: tuple[str, ...] = ("phone",)
+    """The token sets to prepare, each in its own lang_*/: any of phone, char and bpe_N, such as bpe_500."""
+    lexicon: Path | None = None
+    """Pronunciations, as WORD PHONE PHONE ... lines. Only phones need one."""
+    keep_stress: bool = False
+    """Keep ARPAbet's stress digits, so that AH0 and AH1 are different tokens."""
+    optional_silence: bool = True
+    """Allow the phone SIL before, between and after words."""
+    p_order: int = bounded(2, 2, 4)
+    """The order of P, LF-MMI's token LM."""
+    lm_arpa: Path | None = None
+    """The word LM, as an ARPA file, plain or gzipped."""
+    lm_text: Path | None = None
+    """Estimate the word LM from this text, one sentence a line. With neither, the recipe's own LM is
+    used, or else the training transcripts."""
+    lm_order: int = bounded(3, 1, 6)
+    """The order of an estimated word LM."""
+    lm_prune: tuple[int, ...] = bounded((0, 0, 1), 0)
+    """Drop 1-grams, 2-grams, ... that occur at most this often. The last number holds for longer ones."""
+
+    def __post_init__(self) -> None:
+        if self.stage > self.stop_stage:
+            raise AsrkitError(f"--stage {self.stage} comes after --stop-stage {self.stop_stage}. Change either.")
+        if self.lm_arpa and self.lm_text:
+            raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
+        if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):
+            raise AsrkitError("lm_prune must start with 0 and never fall, such as 0,0,1.")
+        for name in self.tokens or [""]:
+            check_token_set(name)

@@ -1,0 +1,123 @@
+"""Optimisers, learning-rate schedules, gradient clipping and mixed precision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.core.settings import bounded
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    optimizer: Literal["noam", "adam", "adamw", "sgd", "muon"] = "noam"
+    """noam is Adam on the Noam schedule. muon takes the hidden matrices, and leaves the rest to AdamW."""
+    schedule: Literal["constant", "noam", "cosine", "linear"] | None = None
+    """The course of the learning rate after warm-up; cosine and linear reach zero as the last epoch ends.
+    By default noam for the noam optimiser, else constant."""
+    learning_rate: float = bounded(1e-3, 0)
+    """The peak rate. The Noam schedule takes lr_factor instead."""
+    lr_factor: float = bounded(1.0, 0)
+    """Noam: rate = lr_factor · width^−0.5 · min(step^−0.5, step · warm_step^−1.5)."""
+    warm_step: int = bounded(5000, 0)
+    """Updates over which the rate rises from zero."""
+    weight_decay: float = bounded(1e-6, 0)
+    """On matrices, not on biases and norms. Decoupled from the gradient for adamw and muon."""
+    grad_clip: float = bounded(5.0, 0)
+    """Scale the gradient down to this norm; 0 never does."""
+    amp: bool | None = None
+    """Mixed precision: bfloat16, or float16 on a GPU without it. By default on where the hardware is
+    faster with it."""
+
+
+def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: float) -> float:
+    """Return the rate for the update that follows `step` others, `fraction` of the way through the run.
+
+    >>> learning_rate(OptimizerConfig(lr_factor=2, warm_step=100), 256, 399, 0.5)
+    0.00625
+    """
+    schedule = config.schedule or ("noam" if config.optimizer == "noam" else "constant")
+    warmed = (step + 1) / max(1, config.warm_step)
+    if schedule == "noam":
+        return config.lr_factor * (width * (step + 1)) ** -0.5 * min(1.0, warmed**1.5)
+    decay = {"constant": 1.0, "linear": 1 - fraction, "cosine": (1 + math.cos(math.pi * fraction)) / 2}[schedule]
+    return config.learning_rate * min(1.0, warmed) * decay
+
+
+def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return None if amp is False else torch.bfloat16 if native else torch.float16
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if (native if amp is None else amp) else None
+
+
+def _build(config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter]) -> list[torch.optim.Optimizer]:
+    for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
+    rest = [p for p in model.parameters() if id(p) not in for_muon]
+    groups = [
+        {"params": [p for p in rest if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if config.optimizer == "sgd":
+        return [torch.optim.SGD(groups, momentum=0.9)]
+    adam = torch.optim.Adam if config.optimizer in ("noam", "adam") else torch.optim.AdamW
+    optimizers: list[torch.optim.Optimizer] = [adam(groups, betas=(0.9, 0.98), eps=1e-9, fused=True)]
+    if for_muon:
+        # Scaled so that its updates are as large as AdamW's, which lets one rate serve both.
+        optimizers.append(torch.optim.Muon(list(hidden), weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw"))
+    return optimizers
+
+
+class Optimizer:
+    """Everything between a summed loss and new weights."""
+
+    def __init__(
+        self, config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], device: torch.device
+    ) -> None:
+        self._config, self._model, self._device = config, model, device
+        self._optimizers = _build(config, model, hidden)
+        self.dtype = autocast_type(config.amp, device)
+        # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
+        self._scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def set_rate(self, rate: float) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    def step(self, divisor: Tensor) -> Tensor:
+        """Divide the gradient, clip it and update, unless it is not finite. Return its norm before clipping."""
+        for optimizer in self._optimizers:
+            self._scaler.unscale_(optimizer)
+        grads = [p.grad for p in self._model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(grads) / divisor
+        if norm.isfinite():
+            clipping = (norm / self._config.grad_clip).clamp(min=1) if self._config.grad_clip else 1
+            torch._foreach_div_(grads, (divisor * clipping).float())
+            for optimizer in self._optimizers:
+                optimizer.step()
+        self._scaler.update()
+        self._model.zero_grad()
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only what training has accumulated: the settings come from the command that resumes."""
+        return {"moments": [each.state_dict()["state"] for each in self._optimizers], "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, moments in zip(self._optimizers, state["moments"]):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,1 @@
+"""Ways of keeping the ranks' models in step, one file each."""

@@ -1,0 +1,52 @@
+"""What the trainer needs to know about the thing that it trains."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+
+class Loss(NamedTuple):
+    """One batch's result. Everything is a sum, so that it can be added up over batches and ranks."""
+
+    total: Tensor
+    count: Tensor | float
+    """What `total` is summed over. The trainer divides by the count over all ranks, so the gradient does
+    not depend on how a batch was split."""
+    metrics: Mapping[str, Tensor | float]
+    """Further sums, reported per count. All ranks must give the same names."""
+    tallies: Mapping[str, Tensor | float]
+    """Sums that are reported as they are. The task's `work_unit` is one, and gives the throughput. Those
+    named `time: ...` are seconds, and are reported as a share of the time."""
+
+
+class Task(Protocol):
+    model: nn.Module
+    """Holds every parameter, and is already on the rank's device."""
+    work_unit: str
+
+    @property
+    def width(self) -> int:
+        """The model's width, for the Noam schedule."""
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        """What must not change if a run is to be continued: the model, the loss, the data."""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What a checkpoint must carry besides the weights for the model to be used."""
+
+    def hidden_matrices(self) -> Collection[nn.Parameter]:
+        """The weight matrices between hidden layers, which Muon takes."""
+
+    def train_batches(self, epoch: int) -> Sequence[Any]:
+        """This rank's batches, equally many on all ranks. Each is a function of the epoch and its position."""
+
+    def valid_batches(self) -> Sequence[Any]:
+        """This rank's batches, equally many on all ranks, which count each item once between them."""
+
+    def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
+        """Run `model`, which wraps `self.model`, on a batch. `step` is None in validation."""

@@ -1,0 +1,2 @@
+speed_perturb: true
+lm_order: 2

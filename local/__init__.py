@@ -1,0 +1,1 @@
+"""What only this repository's recipes need: downloads, and each corpus's layout."""
