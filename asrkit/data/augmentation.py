@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+import numba
 import numpy as np
 
 from asrkit.core.settings import bounded
@@ -28,14 +30,24 @@ class AugmentConfig:
     """The longest span. None is longer than a fifth of its utterance."""
 
 
-def _interpolated(rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    below = positions.astype(np.int64)
-    low = rows[below]
-    step = rows[np.minimum(below + 1, len(rows) - 1)]
-    step -= low
-    step *= (positions - below).astype(np.float32)[:, None]
-    step += low
-    return step
+@numba.njit(cache=True, nogil=True)
+def _stretched(features: Any, frames: int, factor: float) -> Any:
+    """Interpolate to `frames` frames, reading bin b at b · `factor`. Also return each bin's mean."""
+    last_frame, bins = len(features) - 1, features.shape[1]
+    positions = np.minimum(np.arange(bins) * factor, bins - 1)
+    below = positions.astype(np.uint32)
+    above, upward = np.minimum(below + 1, bins - 1).astype(np.uint32), (positions - below).astype(np.float32)
+    out, row, total = np.empty((frames, bins), np.float32), np.empty(bins, np.float32), np.zeros(bins)
+    for t in range(frames):
+        time = t * last_frame / max(1, frames - 1)
+        early, late, onward = features[int(time)], features[min(int(time) + 1, last_frame)], np.float32(time % 1)
+        for b in range(bins):
+            row[b] = early[b] + onward * (late[b] - early[b])
+        for b in range(bins):
+            out[t, b] = row[below[b]] + upward[b] * (row[above[b]] - row[below[b]])
+        for b in range(bins):
+            total[b] += out[t, b]
+    return out, total / frames
 
 
 def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
@@ -44,15 +56,8 @@ def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
 
 def augment(features: np.ndarray, config: AugmentConfig, tempo: float, rng: np.random.Generator) -> np.ndarray:
     """Return an augmented copy of [frames, bins]. Masks hold each bin's mean, which the model subtracts."""
-    frames, bins = features.shape
-    if config.frequency_stretch:
-        factor = 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch)
-        features = _interpolated(features.T.copy(), np.minimum(np.arange(bins) * factor, bins - 1)).T
-    features = features.copy()
-    if tempo != 1:
-        features = _interpolated(features, np.linspace(0, frames - 1, max(1, round(frames / tempo))))
-        frames = len(features)
-    mean = features.mean(0)
+    frames, bins = max(1, round(len(features) / tempo)), features.shape[1]
+    features, mean = _stretched(features, frames, 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch))
     for _ in range(config.frequency_masks):
         width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
         start = rng.integers(bins - width + 1)

@@ -150,7 +150,7 @@ def best_path(x: Any, start: int, graph: Any, final_cost: Any, scales: Any, max_
         bases[frame + 1] = base + count
         frame += 1
 
-    ending = np.array([score - scales[1] * final_cost[hyp[_STATE]] for hyp, score in zip(hyps, scores)])
+    ending = scores - scales[1] * final_cost[hyps[:, _STATE]]
     ending[np.isnan(ending)] = -np.inf
     complete = frame > len(x) and ending.max() > -np.inf
     best = np.argmax(ending if complete else scores)

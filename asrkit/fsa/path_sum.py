@@ -37,7 +37,7 @@ def backend_for(device_type: str) -> Backend:
         return CpuBackend()
     from asrkit.fsa.gpu.backend import device_backend
 
-    return device_backend(device_type)
+    return device_backend()
 
 
 class _PathSum(torch.autograd.Function):
@@ -75,12 +75,15 @@ def path_sum(
     An utterance for which some term has no path gets the value `no_path`. One with NaN or +inf within
     its frames gets NaN. Both get a zero gradient. The arguments must have been checked.
     """
+    if log_probs.device.type == "mps":  # it has no float64
+        value, totals = path_sum(terms, log_probs.cpu(), lengths, no_path, backend)
+        return value.to(log_probs.device), totals.float().to(log_probs.device)
     x = (log_probs if log_probs.dtype == torch.float64 else log_probs.float()).contiguous()
     if len(x) == 0:
         return x.sum((1, 2)), x.new_zeros(len(terms), 0, dtype=torch.float64)
     backend = backend or backend_for(x.device.type)
     with torch.autocast(x.device.type, enabled=False):
-        terms = [backend.adapt(term._replace(weights=term.weights.to(x.device, x.dtype)), x) for term in terms]
+        terms = [backend.adapt(term._replace(weights=term.weights.to(x.device, x.dtype, non_blocking=x.is_cuda)), x) for term in terms]
         weights = [term.weights for term in terms]
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights))
         return _PathSum.apply((backend, terms, lengths, no_path, differentiable), x, *weights)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.fsa.cpu.simd import IMPOSSIBLE
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.trellis import Trellis
 
@@ -68,3 +69,11 @@ def per_arc(counts: Tensor, arcs: np.ndarray) -> Callable[[Tensor], Tensor]:
         return counts * factors[row]
 
     return weight_grad
+
+
+def cleaned(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `x` with -inf for all that is impossible or not a number, and which utterances that spoilt."""
+    finite_or_less = x < torch.inf
+    within = torch.arange(x.shape[1], device=x.device) < frames[:, None]
+    spoilt = (~finite_or_less.all(2) & within).any(1)
+    return x.detach().masked_fill(~(finite_or_less & (x > IMPOSSIBLE)), -torch.inf), spoilt

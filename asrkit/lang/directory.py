@@ -14,10 +14,9 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_fields
 from asrkit.lang import symbols
 from asrkit.lang.lexicon import Lexicon, Spelling, disambiguate
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.transcript_graphs import Spellings
 
-RULES = "normalization.yaml"
 FILES = ("tokens.txt", "words.txt", "lexicon.txt", "lexicon_disambig.txt", "optional_silence.txt")
 
 

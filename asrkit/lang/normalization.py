@@ -13,6 +13,7 @@ from typing import Literal
 from asrkit.core.settings import build_settings, read_yaml_settings
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
 
+RULES = "normalization.yaml"
 DEFAULT_RULES = """\
 # How text is normalised in transcripts, LM text, the lexicon and scoring.
 # After a change, run prepare.sh again.

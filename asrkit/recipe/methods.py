@@ -10,9 +10,9 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.search import Hypothesis, Scales, SearchConfig, search
-from asrkit.lang import directory, graphs
+from asrkit.lang import graphs
 from asrkit.lang.directory import Lang
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.subwords import join_pieces
 from asrkit.lang.transducer import Transducer
 from asrkit.recipe.trained_model import TrainedModel
@@ -55,7 +55,7 @@ class Decoder:
             _check_tokens(model, self._graph.tokens, lang_folder / "LG.npz")
         else:
             self._graph = _graph_without_word_lm(model, lang_folder)
-        self.normalizer = Normalizer.load(lang_folder / directory.RULES)
+        self.normalizer = Normalizer.load(lang_folder / RULES)
         useless = {"lm_scale": not self._graph.arcs.cost.any(), "word_penalty": self._spells}
         self.tunable = [name for name in Scales._fields if not useless.get(name)]
 

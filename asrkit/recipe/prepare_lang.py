@@ -18,7 +18,7 @@ from asrkit.lang.arpa import read_arpa, read_arpa_words, write_arpa
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon import read_lexicon
 from asrkit.lang.ngram import NgramLm
-from asrkit.lang.normalization import DEFAULT_RULES, Normalizer
+from asrkit.lang.normalization import DEFAULT_RULES, RULES, Normalizer
 from asrkit.lang.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.transducer import Transducer
 from asrkit.recipe.data_dir import DataDir, fingerprint
@@ -57,7 +57,7 @@ class _LangBuilder:
         return _own_file(self.sets.lm_arpa, "--lm-arpa or --lm-text")
 
     def _lang_files(self) -> list[Path]:
-        return [self.data.require(self.folder / name, 3) for name in (directory.RULES, *directory.FILES)]
+        return [self.data.require(self.folder / name, 3) for name in (RULES, *directory.FILES)]
 
     def _lm_lines(self) -> Iterator[str]:
         if self.config.lm_text is None:
@@ -81,7 +81,7 @@ class _LangBuilder:
         return Lang.create(tokens, lexicon, None, normalizer)
 
     def lexicon(self) -> None:
-        config, rules = self.config, self.folder / directory.RULES
+        config, rules = self.config, self.folder / RULES
         if not rules.exists():
             write_lines(rules, [DEFAULT_RULES])
         normalizer = Normalizer.load(rules)

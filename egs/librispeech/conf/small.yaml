@@ -1,9 +1,9 @@
 # For two CPU cores and Mini LibriSpeech.
 model_type: convnet
 width: 256
-num_encoder_layers: 10
+num_encoder_layers: 8
 feedforward_dim: 512
-kernel_size: 5
+kernel_size: 7
 
 loss: mmi
 ctc_warmup_steps: 300

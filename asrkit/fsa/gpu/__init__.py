@@ -1,0 +1,5 @@
+"""Forward-backward on a GPU: Triton kernels, or plain torch operations where Triton is missing.
+
+Both keep their states as float64 logarithms, so nothing can underflow and the host never has to look
+at a result to decide on a second attempt.
+"""

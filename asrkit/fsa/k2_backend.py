@@ -1,0 +1,125 @@
+"""Sums over paths computed by k2, and graphs in k2's form. The only module that imports k2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.core.errors import AsrkitError
+from asrkit.fsa.denominator import bigram_trellis
+from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, cleaned
+from asrkit.fsa.trellis import Trellis
+
+_NO_BEAM = 1e10
+_MOST = 2**30
+
+
+def _k2() -> Any:
+    try:
+        import k2
+    except ImportError as error:
+        raise AsrkitError(
+            f"k2 cannot be imported ({error}). Install the build for torch {torch.__version__}, or use --fsa-backend asrkit."
+        ) from None
+    return k2
+
+
+def make_fsa(source: np.ndarray, target: np.ndarray, label: np.ndarray, scores: Tensor, num_states: int) -> Any:
+    """Return a `k2.Fsa`, differentiable in `scores`, with the arcs sorted by source."""
+    if not (label == -1).any():
+        # k2 finds the final state by the arcs into it. One from an unreachable state changes no path.
+        source, target, label = np.append(source, num_states - 1), np.append(target, num_states), np.append(label, -1)
+        scores = torch.cat([scores, scores.new_zeros(1)])
+    order = np.argsort(source, kind="stable")
+    arcs = np.stack([source, target, label, np.zeros_like(label)], axis=1)[order].astype(np.int32)
+    fsa = _k2().Fsa(torch.from_numpy(arcs).to(scores.device))
+    fsa.scores = scores.float()[torch.from_numpy(order).to(scores.device)]
+    return fsa
+
+
+class _Expanded(NamedTuple):
+    """A trellis without silent nodes, which k2 cannot follow: each way through them is an arc."""
+
+    source: np.ndarray
+    target: np.ndarray
+    label: np.ndarray
+    parts: np.ndarray
+    """[arcs, steps]: the trellis's arcs whose weights add up to each arc's; -1 adds nothing."""
+
+
+def _expand(graph: Trellis) -> _Expanded:
+    """State q + 1 is node q. State 0 spends one extra frame, since k2 takes no utterance without frames."""
+    emitting, first_arc = len(graph.label), graph.first_arc.astype(np.int64)
+    parts = np.flatnonzero((graph.target < emitting) | (graph.target == graph.end))[:, None]
+    source, target = graph.source[parts[:, 0]].astype(np.int64), graph.target[parts[:, 0]].astype(np.int64)
+    while (silent := source >= emitting).any():
+        ways = np.where(silent, first_arc[source + 1] - first_arc[source], 1)
+        old = np.repeat(np.arange(len(source)), ways)
+        step = np.where(silent[old], first_arc[source[old]] + np.arange(len(old)) - (np.cumsum(ways) - ways)[old], -1)
+        parts, target = np.column_stack([parts[old], step]), target[old]
+        source = np.where(silent[old], graph.source[step], source[old])
+    target = np.minimum(target, emitting)
+    label = np.append(graph.label.astype(np.int64), -1)[target]
+    first = np.full((1, parts.shape[1]), -1)
+    return _Expanded(np.append(0, source + 1), np.append(1, target + 1), np.append(0, label), np.vstack([first, parts]))
+
+
+def _as_fsa(graph: Trellis, weights: Tensor) -> Any:
+    if "k2" not in graph.cache:
+        graph.cache["k2"] = _expand(graph)
+    source, target, label, parts = graph.cache["k2"]
+    scores = torch.cat([weights, weights.new_zeros(1)])[torch.from_numpy(parts).to(weights.device)].sum(1)
+    possible = scores > -torch.inf
+    kept = possible.cpu().numpy()
+    return make_fsa(source[kept], target[kept], label[kept], scores[possible], len(graph.label) + 2)
+
+
+class K2Backend:
+    """k2 computes in float32, with the totals in float64."""
+
+    def __init__(self) -> None:
+        _k2()
+
+    def adapt(self, term: Term, x: Tensor) -> Term:
+        if isinstance(term, Bigram):
+            graph = bigram_trellis((term.weights > -torch.inf).cpu().numpy())
+            return Trellises([graph], graph.arc_weights(term.weights), term.scale)
+        return as_trellises(term) if isinstance(term, Strings) else term
+
+    def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
+        x, spoilt = cleaned(x, torch.from_numpy(lengths).to(x.device))
+        x = torch.nn.functional.pad(x.float(), (0, 0, 1, 0))
+        results = [self._sum(term, x, lengths + 1, grad) for term in terms if isinstance(term, Trellises)]
+        return [sums._replace(totals=sums.totals.masked_fill(spoilt, torch.nan)) for sums in results]
+
+    @torch.enable_grad()
+    def _sum(self, term: Trellises, x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> Sums:
+        k2, shared, x = _k2(), len(term.graphs) == 1, x.detach().requires_grad_()
+        order = np.argsort(-lengths, kind="stable")  # k2 wants the longest first
+        parts = term.weights.detach().split([len(graph.source) for graph in term.graphs])
+        if shared and not term.weights.requires_grad:
+            weights, fsas = [], [_as_fsa(term.graphs[0], parts[0])] * len(x)
+        else:
+            weights = [parts[row % len(parts)].clone().requires_grad_() for row in range(len(x))]
+            fsas = [_as_fsa(term.graphs[row % len(parts)], weights[row]) for row in order]
+        segments = np.stack([order, np.zeros_like(order), lengths[order]], axis=1).astype(np.int32)
+        dense = k2.DenseFsaVec(x, torch.from_numpy(segments))
+        if term.beam is None:
+            lattice = k2.intersect_dense(k2.create_fsa_vec(fsas), dense, _NO_BEAM, max_states=_MOST, max_arcs=_MOST)
+        else:
+            lattice = k2.intersect_dense_pruned(k2.create_fsa_vec(fsas[:1]), dense, term.beam, term.beam, 30, _MOST)
+        totals = lattice.get_tot_scores(log_semiring=True, use_double_scores=True)[np.argsort(order)]
+        if grad is None:
+            return Sums(totals.detach())
+        posteriors, *counts = torch.autograd.grad(totals[totals.isfinite()].sum(), [x, *weights])
+        grad += term.scale * posteriors[:, 1:].nan_to_num()
+
+        def weight_grad(factors: Tensor) -> Tensor:
+            weighted = [factor * count.nan_to_num() for factor, count in zip(factors, counts)]
+            return torch.stack(weighted).sum(0) if shared else torch.cat(weighted)
+
+        return Sums(totals.detach(), weight_grad)

@@ -1,0 +1,1 @@
+"""A whole recipe on speech that is synthesised on the spot."""
