@@ -9,4 +9,6 @@ from asrkit.recipe import prepare_main
 
 if __name__ == "__main__":
     source: Any = importlib.import_module(f"local.{sys.argv[1]}")
-    prepare_main(Path(__file__).resolve().parents[1] / "egs" / sys.argv[1], source, source.Config, sys.argv[2:])
+    prepare_main(
+        Path(__file__).resolve().parents[1] / "egs" / sys.argv[1], source, source.Config, sys.argv[2:]
+    )

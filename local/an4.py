@@ -29,7 +29,9 @@ def download(config: Config) -> None:
 
 
 def _read_set(root: Path, name: str) -> list[Transcript]:
-    listed = (Path(fields[0].replace("\\", "/")) for _, fields in read_fields(root / "etc" / f"an4_{name}.fileids"))
+    listed = (
+        Path(fields[0].replace("\\", "/")) for _, fields in read_fields(root / "etc" / f"an4_{name}.fileids")
+    )
     files = {path.name: root / "wav" / path for path in listed}
     path, transcripts = root / "etc" / f"an4_{name}.transcription", []
     for number, (*words, last) in read_fields(path):
@@ -39,12 +41,17 @@ def _read_set(root: Path, name: str) -> list[Transcript]:
             )
         wav, sphere = files[key].with_suffix(".wav"), files[key].with_suffix(".sph")
         text = " ".join(word for word in words if word not in ("<s>", "</s>"))
-        transcripts.append(Transcript(key, sphere if sphere.exists() else wav, wav.parent.name, text, f"{path}:{number}"))
+        transcripts.append(
+            Transcript(key, sphere if sphere.exists() else wav, wav.parent.name, text, f"{path}:{number}")
+        )
     return transcripts
 
 
 def read(folder: Path, config: Config) -> Corpus:
-    root = next((path for path in (folder / "an4", folder) if (path / "etc" / "an4_train.transcription").is_file()), None)
+    root = next(
+        (path for path in (folder / "an4", folder) if (path / "etc" / "an4_train.transcription").is_file()),
+        None,
+    )
     if root is None:
         raise AsrkitError(
             f"{folder} holds no an4/etc/an4_train.transcription. "

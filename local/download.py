@@ -63,7 +63,9 @@ def fetch(url: str, checksum: str, folder: Path) -> Path:
     path = folder / url.rsplit("/", 1)[1]
     if path.is_file():
         if not _matches(path, checksum):
-            raise AsrkitError(f"{path} does not have the published checksum. Delete it and run prepare.sh again.")
+            raise AsrkitError(
+                f"{path} does not have the published checksum. Delete it and run prepare.sh again."
+            )
         return path
     if not url.startswith(("http://", "https://")):
         raise AsrkitError(f"cannot download {url}. Give --mirror an address that starts with https://")
@@ -86,7 +88,9 @@ def fetch(url: str, checksum: str, folder: Path) -> Path:
             time.sleep(failures / 2)
     if not _matches(part, checksum):
         part.unlink()
-        raise AsrkitError(f"{url} did not have the published checksum, and was discarded. Try again, or another --mirror.")
+        raise AsrkitError(
+            f"{url} did not have the published checksum, and was discarded. Try again, or another --mirror."
+        )
     return part.replace(path)
 
 

@@ -46,7 +46,9 @@ class Config(OpenSlrConfig):
 
     size: Literal["mini", "100", "960"] | None = None
     """Hours of training data. By default 100 are downloaded, and all that --corpus-dir holds is used."""
-    librispeech_lm: Literal["3-gram.pruned.1e-7", "3-gram.pruned.3e-7", "3-gram", "4-gram"] = "3-gram.pruned.1e-7"
+    librispeech_lm: Literal["3-gram.pruned.1e-7", "3-gram.pruned.3e-7", "3-gram", "4-gram"] = (
+        "3-gram.pruned.1e-7"
+    )
     """The published LM to download and decode with, unless you give your own."""
     musan: bool = False
     """Download MUSAN too (11 GB)."""
@@ -106,4 +108,6 @@ def read(folder: Path, config: Config) -> Corpus:
         tuning = {"held-out": [t for part in train.values() for t in part if t.speaker in held_out]}
         train = {name: [t for t in part if t.speaker not in held_out] for name, part in train.items()}
     lm = config.download_dir / "lm"
-    return Corpus(train, tuning, test, lm / "librispeech-lexicon.txt", lm_arpa=lm / f"{config.librispeech_lm}.arpa.gz")
+    return Corpus(
+        train, tuning, test, lm / "librispeech-lexicon.txt", lm_arpa=lm / f"{config.librispeech_lm}.arpa.gz"
+    )

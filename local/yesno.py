@@ -23,7 +23,13 @@ def read(folder: Path, config: Config) -> Corpus:
     """Every second file is for testing, as in lhotse and icefall. Four of the others are for tuning."""
     root = folder / "waves_yesno" if (folder / "waves_yesno").is_dir() else folder
     transcripts = [
-        Transcript(path.stem, path, "speaker", path.stem.replace("_", " ").replace("0", "NO").replace("1", "YES"), str(root))
+        Transcript(
+            path.stem,
+            path,
+            "speaker",
+            path.stem.replace("_", " ").replace("0", "NO").replace("1", "YES"),
+            str(root),
+        )
         for path in sorted(root.glob("*.wav"))
         if re.fullmatch(r"[01](_[01])*", path.stem)
     ]
@@ -34,4 +40,6 @@ def read(folder: Path, config: Config) -> Corpus:
         )
     rest = transcripts[::2]
     held_out = rest[3::8]
-    return Corpus({"train": [t for t in rest if t not in held_out]}, {"held-out": held_out}, {"test": transcripts[1::2]})
+    return Corpus(
+        {"train": [t for t in rest if t not in held_out]}, {"held-out": held_out}, {"test": transcripts[1::2]}
+    )

@@ -36,19 +36,31 @@ def _spellings(flag: str) -> tuple[str, str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("asrkit", description="Speech recognition recipes with exact, fast LF-MMI.")
+    parser = argparse.ArgumentParser(
+        "asrkit", description="Speech recognition recipes with exact, fast LF-MMI."
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    demo = commands.add_parser("demo", help="synthesise a small corpus, then train and decode on it", allow_abbrev=False)
-    demo.add_argument(*_spellings("work-dir"), type=Path, default=Path("asrkit-demo"), help="default: %(default)s")
-    demo.add_argument(*_spellings("num-sentences"), type=_count, default=1000, help="to train on; default: %(default)s")
+    demo = commands.add_parser(
+        "demo", help="synthesise a small corpus, then train and decode on it", allow_abbrev=False
+    )
+    demo.add_argument(
+        *_spellings("work-dir"), type=Path, default=Path("asrkit-demo"), help="default: %(default)s"
+    )
+    demo.add_argument(
+        *_spellings("num-sentences"), type=_count, default=1000, help="to train on; default: %(default)s"
+    )
     demo.add_argument(*_spellings("num-epochs"), type=_count, default=10, help="default: %(default)s")
     demo.set_defaults(run=_demo)
 
-    score = commands.add_parser("score", help="print the word error rate of HYP against REF", allow_abbrev=False)
+    score = commands.add_parser(
+        "score", help="print the word error rate of HYP against REF", allow_abbrev=False
+    )
     score.add_argument("ref", metavar="REF", type=Path, help="what was said, as lines of: ID WORD WORD ...")
     score.add_argument("hyp", metavar="HYP", type=Path, help="what was recognised, in the same form")
-    score.add_argument(*_spellings("lang-dir"), type=Path, help="normalise both by this lang_*/ folder's rules")
+    score.add_argument(
+        *_spellings("lang-dir"), type=Path, help="normalise both by this lang_*/ folder's rules"
+    )
     score.set_defaults(run=_score)
     return parser
 

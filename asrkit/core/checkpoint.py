@@ -51,7 +51,9 @@ def load_averaged(paths: Sequence[Path]) -> dict[str, Any]:
     for path in paths[:-1]:
         other = load_checkpoint(path)
         if other["identity"] != last["identity"]:
-            raise AsrkitError(f"{path} and {paths[-1]} come from different runs. Average the epochs of one run.")
+            raise AsrkitError(
+                f"{path} and {paths[-1]} come from different runs. Average the epochs of one run."
+            )
         for name, total in sums.items():
             total += other["model"][name]
     for name, total in sums.items():

@@ -42,6 +42,8 @@ def reported_errors() -> Iterator[None]:
     except OSError as error:
         if error.strerror is None:
             raise
-        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror}")
+        sys.exit(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror}"
+        )
     except KeyboardInterrupt:
         sys.exit(130)

@@ -47,7 +47,12 @@ def _field_docs(cls: type) -> dict[str, str]:
 
 
 def _help(settings: Any) -> str:
-    lines = [inspect.getdoc(settings) or "", "", "--conf FILE", "      YAML file with any of the settings below."]
+    lines = [
+        inspect.getdoc(settings) or "",
+        "",
+        "--conf FILE",
+        "      YAML file with any of the settings below.",
+    ]
     values = flatten(settings)
     for owner, field in leaves(settings):
         value = values[field.name]
@@ -55,7 +60,10 @@ def _help(settings: Any) -> str:
         choices = [name for name in typing.get_args(_hint(owner, field.name)) if isinstance(name, str)]
         lines.append(f"--{field.name.replace('_', '-')} {'|'.join(choices)}".rstrip() + f"  [{shown}]")
         lines += textwrap.wrap(
-            _field_docs(type(owner)).get(field.name, ""), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+            _field_docs(type(owner)).get(field.name, ""),
+            100,
+            initial_indent=" " * 6,
+            subsequent_indent=" " * 6,
         )
     return "\n".join(lines)
 

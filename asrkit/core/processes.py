@@ -36,7 +36,9 @@ def _start_worker(parent: int) -> None:
     torch.set_num_threads(1)
 
 
-def map_in_processes(function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], jobs: int) -> Iterator[T]:
+def map_in_processes(
+    function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], jobs: int
+) -> Iterator[T]:
     """Yield `function(*each)` as the calls finish, from up to `jobs` single-threaded processes.
 
     A process takes seconds to start, so each must have at least two calls to make.
@@ -50,6 +52,8 @@ def map_in_processes(function: Callable[..., T], arguments: Sequence[tuple[Any, 
         for future in as_completed([pool.submit(function, *each) for each in arguments]):
             yield future.result()
     except BrokenProcessPool:
-        raise AsrkitError("a worker was killed, perhaps for lack of memory. Run again with a lower --num-jobs.") from None
+        raise AsrkitError(
+            "a worker was killed, perhaps for lack of memory. Run again with a lower --num-jobs."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)

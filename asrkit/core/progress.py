@@ -10,10 +10,21 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress(items: Iterable[Any] | None, name: str, total: int | None = None, unit: str = "", **options: Any) -> Any:
+def progress(
+    items: Iterable[Any] | None, name: str, total: int | None = None, unit: str = "", **options: Any
+) -> Any:
     """Return a bar that clears itself. Into a file it writes rarely, and only for work that lasts."""
     patience = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(items, name, total, leave=False, unit=f" {unit}".rstrip(), mininterval=patience, delay=patience, **options)
+    return tqdm(
+        items,
+        name,
+        total,
+        leave=False,
+        unit=f" {unit}".rstrip(),
+        mininterval=patience,
+        delay=patience,
+        **options,
+    )
 
 
 class _Terminal(logging.Handler):

@@ -21,7 +21,16 @@ from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.core.textfile import read_text
 
 T = TypeVar("T")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
 
 
 class Given(NamedTuple):
@@ -155,12 +164,14 @@ def flatten(settings: Any) -> dict[str, Any]:
 def read_yaml_settings(path: Path) -> dict[str, Given]:
     """Read `key: value` lines. Values stay text until their field's type is known, so `no` is a word."""
 
-    def plain(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            return {plain(key): plain(value) for key, value in node.value}
-        return None if node.tag.endswith(":null") else node.value
+    def plain(node: yaml.Node, nested: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode) and not nested:
+            return [plain(item, nested=True) for item in node.value]
+        raise AsrkitError(
+            f"{path}:{node.start_mark.line + 1}: settings do not nest. Write each one as: key: value"
+        )
 
     text = read_text(path).replace("\t", " ").replace("\N{NO-BREAK SPACE}", " ")
     try:

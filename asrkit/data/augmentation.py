@@ -40,7 +40,11 @@ def _stretched(features: Any, frames: int, factor: float) -> Any:
     out, row, total = np.empty((frames, bins), np.float32), np.empty(bins, np.float32), np.zeros(bins)
     for t in range(frames):
         time = t * last_frame / max(1, frames - 1)
-        early, late, onward = features[int(time)], features[min(int(time) + 1, last_frame)], np.float32(time % 1)
+        early, late, onward = (
+            features[int(time)],
+            features[min(int(time) + 1, last_frame)],
+            np.float32(time % 1),
+        )
         for b in range(bins):
             row[b] = early[b] + onward * (late[b] - early[b])
         for b in range(bins):
@@ -54,10 +58,14 @@ def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
     return 1 + rng.uniform(-config.time_stretch, config.time_stretch)
 
 
-def augment(features: np.ndarray, config: AugmentConfig, tempo: float, rng: np.random.Generator) -> np.ndarray:
+def augment(
+    features: np.ndarray, config: AugmentConfig, tempo: float, rng: np.random.Generator
+) -> np.ndarray:
     """Return an augmented copy of [frames, bins]. Masks hold each bin's mean, which the model subtracts."""
     frames, bins = max(1, round(len(features) / tempo)), features.shape[1]
-    features, mean = _stretched(features, frames, 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch))
+    features, mean = _stretched(
+        features, frames, 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch)
+    )
     for _ in range(config.frequency_masks):
         width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
         start = rng.integers(bins - width + 1)

@@ -62,7 +62,9 @@ def plan_batches(
 def collate(features: Sequence[np.ndarray], multiple: int = 1) -> tuple[Tensor, Tensor]:
     """Pad to a common length, a multiple of `multiple`, and return that with the true lengths."""
     lengths = [len(values) for values in features]
-    padded = np.zeros((len(features), -(-max(lengths) // multiple) * multiple, features[0].shape[1]), np.float32)
+    padded = np.zeros(
+        (len(features), -(-max(lengths) // multiple) * multiple, features[0].shape[1]), np.float32
+    )
     for row, values in zip(padded, features):
         row[: len(values)] = values
     return torch.from_numpy(padded), torch.tensor(lengths)

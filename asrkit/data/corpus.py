@@ -55,14 +55,18 @@ def audio_version(transcript: Transcript) -> tuple[int, int]:
         ) from None
 
 
-def write_manifests(transcripts: Sequence[Transcript], recordings_path: Path, supervisions_path: Path) -> float:
+def write_manifests(
+    transcripts: Sequence[Transcript], recordings_path: Path, supervisions_path: Path
+) -> float:
     """Write a recording and a supervision for each transcript, and return their hours of audio."""
     from lhotse import Recording, RecordingSet, SupervisionSegment, SupervisionSet
 
     places: dict[str, str] = {}
     for transcript in transcripts:
         if transcript.id in places:
-            raise AsrkitError(f"{transcript.place}: the id {transcript.id} is also at {places[transcript.id]}. Keep one.")
+            raise AsrkitError(
+                f"{transcript.place}: the id {transcript.id} is also at {places[transcript.id]}. Keep one."
+            )
         places[transcript.id] = transcript.place
 
     def describe(transcript: Transcript) -> Recording:

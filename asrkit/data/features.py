@@ -66,7 +66,9 @@ def _extract_shard(folder: Path, cuts: Sequence[Any], config: FeatureConfig, sto
     described = []
     with atomic_path(folder) as partial:
         partial.mkdir()
-        writer = NumpyFilesWriter(partial) if storage == "numpy" else LilcomChunkyWriter(partial / "features.lca")
+        writer = (
+            NumpyFilesWriter(partial) if storage == "numpy" else LilcomChunkyWriter(partial / "features.lca")
+        )
         with writer:
             for index, cut in enumerate(cuts):
                 try:
@@ -112,7 +114,14 @@ def extract_features(
 
     recordings, supervisions = (load_manifest(path) for path in manifests)
     originals = [
-        MonoCut(s.id, s.start, s.duration, s.channel, [dataclasses.replace(s, start=0)], recording=recordings[s.recording_id])
+        MonoCut(
+            s.id,
+            s.start,
+            s.duration,
+            s.channel,
+            [dataclasses.replace(s, start=0)],
+            recording=recordings[s.recording_id],
+        )
         for s in supervisions
     ]
     cuts = [cut if speed == 1 else cut.perturb_speed(speed) for speed in speeds for cut in originals]

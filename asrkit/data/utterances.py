@@ -42,7 +42,9 @@ def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
             if line.strip():
                 yield json.loads(line)
         except json.JSONDecodeError as error:
-            raise AsrkitError(f"{path}:{number}: {error.msg}. Delete the file and run prepare.sh again.") from None
+            raise AsrkitError(
+                f"{path}:{number}: {error.msg}. Delete the file and run prepare.sh again."
+            ) from None
 
 
 def read_utterances(cuts_path: Path, folder: Path) -> list[Utterance]:
@@ -53,9 +55,13 @@ def read_utterances(cuts_path: Path, folder: Path) -> list[Utterance]:
         features, (supervision,) = cut["features"], cut["supervisions"]
         stored, kind = features["storage_path"], features["storage_type"]
         if stored not in moved:
-            moved[stored] = str(folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :]))
+            moved[stored] = str(
+                folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :])
+            )
         speaker, text = supervision.get("speaker", ""), supervision.get("text", "")
         utterances.append(
-            Utterance(cut["id"], speaker, text, features["num_frames"], kind, moved[stored], features["storage_key"])
+            Utterance(
+                cut["id"], speaker, text, features["num_frames"], kind, moved[stored], features["storage_key"]
+            )
         )
     return utterances

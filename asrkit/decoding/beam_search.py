@@ -18,22 +18,31 @@ _ARC, _PARENT = range(2)
 
 
 @inline
-def _slot(table: Any, hyps: Any, count: int, state: int, token: int) -> int:
+def _slot(table: Any, hyps: Any, count: int, state: int, token: int) -> Any:
     """Return the place of a hypothesis, which is `count` if it is new."""
     mask = np.uint64(len(table) - 1)
-    bucket = (np.uint64(state) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(token) * np.uint64(0xC2B2AE3D27D4EB4F)) >> np.uint64(36)
+    bucket = (
+        np.uint64(state) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(token) * np.uint64(0xC2B2AE3D27D4EB4F)
+    ) >> np.uint64(36)
     while table[bucket & mask] >= 0:
         found = np.uint32(table[bucket & mask])
         if hyps[found, _STATE] == state and hyps[found, _TOKEN] == token:
             return np.int64(found)
         bucket += np.uint64(1)
     table[bucket & mask] = count
-    hyps[count, _STATE], hyps[count, _TOKEN], hyps[count, _BUCKET], hyps[count, _QUEUED] = state, token, bucket & mask, 0
+    hyps[count, _STATE], hyps[count, _TOKEN], hyps[count, _BUCKET], hyps[count, _QUEUED] = (
+        state,
+        token,
+        bucket & mask,
+        0,
+    )
     return count
 
 
 @kernel
-def _advance(x: Any, graph: Any, scales: Any, old: Any, new: Any, table: Any, stack: Any, trail: Any, base: int) -> int:
+def _advance(
+    x: Any, graph: Any, scales: Any, old: Any, new: Any, table: Any, stack: Any, trail: Any, base: int
+) -> int:
     """Extend the hypotheses `old` by the frame `x`. Return how many there are, or -1 if `new` is too small.
 
     Hypothesis i of this frame records how it arose in `trail[base + i]`.
@@ -64,13 +73,24 @@ def _advance(x: Any, graph: Any, scales: Any, old: Any, new: Any, table: Any, st
                 if slot == count or value > scores[slot]:
                     count += slot == count
                     scores[slot], cutoff = value, max(cutoff, value - beam)
-                    trail[base + slot, _ARC], trail[base + slot, _PARENT] = arc if arc >= first else -1, old_base + i
+                    trail[base + slot, _ARC], trail[base + slot, _PARENT] = (
+                        arc if arc >= first else -1,
+                        old_base + i,
+                    )
     return _follow_epsilons(graph, scales, cutoff, count, new, table, stack, trail, base)
 
 
 @kernel
 def _follow_epsilons(
-    graph: Any, scales: Any, cutoff: float, count: int, new: Any, table: Any, stack: Any, trail: Any, base: int
+    graph: Any,
+    scales: Any,
+    cutoff: float,
+    count: int,
+    new: Any,
+    table: Any,
+    stack: Any,
+    trail: Any,
+    base: int,
 ) -> int:
     first_arc, target, input, output, cost = graph
     _, lm_scale, word_penalty = scales
@@ -105,7 +125,11 @@ def _follow_epsilons(
 
 @inline
 def _room(size: int) -> Any:
-    return (np.empty((size, 4), np.int32), np.empty(size)), np.full(4 * size, -1, np.int32), np.empty(size, np.int32)
+    return (
+        (np.empty((size, 4), np.int32), np.empty(size)),
+        np.full(4 * size, -1, np.int32),
+        np.empty(size, np.int32),
+    )
 
 
 @inline
@@ -114,7 +138,9 @@ def _survivors(scores: Any, beam: float, max_active: int) -> Any:
     best = np.argmax(scores)
     kept = np.flatnonzero(scores >= scores[best] - beam)
     if len(kept) > max_active:
-        kept = kept[scores[kept] >= np.partition(scores[kept], len(kept) - max_active)[len(kept) - max_active]]
+        kept = kept[
+            scores[kept] >= np.partition(scores[kept], len(kept) - max_active)[len(kept) - max_active]
+        ]
     kept[np.searchsorted(kept, best)], kept[0] = kept[0], best
     return kept
 
@@ -138,7 +164,17 @@ def best_path(x: Any, start: int, graph: Any, final_cost: Any, scales: Any, max_
             new[1][0], trail[0] = 0.0, -1
             count = _follow_epsilons(graph, scales, -np.inf, 1, new, table, stack, trail, 0)
         else:
-            count = _advance(x[frame - 1], graph, scales, (hyps, scores, order, bases[frame - 1]), new, table, stack, trail, base)
+            count = _advance(
+                x[frame - 1],
+                graph,
+                scales,
+                (hyps, scores, order, bases[frame - 1]),
+                new,
+                table,
+                stack,
+                trail,
+                base,
+            )
         if count < 0:
             size *= 2
             new, table, stack = _room(size)
@@ -151,7 +187,7 @@ def best_path(x: Any, start: int, graph: Any, final_cost: Any, scales: Any, max_
         frame += 1
 
     ending = scores - scales[1] * final_cost[hyps[:, _STATE]]
-    ending[np.isnan(ending)] = -np.inf
+    ending[np.isnan(ending) | (scores < scores.max() - scales[0])] = -np.inf
     complete = frame > len(x) and ending.max() > -np.inf
     best = np.argmax(ending if complete else scores)
     arcs, frames = [0][:0], [0][:0]

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,15 @@ class DecodingGraph:
 
     def __post_init__(self) -> None:
         arcs = self.arcs
-        if not arcs.is_sound() or arcs.input.max() >= len(self.tokens) or arcs.output.max() >= len(self.words):
+        if (
+            not arcs.is_sound()
+            or arcs.input.max() >= len(self.tokens)
+            or arcs.output.max() >= len(self.words)
+        ):
             raise ValueError("arcs do not fit together, or have labels outside tokens and words")
 
     def save(self, path: Path) -> None:
-        names = {"tokens": _packed(self.tokens), "words": _packed(self.words)}
+        names: dict[str, Any] = {"tokens": _packed(self.tokens), "words": _packed(self.words)}
         with atomic_path(path) as partial:
             np.savez(partial, format_version=FORMAT_VERSION, **self.arcs._asdict(), **names)
 
@@ -48,8 +53,12 @@ class DecodingGraph:
         try:
             with np.load(path, allow_pickle=False) as stored:
                 if stored["format_version"] > FORMAT_VERSION:
-                    raise AsrkitError(f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again.")
+                    raise AsrkitError(
+                        f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
+                    )
                 arcs = Transducer(int(stored["start"]), *(stored[name] for name in Transducer._fields[1:]))
-                return cls(arcs, *(stored[name].tobytes().decode().split("\n") for name in ("tokens", "words")))
+                return cls(
+                    arcs, *(stored[name].tobytes().decode().split("\n") for name in ("tokens", "words"))
+                )
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise AsrkitError(f"{path}: the graph is damaged. Delete it and run prepare.sh again.") from None

@@ -54,7 +54,9 @@ def _counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
 
 def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
     """Count over all references. One without a hypothesis counts as deleted."""
-    return _counted([pair for key, words in references.items() for pair in _aligned(words, hypotheses.get(key, ()))])
+    return _counted(
+        [pair for key, words in references.items() for pair in _aligned(words, hypotheses.get(key, ()))]
+    )
 
 
 def write_errors(path: Path, references: Transcripts, hypotheses: Transcripts, name: str) -> None:
@@ -75,20 +77,27 @@ def write_transcripts(path: Path, transcripts: Transcripts) -> None:
 
 
 def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.split) -> dict[str, list[str]]:
-    transcripts, lines = {}, {}
+    transcripts: dict[str, list[str]] = {}
+    lines: dict[str, int] = {}
     for number, (key, *words) in read_fields(path):
         if key in lines:
-            raise AsrkitError(f"{path}:{number}: the id {key} is also on line {lines[key]}. Keep one line for each id.")
+            raise AsrkitError(
+                f"{path}:{number}: the id {key} is also on line {lines[key]}. Keep one line for each id."
+            )
         transcripts[key], lines[key] = normalize(" ".join(words)), number
     return transcripts
 
 
-def score_files(reference: Path, hypothesis: Path, normalize: Callable[[str], list[str]] = str.split) -> ErrorCounts:
+def score_files(
+    reference: Path, hypothesis: Path, normalize: Callable[[str], list[str]] = str.split
+) -> ErrorCounts:
     references, hypotheses = read_transcripts(reference, normalize), read_transcripts(hypothesis, normalize)
     if not references:
         raise AsrkitError(f"{reference}: the file has no transcripts. Write each as: ID WORD WORD ...")
     if hypotheses and references.keys().isdisjoint(hypotheses):
-        raise AsrkitError(f"{reference} and {hypothesis} have no id in common. Begin each line with its utterance's id.")
+        raise AsrkitError(
+            f"{reference} and {hypothesis} have no id in common. Begin each line with its utterance's id."
+        )
     if missing := [key for key in references if key not in hypotheses]:
         _log.warning(f"{hypothesis} has no line for {some(missing)}; their words count as deleted")
     if extra := [key for key in hypotheses if key not in references]:

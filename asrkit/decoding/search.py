@@ -53,7 +53,9 @@ def search(
     """
     arcs, classes = graph.arcs, len(graph.tokens)
     if not 0 <= blank < classes or any(x.ndim != 2 or x.shape[1] != classes for x in outputs):
-        raise ValueError(f"outputs must each have shape [frames, {classes}], and blank must be one of the columns")
+        raise ValueError(
+            f"outputs must each have shape [frames, {classes}], and blank must be one of the columns"
+        )
     columns = np.append(blank, np.delete(np.arange(classes), blank))
     arrays = (arcs.first_arc, arcs.target, arcs.input, arcs.output, arcs.cost)
     numbers = (float(config.beam), float(scales.lm_scale), float(scales.word_penalty))
@@ -71,7 +73,12 @@ def search(
         acoustic = score - scales.lm_scale * lm_score + scales.word_penalty * len(words)
         tokens = arcs.input[path]
         results[row] = Hypothesis(
-            words, columns[tokens[tokens > 0]].tolist(), frames[tokens > 0].tolist(), acoustic, lm_score, complete
+            words,
+            columns[tokens[tokens > 0]].tolist(),
+            frames[tokens > 0].tolist(),
+            acoustic,
+            lm_score,
+            complete,
         )
 
     for_each(job, sorted(range(len(outputs)), key=lambda row: -len(outputs[row])))

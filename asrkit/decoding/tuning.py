@@ -25,7 +25,9 @@ def tune_scales(errors_with: Callable[[Scales], int], start: Scales, free: Colle
             before = best
             for direction in (-1, 1) if name == "lm_scale" else (1, -1):
                 for _ in range(_FURTHEST):
-                    moved = best._replace(**{name: round(getattr(best, name) + direction * size * _STEPS[name], 3)})
+                    moved = best._replace(
+                        **{name: round(getattr(best, name) + direction * size * _STEPS[name], 3)}
+                    )
                     if moved.lm_scale <= 0 or errors(moved) >= errors(best):
                         break
                     best = moved

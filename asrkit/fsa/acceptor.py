@@ -22,7 +22,9 @@ def _frozen(values: Any, name: str, lowest: int) -> np.ndarray:
     array = whole_numbers(values, name)
     wrong = (array < lowest) | (array > _LARGEST_ID)
     if wrong.any():
-        raise ValueError(f"{name}[{np.argmax(wrong)}] is {array[wrong][0]}, outside {lowest} to {_LARGEST_ID}")
+        raise ValueError(
+            f"{name}[{np.argmax(wrong)}] is {array[wrong][0]}, outside {lowest} to {_LARGEST_ID}"
+        )
     # A view of immutable bytes: the kernels rely on what was checked staying as it is.
     return np.frombuffer(array.tobytes(), np.int64)
 
@@ -40,7 +42,9 @@ class Fsa:
     (3, 3, [0, 2, -1])
     """
 
-    def __init__(self, sources: Any, destinations: Any, labels: Any, scores: Any, num_states: int | None = None) -> None:
+    def __init__(
+        self, sources: Any, destinations: Any, labels: Any, scores: Any, num_states: int | None = None
+    ) -> None:
         """Make a graph from one sequence a column. `num_states` defaults to what the arcs imply."""
         self._sources = _frozen(sources, "sources", 0)
         self._destinations = _frozen(destinations, "destinations", 0)
@@ -56,7 +60,10 @@ class Fsa:
         final = self._num_states - 1
         for wrong, cause in (
             (self._sources == final, f"leaves the final state {final}"),
-            (ending & (self._destinations != final), f"has label -1 but does not enter the final state {final}"),
+            (
+                ending & (self._destinations != final),
+                f"has label -1 but does not enter the final state {final}",
+            ),
             (~ending & (self._destinations == final), f"enters the final state {final} without label -1"),
         ):
             if wrong.any():

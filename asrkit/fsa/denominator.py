@@ -29,8 +29,12 @@ def bigram_trellis(possible: np.ndarray) -> Trellis:
     return Trellis.build(
         np.append(a, np.zeros(classes)),
         [0, 2 * classes, 3 * classes],
-        np.concatenate([before + np.where(repeated, classes, 2 * classes), a[1:], 2 * classes + a, a, classes + a]),
-        np.concatenate([np.where(after > 0, after, 3 * classes), a[1:], classes + a, 2 * classes + a, 2 * classes + a]),
+        np.concatenate(
+            [before + np.where(repeated, classes, 2 * classes), a[1:], 2 * classes + a, a, classes + a]
+        ),
+        np.concatenate(
+            [np.where(after > 0, after, 3 * classes), a[1:], classes + a, 2 * classes + a, 2 * classes + a]
+        ),
         np.append(before * classes + after, np.full(4 * classes - 1, -1)),
     )
 
@@ -103,11 +107,14 @@ class _Builder:
         return outside + [term for a in group for term in self.mass(q, a, a == c)]
 
     def build(self) -> tuple[Trellis, Tensor]:
-        lm, ending = self.lm, []
+        lm = self.lm
+        ending: _Terms = []
         for node in self.inside.values():
             self.incoming[node] += [(node, 0.0)] if node else []
             self.incoming[node + 1] += [(node, 0.0), (node + 1, 0.0)]
-        for q, target, c, weight in zip(*(column.tolist() for column in (lm.source, lm.target, lm.label, lm.weight))):
+        for q, target, c, weight in zip(
+            *(column.tolist() for column in (lm.source, lm.target, lm.label, lm.weight))
+        ):
             terms = _scaled(self._may_read(q, c), weight)
             (self.incoming[self.inside[target, c]] if c else ending).extend(terms)
         position = np.append(np.argsort(np.argsort(self.level, kind="stable")), len(self.level))

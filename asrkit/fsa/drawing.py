@@ -26,7 +26,13 @@ def _quoted(label: str) -> str:
 
 def to_dot(arcs: Sequence[Arc], num_states: int, symbols: Sequence[str] | Mapping[int, str] | None) -> str:
     names = symbols if isinstance(symbols, Mapping) else dict(enumerate(symbols or ()))
-    lines = ["digraph {", "rankdir=LR", "node [shape=circle]", "0 [style=bold]", f"{num_states - 1} [shape=doublecircle]"]
+    lines = [
+        "digraph {",
+        "rankdir=LR",
+        "node [shape=circle]",
+        "0 [style=bold]",
+        f"{num_states - 1} [shape=doublecircle]",
+    ]
     for source, target, label, score in arcs:
         name = str(names.get(label, label))
         lines.append(f"{source} -> {target} [label={_quoted(f'{name}/{score:.3g}' if score else name)}]")
@@ -47,7 +53,11 @@ def draw(graph: Fsa, path: str | Path, symbols: Sequence[str] | Mapping[int, str
         if graph.num_arcs > _MOST_ARCS:
             raise ValueError(f"graph has {graph.num_arcs} arcs, and a picture takes at most {_MOST_ARCS}")
         if shutil.which("dot") is None:
-            raise AsrkitError(f"{path}: drawing needs Graphviz's dot program. Install graphviz, or write a .dot file.")
-        picture = subprocess.run(["dot", f"-T{kind}"], input=picture, stdout=subprocess.PIPE, check=True).stdout
+            raise AsrkitError(
+                f"{path}: drawing needs Graphviz's dot program. Install graphviz, or write a .dot file."
+            )
+        picture = subprocess.run(
+            ["dot", f"-T{kind}"], input=picture, stdout=subprocess.PIPE, check=True
+        ).stdout
     with atomic_path(path) as partial:
         partial.write_bytes(picture)

@@ -23,16 +23,23 @@ def _k2() -> Any:
         import k2
     except ImportError as error:
         raise AsrkitError(
-            f"k2 cannot be imported ({error}). Install the build for torch {torch.__version__}, or use --fsa-backend asrkit."
+            f"k2 cannot be imported ({error}). Install the build for torch {torch.__version__}, or use "
+            "--fsa-backend asrkit."
         ) from None
     return k2
 
 
-def make_fsa(source: np.ndarray, target: np.ndarray, label: np.ndarray, scores: Tensor, num_states: int) -> Any:
+def make_fsa(
+    source: np.ndarray, target: np.ndarray, label: np.ndarray, scores: Tensor, num_states: int
+) -> Any:
     """Return a `k2.Fsa`, differentiable in `scores`, with the arcs sorted by source."""
     if not (label == -1).any():
         # k2 finds the final state by the arcs into it. One from an unreachable state changes no path.
-        source, target, label = np.append(source, num_states - 1), np.append(target, num_states), np.append(label, -1)
+        source, target, label = (
+            np.append(source, num_states - 1),
+            np.append(target, num_states),
+            np.append(label, -1),
+        )
         scores = torch.cat([scores, scores.new_zeros(1)])
     order = np.argsort(source, kind="stable")
     arcs = np.stack([source, target, label, np.zeros_like(label)], axis=1)[order].astype(np.int32)
@@ -59,13 +66,17 @@ def _expand(graph: Trellis) -> _Expanded:
     while (silent := source >= emitting).any():
         ways = np.where(silent, first_arc[source + 1] - first_arc[source], 1)
         old = np.repeat(np.arange(len(source)), ways)
-        step = np.where(silent[old], first_arc[source[old]] + np.arange(len(old)) - (np.cumsum(ways) - ways)[old], -1)
+        step = np.where(
+            silent[old], first_arc[source[old]] + np.arange(len(old)) - (np.cumsum(ways) - ways)[old], -1
+        )
         parts, target = np.column_stack([parts[old], step]), target[old]
         source = np.where(silent[old], graph.source[step], source[old])
     target = np.minimum(target, emitting)
     label = np.append(graph.label.astype(np.int64), -1)[target]
     first = np.full((1, parts.shape[1]), -1)
-    return _Expanded(np.append(0, source + 1), np.append(1, target + 1), np.append(0, label), np.vstack([first, parts]))
+    return _Expanded(
+        np.append(0, source + 1), np.append(1, target + 1), np.append(0, label), np.vstack([first, parts])
+    )
 
 
 def _as_fsa(graph: Trellis, weights: Tensor) -> Any:
@@ -109,9 +120,13 @@ class K2Backend:
         segments = np.stack([order, np.zeros_like(order), lengths[order]], axis=1).astype(np.int32)
         dense = k2.DenseFsaVec(x, torch.from_numpy(segments))
         if term.beam is None:
-            lattice = k2.intersect_dense(k2.create_fsa_vec(fsas), dense, _NO_BEAM, max_states=_MOST, max_arcs=_MOST)
+            lattice = k2.intersect_dense(
+                k2.create_fsa_vec(fsas), dense, _NO_BEAM, max_states=_MOST, max_arcs=_MOST
+            )
         else:
-            lattice = k2.intersect_dense_pruned(k2.create_fsa_vec(fsas[:1]), dense, term.beam, term.beam, 30, _MOST)
+            lattice = k2.intersect_dense_pruned(
+                k2.create_fsa_vec(fsas[:1]), dense, term.beam, term.beam, 30, _MOST
+            )
         totals = lattice.get_tot_scores(log_semiring=True, use_double_scores=True)[np.argsort(order)]
         if grad is None:
             return Sums(totals.detach())

@@ -47,7 +47,7 @@ class _PathSum(torch.autograd.Function):
         ctx.grad = torch.zeros_like(x) if differentiable else None
         ctx.terms, ctx.sums = terms, backend.run(terms, x, lengths, ctx.grad)
         totals = torch.stack([sums.totals for sums in ctx.sums])
-        value = sum(term.scale * sums.totals for term, sums in zip(terms, ctx.sums))
+        value = torch.stack([term.scale * total for term, total in zip(terms, totals)]).sum(0)
         plain_sum = totals.sum(0)
         ctx.spoilt = ~plain_sum.isfinite()
         if differentiable and (x.device.type != "cpu" or ctx.spoilt.any()):
@@ -68,7 +68,11 @@ class _PathSum(torch.autograd.Function):
 
 
 def path_sum(
-    terms: Sequence[Term], log_probs: Tensor, lengths: np.ndarray, no_path: float, backend: Backend | None = None
+    terms: Sequence[Term],
+    log_probs: Tensor,
+    lengths: np.ndarray,
+    no_path: float,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return Σ factor·total for each utterance, differentiably, and the totals as [terms, batch].
 
@@ -83,7 +87,12 @@ def path_sum(
         return x.sum((1, 2)), x.new_zeros(len(terms), 0, dtype=torch.float64)
     backend = backend or backend_for(x.device.type)
     with torch.autocast(x.device.type, enabled=False):
-        terms = [backend.adapt(term._replace(weights=term.weights.to(x.device, x.dtype, non_blocking=x.is_cuda)), x) for term in terms]
+        terms = [
+            backend.adapt(
+                term._replace(weights=term.weights.to(x.device, x.dtype, non_blocking=x.is_cuda)), x
+            )
+            for term in terms
+        ]
         weights = [term.weights for term in terms]
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights))
         return _PathSum.apply((backend, terms, lengths, no_path, differentiable), x, *weights)

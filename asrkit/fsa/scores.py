@@ -42,7 +42,9 @@ def _check(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[
         if not isinstance(graph, Fsa):
             raise ValueError(f"graphs[{row}] must be an Fsa, not {type(graph).__name__}")
         if (label := graph.labels.max(initial=0)) >= log_probs.shape[2]:
-            raise ValueError(f"graphs[{row}] has label {label}, but log_probs has {log_probs.shape[2]} classes")
+            raise ValueError(
+                f"graphs[{row}] has label {label}, but log_probs has {log_probs.shape[2]} classes"
+            )
         check_log_weights(f"graphs[{row}].scores", graph.scores)
     return frames
 
@@ -55,12 +57,14 @@ def total_scores(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seq
 
     >>> either = Fsa.from_str("0 0 0\\n0 0 1\\n0 1 -1\\n1")
     >>> total_scores([either], torch.zeros(1, 3, 2), [3]).exp()
-    tensor([8.0000])
+    tensor([8.])
     """
     frames = _check(graphs, log_probs, lengths)
     distinct = graphs[:1] if all(graph is graphs[0] for graph in graphs) else graphs
     trellises = [graph._trellis() for graph in distinct]
-    weights = [trellis.arc_weights(graph.scores).to(log_probs.device) for trellis, graph in zip(trellises, distinct)]
+    weights = [
+        trellis.arc_weights(graph.scores).to(log_probs.device) for trellis, graph in zip(trellises, distinct)
+    ]
     term = Trellises(trellises, torch.cat(weights) if weights else torch.empty(0))
     return path_sum([term], log_probs, frames, no_path=-torch.inf)[0]
 
@@ -73,8 +77,14 @@ def label_posteriors(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor |
     _check(graphs, log_probs, lengths)
     with torch.inference_mode(False), torch.enable_grad():
         fixed = {id(graph): graph.with_scores(graph.scores.detach().clone()) for graph in graphs}
-        leaf = log_probs.detach().to(torch.promote_types(log_probs.dtype, torch.float32), copy=True).requires_grad_()
-        return torch.autograd.grad(total_scores([fixed[id(graph)] for graph in graphs], leaf, lengths).sum(), leaf)[0]
+        leaf = (
+            log_probs.detach()
+            .to(torch.promote_types(log_probs.dtype, torch.float32), copy=True)
+            .requires_grad_()
+        )
+        return torch.autograd.grad(
+            total_scores([fixed[id(graph)] for graph in graphs], leaf, lengths).sum(), leaf
+        )[0]
 
 
 def arc_posteriors(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[int]) -> list[Tensor]:
@@ -107,13 +117,19 @@ def best_paths(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seque
     def search(row: int) -> None:
         if not spoilt[row]:
             graph = graphs[row]
-            found[row] = viterbi.best_path(x[row, : frames[row]], *graph._dense_states(), graph.labels, scores[row])
+            found[row] = viterbi.best_path(
+                x[row, : frames[row]], *graph._dense_states(), graph.labels, scores[row]
+            )
 
     for_each(search, range(len(graphs)))
     paths = []
     for row, (graph, indices) in enumerate(zip(graphs, found)):
-        arcs, labels = (torch.from_numpy(array).to(log_probs.device) for array in (indices, graph.labels[indices[:-1]]))
-        score = log_probs[row].gather(1, labels[:, None]).sum() + graph.scores.to(log_probs.device)[arcs].sum()
+        arcs, labels = (
+            torch.from_numpy(array).to(log_probs.device) for array in (indices, graph.labels[indices[:-1]])
+        )
+        score = (
+            log_probs[row].gather(1, labels[:, None]).sum() + graph.scores.to(log_probs.device)[arcs].sum()
+        )
         missing = 0.0 if len(arcs) else torch.nan if spoilt[row] else -torch.inf
         paths.append(BestPath(score + missing, labels, arcs))
     return paths

@@ -55,7 +55,10 @@ def as_trellises(term: Strings) -> Trellises:
     """Return the same sum in the form that the general kernels take."""
     graphs = [term.graphs.trellis(row) for row in range(len(term.graphs.first_arc) - 1)]
     origin = np.concatenate(
-        [np.where(graph.origin < 0, -1, graph.origin + first) for graph, first in zip(graphs, term.graphs.first_arc)]
+        [
+            np.where(graph.origin < 0, -1, graph.origin + first)
+            for graph, first in zip(graphs, term.graphs.first_arc)
+        ]
     )
     index = torch.from_numpy(origin).to(term.weights.device, non_blocking=True)
     return Trellises(graphs, torch.cat([term.weights, term.weights.new_zeros(1)])[index], term.scale)

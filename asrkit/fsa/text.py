@@ -30,7 +30,9 @@ def _numbers(number: int, fields: list[str], integers: int, form: str) -> tuple[
         if math.isnan(weight) or min(values[:2]) < 0 or min(values) < -1 or max(values) >= 2**31 - 2:
             raise ValueError
     except ValueError:
-        raise ValueError(f'line {number} of the graph is "{" ".join(fields)}", but should be: {form}') from None
+        raise ValueError(
+            f'line {number} of the graph is "{" ".join(fields)}", but should be: {form}'
+        ) from None
     return values, weight
 
 
@@ -79,7 +81,10 @@ def _shortest(score: float) -> str:
 
 
 def format_k2(arcs: Sequence[Arc], num_states: int) -> str:
-    return "".join(f"{p} {q} {label} {_shortest(score)}\n" for p, q, label, score in arcs) + f"{num_states - 1}\n"
+    return (
+        "".join(f"{p} {q} {label} {_shortest(score)}\n" for p, q, label, score in arcs)
+        + f"{num_states - 1}\n"
+    )
 
 
 def format_openfst(arcs: Sequence[Arc]) -> str:

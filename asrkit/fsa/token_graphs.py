@@ -59,5 +59,3 @@ class TokenGraphs(NamedTuple):
             np.concatenate([into, into[direct], inside[1:], inside + 1, inside + 1]),
             np.concatenate([arcs, arcs[direct], np.full(3 * len(label) - 1, -1)]),
         )
-
-

@@ -31,7 +31,14 @@ class TokenLm:
 
     @classmethod
     def build(
-        cls, num_classes: int, source: Any, target: Any, label: Any, weight: Any, backoff: Any, backoff_weight: Any
+        cls,
+        num_classes: int,
+        source: Any,
+        target: Any,
+        label: Any,
+        weight: Any,
+        backoff: Any,
+        backoff_weight: Any,
     ) -> TokenLm:
         """Make a model from arcs in any order, leaving out those of probability zero."""
         order = np.lexsort((label, source))
@@ -52,7 +59,9 @@ class TokenLm:
         """Return the graph of a matrix of log P(column | row), whose row 0 is the start and column 0 the end."""
         classes = len(bigram)
         before, after = np.divmod(np.arange(classes * classes), classes)
-        return cls.build(classes, before, after, after, bigram.ravel(), np.full(classes, -1), np.zeros(classes))
+        return cls.build(
+            classes, before, after, after, bigram.ravel(), np.full(classes, -1), np.zeros(classes)
+        )
 
     @property
     def num_states(self) -> int:

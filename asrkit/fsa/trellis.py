@@ -47,7 +47,11 @@ class Trellis:
         order = np.argsort(target, kind="stable")
         source, target = (np.asarray(ends, np.uint32)[order] for ends in (source, target))
         return cls(
-            np.asarray(label, np.uint32), np.asarray(levels, np.int64), source, target, np.asarray(origin, np.int64)[order]
+            np.asarray(label, np.uint32),
+            np.asarray(levels, np.int64),
+            source,
+            target,
+            np.asarray(origin, np.int64)[order],
         )
 
     @property
@@ -61,7 +65,9 @@ class Trellis:
     @cached_property
     def by_source(self) -> tuple[np.ndarray, np.ndarray]:
         """The start of each node's outgoing arcs, and the order of arcs that groups them so."""
-        return group_starts(self.source, self.end + 1).astype(np.uint32), np.argsort(self.source, kind="stable")
+        return group_starts(self.source, self.end + 1).astype(np.uint32), np.argsort(
+            self.source, kind="stable"
+        )
 
     def arc_weights(self, weights: Tensor) -> Tensor:
         """Return each arc's log weight, differentiably, given those of the original graph."""

@@ -58,7 +58,9 @@ def _intersect(graphs: Any, lm: Any) -> Any:
                     history, factor = backoff[history], factor + backoff_weight[history]
                 pair = older[pair]
         new_first_state[row + 1], new_first_arc[row + 1] = len(labels), len(sources)
-    return (new_first_state, np.array(labels), new_first_arc, np.array(sources), np.array(targets)), np.array(weights)
+    return (new_first_state, np.array(labels), new_first_arc, np.array(sources), np.array(targets)), np.array(
+        weights
+    )
 
 
 def intersect(graphs: TokenGraphs, lm: TokenLm) -> tuple[TokenGraphs, Tensor]:
@@ -66,5 +68,7 @@ def intersect(graphs: TokenGraphs, lm: TokenLm) -> tuple[TokenGraphs, Tensor]:
 
     The arcs of `graphs` must be sorted by source and lead to later states.
     """
-    arrays, weights = _intersect(tuple(graphs), (lm.first_arc, lm.label, lm.target, lm.weight, lm.backoff, lm.backoff_weight))
+    arrays, weights = _intersect(
+        tuple(graphs), (lm.first_arc, lm.label, lm.target, lm.weight, lm.backoff, lm.backoff_weight)
+    )
     return TokenGraphs(*arrays), torch.from_numpy(weights)

@@ -35,10 +35,14 @@ def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
     if path.is_file():
         with path.open("rb") as stream:
             if stream.read(7) == b"mmap lm":
-                raise AsrkitError(f"{path}: this is a KenLM binary. Give the ARPA file that it was built from.")
+                raise AsrkitError(
+                    f"{path}: this is a KenLM binary. Give the ARPA file that it was built from."
+                )
     lines = read_fields(path)
     if not any(fields == ["\\data\\"] for _, fields in lines):
-        raise AsrkitError(f"{path}: there is no \\data\\ line, so this is not an ARPA file. Give plain text as --lm-text.")
+        raise AsrkitError(
+            f"{path}: there is no \\data\\ line, so this is not an ARPA file. Give plain text as --lm-text."
+        )
     promised: dict[int, int] = {}
     length = seen = number = 0
     for number, fields in lines:
@@ -59,8 +63,12 @@ def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
             return
         length, seen = length + 1, 0
         if line != f"\\{length}-grams:" or length not in promised:
-            expected = f"\\{length}-grams:" if length in promised else "\\end\\" if promised else "ngram 1=COUNT"
-            raise AsrkitError(f'{path}:{number}: expected {expected} but found "{" ".join(fields)}". Correct the line.')
+            expected = (
+                f"\\{length}-grams:" if length in promised else "\\end\\" if promised else "ngram 1=COUNT"
+            )
+            raise AsrkitError(
+                f'{path}:{number}: expected {expected} but found "{" ".join(fields)}". Correct the line.'
+            )
     raise AsrkitError(f"{path}:{number}: the file stops before \\end\\. Copy or download it again.")
 
 
@@ -89,7 +97,9 @@ def _parse(path: Path, rename: Callable[[str], str]) -> tuple[list[str], list[_S
                 f"Write a {length}-gram as: LOG10-PROBABILITY {'WORD ' * length}[BACK-OFF]"
             ) from None
         except KeyError as error:
-            raise AsrkitError(f'{path}:{number}: "{error.args[0]}" is not among the 1-grams. Add it there.') from None
+            raise AsrkitError(
+                f'{path}:{number}: "{error.args[0]}" is not among the 1-grams. Add it there.'
+            ) from None
         values[-1].extend((log_prob, backoff))
     if not words:
         raise AsrkitError(f"{path}: the model has no n-grams. Estimate it again.")
@@ -112,7 +122,9 @@ def _assemble(vocabulary: list[str], sections: list[_Section]) -> NgramLm:
             # Some pruners drop a history and keep its continuations. It has what back-off gives it.
             histories, lower = np.unique(section.words[parent < 0, :-1], axis=0), sections[length - 2]
             unknown = np.tile([np.nan, 0], (len(histories), 1))
-            sections[length - 2] = _Section(np.vstack([lower.words, histories]), np.vstack([lower.values, unknown]))
+            sections[length - 2] = _Section(
+                np.vstack([lower.words, histories]), np.vstack([lower.values, unknown])
+            )
             return _assemble(vocabulary, sections)
         keys = parent * len(vocabulary) + section.words[:, -1]
         # Of n-grams that renaming has made equal, the likeliest stays.

@@ -32,8 +32,12 @@ class Lang:
     normalizer: Normalizer
 
     @classmethod
-    def create(cls, tokens: Sequence[str], lexicon: Lexicon, silence: str | None, normalizer: Normalizer) -> Lang:
-        return cls([symbols.BLANK, *tokens], [symbols.EPSILON, *sorted(lexicon)], lexicon, silence, normalizer)
+    def create(
+        cls, tokens: Sequence[str], lexicon: Lexicon, silence: str | None, normalizer: Normalizer
+    ) -> Lang:
+        return cls(
+            [symbols.BLANK, *tokens], [symbols.EPSILON, *sorted(lexicon)], lexicon, silence, normalizer
+        )
 
     @classmethod
     def for_phones(cls, lexicon: Lexicon, optional_silence: bool, normalizer: Normalizer) -> Lang:
@@ -53,7 +57,10 @@ class Lang:
     @cached_property
     def spellings(self) -> Spellings:
         ids = self.token_ids
-        by_word = [[[ids[token] for token in spelling] for spelling in self.lexicon.get(word, ())] for word in self.words]
+        by_word = [
+            [[ids[token] for token in spelling] for spelling in self.lexicon.get(word, ())]
+            for word in self.words
+        ]
         return Spellings.build(by_word, ids[self.silence] if self.silence else 0)
 
     @cached_property
@@ -62,7 +69,9 @@ class Lang:
         entries = [(word, spelling) for word in self.words[1:] for spelling in self.lexicon[word]]
         entries += [(symbols.EPSILON, (self.silence,))] if self.silence else []
         numbers = disambiguate([spelling for _, spelling in entries])
-        return [(word, (*spelling, f"#{n}") if n else spelling) for (word, spelling), n in zip(entries, numbers)]
+        return [
+            (word, (*spelling, f"#{n}") if n else spelling) for (word, spelling), n in zip(entries, numbers)
+        ]
 
     @cached_property
     def all_tokens(self) -> list[str]:
@@ -86,7 +95,11 @@ class Lang:
         )
         write_lines(
             folder / "lexicon_disambig.txt",
-            (f"{word} {' '.join(spelling)}" for word, spelling in self.disambiguated if word != symbols.EPSILON),
+            (
+                f"{word} {' '.join(spelling)}"
+                for word, spelling in self.disambiguated
+                if word != symbols.EPSILON
+            ),
         )
         write_lines(folder / "optional_silence.txt", [self.silence] if self.silence else [])
 
@@ -97,7 +110,11 @@ class Lang:
                 f"{folder} has no tokens and lexicon yet. "
                 f"Run prepare.sh --stage 3 --tokens {folder.name.removeprefix('lang_')} first."
             )
-        tokens = [token for token in symbols.read_symbols(folder / "tokens.txt") if not symbols.is_disambiguation(token)]
+        tokens = [
+            token
+            for token in symbols.read_symbols(folder / "tokens.txt")
+            if not symbols.is_disambiguation(token)
+        ]
         words = symbols.read_symbols(folder / "words.txt")
         words = words[: words.index(symbols.BACKOFF)] if symbols.BACKOFF in words else words
         known = set(tokens[1:])
@@ -105,7 +122,9 @@ class Lang:
         def check_tokens(path: Path, number: int, word: str, spelling: Sequence[str]) -> None:
             if not spelling or not known.issuperset(spelling):
                 cause = next((f'the unknown token "{t}"' for t in spelling if t not in known), "no tokens")
-                raise AsrkitError(f'{path}:{number}: "{word}" is spelt with {cause}. Use those in tokens.txt.')
+                raise AsrkitError(
+                    f'{path}:{number}: "{word}" is spelt with {cause}. Use those in tokens.txt.'
+                )
 
         lexicon: Lexicon = {word: [] for word in words[1:]}
         path = folder / "lexicon.txt"
@@ -113,13 +132,16 @@ class Lang:
             check_tokens(path, number, word, spelling)
             if word not in lexicon:
                 raise AsrkitError(
-                    f'{path}:{number}: "{word}" is not in words.txt. Add new words to the lexicon that prepare.sh reads.'
+                    f'{path}:{number}: "{word}" is not in words.txt. '
+                    "Add new words to the lexicon that prepare.sh reads."
                 )
             if tuple(spelling) not in lexicon[word]:
                 lexicon[word].append(tuple(spelling))
         for word in (symbols.UNKNOWN, *lexicon):
             if not lexicon.get(word):
-                raise AsrkitError(f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.')
+                raise AsrkitError(
+                    f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.'
+                )
         silence = None
         for number, fields in read_fields(folder / "optional_silence.txt"):
             check_tokens(folder / "optional_silence.txt", number, "silence", fields)

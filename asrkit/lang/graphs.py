@@ -60,7 +60,9 @@ def grammar_graph(lm: NgramLm, lang: Lang) -> Transducer:
     """Return G, with `#0` on back-off arcs. It holds only words of the lexicon, and not `<UNK>`."""
     ids = lang.word_ids | {symbols.UNKNOWN: -1, symbols.EPSILON: -1, symbols.SENTENCE_END: 0}
     graph = lm.graph(for_summing=False)
-    return _backoff_graph(graph, np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word], len(lang.words))
+    return _backoff_graph(
+        graph, np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word], len(lang.words)
+    )
 
 
 def word_loop(lang: Lang) -> Transducer:
@@ -95,7 +97,9 @@ def _searchable(fst: Any, num_classes: int) -> Transducer:
             "Check that they are in the same language and that the LM can end a sentence."
         )
     input = np.where(graph.input < num_classes, graph.input, 0)
-    return Transducer.build(graph.source, graph.target, input, graph.output, graph.cost, graph.final_cost, graph.start)
+    return Transducer.build(
+        graph.source, graph.target, input, graph.output, graph.cost, graph.final_cost, graph.start
+    )
 
 
 def compile_lg(lang: Lang, grammar: Transducer) -> Transducer:

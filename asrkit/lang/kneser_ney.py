@@ -34,7 +34,9 @@ def _count(text: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.ndar
     ending_here = text.astype(np.int64) + 1
     for _ in range(2, order + 1):
         where = 1 + np.flatnonzero((ending_here[:-1] > 0) & (text[1:] != size - 2))
-        key, index, count = np.unique(ending_here[where - 1] * size + text[where], return_inverse=True, return_counts=True)
+        key, index, count = np.unique(
+            ending_here[where - 1] * size + text[where], return_inverse=True, return_counts=True
+        )
         suffix = np.empty(len(key), np.int64)
         suffix[index] = ending_here[where]
         ending_here[:] = 0
@@ -89,4 +91,6 @@ def estimate(
     first_node = [0, *(int(renumbered[node - 1]) + 1 for node in first_node[1:])]
     while first_node[-1] == first_node[-2]:
         first_node.pop()
-    return NgramLm([*words, SENTENCE_START, SENTENCE_END], key, log_prob[keep], np.log(backoff[keep]), first_node)
+    return NgramLm(
+        [*words, SENTENCE_START, SENTENCE_END], key, log_prob[keep], np.log(backoff[keep]), first_node
+    )

@@ -36,7 +36,9 @@ def _entries(path: Path) -> Iterator[tuple[int, str, list[str]]]:
         while weighted and phones and (phones[0] in ("0", "1") or _PROBABILITY.fullmatch(phones[0])):
             del phones[0]
         if not phones:
-            raise AsrkitError(f'{path}:{number}: "{word}" has no phones. Write each entry as: WORD PHONE PHONE ...')
+            raise AsrkitError(
+                f'{path}:{number}: "{word}" has no phones. Write each entry as: WORD PHONE PHONE ...'
+            )
         yield number, word, phones
 
 
@@ -55,7 +57,9 @@ def read_lexicon(
     for number, written, phones in _entries(path):
         for phone in phones:
             if phone in (BLANK, EPSILON) or is_disambiguation(phone):
-                raise AsrkitError(f'{path}:{number}: "{written}" uses the reserved symbol {phone}. Rename that phone.')
+                raise AsrkitError(
+                    f'{path}:{number}: "{written}" uses the reserved symbol {phone}. Rename that phone.'
+                )
             if inventory is not None and phone not in inventory:
                 raise AsrkitError(
                     f'{path}:{number}: "{written}" is spelt with the unknown token "{phone}". '
@@ -66,7 +70,9 @@ def read_lexicon(
         if len(words) != 1:
             unusable += 1
             continue
-        spelling = tuple(phone if keep_stress or not _STRESSED.fullmatch(phone) else phone[:-1] for phone in phones)
+        spelling = tuple(
+            phone if keep_stress or not _STRESSED.fullmatch(phone) else phone[:-1] for phone in phones
+        )
         known = (plain if words[0] == normalizer.recase(written) else stripped).setdefault(words[0], [])
         if spelling not in known:
             known.append(spelling)

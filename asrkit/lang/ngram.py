@@ -60,7 +60,9 @@ class NgramLm:
             suffix[self.nodes_of_length(length)] = self._advance(suffix[parent], word, suffix)[1]
         return suffix
 
-    def _advance(self, history: np.ndarray, word: np.ndarray, suffix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _advance(
+        self, history: np.ndarray, word: np.ndarray, suffix: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         log_prob, node = np.zeros(len(word)), np.empty(len(word), np.int64)
         pending = np.arange(len(word))
         while len(pending):
@@ -112,7 +114,9 @@ class NgramLm:
         if for_summing:
             longer = np.arange(self.first_node[2], len(self.key))
             with np.errstate(divide="ignore"):
-                weight[longer] = np.log(np.maximum(np.exp(weight[longer]) - np.exp(self.backed_off(longer)), 0))
+                weight[longer] = np.log(
+                    np.maximum(np.exp(weight[longer]) - np.exp(self.backed_off(longer)), 0)
+                )
         weight += np.where(word == self.ids[SENTENCE_END], 0, detour)
         arcs = 1 + np.flatnonzero((word[1:] != start - 1) & (weight[1:] > -np.inf))
         lower = self.suffix[nodes]

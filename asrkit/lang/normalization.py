@@ -56,7 +56,8 @@ class Normalizer:
         if self.punctuation == "keep" or _MARK.fullmatch(word):
             return (word,)
         spaced = "".join(
-            " " if c != "'" and unicodedata.category(c)[0] in "PS" else c for c in word.translate(_APOSTROPHES)
+            " " if c != "'" and unicodedata.category(c)[0] in "PS" else c
+            for c in word.translate(_APOSTROPHES)
         )
         return tuple(stripped for part in spaced.split() if (stripped := part.strip("'")))
 

@@ -52,7 +52,9 @@ def _train_bpe(counts: Counter[str], pieces: int) -> bytes:
     return model.getvalue()
 
 
-def bpe_lexicon(counts: Counter[str], more_words: Iterable[str], classes: int) -> tuple[list[str], Lexicon, bytes]:
+def bpe_lexicon(
+    counts: Counter[str], more_words: Iterable[str], classes: int
+) -> tuple[list[str], Lexicon, bytes]:
     """Return the tokens, the lexicon and the sentencepiece model. `classes` counts blank too."""
     fewest = len(_alphabet(counts) | {WORD_START}) + 2
     model = _train_bpe(counts, classes - 1 if classes >= fewest else 100_000)
@@ -60,10 +62,13 @@ def bpe_lexicon(counts: Counter[str], more_words: Iterable[str], classes: int) -
     tokens = [processor.id_to_piece(piece) for piece in range(processor.get_piece_size())]
     if classes != len(tokens) + 1:
         raise AsrkitError(
-            f"the training transcripts cannot give {classes} BPE tokens. Choose from bpe_{fewest} to bpe_{len(tokens) + 1}."
+            f"the training transcripts cannot give {classes} BPE tokens. "
+            f"Choose from bpe_{fewest} to bpe_{len(tokens) + 1}."
         )
     words = _spellable(counts, more_words)
-    lexicon: Lexicon = {word: [tuple(pieces)] for word, pieces in zip(words, processor.encode(words, out_type=str))}
+    lexicon: Lexicon = {
+        word: [tuple(pieces)] for word, pieces in zip(words, processor.encode(words, out_type=str))
+    }
     lexicon[UNKNOWN] = [(WORD_START, UNKNOWN_PIECE)]
     return tokens, lexicon, model
 

@@ -35,11 +35,17 @@ def read_symbols(path: Path) -> list[str]:
     seen: set[str] = set()
     for number, fields in read_fields(path):
         if len(fields) != 2 or not fields[1].isdecimal():
-            raise AsrkitError(f'{path}:{number}: cannot read "{" ".join(fields)}". Write each line as: SYMBOL ID')
+            raise AsrkitError(
+                f'{path}:{number}: cannot read "{" ".join(fields)}". Write each line as: SYMBOL ID'
+            )
         if int(fields[1]) in by_id or fields[0] in seen:
-            raise AsrkitError(f'{path}:{number}: "{fields[0]}" or the id {fields[1]} is used twice. Keep one.')
+            raise AsrkitError(
+                f'{path}:{number}: "{fields[0]}" or the id {fields[1]} is used twice. Keep one.'
+            )
         by_id[int(fields[1])] = fields[0]
         seen.add(fields[0])
     if missing := [index for index in range(max(1, len(by_id))) if index not in by_id]:
-        raise AsrkitError(f"{path}: no symbol has the id {missing[0]}. Number the symbols from 0 without gaps.")
+        raise AsrkitError(
+            f"{path}: no symbol has the id {missing[0]}. Number the symbols from 0 without gaps."
+        )
     return [by_id[index] for index in range(len(by_id))]

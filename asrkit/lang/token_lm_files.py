@@ -28,7 +28,9 @@ def from_ngram(lm: NgramLm, tokens: Sequence[str]) -> TokenLm:
     graph = lm.graph(for_summing=True)
     label = np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word]
     weight = np.where(label < 0, -np.inf, graph.weight)
-    return TokenLm.build(len(tokens), graph.source, graph.target, label, weight, graph.backoff, graph.backoff_weight)
+    return TokenLm.build(
+        len(tokens), graph.source, graph.target, label, weight, graph.backoff, graph.backoff_weight
+    )
 
 
 def estimate_token_lm(lang: Lang, transcripts: Iterable[str], order: int) -> TokenLm:
@@ -45,9 +47,13 @@ def estimate_token_lm(lang: Lang, transcripts: Iterable[str], order: int) -> Tok
             if lang.silence and draw.random() < chance:
                 yield lang.token_ids[lang.silence] - 1
             if i < len(words):
-                yield from (lang.token_ids[token] - 1 for token in draw.choice(lang.lexicon[lang.words[words[i]]]))
+                yield from (
+                    lang.token_ids[token] - 1 for token in draw.choice(lang.lexicon[lang.words[words[i]]])
+                )
 
-    return from_ngram(kneser_ney.estimate(map(spelt, transcripts), lang.tokens[1:], order, (0, 0, 1)), lang.tokens)
+    return from_ngram(
+        kneser_ney.estimate(map(spelt, transcripts), lang.tokens[1:], order, (0, 0, 1)), lang.tokens
+    )
 
 
 def write_token_lm(path: Path, lm: TokenLm) -> None:
@@ -92,7 +98,9 @@ def _read_fst(path: Path, tokens: Sequence[str]) -> TokenLm:
         if named == 1:
             arcs.append((ends[0], -1, 0, weight))
         elif fields[2] not in labels:
-            raise AsrkitError(f'{path}:{number}: "{fields[2]}" is neither a token nor #0. Build P with this tokens.txt.')
+            raise AsrkitError(
+                f'{path}:{number}: "{fields[2]}" is neither a token nor #0. Build P with this tokens.txt.'
+            )
         elif labels[fields[2]]:
             arcs.append((ends[0], ends[1], labels[fields[2]], weight))
         elif ends[0] in backoffs:
@@ -104,7 +112,9 @@ def _read_fst(path: Path, tokens: Sequence[str]) -> TokenLm:
         while chain[-1] in backoffs:
             chain.append(backoffs[chain[-1]][0])
             if chain[-1] in chain[:-1] or len(chain) > 20:
-                raise AsrkitError(f"{path}:{number}: back-off from here does not end. It must lead to shorter histories.")
+                raise AsrkitError(
+                    f"{path}:{number}: back-off from here does not end. It must lead to shorter histories."
+                )
     backoff, backoff_weight = ([backoffs.get(q, (-1, 0.0))[i] for q in range(len(states))] for i in (0, 1))
     source, target, label, weights = ([arc[i] for arc in arcs] for i in range(4))
     return TokenLm.build(len(tokens), source, target, label, weights, backoff, backoff_weight)
@@ -116,7 +126,9 @@ def read_token_lm(path: Path, tokens: Sequence[str]) -> TokenLm:
         ngram = read_arpa(path)
         marks = {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
         if foreign := [word for word in ngram.vocabulary if word not in marks and word not in tokens]:
-            raise AsrkitError(f"{path}: {some(foreign)}: not in tokens.txt. Give a model over the tokens, not words.")
+            raise AsrkitError(
+                f"{path}: {some(foreign)}: not in tokens.txt. Give a model over the tokens, not words."
+            )
         lm = from_ngram(ngram, tokens)
     else:
         lm = _read_fst(path, tokens)

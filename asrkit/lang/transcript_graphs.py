@@ -42,7 +42,9 @@ class Spellings(NamedTuple):
         words = np.concatenate([*transcripts, np.empty(0, np.int64)]).astype(np.int64)
         if len(words) and not 0 <= words.min() <= words.max() < len(self.first_spelling) - 1:
             raise ValueError("transcripts hold a word id that is not in the lexicon")
-        return TokenGraphs(*_compile(words, np.cumsum([0, *map(len, transcripts)], dtype=np.int64), tuple(self)))
+        return TokenGraphs(
+            *_compile(words, np.cumsum([0, *map(len, transcripts)], dtype=np.int64), tuple(self))
+        )
 
 
 @inline
@@ -120,7 +122,9 @@ def _compile(words: Any, first_word: Any, spellings: Any) -> Any:
             while subset >= 0:
                 number[subset] = len(labels) - first_state[row]
                 labels.append(label[lowest])
-                count = _successors(members, first_member[subset], first_member[subset + 1], label, follow, choices, keys)
+                count = _successors(
+                    members, first_member[subset], first_member[subset + 1], label, follow, choices, keys
+                )
                 start = 0
                 while start < count:
                     stop = start + 1

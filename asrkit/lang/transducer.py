@@ -49,7 +49,9 @@ class Transducer(NamedTuple):
     """For each state; inf if it is not final."""
 
     @classmethod
-    def build(cls, source: Any, target: Any, input: Any, output: Any, cost: Any, final_cost: Any, start: int = 0) -> Transducer:
+    def build(
+        cls, source: Any, target: Any, input: Any, output: Any, cost: Any, final_cost: Any, start: int = 0
+    ) -> Transducer:
         """Make a transducer from arcs in any order. Each state's arcs end up sorted by input."""
         order = np.lexsort((input, source))
         return cls(
@@ -106,7 +108,7 @@ class Transducer(NamedTuple):
         if len(head) < header or not head.startswith(_KIND):
             raise damaged
         _, _, start, states, _ = _SIZES.unpack(head[len(_KIND) :])
-        offsets = _state_offsets(body, states) if 0 <= states <= len(body) else np.empty(0)
+        offsets = _state_offsets(body, states) if 0 <= states <= len(body) else np.empty(0, np.int64)
         if len(offsets) == 0 or offsets[-1] != len(body):
             raise damaged
         in_arcs = np.ones(len(body), bool)
@@ -114,7 +116,15 @@ class Transducer(NamedTuple):
             in_arcs[offsets[:-1] + offset] = False
         input, output, cost, target = body[in_arcs].reshape(-1, 4).T.copy()
         first_arc = (offsets - 3 * np.arange(states + 1)) // 4
-        graph = cls(start, first_arc, target, input, output, cost.view(np.float32), body[offsets[:-1]].view(np.float32))
+        graph = cls(
+            start,
+            first_arc,
+            target,
+            input,
+            output,
+            cost.view(np.float32),
+            body[offsets[:-1]].view(np.float32),
+        )
         if states and not graph.is_sound():
             raise damaged
         return graph

@@ -23,7 +23,9 @@ def _target_graphs(targets: Sequence[Sequence[int]], batch: int, classes: int) -
     rows = [whole_numbers(target, f"targets[{row}]") for row, target in enumerate(targets)]
     tokens = np.concatenate([*rows, np.empty(0, np.int64)])
     if len(tokens) and not 0 < tokens.min() <= tokens.max() < classes:
-        row, token = next((i, token) for i, target in enumerate(rows) for token in target if not 0 < token < classes)
+        row, token = next(
+            (i, token) for i, target in enumerate(rows) for token in target if not 0 < token < classes
+        )
         what = "blank (0)" if token == 0 else f"token {token}"
         raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
     return TokenGraphs.linear(tokens, np.array([len(target) for target in rows], np.int64))

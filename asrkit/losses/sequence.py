@@ -56,7 +56,9 @@ class SequenceLoss(nn.Module):
 
     bigram: Tensor | None
 
-    def __init__(self, config: LossConfig, spellings: Spellings, num_classes: int, lm: TokenLm | None) -> None:
+    def __init__(
+        self, config: LossConfig, spellings: Spellings, num_classes: int, lm: TokenLm | None
+    ) -> None:
         """`lm` is P. It is not needed for CTC, nor when P is learnt."""
         super().__init__()
         self.config, self.spellings, self.num_classes, self.lm = config, spellings, num_classes, lm
@@ -72,7 +74,9 @@ class SequenceLoss(nn.Module):
             if (matrix := lm.as_bigram()) is None:
                 trellis, weights = backoff_trellis(lm)
                 beam = config.den_beam if config.use_pruned_intersect else None
-                self.denominator = Trellises([trellis], trellis.arc_weights(weights).float(), config.den_scale, beam)
+                self.denominator = Trellises(
+                    [trellis], trellis.arc_weights(weights).float(), config.den_scale, beam
+                )
         if config.use_pruned_intersect and self.denominator is None:
             _log.info("use_pruned_intersect has no effect: only a P of order 3 or more is pruned")
         self.register_buffer("bigram", None if matrix is None else torch.from_numpy(matrix), persistent=False)
@@ -89,7 +93,10 @@ class SequenceLoss(nn.Module):
         bigram = self.bigram if self.p_logits is None else self.p_logits.log_softmax(1)
         assert bigram is not None
         # With its gradient from the numerator alone, a learnt P tends to the transcripts' own bigram.
-        return [Bigram(bigram.detach(), self.config.den_scale), Strings(graphs, bigram_weights(graphs, bigram), -1.0)]
+        return [
+            Bigram(bigram.detach(), self.config.den_scale),
+            Strings(graphs, bigram_weights(graphs, bigram), -1.0),
+        ]
 
     def forward(
         self, log_probs: Tensor, lengths: Tensor, transcripts: Sequence[np.ndarray], step: int | None = None
@@ -98,7 +105,9 @@ class SequenceLoss(nn.Module):
         frames, config = checked_lengths(log_probs, lengths), self.config
         check_batch_size("transcripts", len(transcripts), len(frames))
         if log_probs.shape[2] != self.num_classes:
-            raise ValueError(f"log_probs has {log_probs.shape[2]} classes, but there are {self.num_classes} tokens")
+            raise ValueError(
+                f"log_probs has {log_probs.shape[2]} classes, but there are {self.num_classes} tokens"
+            )
         graphs = self.spellings.graphs(transcripts)
         mmi = config.loss == "mmi" and (step is None or step >= config.ctc_warmup_steps)
         terms = self._mmi_terms(graphs, log_probs.device) if mmi else []
@@ -106,6 +115,8 @@ class SequenceLoss(nn.Module):
             terms.append(Strings(graphs, log_probs.new_zeros(len(graphs.source)), -ctc_weight))
         total, totals = path_sum(terms, log_probs, frames, torch.inf, self.backend)
         if self.p_logits is not None and not mmi:
-            total = total + 0 * self.p_logits.sum()  # DistributedDataParallel waits for every parameter's gradient
+            total = (
+                total + 0 * self.p_logits.sum()
+            )  # DistributedDataParallel waits for every parameter's gradient
         parts = {"mmi": config.den_scale * totals[0] - totals[1]} if mmi else {}
         return Losses(total, parts | ({"ctc": -totals[-1]} if ctc_weight else {}))

@@ -32,7 +32,9 @@ class RelativeSelfAttention(nn.Module):
         """`distances` is [2·frames, width], and encodes i − j from frames − 1 down to −frames."""
         frames = x.shape[1]
         query = self.query(x)
-        positional = self._by_head((query + self.position_bias.to(query.dtype)) * (x.shape[2] // self.heads) ** -0.5)
+        positional = self._by_head(
+            (query + self.position_bias.to(query.dtype)) * (x.shape[2] // self.heads) ** -0.5
+        )
         by_distance = positional @ self._by_head(self.position(distances)[None]).transpose(2, 3)
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]

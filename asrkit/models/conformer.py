@@ -31,7 +31,9 @@ class ConformerConfig:
 
     def __post_init__(self) -> None:
         if self.attention_dim % self.nhead:
-            raise AsrkitError(f"nhead {self.nhead} does not divide attention_dim {self.attention_dim}. Change either.")
+            raise AsrkitError(
+                f"nhead {self.nhead} does not divide attention_dim {self.attention_dim}. Change either."
+            )
         if self.kernel_size % 2 == 0:
             raise AsrkitError(f"kernel_size must be odd, not {self.kernel_size}.")
 
@@ -93,7 +95,9 @@ class Conformer(nn.Module):
         x, lengths = self.embed(features, lengths)
         x = self.dropout(x * self.output_dim**0.5)
         frames, valid = x.shape[1], valid_frames(lengths, x)
-        distances = sinusoids(torch.arange(frames - 1, -frames - 1, -1, device=x.device), self.output_dim).to(x.dtype)
+        distances = sinusoids(torch.arange(frames - 1, -frames - 1, -1, device=x.device), self.output_dim).to(
+            x.dtype
+        )
         for block in self.blocks:
             x = block(x, distances, valid)
         return x, lengths

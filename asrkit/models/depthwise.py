@@ -14,7 +14,9 @@ from asrkit.fsa.cpu.threads import for_each
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # As a channels-last image of height 1, the input needs no transposing copy in either direction.
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
-    out = F.conv2d(image, weight.unsqueeze(2), bias, padding=[0, weight.shape[2] // 2], groups=weight.shape[0])
+    out = F.conv2d(
+        image, weight.unsqueeze(2), bias, padding=[0, weight.shape[2] // 2], groups=weight.shape[0]
+    )
     return out.permute(0, 2, 3, 1).squeeze(1)
 
 

@@ -12,7 +12,9 @@ class ConvSubsampling(nn.Module):
 
     def __init__(self, num_features: int, width: int) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(channels, width, 3, stride=2, padding=1) for channels in (1, width))
+        self.convs = nn.ModuleList(
+            nn.Conv2d(channels, width, 3, stride=2, padding=1) for channels in (1, width)
+        )
         self.project = nn.Linear(width * ((num_features + 3) // 4), width)
 
     def output_lengths(self, lengths: Tensor) -> Tensor:

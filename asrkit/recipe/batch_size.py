@@ -24,7 +24,10 @@ def _kept_for_backward(model: nn.Module, frames: int, bins: int, device: torch.d
     def note(tensor: Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.autograd.graph.saved_tensors_hooks(note, id):
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor),
+    ):
         model(torch.zeros(1, frames, bins, device=device), torch.tensor([frames]))
     for parameter in model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)

@@ -85,7 +85,9 @@ class DataDir:
     def sets(self) -> Sets:
         stored = read_json(self.require(self.sets_path, 1))
         if stored.pop("format_version") > FORMAT_VERSION:
-            raise AsrkitError(f"{self.folder} was prepared by a newer asrkit. Upgrade, or give another --data-dir.")
+            raise AsrkitError(
+                f"{self.folder} was prepared by a newer asrkit. Upgrade, or give another --data-dir."
+            )
         return Sets(**stored)
 
     def feature_config(self) -> FeatureConfig:
@@ -96,7 +98,10 @@ class DataDir:
         return [supervision.get("text", "") for path in paths for supervision in read_manifest(path)]
 
     def utterances(self, names: Sequence[str]) -> list[Utterance]:
-        parts = (read_utterances(self.require(self.cuts_path(name), 2), self.features_folder(name)) for name in names)
+        parts = (
+            read_utterances(self.require(self.cuts_path(name), 2), self.features_folder(name))
+            for name in names
+        )
         return [utterance for part in parts for utterance in part]
 
     def _stamp(self, step: str) -> Path:

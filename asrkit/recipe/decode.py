@@ -80,7 +80,9 @@ def _checkpoints(config: DecodeConfig) -> list[Path]:
     stands = load_checkpoint(last)["progress"]
     epoch = stands["epoch"] - (stands["position"] == 0)
     if config.avg > epoch:
-        raise AsrkitError(f"--avg {config.avg} reaches back before epoch 1. Ending at epoch {epoch}, it can be at most that.")
+        raise AsrkitError(
+            f"--avg {config.avg} reaches back before epoch 1. Ending at epoch {epoch}, it can be at most that."
+        )
     return [*map(experiment.trained_epoch, range(epoch - config.avg + 1, epoch)), last]
 
 
@@ -100,7 +102,9 @@ class _Evaluation:
     def hypotheses(self, scales: Scales) -> tuple[dict[str, list[str]], list[str]]:
         """Return the words by id, and the ids for which the search reached no final state."""
         found = dict(zip(self.references, self.decoder.search(self.outputs, scales)))
-        return {key: each.words for key, each in found.items()}, [key for key, each in found.items() if not each.complete]
+        return {key: each.words for key, each in found.items()}, [
+            key for key, each in found.items() if not each.complete
+        ]
 
 
 def _choose_scales(config: DecodeConfig, data: DataDir, decoder: Decoder) -> Scales:
@@ -121,7 +125,9 @@ def _choose_scales(config: DecodeConfig, data: DataDir, decoder: Decoder) -> Sca
 
         scales = tune_scales(errors_with, scales, free)
     flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in scales._asdict().items())
-    _log.info(f"chose {flags} on {', '.join(names)} ({counts[scales].errors} errors in {counts[scales].words} words)")
+    _log.info(
+        f"chose {flags} on {', '.join(names)} ({counts[scales].errors} errors in {counts[scales].words} words)"
+    )
     return scales
 
 
@@ -130,7 +136,9 @@ def decode(config: DecodeConfig) -> None:
     sets = data.sets()
     for name in config.test_sets:
         if name not in sets.names:
-            raise AsrkitError(f'{data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}')
+            raise AsrkitError(
+                f'{data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
+            )
     model = TrainedModel(load_averaged(paths), str(paths[-1]))
     if model.features != data.feature_config():
         raise AsrkitError(
@@ -139,16 +147,24 @@ def decode(config: DecodeConfig) -> None:
         )
     decoder = Decoder(model, data.lang_folder(model.token_set), config.method, config.search)
     scales = _choose_scales(config, data, decoder)
-    folder = config.exp_dir / "decode" / f"{paths[-1].stem}{f'-avg-{config.avg}' * (config.avg > 1)}-{config.method}"
+    folder = (
+        config.exp_dir
+        / "decode"
+        / f"{paths[-1].stem}{f'-avg-{config.avg}' * (config.avg > 1)}-{config.method}"
+    )
     write_json(folder / "settings.json", flatten(config) | scales._asdict())
     _log.info(f"writing transcripts and errors to {folder}")
     for name in config.test_sets or sets.test:
         if name not in sets.test:
-            _log.warning(f"{name} is a {'tuning' if name in sets.tuning else 'training'} set, so its rate is optimistic")
+            _log.warning(
+                f"{name} is a {'tuning' if name in sets.tuning else 'training'} set, so its rate is optimistic"
+            )
         test = _Evaluation([name], data, decoder, config)
         hypotheses, partial = test.hypotheses(scales)
         if partial:
-            _log.warning(f"no path reached a final state for {some(partial)}; kept the best partial ones. Try a wider --beam.")
+            _log.warning(
+                f"no path reached a final state for {some(partial)}; kept the best partial ones. Try a wider --beam."
+            )
         scoring.write_transcripts(folder / f"ref-{name}.txt", test.references)
         scoring.write_transcripts(folder / f"hyp-{name}.txt", hypotheses)
         scoring.write_errors(folder / f"errors-{name}.txt", test.references, hypotheses, name)

@@ -37,7 +37,9 @@ def _graph_without_word_lm(model: TrainedModel, folder: Path) -> DecodingGraph:
     if model.token_set != "phone":
         tokens = np.arange(1, len(model.tokens))
         zeros = np.zeros_like(tokens)
-        return DecodingGraph(arcs or Transducer.build(zeros, zeros, tokens, tokens, zeros, [0]), model.tokens, model.tokens)
+        return DecodingGraph(
+            arcs or Transducer.build(zeros, zeros, tokens, tokens, zeros, [0]), model.tokens, model.tokens
+        )
     lang = Lang.load(folder)
     _check_tokens(model, lang.tokens, folder / "tokens.txt")
     lexicon = graphs.compile_lg(lang, graphs.word_loop(lang))

@@ -43,12 +43,16 @@ def _write_set(data: DataDir, name: str, transcripts: Sequence[Transcript]) -> s
 def _manifests(config: PrepareConfig, data: DataDir, source: CorpusSource) -> None:
     folder = config.corpus_dir or config.download_dir
     if not folder.is_dir():
-        raise AsrkitError(f"{folder}: there is no such folder. Give the corpus as --corpus-dir, or let stage 0 download it.")
+        raise AsrkitError(
+            f"{folder}: there is no such folder. Give the corpus as --corpus-dir, or let stage 0 download it."
+        )
     corpus = source.read(folder, config)
     roles = {"training": corpus.train, "tuning": corpus.tuning, "test": corpus.test}
     for role, sets in roles.items():
         if not sets or not all(sets.values()):
-            raise AsrkitError(f"{folder}: the corpus has nothing for a {role} set. Check that it is complete.")
+            raise AsrkitError(
+                f"{folder}: the corpus has nothing for a {role} set. Check that it is complete."
+            )
     _log.info("  " + "; ".join(f"{role}: {', '.join(sets)}" for role, sets in roles.items()))
     for name, transcripts in (corpus.train | corpus.tuning | corpus.test).items():
         data.refresh(
@@ -64,7 +68,9 @@ def _manifests(config: PrepareConfig, data: DataDir, source: CorpusSource) -> No
 
 def _features_of(config: PrepareConfig, data: DataDir, name: str, speeds: Sequence[float]) -> None:
     manifests = (data.require(data.recordings_path(name), 1), data.require(data.supervisions_path(name), 1))
-    version = fingerprint(data.version(f"manifests/{name}"), flatten(config.features), speeds, config.feature_storage)
+    version = fingerprint(
+        data.version(f"manifests/{name}"), flatten(config.features), speeds, config.feature_storage
+    )
     outputs = (data.cuts_path(name), data.features_folder(name))
 
     def build() -> str:
@@ -81,7 +87,9 @@ def _features(config: PrepareConfig, data: DataDir) -> None:
     if data.feature_settings_path.exists() and data.feature_config() != config.features:
         data.feature_settings_path.unlink()  # until every set has the new ones, nothing may train on them
     for name in sets.names:
-        _features_of(config, data, name, (1.0, 0.9, 1.1) if config.speed_perturb and name in sets.train else (1.0,))
+        _features_of(
+            config, data, name, (1.0, 0.9, 1.1) if config.speed_perturb and name in sets.train else (1.0,)
+        )
     write_json(data.feature_settings_path, settings)
 
 
@@ -90,7 +98,9 @@ def prepare(config: PrepareConfig, source: CorpusSource) -> None:
         if (path := getattr(config, name)) and not path.is_file():
             raise AsrkitError(f"{path}: there is no such file. Correct --{name.replace('_', '-')}.")
     if config.corpus_dir and not config.corpus_dir.is_dir():
-        raise AsrkitError(f"{config.corpus_dir}: there is no such folder. Correct --corpus-dir, or leave it out to download.")
+        raise AsrkitError(
+            f"{config.corpus_dir}: there is no such folder. Correct --corpus-dir, or leave it out to download."
+        )
     config = dataclasses.replace(config, data_dir=config.data_dir.resolve())
     data = DataDir(config.data_dir)
     stages = [
@@ -108,7 +118,10 @@ def prepare(config: PrepareConfig, source: CorpusSource) -> None:
 
 
 def prepare_main(
-    recipe_dir: Path, source: CorpusSource, settings: type[PrepareConfig] = PrepareConfig, argv: Sequence[str] | None = None
+    recipe_dir: Path,
+    source: CorpusSource,
+    settings: type[PrepareConfig] = PrepareConfig,
+    argv: Sequence[str] | None = None,
 ) -> None:
     """Run prepare.sh for the recipe in `recipe_dir`, whose `conf/prepare.yaml` is the default `--conf`.
 
@@ -118,4 +131,9 @@ def prepare_main(
         log_to_terminal()
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}
         conf = recipe_dir / "conf" / "prepare.yaml"
-        prepare(parse_settings(settings, sys.argv[1:] if argv is None else argv, defaults, conf if conf.exists() else None), source)
+        prepare(
+            parse_settings(
+                settings, sys.argv[1:] if argv is None else argv, defaults, conf if conf.exists() else None
+            ),
+            source,
+        )

@@ -63,7 +63,9 @@ class PrepareConfig:
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:
-            raise AsrkitError(f"--stage {self.stage} comes after --stop-stage {self.stop_stage}. Change either.")
+            raise AsrkitError(
+                f"--stage {self.stage} comes after --stop-stage {self.stop_stage}. Change either."
+            )
         if self.lm_arpa and self.lm_text:
             raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
         if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):

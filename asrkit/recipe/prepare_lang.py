@@ -31,7 +31,9 @@ _log = logging.getLogger(__name__)
 
 def _own_file(path: str | None, flag: str) -> Path | None:
     if path and not Path(path).is_file():
-        raise AsrkitError(f"{path} does not exist. Run prepare.sh from stage 0, or give your own file as {flag}.")
+        raise AsrkitError(
+            f"{path} does not exist. Run prepare.sh from stage 0, or give your own file as {flag}."
+        )
     return Path(path) if path else None
 
 
@@ -62,7 +64,10 @@ class _LangBuilder:
     def _lm_lines(self) -> Iterator[str]:
         if self.config.lm_text is None:
             return iter(self.transcripts)
-        return (line for _, line in progress(read_lines(self.config.lm_text), self.config.lm_text.name, unit="lines"))
+        return (
+            line
+            for _, line in progress(read_lines(self.config.lm_text), self.config.lm_text.name, unit="lines")
+        )
 
     def _subword_lang(self, normalizer: Normalizer) -> Lang:
         counts = Counter(word for text in self.transcripts for word in normalizer(text))
@@ -90,7 +95,9 @@ class _LangBuilder:
             if (source := config.lexicon or _own_file(self.sets.lexicon, "--lexicon")) is None:
                 raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
             phones = None if config.lexicon else _own_file(self.sets.phones, "--lexicon")
-            version = fingerprint(repr(normalizer), source, phones, config.keep_stress, config.optional_silence)
+            version = fingerprint(
+                repr(normalizer), source, phones, config.keep_stress, config.optional_silence
+            )
         else:
             version = fingerprint(repr(normalizer), self.transcripts, self.arpa, config.lm_text)
 
@@ -109,12 +116,18 @@ class _LangBuilder:
     def report_unknown_words(self) -> None:
         for name in self.sets.names:
             counts = Counter(word for text in self.data.texts([name]) for word in self.lang.normalizer(text))
-            unknown = Counter({word: count for word, count in counts.items() if word not in self.lang.lexicon})
+            unknown = Counter(
+                {word: count for word, count in counts.items() if word not in self.lang.lexicon}
+            )
             if name in self.sets.train and unknown.total() == counts.total():
-                raise AsrkitError(f"no word of {name} is in the lexicon. Check that it is for this language and corpus.")
+                raise AsrkitError(
+                    f"no word of {name} is in the lexicon. Check that it is for this language and corpus."
+                )
             examples = f": {some((word for word, _ in unknown.most_common()), 3)}" if unknown else ""
             rate = unknown.total() / max(1, counts.total())
-            _log.info(f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,}){examples}")
+            _log.info(
+                f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,}){examples}"
+            )
 
     def lexicon_graphs(self) -> None:
         paths = [self.folder / "L.fst.txt", self.folder / "L_disambig.fst.txt"]
@@ -140,8 +153,9 @@ class _LangBuilder:
         lm = read_arpa(path, lambda word: words[0] if len(words := normalizer(word)) == 1 else word)
         words = set(lm.vocabulary) - {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
         if missing := sorted(words - lexicon.keys()):
-            _log.warning(f"{len(missing):,} of the LM's {len(words):,} words are not in the lexicon: {some(missing)}")
-        (self.folder / "lm.arpa").unlink(missing_ok=True)
+            _log.warning(
+                f"{len(missing):,} of the LM's {len(words):,} words are not in the lexicon: {some(missing)}"
+            )
         return lm
 
     def _estimate_lm(self) -> NgramLm:
@@ -176,7 +190,9 @@ class _LangBuilder:
 
         source = [arpa] if arpa else [config.lm_text or self.transcripts, config.lm_order, config.lm_prune]
         outputs = [self.folder / "G.fst", *([] if arpa else [self.folder / "lm.arpa"])]
-        self.data.refresh(f"{self.folder.name}/G", fingerprint(words) + fingerprint(rules, *source), outputs, build)
+        self.data.refresh(
+            f"{self.folder.name}/G", fingerprint(words) + fingerprint(rules, *source), outputs, build
+        )
 
     def decoding_graph(self) -> None:
         files, grammar = self._lang_files(), self.data.require(self.folder / "G.fst", 4)
@@ -188,7 +204,9 @@ class _LangBuilder:
 
         if not self.data.version(f"{self.folder.name}/G").startswith(fingerprint(self.folder / "words.txt")):
             raise AsrkitError(f"{grammar} was built for another words.txt. Run prepare.sh from stage 4.")
-        self.data.refresh(f"{self.folder.name}/LG", fingerprint(*files, grammar), [self.folder / "LG.npz"], build)
+        self.data.refresh(
+            f"{self.folder.name}/LG", fingerprint(*files, grammar), [self.folder / "LG.npz"], build
+        )
 
 
 def lexicons(config: PrepareConfig, data: DataDir) -> None:

@@ -63,7 +63,9 @@ class _ModelWithLoss(nn.Module):
         super().__init__()
         self.acoustic, self.loss = acoustic, loss
 
-    def forward(self, batch: Batch, words: Sequence[np.ndarray], step: int | None) -> tuple[Losses, Tensor, float]:
+    def forward(
+        self, batch: Batch, words: Sequence[np.ndarray], step: int | None
+    ) -> tuple[Losses, Tensor, float]:
         log_probs, lengths = self.acoustic(batch.features, batch.lengths)
         started = time.perf_counter()
         losses = self.loss(log_probs, lengths, words, step)
@@ -82,17 +84,25 @@ class _Examples:
         available = model.encoder.output_lengths(torch.from_numpy(frames)).numpy()
         fits, title = needed <= available, ", ".join(names)
         if not fits.any():
-            raise AsrkitError(f"every utterance of {title} is too short for its transcript. Check the text and the audio.")
+            raise AsrkitError(
+                f"every utterance of {title} is too short for its transcript. Check the text and the audio."
+            )
         if len(short := np.flatnonzero(~fits)):
             ids = (utterances[i].id for i in short)
-            _log.warning(f"left out {len(short)} utterance(s) of {title}, too short for their transcripts: {some(ids)}")
+            _log.warning(
+                f"left out {len(short)} utterance(s) of {title}, too short for their transcripts: {some(ids)}"
+            )
         for i in short:
-            _log.debug(f"{utterances[i].id} has {available[i]} output frames, and its transcript needs {needed[i]}")
+            _log.debug(
+                f"{utterances[i].id} has {available[i]} output frames, and its transcript needs {needed[i]}"
+            )
         self.utterances: list[Utterance] = [utterance for utterance, kept in zip(utterances, fits) if kept]
         self.words = [each for each, kept in zip(words, fits) if kept]
         self.frames = frames[fits]
         version = fingerprint([(u.id, u.frames, lang.normalizer(u.text)) for u in utterances])
-        self.description = f"{title}: {len(utterances):,} utterances, {frames.sum() * FRAME_SHIFT / 3600:.2f} h ({version})"
+        self.description = (
+            f"{title}: {len(utterances):,} utterances, {frames.sum() * FRAME_SHIFT / 3600:.2f} h ({version})"
+        )
 
 
 class SpeechTask:
@@ -113,8 +123,12 @@ class SpeechTask:
         self.model: nn.Module = _ModelWithLoss(self.acoustic, loss).to(ranks.device)
         self.width = self.acoustic.encoder.output_dim
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        _log.info(f"{parameters:,} parameters: {config.model.model_type}, {len(lang.tokens)} tokens, {objective.loss}")
-        self.train, self.valid = (_Examples(data, names, lang, self.acoustic) for names in (sets.train, sets.tuning))
+        _log.info(
+            f"{parameters:,} parameters: {config.model.model_type}, {len(lang.tokens)} tokens, {objective.loss}"
+        )
+        self.train, self.valid = (
+            _Examples(data, names, lang, self.acoustic) for names in (sets.train, sets.tuning)
+        )
         self.batching = config.batching
         if not (self.batching.max_duration or self.batching.batch_size):
             seconds = affordable_duration(self.acoustic, features.num_mel_bins, self.train.frames, ranks)
@@ -130,14 +144,19 @@ class SpeechTask:
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
             "P": fingerprint(*(array.tolist() for array in (lm.label, lm.target, lm.weight))) if lm else None,
             "pronunciations": fingerprint(
-                lang.silence, [lang.lexicon[lang.words[word]] for word in np.unique(np.concatenate(self.train.words))]
+                lang.silence,
+                [lang.lexicon[lang.words[word]] for word in np.unique(np.concatenate(self.train.words))],
             ),
             "training data": self.train.description,
             "validation data": self.valid.description,
         }
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        return [p for name, p in self.acoustic.encoder.named_parameters() if p.dim() == 2 and not name.startswith("embed")]
+        return [
+            p
+            for name, p in self.acoustic.encoder.named_parameters()
+            if p.dim() == 2 and not name.startswith("embed")
+        ]
 
     def train_batches(self, epoch: int) -> Batches:
         rank, size, seed = self.ranks.rank, self.ranks.world_size, (self.seed, epoch)
@@ -151,12 +170,16 @@ class SpeechTask:
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
         examples, device = self.valid if step is None else self.train, self.ranks.device
         words = [examples.words[index] for index in batch.indices.tolist()]
-        losses, lengths, seconds = model(batch._replace(features=batch.features.to(device, non_blocking=True)), words, step)
+        losses, lengths, seconds = model(
+            batch._replace(features=batch.features.to(device, non_blocking=True)), words, step
+        )
         # Stretching can leave too few frames for a transcript, and a P without back-off can forbid one.
         impossible = losses.total.isinf() & batch.counts
         kept = losses.total.isfinite() & batch.counts
         if device.type == "cpu" and impossible.any():
-            _log.debug(f"no path for {some(examples.utterances[index].id for index in batch.indices[impossible])}")
+            _log.debug(
+                f"no path for {some(examples.utterances[index].id for index in batch.indices[impossible])}"
+            )
 
         def summed(values: Tensor) -> Tensor:
             return torch.where(kept, values, 0).sum()
@@ -168,5 +191,7 @@ class SpeechTask:
         }
         if device.type == "cpu":  # on a GPU, the host's clock would time only the launches
             tallies["time: in the loss"] = seconds
-        parts = {name: summed(values) for name, values in losses.parts.items() if self.config.objective.ctc_weight}
+        parts = {
+            name: summed(values) for name, values in losses.parts.items() if self.config.objective.ctc_weight
+        }
         return Loss(summed(losses.total), summed(lengths.to(device, non_blocking=True)), parts, tallies)

@@ -44,7 +44,9 @@ class TrainedModel:
         config = restore_settings(ModelConfig, checkpoint["model_settings"], name)
         self.network = AcousticModel(config, self.features.num_mel_bins, len(self.tokens))
         weights = checkpoint["model"]
-        self.network.load_state_dict({k.removeprefix("acoustic."): v for k, v in weights.items() if k.startswith("acoustic.")})
+        self.network.load_state_dict(
+            {k.removeprefix("acoustic."): v for k, v in weights.items() if k.startswith("acoustic.")}
+        )
         self.network.to(self.device).eval()
         self.token_lm: TokenLm | None = None
         """The P that an LF-MMI model was trained with, without which its outputs need not spell anything."""
@@ -63,6 +65,8 @@ class TrainedModel:
         outputs = {}
         for batch in progress(Batches(utterances, groups), "network", unit="batches"):
             log_probs, lengths = self.network(batch.features.to(self.device), batch.lengths)
-            for index, values, length in zip(batch.indices.tolist(), log_probs.cpu().numpy(), lengths.tolist()):
+            for index, values, length in zip(
+                batch.indices.tolist(), log_probs.cpu().numpy(), lengths.tolist()
+            ):
                 outputs[index] = values[:length].copy()
         return [outputs[index] for index in range(len(utterances))]

@@ -62,22 +62,35 @@ class Experiment:
             epochs = self.epochs()
             if not epochs:
                 stopped = ", or use --epoch last" if self.unfinished_path.is_file() else ""
-                raise AsrkitError(f"{self.folder} has no trained epoch. Run train.py, or check --exp-dir{stopped}.")
+                raise AsrkitError(
+                    f"{self.folder} has no trained epoch. Run train.py, or check --exp-dir{stopped}."
+                )
             whole = len(epochs) == epochs[-1] - epochs[0] + 1 > 1
             there = f"{epochs[0]} to {epochs[-1]}" if whole else ", ".join(map(str, epochs))
-            raise AsrkitError(f"{self.folder} has no epoch {epoch}, only {there}. Choose one of those, or train further.")
+            raise AsrkitError(
+                f"{self.folder} has no epoch {epoch}, only {there}. Choose one of those, or train further."
+            )
         return self.epoch_path(epoch)
 
     def newest(self) -> Path | None:
         """Return the checkpoint that is furthest on, if there is any."""
         last = max(self.epochs(), default=0)
-        if self.unfinished_path.is_file() and load_checkpoint(self.unfinished_path)["progress"]["epoch"] > last:
+        if (
+            self.unfinished_path.is_file()
+            and load_checkpoint(self.unfinished_path)["progress"]["epoch"] > last
+        ):
             return self.unfinished_path
         return self.epoch_path(last) if last else None
 
     def starting_point(self, start_epoch: int | None, identity: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the checkpoint to continue from. It must be of the same model, loss and data."""
-        path = self.newest() if start_epoch is None else self.trained_epoch(start_epoch - 1) if start_epoch > 1 else None
+        path = (
+            self.newest()
+            if start_epoch is None
+            else self.trained_epoch(start_epoch - 1)
+            if start_epoch > 1
+            else None
+        )
         if path is None:
             return None
         checkpoint = load_checkpoint(path)
@@ -92,7 +105,9 @@ class Experiment:
 
     def rewind(self, epoch: int, best_epoch: int) -> None:
         """Move aside whatever was trained from `epoch` on, so that it is neither resumed nor averaged."""
-        later = [path for n in self.epochs() if n >= epoch for path in (self.epoch_path(n), self._info_path(n))]
+        later = [
+            path for n in self.epochs() if n >= epoch for path in (self.epoch_path(n), self._info_path(n))
+        ]
         later += [self.unfinished_path, *([self.best_path, self._best_info_path] if later else [])]
         if not (later := [path for path in later if path.exists()]):
             return
@@ -116,7 +131,9 @@ class Experiment:
         save_checkpoint(self.best_path, {key: value for key, value in contents.items() if key != "sync"})
         write_yaml(self._best_info_path, info)
 
-    def save_epoch(self, epoch: int, contents: Mapping[str, Any], progress: Progress, info: Mapping[str, Any]) -> None:
+    def save_epoch(
+        self, epoch: int, contents: Mapping[str, Any], progress: Progress, info: Mapping[str, Any]
+    ) -> None:
         """The epoch's own checkpoint comes last: until it exists, a rerun does the epoch again."""
         contents = {**contents, "progress": dataclasses.asdict(progress)}
         write_yaml(self._info_path(epoch), info)

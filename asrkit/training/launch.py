@@ -41,7 +41,10 @@ def _started_ranks() -> tuple[str, int, int, int, int]:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         size = int(env["WORLD_SIZE"])
-        local_rank, local_size = int(env.get("LOCAL_RANK", env["RANK"])), int(env.get("LOCAL_WORLD_SIZE", size))
+        local_rank, local_size = (
+            int(env.get("LOCAL_RANK", env["RANK"])),
+            int(env.get("LOCAL_WORLD_SIZE", size)),
+        )
         return "torchrun", int(env["RANK"]), size, local_rank, local_size
     if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
         size = int(env["SLURM_STEP_NUM_TASKS"])
@@ -70,7 +73,9 @@ def _start_ranks(world_size: int) -> None:
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="asrkit-") as folder:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        shared = {name: os.environ.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+        shared = {
+            name: os.environ.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        }
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
         shared |= {_MEETING_PLACE: folder, _PARENT: str(os.getpid())}
         ranks = start_processes(
@@ -97,7 +102,9 @@ def _start_ranks(world_size: int) -> None:
                     "The same command continues from the last checkpoint."
                 )
         messages = sorted(Path(folder).glob("error-*"))
-        sys.exit(messages[0].read_text(encoding="utf-8").rstrip() if messages else "error: a rank was stopped.")
+        sys.exit(
+            messages[0].read_text(encoding="utf-8").rstrip() if messages else "error: a rank was stopped."
+        )
 
 
 def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
@@ -109,14 +116,20 @@ def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
         _check_gpus(1 if alone else local_size)
         device = torch.device("cuda", 0 if alone else local_rank)
         torch.cuda.set_device(device)
-    torch.set_num_threads(config.num_threads or max(1, available_cores() // (1 if launcher == "SLURM" else local_size)))
+    torch.set_num_threads(
+        config.num_threads or max(1, available_cores() // (1 if launcher == "SLURM" else local_size))
+    )
     keep_freed_memory()
     if world_size > 1:
         folder = os.environ.get(_MEETING_PLACE)
         if not folder and not {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
-            raise AsrkitError(f"{launcher} started {world_size} ranks. Set MASTER_ADDR and MASTER_PORT so they can meet.")
+            raise AsrkitError(
+                f"{launcher} started {world_size} ranks. Set MASTER_ADDR and MASTER_PORT so they can meet."
+            )
         method = f"file://{folder}/store" if folder else "env://"
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", method, world_size=world_size, rank=rank)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", method, world_size=world_size, rank=rank
+        )
     ranks = Ranks(rank, world_size, local_size, device)
     run(ranks)
     if world_size > 1:
@@ -147,6 +160,8 @@ def launch(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
             os._exit(130)
         except Exception as error:
             plain = isinstance(error, AsrkitError) or (isinstance(error, OSError) and error.strerror)
-            message = f"error: {error}" if plain else f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+            message = (
+                f"error: {error}" if plain else f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+            )
             write_lines(Path(os.environ[_MEETING_PLACE], f"error-{time.time_ns()}"), [message])
             os._exit(1)

@@ -85,7 +85,9 @@ class Trainer:
             f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}"
         )
         unit = self.task.work_unit
-        reporter = Reporter(config.exp_dir, self.ranks, unit, config.log_interval, config.tensorboard, progress.step)
+        reporter = Reporter(
+            config.exp_dir, self.ranks, unit, config.log_interval, config.tensorboard, progress.step
+        )
         with closing(reporter):
             while progress.epoch <= config.num_epochs and not self._out_of_steps():
                 self._epoch(reporter)
@@ -117,10 +119,16 @@ class Trainer:
             progress.epoch, progress.position = progress.epoch + 1, 0
         progress.seconds += time.perf_counter() - started
         if self.ranks.rank == 0:
-            contents = {"model": self.sync.model.state_dict(), "sync": self.sync.state_dict(), **self.task.metadata}
+            contents = {
+                "model": self.sync.model.state_dict(),
+                "sync": self.sync.state_dict(),
+                **self.task.metadata,
+            }
             contents |= {"identity": self.identity, "settings": self.settings}
             if finished:
-                self.experiment.save_epoch(progress.epoch - 1, contents, progress, info | {"seconds": progress.seconds})
+                self.experiment.save_epoch(
+                    progress.epoch - 1, contents, progress, info | {"seconds": progress.seconds}
+                )
             else:
                 self.experiment.save_unfinished(contents, progress)
                 _log.info(f"wrote {self.experiment.unfinished_path}")
@@ -154,7 +162,8 @@ class Trainer:
             _log.warning(f"step {progress.step} was skipped: its gradient is not finite")
         if self.bad_steps >= _MOST_BAD_STEPS:
             raise AsrkitError(
-                f"the gradient has not been finite for {self.bad_steps} steps. Lower the learning rate, or try --amp false."
+                f"the gradient has not been finite for {self.bad_steps} steps. "
+                "Lower the learning rate, or try --amp false."
             )
 
     @torch.no_grad()

@@ -45,7 +45,9 @@ def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: floa
     warmed = (step + 1) / max(1, config.warm_step)
     if schedule == "noam":
         return config.lr_factor * (width * (step + 1)) ** -0.5 * min(1.0, warmed**1.5)
-    decay = {"constant": 1.0, "linear": 1 - fraction, "cosine": (1 + math.cos(math.pi * fraction)) / 2}[schedule]
+    decay = {"constant": 1.0, "linear": 1 - fraction, "cosine": (1 + math.cos(math.pi * fraction)) / 2}[
+        schedule
+    ]
     return config.learning_rate * min(1.0, warmed) * decay
 
 
@@ -57,7 +59,9 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if (native if amp is None else amp) else None
 
 
-def _build(config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter]) -> list[torch.optim.Optimizer]:
+def _build(
+    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter]
+) -> list[torch.optim.Optimizer]:
     for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
     rest = [p for p in model.parameters() if id(p) not in for_muon]
     groups = [
@@ -70,7 +74,9 @@ def _build(config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Para
     optimizers: list[torch.optim.Optimizer] = [adam(groups, betas=(0.9, 0.98), eps=1e-9, fused=True)]
     if for_muon:
         # Scaled so that its updates are as large as AdamW's, which lets one rate serve both.
-        optimizers.append(torch.optim.Muon(list(hidden), weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw"))
+        optimizers.append(
+            torch.optim.Muon(list(hidden), weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw")
+        )
     return optimizers
 
 
@@ -78,7 +84,11 @@ class Optimizer:
     """Everything between a summed loss and new weights."""
 
     def __init__(
-        self, config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], device: torch.device
+        self,
+        config: OptimizerConfig,
+        model: nn.Module,
+        hidden: Collection[nn.Parameter],
+        device: torch.device,
     ) -> None:
         self._config, self._model, self._device = config, model, device
         self._optimizers = _build(config, model, hidden)
@@ -114,7 +124,10 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Only what training has accumulated: the settings come from the command that resumes."""
-        return {"moments": [each.state_dict()["state"] for each in self._optimizers], "scaler": self._scaler.state_dict()}
+        return {
+            "moments": [each.state_dict()["state"] for each in self._optimizers],
+            "scaler": self._scaler.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, moments in zip(self._optimizers, state["moments"]):

@@ -69,7 +69,9 @@ def _listed(values: Mapping[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, folder: Path, ranks: Ranks, work_unit: str, interval: int, tensorboard: bool, step: int) -> None:
+    def __init__(
+        self, folder: Path, ranks: Ranks, work_unit: str, interval: int, tensorboard: bool, step: int
+    ) -> None:
         self._ranks, self._unit, self._interval = ranks, work_unit, interval
         self._board: Any = None
         self._bar: Any = None
@@ -84,13 +86,17 @@ class Reporter:
 
     def start_epoch(self, epoch: int, done: int, batches: int) -> None:
         self._epoch, self._whole, self._recent = epoch, Meter(), Meter()
-        self._bar = progress(None, f"epoch {epoch}", batches, "batches", initial=done, disable=self._ranks.rank > 0)
+        self._bar = progress(
+            None, f"epoch {epoch}", batches, "batches", initial=done, disable=self._ranks.rank > 0
+        )
 
     def step(self, step: int, batches: int, sums: Mapping[str, float], rate: float, norm: float) -> None:
         self._whole.add(sums)
         self._recent.add(sums)
         speed = self._whole.sums[self._unit] / self._whole.seconds
-        self._bar.set_postfix_str(f"loss {self._whole.means()['loss']:.3f}, {speed:.0f} {self._unit}/s", refresh=False)
+        self._bar.set_postfix_str(
+            f"loss {self._whole.means()['loss']:.3f}, {speed:.0f} {self._unit}/s", refresh=False
+        )
         self._bar.update(batches)
         if step % self._interval == 0 or step == 1:
             speed = self._recent.sums[self._unit] / self._recent.seconds
@@ -99,7 +105,9 @@ class Reporter:
                 f"epoch {self._epoch}, step {step}: {_listed(means)}, rate {rate:.3g}, "
                 f"gradient norm {norm:.3g}, {speed:.0f} {self._unit}/s"
             )
-            self._plot("train", means | {"learning_rate": rate, "gradient_norm": norm, "throughput": speed}, step)
+            self._plot(
+                "train", means | {"learning_rate": rate, "gradient_norm": norm, "throughput": speed}, step
+            )
             self._recent = Meter()
 
     def end_training(self) -> dict[str, float]:
@@ -113,11 +121,15 @@ class Reporter:
                 notes.append(f"{value / self._ranks.world_size / seconds:.1%} {name.removeprefix(_TIME)}")
             elif value and name not in ("count", self._unit) and not name.startswith(_METRIC):
                 notes.append(f"{value:.0f} {name}")
-        _log.info(f"epoch {self._epoch}: training {_listed(meter.means())} ({seconds:.0f} s, {', '.join(notes)})")
+        _log.info(
+            f"epoch {self._epoch}: training {_listed(meter.means())} ({seconds:.0f} s, {', '.join(notes)})"
+        )
         return {f"train_{name}": value for name, value in meter.means().items()} | {"throughput": speed}
 
     def validation(self, step: int, meter: Meter, best: bool) -> dict[str, float]:
-        _log.info(f"epoch {self._epoch}: validation {_listed(meter.means())}{' (best so far)' if best else ''}")
+        _log.info(
+            f"epoch {self._epoch}: validation {_listed(meter.means())}{' (best so far)' if best else ''}"
+        )
         self._plot("valid", meter.means(), step)
         return {f"valid_{name}": value for name, value in meter.means().items()}
 

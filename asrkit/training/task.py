@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     """One batch's result. Everything is a sum, so that it can be added up over batches and ranks."""
 
     total: Tensor

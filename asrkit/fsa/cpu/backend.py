@@ -66,7 +66,9 @@ def _strings(term: Strings, batch: _Batch) -> Sums:
     return Sums(torch.from_numpy(totals), per_arc(torch.from_numpy(counts), np.diff(term.graphs.first_arc)))
 
 
-def _exact(graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, row: int) -> tuple[float, np.ndarray]:
+def _exact(
+    graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, row: int
+) -> tuple[float, np.ndarray]:
     counts = np.zeros(len(weights) if len(batch.grad) else 0)
     arrays = (graph.label, graph.first_arc, graph.source)
     x = batch.x[row, : batch.lengths[row]]
@@ -74,7 +76,12 @@ def _exact(graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, row
 
 
 def _redo(
-    graph: Trellis, weights: np.ndarray, scale: float, batch: _Batch, totals: np.ndarray, counting: bool = False
+    graph: Trellis,
+    weights: np.ndarray,
+    scale: float,
+    batch: _Batch,
+    totals: np.ndarray,
+    counting: bool = False,
 ) -> dict[int, np.ndarray]:
     """Compute exactly the utterances whose total is NaN. With `counting`, return their arcs' counts."""
     counts = {}
@@ -102,12 +109,15 @@ def _bigram(term: Bigram, batch: _Batch) -> Sums:
     for_each(lambda side: bigram.pack(matrix, panels[side], side == 1), [0, 1])
     repeat, end = np.zeros((2, width), np.float32)
     repeat[1:classes], end[:classes] = np.exp(matrix.diagonal()[1:]), np.exp(matrix[:, 0])
-    totals, tapes = np.empty(len(batch.x)), []
+    totals = np.empty(len(batch.x))
+    tapes: list[tuple[int, np.ndarray]] = []
 
     def job(rows: np.ndarray) -> None:
         tape = torch.empty(len(rows), int(batch.lengths[rows[0]]) + 1, 3, width, dtype=torch.float32).numpy()
         matrices = (panels[0], panels[1], repeat, end)
-        bigram.forward_backward(rows, batch.x, batch.lengths, matrices, term.scale, tape, totals, batch.grad, counting)
+        bigram.forward_backward(
+            rows, batch.x, batch.lengths, matrices, term.scale, tape, totals, batch.grad, counting
+        )
         if counting:
             tapes.extend(zip(rows, tape))
 
@@ -150,7 +160,9 @@ def _shared(term: Trellises, batch: _Batch) -> Sums:
 
     def beam_job(row: int) -> None:
         x = batch.x[row, : batch.lengths[row]]
-        total = pruned.forward_backward(x, graph.label, graph.levels, out_of, term.beam, term.scale, batch.grad_of(row))
+        total = pruned.forward_backward(
+            x, graph.label, graph.levels, out_of, term.beam, term.scale, batch.grad_of(row)
+        )
         totals[row] = total if total > -np.inf else np.nan
 
     def lanes_job(rows: np.ndarray) -> None:
@@ -208,7 +220,9 @@ class CpuBackend:
         spoilt = _spoilt(values, lengths)
         lengths = np.where(spoilt, 0, lengths)
         no_grad = np.empty((0, 0, 0), values.dtype)
-        batch = _Batch(values, lengths, no_grad if grad is None else grad.numpy(), np.argsort(-lengths, kind="stable"))
+        batch = _Batch(
+            values, lengths, no_grad if grad is None else grad.numpy(), np.argsort(-lengths, kind="stable")
+        )
         results = []
         for term in terms:
             if isinstance(term, Strings):

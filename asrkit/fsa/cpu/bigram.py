@@ -19,7 +19,18 @@ from typing import Any
 import numpy as np
 
 from asrkit.fsa.cpu import simd
-from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, inline, kernel, load, splat, store, where_above
+from asrkit.fsa.cpu.simd import (
+    IMPOSSIBLE,
+    LANES,
+    element,
+    fma,
+    inline,
+    kernel,
+    load,
+    splat,
+    store,
+    where_above,
+)
 
 FLOOR = 1e-30
 TRUSTED = 1e-20
@@ -52,7 +63,10 @@ def _multiply(rows: Any, panels: Any, out: Any) -> None:
         for r in range(0, rows.size, ROWS * width):
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(FLOOR)
             for k in range(0, depth, 2):
-                even, odd = load(panels, column * depth + k * LANES), load(panels, column * depth + (k + 1) * LANES)
+                even, odd = (
+                    load(panels, column * depth + k * LANES),
+                    load(panels, column * depth + (k + 1) * LANES),
+                )
                 a0 = fma(even, element(rows, r + k), a0)
                 a1 = fma(even, element(rows, r + width + k), a1)
                 a2 = fma(even, element(rows, r + 2 * width + k), a2)
@@ -102,7 +116,15 @@ def _add_posteriors(grad: Any, start: int, limit: int, values: Any) -> None:
 
 @kernel
 def forward_backward(
-    rows: Any, x: Any, lengths: Any, matrices: Any, scale: float, tape: Any, totals: Any, grad: Any, counting: bool
+    rows: Any,
+    x: Any,
+    lengths: Any,
+    matrices: Any,
+    scale: float,
+    tape: Any,
+    totals: Any,
+    grad: Any,
+    counting: bool,
 ) -> None:
     """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
 
@@ -157,7 +179,10 @@ def forward_backward(
                 if last:
                     beta_n = beta_b = load(end, c) + FLOOR
                 else:
-                    onward, u = load(product, i * width + c) + load(held, i * width + c), load(operand, i * width + c)
+                    onward, u = (
+                        load(product, i * width + c) + load(held, i * width + c),
+                        load(operand, i * width + c),
+                    )
                     beta_n, beta_b = onward + u, fma(u, load(repeat, c), onward)
                 store(beta, c, beta_n)
                 store(beta, width + c, beta_b)
@@ -174,7 +199,9 @@ def forward_backward(
                 for c in range(0, width, LANES):
                     inside = fma(load(beta, c) * normaliser, load(tape, at + c), 1e-37)
                     blanks = fma(load(beta, width + c), load(tape, at + width + c), blanks)
-                    inside = where_above(load(_LANE, 0), classes - c - 1, 0.0, where_above(inside, 1e-12, inside, 0.0))
+                    inside = where_above(
+                        load(_LANE, 0), classes - c - 1, 0.0, where_above(inside, 1e-12, inside, 0.0)
+                    )
                     _add_posteriors(grad, start + c, (row + 1) * span * classes, inside * scale)
                 posterior = simd.lane_sum(blanks) * normaliser
                 grad[row, t - 1, 0] += scale * posterior if posterior > 1e-12 else 0.0

@@ -118,7 +118,15 @@ def _forward(x: Any, frames: int, tokens: Any, chain: Any, jumps: Any, shares: A
 
 @inline
 def _backward(
-    grad: Any, scale: float, frames: int, tokens: Any, jumps: Any, shares: Any, terms: Any, back: Any, counts: Any
+    grad: Any,
+    scale: float,
+    frames: int,
+    tokens: Any,
+    jumps: Any,
+    shares: Any,
+    terms: Any,
+    back: Any,
+    counts: Any,
 ) -> Any:
     """Add posteriors to `grad` and the jumps' counts to `counts`, and return the chain's counts.
 
@@ -162,7 +170,15 @@ def _backward(
 
 @kernel
 def forward_backward(
-    rows: Any, x: Any, lengths: Any, graphs: Any, weights: Any, scale: float, totals: Any, grad: Any, counts: Any
+    rows: Any,
+    x: Any,
+    lengths: Any,
+    graphs: Any,
+    weights: Any,
+    scale: float,
+    totals: Any,
+    grad: Any,
+    counts: Any,
 ) -> None:
     """For each utterance in `rows`, set its total and its arcs' counts, and add `scale`·posteriors to `grad`.
 

@@ -15,7 +15,7 @@ from asrkit.fsa.cpu.simd import IMPOSSIBLE, inline, kernel
 
 
 @inline
-def _spread(node: int, value: float, out_of: Any, depth: Any, mass: Any, queue: Any, queued: Any) -> None:
+def _spread(node: Any, value: float, out_of: Any, depth: Any, mass: Any, queue: Any, queued: Any) -> None:
     """Push `value` along the arcs out of `node`, and queue by depth the nodes that it reaches first."""
     first_arc, target, weight = out_of
     for arc in range(first_arc[node], first_arc[node + 1]):
@@ -27,7 +27,9 @@ def _spread(node: int, value: float, out_of: Any, depth: Any, mass: Any, queue: 
 
 
 @kernel
-def forward_backward(x: Any, label: Any, levels: Any, out_of: Any, beam: float, scale: float, grad: Any) -> float:
+def forward_backward(
+    x: Any, label: Any, levels: Any, out_of: Any, beam: float, scale: float, grad: Any
+) -> float:
     """Return one utterance's pruned total, and add `scale`·posteriors to `grad` unless that is empty.
 
     `levels` bounds the groups of nodes, emitting ones first. `out_of` holds the arcs by source, with
@@ -40,7 +42,7 @@ def forward_backward(x: Any, label: Any, levels: Any, out_of: Any, beam: float, 
         depth[levels[level] : levels[level + 1]] = level
     mass, queue, queued = np.zeros(end + 1), np.empty(end + 1, np.uint32), levels.astype(np.uint32)
     output = np.empty((frames, x.shape[1]))
-    nodes, alphas = [0], [1.0]
+    nodes, alphas = [np.int64(0)], [1.0]
     first_kept = np.zeros(frames + 2, np.int64)
     total, threshold = 0.0, math.exp(-beam)
 

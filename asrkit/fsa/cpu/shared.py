@@ -33,7 +33,16 @@ def _sum(values: Any, node: int, arcs: Any) -> Any:
 
 @kernel
 def forward_backward(
-    rows: Any, x: Any, lengths: Any, label: Any, into: Any, out_of: Any, scale: float, tape: Any, totals: Any, grad: Any
+    rows: Any,
+    x: Any,
+    lengths: Any,
+    label: Any,
+    into: Any,
+    out_of: Any,
+    scale: float,
+    tape: Any,
+    totals: Any,
+    grad: Any,
 ) -> None:
     """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
 
@@ -84,7 +93,11 @@ def forward_backward(
             mass = mass + value
         posterior[:] = 1e-37
         for q in range(emitting):
-            value, alpha, at = _sum(now, q, out_of), load8(tape, (t * emitting + q) * ROWS), element(label, q) * ROWS
+            value, alpha, at = (
+                _sum(now, q, out_of),
+                load8(tape, (t * emitting + q) * ROWS),
+                element(label, q) * ROWS,
+            )
             store(beta, q * ROWS, value)
             store(posterior, at, fma(value, alpha, load8(posterior, at)))
             mass = mass + value

@@ -11,7 +11,8 @@ numba's cache does not notice edits to this file: delete `__pycache__` after mak
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import numba
 from llvmlite import binding, ir
@@ -72,7 +73,9 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, width: int) ->
 def _address(context: Any, builder: Any, signature: Any, values: Any, array: int) -> Any:
     """Return the address of an element: argument number `array` at the offset that follows it."""
     data = context.make_array(signature.args[array])(context, builder, values[array]).data
-    return builder.gep(data, [context.cast(builder, values[array + 1], signature.args[array + 1], types.intp)])
+    return builder.gep(
+        data, [context.cast(builder, values[array + 1], signature.args[array + 1], types.intp)]
+    )
 
 
 def _is_float32(array: Any) -> bool:
@@ -140,7 +143,9 @@ def _typed(operation: Callable[..., Any], result: Any, *kinds: Any) -> Any:
     """Return the signature and code of `operation(builder, *vectors)`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vectors = [_as_vector(context, builder, *pair, kinds[0].width) for pair in zip(values, signature.args)]
+        vectors = [
+            _as_vector(context, builder, *pair, kinds[0].width) for pair in zip(values, signature.args)
+        ]
         return operation(builder, *vectors)
 
     return result(*kinds), emit
@@ -203,7 +208,9 @@ def _exponent(builder: Any, a: Any) -> Any:
 
 def _define_operator(symbol: Any, operation: Callable[..., Any]) -> None:
     function = _binary(operation)
-    overload(symbol, inline="always")(lambda a, b: (lambda a, b: function(a, b)) if isinstance(a, _Vector) else None)
+    overload(symbol, inline="always")(
+        lambda a, b: (lambda a, b: function(a, b)) if isinstance(a, _Vector) else None
+    )
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -211,7 +218,9 @@ _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
-fma = intrinsic(lambda _, a, b, c: _typed(lambda builder, *all3: _llvm(builder, "fmuladd", *all3), a, a, b, c))
+fma = intrinsic(
+    lambda _, a, b, c: _typed(lambda builder, *all3: _llvm(builder, "fmuladd", *all3), a, a, b, c)
+)
 where_above = intrinsic(lambda _, a, threshold, yes, no: _typed(_where_above, a, a, threshold, yes, no))
 maximum = _binary(_maximum)
 any_above = _binary(_any_above, types.boolean)

@@ -34,11 +34,17 @@ def _levels(graphs: Sequence[Trellis], device: torch.device) -> tuple[Tensor, li
         return graphs[0].cache["plain", device]
     depth, end = max(len(graph.levels) for graph in graphs), max(graph.end for graph in graphs)
     offsets = np.cumsum([0, *(len(graph.source) for graph in graphs)])
-    bounds = [graph.first_arc[[*np.pad(graph.levels, (0, depth - len(graph.levels)), "edge"), -1]] for graph in graphs]
+    bounds = [
+        graph.first_arc[[*np.pad(graph.levels, (0, depth - len(graph.levels)), "edge"), -1]]
+        for graph in graphs
+    ]
     levels = []
     for level in range(depth):
         arcs = [np.arange(int(first[level]), int(first[level + 1])) for first in bounds]
-        targets = [graph.target[own] if level < depth - 1 else np.full(len(own), end) for graph, own in zip(graphs, arcs)]
+        targets = [
+            graph.target[own] if level < depth - 1 else np.full(len(own), end)
+            for graph, own in zip(graphs, arcs)
+        ]
         levels.append(
             _Level(
                 _padded([graph.source[own] for graph, own in zip(graphs, arcs)], 0, device),
@@ -46,7 +52,10 @@ def _levels(graphs: Sequence[Trellis], device: torch.device) -> tuple[Tensor, li
                 _padded([own + offset for own, offset in zip(arcs, offsets)], -1, device),
             )
         )
-    result = _padded([np.pad(graph.label, (0, end + 1 - len(graph.label))) for graph in graphs], 0, device), levels
+    result = (
+        _padded([np.pad(graph.label, (0, end + 1 - len(graph.label))) for graph in graphs], 0, device),
+        levels,
+    )
     if len(graphs) == 1:
         graphs[0].cache["plain", device] = result
     return result
@@ -55,14 +64,21 @@ def _levels(graphs: Sequence[Trellis], device: torch.device) -> tuple[Tensor, li
 def _summed(terms: Tensor, index: Tensor, like: Tensor) -> Tensor:
     """Return log Σ exp of the `terms` that `index` sends to each node."""
     top = torch.full_like(like, -torch.inf).scatter_reduce_(1, index, terms, "amax").nan_to_num_(neginf=0.0)
-    return torch.zeros_like(like).scatter_add_(1, index, (terms - top.gather(1, index)).exp()).log_().add_(top)
+    return (
+        torch.zeros_like(like).scatter_add_(1, index, (terms - top.gather(1, index)).exp()).log_().add_(top)
+    )
 
 
-def forward_backward(term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None) -> Tensor:
+def forward_backward(
+    term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
+) -> Tensor:
     """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
     batch, span, _ = x.shape
     label, levels = _levels(term.graphs, x.device)
-    label, levels = label.expand(batch, -1), [_Level(*(part.expand(batch, -1) for part in level)) for level in levels]
+    label, levels = (
+        label.expand(batch, -1),
+        [_Level(*(part.expand(batch, -1) for part in level)) for level in levels],
+    )
     all_weights = torch.cat([term.weights.detach(), term.weights.new_full((1,), -torch.inf)]).double()
     weights = [all_weights[level.arc] for level in levels]
 
@@ -71,7 +87,9 @@ def forward_backward(term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | 
     for t in range(span + 1):
         for depth in range(0 if t else 1, len(levels)):
             before = alpha[t if depth else t - 1]
-            arriving = _summed(before.gather(1, levels[depth].source) + weights[depth], levels[depth].target, before)
+            arriving = _summed(
+                before.gather(1, levels[depth].source) + weights[depth], levels[depth].target, before
+            )
             alpha[t] = torch.maximum(alpha[t], arriving) if depth else arriving + x[:, t - 1].gather(1, label)
     totals = alpha[frames, torch.arange(batch, device=x.device), -1]
     if grad is None:
@@ -85,12 +103,18 @@ def forward_backward(term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | 
         for depth in range(len(levels) - 1, -1 if t else 0, -1):
             level = levels[depth]
             terms = alpha[t if depth else t - 1].gather(1, level.source) + weights[depth]
-            share = (terms - _summed(terms, level.target, posterior).gather(1, level.target)).exp().nan_to_num_()
+            share = (
+                (terms - _summed(terms, level.target, posterior).gather(1, level.target)).exp().nan_to_num_()
+            )
             flow = share * posterior.gather(1, level.target)
             (posterior if depth else earlier).scatter_add_(1, level.source, flow)
             if depth == 0:
-                grad[:, t - 1].scatter_add_(1, label.gather(1, level.target), (term.scale * flow).to(grad.dtype))
+                grad[:, t - 1].scatter_add_(
+                    1, label.gather(1, level.target), (term.scale * flow).to(grad.dtype)
+                )
             if counts is not None and counts.numel():
-                counts.scatter_add_(1, level.arc.clamp(min=0).reshape(len(counts), -1), flow.reshape(len(counts), -1))
+                counts.scatter_add_(
+                    1, level.arc.clamp(min=0).reshape(len(counts), -1), flow.reshape(len(counts), -1)
+                )
         posterior = earlier
     return totals

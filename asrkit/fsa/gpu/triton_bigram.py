@@ -17,6 +17,9 @@ from torch import Tensor
 from asrkit.fsa.gpu.triton_log import accumulate, exp32, finite_or_zero, log_add, normaliser, to_log
 from asrkit.fsa.terms import Bigram, Sums
 
+_DEPTH, _LOG_DEPTH = tl.constexpr(32), tl.constexpr(8)
+"""Columns taken at once by the product, and by its repair. More would not fit in registers."""
+
 
 @triton.jit
 def _rescale(logs, scaled, classes, TILE: tl.constexpr):
@@ -40,25 +43,26 @@ def _rescale(logs, scaled, classes, TILE: tl.constexpr):
 @triton.jit
 def _product(logs, scaled, top, matrix, log_matrix, rows, wanted, classes, TILE: tl.constexpr):
     """Return log Σ over j of exp(logs[j]) · matrix[row, j] for the `wanted` rows."""
-    lane = tl.arange(0, TILE)
-    offsets = rows.to(tl.int64)[:, None] * classes + lane[None, :]
-    total = tl.zeros([TILE], tl.float32)
+    offsets = rows.to(tl.int64)[:, None] * classes
+    partial = tl.zeros([TILE, _DEPTH], tl.float32)
     start = 0
     while start < classes:
-        real = start + lane < classes
-        tile = tl.load(matrix + start + offsets, wanted[:, None] & real[None, :], 0.0)
-        total += tl.sum(tile * tl.load(scaled + start + lane, real, 0.0)[None, :], 1)
-        start += TILE
-    tops = tl.zeros([TILE], tl.float64) + top
+        j = start + tl.arange(0, _DEPTH)[None, :]
+        partial += tl.load(matrix + offsets + j, wanted[:, None] & (j < classes), 0.0) * tl.load(
+            scaled + j, j < classes, 0.0
+        )
+        start += _DEPTH
+    tops, total = tl.zeros([TILE], tl.float64) + top, tl.sum(partial, 1)
     if tl.min(tl.where(wanted, total, 1.0)) < 1e-25:
         tops, total = tl.full([TILE], float("-inf"), tl.float64), tl.zeros([TILE], tl.float32)
         start = 0
         while start < classes:
-            real = start + lane < classes
-            log_tile = tl.load(log_matrix + start + offsets, wanted[:, None] & real[None, :], float("-inf"))
-            terms = log_tile.to(tl.float64) + tl.load(logs + start + lane, real, float("-inf"))[None, :]
-            tops, total = accumulate(tops, total, terms)
-            start += TILE
+            k = start + tl.arange(0, _LOG_DEPTH)[None, :]
+            weights = tl.load(log_matrix + offsets + k, wanted[:, None] & (k < classes), float("-inf"))
+            tops, total = accumulate(
+                tops, total, weights.to(tl.float64) + tl.load(logs + k, k < classes, float("-inf"))
+            )
+            start += _LOG_DEPTH
     return to_log(tops, total)
 
 
@@ -99,7 +103,17 @@ def bigram_kernel(
         tl.debug_barrier()
         t += 1
     final = states + length * 4 * classes
-    ending = _product(final, scaled, _rescale(final, scaled, classes, TILE), matrices, log_matrices, lane, lane == 0, classes, TILE)
+    ending = _product(
+        final,
+        scaled,
+        _rescale(final, scaled, classes, TILE),
+        matrices,
+        log_matrices,
+        lane,
+        lane == 0,
+        classes,
+        TILE,
+    )
     total = tl.max(tl.where(lane == 0, ending + shift, float("-inf")))
     tl.store(totals + row, total)
 
@@ -118,16 +132,24 @@ def bigram_kernel(
             while first < classes:
                 a = first + lane
                 known = a < classes
-                onward = _product(u, scaled, largest, matrices + second, log_matrices + second, a, known, classes, TILE)
+                onward = _product(
+                    u, scaled, largest, matrices + second, log_matrices + second, a, known, classes, TILE
+                )
                 onward = log_add(onward + shift, tl.load(held + t % 2 * classes + a, known, 0.0))
                 staying = tl.load(u + a, known, 0.0)
                 beta_n = log_add(onward, staying)
                 beta_b = log_add(onward, staying + tl.load(repeats + a, known, 0.0).to(tl.float64))
                 spoken, at = known & (a > 0), (t - 1) * classes + a
-                inside = exp32(tl.load(here + 2 * classes + a, spoken, float("-inf")) + beta_n - normaliser(total))
-                blanks += exp32(tl.load(here + classes + a, known, float("-inf")) + beta_b - normaliser(total))
+                inside = exp32(
+                    tl.load(here + 2 * classes + a, spoken, float("-inf")) + beta_n - normaliser(total)
+                )
+                blanks += exp32(
+                    tl.load(here + classes + a, known, float("-inf")) + beta_b - normaliser(total)
+                )
                 tl.atomic_add(grad + at, scale * inside, spoken & (inside > 1e-12))
-                tl.store(u - 4 * classes + a, beta_n + tl.load(x + at, spoken, float("-inf")).to(tl.float64), known)
+                tl.store(
+                    u - 4 * classes + a, beta_n + tl.load(x + at, spoken, float("-inf")).to(tl.float64), known
+                )
                 tl.store(held + (t - 1) % 2 * classes + a, beta_b + blank_before, known)
                 first += TILE
             tl.atomic_add(grad + (t - 1) * classes, scale * tl.sum(blanks))
@@ -190,7 +212,9 @@ def forward_backward(term: Bigram, x: Tensor, frames: Tensor, grad: Tensor | Non
     def weight_grad(factors: Tensor) -> Tensor:
         counts, tiles = states.new_zeros(classes, classes), triton.cdiv(classes, 64)
         with torch.cuda.device_of(counts):
-            counts_kernel[(tiles, tiles, batch)](bigram, frames, states, totals, factors, counts, span, classes, TILE=64)
+            counts_kernel[(tiles, tiles, batch)](
+                bigram, frames, states, totals, factors, counts, span, classes, TILE=64
+            )
         return counts
 
     return Sums(totals, weight_grad if term.weights.requires_grad else None)

@@ -86,9 +86,24 @@ def trellis_kernel(
             while start < stop:
                 nodes = start + lane
                 wanted = nodes < stop
-                value = _sweep(before, first_in, sources, in_ids, weights, nodes, wanted, counts, unused, False, NODES, ARCS)
+                value = _sweep(
+                    before,
+                    first_in,
+                    sources,
+                    in_ids,
+                    weights,
+                    nodes,
+                    wanted,
+                    counts,
+                    unused,
+                    False,
+                    NODES,
+                    ARCS,
+                )
                 emits = wanted & (level == 0)
-                value += tl.load(x + (t - 1) * classes + tl.load(labels + nodes, emits, 0), emits, 0.0).to(tl.float64)
+                value += tl.load(x + (t - 1) * classes + tl.load(labels + nodes, emits, 0), emits, 0.0).to(
+                    tl.float64
+                )
                 tl.store(alpha + t * width + nodes, value, wanted)
                 start += NODES
             tl.debug_barrier()
@@ -111,7 +126,20 @@ def trellis_kernel(
                     nodes = start + lane
                     wanted = nodes < stop
                     mass = tl.load(alpha + t * width + nodes, wanted, float("-inf")) - normaliser(total)
-                    beta = _sweep(now, first_out, targets, out_ids, weights, nodes, wanted, counts, mass, COUNTING, NODES, ARCS)
+                    beta = _sweep(
+                        now,
+                        first_out,
+                        targets,
+                        out_ids,
+                        weights,
+                        nodes,
+                        wanted,
+                        counts,
+                        mass,
+                        COUNTING,
+                        NODES,
+                        ARCS,
+                    )
                     tl.store(now + nodes, beta, wanted & (back > 0))
                     emits = wanted & (back == 0) & (t > 0)
                     at = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
@@ -139,17 +167,23 @@ def _packed(graphs: Sequence[Trellis], device: torch.device) -> list[Tensor]:
         nodes, arcs = nodes + graph.end + 2, arcs + len(order)
     # A spare element keeps every array from being empty, which would give it no address.
     columns = [np.concatenate([*column, [0]]).astype(np.int32) for column in zip(*rows)]
-    packed = list(torch.from_numpy(np.concatenate(columns)).to(device, non_blocking=True).split(list(map(len, columns))))
+    packed = list(
+        torch.from_numpy(np.concatenate(columns)).to(device, non_blocking=True).split(list(map(len, columns)))
+    )
     if len(graphs) == 1:
         graphs[0].cache["triton", device] = packed
     return packed
 
 
-def forward_backward(term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None) -> Tensor:
+def forward_backward(
+    term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
+) -> Tensor:
     """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
     (batch, span, classes), graphs = x.shape, term.graphs
     depth, width = max(len(graph.levels) for graph in graphs), max(graph.end for graph in graphs) + 1
-    alpha, onward = (x.new_full((batch, size, width), -torch.inf, dtype=torch.float64) for size in (span + 1, 2))
+    alpha, onward = (
+        x.new_full((batch, size, width), -torch.inf, dtype=torch.float64) for size in (span + 1, 2)
+    )
     totals = x.new_empty(batch, dtype=torch.float64)
     dense = len(term.weights) > 4 * sum(graph.end for graph in graphs)
     with torch.cuda.device_of(x):

@@ -22,7 +22,11 @@ from asrkit.recipe.demo.espeak import Synthesizer
 from asrkit.recipe.prepare_config import PrepareConfig
 
 _ACCENT = "en-us"
-_VOICES = {"train": ["m1", "m2", "m4", "m5", "m7", "f1", "f3", "f5"], "tuning": ["m6", "f4"], "test": ["m3", "f2"]}
+_VOICES = {
+    "train": ["m1", "m2", "m4", "m5", "m7", "f1", "f3", "f5"],
+    "tuning": ["m6", "f4"],
+    "test": ["m3", "f2"],
+}
 _TEMPLATES = [
     "{switch} the {colour} {thing} in the {room}",
     "please {move} the {size} {object} to the {room}",
@@ -58,7 +62,9 @@ def _sentences(count: int) -> list[str]:
     draw = random.Random(0)
     sentences: dict[str, None] = {}
     while len(sentences) < count:
-        sentences[re.sub(r"{(\w+)}", lambda slot: draw.choice(_WORDS[slot[1]].split()), draw.choice(_TEMPLATES))] = None
+        sentences[
+            re.sub(r"{(\w+)}", lambda slot: draw.choice(_WORDS[slot[1]].split()), draw.choice(_TEMPLATES))
+        ] = None
     return list(sentences)
 
 
@@ -76,21 +82,29 @@ def download(config: Config) -> None:
     with atomic_path(_folder(config)) as folder:
         folder.mkdir()
         lines = []
-        for index, (name, sentence) in enumerate(progress(zip(names, sentences), "synthesis", len(names), "sentences")):
+        for index, (name, sentence) in enumerate(
+            progress(zip(names, sentences), "synthesis", len(names), "sentences")
+        ):
             voice = _VOICES[name][index % len(_VOICES[name])]
-            samples = synthesizer.speak(sentence, f"{_ACCENT}+{voice}", int(rng.integers(140, 190)), int(rng.integers(30, 70)))
+            samples = synthesizer.speak(
+                sentence, f"{_ACCENT}+{voice}", int(rng.integers(140, 190)), int(rng.integers(30, 70))
+            )
             noisy = 0.7 * samples + rng.normal(0, 0.003, len(samples))
             soundfile.write(folder / f"{voice}-{index:05}.wav", noisy, synthesizer.sampling_rate)
             lines.append(f"{name} {voice}-{index:05} {sentence}")
         write_lines(folder / "transcripts.txt", lines)
         words = sorted({word for sentence in sentences for word in sentence.split()})
-        write_lines(folder / "lexicon.txt", (" ".join([word, *synthesizer.phones(word, _ACCENT)]) for word in words))
+        write_lines(
+            folder / "lexicon.txt", (" ".join([word, *synthesizer.phones(word, _ACCENT)]) for word in words)
+        )
 
 
 def read(folder: Path, config: Config) -> Corpus:
     path = _folder(config) / "transcripts.txt"
     sets: dict[str, list[Transcript]] = {name: [] for name in _VOICES}
     for number, (name, key, *words) in read_fields(path):
-        sets[name].append(Transcript(key, path.with_name(f"{key}.wav"), key[:2], " ".join(words), f"{path}:{number}"))
+        sets[name].append(
+            Transcript(key, path.with_name(f"{key}.wav"), key[:2], " ".join(words), f"{path}:{number}")
+        )
     train, tuning, test = ({name: transcripts} for name, transcripts in sets.items())
     return Corpus(train, tuning, test, lexicon=path.with_name("lexicon.txt"))

@@ -23,7 +23,9 @@ class Synthesizer:
         self._library = ctypes.CDLL(espeakng_loader.get_library_path())
         self._library.espeak_TextToPhonemes.restype = ctypes.c_char_p
         self._data = espeakng_loader.get_data_path()
-        self.sampling_rate: int = self._library.espeak_Initialize(_SYNCHRONOUS, 0, self._data.encode(), _DO_NOT_EXIT)
+        self.sampling_rate: int = self._library.espeak_Initialize(
+            _SYNCHRONOUS, 0, self._data.encode(), _DO_NOT_EXIT
+        )
         self._chunks: list[np.ndarray] = []
         self._callback = _Callback(self._collect)
         self._library.espeak_SetSynthCallback(self._callback)

@@ -49,17 +49,28 @@ _log = logging.getLogger(__name__)
 
 def run_demo(folder: Path, num_sentences: int, num_epochs: int) -> None:
     folder, started = folder.absolute(), time.perf_counter()
-    _log.info(f"This demo trains on synthetic speech, which is far easier than real speech. It works in {folder}.")
+    _log.info(
+        f"This demo trains on synthetic speech, which is far easier than real speech. It works in {folder}."
+    )
     _log.info("\n== Prepare ==")
-    prepare(corpus.Config(download_dir=folder / "download", data_dir=folder / "data", num_sentences=num_sentences), corpus)
+    prepare(
+        corpus.Config(
+            download_dir=folder / "download", data_dir=folder / "data", num_sentences=num_sentences
+        ),
+        corpus,
+    )
 
     _log.info("\n== Train with LF-MMI on two ranks ==")
     for name, text in (("train.py", _TRAIN_SCRIPT), ("train.yaml", _SETTINGS)):
         if not (folder / name).exists():
             write_lines(folder / name, [text])
-    no_gpu = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() == 1 else {}  # two ranks cannot share one
+    no_gpu = (
+        {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() == 1 else {}
+    )  # two ranks cannot share one
     command = [sys.executable, str(folder / "train.py"), "--world-size", "2", "--num-epochs", str(num_epochs)]
-    if subprocess.run(command, env=os.environ | no_gpu | {"ASRKIT_PARENT": str(os.getpid())}, check=False).returncode:
+    if subprocess.run(
+        command, env=os.environ | no_gpu | {"ASRKIT_PARENT": str(os.getpid())}, check=False
+    ).returncode:
         raise AsrkitError(f"training stopped. To start afresh, delete {folder} or give another --work-dir.")
 
     _log.info("\n== Decode sentences and voices that training never had ==")

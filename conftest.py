@@ -1,0 +1,44 @@
+"""Options and settings for all tests, the docstrings' examples included."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU kernels on a real device")
+    parser.addoption("--k2", action="store_true", help="run the tests that need k2, and only those")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--gpu was given, but torch sees no GPU")
+    else:
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("k2")) == config.getoption("--k2")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With ASRKIT_NO_SKIPS set, as in CI, a test that lacks something fails."""
+    report = yield
+    if report.skipped and os.environ.get("ASRKIT_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report

@@ -1,0 +1,22 @@
+model_type: convnet
+width: 64
+num_encoder_layers: 4
+feedforward_dim: 128
+kernel_size: 5
+
+loss: mmi
+ctc_warmup_steps: 100
+ctc_weight: 0.5
+
+optimizer: muon
+schedule: linear
+learning_rate: 0.005
+warm_step: 20
+weight_decay: 0.1
+max_duration: 30
+num_epochs: 40
+
+time_stretch: 0.15
+frequency_stretch: 0.05
+frequency_mask_bins: 8
+time_mask_frames: 10

@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT / os.environ.get("ASRKIT_SHARED", "../shared")
+    if not (folder / "golden").is_dir():
+        pytest.skip(
+            f"{folder} is absent; ASRKIT_SHARED names the folder with the reference values and corpora"
+        )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unpacked(shared, tmp_path_factory):
+    """Return a function that unpacks a real corpus by name, and returns its folder."""
+    folder = tmp_path_factory.mktemp("corpora")
+
+    def unpack(name):
+        subprocess.run(
+            [sys.executable, shared / "data" / "unpack.py", folder, name], check=True, capture_output=True
+        )
+        return folder / name
+
+    return unpack
+
+
+class Kernels(NamedTuple):
+    name: str
+    device: str
+
+    def tensor(self, values, dtype=torch.float32):
+        """Return a leaf that takes a gradient."""
+        return torch.as_tensor(values).to(self.device, dtype, copy=True).requires_grad_()
+
+
+@pytest.fixture(params=["cpu", "torch", "triton", pytest.param("k2", marks=pytest.mark.k2)])
+def kernels(request, monkeypatch):
+    """Send all sums to one backend. Without --gpu the GPU's run on CPU tensors, Triton's interpreted."""
+    from asrkit.fsa import path_sum
+    from asrkit.fsa.gpu.backend import DeviceBackend
+    from asrkit.fsa.k2_backend import K2Backend
+
+    name = request.param
+    if name == "triton":
+        pytest.importorskip("triton")
+    if name != "cpu":
+        backend = K2Backend() if name == "k2" else DeviceBackend(triton=name == "triton")
+        monkeypatch.setattr(path_sum, "backend_for", lambda _: backend)
+    return Kernels(
+        name, "cuda" if name in ("torch", "triton") and request.config.getoption("--gpu") else "cpu"
+    )
+
+
+@pytest.fixture
+def messages():
+    """Collect what asrkit logs."""
+    import logging
+
+    collected = []
+    handler = logging.Handler()
+    handler.emit = lambda record: collected.append(record.getMessage())
+    logger = logging.getLogger("asrkit")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield collected
+    logger.handlers = []

@@ -1,0 +1,73 @@
+import gzip
+import os
+
+import pytest
+import torch
+
+from asrkit.core import AsrkitError
+from asrkit.core.atomic import write_lines
+from asrkit.core.checkpoint import load_averaged, load_checkpoint, save_checkpoint
+from asrkit.core.textfile import read_fields
+from tests.variants import every_way_of_saving, write
+
+
+@every_way_of_saving
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
+    path = write(tmp_path / "a.txt", saved("a café\nb 你好\n"))
+    assert [fields for _, fields in read_fields(path)] == [["a", "café"], ["b", "你好"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nb\ncafé\n".encode("latin-1"), "a.txt:3: this is not UTF-8"),
+        (gzip.compress(b"a\n" * 99)[:-12], "cut short"),
+    ],
+)
+def test_unreadable_text_is_explained(tmp_path, content, message):
+    with pytest.raises(AsrkitError, match=message):
+        list(read_fields(write(tmp_path / "a.txt", content)))
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    write_lines(tmp_path / "a", ["old"])
+    with pytest.raises(ZeroDivisionError):
+        write_lines(tmp_path / "a", (str(1 / n) for n in (1, 0)))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old\n"]
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    path = tmp_path / "a.pt"
+    save_checkpoint(path, {"model": {"w": torch.zeros(5000)}})
+    whole = path.read_bytes()
+    for damaged in (b"", whole[: len(whole) // 2], whole[:9000] + b"\1" + whole[9001:]):
+        with pytest.raises(AsrkitError, match=r"a\.pt: the checkpoint is truncated or damaged"):
+            load_checkpoint(write(path, damaged))
+
+
+def test_code_in_a_checkpoint_is_not_run(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"format_version": 1, "model": Payload()}, tmp_path / "a.pt")
+    with pytest.raises(AsrkitError, match="not an asrkit checkpoint"):
+        load_checkpoint(tmp_path / "a.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    save_checkpoint(tmp_path / "a.pt", {"format_version": 99})
+    with pytest.raises(AsrkitError, match="Upgrade asrkit"):
+        load_checkpoint(tmp_path / "a.pt")
+
+
+def test_averaging_takes_the_mean_within_one_run(tmp_path):
+    for name, value, run in (("a", 1, 0), ("b", 4, 0), ("c", 0, 1)):
+        save_checkpoint(
+            tmp_path / name,
+            {"identity": run, "model": {"w": torch.tensor(float(value)), "n": torch.tensor(value)}},
+        )
+    assert load_averaged([tmp_path / "a", tmp_path / "b"])["model"] == {"w": 2.5, "n": 4}
+    with pytest.raises(AsrkitError, match="different runs"):
+        load_averaged([tmp_path / "a", tmp_path / "c"])

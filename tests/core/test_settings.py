@@ -1,0 +1,124 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+from asrkit.core import AsrkitError
+from asrkit.core.flags import parse_settings
+from asrkit.core.settings import bounded, flatten, restore_settings, variant
+from tests.variants import every_way_of_saving, write
+
+
+@dataclass(frozen=True)
+class Round:
+    radius: float = 1.0
+
+
+@dataclass(frozen=True)
+class Square:
+    side: float = 2.0
+
+
+@dataclass(frozen=True)
+class Inner:
+    num_epochs: int = bounded(3, 1)
+    """How long to go on."""
+    rate: float = 0.1
+    kind: str = "round"
+    shape: Any = variant("kind", {"round": Round, "square": Square})
+
+
+@dataclass(frozen=True)
+class Outer:
+    """Does things."""
+
+    amp: bool | None = None
+    loss: Literal["ctc", "mmi"] = "mmi"
+    folder: Path | None = None
+    names: tuple[str, ...] = ()
+    inner: Inner = field(default_factory=Inner)
+
+
+def parse(*argv, **defaults):
+    return flatten(parse_settings(Outer, [str(word) for word in argv], defaults))
+
+
+def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
+    conf = write(tmp_path / "a.yaml", "num_epochs: 5\nrate: 1e-3\n")
+    found = parse("--num-epochs", 7, "--conf", conf, rate=0.5, loss="ctc")
+    assert (found["num_epochs"], found["rate"], found["loss"]) == (7, 0.001, "ctc")
+
+
+def test_flags_may_be_spelt_in_any_usual_way():
+    assert parse("--num_epochs", 4) == parse("--num-epochs=4") != parse()
+    assert [parse(*words)["amp"] for words in (["--amp"], ["--amp", "False"], ["--amp", "--rate", "-1"])] == [
+        True,
+        False,
+        True,
+    ]
+    assert parse("--names", "a,b", "--loss", "CTC").items() >= {"names": ["a", "b"], "loss": "ctc"}.items()
+
+
+@every_way_of_saving
+def test_a_file_gives_the_same_settings_however_it_was_saved(tmp_path, saved):
+    conf = write(tmp_path / "a.yaml", saved("# note\nnum-epochs: 5 # more\nnames: [no, café]\n"))
+    assert parse("--conf", conf) == parse("--num-epochs", 5, "--names", "no,café")
+
+
+def test_a_path_starts_from_where_it_was_written(tmp_path, monkeypatch):
+    (tmp_path / "conf").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert parse("--folder", "x")["folder"] == str(tmp_path / "x")
+    write(tmp_path / "conf" / "a.yaml", "folder: x")
+    assert parse("--conf", "conf/a.yaml")["folder"] == str(tmp_path / "conf" / "x")
+
+
+def test_stored_settings_come_back():
+    settings = parse_settings(Outer, ["--kind", "square", "--side", "4", "--names", "a"], {})
+    assert settings.inner.shape == Square(4.0)
+    assert restore_settings(Outer, flatten(settings), "stored") == settings
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--num-epoch", 3], '--num-epoch: unknown setting "num_epoch". Did you mean num_epochs?'),
+        (["--num-epochs", 0], "--num-epochs: num_epochs must be at least 1"),
+        (["--num-epochs", 1.5], "must be a whole number"),
+        (["--rate", "nan"], "must be a number"),
+        (["--folder"], "--folder needs a value"),
+        (["--loss", "rnnt"], "one of ctc, mmi"),
+        (["--side", 1], "side applies to kind square, not to round"),
+        (["--kind", "oval"], "one of round, square"),
+        (["3"], 'unexpected argument "3"'),
+        (["--conf", "nowhere.yaml"], "nowhere.yaml: No such file"),
+    ],
+)
+def test_bad_flags_are_explained(argv, message):
+    with pytest.raises(AsrkitError, match=message):
+        parse(*argv)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rate: 1\nnum_epoch: 2", "a.yaml:2: unknown setting"),
+        ("rate: 1\nrate: 2", "a.yaml:2: rate is also set at .*a.yaml:1"),
+        ("rate: 0,5", 'a.yaml:1: rate must be a number, not "0,5"'),
+        ("rate: 1\n  loss: ctc", "a.yaml:2: "),
+        ("rate=1", "a.yaml:1: write each setting as"),
+        ("rate: !!python/object/apply:os.getpid []", "a.yaml:1: rate must be a number"),
+        ("rate: &a [*a]", "a.yaml:1: settings do not nest"),
+        ("inner:\n  rate: 1", "a.yaml:2: settings do not nest"),
+    ],
+)
+def test_a_bad_file_is_explained_by_line(tmp_path, text, message):
+    with pytest.raises(AsrkitError, match=message):
+        parse("--conf", write(tmp_path / "a.yaml", text))
+
+
+def test_help_shows_each_setting_with_its_value_and_its_meaning(capsys):
+    with pytest.raises(SystemExit):
+        parse("--num-epochs", 9, "-h")
+    assert "--num-epochs  [9]\n      How long to go on." in capsys.readouterr().out

@@ -1,0 +1,68 @@
+import jiwer
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asrkit.cli import main
+from asrkit.decoding.scoring import count_errors, write_errors
+from asrkit.lang.normalization import DEFAULT_RULES, RULES
+from tests.variants import every_way_of_saving, write
+
+words = st.sampled_from(["a", "b", "*", "<eps>"])
+
+
+@given(st.lists(st.tuples(st.lists(words, min_size=1), st.lists(words)), min_size=1))
+def test_counts_agree_with_jiwer(pairs):
+    ours = count_errors(*({str(i): pair[side] for i, pair in enumerate(pairs)} for side in (0, 1)))
+    theirs = jiwer.process_words(*([" ".join(pair[side]) for pair in pairs] for side in (0, 1)))
+    assert ours.errors / ours.words == pytest.approx(theirs.wer)
+    assert ours.insertions - ours.deletions == theirs.insertions - theirs.deletions
+
+
+def test_each_utterances_errors_are_written(tmp_path):
+    write_errors(tmp_path / "errors", {"u": ["A", "B", "C"], "v": ["D"]}, {"u": ["A", "X", "C", "Y"]}, "test")
+    assert (tmp_path / "errors").read_text().splitlines() == [
+        "%WER 75.00 [ 3 / 4, 1 ins, 1 del, 1 sub ] test",
+        "",
+        "%WER 66.67 [ 2 / 3, 1 ins, 0 del, 1 sub ] u",
+        "A (B->X) C (*->Y)",
+        "",
+        "%WER 100.00 [ 1 / 1, 0 ins, 1 del, 0 sub ] v",
+        "(D->*)",
+    ]
+
+
+@every_way_of_saving
+def test_the_command_matches_by_id_and_says_what_it_did(tmp_path, capsys, saved):
+    reference = write(tmp_path / "ref.txt", saved("u café au lait\nv two words\nw\nx gone\n"))
+    main(
+        [
+            "score",
+            str(reference),
+            str(write(tmp_path / "hyp-dev.txt", "w oh\nv two birds\nu café au lait\ny extra\n")),
+        ]
+    )
+    out, err = capsys.readouterr()
+    assert out == "%WER 50.00 [ 3 / 6, 1 ins, 1 del, 1 sub ] dev\n"
+    assert (
+        "no line for x; their words count as deleted" in err and "no line for y; they are not scored" in err
+    )
+
+
+def test_the_command_can_normalise_as_the_recipe_does(tmp_path, capsys):
+    write(tmp_path / RULES, DEFAULT_RULES)
+    files = [
+        str(write(tmp_path / name, text))
+        for name, text in (("ref", "u Hello, world!"), ("hyp", "u HELLO WORLD"))
+    ]
+    main(["score", *files, "--lang-dir", str(tmp_path)])
+    assert capsys.readouterr().out.startswith("%WER 0.00 [ 0 / 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("u a\nu b", "ref:2: the id u is also on line 1"), ("", "no transcripts"), ("v a", "no id in common")],
+)
+def test_bad_files_are_explained(tmp_path, text, message):
+    with pytest.raises(SystemExit, match=f"error: .*{message}"):
+        main(["score", str(write(tmp_path / "ref", text)), str(write(tmp_path / "hyp", "u a"))])

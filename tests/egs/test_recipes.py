@@ -1,0 +1,64 @@
+"""One short run of each recipe's own scripts, from another folder."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.programs import ROOT, TINY, TORCHRUN, error_counts, make_corpus, run
+
+pytestmark = pytest.mark.slow
+ACTIVE = {"VIRTUAL_ENV": sys.prefix}
+
+
+def three_commands(name, folder, prepare_flags, train_flags):
+    recipe, options = ROOT / "egs" / name, {"cwd": folder, "env": ACTIVE}
+    run(recipe / "prepare.sh", *prepare_flags, "--data-dir", "data", **options)
+    run(*TORCHRUN, recipe / "train.py", *train_flags, "--data-dir", "data", "--exp-dir", "exp", **options)
+    return error_counts(
+        run(sys.executable, recipe / "decode.py", "--data-dir", "data", "--exp-dir", "exp", **options)
+    )
+
+
+def test_librispeech(tmp_path):
+    errors, words = three_commands(
+        "librispeech", tmp_path, make_corpus(tmp_path), [*TINY, "--world-size", 2, "--num-epochs", 6]
+    )
+    assert errors <= words / 10
+
+
+def test_yesno(tmp_path, unpacked):
+    errors, words = three_commands("yesno", tmp_path, ["--corpus-dir", unpacked("yesno")], [])
+    assert words == 240 and errors <= 5
+
+
+def test_an4(tmp_path, unpacked):
+    prepare_flags = ["--corpus-dir", unpacked("an4") / "an4", "--speed-perturb", "false"]
+    errors, words = three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 5])
+    assert words == 773 and errors < 0.35 * words
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "asrkit", source / "asrkit", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        source,
+    )
+    shutil.rmtree(source)
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    assert str(tmp_path) in run(sys.executable, "-c", "import asrkit; print(asrkit.__file__)", **options)
+    output = run(
+        tmp_path / "site" / "bin" / "asrkit", "demo", "--num-sentences", 250, "--num-epochs", 10, **options
+    )
+    errors, words = error_counts(output)
+    assert "synthetic" in output and "on 2 × cpu" in output and errors < words / 5

@@ -1,0 +1,131 @@
+import hashlib
+import http.server
+import io
+import socket
+import tarfile
+import threading
+
+import pytest
+
+from asrkit.core import AsrkitError
+from local import download, librispeech
+
+CONTENT = bytes(range(256)) * 400
+MD5 = hashlib.md5(CONTENT).hexdigest()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A server on loopback that can hang up early, or ignore ranges."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            site.asked.append((self.path, start))
+            body = site.files.get(self.path)
+            if body is None or start >= len(body):
+                return self.send_error(404 if body is None else 416)
+            start *= site.ranges
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(body) - start))
+            self.end_headers()
+            self.wfile.write(body[start:][: site.most])
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download.time, "sleep", lambda _: None)
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
+        site.files, site.asked, site.ranges, site.most = {"/a.bin": CONTENT}, [], True, None
+        site.url = f"http://127.0.0.1:{site.server_port}"
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        yield site
+        site.shutdown()
+
+
+def archive(files):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w:gz") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def test_a_broken_connection_is_resumed_and_a_finished_file_is_kept(server, tmp_path):
+    server.most = 40_000
+    for _ in range(2):
+        assert download.fetch(f"{server.url}/a.bin", MD5, tmp_path).read_bytes() == CONTENT
+    assert [start for _, start in server.asked] == [0, 40_000, 80_000]
+
+
+@pytest.mark.parametrize(("have", "ranges"), [(500, True), (500, False), (len(CONTENT), True)])
+def test_what_a_killed_run_left_is_completed(server, tmp_path, have, ranges):
+    (tmp_path / "a.bin.part").write_bytes(CONTENT[:have])
+    server.ranges = ranges
+    assert (
+        download.fetch(f"{server.url}/a.bin", hashlib.sha256(CONTENT).hexdigest(), tmp_path).read_bytes()
+        == CONTENT
+    )
+    assert server.asked == [("/a.bin", have)]
+
+
+def test_a_wrong_checksum_leaves_no_file(server, tmp_path):
+    with pytest.raises(AsrkitError, match="did not have the published checksum"):
+        download.fetch(f"{server.url}/a.bin", "0" * 32, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_connection_and_no_file_get_a_way_out(server, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for site, cause in (
+            (f"http://127.0.0.1:{closed.getsockname()[1]}", "refused"),
+            (server.url, "Not Found"),
+        ):
+            with pytest.raises(AsrkitError, match=f"cannot download .*{cause}.*another --mirror"):
+                download.fetch(f"{site}/b.bin", MD5, tmp_path)
+
+
+def test_an_archive_writes_nothing_outside_its_folder(server, tmp_path):
+    body = server.files["/c.tar.gz"] = archive(
+        {"./c/d/e.txt": b"kept", "c/../../out.txt": b"", "other.txt": b""}
+    )
+    download.fetch_archive(f"{server.url}/c.tar.gz", hashlib.md5(body).hexdigest(), tmp_path / "in", "c")
+    assert sorted(str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*.*")) == [
+        "in/c.tar.gz",
+        "in/c/d/e.txt",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "train", "test"),
+    [
+        ("mini", ["train-clean-5"], ["dev-clean-2"]),
+        (None, ["train-clean-100"], ["test-clean", "test-other"]),
+        ("960", ["train-clean-100", "train-clean-360", "train-other-500"], ["test-clean", "test-other"]),
+    ],
+)
+def test_librispeech_fetches_the_parts_of_its_size(server, tmp_path, monkeypatch, size, train, test):
+    for number, key in enumerate(librispeech.CHECKSUMS):
+        part = key[3:].removesuffix(".tar.gz")
+        name = "musan/README" if part == "musan" else f"LibriSpeech/{part}/{number}/1/{number}-1.trans.txt"
+        body = server.files[f"/resources/{key}"] = archive({name: f"{number}-1-0 HELLO".encode()})
+        monkeypatch.setitem(librispeech.CHECKSUMS, key, hashlib.md5(body).hexdigest())
+    config = librispeech.Config(download_dir=tmp_path, mirror=server.url, size=size, musan=True)
+    librispeech.download(config)
+    corpus = librispeech.read(tmp_path, config)
+    assert (list(corpus.train), list(corpus.test)) == (train, test)
+    assert corpus.lexicon.is_file() and corpus.lm_arpa.is_file() and (tmp_path / "musan" / "README").is_file()
+
+
+def test_librispeech_never_tunes_on_a_test_speaker(tmp_path):
+    for part, speaker in (("train-clean-5", 1), ("dev-clean", 2), ("dev-clean", 3), ("dev-clean-2", 3)):
+        (tmp_path / part / str(speaker) / "1").mkdir(parents=True)
+        (tmp_path / part / str(speaker) / "1" / "x.trans.txt").write_text(f"{speaker}-1-0 HELLO")
+    assert [
+        t.speaker
+        for t in librispeech.read(tmp_path, librispeech.Config(corpus_dir=tmp_path)).tuning["dev-clean"]
+    ] == ["2"]

@@ -1,0 +1,59 @@
+import logging
+
+import pytest
+import torch
+
+from asrkit.core.flags import parse_settings
+from asrkit.recipe import decode_main, prepare_main
+from asrkit.recipe.train import TrainConfig, train
+from asrkit.training.ranks import Ranks
+from local import librispeech
+from tests.programs import RECIPE, TINY, make_corpus
+
+
+class Recipe:
+    """The three steps, in this process."""
+
+    def __init__(self, folder):
+        self.folder, self.data = folder, folder / "data"
+        self.inputs = make_corpus(folder / "my corpus")
+
+    def prepare(self, *flags):
+        argv = [*self.inputs, "--data-dir", self.data, "--num-jobs", 1, *flags]
+        prepare_main(self.folder, librispeech, librispeech.Config, [str(word) for word in argv])
+
+    def train_flags(self, exp, *flags):
+        return [
+            str(word)
+            for word in (*TINY, "--data-dir", self.data, "--exp-dir", exp, "--tensorboard", "false", *flags)
+        ]
+
+    def train(self, exp, *flags):
+        train(parse_settings(TrainConfig, self.train_flags(exp, *flags), {}), Ranks())
+        logging.getLogger("asrkit").handlers = []
+        return exp
+
+    def decode(self, exp, *flags):
+        decode_main(RECIPE, [str(word) for word in ("--data-dir", self.data, "--exp-dir", exp, *flags)])
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return Recipe(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    recipe = Recipe(tmp_path_factory.mktemp("recipe"))
+    recipe.prepare("--tokens", "phone,char,bpe_12")
+    return recipe
+
+
+@pytest.fixture(scope="session")
+def trained(recipe):
+    return recipe.train(recipe.folder / "exp", "--num-epochs", 8, "--tensorboard")
+
+
+@pytest.fixture
+def weights():
+    return lambda path: torch.load(path, weights_only=True)["model"]

@@ -1,0 +1,99 @@
+import shutil
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from asrkit.core import AsrkitError
+
+PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
+
+
+def test_a_run_leaves_its_documented_files(trained):
+    names = {path.name for path in trained.iterdir()}
+    assert names >= {
+        "epoch-1.pt",
+        "epoch-8.pt",
+        "epoch-8-info",
+        "best_model.pt",
+        "best-epoch-info",
+        "hparams.yml",
+    }
+    losses = [yaml.safe_load((trained / f"epoch-{n}-info").read_text())["valid_loss"] for n in range(1, 9)]
+    assert (
+        yaml.safe_load((trained / "best-epoch-info").read_text())["valid_loss"] == min(losses) < losses[0] / 2
+    )
+    board = EventAccumulator(str(trained / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("valid/loss")] == pytest.approx(losses)
+    log = (trained / "log" / "log-train-0").read_text()
+    assert (
+        "left out 1 utterance(s) of train-clean-5, too short for their transcripts: 1-7-0" in log
+        and "audio-s/s" in log
+    )
+
+
+def test_stopping_and_continuing_changes_no_bit(recipe, tmp_path, weights):
+    flags = ("--num-epochs", 2, "--dropout", 0.1, "--accum-grad", 2, "--learn-p")
+    whole = recipe.train(tmp_path / "whole", *flags)
+    parts = recipe.train(tmp_path / "parts", *flags, "--max-steps", 3)
+    assert [path.name for path in parts.glob("*.pt")] == ["last.pt"]
+    recipe.train(parts, *flags, "--num-workers", 1)
+    torch.testing.assert_close(weights(parts / "epoch-2.pt"), weights(whole / "epoch-2.pt"), rtol=0, atol=0)
+    assert weights(parts / "epoch-2.pt")["loss.p_logits"].any() and not (parts / "last.pt").exists()
+
+
+def test_start_epoch_goes_back_and_keeps_what_it_supersedes(recipe, trained, tmp_path, weights):
+    exp = shutil.copytree(trained, tmp_path / "exp", ignore=shutil.ignore_patterns("decode"))
+    recipe.train(exp, "--num-epochs", 8, "--start-epoch", 7)
+    torch.testing.assert_close(weights(exp / "epoch-8.pt"), weights(trained / "epoch-8.pt"), rtol=0, atol=0)
+    assert {path.name for path in exp.glob("superseded-*/epoch-*.pt")} == {"epoch-7.pt", "epoch-8.pt"}
+    with pytest.raises(AsrkitError, match="has no epoch 11, only 1 to 8"):
+        recipe.train(exp, "--start-epoch", 12)
+
+
+def test_accumulating_gives_the_gradient_of_the_whole_batch(recipe, tmp_path, weights):
+    whole = recipe.train(tmp_path / "whole", *PLAIN_SGD, "--max-duration", 1000)
+    parts = recipe.train(tmp_path / "parts", *PLAIN_SGD, "--accum-grad", 1000)
+    torch.testing.assert_close(
+        weights(parts / "epoch-1.pt"), weights(whole / "epoch-1.pt"), rtol=0, atol=1e-6
+    )
+
+
+def test_utterances_that_stretching_makes_too_short_are_counted_and_harmless(recipe, tmp_path, weights):
+    exp = recipe.train(
+        tmp_path, "--num-epochs", 1, "--subsampling", 16, "--time-stretch", 0.5, "--tokens", "char"
+    )
+    assert "utterances without a path left out" in (exp / "log" / "log-train-0").read_text()
+    assert all(value.isfinite().all() for value in weights(exp / "epoch-1.pt").values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "difference"),
+    [
+        (["--width", 32], "width: was 48, now 32"),
+        (["--loss", "ctc"], "loss: was mmi, now ctc"),
+        (["--tokens", "char"], "tokens: was"),
+    ],
+)
+def test_another_model_or_loss_is_refused_with_the_difference(recipe, trained, flags, difference):
+    with pytest.raises(AsrkitError, match=f"(?s)belongs to a different run.*{difference}.*another --exp-dir"):
+        recipe.train(trained, *flags)
+
+
+def test_other_data_is_refused_but_moved_data_is_not(fresh):
+    fresh.prepare("--stop-stage", 3)
+    exp = fresh.train(fresh.folder / "exp", "--max-steps", 1).rename(fresh.folder / "moved exp")
+    fresh.data = fresh.data.rename(fresh.folder / "moved data")
+    fresh.train(exp, "--max-steps", 2)
+    assert "continuing at epoch 1, step 1" in (exp / "log" / "log-train-0").read_text()
+    fresh.prepare("--stop-stage", 2, "--speed-perturb")
+    with pytest.raises(
+        AsrkitError, match=r"training data: was train-clean-5: 41 utterances.*now train-clean-5: 123"
+    ):
+        fresh.train(exp)
+
+
+def test_training_before_preparing_says_so(fresh):
+    with pytest.raises(AsrkitError, match=r"stage 1 of prepare.sh"):
+        fresh.train(fresh.folder / "exp")
