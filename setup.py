@@ -19,6 +19,7 @@ setup(
         "kaldifst>=1.7",
         "lhotse>=1.33,<2",
         "lilcom",
+        "matplotlib>=3.6",
         "numba>=0.60",
         "numpy",
         "pyyaml",

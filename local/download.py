@@ -9,6 +9,8 @@ import tarfile
 import time
 import urllib.error
 import urllib.request
+import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +33,9 @@ class OpenSlrConfig(PrepareConfig):
     """The OpenSLR site to download from."""
 
 
-def _matches(path: Path, checksum: str) -> bool:
+def _matches(path: Path, checksum: str | None) -> bool:
+    if checksum is None:
+        return True
     digest = hashlib.md5(usedforsecurity=False) if len(checksum) == 32 else hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(_BLOCK):
@@ -58,8 +62,11 @@ def _fetch_rest(url: str, part: Path) -> None:
             raise ConnectionError("the connection closed early")
 
 
-def fetch(url: str, checksum: str, folder: Path) -> Path:
-    """Return the file at `url`, downloading into `folder` what is not yet there. `checksum` is MD5 or SHA-256."""
+def fetch(url: str, checksum: str | None, folder: Path) -> Path:
+    """Return the file at `url`, downloading into `folder` what is not yet there.
+
+    `checksum` is MD5 or SHA-256. Only a publisher's own list of checksums comes without one.
+    """
     path = folder / url.rsplit("/", 1)[1]
     if path.is_file():
         if not _matches(path, checksum):
@@ -94,16 +101,29 @@ def fetch(url: str, checksum: str, folder: Path) -> Path:
     return part.replace(path)
 
 
-def fetch_archive(url: str, checksum: str, folder: Path, member: str) -> None:
-    """Make `folder/member` from the archive at `url`. It appears whole or not at all."""
+def _archived_files(archive: Path) -> Iterator[tuple[Path, bytes]]:
+    """Yield the plain files of a tar or zip archive. Links are left out."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as files:
+            yield from (
+                (Path(entry.filename), files.read(entry)) for entry in files.infolist() if not entry.is_dir()
+            )
+        return
+    with tarfile.open(archive, "r|*") as tar:
+        for entry in tar:
+            if entry.isfile() and (stream := tar.extractfile(entry)):
+                yield Path(entry.name), stream.read()
+
+
+def fetch_archive(url: str, checksum: str, folder: Path, member: str, inside: str | None = None) -> None:
+    """Make `folder/member`, whole or not at all, from the archive's folder `inside`, by default `member`."""
     if (folder / member).is_dir():
         return
-    archive = fetch(url, checksum, folder)
-    with atomic_path(folder / member) as partial, tarfile.open(archive, "r|*") as tar:
+    archive, inside = fetch(url, checksum, folder), member if inside is None else inside
+    with atomic_path(folder / member) as partial:
         partial.mkdir()
-        for entry in progress(tar, f"unpacking {archive.name}", unit="files"):
-            name = Path(entry.name)
-            if entry.isfile() and name.is_relative_to(member) and ".." not in name.parts:
-                path = partial / name.relative_to(member)
+        for name, content in progress(_archived_files(archive), f"unpacking {archive.name}", unit="files"):
+            if name.is_relative_to(inside) and ".." not in name.parts:
+                path = partial / name.relative_to(inside)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(tar.extractfile(entry).read())  # type: ignore[union-attr]
+                path.write_bytes(content)

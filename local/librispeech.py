@@ -51,7 +51,7 @@ class Config(OpenSlrConfig):
     )
     """The published LM to download and decode with, unless you give your own."""
     musan: bool = False
-    """Download MUSAN too (11 GB)."""
+    """Download MUSAN too (11 GB), for train.py --enable-musan."""
 
 
 def download(config: Config) -> None:
@@ -67,7 +67,7 @@ def download(config: Config) -> None:
         fetch(*address("librispeech-lexicon.txt"), config.download_dir / "lm")
     if not (config.lm_arpa or config.lm_text):
         fetch(*address(f"{config.librispeech_lm}.arpa.gz"), config.download_dir / "lm")
-    if config.musan:
+    if config.musan and not config.musan_dir:
         fetch_archive(*address("musan.tar.gz"), config.download_dir, "musan")
 
 
@@ -109,5 +109,10 @@ def read(folder: Path, config: Config) -> Corpus:
         train = {name: [t for t in part if t.speaker not in held_out] for name, part in train.items()}
     lm = config.download_dir / "lm"
     return Corpus(
-        train, tuning, test, lm / "librispeech-lexicon.txt", lm_arpa=lm / f"{config.librispeech_lm}.arpa.gz"
+        train,
+        tuning,
+        test,
+        lm / "librispeech-lexicon.txt",
+        lm_arpa=lm / f"{config.librispeech_lm}.arpa.gz",
+        noise=config.download_dir / "musan" if config.musan else None,
     )

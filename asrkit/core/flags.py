@@ -7,7 +7,7 @@ import inspect
 import sys
 import textwrap
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,13 +46,14 @@ def _field_docs(cls: type) -> dict[str, str]:
     return docs
 
 
-def _help(settings: Any) -> str:
+def _help(settings: Any, plugins: bool) -> str:
     lines = [
         inspect.getdoc(settings) or "",
         "",
         "--conf FILE",
         "      YAML file with any of the settings below.",
     ]
+    lines += ["--plugin FILE", "      Python file that registers an encoder of your own."] if plugins else []
     values = flatten(settings)
     for owner, field in leaves(settings):
         value = values[field.name]
@@ -73,26 +74,34 @@ def _hint(owner: Any, name: str) -> Any:
 
 
 def parse_settings(
-    cls: type[T], argv: Sequence[str], defaults: Mapping[str, Any], default_conf: Path | None = None
+    cls: type[T],
+    argv: Sequence[str],
+    defaults: Mapping[str, Any],
+    default_conf: Path | None = None,
+    load_plugin: Callable[[Path], None] | None = None,
 ) -> T:
     """Return `cls` filled from its own defaults, `defaults`, the `--conf` file and the flags.
 
-    Later ones win. `--help` prints every setting with its present value, and exits.
+    Later ones win. `--help` prints every setting with its present value, and exits. If there is a
+    `load_plugin`, it first gets the file of `--plugin`, which no `--conf` file can set.
     """
     flags = _read_flags(argv)
     wants_help = flags.pop("help", None)
+    if load_plugin and "plugin" in flags:
+        load_plugin(Path(str(flags.pop("plugin").value)).expanduser().absolute())
     conf = flags.pop("conf", Given(default_conf, "")).value
     if conf is True:
         raise AsrkitError("--conf needs the name of a YAML file.")
     given = {key: Given(value, "the recipe's defaults") for key, value in defaults.items()}
     given |= read_yaml_settings(Path(conf).expanduser()) if conf else {}
-    bare = [key for key, flag in flags.items() if flag.value is True]
-    for owner, field in leaves(build_settings(cls, given)) if bare else ():
+    bare = {key: flag for key, flag in flags.items() if flag.value is True}
+    valued = {key: flag for key, flag in flags.items() if key not in bare}
+    for owner, field in leaves(build_settings(cls, given | valued)) if bare else ():
         hint = _hint(owner, field.name)
         if field.name in bare and bool not in (hint, *typing.get_args(hint)):
             raise AsrkitError(f"{flags[field.name].place} needs a value.")
     settings = build_settings(cls, given | flags)
     if wants_help:
-        print(_help(settings))
+        print(_help(settings, plugins=load_plugin is not None))
         sys.exit(0)
     return settings

@@ -11,6 +11,7 @@ import dataclasses
 import math
 import types
 import typing
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -57,7 +58,8 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
     if origin in (typing.Union, types.UnionType):
         if value is None or str(value).lower() in ("none", "null", ""):
             return None
-        return _convert(value, arguments[0], folder)
+        switch = bool in arguments and str(value).lower() in _BOOLEANS
+        return _convert(value, bool if switch else arguments[0], folder)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else str(value or "").replace(",", " ").split()
         return tuple(_convert(item, arguments[0], folder) for item in items)
@@ -126,6 +128,9 @@ def build_settings(cls: type[T], given: Mapping[str, Given]) -> T:
     elsewhere: dict[str, str] = {}
     settings = _build(cls, given, elsewhere)
     known = flatten(settings)
+    for key, count in Counter(field.name for _, field in leaves(settings)).items():
+        if count > 1:
+            raise AsrkitError(f"two parts have a setting called {key}. Rename the one in your own code.")
     for key, (_, place, _) in given.items():
         if key in known:
             continue
@@ -161,8 +166,11 @@ def flatten(settings: Any) -> dict[str, Any]:
     return {field.name: plain(getattr(owner, field.name)) for owner, field in leaves(settings)}
 
 
-def read_yaml_settings(path: Path) -> dict[str, Given]:
-    """Read `key: value` lines. Values stay text until their field's type is known, so `no` is a word."""
+def read_yaml_settings(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Given]:
+    """Read `key: value` lines. Values stay text until their field's type is known, so `no` is a word.
+
+    The key `base` names files, relative to this one, whose settings apply where this one is silent.
+    """
 
     def plain(node: yaml.Node, nested: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode):
@@ -193,4 +201,13 @@ def read_yaml_settings(path: Path) -> dict[str, Given]:
         if key in given:
             raise AsrkitError(f"{place}: {key} is also set at {given[key].place}. Keep one of them.")
         given[key] = Given(plain(value_node), place, path.parent)
-    return given
+    names, place, _ = given.pop("base", Given([], ""))
+    inherited: dict[str, Given] = {}
+    for name in names if isinstance(names, list) else [names]:
+        base = path.parent / str(name)
+        if not base.is_file() or base.resolve() in including:
+            raise AsrkitError(
+                f"{place}: the base {base} does not exist, or is based on this file. Correct it."
+            )
+        inherited |= read_yaml_settings(base, (*including, path.resolve()))
+    return inherited | given

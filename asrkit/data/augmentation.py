@@ -20,6 +20,8 @@ class AugmentConfig:
     """Change the tempo by up to this fraction, alike for a whole batch so that padding does not grow."""
     frequency_stretch: float = bounded(0.0, 0, 0.5)
     """Stretch the mel axis by up to this fraction, as another vocal tract would."""
+    time_warp_frames: int = bounded(0, 0)
+    """SpecAugment: move one random frame by up to this many, and stretch the two sides to match."""
     frequency_masks: int = bounded(2, 0)
     """SpecAugment: the number of bands masked."""
     frequency_mask_bins: int = bounded(27, 0)
@@ -31,15 +33,19 @@ class AugmentConfig:
 
 
 @numba.njit(cache=True, nogil=True)
-def _stretched(features: Any, frames: int, factor: float) -> Any:
-    """Interpolate to `frames` frames, reading bin b at b · `factor`. Also return each bin's mean."""
+def _stretched(features: Any, frames: int, factor: float, knot: float, moved: float) -> Any:
+    """Interpolate to `frames` frames, reading bin b at b · `factor`. Also return each bin's mean.
+
+    What lies `knot` of the way through the input comes to lie `moved` of the way through the output.
+    """
     last_frame, bins = len(features) - 1, features.shape[1]
     positions = np.minimum(np.arange(bins) * factor, bins - 1)
     below = positions.astype(np.uint32)
     above, upward = np.minimum(below + 1, bins - 1).astype(np.uint32), (positions - below).astype(np.float32)
     out, row, total = np.empty((frames, bins), np.float32), np.empty(bins, np.float32), np.zeros(bins)
     for t in range(frames):
-        time = t * last_frame / max(1, frames - 1)
+        at = t / max(1, frames - 1)
+        time = last_frame * (at * knot / moved if at < moved else 1 - (1 - at) * (1 - knot) / (1 - moved))
         early, late, onward = (
             features[int(time)],
             features[min(int(time) + 1, last_frame)],
@@ -63,9 +69,11 @@ def augment(
 ) -> np.ndarray:
     """Return an augmented copy of [frames, bins]. Masks hold each bin's mean, which the model subtracts."""
     frames, bins = max(1, round(len(features) / tempo)), features.shape[1]
-    features, mean = _stretched(
-        features, frames, 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch)
-    )
+    factor, knot, moved = 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch), 0.5, 0.5
+    if 0 < (reach := config.time_warp_frames / frames) < 0.5:
+        knot = rng.uniform(reach, 1 - reach)
+        moved = knot + 0.99 * rng.uniform(-reach, reach)
+    features, mean = _stretched(features, frames, factor, knot, moved)
     for _ in range(config.frequency_masks):
         width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
         start = rng.integers(bins - width + 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from asrkit.core.settings import bounded
 from asrkit.data.augmentation import AugmentConfig, augment, draw_tempo
 from asrkit.data.features import FRAME_SHIFT
+from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 
 _JITTER = 0.05
@@ -76,12 +77,14 @@ class Batches(Sequence[Batch]):
     def __init__(
         self,
         utterances: Sequence[Utterance],
+        loader: FeatureLoader,
         groups: Sequence[np.ndarray],
         rank: int = 0,
         world_size: int = 1,
         augmentation: AugmentConfig | None = None,
         seed: Sequence[int] = (),
     ) -> None:
+        self.loader = loader
         self.utterances, self.groups, self.rank, self.world_size = utterances, groups, rank, world_size
         self.augmentation, self.seed = augmentation if augmentation and augmentation.augment else None, seed
 
@@ -92,12 +95,14 @@ class Batches(Sequence[Batch]):
         group = self.groups[position]
         share = group[self.rank :: self.world_size]
         indices = share if len(share) else group[-1:]
-        features = [self.utterances[index].load_features() for index in indices]
         if self.augmentation:
             tempo = draw_tempo(self.augmentation, np.random.default_rng([*self.seed, 1, position]))
+            rngs = [np.random.default_rng([*self.seed, 2, index]) for index in indices]
             features = [
-                augment(values, self.augmentation, tempo, np.random.default_rng([*self.seed, 2, index]))
-                for values, index in zip(features, indices)
+                augment(self.loader(self.utterances[index], rng), self.augmentation, tempo, rng)
+                for index, rng in zip(indices, rngs)
             ]
+        else:
+            features = [self.loader(self.utterances[index]) for index in indices]
         # Few distinct shapes mean that the math libraries find their compiled kernels cached.
         return Batch(torch.tensor(indices), *collate(features, multiple=16), len(share) > 0)

@@ -42,6 +42,8 @@ class Corpus:
     """The list of phones that the corpus's own lexicon may use."""
     lm_arpa: Path | None = None
     """The corpus's own word LM, used unless `--lm-arpa` or `--lm-text` gives another."""
+    noise: Path | None = None
+    """A folder of noise recordings, used unless `--musan-dir` names another."""
 
 
 def audio_version(transcript: Transcript) -> tuple[int, int]:

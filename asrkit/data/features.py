@@ -1,142 +1,107 @@
-"""Log-mel filterbanks, extracted in shards that survive a kill."""
+"""From audio to features, one frame every 10 ms."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import json
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
-from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError
-from asrkit.core.processes import map_in_processes
-from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
-from asrkit.core.textfile import read_lines
 
 FRAME_SHIFT = 0.01
 """Seconds."""
-Storage = Literal["numpy", "lilcom"]
-_SHARD_SIZE = 200
+_WINDOW = 0.025
 
 
 @dataclass(frozen=True)
 class FeatureConfig:
+    feature_type: Literal["fbank", "mel", "mfcc"] = "fbank"
+    """Kaldi's log filterbank, the logarithm of torchaudio's mel spectrogram, or Kaldi's MFCCs."""
     sampling_rate: int = bounded(16000, 4000, 96000)
     """Audio at any other rate is resampled to this one, in Hz."""
     num_mel_bins: int = bounded(80, 8, 256)
     """The number of filters."""
+    num_ceps: int = bounded(20, 1)
+    """The number of MFCCs."""
+
+    def __post_init__(self) -> None:
+        if self.size > self.num_mel_bins:
+            raise AsrkitError(
+                f"num_ceps {self.num_ceps} is more than num_mel_bins {self.num_mel_bins}. Change either."
+            )
+
+    @property
+    def size(self) -> int:
+        return self.num_ceps if self.feature_type == "mfcc" else self.num_mel_bins
+
+
+def load_audio(cut: Any) -> np.ndarray:
+    """Return the samples of a lhotse cut. A manifest may name files only: commands in it are never run."""
+    for source in cut.recording.sources:
+        if source.type != "file":
+            raise AsrkitError(
+                f"the recording {cut.recording.id} comes from a {source.type}, not a file. Write it to a file."
+            )
+    try:
+        return cut.load_audio()[0]
+    except Exception:  # lhotse passes on whatever its decoders raise
+        raise AsrkitError(
+            f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
+            "Replace the file, or remove its transcript, and run prepare.sh again."
+        ) from None
 
 
 @functools.cache
-def _extractor(config: FeatureConfig, rate: int) -> Callable[[np.ndarray], np.ndarray]:
-    import torch
-    from lhotse import Fbank, FbankConfig
-
-    # lhotse's own resampler, always: its `Resample` transform changes method if torchaudio is installed.
+def _resampler(rate: int, wanted: int) -> Any:
+    # lhotse's own, always: its `Resample` transform changes method if torchaudio is installed.
     from lhotse.augmentation.resample import Resample
 
-    resample = Resample(rate, config.sampling_rate)
-    fbank = Fbank(FbankConfig(sampling_rate=config.sampling_rate, num_mel_bins=config.num_mel_bins))
-    shift = round(FRAME_SHIFT * config.sampling_rate)
+    return Resample(rate, wanted)
 
-    def extract(samples: np.ndarray) -> np.ndarray:
-        samples = resample(torch.from_numpy(samples)[None])[0].numpy()
-        frames = max(1, (len(samples) + shift // 2) // shift)
-        padded = np.pad(samples, (0, max(0, 3 * shift - len(samples))))
-        return fbank.extract(padded, config.sampling_rate)[:frames]
 
-    return extract
+def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
+    return samples if rate == wanted else _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
+
+
+def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
+    try:
+        from torchaudio.transforms import MelSpectrogram
+    except (ImportError, OSError) as error:
+        raise AsrkitError(
+            f"feature_type mel needs torchaudio, which cannot be imported ({error}). "
+            "Install the build that matches torch, or use --feature-type fbank."
+        ) from None
+    window, shift = (round(seconds * config.sampling_rate) for seconds in (_WINDOW, FRAME_SHIFT))
+    # Twice the usual transform, so that even the narrowest of 128 filters holds a frequency.
+    size = 2 << window.bit_length()
+    transform = MelSpectrogram(
+        config.sampling_rate, size, window, shift, n_mels=config.num_mel_bins, pad_mode="constant"
+    )
+    return lambda samples: transform(torch.from_numpy(samples)).T.add(1e-7).log().contiguous().numpy()
+
+
+@functools.cache
+def _extractor(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
+    from lhotse import Fbank, FbankConfig, Mfcc, MfccConfig
+
+    rate, bins = config.sampling_rate, config.num_mel_bins
+    if config.feature_type == "mel":
+        return _mel_spectrogram(config)
+    if config.feature_type == "mfcc":
+        extractor = Mfcc(MfccConfig(sampling_rate=rate, num_mel_bins=bins, num_ceps=config.num_ceps))
+    else:
+        extractor = Fbank(FbankConfig(sampling_rate=rate, num_mel_bins=bins))
+    return lambda samples: extractor.extract(samples, rate)
 
 
 def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
-    """Return [frames, bins] for one channel of float32 samples at `rate`."""
-    return _extractor(config, rate)(samples)
-
-
-def _extract_shard(folder: Path, cuts: Sequence[Any], config: FeatureConfig, storage: Storage) -> None:
-    from lhotse import Features, LilcomChunkyWriter, NumpyFilesWriter
-
-    described = []
-    with atomic_path(folder) as partial:
-        partial.mkdir()
-        writer = (
-            NumpyFilesWriter(partial) if storage == "numpy" else LilcomChunkyWriter(partial / "features.lca")
-        )
-        with writer:
-            for index, cut in enumerate(cuts):
-                try:
-                    samples = cut.load_audio()[0]
-                except Exception:  # lhotse passes on whatever its decoders raise
-                    raise AsrkitError(
-                        f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
-                        "Replace the file, or remove its transcript, and run prepare.sh again."
-                    ) from None
-                values = compute_features(samples, cut.sampling_rate, config)
-                cut.features = Features(
-                    "kaldi-fbank",
-                    *values.shape,
-                    FRAME_SHIFT,
-                    config.sampling_rate,
-                    cut.start,
-                    cut.duration,
-                    writer.name,
-                    str(Path(writer.storage_path).relative_to(partial)),
-                    writer.write(f"{index:06}", values),
-                    cut.recording_id,
-                    cut.channel,
-                )
-                described.append(json.dumps(cut.to_dict(), ensure_ascii=False))
-        write_lines(partial / "cuts.jsonl", described)
-
-
-def extract_features(
-    manifests: tuple[Path, Path],
-    cuts_path: Path,
-    folder: Path,
-    version: str,
-    config: FeatureConfig,
-    speeds: Sequence[float],
-    storage: Storage,
-    jobs: int,
-) -> None:
-    """Store the features of a set's recordings and supervisions in `folder`, and describe them in `cuts_path`.
-
-    Shards that already exist under the name `version` are kept, and all others deleted.
-    """
-    from lhotse import CutSet, MonoCut, load_manifest
-
-    recordings, supervisions = (load_manifest(path) for path in manifests)
-    originals = [
-        MonoCut(
-            s.id,
-            s.start,
-            s.duration,
-            s.channel,
-            [dataclasses.replace(s, start=0)],
-            recording=recordings[s.recording_id],
-        )
-        for s in supervisions
-    ]
-    cuts = [cut if speed == 1 else cut.perturb_speed(speed) for speed in speeds for cut in originals]
-    shards = {
-        folder / f"{version}-{start // _SHARD_SIZE:05}": cuts[start : start + _SHARD_SIZE]
-        for start in range(0, len(cuts), _SHARD_SIZE)
-    }
-    for stale in set(folder.glob("*")) - set(shards):
-        shutil.rmtree(stale)
-    missing = [(path, part, config, storage) for path, part in shards.items() if not path.exists()]
-    for _ in progress(map_in_processes(_extract_shard, missing, jobs), folder.name, len(missing), "shards"):
-        pass
-    with atomic_path(cuts_path) as partial, CutSet.open_writer(partial) as writer:
-        for path in shards:
-            for _, line in read_lines(path / "cuts.jsonl"):
-                cut = json.loads(line)
-                cut["features"]["storage_path"] = str(path / cut["features"]["storage_path"])
-                writer.write(cut)
+    """Return [frames, size] for one channel of float32 samples at `rate`. There is at least one frame."""
+    samples = resample(samples, rate, config.sampling_rate)
+    shift = round(FRAME_SHIFT * config.sampling_rate)
+    frames = max(1, (len(samples) + shift // 2) // shift)
+    return _extractor(config)(np.pad(samples, (0, max(0, 3 * shift - len(samples)))))[:frames]

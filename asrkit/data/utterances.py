@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -11,6 +12,7 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
+from asrkit.data.features import FRAME_SHIFT
 
 
 class Utterance(NamedTuple):
@@ -19,8 +21,11 @@ class Utterance(NamedTuple):
     text: str
     frames: int
     storage_type: str
+    """Empty if the features are not stored."""
     storage_path: str
     storage_key: str
+    audio: str = ""
+    """The cut as lhotse's JSON, kept only where its audio will be needed."""
 
     def load_features(self) -> np.ndarray:
         try:
@@ -47,21 +52,28 @@ def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
             ) from None
 
 
-def read_utterances(cuts_path: Path, folder: Path) -> list[Utterance]:
+def read_utterances(cuts_path: Path, folder: Path, with_audio: bool) -> list[Utterance]:
     """Read a set's cuts. Its features are sought in `folder`, wherever that was when they were written."""
-    moved: dict[str, str] = {}
+
+    @functools.cache
+    def moved(stored: str, kind: str) -> str:
+        return str(folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :]))
+
     utterances = []
     for cut in read_manifest(cuts_path):
-        features, (supervision,) = cut["features"], cut["supervisions"]
-        stored, kind = features["storage_path"], features["storage_type"]
-        if stored not in moved:
-            moved[stored] = str(
-                folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :])
+        features, (supervision,) = cut.pop("features", None), cut.pop("supervisions")
+        if features:
+            kind = features["storage_type"]
+            stored = (
+                features["num_frames"],
+                kind,
+                moved(features["storage_path"], kind),
+                features["storage_key"],
             )
-        speaker, text = supervision.get("speaker", ""), supervision.get("text", "")
+        else:
+            stored = (max(1, int(cut["duration"] / FRAME_SHIFT + 0.5)), "", "", "")
+        audio = json.dumps(cut) if with_audio or not features else ""
         utterances.append(
-            Utterance(
-                cut["id"], speaker, text, features["num_frames"], kind, moved[stored], features["storage_key"]
-            )
+            Utterance(cut["id"], supervision.get("speaker", ""), supervision.get("text", ""), *stored, audio)
         )
     return utterances

@@ -12,6 +12,7 @@ import kaldialign
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
+from asrkit.lang.symbols import WORD_START
 
 Transcripts = Mapping[str, Sequence[str]]
 _GAP = " "
@@ -29,7 +30,7 @@ class ErrorCounts(NamedTuple):
     def errors(self) -> int:
         return self.insertions + self.deletions + self.substitutions
 
-    def line(self, name: str) -> str:
+    def line(self, name: str, measure: str = "WER") -> str:
         """Return Kaldi's summary.
 
         >>> ErrorCounts(773, 6, 11, 40).line("test")
@@ -37,7 +38,7 @@ class ErrorCounts(NamedTuple):
         """
         rate = 100 * self.errors / self.words if self.words else float("inf" if self.errors else 0)
         return (
-            f"%WER {rate:.2f} [ {self.errors} / {self.words}, "
+            f"%{measure} {rate:.2f} [ {self.errors} / {self.words}, "
             f"{self.insertions} ins, {self.deletions} del, {self.substitutions} sub ] {name}"
         ).rstrip()
 
@@ -50,6 +51,11 @@ def _counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
     insertions, deletions = (sum(pair[side] == _GAP for pair in pairs) for side in (0, 1))
     wrong = sum(said != heard for said, heard in pairs)
     return ErrorCounts(len(pairs) - insertions, insertions, deletions, wrong - insertions - deletions)
+
+
+def by_character(transcripts: Transcripts) -> dict[str, list[str]]:
+    """Return transcripts whose "words" are characters, with one for the space between two words."""
+    return {key: list(WORD_START.join(words)) for key, words in transcripts.items()}
 
 
 def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from asrkit.core.atomic import write_lines
 from asrkit.core.settings import build_settings, read_yaml_settings
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
 
 RULES = "normalization.yaml"
-DEFAULT_RULES = """\
+_TEMPLATE = """\
 # How text is normalised in transcripts, LM text, the lexicon and scoring.
 # After a change, run prepare.sh again.
-case: upper          # upper, lower or keep
-punctuation: strip   # strip or keep; apostrophes inside words, and marks like [NOISE], always stay"""
+case: {case}  # upper, lower or keep
+punctuation: {punctuation}  # strip or keep; apostrophes inside words, and marks like [NOISE], always stay"""
 
 _MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _APOSTROPHES = str.maketrans("’ʼ‘", "'''")
@@ -38,6 +39,9 @@ class Normalizer:
     @classmethod
     def load(cls, path: Path) -> Normalizer:
         return build_settings(cls, read_yaml_settings(path))
+
+    def save(self, path: Path) -> None:
+        write_lines(path, [_TEMPLATE.format(case=self.case, punctuation=self.punctuation)])
 
     def __call__(self, text: str) -> list[str]:
         words_of = _cached(self)

@@ -37,6 +37,11 @@ class Spellings(NamedTuple):
             silence,
         )
 
+    def first(self, words: np.ndarray) -> np.ndarray:
+        """Return the tokens of each word's first spelling, end to end."""
+        bounds = ((self.first_token[at], self.first_token[at + 1]) for at in self.first_spelling[words])
+        return np.concatenate([self.token[:0], *(self.token[start:stop] for start, stop in bounds)])
+
     def graphs(self, transcripts: Sequence[np.ndarray]) -> TokenGraphs:
         """Return the graph of each array of word ids. Every arc leads to a later state."""
         words = np.concatenate([*transcripts, np.empty(0, np.int64)]).astype(np.int64)

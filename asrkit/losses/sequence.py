@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -20,8 +19,6 @@ from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.fsa.weighing import bigram_weights, intersect
 from asrkit.lang.transcript_graphs import Spellings
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,14 +74,19 @@ class SequenceLoss(nn.Module):
                 self.denominator = Trellises(
                     [trellis], trellis.arc_weights(weights).float(), config.den_scale, beam
                 )
-        if config.use_pruned_intersect and self.denominator is None:
-            _log.info("use_pruned_intersect has no effect: only a P of order 3 or more is pruned")
         self.register_buffer("bigram", None if matrix is None else torch.from_numpy(matrix), persistent=False)
         self.backend: Backend | None = None
         if config.fsa_backend == "k2":
             from asrkit.fsa.k2_backend import K2Backend
 
             self.backend = K2Backend()
+
+    def note(self, device: torch.device) -> str:
+        """Return what the user should know about how the settings apply on `device`."""
+        on_gpu = device.type == "cuda" and self.backend is None
+        if self.config.use_pruned_intersect and (self.denominator is None or on_gpu):
+            return "the sum stays exact: use_pruned_intersect applies to a P of order 3 or more, on the CPU or with k2"
+        return ""
 
     def _mmi_terms(self, graphs: TokenGraphs, device: torch.device) -> list[Term]:
         if self.denominator is not None and self.lm is not None:

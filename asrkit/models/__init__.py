@@ -1,3 +1,5 @@
-"""Encoders, and the acoustic model that wraps one."""
+"""Encoders, the attention decoder, and the acoustic model that wraps an encoder."""
 
-__all__: list[str] = []
+from asrkit.models.encoders import register_encoder
+
+__all__ = ["register_encoder"]

@@ -6,25 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import variant
-from asrkit.models.conformer import ConformerConfig
-from asrkit.models.convnet import ConvNetConfig
-from asrkit.models.masking import valid_frames
-
-ENCODERS: dict[str, type] = {"conformer": ConformerConfig, "convnet": ConvNetConfig}
-"""Each entry is a dataclass of settings whose `build(num_features)` returns a scriptable module with:
-
-- `forward(features, lengths) -> (encoded, lengths)`, batch first, which padding does not affect;
-- `output_lengths(lengths)`, the same lengths without the work;
-- `output_dim`.
-"""
+from asrkit.models.encoders import ENCODERS
+from asrkit.models.masking import strided_lengths, valid_frames
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     model_type: str = "conformer"
-    """The encoder: conformer or convnet. Add it to --help to see that encoder's settings."""
+    """The encoder: conformer, transformer, contextnet, convnet, tdnn_lstm, deepspeech2, quartznet, wavenet,
+    or one from --plugin. Add it to --help to see that encoder's settings."""
     encoder: Any = variant("model_type", ENCODERS)
+
+
+@torch.no_grad()
+def check_encoder(encoder: Any, num_features: int, name: str) -> None:
+    """Refuse an encoder whose output is not what its attributes promise; `register_encoder` has the rules."""
+    for attribute in ("output_dim", "subsampling"):
+        if not isinstance(getattr(encoder, attribute, None), int):
+            raise AsrkitError(f'the encoder "{name}" needs a whole number as its attribute {attribute}.')
+    lengths = torch.tensor([4 * encoder.subsampling + 1, 1])
+    encoded, found = encoder.eval()(torch.zeros(2, int(lengths[0]), num_features), lengths)
+    expected = strided_lengths(lengths, encoder.subsampling).tolist()
+    if found.tolist() != expected or encoded.shape != (2, expected[0], encoder.output_dim):
+        raise AsrkitError(
+            f'the encoder "{name}" maps lengths {lengths.tolist()} to {found.tolist()} with shape '
+            f"{list(encoded.shape)}, "
+            f"but its subsampling and output_dim promise {expected} and {[2, expected[0], encoder.output_dim]}."
+        )
+    encoder.train()
 
 
 def _normalized(features: Tensor, lengths: Tensor) -> Tensor:
@@ -44,6 +55,12 @@ class AcousticModel(nn.Module):
         self.encoder = config.encoder.build(num_features)
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
 
+    def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encoder(_normalized(features, lengths), lengths)
+
+    def classify(self, encoded: Tensor) -> Tensor:
+        return self.output(encoded).float().log_softmax(2)
+
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        encoded, lengths = self.encoder(_normalized(features, lengths), lengths)
-        return self.output(encoded).float().log_softmax(2), lengths
+        encoded, lengths = self.encode(features, lengths)
+        return self.classify(encoded), lengths

@@ -1,4 +1,4 @@
-"""Self-attention with relative positions (Dai et al. 2019)."""
+"""Multi-head attention, plain and with relative positions."""
 
 import math
 
@@ -14,35 +14,56 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
 
 
-class RelativeSelfAttention(nn.Module):
-    """score(i, j) = [(qᵢ + u)·kⱼ + (qᵢ + v)·r(i − j)] / √d, with u and v learnt."""
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(2, [heads, -1]).transpose(1, 2)
 
+
+class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
+        """Attend from `x` to the `valid` frames of `source`; without `valid`, to those up to its own."""
+        attended = F.scaled_dot_product_attention(
+            _by_head(self.query(x), self.heads),
+            _by_head(self.key(source), self.heads),
+            _by_head(self.value(source), self.heads),
+            attn_mask=None if valid is None else valid[:, None, None, :],
+            is_causal=valid is None,
+        )
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
+class RelativeSelfAttention(nn.Module):
+    """score(i, j) = (qᵢ/√d + u)·kⱼ + (qᵢ/√d + v)·r(i − j), with u and v learnt (Dai et al. 2019).
+
+    With `scale_scores`, as in ESPnet, the whole score is divided by √d in place of the query.
+    """
+
+    def __init__(self, width: int, heads: int, scale_scores: bool) -> None:
+        super().__init__()
+        self.heads, self.scale = heads, (width // heads) ** -0.5
+        self.bias_scale = self.scale if scale_scores else 1.0
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
         self.position = nn.Linear(width, width, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(width))
         self.position_bias = nn.Parameter(torch.zeros(width))
 
-    def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, [self.heads, -1]).transpose(1, 2)
-
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
         """`distances` is [2·frames, width], and encodes i − j from frames − 1 down to −frames."""
-        frames = x.shape[1]
-        query = self.query(x)
-        positional = self._by_head(
-            (query + self.position_bias.to(query.dtype)) * (x.shape[2] // self.heads) ** -0.5
-        )
-        by_distance = positional @ self._by_head(self.position(distances)[None]).transpose(2, 3)
+        frames, query = x.shape[1], self.query(x) * self.scale
+        positional = _by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
+        by_distance = positional @ _by_head(self.position(distances)[None], self.heads).transpose(2, 3)
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
         bias = shifted.unflatten(2, [frames, 2 * frames - 1])[:, :, :, :frames]
         attended = F.scaled_dot_product_attention(
-            self._by_head(query + self.content_bias.to(query.dtype)),
-            self._by_head(self.key(x)),
-            self._by_head(self.value(x)),
+            _by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
+            _by_head(self.key(x), self.heads),
+            _by_head(self.value(x), self.heads),
             attn_mask=bias.masked_fill(~valid[:, None, None, :], -1e4),
+            scale=1.0,
         )
         return self.out(attended.transpose(1, 2).flatten(2))

@@ -6,49 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.attention import RelativeSelfAttention, sinusoids
-from asrkit.models.depthwise import DepthwiseConv
+from asrkit.models.depthwise import DepthwiseConv, check_odd
 from asrkit.models.masking import valid_frames
-from asrkit.models.subsampling import ConvSubsampling
+from asrkit.models.transformer import TransformerConfig, feed_forward
 
 
 @dataclass(frozen=True)
-class ConformerConfig:
-    attention_dim: int = bounded(256, 1)
-    """The model's width."""
-    nhead: int = bounded(4, 1)
-    """Attention heads; they must divide the width."""
-    num_encoder_layers: int = bounded(12, 1)
-    """The number of blocks."""
-    feedforward_dim: int = bounded(2048, 1)
-    """The width inside the feed-forward modules."""
+class ConformerConfig(TransformerConfig):
     kernel_size: int = bounded(31, 1)
     """Frames that each block's convolution sees; odd."""
-    dropout: float = bounded(0.1, 0, 0.9)
-    """On each module's output, and inside the feed-forward modules."""
+    is_espnet_structure: bool = False
+    """As in ESPnet: scale the attention scores in place of the query, and end with a layer norm."""
 
     def __post_init__(self) -> None:
-        if self.attention_dim % self.nhead:
-            raise AsrkitError(
-                f"nhead {self.nhead} does not divide attention_dim {self.attention_dim}. Change either."
-            )
-        if self.kernel_size % 2 == 0:
-            raise AsrkitError(f"kernel_size must be odd, not {self.kernel_size}.")
+        super().__post_init__()
+        check_odd(self.kernel_size)
 
-    def build(self, num_features: int) -> "Conformer":
+    def build(self, num_features: int) -> nn.Module:
         return Conformer(self, num_features)
-
-
-def _feed_forward(config: ConformerConfig) -> nn.Sequential:
-    return nn.Sequential(
-        nn.LayerNorm(config.attention_dim),
-        nn.Linear(config.attention_dim, config.feedforward_dim),
-        nn.SiLU(),
-        nn.Dropout(config.dropout),
-        nn.Linear(config.feedforward_dim, config.attention_dim),
-    )
 
 
 class _Convolution(nn.Module):
@@ -67,9 +44,11 @@ class _Block(nn.Module):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         width = config.attention_dim
-        self.first_feed_forward, self.second_feed_forward = _feed_forward(config), _feed_forward(config)
+        self.first_feed_forward, self.second_feed_forward = (
+            feed_forward(width, config.feedforward_dim, nn.SiLU(), config.dropout) for _ in range(2)
+        )
         self.attention_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attention = RelativeSelfAttention(width, config.nhead)
+        self.attention = RelativeSelfAttention(width, config.nhead, config.is_espnet_structure)
         self.convolution = _Convolution(width, config.kernel_size)
         self.dropout = nn.Dropout(config.dropout)
 
@@ -83,13 +62,11 @@ class _Block(nn.Module):
 class Conformer(nn.Module):
     def __init__(self, config: ConformerConfig, num_features: int) -> None:
         super().__init__()
-        self.output_dim = config.attention_dim
-        self.embed = ConvSubsampling(num_features, config.attention_dim)
+        self.output_dim, self.subsampling = config.attention_dim, 4
+        self.embed = config.frontend(num_features)
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
-
-    def output_lengths(self, lengths: Tensor) -> Tensor:
-        return self.embed.output_lengths(lengths)
+        self.norm = nn.LayerNorm(config.attention_dim) if config.is_espnet_structure else nn.Identity()
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self.embed(features, lengths)
@@ -100,4 +77,4 @@ class Conformer(nn.Module):
         )
         for block in self.blocks:
             x = block(x, distances, valid)
-        return x, lengths
+        return self.norm(x), lengths

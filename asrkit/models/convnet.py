@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.depthwise import DepthwiseConv
-from asrkit.models.masking import valid_frames
+from asrkit.models.depthwise import DepthwiseConv, check_odd
+from asrkit.models.masking import frame_mask
+from asrkit.models.subsampling import stack_frames
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,9 @@ class ConvNetConfig:
     """On each block's output."""
 
     def __post_init__(self) -> None:
-        if self.kernel_size % 2 == 0:
-            raise AsrkitError(f"kernel_size must be odd, not {self.kernel_size}.")
+        check_odd(self.kernel_size)
 
-    def build(self, num_features: int) -> "ConvNet":
+    def build(self, num_features: int) -> nn.Module:
         return ConvNet(self, num_features)
 
 
@@ -57,15 +56,10 @@ class ConvNet(nn.Module):
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
         self.norm = nn.LayerNorm(config.width)
 
-    def output_lengths(self, lengths: Tensor) -> Tensor:
-        return (lengths + self.subsampling - 1) // self.subsampling
-
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        features = features.masked_fill(~valid_frames(lengths, features)[:, :, None], 0.0)
-        features = F.pad(features, [0, 0, 0, -features.shape[1] % self.subsampling])
-        x = self.embed(features.reshape(features.shape[0], -1, self.subsampling * features.shape[2]))
-        lengths = self.output_lengths(lengths)
-        mask = valid_frames(lengths, x)[:, :, None].to(x.dtype)
+        stacked, lengths = stack_frames(features, lengths, self.subsampling)
+        x = self.embed(stacked)
+        mask = frame_mask(lengths, x)
         for block in self.blocks:
             x = block(x, mask)
         return self.norm(x), lengths

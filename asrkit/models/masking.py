@@ -10,3 +10,13 @@ def valid_frames(lengths: Tensor, x: Tensor) -> Tensor:
     Lengths may stay on the CPU, where the loss can read them without waiting for a GPU.
     """
     return torch.arange(x.shape[1], device=x.device) < lengths.to(x.device, non_blocking=True)[:, None]
+
+
+def frame_mask(lengths: Tensor, x: Tensor) -> Tensor:
+    """Return the factor, [batch, frames, 1], that zeroes the padding of `x`."""
+    return valid_frames(lengths, x)[:, :, None].to(x.dtype)
+
+
+def strided_lengths(lengths: Tensor, stride: int) -> Tensor:
+    """Return the lengths of `x[:, ::stride]`. Even one frame gives one frame."""
+    return (lengths + stride - 1) // stride

@@ -1,29 +1,64 @@
-"""The convolutional front end."""
+"""Front ends: from features to fewer, wider frames."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.masking import valid_frames
+from asrkit.models.masking import frame_mask, strided_lengths
+
+
+def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Put every `stride` frames side by side."""
+    padded = F.pad(features, [0, 0, 0, -features.shape[1] % stride])
+    return padded.reshape(features.shape[0], -1, stride * features.shape[2]), strided_lengths(lengths, stride)
+
+
+def _masked_image(image: Tensor, lengths: Tensor) -> Tensor:
+    """Zero the padding of [batch, frames, bins, channels], and view it as a convolution wants it."""
+    return (image * frame_mask(lengths, image)[:, :, :, None]).permute(0, 3, 1, 2)
 
 
 class ConvSubsampling(nn.Module):
-    """Two 3×3 convolutions of stride 2. They are padded, so even one frame gives one frame."""
+    """Two padded 3×3 convolutions of stride 2."""
 
-    def __init__(self, num_features: int, width: int) -> None:
+    def __init__(self, num_features: int, width: int, channels: int) -> None:
         super().__init__()
         self.convs = nn.ModuleList(
-            nn.Conv2d(channels, width, 3, stride=2, padding=1) for channels in (1, width)
+            nn.Conv2d(before, channels, 3, stride=2, padding=1) for before in (1, channels)
         )
-        self.project = nn.Linear(width * ((num_features + 3) // 4), width)
-
-    def output_lengths(self, lengths: Tensor) -> Tensor:
-        return (lengths + 3) // 4
+        self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x = features.unsqueeze(3)  # [batch, frames, bins, channels]
+        x = features.unsqueeze(3)
         for conv in self.convs:
-            x = torch.where(valid_frames(lengths, x)[:, :, None, None], x, 0.0)
-            x = F.relu(conv(x.permute(0, 3, 1, 2))).permute(0, 2, 3, 1)
-            lengths = (lengths + 1) // 2
+            x = F.relu(conv(_masked_image(x, lengths))).permute(0, 2, 3, 1)
+            lengths = strided_lengths(lengths, 2)
+        return self.project(x.flatten(2)), lengths
+
+
+class _VggBlock(nn.Module):
+    def __init__(self, before: int, channels: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(each, channels, 3, padding=1) for each in (before, channels))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = torch.relu(conv(_masked_image(x, lengths))).permute(0, 2, 3, 1)
+        # After a ReLU, zeroed padding never wins a maximum.
+        return F.max_pool2d(_masked_image(x, lengths), [2, 2], ceil_mode=True).permute(0, 2, 3, 1)
+
+
+class VggSubsampling(nn.Module):
+    """Two blocks of two 3×3 convolutions and a 2×2 maximum, the first with half the channels (Wang et al. 2020)."""
+
+    def __init__(self, num_features: int, width: int, channels: int) -> None:
+        super().__init__()
+        half = (channels + 1) // 2
+        self.blocks = nn.ModuleList([_VggBlock(1, half), _VggBlock(half, channels)])
+        self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x = features.unsqueeze(3)
+        for block in self.blocks:
+            x, lengths = block(x, lengths), strided_lengths(lengths, 2)
         return self.project(x.flatten(2)), lengths

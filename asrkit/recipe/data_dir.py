@@ -60,6 +60,10 @@ class DataDir:
     def feature_settings_path(self) -> Path:
         return self.folder / "features" / "settings.json"
 
+    @property
+    def noise_path(self) -> Path:
+        return self.folder / "noise.json"
+
     def recordings_path(self, name: str) -> Path:
         return self.folder / "manifests" / f"recordings_{name}.jsonl.gz"
 
@@ -93,13 +97,20 @@ class DataDir:
     def feature_config(self) -> FeatureConfig:
         return FeatureConfig(**read_json(self.require(self.feature_settings_path, 2)))
 
+    def noise_paths(self) -> list[str]:
+        if not self.noise_path.exists():
+            raise AsrkitError(
+                f"enable_musan needs noise, and {self.folder} has none. Run prepare.sh with --musan-dir."
+            )
+        return read_json(self.noise_path)
+
     def texts(self, names: Sequence[str]) -> list[str]:
         paths = [self.require(self.supervisions_path(name), 1) for name in names]
         return [supervision.get("text", "") for path in paths for supervision in read_manifest(path)]
 
-    def utterances(self, names: Sequence[str]) -> list[Utterance]:
+    def utterances(self, names: Sequence[str], with_audio: bool = False) -> list[Utterance]:
         parts = (
-            read_utterances(self.require(self.cuts_path(name), 2), self.features_folder(name))
+            read_utterances(self.require(self.cuts_path(name), 2), self.features_folder(name), with_audio)
             for name in names
         )
         return [utterance for part in parts for utterance in part]

@@ -22,6 +22,7 @@ from asrkit.data.batching import BatchConfig
 from asrkit.decoding import scoring
 from asrkit.decoding.search import Scales, SearchConfig
 from asrkit.decoding.tuning import tune_scales
+from asrkit.models.encoders import load_plugin
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.methods import Decoder
 from asrkit.recipe.trained_model import TrainedModel
@@ -48,6 +49,8 @@ class DecodeConfig:
     """1best searches H∘L∘G. ctc-decoding uses no word LM."""
     test_sets: tuple[str, ...] = ()
     """By default, all of the recipe's."""
+    cer: bool = False
+    """Also print the character error rate, which counts the spaces between words."""
     data_dir: Path = Path("data")
     """What prepare.sh made."""
     exp_dir: Path = Path("exp")
@@ -140,11 +143,7 @@ def decode(config: DecodeConfig) -> None:
                 f'{data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
             )
     model = TrainedModel(load_averaged(paths), str(paths[-1]))
-    if model.features != data.feature_config():
-        raise AsrkitError(
-            f"{model.name} was trained on features with {flatten(model.features)}, but {data.feature_settings_path} "
-            f"has {flatten(data.feature_config())}. Give the --data-dir that it was trained with."
-        )
+    model.check_features(data.feature_config(), data.feature_settings_path)
     decoder = Decoder(model, data.lang_folder(model.token_set), config.method, config.search)
     scales = _choose_scales(config, data, decoder)
     folder = (
@@ -169,12 +168,20 @@ def decode(config: DecodeConfig) -> None:
         scoring.write_transcripts(folder / f"hyp-{name}.txt", hypotheses)
         scoring.write_errors(folder / f"errors-{name}.txt", test.references, hypotheses, name)
         print(scoring.count_errors(test.references, hypotheses).line(name), flush=True)
+        if config.cer:
+            print(
+                scoring.count_errors(*map(scoring.by_character, (test.references, hypotheses))).line(
+                    name, "CER"
+                )
+            )
 
 
 def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:
-    """Run decode.py for the recipe in `recipe_dir`."""
+    """Run decode.py for the recipe in `recipe_dir`, whose `conf/decode.yaml` is the default `--conf`."""
     with reported_errors():
         log_to_terminal()
         keep_freed_memory()
         defaults = {"data_dir": recipe_dir / "data", "exp_dir": recipe_dir / "exp"}
-        decode(parse_settings(DecodeConfig, sys.argv[1:] if argv is None else argv, defaults))
+        conf = recipe_dir / "conf" / "decode.yaml"
+        argv = sys.argv[1:] if argv is None else argv
+        decode(parse_settings(DecodeConfig, argv, defaults, conf if conf.exists() else None, load_plugin))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from asrkit.core.errors import AsrkitError
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.search import Hypothesis, Scales, SearchConfig, search
 from asrkit.lang import graphs
@@ -16,16 +15,6 @@ from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.subwords import join_pieces
 from asrkit.lang.transducer import Transducer
 from asrkit.recipe.trained_model import TrainedModel
-
-
-def _check_tokens(model: TrainedModel, tokens: Sequence[str], path: Path) -> None:
-    if list(tokens) != model.tokens:
-        pairs = enumerate(zip([*model.tokens, "missing"], [*tokens, "missing"]))
-        index, (ours, theirs) = next((index, pair) for index, pair in pairs if pair[0] != pair[1])
-        raise AsrkitError(
-            f"{model.name} and {path} do not belong together: token {index} is {ours} in the first and {theirs} in "
-            "the second. Give the --data-dir that the model was trained with."
-        )
 
 
 def _graph_without_word_lm(model: TrainedModel, folder: Path) -> DecodingGraph:
@@ -41,7 +30,7 @@ def _graph_without_word_lm(model: TrainedModel, folder: Path) -> DecodingGraph:
             arcs or Transducer.build(zeros, zeros, tokens, tokens, zeros, [0]), model.tokens, model.tokens
         )
     lang = Lang.load(folder)
-    _check_tokens(model, lang.tokens, folder / "tokens.txt")
+    model.check_tokens(lang.tokens, folder / "tokens.txt")
     lexicon = graphs.compile_lg(lang, graphs.word_loop(lang))
     return DecodingGraph(graphs.compose(arcs, lexicon) if arcs else lexicon, lang.tokens, lang.words)
 
@@ -54,7 +43,7 @@ class Decoder:
         self._spells = method == "ctc-decoding" and model.token_set != "phone"
         if method == "1best":
             self._graph = DecodingGraph.load(lang_folder / "LG.npz")
-            _check_tokens(model, self._graph.tokens, lang_folder / "LG.npz")
+            model.check_tokens(self._graph.tokens, lang_folder / "LG.npz")
         else:
             self._graph = _graph_without_word_lm(model, lang_folder)
         self.normalizer = Normalizer.load(lang_folder / RULES)

@@ -17,7 +17,8 @@ from asrkit.core.machine import available_cores
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifests
-from asrkit.data.features import extract_features
+from asrkit.data.extraction import extract_features
+from asrkit.data.noise import find_noise
 from asrkit.recipe import prepare_lang
 from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets, fingerprint
 from asrkit.recipe.prepare_config import PrepareConfig
@@ -61,6 +62,10 @@ def _manifests(config: PrepareConfig, data: DataDir, source: CorpusSource) -> No
             [data.recordings_path(name), data.supervisions_path(name)],
             functools.partial(_write_set, data, name, transcripts),
         )
+    if noise := config.musan_dir or corpus.noise:
+        paths = find_noise(noise)
+        write_json(data.noise_path, [str(path) for path in paths])
+        _log.info(f"  noise: {len(paths):,} files in {noise}")
     own_files = (str(path) if path else None for path in (corpus.lexicon, corpus.phones, corpus.lm_arpa))
     described = Sets(list(corpus.train), list(corpus.tuning), list(corpus.test), *own_files)
     write_json(data.sets_path, {"format_version": FORMAT_VERSION, **described._asdict()})
@@ -76,7 +81,9 @@ def _features_of(config: PrepareConfig, data: DataDir, name: str, speeds: Sequen
     def build() -> str:
         jobs = config.num_jobs or available_cores()
         extract_features(manifests, *outputs, version, config.features, speeds, config.feature_storage, jobs)
-        return f"{config.features.num_mel_bins} bins at speed {', '.join(map(str, speeds))}"
+        return (
+            f"{config.features.size} × {config.features.feature_type} at speed {', '.join(map(str, speeds))}"
+        )
 
     # The cuts name their features by absolute path, for lhotse. After a move they alone are rewritten.
     data.refresh(f"features/{name}", fingerprint(version, str(data.folder)), outputs, build)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.features import FeatureConfig, Storage
+from asrkit.data.extraction import Storage
+from asrkit.data.features import FeatureConfig
 
 
 def check_token_set(name: str) -> None:
@@ -40,7 +42,12 @@ class PrepareConfig:
     speed_perturb: bool = False
     """Also train on every utterance at 0.9 and 1.1 times its speed."""
     feature_storage: Storage = "numpy"
-    """numpy takes 115 MB an hour and is the quickest to read; lilcom takes less than a third of that."""
+    """numpy takes 115 MB an hour and is the quickest to read; lilcom takes less than a third of that.
+    With none, training and decoding compute the features from the audio."""
+    musan_dir: Path | None = None
+    """MUSAN, or any folder of noise recordings, for train.py --enable-musan."""
+    initial_case: Literal["upper", "lower", "keep"] = "upper"
+    """The case that a new lang_*/normalization.yaml gives all text. After that, edit the file."""
     tokens: tuple[str, ...] = ("phone",)
     """The token sets to prepare, each in its own lang_*/: any of phone, char and bpe_N, such as bpe_500."""
     lexicon: Path | None = None

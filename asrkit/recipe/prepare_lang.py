@@ -18,7 +18,7 @@ from asrkit.lang.arpa import read_arpa, read_arpa_words, write_arpa
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon import read_lexicon
 from asrkit.lang.ngram import NgramLm
-from asrkit.lang.normalization import DEFAULT_RULES, RULES, Normalizer
+from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.transducer import Transducer
 from asrkit.recipe.data_dir import DataDir, fingerprint
@@ -88,7 +88,7 @@ class _LangBuilder:
     def lexicon(self) -> None:
         config, rules = self.config, self.folder / RULES
         if not rules.exists():
-            write_lines(rules, [DEFAULT_RULES])
+            Normalizer(config.initial_case).save(rules)
         normalizer = Normalizer.load(rules)
         source = phones = None
         if self.tokens == "phone":

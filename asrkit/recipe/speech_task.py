@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.settings import flatten
+from asrkit.core.settings import bounded, flatten
 from asrkit.data.augmentation import AugmentConfig
 from asrkit.data.batching import Batch, BatchConfig, Batches, plan_batches
-from asrkit.data.features import FRAME_SHIFT
-from asrkit.data.utterances import Utterance
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.loader import FeatureLoader
+from asrkit.data.noise import NoiseConfig
+from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.directory import Lang
 from asrkit.lang.token_lm_files import read_token_lm
-from asrkit.lang.transcript_graphs import fewest_frames
-from asrkit.losses.sequence import LossConfig, Losses, SequenceLoss
-from asrkit.models.acoustic import AcousticModel, ModelConfig
+from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
+from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.models.masking import valid_frames
 from asrkit.recipe.batch_size import affordable_duration
 from asrkit.recipe.data_dir import DataDir, fingerprint
+from asrkit.recipe.examples import Examples
 from asrkit.recipe.prepare_config import check_token_set
 from asrkit.recipe.trained_model import describe_model
+from asrkit.recipe.training_model import AlignmentConfig, Step, TrainingModel
+from asrkit.recipe.validation import Recognizer
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 
@@ -45,64 +52,41 @@ class SpeechConfig:
     """The token set, which prepare.sh must have made: phone, char or bpe_N."""
     p_file: Path | None = None
     """P, as an ARPA file over tokens or as OpenFst text. By default lang_*/P.fst.txt."""
+    on_the_fly_feats: bool = False
+    """Compute features from the audio even where prepare.sh has stored them."""
+    valid_wer: bool = True
+    """Also recognise the validation set after each epoch, for its WER and CER."""
+    torchscript: bool = False
+    """Train the acoustic model as TorchScript."""
+    torchscript_epoch: int | None = bounded(None, 1)
+    """From this epoch on, also save the acoustic model as epoch-N-script.pt, for torch.jit.load."""
+    compile: bool = False
+    """Run the encoder through torch.compile."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    decoder: DecoderConfig = field(default_factory=DecoderConfig)
     objective: LossConfig = field(default_factory=LossConfig)
+    alignment: AlignmentConfig = field(default_factory=AlignmentConfig)
     batching: BatchConfig = field(default_factory=BatchConfig)
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
+    noise: NoiseConfig = field(default_factory=NoiseConfig)
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
         if self.p_file and self.objective.learn_p:
             raise AsrkitError("p_file and learn_p both give P. Keep one.")
+        if self.torchscript and self.compile:
+            raise AsrkitError("torchscript and compile cannot be combined. Keep one.")
 
 
-class _ModelWithLoss(nn.Module):
-    """One forward pass for DistributedDataParallel, since the loss can have parameters too."""
-
-    def __init__(self, acoustic: AcousticModel, loss: SequenceLoss) -> None:
-        super().__init__()
-        self.acoustic, self.loss = acoustic, loss
-
-    def forward(
-        self, batch: Batch, words: Sequence[np.ndarray], step: int | None
-    ) -> tuple[Losses, Tensor, float]:
-        log_probs, lengths = self.acoustic(batch.features, batch.lengths)
-        started = time.perf_counter()
-        losses = self.loss(log_probs, lengths, words, step)
-        return losses, lengths, time.perf_counter() - started
-
-
-class _Examples:
-    """The utterances of some sets that are long enough for their transcripts, with those as word ids."""
-
-    def __init__(self, data: DataDir, names: Sequence[str], lang: Lang, model: AcousticModel) -> None:
-        utterances = data.utterances(names)
-        words = [lang.encode(utterance.text) for utterance in utterances]
-        chunks = (lang.spellings.graphs(words[i : i + 1000]) for i in range(0, len(words), 1000))
-        needed = np.concatenate([np.empty(0, np.int64), *map(fewest_frames, chunks)])
-        frames = np.array([utterance.frames for utterance in utterances], np.int64)
-        available = model.encoder.output_lengths(torch.from_numpy(frames)).numpy()
-        fits, title = needed <= available, ", ".join(names)
-        if not fits.any():
+def _scripted(model: AcousticModel) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.*")  # it is deprecated, but was asked for by name
+        try:
+            return torch.jit.script(model)
+        except (RuntimeError, torch.jit.frontend.FrontendError) as error:
             raise AsrkitError(
-                f"every utterance of {title} is too short for its transcript. Check the text and the audio."
-            )
-        if len(short := np.flatnonzero(~fits)):
-            ids = (utterances[i].id for i in short)
-            _log.warning(
-                f"left out {len(short)} utterance(s) of {title}, too short for their transcripts: {some(ids)}"
-            )
-        for i in short:
-            _log.debug(
-                f"{utterances[i].id} has {available[i]} output frames, and its transcript needs {needed[i]}"
-            )
-        self.utterances: list[Utterance] = [utterance for utterance, kept in zip(utterances, fits) if kept]
-        self.words = [each for each, kept in zip(words, fits) if kept]
-        self.frames = frames[fits]
-        version = fingerprint([(u.id, u.frames, lang.normalizer(u.text)) for u in utterances])
-        self.description = (
-            f"{title}: {len(utterances):,} utterances, {frames.sum() * FRAME_SHIFT / 3600:.2f} h ({version})"
-        )
+                f"the encoder cannot be scripted. Change it, or leave out the torchscript settings:\n{error}"
+            ) from None
 
 
 class SpeechTask:
@@ -111,71 +95,94 @@ class SpeechTask:
     def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int) -> None:
         self.config, self.ranks, self.seed = config, ranks, seed
         data = DataDir(config.data_dir)
-        sets, features, folder = data.sets(), data.feature_config(), data.lang_folder(config.tokens)
-        lang, objective = Lang.load(folder), config.objective
-        lm = None
-        if objective.loss == "mmi" and not objective.learn_p:
-            lm = read_token_lm(config.p_file or data.require(folder / "P.fst.txt", 3), lang.tokens)
+        self.features, folder = data.feature_config(), data.lang_folder(config.tokens)
+        self.lang, lm = Lang.load(folder), None
+        if config.objective.loss == "mmi" and not config.objective.learn_p:
+            lm = read_token_lm(config.p_file or data.require(folder / "P.fst.txt", 3), self.lang.tokens)
+        self._build_model(lm)
+        self._read_data(data)
+        self.recognizer = Recognizer(self.lang, folder) if config.valid_wer else None
+        self.metadata = describe_model(
+            config.model, config.decoder, self.features, config.tokens, self.lang.tokens, lm
+        )
+        self.identity = self._identity(lm)
+        if config.torchscript or config.torchscript_epoch:
+            scripted = _scripted(self.acoustic)
+            self.model.acoustic = scripted if config.torchscript else self.acoustic
+        if config.compile:
+            self.acoustic.encoder.compile(dynamic=True)
 
-        torch.manual_seed(seed)
-        self.acoustic = AcousticModel(config.model, features.num_mel_bins, len(lang.tokens))
-        loss = SequenceLoss(objective, lang.spellings, len(lang.tokens), lm)
-        self.model: nn.Module = _ModelWithLoss(self.acoustic, loss).to(ranks.device)
+    def _build_model(self, lm: TokenLm | None) -> None:
+        config, tokens = self.config, self.lang.tokens
+        torch.manual_seed(self.seed)
+        self.acoustic = AcousticModel(config.model, self.features.size, len(tokens))
+        check_encoder(self.acoustic.encoder, self.features.size, config.model.model_type)
         self.width = self.acoustic.encoder.output_dim
+        loss = SequenceLoss(config.objective, self.lang.spellings, len(tokens), lm)
+        with torch.random.fork_rng([]):
+            aligner = config.alignment.load(tokens, self.features, self.acoustic.encoder.subsampling)
+        self.model: Any = TrainingModel(self.acoustic, loss, config.decoder, aligner).to(self.ranks.device)
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         _log.info(
-            f"{parameters:,} parameters: {config.model.model_type}, {len(lang.tokens)} tokens, {objective.loss}"
+            f"{parameters:,} parameters: {config.model.model_type}, {len(tokens)} tokens, {config.objective.loss}"
         )
+        if note := loss.note(self.ranks.device):
+            _log.info(note)
+
+    def _read_data(self, data: DataDir) -> None:
+        config, sets = self.config, data.sets()
+        _check_augmentation(config.augmentation, self.features)
+        noise = data.noise_paths() if config.noise.enable_musan else []
+        self.loader = FeatureLoader(self.features, config.on_the_fly_feats, noise, config.noise)
+        with_audio, subsampling = config.on_the_fly_feats or bool(noise), self.acoustic.encoder.subsampling
         self.train, self.valid = (
-            _Examples(data, names, lang, self.acoustic) for names in (sets.train, sets.tuning)
+            Examples(", ".join(names), data.utterances(names, with_audio), self.lang, subsampling)
+            for names in (sets.train, sets.tuning)
         )
+        _log.info(f"training on {self.train.description}")
+        _log.info(f"validating on {self.valid.description}")
+        self.loader(self.train.utterances[0])  # fails now if the features cannot be had
         self.batching = config.batching
         if not (self.batching.max_duration or self.batching.batch_size):
-            seconds = affordable_duration(self.acoustic, features.num_mel_bins, self.train.frames, ranks)
+            seconds = affordable_duration(self.model, self.features.size, self.train, self.ranks)
             self.batching = dataclasses.replace(self.batching, max_duration=seconds)
             _log.info(f"batches of up to {seconds:.0f} s a rank; --max-duration sets another size")
-        _log.info(f"training on {self.train.description}\nvalidating on {self.valid.description}")
 
-        self.metadata = describe_model(config.model, features, config.tokens, lang.tokens, lm)
-        self.identity = {
+    def _identity(self, lm: TokenLm | None) -> dict[str, Any]:
+        config, lang = self.config, self.lang
+        spoken = np.unique(np.concatenate(self.train.words))
+        return {
             **flatten(config.model),
-            **flatten(features),
-            **{key: getattr(objective, key) for key in _OBJECTIVE},
+            **(flatten(config.decoder) if config.decoder.att_rate else {"att_rate": 0.0}),
+            **flatten(self.features),
+            **{key: getattr(config.objective, key) for key in _OBJECTIVE},
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
             "P": fingerprint(*(array.tolist() for array in (lm.label, lm.target, lm.weight))) if lm else None,
-            "pronunciations": fingerprint(
-                lang.silence,
-                [lang.lexicon[lang.words[word]] for word in np.unique(np.concatenate(self.train.words))],
-            ),
+            "pronunciations": fingerprint(lang.silence, [lang.lexicon[lang.words[word]] for word in spoken]),
             "training data": self.train.description,
             "validation data": self.valid.description,
         }
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        return [
-            p
-            for name, p in self.acoustic.encoder.named_parameters()
-            if p.dim() == 2 and not name.startswith("embed")
-        ]
+        outer = ("acoustic.encoder.embed.", "acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
+        return [p for name, p in self.model.named_parameters() if p.dim() == 2 and not name.startswith(outer)]
 
     def train_batches(self, epoch: int) -> Batches:
         rank, size, seed = self.ranks.rank, self.ranks.world_size, (self.seed, epoch)
         groups = plan_batches(self.train.frames, self.batching, size, np.random.default_rng(seed))
-        return Batches(self.train.utterances, groups, rank, size, self.config.augmentation, seed)
+        return Batches(self.train.utterances, self.loader, groups, rank, size, self.config.augmentation, seed)
 
     def valid_batches(self) -> Batches:
         groups = plan_batches(self.valid.frames, self.batching, self.ranks.world_size)
-        return Batches(self.valid.utterances, groups, self.ranks.rank, self.ranks.world_size)
+        return Batches(self.valid.utterances, self.loader, groups, self.ranks.rank, self.ranks.world_size)
 
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
         examples, device = self.valid if step is None else self.train, self.ranks.device
         words = [examples.words[index] for index in batch.indices.tolist()]
-        losses, lengths, seconds = model(
-            batch._replace(features=batch.features.to(device, non_blocking=True)), words, step
-        )
+        result: Step = model(batch.features.to(device, non_blocking=True), batch.lengths, words, step)
+        total, parts = result.losses
         # Stretching can leave too few frames for a transcript, and a P without back-off can forbid one.
-        impossible = losses.total.isinf() & batch.counts
-        kept = losses.total.isfinite() & batch.counts
+        impossible, kept = total.isinf() & batch.counts, total.isfinite() & batch.counts
         if device.type == "cpu" and impossible.any():
             _log.debug(
                 f"no path for {some(examples.utterances[index].id for index in batch.indices[impossible])}"
@@ -184,14 +191,46 @@ class SpeechTask:
         def summed(values: Tensor) -> Tensor:
             return torch.where(kept, values, 0).sum()
 
+        count = summed(result.lengths.to(device, non_blocking=True))
         tallies: dict[str, Any] = {
             self.work_unit: float(examples.frames[batch.indices.numpy()].sum()) * FRAME_SHIFT * batch.counts,
             "utterances without a path left out": impossible.sum(),
-            "utterances with NaN outputs left out": (losses.total.isnan() & batch.counts).sum(),
+            "utterances with NaN outputs left out": (total.isnan() & batch.counts).sum(),
         }
         if device.type == "cpu":  # on a GPU, the host's clock would time only the launches
-            tallies["time: in the loss"] = seconds
-        parts = {
-            name: summed(values) for name, values in losses.parts.items() if self.config.objective.ctc_weight
+            tallies["time: in the loss"] = result.loss_seconds
+        metrics: dict[str, Any] = {
+            name: (summed(values), count) for name, values in parts.items() if len(parts) > 1
         }
-        return Loss(summed(losses.total), summed(lengths.to(device, non_blocking=True)), parts, tallies)
+        if step is not None:
+            return Loss(
+                summed(total), count, metrics, tallies, {"features": batch.features[0, : batch.lengths[0]].T}
+            )
+        blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
+        texts = [examples.utterances[index].text for index in batch.indices] if batch.counts else []
+        rates, shown = (
+            self.recognizer.score(result.log_probs, result.lengths, texts) if self.recognizer else ({}, "")
+        )
+        metrics |= rates | {"blank": (summed(blank.sum(1)), count)}
+        return Loss(summed(total), count, metrics, tallies, {"transcripts": shown} if shown else {})
+
+    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
+        # An LF-MMI model may be all blank by itself and still recognise through its graph.
+        if epoch > 1 and validation["blank"] > 0.999 and validation.get("wer", 100) > 90:
+            _log.warning(
+                f"the output is still all blank after {epoch} epochs. If that lasts, try a lower learning rate, "
+                "less augmentation, smaller batches or --use-ali-model."
+            )
+        if epoch >= (self.config.torchscript_epoch or np.inf):
+            with torch.random.fork_rng([]):
+                copy = AcousticModel(self.config.model, self.features.size, len(self.lang.tokens))
+            copy.load_state_dict(self.acoustic.state_dict())
+            with atomic_path(folder / f"epoch-{epoch}-script.pt") as partial:
+                _scripted(copy.eval()).save(str(partial), {"tokens.txt": "\n".join(self.lang.tokens)})
+
+
+def _check_augmentation(config: AugmentConfig, features: FeatureConfig) -> None:
+    if config.augment and config.frequency_stretch and features.feature_type == "mfcc":
+        raise AsrkitError(
+            "frequency_stretch needs features along a frequency axis, and these are MFCCs. Set it to 0."
+        )

@@ -9,23 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 
+from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.data.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.features import FeatureConfig
+from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.models.acoustic import AcousticModel, ModelConfig
+from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.models.encoders import ENCODERS
 
 _LM_ARRAYS = [field.name for field in dataclasses.fields(TokenLm)][1:]
 
 
 def describe_model(
-    model: ModelConfig, features: FeatureConfig, token_set: str, tokens: Sequence[str], lm: TokenLm | None
+    model: ModelConfig,
+    decoder: DecoderConfig,
+    features: FeatureConfig,
+    token_set: str,
+    tokens: Sequence[str],
+    lm: TokenLm | None,
 ) -> dict[str, Any]:
     """Return the entries that let `TrainedModel` do without the training command."""
     return {
         "model_settings": flatten(model),
+        "decoder_settings": flatten(decoder),
         "feature_settings": flatten(features),
         "token_set": token_set,
         "tokens": list(tokens),
@@ -41,8 +51,12 @@ class TrainedModel:
         self.tokens: list[str] = checkpoint["tokens"]
         self.features = restore_settings(FeatureConfig, checkpoint["feature_settings"], name)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if (kind := checkpoint["model_settings"]["model_type"]) not in ENCODERS:
+            raise AsrkitError(
+                f'{name} has the encoder "{kind}", which is not built in. Give its Python file as --plugin.'
+            )
         config = restore_settings(ModelConfig, checkpoint["model_settings"], name)
-        self.network = AcousticModel(config, self.features.num_mel_bins, len(self.tokens))
+        self.network = AcousticModel(config, self.features.size, len(self.tokens))
         weights = checkpoint["model"]
         self.network.load_state_dict(
             {k.removeprefix("acoustic."): v for k, v in weights.items() if k.startswith("acoustic.")}
@@ -55,6 +69,22 @@ class TrainedModel:
         elif stored := checkpoint["token_lm"]:
             self.token_lm = TokenLm(len(self.tokens), *(stored[array].numpy() for array in _LM_ARRAYS))
 
+    def check_tokens(self, tokens: Sequence[str], owner: object) -> None:
+        if list(tokens) != self.tokens:
+            pairs = enumerate(zip([*self.tokens, "missing"], [*tokens, "missing"]))
+            index, (ours, theirs) = next((index, pair) for index, pair in pairs if pair[0] != pair[1])
+            raise AsrkitError(
+                f"{self.name} and {owner} do not belong together: token {index} is {ours} in the first and "
+                f"{theirs} in the second. Use the --data-dir and the tokens that it was trained with."
+            )
+
+    def check_features(self, features: FeatureConfig, owner: object) -> None:
+        if features != self.features:
+            raise AsrkitError(
+                f"{self.name} was trained on features with {flatten(self.features)}, but {owner} has "
+                f"{flatten(features)}. Use the --data-dir that it was trained with."
+            )
+
     @torch.inference_mode()
     def outputs(self, utterances: Sequence[Utterance], batching: BatchConfig) -> list[np.ndarray]:
         """Return each utterance's [frames, tokens] log probabilities.
@@ -63,7 +93,9 @@ class TrainedModel:
         """
         groups = plan_batches(np.array([utterance.frames for utterance in utterances]), batching, 1)
         outputs = {}
-        for batch in progress(Batches(utterances, groups), "network", unit="batches"):
+        for batch in progress(
+            Batches(utterances, FeatureLoader(self.features), groups), "network", unit="batches"
+        ):
             log_probs, lengths = self.network(batch.features.to(self.device), batch.lengths)
             for index, values, length in zip(
                 batch.indices.tolist(), log_probs.cpu().numpy(), lengths.tolist()

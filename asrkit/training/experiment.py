@@ -6,19 +6,34 @@ import dataclasses
 import logging
 import math
 import re
-import time
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from asrkit.core.atomic import write_lines
+from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
 from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.training.curves import draw_curves
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavingConfig:
+    save_every_epochs: int = bounded(1, 1)
+    """Write epoch-N.pt for multiples of this and for the final epoch. last.pt is written after every epoch."""
+    keep_last: int | None = bounded(None, 1)
+    """Delete all but this many of the newest epochs' checkpoints. By default all are kept."""
+    best_by: str = "loss"
+    """The validation figure whose lowest value chooses best_model.pt: loss, wer or cer."""
+    archive: bool = False
+    """When training stops, copy last.pt and best_model.pt to archive/<date and time>/."""
 
 
 @dataclass
@@ -33,6 +48,8 @@ class Progress:
     """Updates since the run began."""
     best_epoch: int = 0
     best_loss: float = math.inf
+    """The lowest value of the validation figure `best_by`."""
+    best_by: str = "loss"
     seconds: float = 0.0
     """Time spent in training and validation."""
 
@@ -46,8 +63,8 @@ class Experiment:
         return self.folder / "best_model.pt"
 
     @property
-    def unfinished_path(self) -> Path:
-        """The checkpoint of a run that stopped within an epoch."""
+    def last_path(self) -> Path:
+        """The newest checkpoint, from the end of an epoch or from within one."""
         return self.folder / "last.pt"
 
     def epoch_path(self, epoch: int) -> Path:
@@ -61,7 +78,7 @@ class Experiment:
         if not self.epoch_path(epoch).is_file():
             epochs = self.epochs()
             if not epochs:
-                stopped = ", or use --epoch last" if self.unfinished_path.is_file() else ""
+                stopped = ", or use --epoch last" if self.last_path.is_file() else ""
                 raise AsrkitError(
                     f"{self.folder} has no trained epoch. Run train.py, or check --exp-dir{stopped}."
                 )
@@ -73,24 +90,26 @@ class Experiment:
         return self.epoch_path(epoch)
 
     def newest(self) -> Path | None:
-        """Return the checkpoint that is furthest on, if there is any."""
-        last = max(self.epochs(), default=0)
-        if (
-            self.unfinished_path.is_file()
-            and load_checkpoint(self.unfinished_path)["progress"]["epoch"] > last
-        ):
-            return self.unfinished_path
-        return self.epoch_path(last) if last else None
+        """Return the checkpoint that is furthest on, if there is any: an epoch's own, unless last.pt is later."""
+        epoch = max(self.epochs(), default=0)
+        if self.last_path.is_file():
+            stands = load_checkpoint(self.last_path)["progress"]
+            if (stands["epoch"], stands["position"]) > (epoch + 1, 0):
+                return self.last_path
+        return self.epoch_path(epoch) if epoch else None
 
-    def starting_point(self, start_epoch: int | None, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+    def starting_point(
+        self, start_epoch: int | None, from_checkpoint: Path | bool | None, identity: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
         """Return the checkpoint to continue from. It must be of the same model, loss and data."""
-        path = (
-            self.newest()
-            if start_epoch is None
-            else self.trained_epoch(start_epoch - 1)
-            if start_epoch > 1
-            else None
-        )
+        if isinstance(from_checkpoint, Path):
+            path: Path | None = from_checkpoint
+        elif start_epoch:
+            path = self.trained_epoch(start_epoch - 1) if start_epoch > 1 else None
+        elif (path := self.newest()) is None and from_checkpoint:
+            raise AsrkitError(
+                f"{self.folder} holds no checkpoint. Correct --exp-dir, or leave out --from-checkpoint."
+            )
         if path is None:
             return None
         checkpoint = load_checkpoint(path)
@@ -103,47 +122,83 @@ class Experiment:
             )
         return checkpoint
 
-    def rewind(self, epoch: int, best_epoch: int) -> None:
-        """Move aside whatever was trained from `epoch` on, so that it is neither resumed nor averaged."""
+    def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
+        """Move aside whatever lies beyond `start`, so that it is neither resumed nor averaged."""
         later = [
-            path for n in self.epochs() if n >= epoch for path in (self.epoch_path(n), self._info_path(n))
+            path
+            for epoch in self._recorded_epochs()
+            if epoch >= progress.epoch
+            for path in self._files_of(epoch)
         ]
-        later += [self.unfinished_path, *([self.best_path, self._best_info_path] if later else [])]
-        if not (later := [path for path in later if path.exists()]):
-            return
-        aside = self.folder / f"superseded-{time.strftime('%Y%m%d-%H%M%S')}"
-        aside.mkdir(exist_ok=True)
-        for path in later:
-            path.rename(aside / path.name)
-        _log.info(f"moved the checkpoints from epoch {epoch} on to {aside}")
-        if self.epoch_path(best_epoch).is_file() and self._info_path(best_epoch).is_file():
-            info = yaml.safe_load(self._info_path(best_epoch).read_text(encoding="utf-8"))
-            self._save_best(load_checkpoint(self.epoch_path(best_epoch)), info)
+        best = _read_yaml(self._best_info_path)["epoch"] if self._best_info_path.is_file() else 0
+        later += [self.last_path, *([self.best_path, self._best_info_path] if best >= progress.epoch else [])]
+        if later := [path for path in later if path.exists()]:
+            aside = self._dated_folder("superseded")
+            for path in later:
+                path.rename(aside / path.name)
+            _log.info(f"moved the later checkpoints to {aside}")
+        if start:
+            save_checkpoint(self.last_path, start)
+        checkpoint, _, info = self._files_of(progress.best_epoch)
+        if not self.best_path.exists() and checkpoint.is_file() and info.is_file():
+            self._save_best(load_checkpoint(checkpoint), _read_yaml(info))
 
-    def _info_path(self, epoch: int) -> Path:
-        return self.folder / f"epoch-{epoch}-info"
+    def _dated_folder(self, name: str) -> Path:
+        folder = self.folder / name / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+        folder.mkdir(parents=True)
+        return folder
+
+    def _files_of(self, epoch: int) -> list[Path]:
+        return [self.folder / f"epoch-{epoch}{ending}" for ending in (".pt", "-script.pt", "-info")]
+
+    def _recorded_epochs(self) -> list[int]:
+        matches = (
+            re.fullmatch(r"epoch-(\d+)(-info|\.pt)", path.name) for path in self.folder.glob("epoch-*")
+        )
+        return sorted({int(match[1]) for match in matches if match})
 
     @property
     def _best_info_path(self) -> Path:
         return self.folder / "best-epoch-info"
 
     def _save_best(self, contents: Mapping[str, Any], info: Mapping[str, Any]) -> None:
-        save_checkpoint(self.best_path, {key: value for key, value in contents.items() if key != "sync"})
+        save_checkpoint(self.best_path, contents)
         write_yaml(self._best_info_path, info)
 
-    def save_epoch(
-        self, epoch: int, contents: Mapping[str, Any], progress: Progress, info: Mapping[str, Any]
+    def save(
+        self,
+        contents: Mapping[str, Any],
+        progress: Progress,
+        info: Mapping[str, Any],
+        config: SavingConfig,
+        final: bool,
     ) -> None:
-        """The epoch's own checkpoint comes last: until it exists, a rerun does the epoch again."""
-        contents = {**contents, "progress": dataclasses.asdict(progress)}
-        write_yaml(self._info_path(epoch), info)
-        if progress.best_epoch == epoch:
-            self._save_best(contents, info)
-        save_checkpoint(self.epoch_path(epoch), contents)
-        self.unfinished_path.unlink(missing_ok=True)
+        """Record where the run stands. Until a checkpoint to resume from is whole, a rerun repeats the work."""
+        contents, epoch = {**contents, "progress": dataclasses.asdict(progress)}, progress.epoch - 1
+        if progress.position == 0:
+            write_yaml(self._files_of(epoch)[2], info)
+            if progress.best_epoch == epoch:
+                self._save_best(contents, info)
+            if final or epoch % config.save_every_epochs == 0:
+                save_checkpoint(self.epoch_path(epoch), contents)
+        save_checkpoint(self.last_path, contents)
+        for old in self.epochs()[: -config.keep_last] if config.keep_last else ():
+            for path in self._files_of(old)[:2]:
+                path.unlink(missing_ok=True)
 
-    def save_unfinished(self, contents: Mapping[str, Any], progress: Progress) -> None:
-        save_checkpoint(self.unfinished_path, {**contents, "progress": dataclasses.asdict(progress)})
+    def finish(self, config: SavingConfig) -> None:
+        infos = (self._files_of(epoch)[2] for epoch in self._recorded_epochs())
+        if epochs := [_read_yaml(path) for path in infos if path.is_file()]:
+            draw_curves(self.folder / "curves.png", epochs)
+        if config.archive:
+            folder = self._dated_folder("archive")
+            for path in filter(Path.exists, (self.last_path, self.best_path)):
+                with atomic_path(folder / path.name) as partial:
+                    shutil.copyfile(path, partial)
+
+
+def _read_yaml(path: Path) -> Any:
+    return yaml.safe_load(path.read_text(encoding="utf-8"))
 
 
 def write_yaml(path: Path, values: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.training.experiment import Experiment, Progress, write_yaml
+from asrkit.training.experiment import Experiment, Progress, SavingConfig, write_yaml
 from asrkit.training.loading import load
 from asrkit.training.optimization import Optimizer, OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
@@ -36,6 +36,9 @@ class TrainerConfig:
     """The last epoch; they count from 1."""
     start_epoch: int | None = bounded(None, 1)
     """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted."""
+    from_checkpoint: Path | bool | None = None
+    """Continue from this checkpoint, moving later ones aside. Alone, the flag insists on continuing from
+    the last one, where a run would otherwise start afresh if there is none."""
     max_steps: int | None = bounded(None, 1)
     """Stop, with a checkpoint, when the run has made this many updates."""
     accum_grad: int = bounded(1, 1)
@@ -48,7 +51,12 @@ class TrainerConfig:
     """Updates between entries in the log and in TensorBoard."""
     tensorboard: bool = True
     """Write exp/tensorboard/."""
+    saving: SavingConfig = field(default_factory=SavingConfig)
     optimization: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+    def __post_init__(self) -> None:
+        if self.start_epoch and self.from_checkpoint:
+            raise AsrkitError("start_epoch and from_checkpoint both say where to continue. Keep one.")
 
 
 class Trainer:
@@ -61,37 +69,63 @@ class Trainer:
         self.optimizer = Optimizer(config.optimization, task.model, task.hidden_matrices(), ranks.device)
         self.sync = Ddp(task.model, self.optimizer, ranks)
         self.progress, self.bad_steps = Progress(), 0
-        if checkpoint := self.experiment.starting_point(config.start_epoch, self.identity):
+        if checkpoint := self.experiment.starting_point(
+            config.start_epoch, config.from_checkpoint, self.identity
+        ):
             task.model.load_state_dict(checkpoint["model"])
             self.sync.load_state_dict(checkpoint["sync"])
             self.progress = Progress(**checkpoint["progress"])
+        if self.progress.best_by != config.saving.best_by:
+            self.progress.best_by, self.progress.best_loss = config.saving.best_by, math.inf
         ranks.wait()  # no rank is still reading when rank 0 starts to write
+        if (
+            ranks.rank == 0
+            and (config.start_epoch or isinstance(config.from_checkpoint, Path))
+            and not self._done()
+        ):
+            self.experiment.rewind(self.progress, checkpoint)
 
     def run(self) -> None:
         config, progress = self.config, self.progress
-        if progress.epoch > config.num_epochs or self._out_of_steps():
+        if self._done():
             _log.info(
                 f"{config.exp_dir} already holds {progress.epoch - 1} epochs and {progress.step} steps. "
                 "Raise --num-epochs or --max-steps to go on, or give another --exp-dir."
             )
             return
         if self.ranks.rank == 0:
-            if config.start_epoch:
-                self.experiment.rewind(config.start_epoch, progress.best_epoch)
             write_yaml(config.exp_dir / "hparams.yml", self.settings)
         _log.info(
             f"{'continuing' if progress.step else 'starting'} at epoch {progress.epoch}, step {progress.step}, on "
             f"{self.ranks.world_size} × {self.ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
             f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}"
         )
+        self._check_warm_up()
         unit = self.task.work_unit
         reporter = Reporter(
             config.exp_dir, self.ranks, unit, config.log_interval, config.tensorboard, progress.step
         )
         with closing(reporter):
-            while progress.epoch <= config.num_epochs and not self._out_of_steps():
+            while not self._done():
                 self._epoch(reporter)
-        _log.info(f"finished after {progress.step} steps and {progress.seconds / 60:.1f} minutes of training")
+        if self.ranks.rank == 0:
+            self.experiment.finish(config.saving)
+        _log.info(
+            f"finished after {progress.step} steps and {progress.seconds / 60:.1f} minutes; the checkpoint "
+            f"is {self.experiment.last_path}"
+        )
+
+    def _check_warm_up(self) -> None:
+        config = self.config
+        steps = config.num_epochs * math.ceil(len(self.task.train_batches(1)) / config.accum_grad)
+        if config.optimization.warm_step > steps and config.optimization.course != "one_cycle":
+            _log.warning(
+                f"warm_step is {config.optimization.warm_step}, but {config.num_epochs} epochs have only about {steps} "
+                "updates, so the learning rate never reaches its peak. Lower --warm-step."
+            )
+
+    def _done(self) -> bool:
+        return self.progress.epoch > self.config.num_epochs or self._out_of_steps()
 
     def _out_of_steps(self) -> bool:
         return self.progress.step >= (self.config.max_steps or math.inf)
@@ -110,12 +144,15 @@ class Trainer:
         del stream
         info = {"epoch": progress.epoch, "step": progress.step, **reporter.end_training()}
 
-        finished = progress.position == len(batches)
-        if finished:
-            validation = self.validate()
-            if best := validation.means()["loss"] < progress.best_loss:
-                progress.best_epoch, progress.best_loss = progress.epoch, validation.means()["loss"]
-            info |= reporter.validation(progress.step, validation, best)
+        if progress.position == len(batches):
+            figures = self._validate(reporter)
+            if progress.best_by not in figures:
+                raise AsrkitError(f'best_by must be one of {", ".join(figures)}, not "{progress.best_by}".')
+            if best := figures[progress.best_by] < progress.best_loss:
+                progress.best_epoch, progress.best_loss = progress.epoch, figures[progress.best_by]
+            info |= reporter.validation(progress.step, figures, best)
+            if self.ranks.rank == 0:
+                self.task.end_epoch(self.config.exp_dir, progress.epoch, figures)
             progress.epoch, progress.position = progress.epoch + 1, 0
         progress.seconds += time.perf_counter() - started
         if self.ranks.rank == 0:
@@ -125,13 +162,9 @@ class Trainer:
                 **self.task.metadata,
             }
             contents |= {"identity": self.identity, "settings": self.settings}
-            if finished:
-                self.experiment.save_epoch(
-                    progress.epoch - 1, contents, progress, info | {"seconds": progress.seconds}
-                )
-            else:
-                self.experiment.save_unfinished(contents, progress)
-                _log.info(f"wrote {self.experiment.unfinished_path}")
+            self.experiment.save(
+                contents, progress, info | {"seconds": progress.seconds}, self.config.saving, self._done()
+            )
 
     def _step(self, stream: Iterator[Any], reporter: Reporter) -> None:
         config, progress = self.config, self.progress
@@ -148,6 +181,8 @@ class Trainer:
                     loss = self.task.loss(self.sync.wrapped, batch, progress.step)
                 self.optimizer.backward(loss.total)
             add_loss(sums, loss)
+            if progress.position + index == 0:
+                reporter.show("train", loss.shown, progress.step + 1)
         totals = self.ranks.sum(sums)
         fraction = (progress.epoch - 1 + progress.position / progress.batches) / config.num_epochs
         rate = learning_rate(config.optimization, self.task.width, progress.step, fraction)
@@ -167,15 +202,18 @@ class Trainer:
             )
 
     @torch.no_grad()
-    def validate(self) -> Meter:
+    def _validate(self, reporter: Reporter) -> dict[str, float]:
         self.sync.model.eval()
         sums: dict[str, Any] = {}
         for batch in load(self.task.valid_batches(), 0, self.workers, self.ranks.device):
             with self.optimizer.autocast():
-                add_loss(sums, self.task.loss(self.sync.model, batch, None))
+                loss = self.task.loss(self.sync.model, batch, None)
+            if not sums:
+                reporter.show("valid", loss.shown, self.progress.step)
+            add_loss(sums, loss)
         meter = Meter()
         meter.add(dict(zip(sums, self.ranks.sum(sums).tolist())))
-        return meter
+        return meter.means()
 
 
 def _seed(device: torch.device, *numbers: int) -> None:

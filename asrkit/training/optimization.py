@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 
 
@@ -17,7 +18,7 @@ from asrkit.core.settings import bounded
 class OptimizerConfig:
     optimizer: Literal["noam", "adam", "adamw", "sgd", "muon"] = "noam"
     """noam is Adam on the Noam schedule. muon takes the hidden matrices, and leaves the rest to AdamW."""
-    schedule: Literal["constant", "noam", "cosine", "linear"] | None = None
+    schedule: Literal["constant", "noam", "cosine", "linear", "one_cycle"] | None = None
     """The course of the learning rate after warm-up; cosine and linear reach zero as the last epoch ends.
     By default noam for the noam optimiser, else constant."""
     learning_rate: float = bounded(1e-3, 0)
@@ -26,6 +27,20 @@ class OptimizerConfig:
     """Noam: rate = lr_factor · width^−0.5 · min(step^−0.5, step · warm_step^−1.5)."""
     warm_step: int = bounded(5000, 0)
     """Updates over which the rate rises from zero."""
+    max_lr: float | None = bounded(None, 0)
+    """One-cycle: the peak rate; by default learning_rate."""
+    pct_start: float = bounded(0.3, 0, 0.99, above=True)
+    """One-cycle: the share of the run in which the rate rises. It takes the place of warm_step."""
+    div_factor: float = bounded(25.0, 1)
+    """One-cycle: the peak rate over the first one."""
+    final_div_factor: float = bounded(1e4, 1)
+    """One-cycle: the first rate over the last one."""
+    betas: tuple[float, ...] = bounded((0.9, 0.98), 0, 0.99999)
+    """Adam's decay of its two moments."""
+    eps: float = bounded(1e-9, 0, above=True)
+    """Added to Adam's divisor."""
+    momentum: float = bounded(0.9, 0, 0.99999)
+    """SGD's."""
     weight_decay: float = bounded(1e-6, 0)
     """On matrices, not on biases and norms. Decoupled from the gradient for adamw and muon."""
     grad_clip: float = bounded(5.0, 0)
@@ -34,6 +49,18 @@ class OptimizerConfig:
     """Mixed precision: bfloat16, or float16 on a GPU without it. By default on where the hardware is
     faster with it."""
 
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2:
+            raise AsrkitError("betas must be two numbers, such as 0.9,0.98.")
+
+    @property
+    def course(self) -> str:
+        return self.schedule or ("noam" if self.optimizer == "noam" else "constant")
+
+
+def _cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
 
 def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: float) -> float:
     """Return the rate for the update that follows `step` others, `fraction` of the way through the run.
@@ -41,13 +68,17 @@ def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: floa
     >>> learning_rate(OptimizerConfig(lr_factor=2, warm_step=100), 256, 399, 0.5)
     0.00625
     """
-    schedule = config.schedule or ("noam" if config.optimizer == "noam" else "constant")
+    schedule = config.course
+    if schedule == "one_cycle":
+        peak = config.learning_rate if config.max_lr is None else config.max_lr
+        first, rising = peak / config.div_factor, config.pct_start
+        if fraction < rising:
+            return _cosine(first, peak, fraction / rising)
+        return _cosine(peak, first / config.final_div_factor, (fraction - rising) / (1 - rising))
     warmed = (step + 1) / max(1, config.warm_step)
     if schedule == "noam":
         return config.lr_factor * (width * (step + 1)) ** -0.5 * min(1.0, warmed**1.5)
-    decay = {"constant": 1.0, "linear": 1 - fraction, "cosine": (1 + math.cos(math.pi * fraction)) / 2}[
-        schedule
-    ]
+    decay = {"constant": 1.0, "linear": 1 - fraction, "cosine": _cosine(1, 0, fraction)}[schedule]
     return config.learning_rate * min(1.0, warmed) * decay
 
 
@@ -69,9 +100,11 @@ def _build(
         {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
     ]
     if config.optimizer == "sgd":
-        return [torch.optim.SGD(groups, momentum=0.9)]
+        return [torch.optim.SGD(groups, momentum=config.momentum)]
     adam = torch.optim.Adam if config.optimizer in ("noam", "adam") else torch.optim.AdamW
-    optimizers: list[torch.optim.Optimizer] = [adam(groups, betas=(0.9, 0.98), eps=1e-9, fused=True)]
+    optimizers: list[torch.optim.Optimizer] = [
+        adam(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+    ]
     if for_muon:
         # Scaled so that its updates are as large as AdamW's, which lets one rate serve both.
         optimizers.append(

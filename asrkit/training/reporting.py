@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
+import textwrap
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 
 _log = logging.getLogger(__name__)
-_METRIC, _TIME = "metric:", "time: "
+_METRIC, _DIVISOR, _TIME = "metric:", "divisor:", "time: "
 WAITING = f"{_TIME}waiting for data"
 
 
@@ -34,8 +36,10 @@ def start_logging(folder: Path, rank: int) -> None:
 
 
 def add_loss(sums: dict[str, Any], loss: Loss) -> None:
-    metrics = {_METRIC + name: value for name, value in {"loss": loss.total, **loss.metrics}.items()}
-    for name, value in {"count": loss.count, **metrics, **loss.tallies}.items():
+    values = {"count": loss.count, **loss.tallies}
+    for name, (total, divisor) in {"loss": (loss.total, loss.count), **loss.metrics}.items():
+        values |= {_METRIC + name: total, _DIVISOR + name: divisor}
+    for name, value in values.items():
         sums[name] = sums.get(name, 0.0) + (value.detach() if isinstance(value, Tensor) else value)
 
 
@@ -43,24 +47,23 @@ class Meter:
     """Adds up sums over all ranks, and times them."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
-        self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.sums: dict[str, float] = defaultdict(float)
         self._start = time.perf_counter()
 
     def add(self, sums: Mapping[str, float]) -> None:
         for name, value in sums.items():
             self.sums[name] += value
-            if name.startswith(_METRIC):  # a metric may exist in some steps only
-                self._counts[name] += sums["count"]
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._start
 
     def means(self) -> dict[str, float]:
+        divisors = {
+            key.removeprefix(_DIVISOR): value for key, value in self.sums.items() if key.startswith(_DIVISOR)
+        }
         return {
-            name.removeprefix(_METRIC): self.sums[name] / count if count else float("nan")
-            for name, count in self._counts.items()
+            name: self.sums[_METRIC + name] / value if value else math.nan for name, value in divisors.items()
         }
 
 
@@ -84,6 +87,17 @@ class Reporter:
         for name, value in values.items() if self._board else ():
             self._board.add_scalar(f"{group}/{name}", value, step)
 
+    def show(self, group: str, shown: Mapping[str, Tensor | str], step: int) -> None:
+        for name, value in shown.items() if self._board else ():
+            if isinstance(value, str):
+                # TensorBoard reads Markdown. Indented, the user's text is a block of code, and stays text.
+                self._board.add_text(f"{group}/{name}", textwrap.indent(value, "    "), step)
+            else:
+                picture = value.flip(0) - value.min()
+                self._board.add_image(
+                    f"{group}/{name}", picture / picture.max().clamp(min=1e-9), step, dataformats="HW"
+                )
+
     def start_epoch(self, epoch: int, done: int, batches: int) -> None:
         self._epoch, self._whole, self._recent = epoch, Meter(), Meter()
         self._bar = progress(
@@ -91,6 +105,7 @@ class Reporter:
         )
 
     def step(self, step: int, batches: int, sums: Mapping[str, float], rate: float, norm: float) -> None:
+        self._rate = rate
         self._whole.add(sums)
         self._recent.add(sums)
         speed = self._whole.sums[self._unit] / self._whole.seconds
@@ -119,19 +134,20 @@ class Reporter:
         for name, value in meter.sums.items():
             if name.startswith(_TIME):
                 notes.append(f"{value / self._ranks.world_size / seconds:.1%} {name.removeprefix(_TIME)}")
-            elif value and name not in ("count", self._unit) and not name.startswith(_METRIC):
+            elif value and name not in ("count", self._unit) and not name.startswith((_METRIC, _DIVISOR)):
                 notes.append(f"{value:.0f} {name}")
         _log.info(
             f"epoch {self._epoch}: training {_listed(meter.means())} ({seconds:.0f} s, {', '.join(notes)})"
         )
-        return {f"train_{name}": value for name, value in meter.means().items()} | {"throughput": speed}
+        return {f"train_{name}": value for name, value in meter.means().items()} | {
+            "learning_rate": self._rate,
+            "throughput": speed,
+        }
 
-    def validation(self, step: int, meter: Meter, best: bool) -> dict[str, float]:
-        _log.info(
-            f"epoch {self._epoch}: validation {_listed(meter.means())}{' (best so far)' if best else ''}"
-        )
-        self._plot("valid", meter.means(), step)
-        return {f"valid_{name}": value for name, value in meter.means().items()}
+    def validation(self, step: int, figures: Mapping[str, float], best: bool) -> dict[str, float]:
+        _log.info(f"epoch {self._epoch}: validation {_listed(figures)}{' (best so far)' if best else ''}")
+        self._plot("valid", figures, step)
+        return {f"valid_{name}": value for name, value in figures.items()}
 
     def close(self) -> None:
         if self._bar is not None:

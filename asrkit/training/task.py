@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -17,11 +18,13 @@ class Loss:
     count: Tensor | float
     """What `total` is summed over. The trainer divides by the count over all ranks, so the gradient does
     not depend on how a batch was split."""
-    metrics: Mapping[str, Tensor | float]
-    """Further sums, reported per count. All ranks must give the same names."""
+    metrics: Mapping[str, tuple[Tensor | float, Tensor | float]]
+    """Further figures, each a sum and what to divide it by. All ranks must give the same names."""
     tallies: Mapping[str, Tensor | float]
     """Sums that are reported as they are. The task's `work_unit` is one, and gives the throughput. Those
     named `time: ...` are seconds, and are reported as a share of the time."""
+    shown: Mapping[str, Tensor | str] = field(default_factory=dict)
+    """Two-dimensional pictures and text for TensorBoard, which takes those of each epoch's first batch."""
 
 
 class Task(Protocol):
@@ -52,3 +55,6 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
         """Run `model`, which wraps `self.model`, on a batch. `step` is None in validation."""
+
+    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
+        """Called on rank 0 after validation, before the checkpoint is saved in `folder`."""

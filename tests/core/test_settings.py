@@ -122,3 +122,15 @@ def test_help_shows_each_setting_with_its_value_and_its_meaning(capsys):
     with pytest.raises(SystemExit):
         parse("--num-epochs", 9, "-h")
     assert "--num-epochs  [9]\n      How long to go on." in capsys.readouterr().out
+
+
+def test_a_file_inherits_from_its_base_but_not_from_itself(tmp_path):
+    write(tmp_path / "base.yaml", "num_epochs: 5\nrate: 2")
+    assert parse("--conf", write(tmp_path / "a.yaml", "rate: 3\nbase: base.yaml")) == parse(
+        "--num-epochs", 5, "--rate", 3
+    )
+    write(tmp_path / "base.yaml", "base: a.yaml")
+    with pytest.raises(
+        AsrkitError, match=r"base\.yaml:1: the base .*a\.yaml does not exist, or is based on this file"
+    ):
+        parse("--conf", tmp_path / "a.yaml")

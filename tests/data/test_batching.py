@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from asrkit.data.augmentation import AugmentConfig, augment
 from asrkit.data.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.features import FeatureConfig, compute_features
+from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 
 STRETCHING = AugmentConfig(time_stretch=0.2, frequency_stretch=0.1)
@@ -37,9 +38,10 @@ def test_augmentation_depends_on_the_position_alone_and_a_rank_without_data_gets
     np.save(tmp_path / "a.npy", np.random.default_rng(0).normal(size=(200, 20)).astype(np.float32))
     utterances = [Utterance(str(i), "", "", 200, "numpy_files", str(tmp_path), "a.npy") for i in range(3)]
     groups = [np.array([0, 1]), np.array([2])]
+    loader = FeatureLoader(FeatureConfig(num_mel_bins=20))
     alone, second = (
-        Batches(utterances, groups, 0, 1, STRETCHING, (7,)),
-        Batches(utterances, groups, 1, 2, STRETCHING, (7,)),
+        Batches(utterances, loader, groups, 0, 1, STRETCHING, (7,)),
+        Batches(utterances, loader, groups, 1, 2, STRETCHING, (7,)),
     )
     assert [batch.counts for batch in second] == [True, False]
     assert torch.equal(alone[0].features[1], second[0].features[0])
@@ -75,6 +77,15 @@ def test_a_tone_has_the_same_features_at_any_rate(rate):
 
 
 @pytest.mark.parametrize("samples", [1, 100, 640])
-def test_very_short_silence_gives_finite_features(samples):
-    features = compute_features(np.zeros(samples, np.float32), 16000, FeatureConfig())
-    assert len(features) == max(1, round(samples / 160)) and np.isfinite(features).all()
+@pytest.mark.parametrize(("kind", "size"), [("fbank", 128), ("mel", 128), ("mfcc", 20)])
+def test_very_short_silence_gives_finite_features(samples, kind, size):
+    features = compute_features(np.zeros(samples, np.float32), 16000, FeatureConfig(kind, num_mel_bins=128))
+    assert features.shape == (max(1, round(samples / 160)), size) and np.isfinite(features).all()
+
+
+def test_time_warping_keeps_the_ends_and_the_order_and_moves_no_further_than_asked():
+    ramp = np.add.outer(np.arange(400), np.zeros(3)).astype(np.float32)
+    config = AugmentConfig(time_warp_frames=40, frequency_masks=0, time_masks_per_second=0)
+    warped = np.stack([augment(ramp, config, 1, np.random.default_rng(seed))[:, 0] for seed in range(20)])
+    assert (np.diff(warped) > 0).all() and (warped[:, [0, -1]] == [0, 399]).all()
+    assert 20 < np.abs(warped - ramp[:, 0]).max() <= 40

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from asrkit.cli import main
 from asrkit.decoding.scoring import count_errors, write_errors
-from asrkit.lang.normalization import DEFAULT_RULES, RULES
+from asrkit.lang.normalization import RULES, Normalizer
 from tests.variants import every_way_of_saving, write
 
 words = st.sampled_from(["a", "b", "*", "<eps>"])
@@ -50,7 +50,7 @@ def test_the_command_matches_by_id_and_says_what_it_did(tmp_path, capsys, saved)
 
 
 def test_the_command_can_normalise_as_the_recipe_does(tmp_path, capsys):
-    write(tmp_path / RULES, DEFAULT_RULES)
+    Normalizer().save(tmp_path / RULES)
     files = [
         str(write(tmp_path / name, text))
         for name, text in (("ref", "u Hello, world!"), ("hyp", "u HELLO WORLD"))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.local.synthetic_mls import make_mls
 from tests.programs import ROOT, TINY, TORCHRUN, error_counts, make_corpus, run
 
 pytestmark = pytest.mark.slow
@@ -15,27 +16,49 @@ def three_commands(name, folder, prepare_flags, train_flags):
     recipe, options = ROOT / "egs" / name, {"cwd": folder, "env": ACTIVE}
     run(recipe / "prepare.sh", *prepare_flags, "--data-dir", "data", **options)
     run(*TORCHRUN, recipe / "train.py", *train_flags, "--data-dir", "data", "--exp-dir", "exp", **options)
-    return error_counts(
-        run(sys.executable, recipe / "decode.py", "--data-dir", "data", "--exp-dir", "exp", **options)
-    )
+    return run(sys.executable, recipe / "decode.py", "--data-dir", "data", "--exp-dir", "exp", **options)
 
 
 def test_librispeech(tmp_path):
-    errors, words = three_commands(
-        "librispeech", tmp_path, make_corpus(tmp_path), [*TINY, "--world-size", 2, "--num-epochs", 6]
+    errors, words = error_counts(
+        three_commands(
+            "librispeech", tmp_path, make_corpus(tmp_path), [*TINY, "--world-size", 2, "--num-epochs", 6]
+        )
     )
     assert errors <= words / 10
 
 
 def test_yesno(tmp_path, unpacked):
-    errors, words = three_commands("yesno", tmp_path, ["--corpus-dir", unpacked("yesno")], [])
+    errors, words = error_counts(three_commands("yesno", tmp_path, ["--corpus-dir", unpacked("yesno")], []))
     assert words == 240 and errors <= 5
 
 
 def test_an4(tmp_path, unpacked):
     prepare_flags = ["--corpus-dir", unpacked("an4") / "an4", "--speed-perturb", "false"]
-    errors, words = three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 5])
+    errors, words = error_counts(three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 5]))
     assert words == 773 and errors < 0.35 * words
+
+
+def test_mls_on_synthetic_german(tmp_path):
+    make_mls(tmp_path, "german", "opus", 150)
+    train_flags = [
+        "--conf",
+        ROOT / "egs" / "mls" / "conf" / "small.yaml",
+        "--max-duration",
+        6,
+        "--num-epochs",
+        12,
+    ]
+    output = three_commands("mls", tmp_path, ["--corpus-dir", "."], train_flags)
+    errors, words = error_counts(output)
+    assert "%CER" in output and errors < words / 3
+    assert set("äöüß") <= set(next(tmp_path.glob("exp/decode/*/hyp-test.txt")).read_text(encoding="utf-8"))
+
+
+def test_vctk(tmp_path, unpacked):
+    train_flags = ["--conf", ROOT / "egs" / "vctk" / "conf" / "small.yaml", "--num-epochs", 12]
+    output = three_commands("vctk", tmp_path, ["--corpus-dir", unpacked("vctk")], train_flags)
+    assert float(output.split("%CER")[1].split()[0]) < 70
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):

@@ -9,7 +9,7 @@ from asrkit.core import AsrkitError
 from asrkit.lang import subwords
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon import read_lexicon
-from asrkit.lang.normalization import DEFAULT_RULES, RULES, Normalizer
+from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.transcript_graphs import Spellings, fewest_frames
 from tests.enumeration import spellings_of
 from tests.variants import every_way_of_saving, write
@@ -65,7 +65,7 @@ def test_the_folder_comes_back_whole_and_names_a_word_with_an_unknown_token(tmp_
         read_lexicon(write(tmp_path / "in.txt", LEXICON), Normalizer()), True, Normalizer()
     )
     lang.save(tmp_path)
-    write(tmp_path / RULES, DEFAULT_RULES)
+    Normalizer().save(tmp_path / RULES)
     again = Lang.load(tmp_path)
     assert (again.tokens, again.words, again.lexicon, again.silence) == (
         lang.tokens,

@@ -4,11 +4,12 @@ import io
 import socket
 import tarfile
 import threading
+import zipfile
 
 import pytest
 
 from asrkit.core import AsrkitError
-from local import download, librispeech
+from local import download, librispeech, mls, vctk
 
 CONTENT = bytes(range(256)) * 400
 MD5 = hashlib.md5(CONTENT).hexdigest()
@@ -129,3 +130,23 @@ def test_librispeech_never_tunes_on_a_test_speaker(tmp_path):
         t.speaker
         for t in librispeech.read(tmp_path, librispeech.Config(corpus_dir=tmp_path)).tuning["dev-clean"]
     ] == ["2"]
+
+
+def test_mls_takes_its_checksum_from_the_publishers_list(server, tmp_path):
+    body = server.files["/mls_polish_opus.tar.gz"] = archive({"mls_polish_opus/train/transcripts.txt": b""})
+    server.files["/md5sum.txt"] = f"{hashlib.md5(body).hexdigest()}  mls_polish_opus.tar.gz\n".encode()
+    with pytest.raises(AsrkitError, match=r"lists no mls_klingon_opus\.tar\.gz"):
+        mls.download(mls.Config(download_dir=tmp_path, mirror=server.url, language="klingon"))
+    mls.download(mls.Config(download_dir=tmp_path, mirror=server.url, language="Polish"))
+    assert (tmp_path / "mls_polish_opus" / "train" / "transcripts.txt").is_file()
+
+
+def test_vctks_zip_gets_a_folder_of_its_own(server, tmp_path, monkeypatch):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as files:
+        files.writestr("txt/p225/p225_001.txt", "Hello.")
+        files.writestr(str(tmp_path / "outside.txt"), "")
+    server.files["/VCTK-Corpus-0.92.zip"] = stream.getvalue()
+    monkeypatch.setattr(vctk, "CHECKSUM", hashlib.sha256(stream.getvalue()).hexdigest())
+    vctk.download(vctk.Config(download_dir=tmp_path, mirror=server.url))
+    assert list(tmp_path.rglob("*.txt")) == [tmp_path / "VCTK-Corpus-0.92" / "txt" / "p225" / "p225_001.txt"]

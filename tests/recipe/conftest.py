@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from asrkit.core.flags import parse_settings
+from asrkit.models.encoders import load_plugin
 from asrkit.recipe import decode_main, prepare_main
 from asrkit.recipe.train import TrainConfig, train
 from asrkit.training.ranks import Ranks
@@ -22,14 +23,17 @@ class Recipe:
         argv = [*self.inputs, "--data-dir", self.data, "--num-jobs", 1, *flags]
         prepare_main(self.folder, librispeech, librispeech.Config, [str(word) for word in argv])
 
-    def train_flags(self, exp, *flags):
+    def train_flags(self, exp, *flags, base=TINY):
         return [
             str(word)
-            for word in (*TINY, "--data-dir", self.data, "--exp-dir", exp, "--tensorboard", "false", *flags)
+            for word in (*base, "--data-dir", self.data, "--exp-dir", exp, "--tensorboard", "false", *flags)
         ]
 
-    def train(self, exp, *flags):
-        train(parse_settings(TrainConfig, self.train_flags(exp, *flags), {}), Ranks())
+    def train(self, exp, *flags, base=TINY):
+        train(
+            parse_settings(TrainConfig, self.train_flags(exp, *flags, base=base), {}, None, load_plugin),
+            Ranks(),
+        )
         logging.getLogger("asrkit").handlers = []
         return exp
 

@@ -19,6 +19,7 @@ def test_a_run_leaves_its_documented_files(trained):
         "best_model.pt",
         "best-epoch-info",
         "hparams.yml",
+        "last.pt",
     }
     losses = [yaml.safe_load((trained / f"epoch-{n}-info").read_text())["valid_loss"] for n in range(1, 9)]
     assert (
@@ -26,6 +27,17 @@ def test_a_run_leaves_its_documented_files(trained):
     )
     board = EventAccumulator(str(trained / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("valid/loss")] == pytest.approx(losses)
+    assert set(board.Tags()["scalars"]) >= {
+        "train/learning_rate",
+        "train/gradient_norm",
+        "train/throughput",
+        "valid/cer",
+    }
+    assert board.Scalars("valid/wer")[-1].value < 20 and board.Images("train/features")[0].height == 80
+    assert (
+        b"    predicted: " in board.Tensors("valid/transcripts/text_summary")[-1].tensor_proto.string_val[0]
+    )
+    assert (trained / "curves.png").read_bytes().startswith(b"\x89PNG")
     log = (trained / "log" / "log-train-0").read_text()
     assert (
         "left out 1 utterance(s) of train-clean-5, too short for their transcripts: 1-7-0" in log
@@ -40,14 +52,14 @@ def test_stopping_and_continuing_changes_no_bit(recipe, tmp_path, weights):
     assert [path.name for path in parts.glob("*.pt")] == ["last.pt"]
     recipe.train(parts, *flags, "--num-workers", 1)
     torch.testing.assert_close(weights(parts / "epoch-2.pt"), weights(whole / "epoch-2.pt"), rtol=0, atol=0)
-    assert weights(parts / "epoch-2.pt")["loss.p_logits"].any() and not (parts / "last.pt").exists()
+    assert weights(parts / "epoch-2.pt")["loss.p_logits"].any()
 
 
 def test_start_epoch_goes_back_and_keeps_what_it_supersedes(recipe, trained, tmp_path, weights):
     exp = shutil.copytree(trained, tmp_path / "exp", ignore=shutil.ignore_patterns("decode"))
     recipe.train(exp, "--num-epochs", 8, "--start-epoch", 7)
     torch.testing.assert_close(weights(exp / "epoch-8.pt"), weights(trained / "epoch-8.pt"), rtol=0, atol=0)
-    assert {path.name for path in exp.glob("superseded-*/epoch-*.pt")} == {"epoch-7.pt", "epoch-8.pt"}
+    assert {path.name for path in exp.glob("superseded/*/epoch-*.pt")} == {"epoch-7.pt", "epoch-8.pt"}
     with pytest.raises(AsrkitError, match="has no epoch 11, only 1 to 8"):
         recipe.train(exp, "--start-epoch", 12)
 
@@ -64,7 +76,8 @@ def test_utterances_that_stretching_makes_too_short_are_counted_and_harmless(rec
     exp = recipe.train(
         tmp_path, "--num-epochs", 1, "--subsampling", 16, "--time-stretch", 0.5, "--tokens", "char"
     )
-    assert "utterances without a path left out" in (exp / "log" / "log-train-0").read_text()
+    log = (exp / "log" / "log-train-0").read_text()
+    assert "utterances without a path left out" in log and "subsampling by 16 costs" in log
     assert all(value.isfinite().all() for value in weights(exp / "epoch-1.pt").values())
 
 

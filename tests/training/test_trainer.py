@@ -5,6 +5,7 @@ import torch
 
 from asrkit.core import AsrkitError
 from asrkit.training import launch
+from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer, TrainerConfig
 from asrkit.training.optimization import OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
@@ -23,30 +24,107 @@ class Regression:
         return [self.model.weight]
 
     def train_batches(self, epoch):
+        self.epoch = epoch
         return self.batches
 
     def valid_batches(self):
         return self.batches[:2]
 
+    def end_epoch(self, folder, epoch, validation):
+        pass
+
     def loss(self, model, batch, step):
         total = (model(batch) - batch.flip(1)).float().square().sum() * (
             torch.nan if step in self.bad_steps else 1
         )
-        return Loss(total, len(batch), {}, {"points": len(batch)})
+        return Loss(total, len(batch), {"luck": (abs(self.epoch - 2), 1)}, {"points": len(batch)})
 
 
-def fit(task, folder, max_steps=None, **settings):
+def fit(task, folder, max_steps=None, saving=SavingConfig(), from_checkpoint=None, **settings):  # noqa: B008
     optimization = OptimizerConfig(
         **{"learning_rate": 0.05, "warm_step": 5, "lr_factor": 0.5, "amp": False, **settings}
     )
-    trainer = Trainer(
-        task,
-        TrainerConfig(folder, 4, max_steps=max_steps, tensorboard=False, optimization=optimization),
-        Ranks(),
-        {},
+    config = TrainerConfig(
+        folder,
+        4,
+        None,
+        from_checkpoint,
+        max_steps,
+        tensorboard=False,
+        saving=saving,
+        optimization=optimization,
     )
+    trainer = Trainer(task, config, Ranks(), {})
     trainer.run()
     return trainer.progress
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("*.pt"))
+
+
+def weights(path):
+    return torch.load(path)["model"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "schedule"),
+    [("noam", None), ("adam", "one_cycle"), ("adamw", "cosine"), ("sgd", "constant"), ("muon", "linear")],
+)
+def test_every_optimiser_and_schedule_resumes_where_it_was(tmp_path, optimizer, schedule):
+    settings = {"optimizer": optimizer, "schedule": schedule, "learning_rate": 0.005}
+    fit(Regression(), tmp_path / "whole", **settings)
+    for steps in (41, 60, None):
+        fit(Regression(), tmp_path / "parts", steps, **settings)
+    torch.testing.assert_close(
+        weights(tmp_path / "parts" / "last.pt"), weights(tmp_path / "whole" / "last.pt"), rtol=0, atol=0
+    )
+
+
+def test_one_cycle_is_torchs():
+    config = OptimizerConfig(
+        schedule="one_cycle", max_lr=0.5, pct_start=0.2, div_factor=10, final_div_factor=100
+    )
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    theirs = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.5, 2000, pct_start=0.2, div_factor=10, final_div_factor=100
+    )
+    for step in range(1999):
+        assert learning_rate(config, 1, step, step / 2000) == pytest.approx(theirs.get_last_lr()[0], abs=2e-3)
+        optimizer.step()
+        theirs.step()
+
+
+def test_what_is_saved_follows_the_settings(tmp_path):
+    progress = fit(
+        Regression(), tmp_path / "a", saving=SavingConfig(save_every_epochs=3, best_by="luck", archive=True)
+    )
+    assert checkpoints(tmp_path / "a") == ["best_model.pt", "epoch-3.pt", "epoch-4.pt", "last.pt"]
+    (archive,) = (tmp_path / "a" / "archive").iterdir()
+    assert progress.best_epoch == 2 and [
+        torch.load(archive / name)["progress"]["step"] for name in checkpoints(archive)
+    ] == [60, 120]
+    fit(Regression(), tmp_path / "b", saving=SavingConfig(keep_last=1))
+    assert checkpoints(tmp_path / "b") == ["best_model.pt", "epoch-4.pt", "last.pt"]
+
+
+def test_from_checkpoint_continues_from_a_file_or_insists_on_the_last(tmp_path):
+    with pytest.raises(AsrkitError, match="holds no checkpoint"):
+        fit(Regression(), tmp_path / "a", from_checkpoint=True)
+    fit(Regression(), tmp_path / "a")
+    fit(Regression(), tmp_path / "b", 70, from_checkpoint=tmp_path / "a" / "epoch-2.pt")
+    fit(Regression(), tmp_path / "b", from_checkpoint=True)
+    assert "epoch-2.pt" not in checkpoints(tmp_path / "b")
+    torch.testing.assert_close(
+        weights(tmp_path / "b" / "epoch-4.pt"), weights(tmp_path / "a" / "epoch-4.pt"), rtol=0, atol=0
+    )
+
+
+def test_a_warm_up_longer_than_the_run_gets_a_warning(tmp_path, messages):
+    fit(Regression(), tmp_path, max_steps=1, warm_step=500)
+    assert any(
+        "warm_step is 500, but 4 epochs have only about 120 updates" in message for message in messages
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["noam", "adam", "adamw", "sgd", "muon"])

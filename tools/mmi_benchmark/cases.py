@@ -93,15 +93,10 @@ def trained_cases(checkpoint: Path) -> Iterator[Case]:
     model, data = TrainedModel(contents, str(checkpoint)), DataDir(Path(contents["settings"]["data_dir"]))
     lang, sets = Lang.load(data.lang_folder(model.token_set)), data.sets()
     utterances = data.utterances([*sets.tuning, *sets.test])
-    frames = model.network.encoder.output_lengths(
-        torch.tensor([utterance.frames for utterance in utterances])
-    )
+    frames = torch.tensor([utterance.frames for utterance in utterances]) // model.network.encoder.subsampling
     chosen = [utterances[i] for i in (frames - FRAMES).abs().argsort(stable=True)[:BATCH]]
     outputs, lengths = collate(model.outputs(chosen, BatchConfig(batch_size=BATCH)))
-    spellings = (
-        [token for word in lang.encode(u.text) for token in lang.lexicon[lang.words[word]][0]] for u in chosen
-    )
-    targets = [[lang.token_ids[token] for token in spelling] for spelling in spellings]
+    targets = [lang.spellings.first(lang.encode(utterance.text)).tolist() for utterance in chosen]
     for order, name in ((2, "bigram"), (3, "trigram"))[: 2 if model.token_set == "phone" else 1]:
         p = estimate_token_lm(lang, data.texts(sets.train), order)
         title = f"{len(lang.tokens)} tokens of {model.token_set}, {name}"

@@ -1,23 +1,6 @@
+base: training.yaml
 model_type: convnet
 width: 192
 num_encoder_layers: 8
 feedforward_dim: 384
 kernel_size: 5
-
-loss: mmi
-ctc_warmup_steps: 200
-ctc_weight: 0.5
-
-optimizer: muon
-schedule: linear
-learning_rate: 0.004
-warm_step: 50
-weight_decay: 0.1
-max_duration: 60
-num_epochs: 25
-
-time_stretch: 0.15
-frequency_stretch: 0.1
-frequency_mask_bins: 15
-time_masks_per_second: 0.8
-time_mask_frames: 12

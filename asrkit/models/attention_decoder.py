@@ -1,0 +1,90 @@
+"""The attention decoder: a Transformer that predicts each token from those before it and the encoder's output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.models.attention import Attention
+from asrkit.models.masking import valid_frames
+from asrkit.models.transformer import feed_forward, with_positions
+
+_PADDING = -1
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    att_rate: float = bounded(0.0, 0, 0.99)
+    """The attention decoder's share of the loss; CTC or LF-MMI has the rest. With 0 no decoder is built."""
+    num_decoder_layers: int = bounded(6, 1)
+    """The decoder's blocks. It is as wide as the encoder's output."""
+    decoder_nhead: int = bounded(4, 1)
+    """Its attention heads; they must divide that width."""
+    decoder_feedforward_dim: int = bounded(2048, 1)
+    """The width inside its feed-forward modules."""
+    decoder_dropout: float = bounded(0.1, 0, 0.9)
+    """On each of its modules' outputs."""
+    label_smoothing: float = bounded(0.1, 0, 0.9)
+    """The share of each target that is spread over all tokens."""
+
+
+class _Block(nn.Module):
+    def __init__(self, config: DecoderConfig, width: int) -> None:
+        super().__init__()
+        self.self_norm, self.source_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.self_attention, self.source_attention = (
+            Attention(width, config.decoder_nhead) for _ in range(2)
+        )
+        self.feed_forward = feed_forward(
+            width, config.decoder_feedforward_dim, nn.ReLU(), config.decoder_dropout
+        )
+        self.dropout = nn.Dropout(config.decoder_dropout)
+
+    def forward(self, x: Tensor, encoded: Tensor, valid: Tensor) -> Tensor:
+        normed = self.self_norm(x)
+        x = x + self.dropout(self.self_attention(normed, normed, None))
+        x = x + self.dropout(self.source_attention(self.source_norm(x), encoded, valid))
+        return x + self.dropout(self.feed_forward(x))
+
+
+class AttentionDecoder(nn.Module):
+    """Class 0, which is blank elsewhere, begins and ends a sentence here."""
+
+    def __init__(self, config: DecoderConfig, width: int, num_classes: int) -> None:
+        super().__init__()
+        if width % config.decoder_nhead:
+            raise AsrkitError(
+                f"decoder_nhead {config.decoder_nhead} does not divide the encoder's width {width}. Change either."
+            )
+        self.label_smoothing = config.label_smoothing
+        self.embed = nn.Embedding(num_classes, width)
+        nn.init.normal_(self.embed.weight, std=width**-0.5)
+        self.blocks = nn.ModuleList(_Block(config, width) for _ in range(config.num_decoder_layers))
+        self.norm, self.output = nn.LayerNorm(width), nn.Linear(width, num_classes)
+
+    def forward(self, encoded: Tensor, lengths: Tensor, previous: Tensor) -> Tensor:
+        """Return [batch, positions, classes]: the logits of the token that follows each of `previous`."""
+        x, valid = with_positions(self.embed(previous)), valid_frames(lengths, encoded)
+        for block in self.blocks:
+            x = block(x, encoded, valid)
+        return self.output(self.norm(x)).float()
+
+    def loss(self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray]) -> Tensor:
+        """Return each utterance's label-smoothed cross-entropy, summed over its tokens and its end."""
+        rows = np.full((len(targets), max(map(len, targets)) + 2), _PADDING)
+        for row, target in zip(rows, targets):
+            row[: len(target) + 2] = [0, *target, 0]
+        tokens = torch.from_numpy(rows).to(encoded.device, non_blocking=True)
+        logits = self(encoded, lengths, tokens[:, :-1].clamp(min=0)).transpose(1, 2)
+        return F.cross_entropy(
+            logits,
+            tokens[:, 1:],
+            ignore_index=_PADDING,
+            reduction="none",
+            label_smoothing=self.label_smoothing,
+        ).sum(1)

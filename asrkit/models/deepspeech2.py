@@ -1,0 +1,99 @@
+"""Deep Speech 2 (Amodei et al. 2016) in its common later form: residual 2-D convolutions and layer norm."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.settings import bounded
+from asrkit.models.masking import frame_mask, strided_lengths, valid_frames
+
+
+@dataclass(frozen=True)
+class DeepSpeech2Config:
+    conv_channels: int = bounded(32, 1)
+    """Channels of the 2-D convolutions."""
+    num_conv_blocks: int = bounded(3, 0)
+    """Residual blocks of two 3×3 convolutions."""
+    rnn_type: Literal["gru", "lstm"] = "gru"
+    """On a CPU, torch's LSTM is much the faster."""
+    width: int = bounded(512, 1)
+    """Units in each direction of a recurrent layer."""
+    num_rnn_layers: int = bounded(5, 1)
+    """Bidirectional layers."""
+    subsampling: int = bounded(2, 1)
+    """The first convolution's stride in time."""
+    dropout: float = bounded(0.1, 0, 0.9)
+    """Before each residual convolution, and after each recurrent layer."""
+
+    def build(self, num_features: int) -> nn.Module:
+        return DeepSpeech2(self, num_features)
+
+
+class _Convolution(nn.Module):
+    """Works on [batch, channels, frames, bins], and normalises over the bins."""
+
+    def __init__(self, config: DeepSpeech2Config, bins: int) -> None:
+        super().__init__()
+        self.before = nn.Sequential(nn.LayerNorm(bins), nn.GELU(), nn.Dropout(config.dropout))
+        self.conv = nn.Conv2d(config.conv_channels, config.conv_channels, 3, padding=1)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self.conv(self.before(x) * mask)
+
+
+class _Residual(nn.Module):
+    def __init__(self, config: DeepSpeech2Config, bins: int) -> None:
+        super().__init__()
+        self.first, self.second = _Convolution(config, bins), _Convolution(config, bins)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return x + self.second(self.first(x, mask), mask)
+
+
+class _Bidirectional(nn.Module):
+    """Two forward layers, one over each utterance reversed within its own length.
+
+    Padding then comes last for both. Packed sequences would do the same, but miss the fused CPU kernels.
+    """
+
+    def __init__(self, config: DeepSpeech2Config, before: int) -> None:
+        super().__init__()
+        kind = nn.GRU if config.rnn_type == "gru" else nn.LSTM
+        self.norm, self.dropout = nn.LayerNorm(before), nn.Dropout(config.dropout)
+        self.onward, self.backward = (kind(before, config.width, batch_first=True) for _ in range(2))
+
+    def forward(self, x: Tensor, reversal: Tensor) -> Tensor:
+        x = F.gelu(self.norm(x))
+        back = self.backward(x.gather(1, reversal.expand_as(x)))[0]
+        return self.dropout(torch.cat([self.onward(x)[0], back.gather(1, reversal.expand_as(back))], 2))
+
+
+class DeepSpeech2(nn.Module):
+    def __init__(self, config: DeepSpeech2Config, num_features: int) -> None:
+        super().__init__()
+        width, stride, bins = config.width, config.subsampling, (num_features + 1) // 2
+        self.output_dim, self.subsampling = width, stride
+        self.embed = nn.Conv2d(
+            1, config.conv_channels, (stride // 2 * 2 + 1, 3), (stride, 2), (stride // 2, 1)
+        )
+        self.blocks = nn.ModuleList(_Residual(config, bins) for _ in range(config.num_conv_blocks))
+        self.project = nn.Linear(config.conv_channels * bins, width)
+        self.rnns = nn.ModuleList(
+            _Bidirectional(config, 2 * width if i else width) for i in range(config.num_rnn_layers)
+        )
+        self.head = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), nn.Dropout(config.dropout))
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, lengths = self.embed(features.unsqueeze(1)), strided_lengths(lengths, self.subsampling)
+        mask = frame_mask(lengths, x[:, 0])[:, None]
+        for block in self.blocks:
+            x = block(x, mask)
+        x = self.project(x.transpose(1, 2).flatten(2))
+        valid, time = valid_frames(lengths, x), torch.arange(x.shape[1], device=x.device)
+        reversal = torch.where(valid, valid.sum(1, keepdim=True) - 1 - time, time)[:, :, None]
+        for rnn in self.rnns:
+            x = rnn(x, reversal)
+        return self.head(x), lengths

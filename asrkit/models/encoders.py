@@ -1,0 +1,60 @@
+"""The encoders that `--model-type` can name, the user's own among them."""
+
+import dataclasses
+import importlib.util
+import sys
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.models.conformer import ConformerConfig
+from asrkit.models.contextnet import ContextNetConfig
+from asrkit.models.convnet import ConvNetConfig
+from asrkit.models.deepspeech2 import DeepSpeech2Config
+from asrkit.models.quartznet import QuartzNetConfig
+from asrkit.models.tdnn_lstm import TdnnLstmConfig
+from asrkit.models.transformer import TransformerConfig
+from asrkit.models.wavenet import WaveNetConfig
+
+ENCODERS: dict[str, type] = {
+    "conformer": ConformerConfig,
+    "transformer": TransformerConfig,
+    "contextnet": ContextNetConfig,
+    "convnet": ConvNetConfig,
+    "tdnn_lstm": TdnnLstmConfig,
+    "deepspeech2": DeepSpeech2Config,
+    "quartznet": QuartzNetConfig,
+    "wavenet": WaveNetConfig,
+}
+
+
+def register_encoder(name: str, settings: type) -> None:
+    """Make an encoder available as `--model-type name`.
+
+    `settings` is a dataclass with a default for every field; each field becomes a flag. Its method
+    `build(num_features)` returns a module with:
+
+    - `forward(features, lengths) -> (encoded, lengths)`, batch first. The input's padding is zero, and
+      must not affect the frames within a length. `lengths` may be on the CPU while `features` is not;
+    - `output_dim`, the width of `encoded`;
+    - `subsampling`: n input frames give ceil(n / subsampling) output frames.
+    """
+    if not dataclasses.is_dataclass(settings) or not hasattr(settings, "build"):
+        raise AsrkitError(
+            f'the settings of the encoder "{name}" must be a dataclass with a method build(num_features).'
+        )
+    if ENCODERS.setdefault(name.lower(), settings) is not settings:
+        raise AsrkitError(f'there is already an encoder called "{name}". Register yours under another name.')
+
+
+def load_plugin(path: Path) -> None:
+    """Run a Python file that registers encoders. Only the command line may name one: data files never do."""
+    name = f"asrkit_plugin_{path.stem}"
+    if (
+        not path.is_file()
+        or (spec := importlib.util.spec_from_file_location(name, path)) is None
+        or not spec.loader
+    ):
+        raise AsrkitError(f"{path}: there is no such Python file. Correct --plugin.")
+    if name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])

@@ -1,0 +1,67 @@
+"""Time-delay layers under residual LSTMs, as in snowfall, with layer norm in place of its batch norm."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.settings import bounded
+from asrkit.models.masking import frame_mask, strided_lengths
+from asrkit.models.time_conv import TimeConv
+
+
+@dataclass(frozen=True)
+class TdnnLstmConfig:
+    width: int = bounded(500, 1)
+    """Channels of every layer."""
+    num_tdnn_layers: int = bounded(3, 1)
+    """Time-delay layers; the last one subsamples."""
+    num_lstm_layers: int = bounded(5, 1)
+    """Forward LSTMs."""
+    subsampling: int = bounded(4, 1)
+    """As an alignment model it needs that of the model that it helps."""
+    dropout: float = bounded(0.2, 0, 0.9)
+    """On each LSTM's output."""
+
+    def build(self, num_features: int) -> nn.Module:
+        return TdnnLstm(self, num_features)
+
+
+class _Tdnn(nn.Module):
+    def __init__(self, before: int, width: int, stride: int) -> None:
+        super().__init__()
+        # Wide enough that no frame falls between two outputs.
+        self.conv = TimeConv(before, width, max(3, stride // 2 * 2 + 1), stride=stride)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self.norm(F.relu(self.conv(x, mask)))
+
+
+class _Lstm(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.dropout(self.norm(self.lstm(x)[0]))
+
+
+class TdnnLstm(nn.Module):
+    def __init__(self, config: TdnnLstmConfig, num_features: int) -> None:
+        super().__init__()
+        self.output_dim, self.subsampling = config.width, config.subsampling
+        strides = [*[1] * (config.num_tdnn_layers - 1), config.subsampling]
+        self.tdnns = nn.ModuleList(
+            _Tdnn(config.width if i else num_features, config.width, s) for i, s in enumerate(strides)
+        )
+        self.lstms = nn.Sequential(
+            *(_Lstm(config.width, config.dropout) for _ in range(config.num_lstm_layers))
+        )
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        x, mask = features, frame_mask(lengths, features)
+        for tdnn in self.tdnns:
+            x = tdnn(x, mask)
+        return self.lstms(x), strided_lengths(lengths, self.subsampling)

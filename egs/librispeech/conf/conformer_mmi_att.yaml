@@ -1,0 +1,2 @@
+base: conformer_mmi.yaml
+att_rate: 0.7

@@ -1,0 +1,8 @@
+base: two_cores.yaml
+model_type: conformer
+attention_dim: 96
+num_encoder_layers: 3
+feedforward_dim: 256
+kernel_size: 9
+frontend_channels: 16
+dropout: 0

@@ -1,0 +1,2 @@
+base: contextnet_mmi.yaml
+att_rate: 0.7

@@ -1,0 +1,3 @@
+base: conformer_mmi.yaml
+model_type: transformer
+vgg_frontend: true

@@ -1,0 +1,17 @@
+# How the small models train on two CPU cores. The other files name this one as their base.
+loss: mmi
+ctc_warmup_steps: 300
+ctc_weight: 0.2
+
+optimizer: muon
+schedule: linear
+learning_rate: 0.004
+warm_step: 100
+weight_decay: 0.05
+max_duration: 100
+
+time_stretch: 0.1
+frequency_stretch: 0.08
+frequency_mask_bins: 15
+time_masks_per_second: 0.8
+time_mask_frames: 20

@@ -1,0 +1,4 @@
+feature_type: mfcc
+num_mel_bins: 40
+num_ceps: 20
+tokens: char

@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""Train an acoustic model, by default that of conf/wavenet.yaml. See --help."""
+
+from pathlib import Path
+
+from asrkit.recipe import train_main
+
+if __name__ == "__main__":
+    train_main(Path(__file__).resolve().parent, conf="conf/wavenet.yaml")

@@ -1,0 +1,40 @@
+"""The manual's examples run, and its flags and links exist."""
+
+import re
+
+import pytest
+
+from tests.programs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/graphs.md"])
+def test_the_python_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.S)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@each_page
+def test_flags_exist(page):
+    source = "".join(
+        path.read_text(encoding="utf-8")
+        for part in ("asrkit", "local", "tools")
+        for path in (ROOT / part).rglob("*.*[yh]")
+    )
+    flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", page.read_text(encoding="utf-8")))
+    torchruns = {"nnodes", "rdzv-backend", "rdzv-endpoint"}
+    assert [
+        flag
+        for flag in flags - torchruns
+        if f"    {flag.replace('-', '_')}: " not in source and not re.search(f'(--|"){flag}\\b', source)
+    ] == []
