@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 
 from asrkit.core.settings import bounded
 from asrkit.data.features import FRAME_SHIFT
@@ -20,6 +21,9 @@ class AugmentConfig:
     """Change the tempo by up to this fraction, alike for a whole batch so that padding does not grow."""
     frequency_stretch: float = bounded(0.0, 0, 0.5)
     """Stretch the mel axis by up to this fraction, as another vocal tract would."""
+    spectral_drift: float = bounded(0.0, 0)
+    """Add a smooth random colouring that changes over seconds, with this deviation in natural-log units.
+    It imitates the error in a short utterance's mean."""
     time_warp_frames: int = bounded(0, 0)
     """SpecAugment: move one random frame by up to this many, and stretch the two sides to match."""
     frequency_masks: int = bounded(2, 0)
@@ -60,6 +64,21 @@ def _stretched(features: Any, frames: int, factor: float, knot: float, moved: fl
     return out, total / frames
 
 
+def _drift(frames: int, bins: int, rng: np.random.Generator) -> np.ndarray:
+    """Interpolate between unit normal values, three seconds and a seventh of the bins apart."""
+
+    def weights(positions: np.ndarray) -> np.ndarray:
+        knots = np.arange(int(positions[-1]) + 2, dtype=np.float32)
+        return np.maximum(0, 1 - np.abs(positions.astype(np.float32)[:, None] - knots))
+
+    in_time, in_bins = (
+        weights(rng.random() + np.arange(frames) * FRAME_SHIFT / 3),
+        weights(rng.random() + np.linspace(0, 7, bins)),
+    )
+    values = rng.standard_normal((in_time.shape[1], in_bins.shape[1]), np.float32)
+    return (torch.from_numpy(in_time) @ torch.from_numpy(values @ in_bins.T)).numpy()
+
+
 def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
     return 1 + rng.uniform(-config.time_stretch, config.time_stretch)
 
@@ -74,6 +93,8 @@ def augment(
         knot = rng.uniform(reach, 1 - reach)
         moved = knot + 0.99 * rng.uniform(-reach, reach)
     features, mean = _stretched(features, frames, factor, knot, moved)
+    if config.spectral_drift:
+        features += config.spectral_drift * _drift(frames, bins, rng)
     for _ in range(config.frequency_masks):
         width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
         start = rng.integers(bins - width + 1)

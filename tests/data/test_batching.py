@@ -89,3 +89,13 @@ def test_time_warping_keeps_the_ends_and_the_order_and_moves_no_further_than_ask
     warped = np.stack([augment(ramp, config, 1, np.random.default_rng(seed))[:, 0] for seed in range(20)])
     assert (np.diff(warped) > 0).all() and (warped[:, [0, -1]] == [0, 399]).all()
     assert 20 < np.abs(warped - ramp[:, 0]).max() <= 40
+
+
+def test_spectral_drift_is_smooth_and_of_the_size_asked_for():
+    config = AugmentConfig(spectral_drift=2, frequency_masks=0, time_masks_per_second=0)
+    drift = augment(np.zeros((9000, 80), np.float32), config, 1, np.random.default_rng(0))
+    assert (
+        1 < drift.std() < 2
+        and np.abs(np.diff(drift, axis=0)).max() < 0.05
+        and np.abs(np.diff(drift)).max() < 1.5
+    )

@@ -28,7 +28,9 @@ def test_mls_reads_a_real_opus_clip_and_asks_which_language(tmp_path, unpacked):
     for name in ("mls_spanish_opus", "mls_italian"):
         for split in ("train", "dev", "test"):
             shutil.copytree(unpacked("mls") / "mls_spanish_opus_sample", tmp_path / name / split)
-    with pytest.raises(AsrkitError, match=r"holds mls_italian, mls_spanish_opus\. Choose one with --language"):
+    with pytest.raises(
+        AsrkitError, match=r"holds mls_italian, mls_spanish_opus\. Choose one with --language"
+    ):
         mls.read(tmp_path, mls.Config())
     (utterance,) = prepare(mls, tmp_path, tmp_path / "data", "--language", "spanish").utterances(["test"])
     assert utterance.load_features().shape == (1485, 128) and "cuñada" in utterance.text
