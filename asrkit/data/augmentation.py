@@ -7,10 +7,11 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from asrkit.core.settings import bounded
 from asrkit.data.features import FRAME_SHIFT
+
+_DRIFT_FRAMES, _DRIFT_BANDS = 300, 7
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,20 @@ def _stretched(features: Any, frames: int, factor: float, knot: float, moved: fl
     return out, total / frames
 
 
-def _drift(frames: int, bins: int, rng: np.random.Generator) -> np.ndarray:
-    """Interpolate between unit normal values, three seconds and a seventh of the bins apart."""
-
-    def weights(positions: np.ndarray) -> np.ndarray:
-        knots = np.arange(int(positions[-1]) + 2, dtype=np.float32)
-        return np.maximum(0, 1 - np.abs(positions.astype(np.float32)[:, None] - knots))
-
-    in_time, in_bins = (
-        weights(rng.random() + np.arange(frames) * FRAME_SHIFT / 3),
-        weights(rng.random() + np.linspace(0, 7, bins)),
-    )
-    values = rng.standard_normal((in_time.shape[1], in_bins.shape[1]), np.float32)
-    return (torch.from_numpy(in_time) @ torch.from_numpy(values @ in_bins.T)).numpy()
+@numba.njit(cache=True, nogil=True)
+def _add_drift(features: Any, knots: Any, first_time: float, first_bin: float) -> None:
+    """Add `knots`, interpolated: they lie `_DRIFT_FRAMES` apart in time, and `_DRIFT_BANDS` span the bins."""
+    frames, bins = features.shape
+    rows = np.empty((len(knots), bins), np.float32)
+    for b in range(bins):
+        at = first_bin + b * _DRIFT_BANDS / max(1, bins - 1)
+        for k in range(len(knots)):
+            rows[k, b] = knots[k, int(at)] + at % 1 * (knots[k, int(at) + 1] - knots[k, int(at)])
+    for t in range(frames):
+        at = first_time + t / _DRIFT_FRAMES
+        out, early, late, onward = features[t], rows[int(at)], rows[int(at) + 1], np.float32(at % 1)
+        for b in range(bins):
+            out[b] += early[b] + onward * (late[b] - early[b])
 
 
 def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
@@ -94,7 +96,11 @@ def augment(
         moved = knot + 0.99 * rng.uniform(-reach, reach)
     features, mean = _stretched(features, frames, factor, knot, moved)
     if config.spectral_drift:
-        features += config.spectral_drift * _drift(frames, bins, rng)
+        first_time, first_bin = rng.random(2)
+        shape = (int(first_time + (frames - 1) / _DRIFT_FRAMES) + 2, _DRIFT_BANDS + 2)
+        _add_drift(
+            features, config.spectral_drift * rng.standard_normal(shape, np.float32), first_time, first_bin
+        )
     for _ in range(config.frequency_masks):
         width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
         start = rng.integers(bins - width + 1)

@@ -9,8 +9,11 @@ from asrkit.models.masking import frame_mask, strided_lengths
 
 def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:
     """Put every `stride` frames side by side."""
-    padded = F.pad(features, [0, 0, 0, -features.shape[1] % stride])
-    return padded.reshape(features.shape[0], -1, stride * features.shape[2]), strided_lengths(lengths, stride)
+    frames = (features.shape[1] - 1) // stride + 1  # in this form torch.compile can see that it is positive
+    padded = F.pad(features, [0, 0, 0, frames * stride - features.shape[1]])
+    return padded.reshape(features.shape[0], frames, stride * features.shape[2]), strided_lengths(
+        lengths, stride
+    )
 
 
 def _masked_image(image: Tensor, lengths: Tensor) -> Tensor:

@@ -226,7 +226,9 @@ class SpeechTask:
                 copy = AcousticModel(self.config.model, self.features.size, len(self.lang.tokens))
             copy.load_state_dict(self.acoustic.state_dict())
             with atomic_path(folder / f"epoch-{epoch}-script.pt") as partial:
-                _scripted(copy.eval()).save(str(partial), {"tokens.txt": "\n".join(self.lang.tokens)})
+                _scripted(copy.eval()).save(
+                    str(partial), _extra_files={"tokens.txt": "\n".join(self.lang.tokens)}
+                )
 
 
 def _check_augmentation(config: AugmentConfig, features: FeatureConfig) -> None:

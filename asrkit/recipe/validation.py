@@ -43,7 +43,8 @@ class Recognizer:
         if self.graph is None:
             return {}, ""
         outputs = [
-            values[:length] for values, length, _ in zip(log_probs.cpu().numpy(), lengths.tolist(), texts)
+            values[:length]
+            for values, length, _ in zip(log_probs.detach().cpu().numpy(), lengths.tolist(), texts)
         ]
         said = {str(row): self._lang.normalizer(text) for row, text in enumerate(texts)}
         heard = {key: found.words for key, found in zip(said, search(self.graph, outputs, _SEARCH, Scales()))}

@@ -30,6 +30,27 @@ def test_the_loss_is_the_smoothed_cross_entropy_of_decoding_step_by_step():
     )
 
 
+def test_it_learns_to_tell_utterances_apart_by_the_encoders_output():
+    torch.manual_seed(0)
+    decoder, encoded, lengths = (
+        AttentionDecoder(CONFIG, 16, 5),
+        torch.randn(3, 7, 16),
+        torch.tensor([7, 2, 4]),
+    )
+    targets, optimizer = (
+        np.array([[1, 4, 4], [1, 2, 3], [3, 1, 1]]),
+        torch.optim.Adam(decoder.parameters(), 0.01),
+    )
+    for _ in range(60):
+        optimizer.zero_grad()
+        decoder.loss(encoded, lengths, list(targets)).sum().backward()
+        optimizer.step()
+    spelt = torch.zeros(3, 1, dtype=torch.long)
+    for _ in range(4):
+        spelt = torch.cat([spelt, decoder(encoded, lengths, spelt)[:, -1:].argmax(2)], 1)
+    assert spelt.tolist() == [[0, *target, 0] for target in targets.tolist()]
+
+
 def test_heads_must_divide_the_encoders_width():
     with pytest.raises(AsrkitError, match="decoder_nhead 4 does not divide the encoder's width 18"):
         AttentionDecoder(CONFIG, 18, 5)

@@ -74,10 +74,10 @@ def test_accumulating_gives_the_gradient_of_the_whole_batch(recipe, tmp_path, we
 
 def test_utterances_that_stretching_makes_too_short_are_counted_and_harmless(recipe, tmp_path, weights):
     exp = recipe.train(
-        tmp_path, "--num-epochs", 1, "--subsampling", 16, "--time-stretch", 0.5, "--tokens", "char"
+        tmp_path, "--num-epochs", 1, "--subsampling", 18, "--time-stretch", 0.5, "--tokens", "char"
     )
     log = (exp / "log" / "log-train-0").read_text()
-    assert "utterances without a path left out" in log and "subsampling by 16 costs" in log
+    assert "utterances without a path left out" in log and "subsampling by 18 costs" in log
     assert all(value.isfinite().all() for value in weights(exp / "epoch-1.pt").values())
 
 

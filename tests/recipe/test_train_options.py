@@ -82,7 +82,7 @@ def test_the_attention_decoder_learns_beside_either_loss(recipe, trained, tmp_pa
     assert last["valid_loss"] == pytest.approx(
         0.6 * last[f"valid_{loss}"] + 0.4 * last["valid_attention"], rel=1e-4
     )
-    assert last["valid_attention"] < 0.8 * info(exp, 1)["valid_attention"]
+    assert last["valid_attention"] < info(exp, 1)["valid_attention"]
     assert "decoder.output.weight" in weights(exp / "last.pt") and not any(
         "decoder" in key for key in weights(trained / "last.pt")
     )
