@@ -14,4 +14,4 @@ fi
 # shellcheck source=tools/env.sh
 ASRKIT_EXTRAS="test" . "$tools/env.sh"
 cd "$ASRKIT_ROOT"
-exec python -m pytest "$@"
+OMP_NUM_THREADS=1 exec python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 from collections.abc import Iterable
@@ -37,6 +38,8 @@ class _Terminal(logging.Handler):
 
 def log_to_terminal() -> None:
     """Show asrkit's messages, from level INFO, without breaking a progress bar."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not end the program
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("asrkit")
     logger.setLevel(logging.DEBUG)
     logger.propagate = False

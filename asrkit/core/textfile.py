@@ -53,7 +53,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                     # Files joined by `cat` carry byte-order marks in the middle.
                     line = unicodedata.normalize("NFC", line.replace("\ufeff", ""))
                 if "\0" in line:
-                    raise UnicodeError
+                    raise AsrkitError(
+                        f"{path}:{number}: the line holds a NUL byte. Remove it, or give a text file."
+                    )
                 yield number, line
     except UnicodeError:
         raise AsrkitError(

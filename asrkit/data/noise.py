@@ -53,7 +53,7 @@ def add_noise(
     speech: np.ndarray, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
 ) -> np.ndarray:
     """Mix in a random stretch of a random file."""
-    path = paths[rng.integers(len(paths))]
+    path = paths[int(rng.integers(len(paths)))]
     try:
         with soundfile.SoundFile(path) as source:
             wanted = len(speech) * source.samplerate // rate + 1

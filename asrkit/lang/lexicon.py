@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
 from asrkit.lang.normalization import Normalizer
 from asrkit.lang.symbols import BLANK, EPSILON, is_disambiguation
@@ -53,7 +53,7 @@ def read_lexicon(
     """
     plain: Lexicon = {}
     stripped: Lexicon = {}
-    unusable = 0
+    unusable = []
     for number, written, phones in _entries(path):
         for phone in phones:
             if phone in (BLANK, EPSILON) or is_disambiguation(phone):
@@ -68,7 +68,7 @@ def read_lexicon(
         written = _VARIANT.sub("", written)
         words = normalizer(written)
         if len(words) != 1:
-            unusable += 1
+            unusable.append(written)
             continue
         spelling = tuple(
             phone if keep_stress or not _STRESSED.fullmatch(phone) else phone[:-1] for phone in phones
@@ -79,7 +79,7 @@ def read_lexicon(
     if not plain and not stripped:
         raise AsrkitError(f"{path}: the lexicon has no words. Write each entry as: WORD PHONE PHONE ...")
     if unusable:
-        _log.info(f"{path.name}: left out {unusable:,} entries that are not one word once normalised")
+        _log.info(f"{path.name}: left out entries that are not one word once normalised: {some(unusable, 3)}")
     return stripped | plain
 
 

@@ -33,7 +33,7 @@ class Examples:
                 f"every utterance of {title} is too short for its transcript after subsampling by {subsampling}. "
                 "Check the text and the audio, or subsample less."
             )
-        if len(short := np.flatnonzero(~fits)):
+        if short := np.flatnonzero(~fits).tolist():
             ids = (utterances[i].id for i in short)
             _log.warning(
                 f"left out {len(short)} utterance(s) of {title}, too short for their transcripts: {some(ids)}"

@@ -137,11 +137,13 @@ class Experiment:
             for path in later:
                 path.rename(aside / path.name)
             _log.info(f"moved the later checkpoints to {aside}")
-        if start:
-            save_checkpoint(self.last_path, start)
         checkpoint, _, info = self._files_of(progress.best_epoch)
         if not self.best_path.exists() and checkpoint.is_file() and info.is_file():
             self._save_best(load_checkpoint(checkpoint), _read_yaml(info))
+        if not self.best_path.exists():
+            progress.best_epoch, progress.best_loss = 0, math.inf
+        if start:
+            save_checkpoint(self.last_path, {**start, "progress": dataclasses.asdict(progress)})
 
     def _dated_folder(self, name: str) -> Path:
         folder = self.folder / name / datetime.now().strftime("%Y%m%d-%H%M%S-%f")

@@ -33,7 +33,7 @@ class LaunchConfig:
     world_size: int | None = bounded(None, 1)
     """The number of ranks. By default: those that torchrun or SLURM started, else one a GPU, else one."""
     num_threads: int | None = bounded(None, 1)
-    """Threads for each rank. By default the cores are shared out among the machine's ranks."""
+    """Threads for each rank. By default OMP_NUM_THREADS, or else the machine's cores shared out among its ranks."""
 
 
 def _started_ranks() -> tuple[str, int, int, int, int]:
@@ -107,6 +107,19 @@ def _start_ranks(world_size: int) -> None:
         )
 
 
+def _default_threads(launcher: str, local_size: int) -> int:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    # When torchrun starts several ranks, it sets the variable to 1 unless the user has set it.
+    by_torchrun = (
+        chosen == "1" and local_size > 1 and launcher == "torchrun" and _MEETING_PLACE not in os.environ
+    )
+    if chosen.isdecimal() and not by_torchrun:
+        return max(1, int(chosen))
+    return max(
+        1, available_cores() // (1 if launcher == "SLURM" else local_size)
+    )  # SLURM has shared them out
+
+
 def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
     launcher, rank, world_size, local_rank, local_size = _started_ranks()
     device = torch.device("cpu")
@@ -116,9 +129,7 @@ def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
         _check_gpus(1 if alone else local_size)
         device = torch.device("cuda", 0 if alone else local_rank)
         torch.cuda.set_device(device)
-    torch.set_num_threads(
-        config.num_threads or max(1, available_cores() // (1 if launcher == "SLURM" else local_size))
-    )
+    torch.set_num_threads(config.num_threads or _default_threads(launcher, local_size))
     keep_freed_memory()
     if world_size > 1:
         folder = os.environ.get(_MEETING_PLACE)

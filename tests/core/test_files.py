@@ -21,6 +21,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("content", "message"),
     [
         ("a\nb\ncafé\n".encode("latin-1"), "a.txt:3: this is not UTF-8"),
+        (b"a b\nc\0", "a.txt:2: the line holds a NUL"),
         (gzip.compress(b"a\n" * 99)[:-12], "cut short"),
     ],
 )

@@ -1,3 +1,5 @@
+import sys
+
 import jiwer
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from asrkit.cli import main
 from asrkit.decoding.scoring import count_errors, write_errors
 from asrkit.lang.normalization import RULES, Normalizer
+from tests.programs import run
 from tests.variants import every_way_of_saving, write
 
 words = st.sampled_from(["a", "b", "*", "<eps>"])
@@ -66,3 +69,16 @@ def test_the_command_can_normalise_as_the_recipe_does(tmp_path, capsys):
 def test_bad_files_are_explained(tmp_path, text, message):
     with pytest.raises(SystemExit, match=f"error: .*{message}"):
         main(["score", str(write(tmp_path / "ref", text)), str(write(tmp_path / "hyp", "u a"))])
+
+
+def test_a_terminal_without_a_letter_still_gets_the_result(tmp_path):
+    files = [write(tmp_path / name, "u a") for name in ("ref", "żółw")]
+    output = run(
+        sys.executable,
+        "-c",
+        "from asrkit.cli import main; main()",
+        "score",
+        *files,
+        env={"PYTHONIOENCODING": "ascii"},
+    )
+    assert output.startswith("%WER 0.00")

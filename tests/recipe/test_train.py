@@ -6,6 +6,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from asrkit.core import AsrkitError
+from asrkit.core.flags import parse_settings
+from asrkit.core.settings import flatten
+from asrkit.recipe.train import TrainConfig
 
 PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
 
@@ -110,3 +113,12 @@ def test_other_data_is_refused_but_moved_data_is_not(fresh):
 def test_training_before_preparing_says_so(fresh):
     with pytest.raises(AsrkitError, match=r"stage 1 of prepare.sh"):
         fresh.train(fresh.folder / "exp")
+
+
+def test_the_recorded_settings_work_as_a_configuration(trained, tmp_path):
+    def parse(*flags):
+        return parse_settings(TrainConfig, ["--conf", str(trained / "hparams.yml"), *flags], {})
+
+    assert flatten(parse()) == torch.load(trained / "last.pt")["settings"]
+    assert parse("--from-checkpoint").trainer.from_checkpoint is True
+    assert parse("--from-checkpoint", str(tmp_path)).trainer.from_checkpoint == tmp_path

@@ -176,3 +176,24 @@ def test_a_world_size_that_contradicts_slurm_is_refused(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     with pytest.raises(AsrkitError, match="--world-size is 8, but SLURM started 4 ranks"):
         launch.launch(print, launch.LaunchConfig(world_size=8))
+
+
+def test_a_run_continued_in_another_folder_has_a_best_model_there(tmp_path):
+    saving = SavingConfig(best_by="luck")
+    fit(Regression(), tmp_path / "a", saving=saving)
+    assert (
+        fit(
+            Regression(), tmp_path / "b", saving=saving, from_checkpoint=tmp_path / "a" / "epoch-2.pt"
+        ).best_epoch
+        == 3
+    )
+    assert "best_model.pt" in checkpoints(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("variable", "local_size", "threads"), [("", 1, 8), ("", 3, 2), ("1", 2, 4), ("1", 1, 1), ("3", 2, 3)]
+)
+def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, variable, local_size, threads):
+    monkeypatch.setattr(launch, "available_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert launch._default_threads("torchrun", local_size) == threads

@@ -1,6 +1,7 @@
 base: training.yaml
 model_type: convnet
-width: 192
+width: 160
 num_encoder_layers: 8
-feedforward_dim: 384
+feedforward_dim: 320
 kernel_size: 5
+num_epochs: 40

@@ -12,7 +12,8 @@ max_duration: 60
 num_epochs: 12
 
 time_stretch: 0.15
-frequency_stretch: 0.1
-frequency_mask_bins: 15
-time_masks_per_second: 0.8
-time_mask_frames: 12
+frequency_stretch: 0.12
+spectral_drift: 0.7
+frequency_mask_bins: 18
+time_masks_per_second: 1.2
+time_mask_frames: 10
