@@ -66,7 +66,7 @@ class Trainer:
         self.experiment = Experiment(config.exp_dir)
         self.identity = {**task.identity, "optimizer": config.optimization.optimizer}
         self.workers = 2 * (ranks.device.type == "cuda") if config.num_workers is None else config.num_workers
-        self.optimizer = Optimizer(config.optimization, task.model, task.hidden_matrices(), ranks.device)
+        self.optimizer = Optimizer(config.optimization, task.model, task.hidden_matrices(), ranks)
         self.sync = Ddp(task.model, self.optimizer, ranks)
         self.progress, self.bad_steps = Progress(), 0
         if checkpoint := self.experiment.starting_point(

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.training.muon import Muon
+from asrkit.training.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
 
 
 def _build(
-    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter]
+    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], ranks: Ranks
 ) -> list[torch.optim.Optimizer]:
     for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
     rest = [p for p in model.parameters() if id(p) not in for_muon]
@@ -106,10 +108,10 @@ def _build(
         adam(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
     ]
     if for_muon:
-        # Scaled so that its updates are as large as AdamW's, which lets one rate serve both.
-        optimizers.append(
-            torch.optim.Muon(list(hidden), weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw")
-        )
+        fast = autocast_type(None, ranks.device) == torch.bfloat16
+        # On a GPU, or between machines, sending a share of the updates would take longer than computing all.
+        sharing = ranks if ranks.device.type == "cpu" and ranks.local_size == ranks.world_size else Ranks()
+        optimizers.append(Muon(hidden, config.weight_decay, torch.bfloat16 if fast else torch.float32, sharing))
     return optimizers
 
 
@@ -121,10 +123,11 @@ class Optimizer:
         config: OptimizerConfig,
         model: nn.Module,
         hidden: Collection[nn.Parameter],
-        device: torch.device,
+        ranks: Ranks,
     ) -> None:
+        device = ranks.device
         self._config, self._model, self._device = config, model, device
-        self._optimizers = _build(config, model, hidden)
+        self._optimizers = _build(config, model, hidden, ranks)
         self.dtype = autocast_type(config.amp, device)
         # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
         self._scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)

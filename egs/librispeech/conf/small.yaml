@@ -1,7 +1,7 @@
 # For two CPU cores and Mini LibriSpeech.
 base: two_cores.yaml
 model_type: convnet
-width: 256
+width: 160
 num_encoder_layers: 8
-feedforward_dim: 512
+feedforward_dim: 384
 kernel_size: 3
