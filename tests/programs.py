@@ -43,6 +43,18 @@ TONES = {"L": 300, "O": 700, "H": 1300, "I": 2100, "N": 3200}
 WORDS = ["LO", "HI", "NO", "ION"]
 
 
+def speak(text, rate=16000, pause=0.15):
+    """Return tones for the letters of `text`, each 0.15 s long, and a pause for each space."""
+    parts = [
+        np.sin(2 * np.pi * TONES.get(c, 0) * np.arange(round(rate * (0.15 if c in TONES else pause))) / rate)
+        for c in text
+    ]
+    samples = np.concatenate(parts)
+    return (
+        0.3 * samples + np.random.default_rng(0).normal(0, 0.01 * (rate / 16000) ** 0.5, len(samples))
+    ).astype(np.float32)
+
+
 def make_corpus(folder):
     """Each letter is a tone. One training utterance is too short for its text, and one has an unknown word."""
     draw, rng = random.Random(0), np.random.default_rng(0)

@@ -3,6 +3,7 @@
 #
 # The newest k2 on PyPI needs Python 3.9 and torch 1.13.1. asrkit.fsa and asrkit.losses import there
 # from the checkout, without being installed. ASRKIT_K2_ENV names the folder (default: .venv-k2).
+# Any arguments are further packages, which a benchmark wants as peers.
 set -euo pipefail
 folder=${ASRKIT_K2_ENV:-$(cd "$(dirname "$0")/.." && pwd)/.venv-k2}
 packages=("k2==1.23.4" "numpy<2" numba pyyaml pytest hypothesis)
@@ -33,4 +34,5 @@ if [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ]; then
   } >&2
   echo "${packages[*]}" >"$folder/installed"
 fi
+[ $# -eq 0 ] || "$folder/bin/python" -m pip install --quiet "${packages[@]}" "$@" >&2
 echo "$folder/bin/python"

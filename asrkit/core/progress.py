@@ -29,19 +29,24 @@ def progress(
 
 
 class _Terminal(logging.Handler):
+    results_only = False
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning else sys.stdout
+        prefix = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        stream = sys.stderr if prefix or self.results_only else sys.stdout
         with tqdm.external_write_mode(stream):
-            print("warning: " * warning + record.getMessage(), file=stream, flush=True)
+            print(prefix + record.getMessage(), file=stream, flush=True)
 
 
-def log_to_terminal() -> None:
-    """Show asrkit's messages, from level INFO, without breaking a progress bar."""
+def log_to_terminal(results_only: bool = False) -> None:
+    """Show asrkit's messages, from level INFO, without breaking a progress bar.
+
+    With `results_only`, standard output is left to the results, and takes them in UTF-8.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not end the program
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("asrkit")
+        sys.stdout.reconfigure(encoding="utf-8" if results_only else None, errors="backslashreplace")
+    logger, handler = logging.getLogger("asrkit"), _Terminal(logging.INFO)
+    handler.results_only = results_only
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
-    if not any(isinstance(handler, _Terminal) for handler in logger.handlers):
-        logger.addHandler(_Terminal(logging.INFO))
+    logger.handlers = [*(other for other in logger.handlers if not isinstance(other, _Terminal)), handler]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,8 @@ from asrkit.core.settings import bounded
 FRAME_SHIFT = 0.01
 """Seconds."""
 _WINDOW = 0.025
+_LARGEST_FILTER_BANK = 10**6
+"""lhotse's resampler holds a weight for each pair of phases, which at a rate such as 44,101 Hz is gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def load_audio(cut: Any) -> np.ndarray:
     except Exception:  # lhotse passes on whatever its decoders raise
         raise AsrkitError(
             f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
-            "Replace the file, or remove its transcript, and run prepare.sh again."
+            "Replace the file, or remove its transcript."
         ) from None
 
 
@@ -65,7 +68,13 @@ def _resampler(rate: int, wanted: int) -> Any:
 
 
 def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
-    return samples if rate == wanted else _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
+    if rate == wanted or not len(samples):
+        return samples
+    if math.lcm(rate, wanted) // math.gcd(rate, wanted) > _LARGEST_FILTER_BANK:
+        from scipy.signal import resample_poly
+
+        return resample_poly(samples, wanted, rate).astype(np.float32)
+    return _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
 
 
 def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:

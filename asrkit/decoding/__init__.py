@@ -1,3 +1,6 @@
-"""Search and scoring."""
+"""Search, lattices, rescoring, alignment and scoring."""
 
-__all__: list[str] = []
+from asrkit.decoding.foreign import CtcDecoder
+from asrkit.decoding.timed_words import Token, Transcription, Word
+
+__all__ = ["CtcDecoder", "Token", "Transcription", "Word"]

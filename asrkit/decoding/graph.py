@@ -5,13 +5,16 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
+from asrkit.lang.subwords import join_pieces
+from asrkit.lang.symbols import WORD_START
 from asrkit.lang.transducer import Transducer
 
 FORMAT_VERSION = 1
@@ -19,6 +22,21 @@ FORMAT_VERSION = 1
 
 def _packed(symbols: Sequence[str]) -> np.ndarray:
     return np.frombuffer("\n".join(symbols).encode(), np.uint8)
+
+
+def word_starts(tokens: Sequence[str]) -> np.ndarray:
+    """Tell for each token whether it begins a word. Where none has the mark, as in Chinese, each is a word."""
+    starts = np.array([token.startswith(WORD_START) for token in tokens])
+    return starts if starts.any() else np.arange(len(tokens)) > 0
+
+
+class Group(NamedTuple):
+    """One word among a path's labels."""
+
+    text: str
+    labels: slice
+    pieces: tuple[str, ...]
+    """Empty if one label stands for the whole word."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +49,8 @@ class DecodingGraph:
     arcs: Transducer
     tokens: Sequence[str]
     words: Sequence[str]
+    first_piece: int = 0
+    """Unless it is 0, the words from here on are the tokens, as pieces; first those that begin a word."""
 
     def __post_init__(self) -> None:
         arcs = self.arcs
@@ -41,10 +61,35 @@ class DecodingGraph:
         ):
             raise ValueError("arcs do not fit together, or have labels outside tokens and words")
 
+    @cached_property
+    def first_suffix(self) -> int:
+        """Labels from here on continue the word before them."""
+        return self.first_piece + int(word_starts(self.tokens).sum()) if self.first_piece else len(self.words)
+
+    def group(self, labels: Sequence[int] | np.ndarray) -> list[Group]:
+        starts = [i for i, label in enumerate(labels) if i == 0 or label < self.first_suffix]
+        groups = []
+        for first, last in zip(starts, [*starts[1:], len(labels)]):
+            names = tuple(self.words[label] for label in labels[first:last])
+            if not 0 < self.first_piece <= labels[first]:
+                groups.append(Group(names[0], slice(first, last), ()))
+            elif text := "".join(join_pieces(names)):
+                groups.append(Group(text, slice(first, last), names))
+        return groups
+
+    def spell(self, labels: Sequence[int] | np.ndarray) -> list[str]:
+        return [group.text for group in self.group(labels)]
+
     def save(self, path: Path) -> None:
         names: dict[str, Any] = {"tokens": _packed(self.tokens), "words": _packed(self.words)}
         with atomic_path(path) as partial:
-            np.savez(partial, format_version=FORMAT_VERSION, **self.arcs._asdict(), **names)
+            np.savez(
+                partial,
+                format_version=FORMAT_VERSION,
+                first_piece=self.first_piece,
+                **self.arcs._asdict(),
+                **names,
+            )
 
     @classmethod
     def load(cls, path: Path) -> DecodingGraph:
@@ -57,8 +102,7 @@ class DecodingGraph:
                         f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
                     )
                 arcs = Transducer(int(stored["start"]), *(stored[name] for name in Transducer._fields[1:]))
-                return cls(
-                    arcs, *(stored[name].tobytes().decode().split("\n") for name in ("tokens", "words"))
-                )
+                tokens, words = (stored[name].tobytes().decode().split("\n") for name in ("tokens", "words"))
+                return cls(arcs, tokens, words, int(stored.get("first_piece", 0)))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            raise AsrkitError(f"{path}: the graph is damaged. Delete it and run prepare.sh again.") from None
+            raise AsrkitError(f"{path}: the graph is damaged. Delete it and make it again.") from None

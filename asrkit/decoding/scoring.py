@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import kaldialign
+from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
@@ -15,7 +16,7 @@ from asrkit.core.textfile import read_fields
 from asrkit.lang.symbols import WORD_START
 
 Transcripts = Mapping[str, Sequence[str]]
-_GAP = " "
+GAP = " "
 """No word holds a space, so none can be mistaken for this."""
 _log = logging.getLogger(__name__)
 
@@ -30,27 +31,49 @@ class ErrorCounts(NamedTuple):
     def errors(self) -> int:
         return self.insertions + self.deletions + self.substitutions
 
+    @property
+    def rate(self) -> float:
+        return 100 * self.errors / self.words if self.words else float("inf" if self.errors else 0)
+
     def line(self, name: str, measure: str = "WER") -> str:
         """Return Kaldi's summary.
 
         >>> ErrorCounts(773, 6, 11, 40).line("test")
         '%WER 7.37 [ 57 / 773, 6 ins, 11 del, 40 sub ] test'
         """
-        rate = 100 * self.errors / self.words if self.words else float("inf" if self.errors else 0)
         return (
-            f"%{measure} {rate:.2f} [ {self.errors} / {self.words}, "
+            f"%{measure} {self.rate:.2f} [ {self.errors} / {self.words}, "
             f"{self.insertions} ins, {self.deletions} del, {self.substitutions} sub ] {name}"
         ).rstrip()
 
 
-def _aligned(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str, str]]:
-    return kaldialign.align(list(reference), list(hypothesis), _GAP)
+def aligned(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str, str]]:
+    """Return pairs of what was said and what was heard, with the fewest errors.
+
+    >>> aligned(["A", "B", "C"], ["B", "D"])
+    [('A', ' '), ('B', 'B'), ('C', 'D')]
+    """
+    ids: dict[str, int] = {}
+    numbered = ([ids.setdefault(word, len(ids)) for word in side] for side in (reference, hypothesis))
+    return [
+        pair
+        for step in Levenshtein.opcodes(next(numbered), next(numbered))
+        for pair in itertools.zip_longest(
+            reference[step.src_start : step.src_end],
+            hypothesis[step.dest_start : step.dest_end],
+            fillvalue=GAP,
+        )
+    ]
 
 
-def _counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
-    insertions, deletions = (sum(pair[side] == _GAP for pair in pairs) for side in (0, 1))
+def counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
+    insertions, deletions = (sum(pair[side] == GAP for pair in pairs) for side in (0, 1))
     wrong = sum(said != heard for said, heard in pairs)
     return ErrorCounts(len(pairs) - insertions, insertions, deletions, wrong - insertions - deletions)
+
+
+def summed(counts: Iterable[ErrorCounts]) -> ErrorCounts:
+    return ErrorCounts(*map(sum, zip((0, 0, 0, 0), *counts)))
 
 
 def by_character(transcripts: Transcripts) -> dict[str, list[str]]:
@@ -60,22 +83,7 @@ def by_character(transcripts: Transcripts) -> dict[str, list[str]]:
 
 def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
     """Count over all references. One without a hypothesis counts as deleted."""
-    return _counted(
-        [pair for key, words in references.items() for pair in _aligned(words, hypotheses.get(key, ()))]
-    )
-
-
-def write_errors(path: Path, references: Transcripts, hypotheses: Transcripts, name: str) -> None:
-    """Write the summary, then each utterance's counts and its words, with errors as `(SAID->HEARD)`."""
-
-    def lines() -> Iterator[str]:
-        yield count_errors(references, hypotheses).line(name)
-        for key, words in references.items():
-            pairs = _aligned(words, hypotheses.get(key, ()))
-            yield f"\n{_counted(pairs).line(key)}"
-            yield " ".join(a if a == b else f"({a.strip() or '*'}->{b.strip() or '*'})" for a, b in pairs)
-
-    write_lines(path, lines())
+    return summed(counted(aligned(words, hypotheses.get(key, ()))) for key, words in references.items())
 
 
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:
@@ -94,9 +102,10 @@ def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.spl
     return transcripts
 
 
-def score_files(
+def read_matched(
     reference: Path, hypothesis: Path, normalize: Callable[[str], list[str]] = str.split
-) -> ErrorCounts:
+) -> tuple[Transcripts, Transcripts]:
+    """Read both files, and say where their ids differ."""
     references, hypotheses = read_transcripts(reference, normalize), read_transcripts(hypothesis, normalize)
     if not references:
         raise AsrkitError(f"{reference}: the file has no transcripts. Write each as: ID WORD WORD ...")
@@ -108,4 +117,6 @@ def score_files(
         _log.warning(f"{hypothesis} has no line for {some(missing)}; their words count as deleted")
     if extra := [key for key in hypotheses if key not in references]:
         _log.warning(f"{reference} has no line for {some(extra)}; they are not scored")
-    return count_errors(references, hypotheses)
+    if silent := [key for key, words in references.items() if not words and hypotheses.get(key)]:
+        _log.warning(f"{reference} has no words for {some(silent)}; those heard there count as inserted")
+    return references, hypotheses

@@ -1,25 +1,31 @@
-"""From network outputs to words."""
+"""From network outputs to best paths and lattices."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from asrkit.core.settings import bounded
 from asrkit.decoding import beam_search
 from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.lattice import Lattice
+from asrkit.decoding.lattice_building import word_lattice
 from asrkit.fsa.cpu.threads import for_each
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class SearchConfig:
-    beam: float = bounded(14.0, 0, above=True)
+    beam: float = bounded(18.0, 0, above=True)
     """Drop paths this far below the best one, in natural-log units."""
     max_active: int = bounded(4000, 1)
     """Keep at most this many paths a frame."""
+    lattice_beam: float = bounded(8.0, 0, above=True)
+    """A lattice keeps the paths that end up this close to the best one."""
 
 
 class Scales(NamedTuple):
@@ -33,9 +39,12 @@ class Scales(NamedTuple):
 class Hypothesis(NamedTuple):
     words: list[str]
     tokens: list[int]
-    """Columns of the network's output."""
     token_frames: list[int]
     """The frame on which each token begins."""
+    token_ends: list[int]
+    """The frame after each token's last."""
+    token_arcs: list[int]
+    """The arc of the graph that read each token."""
     acoustic_score: float
     """With the blank penalty."""
     lm_score: float
@@ -44,42 +53,65 @@ class Hypothesis(NamedTuple):
     """False if no path reached a final state, and this is the best partial one."""
 
 
-def search(
-    graph: DecodingGraph, outputs: Sequence[np.ndarray], config: SearchConfig, scales: Scales, blank: int = 0
-) -> list[Hypothesis]:
-    """Return the best path for each [frames, tokens] array of log probabilities, using torch's threads.
+def penalized(x: np.ndarray, blank_penalty: float) -> np.ndarray:
+    """Return a float32 copy with the penalty taken from blank, and with -inf for NaN."""
+    x = np.array(x, np.float32, order="C")
+    x[:, 0] -= blank_penalty
+    x[~(x < np.inf)] = -np.inf
+    return x
 
-    `blank` is its column. The other columns are the graph's tokens in order.
-    """
-    arcs, classes = graph.arcs, len(graph.tokens)
-    if not 0 <= blank < classes or any(x.ndim != 2 or x.shape[1] != classes for x in outputs):
-        raise ValueError(
-            f"outputs must each have shape [frames, {classes}], and blank must be one of the columns"
-        )
-    columns = np.append(blank, np.delete(np.arange(classes), blank))
-    arrays = (arcs.first_arc, arcs.target, arcs.input, arcs.output, arcs.cost)
-    numbers = (float(config.beam), float(scales.lm_scale), float(scales.word_penalty))
-    results: dict[int, Hypothesis] = {}
 
-    def job(row: int) -> None:
-        x = np.ascontiguousarray(outputs[row][:, columns], np.float32)
-        x[:, 0] -= scales.blank_penalty
-        x[~(x < np.inf)] = -np.inf
-        path, frames, score, state, complete = beam_search.best_path(
-            x, arcs.start, arrays, arcs.final_cost, numbers, config.max_active
-        )
-        words = [graph.words[word] for word in arcs.output[path] if word]
-        lm_score = -float(arcs.cost[path].sum(dtype=np.float64) + (arcs.final_cost[state] if complete else 0))
-        acoustic = score - scales.lm_scale * lm_score + scales.word_penalty * len(words)
-        tokens = arcs.input[path]
-        results[row] = Hypothesis(
-            words,
-            columns[tokens[tokens > 0]].tolist(),
-            frames[tokens > 0].tolist(),
-            acoustic,
-            lm_score,
-            complete,
-        )
-
-    for_each(job, sorted(range(len(outputs)), key=lambda row: -len(outputs[row])))
+def for_each_output(job: Callable[[np.ndarray], T], outputs: Sequence[np.ndarray]) -> list[T]:
+    """Return `job` of each output, computed on torch's threads, the longest first."""
+    results: dict[int, T] = {}
+    longest_first = sorted(range(len(outputs)), key=lambda row: -len(outputs[row]))
+    for_each(lambda row: results.__setitem__(row, job(outputs[row])), longest_first)
     return [results[row] for row in range(len(outputs))]
+
+
+def _run(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales, lattice: bool) -> Any:
+    if x.ndim != 2 or x.shape[1] != len(graph.tokens):
+        raise ValueError(f"outputs must each have shape [frames, {len(graph.tokens)}], not {list(x.shape)}")
+    arcs = graph.arcs
+    return beam_search.run(
+        penalized(x, scales.blank_penalty),
+        arcs.start,
+        (arcs.first_arc, arcs.target, arcs.input, arcs.output, arcs.cost, graph.first_suffix),
+        arcs.final_cost,
+        (float(scales.lm_scale), float(scales.word_penalty)),
+        float(config.beam),
+        config.max_active,
+        float(config.lattice_beam * lattice),
+    )
+
+
+def best_path(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales) -> Hypothesis:
+    """Search [frames, tokens] log probabilities, whose columns are the graph's tokens."""
+    complete, (moves, frames, score, final_cost), _ = _run(graph, x, config, scales, lattice=False)
+    arcs, taken = graph.arcs, moves >= 0
+    path, reads = moves[taken], np.zeros(len(moves), bool)
+    reads[taken] = arcs.input[path] > 0
+    breaks = np.append(frames[reads | (moves == beam_search.TO_BLANK)], frames.max(initial=0) + 1)
+    labels = arcs.output[path][arcs.output[path] > 0]
+    lm_score = -float(arcs.cost[path].sum(dtype=np.float64) + final_cost)
+    return Hypothesis(
+        graph.spell(labels),
+        arcs.input[moves[reads]].tolist(),
+        frames[reads].tolist(),
+        breaks[np.searchsorted(breaks, frames[reads], "right")].tolist(),
+        moves[reads].tolist(),
+        score - scales.lm_scale * lm_score + scales.word_penalty * int((labels < graph.first_suffix).sum()),
+        lm_score,
+        complete,
+    )
+
+
+def search(
+    graph: DecodingGraph, outputs: Sequence[np.ndarray], config: SearchConfig, scales: Scales
+) -> list[Hypothesis]:
+    return for_each_output(lambda x: best_path(graph, x, config, scales), outputs)
+
+
+def search_lattice(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales) -> Lattice:
+    complete, _, searched = _run(graph, x, config, scales, lattice=True)
+    return word_lattice(graph, searched, complete, config.lattice_beam, scales.lm_scale, scales.word_penalty)

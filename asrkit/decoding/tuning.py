@@ -1,17 +1,24 @@
-"""Choosing the search's scales on held-out data."""
+"""Choosing scales on held-out data."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
+from asrkit.decoding.lattice import Weights
 from asrkit.decoding.search import Scales
 
-_STEPS = {"lm_scale": 0.2, "blank_penalty": 1.0, "word_penalty": 1.0}
+T = TypeVar("T", Scales, Weights)
 _FURTHEST = 12
 
 
-def tune_scales(errors_with: Callable[[Scales], int], start: Scales, free: Collection[str]) -> Scales:
+def _step(name: str) -> float:
+    """Scales are first tried lower, and penalties higher."""
+    return -0.2 if name.endswith("_scale") else 1.0
+
+
+def tune_scales(errors_with: Callable[[T], int], start: T, free: Collection[str]) -> T:
     """Move each of the `free` scales in turn while the errors fall, then again in half steps.
 
     A tie keeps the earlier value, so a small tuning set leaves the scales near `start`.
@@ -21,14 +28,14 @@ def tune_scales(errors_with: Callable[[Scales], int], start: Scales, free: Colle
     """
     errors, best = functools.cache(errors_with), start
     for size in (1.0, 0.5):
-        for name in (name for name in _STEPS if name in free):
+        for name in (name for name in start._fields if name in free):
             before = best
-            for direction in (-1, 1) if name == "lm_scale" else (1, -1):
+            for step in (size * _step(name), -size * _step(name)):
                 for _ in range(_FURTHEST):
-                    moved = best._replace(
-                        **{name: round(getattr(best, name) + direction * size * _STEPS[name], 3)}
-                    )
-                    if moved.lm_scale <= 0 or errors(moved) >= errors(best):
+                    value = round(getattr(best, name) + step, 3)
+                    moved = best._replace(**{name: value})
+                    lowest = {"lm_scale": 0.001}.get(name, 0 if name.endswith("_scale") else value)
+                    if value < lowest or errors(moved) >= errors(best):
                         break
                     best = moved
                 if best != before:

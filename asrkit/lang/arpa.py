@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from array import array
@@ -30,14 +31,24 @@ class _Section(NamedTuple):
     """[n-grams, 2]: the log probability and the back-off weight, in base 10."""
 
 
-def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
-    """Yield the line number, the length and the fields of each n-gram, and check the header's counts."""
+def _refuse_binary(path: Path) -> None:
     if path.is_file():
         with path.open("rb") as stream:
             if stream.read(7) == b"mmap lm":
                 raise AsrkitError(
                     f"{path}: this is a KenLM binary. Give the ARPA file that it was built from."
                 )
+
+
+def is_arpa(path: Path) -> bool:
+    """Tell an ARPA file from plain text. Some toolkits write a page of comments before the header."""
+    _refuse_binary(path)
+    return any(fields == ["\\data\\"] for _, fields in itertools.islice(read_fields(path), 1000))
+
+
+def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield the line number, the length and the fields of each n-gram, and check the header's counts."""
+    _refuse_binary(path)
     lines = read_fields(path)
     if not any(fields == ["\\data\\"] for _, fields in lines):
         raise AsrkitError(

@@ -1,7 +1,8 @@
-"""L, G and the graphs that the search walks. H is never built: the search applies it on the fly."""
+"""L, G and P as transducers. H is never built: the search applies it on the fly."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import kaldifst
@@ -77,35 +78,20 @@ def token_graph(lm: TokenLm) -> Transducer:
     return _backoff_graph(lm, lm.label, 0)
 
 
-def _compose(left: Transducer, right: Transducer) -> Any:
-    first, second = left.to_openfst(), right.to_openfst()
-    kaldifst.arcsort(first, "olabel")
-    kaldifst.arcsort(second, "ilabel")
-    return kaldifst.compose(first, second)
+def ngram_token_graph(lm: NgramLm, tokens: Sequence[str]) -> Transducer:
+    """Return a model over the names of tokens as a transducer from tokens to the same tokens."""
+    ids = {token: index for index, token in enumerate(tokens) if index} | {symbols.SENTENCE_END: 0}
+    graph = lm.graph(for_summing=False)
+    return _backoff_graph(graph, np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word], 0)
 
 
 def compose(left: Transducer, right: Transducer) -> Transducer:
-    return _searchable(_compose(left, right), int(left.input.max()) + 1)
-
-
-def _searchable(fst: Any, num_classes: int) -> Transducer:
-    """Turn the disambiguation symbols into epsilon, and sort each state's epsilon arcs first."""
-    graph = Transducer.from_openfst(fst)
+    first, second = left.to_openfst(), right.to_openfst()
+    kaldifst.arcsort(first, "olabel")
+    kaldifst.arcsort(second, "ilabel")
+    graph = Transducer.from_openfst(kaldifst.compose(first, second))
     if not graph.output.any():
-        raise AsrkitError(
-            "the decoding graph is empty: the LM allows no sentence made of words in the lexicon. "
-            "Check that they are in the same language and that the LM can end a sentence."
-        )
-    input = np.where(graph.input < num_classes, graph.input, 0)
+        raise AsrkitError("the decoding graph is empty: P allows no word of the lexicon. Use another method.")
     return Transducer.build(
-        graph.source, graph.target, input, graph.output, graph.cost, graph.final_cost, graph.start
+        graph.source, graph.target, graph.input, graph.output, graph.cost, graph.final_cost, graph.start
     )
-
-
-def compile_lg(lang: Lang, grammar: Transducer) -> Transducer:
-    """Return min(det(L∘G)): a prefix tree at each history, with the costs moved towards its root."""
-    fst = _compose(lexicon_graph(lang, disambiguated=True), grammar)
-    if fst.num_states:
-        kaldifst.determinize_star(fst)
-        kaldifst.minimize_encoded(fst)
-    return _searchable(fst, len(lang.tokens))

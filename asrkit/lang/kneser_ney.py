@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -49,23 +49,24 @@ def _count(text: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.ndar
 
 
 def estimate(
-    sentences: Iterable[Iterable[int]], words: Sequence[str], order: int, prune: Sequence[int] = ()
+    sentences: Iterable[Iterable[int]], words: Collection[str], order: int, prune: Sequence[int] = ()
 ) -> NgramLm:
     """Estimate a model of `sentences`, which are indices into `words`. Unseen words get a small share.
 
     An n-gram of length k > 1 that occurs at most `prune[k − 1]` times is dropped, and its mass goes to
-    back-off. The last threshold holds for all greater lengths, and thresholds must not fall.
+    back-off. The last threshold holds for all greater lengths, and thresholds must not fall. `words`
+    may grow while `sentences` is read.
     """
-    size = len(words) + 2
-    start, end = size - 2, size - 1
     text = array("i")
     for sentence in sentences:
-        text.append(start)
+        text.append(-2)
         text.extend(sentence)
-        text.append(end)
+        text.append(-1)
     if not text:
         raise ValueError("sentences is empty")
-    key, count, suffix, first_node = _count(np.frombuffer(text, np.int32), size, order)
+    size = len(words) + 2
+    start = size - 2
+    key, count, suffix, first_node = _count(np.frombuffer(text, np.int32) % size, size, order)
     parent = key // size
 
     # Below the top, an n-gram counts the different words that precede it, if any can.

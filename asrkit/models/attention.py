@@ -15,7 +15,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, [heads, -1]).transpose(1, 2)
+    return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
 class Attention(nn.Module):
@@ -25,11 +25,14 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
-        """Attend from `x` to the `valid` frames of `source`; without `valid`, to those up to its own."""
+        """Attend from `x` to the `valid` frames of `source`; without `valid`, to those up to its own.
+
+        A `source` of one row serves all rows of `x`.
+        """
         attended = F.scaled_dot_product_attention(
             _by_head(self.query(x), self.heads),
-            _by_head(self.key(source), self.heads),
-            _by_head(self.value(source), self.heads),
+            _by_head(self.key(source), self.heads).expand(x.shape[0], -1, -1, -1),
+            _by_head(self.value(source), self.heads).expand(x.shape[0], -1, -1, -1),
             attn_mask=None if valid is None else valid[:, None, None, :],
             is_causal=valid is None,
         )
@@ -58,7 +61,7 @@ class RelativeSelfAttention(nn.Module):
         by_distance = positional @ _by_head(self.position(distances)[None], self.heads).transpose(2, 3)
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
-        bias = shifted.unflatten(2, [frames, 2 * frames - 1])[:, :, :, :frames]
+        bias = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
         attended = F.scaled_dot_product_attention(
             _by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
             _by_head(self.key(x), self.heads),

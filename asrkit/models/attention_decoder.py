@@ -74,8 +74,10 @@ class AttentionDecoder(nn.Module):
             x = block(x, encoded, valid)
         return self.output(self.norm(x)).float()
 
-    def loss(self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray]) -> Tensor:
-        """Return each utterance's label-smoothed cross-entropy, summed over its tokens and its end."""
+    def loss(
+        self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray], smoothed: bool = True
+    ) -> Tensor:
+        """Return each target's cross-entropy, summed over its tokens and its end. One encoding may serve all."""
         rows = np.full((len(targets), max(map(len, targets)) + 2), _PADDING)
         for row, target in zip(rows, targets):
             row[: len(target) + 2] = [0, *target, 0]
@@ -86,5 +88,5 @@ class AttentionDecoder(nn.Module):
             tokens[:, 1:],
             ignore_index=_PADDING,
             reduction="none",
-            label_smoothing=self.label_smoothing,
+            label_smoothing=self.label_smoothing * smoothed,
         ).sum(1)

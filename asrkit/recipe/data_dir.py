@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
@@ -17,20 +15,9 @@ from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import Utterance, read_manifest, read_utterances
 
 FORMAT_VERSION = 1
+LM_SOURCE = "lm_source.json"
+"""In a lang_*/ folder: the file that G came from, if it was not the transcripts."""
 _log = logging.getLogger(__name__)
-
-
-def fingerprint(*inputs: Any) -> str:
-    """Digest plain values, and files by their content, so that moving or touching one changes nothing."""
-    digest = hashlib.sha256()
-    for value in inputs:
-        if not isinstance(value, Path):
-            digest.update(json.dumps(value).encode())
-            continue
-        with value.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()[:16]
 
 
 class Sets(NamedTuple):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
+from asrkit.core.fingerprint import fingerprint
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
 from asrkit.lang.transcript_graphs import fewest_frames
-from asrkit.recipe.data_dir import fingerprint
 
 _MANY = 0.02
 _log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError, reported_errors
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.core.machine import available_cores
 from asrkit.core.progress import log_to_terminal
@@ -20,7 +21,7 @@ from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifest
 from asrkit.data.extraction import extract_features
 from asrkit.data.noise import find_noise
 from asrkit.recipe import prepare_lang
-from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets, fingerprint
+from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.recipe.prepare_config import PrepareConfig
 
 _log = logging.getLogger(__name__)

@@ -5,23 +5,26 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from asrkit.core.atomic import atomic_path, write_lines
+from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.progress import progress
-from asrkit.core.textfile import read_fields, read_lines
+from asrkit.core.fingerprint import fingerprint
+from asrkit.core.textfile import read_fields
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.lang import directory, graphs, kneser_ney, subwords, symbols
-from asrkit.lang.arpa import read_arpa, read_arpa_words, write_arpa
+from asrkit.lang.arpa import is_arpa, read_arpa_words, write_arpa
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon import read_lexicon
+from asrkit.lang.lm_files import lm_lines, read_normalized_arpa
 from asrkit.lang.ngram import NgramLm
 from asrkit.lang.normalization import RULES, Normalizer
+from asrkit.lang.prefix_trees import compile_lg
+from asrkit.lang.speller import BPE_MODEL
 from asrkit.lang.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.transducer import Transducer
-from asrkit.recipe.data_dir import DataDir, fingerprint
+from asrkit.recipe.data_dir import LM_SOURCE, DataDir
 from asrkit.recipe.prepare_config import PrepareConfig
 
 _MOST_LM_WORDS = 200_000
@@ -61,13 +64,10 @@ class _LangBuilder:
     def _lang_files(self) -> list[Path]:
         return [self.data.require(self.folder / name, 3) for name in (RULES, *directory.FILES)]
 
-    def _lm_lines(self) -> Iterator[str]:
-        if self.config.lm_text is None:
-            return iter(self.transcripts)
-        return (
-            line
-            for _, line in progress(read_lines(self.config.lm_text), self.config.lm_text.name, unit="lines")
-        )
+    def _lm_lines(self) -> Iterable[str]:
+        if self.config.lm_text and is_arpa(self.config.lm_text):
+            raise AsrkitError(f"{self.config.lm_text} is an ARPA file, not text. Give it as --lm-arpa.")
+        return lm_lines(self.config.lm_text or self.transcripts)
 
     def _subword_lang(self, normalizer: Normalizer) -> Lang:
         counts = Counter(word for text in self.transcripts for word in normalizer(text))
@@ -81,7 +81,7 @@ class _LangBuilder:
         if self.tokens == "char":
             return Lang.create(*subwords.character_lexicon(counts, more), None, normalizer)
         tokens, lexicon, model = subwords.bpe_lexicon(counts, more, int(self.tokens.removeprefix("bpe_")))
-        with atomic_path(self.folder / "bpe.model") as partial:
+        with atomic_path(self.folder / BPE_MODEL) as partial:
             partial.write_bytes(model)
         return Lang.create(tokens, lexicon, None, normalizer)
 
@@ -149,8 +149,7 @@ class _LangBuilder:
         self.data.refresh(f"{self.folder.name}/P", version, [self.folder / "P.fst.txt"], build)
 
     def _read_lm(self, path: Path) -> NgramLm:
-        normalizer, lexicon = self.lang.normalizer, self.lang.lexicon
-        lm = read_arpa(path, lambda word: words[0] if len(words := normalizer(word)) == 1 else word)
+        lm, lexicon = read_normalized_arpa(path, self.lang.normalizer), self.lang.lexicon
         words = set(lm.vocabulary) - {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
         if missing := sorted(words - lexicon.keys()):
             _log.warning(
@@ -193,12 +192,14 @@ class _LangBuilder:
         self.data.refresh(
             f"{self.folder.name}/G", fingerprint(words) + fingerprint(rules, *source), outputs, build
         )
+        paths = {"arpa": arpa, "text": config.lm_text}
+        write_json(self.folder / LM_SOURCE, {kind: path and str(path) for kind, path in paths.items()})
 
     def decoding_graph(self) -> None:
         files, grammar = self._lang_files(), self.data.require(self.folder / "G.fst", 4)
 
         def build() -> str:
-            arcs = graphs.compile_lg(self.lang, Transducer.load(grammar))
+            arcs = compile_lg(self.lang.spellings, Transducer.load(grammar))
             DecodingGraph(arcs, self.lang.tokens, self.lang.words).save(self.folder / "LG.npz")
             return f"{len(arcs.final_cost):,} states, {len(arcs.target):,} arcs"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, some
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.augmentation import AugmentConfig
 from asrkit.data.batching import Batch, BatchConfig, Batches, plan_batches
@@ -29,8 +29,9 @@ from asrkit.losses.sequence import LossConfig, SequenceLoss
 from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
 from asrkit.models.attention_decoder import DecoderConfig
 from asrkit.models.masking import valid_frames
+from asrkit.models.portable import save_scripted, scripted
 from asrkit.recipe.batch_size import affordable_duration
-from asrkit.recipe.data_dir import DataDir, fingerprint
+from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.examples import Examples
 from asrkit.recipe.prepare_config import check_token_set
 from asrkit.recipe.trained_model import describe_model
@@ -78,17 +79,6 @@ class SpeechConfig:
             raise AsrkitError("torchscript and compile cannot be combined. Keep one.")
 
 
-def _scripted(model: AcousticModel) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*torch.jit.*")  # it is deprecated, but was asked for by name
-        try:
-            return torch.jit.script(model)
-        except (RuntimeError, torch.jit.frontend.FrontendError) as error:
-            raise AsrkitError(
-                f"the encoder cannot be scripted. Change it, or leave out the torchscript settings:\n{error}"
-            ) from None
-
-
 class SpeechTask:
     work_unit = "audio-s"
 
@@ -107,8 +97,8 @@ class SpeechTask:
         )
         self.identity = self._identity(lm)
         if config.torchscript or config.torchscript_epoch:
-            scripted = _scripted(self.acoustic)
-            self.model.acoustic = scripted if config.torchscript else self.acoustic
+            module = scripted(self.acoustic)
+            self.model.acoustic = module if config.torchscript else self.acoustic
         if config.compile:
             self.acoustic.encoder.compile(dynamic=True)
 
@@ -226,9 +216,7 @@ class SpeechTask:
                 copy = AcousticModel(self.config.model, self.features.size, len(self.lang.tokens))
             copy.load_state_dict(self.acoustic.state_dict())
             with atomic_path(folder / f"epoch-{epoch}-script.pt") as partial:
-                _scripted(copy.eval()).save(
-                    str(partial), _extra_files={"tokens.txt": "\n".join(self.lang.tokens)}
-                )
+                save_scripted(partial, copy.eval(), self.lang.tokens)
 
 
 def _check_augmentation(config: AugmentConfig, features: FeatureConfig) -> None:

@@ -58,7 +58,9 @@ class Muon(torch.optim.Optimizer):
             state = self.state[matrix]
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(matrix)
-            direction = matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
+            direction = matrix.grad.lerp(
+                state["momentum_buffer"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM
+            )
             by_shape[_wide(matrix).shape].append((_wide(matrix), _wide(direction)))
         for (_, columns), pairs in by_shape.items():
             for (matrix, _), update in zip(pairs, self._updates(torch.stack([pair[1] for pair in pairs]))):

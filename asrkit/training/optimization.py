@@ -111,7 +111,9 @@ def _build(
         fast = autocast_type(None, ranks.device) == torch.bfloat16
         # On a GPU, or between machines, sending a share of the updates would take longer than computing all.
         sharing = ranks if ranks.device.type == "cpu" and ranks.local_size == ranks.world_size else Ranks()
-        optimizers.append(Muon(hidden, config.weight_decay, torch.bfloat16 if fast else torch.float32, sharing))
+        optimizers.append(
+            Muon(hidden, config.weight_decay, torch.bfloat16 if fast else torch.float32, sharing)
+        )
     return optimizers
 
 

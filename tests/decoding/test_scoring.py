@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.cli import main
-from asrkit.decoding.scoring import count_errors, write_errors
+from asrkit.decoding.report import Report
+from asrkit.decoding.scoring import count_errors
 from asrkit.lang.normalization import RULES, Normalizer
 from tests.programs import run
 from tests.variants import every_way_of_saving, write
@@ -19,12 +20,16 @@ def test_counts_agree_with_jiwer(pairs):
     ours = count_errors(*({str(i): pair[side] for i, pair in enumerate(pairs)} for side in (0, 1)))
     theirs = jiwer.process_words(*([" ".join(pair[side]) for pair in pairs] for side in (0, 1)))
     assert ours.errors / ours.words == pytest.approx(theirs.wer)
-    assert ours.insertions - ours.deletions == theirs.insertions - theirs.deletions
+    assert ours[1:] == (theirs.insertions, theirs.deletions, theirs.substitutions)
+    report = Report("", *({str(i): pair[side] for i, pair in enumerate(pairs)} for side in (0, 1)), {})
+    assert report.total("CER").rate == pytest.approx(
+        100 * jiwer.cer(*([" ".join(pair[side]) for pair in pairs] for side in (0, 1)))
+    )
 
 
-def test_each_utterances_errors_are_written(tmp_path):
-    write_errors(tmp_path / "errors", {"u": ["A", "B", "C"], "v": ["D"]}, {"u": ["A", "X", "C", "Y"]}, "test")
-    assert (tmp_path / "errors").read_text().splitlines() == [
+def test_each_utterances_errors_are_written():
+    report = Report("test", {"u": ["A", "B", "C"], "v": ["D"]}, {"u": ["A", "X", "C", "Y"]}, {})
+    assert "\n".join(report.error_lines()).splitlines() == [
         "%WER 75.00 [ 3 / 4, 1 ins, 1 del, 1 sub ] test",
         "",
         "%WER 66.67 [ 2 / 3, 1 ins, 0 del, 1 sub ] u",
@@ -50,6 +55,7 @@ def test_the_command_matches_by_id_and_says_what_it_did(tmp_path, capsys, saved)
     assert (
         "no line for x; their words count as deleted" in err and "no line for y; they are not scored" in err
     )
+    assert "no words for w; those heard there count as inserted" in err
 
 
 def test_the_command_can_normalise_as_the_recipe_does(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from asrkit.lang import graphs
 from asrkit.lang.directory import Lang
 from asrkit.lang.kneser_ney import estimate
 from asrkit.lang.normalization import Normalizer
+from asrkit.lang.prefix_trees import compile_lg
 from asrkit.lang.transducer import Transducer
-from tests.enumeration import spellings_of
 
 # Homophones, a prefix, a repeated phone, two pronunciations, and a word that begins like silence.
 LEXICON = {"A": [("a",)], "EH": [("a",)], "AB": [("a", "b"), ("b", "b")], "HUSH": [("SIL", "a")]}
@@ -23,7 +24,7 @@ WIDE = SearchConfig(1000, 10**6)
 
 
 def decoding_graph(grammar):
-    return DecodingGraph(graphs.compile_lg(LANG, grammar), LANG.tokens, LANG.words)
+    return DecodingGraph(compile_lg(LANG.spellings, grammar), LANG.tokens, LANG.words)
 
 
 def outputs(tokens, lang=LANG):
@@ -51,7 +52,12 @@ def test_a_wide_beam_finds_the_best_of_all_sentences(seed, frames, scales):
         acoustic[string] = max(score, acoustic.get(string, -np.inf))
 
     def score_of(words):
-        best = max(acoustic.get(string, -np.inf) for string in spellings_of(words, LEXICON, "SIL"))
+        spelt = re.compile(
+            "(SIL )*".join(["", *(f"({'|'.join(' '.join(s) for s in LEXICON[w])}) " for w in words), ""])
+        )
+        best = max(
+            (v for string, v in acoustic.items() if spelt.fullmatch(" ".join([*string, ""]))), default=-np.inf
+        )
         return best + scales.lm_scale * lm.score(words) - scales.word_penalty * len(words)
 
     best = max(score_of(words) for n in range(frames + 1) for words in itertools.product(LEXICON, repeat=n))
@@ -63,14 +69,12 @@ def test_a_wide_beam_finds_the_best_of_all_sentences(seed, frames, scales):
     )
 
 
-def test_tokens_have_frames_and_blank_may_be_any_column():
-    graph, x = decoding_graph(graphs.word_loop(LANG)), outputs("<blk> b b <blk> b SIL")
-    (first,), (last,) = (
-        search(graph, [x], WIDE, Scales()),
-        search(graph, [np.roll(x, -1, 1)], WIDE, Scales(), blank=4),
+def test_tokens_have_their_first_and_last_frames():
+    (found,) = search(
+        decoding_graph(graphs.word_loop(LANG)), [outputs("<blk> b b <blk> b SIL SIL")], WIDE, Scales()
     )
-    assert first.words == last.words == ["AB"] and first.token_frames == last.token_frames == [1, 4, 5]
-    assert first.tokens == [token + 1 for token in last.tokens] == [4, 4, 1]
+    assert (found.words, found.tokens) == (["AB"], [4, 4, 1])
+    assert (found.token_frames, found.token_ends) == ([1, 4, 5], [3, 5, 7])
 
 
 def test_without_a_final_state_the_best_partial_path_comes_back():
@@ -86,7 +90,7 @@ def test_a_search_with_many_thousands_of_paths_is_still_right():
     )
     rng = np.random.default_rng(0)
     lm = estimate([rng.integers(len(lang.words) - 1, size=50) for _ in range(200)], lang.words[1:], 2)
-    graph = DecodingGraph(graphs.compile_lg(lang, graphs.grammar_graph(lm, lang)), lang.tokens, lang.words)
+    graph = DecodingGraph(compile_lg(lang.spellings, graphs.grammar_graph(lm, lang)), lang.tokens, lang.words)
     for config in (WIDE, SearchConfig(1000, 50)):
         assert search(graph, [outputs("p1 p2 p3 p4 p9 p8 p7 p6", lang)], config, Scales())[0].words == [
             "p1-p2-p3-p4",

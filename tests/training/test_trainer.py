@@ -7,6 +7,7 @@ from asrkit.core import AsrkitError
 from asrkit.training import launch
 from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer, TrainerConfig
+from asrkit.training.muon import Muon
 from asrkit.training.optimization import OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
@@ -197,3 +198,20 @@ def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, variable, 
     monkeypatch.setattr(launch, "available_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     assert launch._default_threads("torchrun", local_size) == threads
+
+
+def test_muon_equals_torchs():
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((6, 10), (10, 6), (7, 7))]
+    theirs, start = [torch.nn.Parameter(p.detach().clone()) for p in ours], [p.detach().clone() for p in ours]
+    mine = Muon(ours, 0.1, torch.float32, Ranks())
+    mine.param_groups[0]["lr"] = 0.01
+    reference = torch.optim.Muon(theirs, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        for one, other in zip(ours, theirs):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        mine.step()
+        reference.step()
+    for one, other, before in zip(ours, theirs, start):
+        assert (one - other).norm() < 0.05 * (other - before).norm()  # torch's rounds to bfloat16

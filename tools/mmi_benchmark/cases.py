@@ -95,7 +95,7 @@ def trained_cases(checkpoint: Path) -> Iterator[Case]:
     utterances = data.utterances([*sets.tuning, *sets.test])
     frames = torch.tensor([utterance.frames for utterance in utterances]) // model.network.encoder.subsampling
     chosen = [utterances[i] for i in (frames - FRAMES).abs().argsort(stable=True)[:BATCH]]
-    outputs, lengths = collate(model.outputs(chosen, BatchConfig(batch_size=BATCH)))
+    outputs, lengths = collate(model.run(chosen, BatchConfig(batch_size=BATCH))[0])
     targets = [lang.spellings.first(lang.encode(utterance.text)).tolist() for utterance in chosen]
     for order, name in ((2, "bigram"), (3, "trigram"))[: 2 if model.token_set == "phone" else 1]:
         p = estimate_token_lm(lang, data.texts(sets.train), order)

@@ -1,7 +1,7 @@
 base: training.yaml
 model_type: convnet
-width: 160
+width: 128
 num_encoder_layers: 8
-feedforward_dim: 320
+feedforward_dim: 256
 kernel_size: 5
-num_epochs: 40
+num_epochs: 22

@@ -9,7 +9,7 @@ learning_rate: 0.004
 warm_step: 50
 weight_decay: 0.1
 max_duration: 60
-num_epochs: 12
+num_epochs: 8
 
 time_stretch: 0.15
 frequency_stretch: 0.12

@@ -5,3 +5,4 @@ num_encoder_layers: 4
 feedforward_dim: 256
 frontend_channels: 32
 dropout: 0
+num_epochs: 12

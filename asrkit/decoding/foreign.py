@@ -1,0 +1,139 @@
+"""Decoding the outputs of CTC models that asrkit did not train."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import fingerprint
+from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.lm_graphs import any_pieces, is_special, word_graph
+from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.lang.lm_files import word_lm
+from asrkit.lang.normalization import Normalizer
+from asrkit.lang.speller import Speller
+from asrkit.lang.symbols import BLANK, WORD_START
+
+FOREIGN_SCALES = Scales(lm_scale=0.5)
+"""Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
+_TEXT_ORDER, _TEXT_PRUNING = 3, (0, 0, 1)
+_GRAPH_RECIPE = 1
+"""Part of a cached graph's name: raise it when the same inputs should give another graph."""
+_log = logging.getLogger(__name__)
+
+
+class TokenTable:
+    """A model's tokens in asrkit's arrangement: blank first, and the word separator as a mark before each word."""
+
+    def __init__(self, tokens: Sequence[str], blank: int | str = 0, separator: str | None = None) -> None:
+        tokens = list(tokens)
+        if (
+            blank not in (tokens if isinstance(blank, str) else range(-len(tokens), len(tokens)))
+            or len(tokens) < 2
+        ):
+            raise ValueError(f"blank is {blank!r}, but must be one of two or more tokens, or its index")
+        first = tokens.index(blank) if isinstance(blank, str) else blank % len(tokens)
+        self._columns = [first, *(column for column in range(len(tokens)) if column != first)]
+        rest = [tokens[column] for column in self._columns[1:]]
+        if separator is not None and separator not in rest:
+            raise ValueError(f"separator is {separator!r}, which is not among the tokens")
+        self.tokens = [BLANK, *(WORD_START if t == separator else re.sub(r"\s", WORD_START, t) for t in rest)]
+        self.lead = int(separator is not None or " " in rest)
+        """Frames put before the output, in which the first word's mark is free."""
+
+    def arrange(self, log_probs: Any) -> np.ndarray:
+        x = (
+            log_probs.detach().float().cpu().numpy()
+            if isinstance(log_probs, torch.Tensor)
+            else np.asarray(log_probs)
+        )
+        if x.ndim != 2 or x.shape[1] != len(self.tokens):
+            raise ValueError(f"log_probs must have shape [frames, {len(self.tokens)}], not {list(x.shape)}")
+        lead = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)[None][: self.lead]
+        return np.concatenate([lead, x[:, self._columns]], dtype=np.float32)
+
+    def speller(self) -> Speller:
+        letters = "".join(token for token in self.tokens if not is_special(token))
+        case: Any = "upper" if letters.isupper() else "lower" if letters.islower() else "keep"
+        return Speller(self.tokens, Normalizer(case), WORD_START if self.lead else None)
+
+    def greedy_graph(self) -> DecodingGraph:
+        return any_pieces(self.tokens, special=False)
+
+
+def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
+    """Return the graph of an ARPA file or a text. It is compiled once, into the user's cache folder."""
+    if not path.is_file():
+        raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
+    spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, speller.lexicon)
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asrkit")
+    stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling)}.npz"
+    if stored.is_file():
+        return DecodingGraph.load(stored)
+    _log.info(f"compiling the graph of {path}, once, into {stored}")
+    graph = word_graph(word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING), speller, path)
+    try:
+        graph.save(stored)
+    except OSError as error:
+        _log.warning(
+            f"the graph cannot be kept in {folder} ({error.strerror}). XDG_CACHE_HOME names another place."
+        )
+    return graph
+
+
+class CtcDecoder:
+    """Turns any CTC model's log probabilities into text, with or without a word LM.
+
+    Args:
+        tokens: the name of each column. Pieces that begin with ▁ or a space begin a word.
+        blank: its index or its name.
+        separator: the token between words, such as "|", if there is one.
+        lm: an ARPA file, or plain text to estimate a trigram from. Words that it lacks can still be
+            spelt. Without one, decoding is greedy.
+
+    A path scores acoustic + `lm_scale` · LM − `word_penalty` · words − `blank_penalty` · blank frames.
+
+    >>> log_probs = torch.eye(4)[[0, 1, 1, 2, 3, 1]].log()
+    >>> CtcDecoder(["H", "I", "|", "<pad>"], blank="<pad>", separator="|").decode([log_probs])
+    ['HI I']
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        blank: int | str = 0,
+        separator: str | None = None,
+        lm: str | os.PathLike[str] | None = None,
+        *,
+        lm_scale: float = FOREIGN_SCALES.lm_scale,
+        word_penalty: float | None = None,
+        blank_penalty: float = 0.0,
+        beam: float = SearchConfig.beam,
+        max_active: int = SearchConfig.max_active,
+    ) -> None:
+        if not (beam > 0 and max_active >= 1 and lm_scale >= 0):
+            raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
+        self._table = TokenTable(tokens, blank, separator)
+        self._graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
+        penalty = FOREIGN_SCALES.word_penalty * bool(lm) if word_penalty is None else word_penalty
+        self._config, self._scales = (
+            SearchConfig(beam, int(max_active)),
+            Scales(lm_scale, blank_penalty, penalty),
+        )
+
+    def decode(self, log_probs: Sequence[Any]) -> list[str]:
+        """Return the text of each [frames, tokens] array or tensor, using torch's threads."""
+        found = search(self._graph, [self._table.arrange(x) for x in log_probs], self._config, self._scales)
+        if partial := sum(not each.complete for each in found):
+            _log.warning(
+                f"{partial} search(es) reached no final state; kept the best partial paths. Widen the beam."
+            )
+        return [" ".join(each.words) for each in found]

@@ -1,0 +1,69 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+
+from asrkit.decoding.report import Report
+from asrkit.decoding.scoring import GAP
+
+_HEAD = """\
+<!doctype html>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+.tables { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: start }
+.tables div { max-height: 22rem; overflow-y: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .1rem .5rem; text-align: end; border-bottom: 1px solid #8884 }
+th:first-child, td:first-child { text-align: start }
+article { border-top: 1px solid #8884; padding: .5rem 0; content-visibility: auto; contain-intrinsic-size: auto 5rem }
+h3 { font-size: 1rem; margin: 0 0 .3rem } small { font-weight: normal; opacity: .75 }
+.words { display: flex; flex-wrap: wrap; gap: .4rem; margin: 0 }
+.error { display: inline-grid; padding: 0 .25rem; border-radius: .2rem; text-align: center }
+.error i { font-style: normal; font-weight: 600 }
+.sub { background: #e8a20044 } .del { background: #e5484d44 } .ins { background: #3b82f644 }
+</style>"""
+_LEGEND = (
+    '<p>Each error shows what was said above what was heard: <span class="error sub">substituted</span> '
+    '<span class="error del">deleted</span> <span class="error ins">inserted</span></p>'
+)
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(cells: Sequence[object], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}><bdi>{escape(str(cell))}</bdi></{tag}>" for cell in cells) + "</tr>"
+
+    return f"<div><table>{row(heads, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table></div>"
+
+
+def _word(said: str, heard: str) -> str:
+    if said == heard:
+        return f"<span>{escape(said)}</span>"
+    kind = "ins" if said == GAP else "del" if heard == GAP else "sub"
+    above, below = (escape(word.strip() or "–") for word in (said, heard))
+    return f'<span class="error {kind}"><span>{above}</span><i>{below}</i></span>'
+
+
+def page_lines(report: Report) -> Iterator[str]:
+    title, total = f"Errors on {escape(report.name)}", report.total()
+    yield from (_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>")
+    yield f"<p><b>{'<br>'.join(report.rates())}</b></p>"
+    yield (
+        f"<p>{total.errors:,} errors in {total.words:,} words: {total.substitutions:,} substituted, "
+        f"{total.deletions:,} deleted, {total.insertions:,} inserted.</p>"
+    )
+    yield '<section class="tables">'
+    if speakers := report.speakers():
+        yield _table(("Speaker", "WER", "Words"), ((name, f"{c.rate:.2f}", c.words) for name, c in speakers))
+    yield from (_table((name, "Times"), commonest) for name, commonest in report.confusions().items())
+    yield from ("</section>", "<h2>Utterances, the most errors first</h2>", _LEGEND)
+    for key, counts in sorted(report.counts.items(), key=lambda row: (-row[1].errors, -row[1].rate)):
+        speaker = f"speaker <bdi>{escape(report.speaker_of[key])}</bdi>, " * bool(report.speaker_of[key])
+        yield f"<article><h3><bdi>{escape(key)}</bdi>"
+        yield f"<small>{speaker}{counts.errors} wrong of {counts.words}</small></h3>"
+        yield f'<p class="words" dir="auto">{" ".join(_word(*pair) for pair in report.pairs[key])}</p></article>'

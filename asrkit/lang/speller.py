@@ -1,0 +1,78 @@
+"""Spelling any word in a model's tokens: from the lexicon, or else piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from asrkit.core.errors import AsrkitError
+from asrkit.lang.directory import Lang
+from asrkit.lang.lexicon import Lexicon, Spelling
+from asrkit.lang.normalization import Normalizer
+from asrkit.lang.symbols import WORD_START
+
+BPE_MODEL = "bpe.model"
+
+
+@dataclass(frozen=True, eq=False)
+class Speller:
+    tokens: Sequence[str]
+    """Blank first."""
+    normalizer: Normalizer
+    silence: str | None = None
+    lexicon: Lexicon = field(default_factory=dict)
+    by_pieces: bool = True
+    """Tokens are parts of written words, not phones."""
+    bpe: Any = None
+    """A sentencepiece model. Without one, the longest token that fits is taken at each place."""
+
+    @classmethod
+    def load(cls, folder: Path, token_set: str) -> Speller:
+        lang, bpe = Lang.load(folder), None
+        if token_set.startswith("bpe"):
+            try:
+                bpe = sentencepiece.SentencePieceProcessor(model_proto=(folder / BPE_MODEL).read_bytes())
+            except RuntimeError:
+                raise AsrkitError(f"{folder / BPE_MODEL} is damaged. Restore it, or prepare again.") from None
+        return cls(lang.tokens, lang.normalizer, lang.silence, lang.lexicon, token_set != "phone", bpe)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens) if index}
+
+    @cached_property
+    def _mark(self) -> str:
+        return WORD_START if any(token.startswith(WORD_START) for token in self.tokens) else ""
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.tokens))
+
+    def _longest_first(self, text: str) -> Spelling:
+        pieces = []
+        while text:
+            sizes = range(min(len(text), self._longest), 1, -1)
+            pieces.append(text[: next((size for size in sizes if text[:size] in self.ids), 1)])
+            text = text[len(pieces[-1]) :]
+        return tuple(pieces)
+
+    def __call__(self, word: str) -> list[Spelling]:
+        """Return the spellings of a normalised word; none if it cannot be spelt.
+
+        >>> Speller(["<blk>", "▁", "A", "AB", "B"], Normalizer())("BAB")
+        [('▁', 'B', 'AB')]
+        """
+        if word in self.lexicon or not self.by_pieces:
+            return self.lexicon.get(word, [])
+        pieces = (
+            tuple(self.bpe.encode(word, out_type=str)) if self.bpe else self._longest_first(self._mark + word)
+        )
+        return [pieces] if all(piece in self.ids for piece in pieces) else []
+
+    def encode(self, spellings: Sequence[Spelling]) -> list[list[int]]:
+        return [[self.ids[token] for token in spelling] for spelling in spellings]

@@ -1,0 +1,109 @@
+"""The acoustic model in forms that run without asrkit: TorchScript and ONNX."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.core.errors import AsrkitError
+from asrkit.models.acoustic import AcousticModel
+
+Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+TRACED_FRAMES = 50
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Both exporters are deprecated, and warn of much that checking the result settles."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def scripted(model: AcousticModel) -> Any:
+    with _quietly():
+        try:
+            return torch.jit.script(model)
+        except (RuntimeError, torch.jit.frontend.FrontendError) as error:
+            raise AsrkitError(
+                f"the encoder cannot be scripted. Change it, or do without TorchScript:\n{error}"
+            ) from None
+
+
+def save_scripted(path: Path, model: AcousticModel, tokens: list[str]) -> None:
+    module = scripted(model)
+    with _quietly():
+        module.save(str(path), _extra_files={"tokens.txt": "\n".join(tokens)})
+
+
+def load_scripted(path: Path) -> Forward:
+    """For checking what was just written. A scripted model is a program, so none from elsewhere is loaded."""
+    with _quietly():
+        return torch.jit.load(str(path))
+
+
+def save_onnx(path: Path, model: AcousticModel, num_features: int) -> None:
+    example = (torch.randn(2, TRACED_FRAMES, num_features), torch.tensor([TRACED_FRAMES, TRACED_FRAMES - 9]))
+    axes = {
+        "features": {0: "batch", 1: "frames"},
+        "lengths": {0: "batch"},
+        "log_probs": {0: "batch", 1: "output_frames"},
+        "output_lengths": {0: "batch"},
+    }
+    names = list(axes)
+    # The newer exporter unrolls recurrent layers over the example's frames.
+    with _quietly(), torch.no_grad():
+        try:
+            torch.onnx.export(
+                model,
+                example,
+                path,
+                input_names=names[:2],
+                output_names=names[2:],
+                dynamic_axes=axes,
+                dynamo=False,
+            )
+        except RuntimeError as error:
+            raise AsrkitError(f"the encoder has no ONNX form. Export with --onnx false:\n{error}") from None
+
+
+def quantize_onnx(source: Path, path: Path) -> None:
+    """Store the matrices in 8 bits. Convolutions stay as they are, since onnxruntime's integer ones are slower."""
+    with _quietly(), tempfile.TemporaryDirectory() as folder:
+        from onnxruntime.quantization import quantize_dynamic
+
+        copy = Path(folder, "model.onnx")
+        copy.write_bytes(source.read_bytes())  # the quantiser writes beside its input
+        # Without VNNI, full-range weights overflow the 16-bit sums.
+        quantize_dynamic(copy, path, ["MatMul", "LSTM"], per_channel=True, reduce_range=True)
+
+
+def load_onnx(path: Path) -> Forward:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no other base
+        raise AsrkitError(f"{path} cannot be loaded ({error}). Export again.") from None
+
+    def forward(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = {"features": features.cpu().numpy(), "lengths": np.asarray(lengths)}
+        log_probs, frames = session.run(None, inputs)
+        return torch.from_numpy(log_probs), torch.from_numpy(frames)
+
+    return forward

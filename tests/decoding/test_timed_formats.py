@@ -1,0 +1,51 @@
+import html
+import json
+
+from praatio import textgrid
+
+from asrkit.decoding import Token, Transcription, Word
+from asrkit.decoding.timed_formats import FORMATS
+
+ODD = ['"żółw"', "<i>&amp;", "-->", "{\\an8}"]
+WORDS = [
+    Word(text, 3599 + i / 2, 3599.4 + i / 2, 0.5, (Token('"', 3599 + i / 2, 3599.4 + i / 2),))
+    for i, text in enumerate(ODD)
+]
+SAID = Transcription((Word("first", 0.0, 0.25, 1.0), *WORDS), 3602.0)
+
+
+def written(format, said=SAID):
+    return list(FORMATS[format][1]("id", said))
+
+
+def test_subtitles_break_at_pauses_and_hold_no_markup():
+    assert written("srt") == [
+        *("1", "00:00:00,000 --> 00:00:00,250", "first", ""),
+        *("2", "00:59:59,000 --> 01:00:00,900", '"żółw" ‹i›&amp; --› ｛＼an8｝', ""),
+    ]
+    *_, times, text, _ = written("vtt")
+    assert times == "00:59:59.000 --> 01:00:00.900" and html.unescape(text).split() == ODD
+    assert "<" not in text and "-->" not in text
+
+
+def test_a_subtitle_has_at_most_two_short_lines():
+    lines = written(
+        "vtt", Transcription(tuple(Word("abcdefghi", i / 10, i / 10 + 0.1, 1) for i in range(50)), 5)
+    )
+    cues = [cue.splitlines()[1:] for cue in "\n".join(lines[2:]).split("\n\n")]
+    assert all(len(cue) <= 2 and max(map(len, cue)) <= 42 for cue in cues)
+    assert sum(len(line.split()) for cue in cues for line in cue) == 50
+
+
+def test_praatio_reads_the_textgrid(tmp_path):
+    (tmp_path / "a.TextGrid").write_text("\n".join(written("textgrid")) + "\n", encoding="utf-8")
+    grid = textgrid.openTextgrid(tmp_path / "a.TextGrid", includeEmptyIntervals=False, reportingMode="error")
+    assert [tuple(entry) for entry in grid.getTier("words").entries] == [
+        (w.start, w.end, w.text) for w in SAID.words
+    ]
+    assert [entry.label for entry in grid.getTier("phones").entries] == ['"'] * 4
+
+
+def test_json_and_ctm_keep_every_word():
+    assert [word["text"] for word in json.loads(written("json")[0])["words"]] == ["first", *ODD]
+    assert written("ctm")[:2] == ["id 1 0.000 0.250 first 1.000", 'id 1 3599.000 0.400 "żółw" 0.500']

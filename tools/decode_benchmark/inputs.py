@@ -1,0 +1,152 @@
+"""The models' outputs and the LMs, each made once."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from lhotse import MonoCut
+
+from asrkit.core.atomic import atomic_path, write_json, write_lines
+from asrkit.core.progress import progress
+from asrkit.data.batching import BatchConfig
+from asrkit.data.features import load_audio
+from asrkit.data.utterances import Utterance
+from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.scoring import count_errors
+from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.decoding.tuning import tune_scales
+from asrkit.lang import graphs
+from asrkit.lang.arpa import read_arpa, write_arpa
+from asrkit.lang.directory import Lang
+from asrkit.lang.lm_files import word_lm
+from asrkit.lang.normalization import RULES
+from asrkit.lang.speller import Speller
+from asrkit.recipe.evaluation import System, SystemConfig
+from asrkit.recipe.pretrained import PretrainedModel
+from asrkit.recipe.trained_model import data_dir_of
+from tools.decode_benchmark.worker import ROOT
+
+_PEERS = ["kaldi-decoder", "kaldifst", "flashlight-text", "kenlm", "pyctcdecode", "rapidfuzz"]
+
+
+class Outputs(NamedTuple):
+    values: list[np.ndarray]
+    references: list[list[str]]
+
+    def wer(self, heard: Sequence[Sequence[str]]) -> float:
+        said, found = ({str(i): words for i, words in enumerate(side)} for side in (self.references, heard))
+        return count_errors(said, found).rate
+
+    def searched(self, graph: DecodingGraph, scales: Scales, config: SearchConfig = SearchConfig()) -> float:  # noqa: B008
+        return self.wer([each.words for each in search(graph, self.values, config, scales)])
+
+    def tuned(self, graph: DecodingGraph, start: Scales, free: Collection[str] = Scales._fields) -> Scales:
+        return tune_scales(lambda scales: round(1e4 * self.searched(graph, scales)), start, free)
+
+    def save(self, path: Path) -> Path:
+        np.savez(path, *self.values)
+        write_json(path.with_suffix(".json"), self.references)
+        return path
+
+
+def samples_of(utterance: Utterance) -> tuple[np.ndarray, int]:
+    cut = MonoCut.from_dict(json.loads(utterance.audio))
+    return load_audio(cut), cut.sampling_rate
+
+
+@dataclass
+class Inputs:
+    exp_dir: Path
+    lm_text: Path
+    folder: Path
+    strong_name: str
+    every: int
+    without: Sequence[str]
+
+    def made(self, name: str, make: Callable[[Path], Any]) -> Path:
+        if not (self.folder / name).exists():
+            with atomic_path(self.folder / name) as partial:
+                make(partial)
+        return self.folder / name
+
+    @cached_property
+    def peer_python(self) -> str:
+        command = [str(ROOT / "tools" / "k2_env.sh"), *_PEERS]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+    @cached_property
+    def system(self) -> System:
+        return System(SystemConfig(data_dir=data_dir_of(self.exp_dir), exp_dir=self.exp_dir))
+
+    @cached_property
+    def weak_speller(self) -> Speller:
+        return Speller.load(
+            self.system.data.lang_folder(self.system.model.token_set), self.system.model.token_set
+        )
+
+    @cached_property
+    def strong_model(self) -> PretrainedModel:
+        return PretrainedModel(self.strong_name)
+
+    @property
+    def table(self) -> TokenTable:
+        return self.strong_model.table
+
+    def utterances(self, role: str, every: int = 1) -> list[Utterance]:
+        return self.system.data.utterances(getattr(self.system.data.sets(), role)[:1], with_audio=True)[
+            ::every
+        ]
+
+    def said(self, utterances: Sequence[Utterance]) -> list[list[str]]:
+        return [self.weak_speller.normalizer(utterance.text) for utterance in utterances]
+
+    def weak(self, role: str, every: int = 1) -> Outputs:
+        utterances = self.utterances(role, every)
+        return Outputs(self.system.model.run(utterances, BatchConfig(200))[0], self.said(utterances))
+
+    def strong(self, role: str) -> Outputs:
+        """In asrkit's arrangement, which every system gets."""
+        utterances = self.utterances(role, self.every)
+
+        def output(utterance: Utterance) -> np.ndarray:
+            path = self.made(
+                f"strong/{utterance.id}.npy",
+                lambda to: np.save(to, self.strong_model(*samples_of(utterance))),
+            )
+            return self.table.arrange(np.load(path))
+
+        values = list(map(output, progress(utterances, self.strong_name)))
+        return Outputs(values, self.said(utterances))
+
+    @property
+    def arpa(self) -> Path:
+        """A trigram without the longer n-grams that occur once."""
+        return self.made(
+            "lm.arpa",
+            lambda to: write_arpa(to, word_lm(self.lm_text, self.weak_speller.normalizer, 3, (0, 1, 1))),
+        )
+
+    def lang(self, name: str) -> Path:
+        """Return a folder with the lexicon of the LM's words, and L and G, for the model `name`."""
+
+        def make(folder: Path) -> None:
+            lm, speller = read_arpa(self.arpa), self.weak_speller if name == "weak" else self.table.speller()
+            lexicon = {word: speller(word) for word in lm.vocabulary if speller(word)}
+            lexicon.setdefault("<UNK>", [(speller.tokens[1],)])
+            lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
+            lang.save(folder)
+            lang.normalizer.save(folder / RULES)
+            grammar = graphs.grammar_graph(lm, lang)
+            grammar.save(folder / "G.fst")
+            write_lines(folder / "G.fst.txt", grammar.text_lines())
+            write_lines(folder / "L.fst.txt", graphs.lexicon_graph(lang, disambiguated=True).text_lines())
+
+        return self.made(name + "-lang", make)

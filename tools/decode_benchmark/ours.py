@@ -1,0 +1,51 @@
+"""asrkit's side of each measurement, for `worker`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.rescoring import store_lm
+from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.lang import graphs
+from asrkit.lang.directory import Lang
+from asrkit.lang.lm_files import word_lm
+from asrkit.lang.prefix_trees import compile_lg
+from asrkit.lang.transducer import Transducer
+from asrkit.recipe import Transcriber
+from tools.decode_benchmark.ladder import climb
+
+
+def compile_graph(lang_dir: str, grammar: str, out: str) -> dict[str, Any]:
+    lang, g = Lang.load(Path(lang_dir)), Transducer.load(Path(grammar))
+    started = time.perf_counter()
+    arcs = compile_lg(lang.spellings, g)
+    seconds = time.perf_counter() - started
+    DecodingGraph(arcs, lang.tokens, lang.words).save(Path(out))
+    return {"seconds": seconds, "states": len(arcs.final_cost), "arcs": len(arcs.target)}
+
+
+def from_text(lang_dir: str, text: str, order: int, prune: list[int], out: str) -> dict[str, Any]:
+    lang, started = Lang.load(Path(lang_dir)), time.perf_counter()
+    lm = word_lm(Path(text), lang.normalizer, order, prune)
+    arcs = compile_lg(lang.spellings, graphs.grammar_graph(lm, lang))
+    seconds = time.perf_counter() - started
+    DecodingGraph(arcs, lang.tokens, lang.words).save(Path(out, "LG.npz"))
+    store_lm(Path(out, "lm"), lm)
+    return {"seconds": seconds, "ngrams": len(lm.key) - 1, "arcs": len(arcs.target)}
+
+
+def asrkit(graph: str, scales: list[float], **ladder: Any) -> dict[str, Any]:
+    loaded = DecodingGraph.load(Path(graph))
+
+    def decoder(beam: float) -> Any:
+        config = SearchConfig(beam, min(SearchConfig.max_active, int(2 ** (beam / 2 + 4))))
+        return lambda outputs: [each.words for each in search(loaded, outputs, config, Scales(*scales))]
+
+    return climb(decoder, [6, 8, 10, 12, 14, 16, SearchConfig.beam], **ladder)
+
+
+def transcribe(model: str, audio: str) -> dict[str, Any]:
+    return {"words": Transcriber(model).transcribe(audio).text.split()}

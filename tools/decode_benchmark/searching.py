@@ -1,0 +1,104 @@
+"""The search beside its peers. Each takes its narrowest beam that comes within 2% of asrkit's default's errors."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import kaldifst
+import numpy as np
+
+from asrkit.decoding.foreign import FOREIGN_SCALES
+from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.lm_graphs import word_graph
+from asrkit.decoding.search import Scales
+from asrkit.lang.arpa import read_arpa
+from asrkit.lang.transducer import Transducer
+from tools.decode_benchmark.graphs import compiled
+from tools.decode_benchmark.inputs import Inputs, Outputs
+from tools.decode_benchmark.worker import call
+
+_SLACK = 1.02
+_HEAD = "| System | Setting | WER | Seconds | × asrkit's time | Peak MB |\n|---|---|--:|--:|--:|--:|"
+
+
+def _write_hlg(graph: DecodingGraph, path: Path) -> None:
+    """Compose the CTC topology with LG. FasterDecoder counts its inputs from 1."""
+    classes = len(graph.tokens)
+    source, target = np.divmod(np.arange(classes**2), classes)
+    output = np.where(source == target, 0, target)
+    topology = Transducer.build(
+        source, target, target + 1, output, 0 * source, np.zeros(classes)
+    ).to_openfst()
+    words = graph.arcs.to_openfst()
+    kaldifst.arcsort(topology, "olabel")
+    kaldifst.arcsort(words, "ilabel")
+    kaldifst.compose(topology, words).write(str(path))
+
+
+def _row(name: str, row: dict[str, Any], ours: dict[str, Any], target: float) -> None:
+    wer = f"{row['wer']:.2f}" + " (short)" * (row["wer"] > target > 0)
+    times = f"{row['seconds']:.2f} | {row['seconds'] / ours['seconds']:.1f}"
+    print(f"| {name} | {row['setting']} | {wer} | {times} | {row['memory']:,.0f} |", flush=True)
+
+
+def _closed(inputs: Inputs, model: str, tuning: Outputs, test: Outputs) -> None:
+    """The peers have no common word penalty, so there is none."""
+    path, lang = compiled(inputs, model, "asrkit")[0], inputs.lang(model)
+    graph = DecodingGraph.load(path)
+    scales = tuning.tuned(graph, Scales(), ["lm_scale", "blank_penalty"])
+    target = _SLACK * test.searched(graph, scales)
+    common = {"scales": scales, "outputs": test.save(inputs.folder / f"{model}-test.npz"), "target": target}
+    print(f"{len(test.values)} utterances, {scales}, target {target:.2f}\n\n{_HEAD}")
+    ours = call(sys.executable, "ours", "asrkit", graph=path, **common)
+    _row("asrkit", ours, ours, target)
+    peers = {
+        "FasterDecoder": lambda: (
+            "peers",
+            "faster_decoder",
+            {"graph": inputs.made(f"{model}-HLG.fst", lambda to: _write_hlg(graph, to))},
+        ),
+        "flashlight-text": lambda: ("peers", "flashlight", {"arpa": inputs.arpa}),
+        "k2": lambda: ("k2_peer", "k2_search", {"graph": compiled(inputs, model, "k2")[0]}),
+    }
+    for name in (name for name in peers if name not in inputs.without):
+        module, function, own = peers[name]()
+        _row(name, call(inputs.peer_python, module, function, lang_dir=lang, **own, **common), ours, target)
+
+
+def weak(inputs: Inputs) -> None:
+    _closed(inputs, "weak", inputs.weak("tuning", inputs.every), inputs.weak("test", inputs.every))
+
+
+def strong(inputs: Inputs) -> None:
+    _closed(inputs, "strong", inputs.strong("tuning"), inputs.strong("test"))
+
+
+def open_graph(inputs: Inputs) -> Path:
+    return inputs.made(
+        "open.npz", lambda to: word_graph(read_arpa(inputs.arpa), inputs.table.speller(), "").save(to)
+    )
+
+
+def open_vocabulary(inputs: Inputs) -> None:
+    """Both may spell words that the LM lacks. asrkit must reach pyctcdecode's best rate."""
+    tuning, test, path = inputs.strong("tuning"), inputs.strong("test"), open_graph(inputs)
+    graph = DecodingGraph.load(path)
+    scales, outputs = tuning.tuned(graph, FOREIGN_SCALES), test.save(inputs.folder / "strong-test.npz")
+    greedy = test.searched(inputs.table.greedy_graph(), Scales())
+    print(
+        f"{len(test.values)} utterances: greedy {greedy:.2f}; {test.searched(graph, scales):.2f} with {scales}"
+    )
+    print(f"\n{_HEAD}")
+    files = {
+        "arpa": inputs.arpa,
+        "lang_dir": inputs.lang("strong"),
+        "tuning": tuning.save(inputs.folder / "tuning.npz"),
+    }
+    theirs = call(inputs.peer_python, "peers", "pyctcdecode", **files, outputs=outputs, target=0)
+    ours = call(
+        sys.executable, "ours", "asrkit", graph=path, scales=scales, outputs=outputs, target=theirs["wer"]
+    )
+    for name, row in (("asrkit", ours), ("pyctcdecode", theirs)):
+        _row(name, row, ours, theirs["wer"])
