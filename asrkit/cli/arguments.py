@@ -31,9 +31,8 @@ def _flag(command: argparse.ArgumentParser, name: str, help: str, **options: Any
     """`--a-b` may also be spelt `--a_b`."""
     action = command.add_argument(f"--{name}", help=help, **options)
     if "-" in name:
-        command.add_argument(
-            f"--{action.dest}", help=argparse.SUPPRESS, **options | {"default": argparse.SUPPRESS}
-        )
+        options["default"] = argparse.SUPPRESS
+        command.add_argument(f"--{action.dest}", help=argparse.SUPPRESS, **options)
 
 
 def _model_arguments(command: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:

@@ -41,8 +41,7 @@ def without_digital_silence(samples: np.ndarray, rate: int) -> np.ndarray:
     size = round(_DIGITAL_STEP * rate)
     powers = _powers(samples, size)
     silent = powers < _DIGITAL_POWER
-    clear = np.flatnonzero(np.convolve(silent, np.ones(3))[1:-1] == 0) if len(silent) else []
-    if not silent.any() or not len(clear):
+    if not silent.any() or not len(clear := np.flatnonzero(np.convolve(silent, np.ones(3))[1:-1] == 0)):
         return samples
     quietest = clear[np.argsort(powers[clear])[: max(1, len(clear) // 20)]]
     filled = samples.copy()

@@ -23,7 +23,7 @@ _MOST_RECORDS = 50_000_000
 """Frames × hypotheses, at 8 bytes each. Within that, about five minutes of speech, alignment is exact."""
 _TRAILING_SECONDS = 0.08
 """CTC marks a token on a frame or two. A word lasts this much longer, unless the next one begins."""
-_POOR_FIT = 0.25
+_POOR_FIT = 0.06
 _log = logging.getLogger(__name__)
 
 
@@ -81,10 +81,10 @@ def align_words(
     timed = []
     for word, own, following in zip(words, tokens, [*(each[0][1] for each in tokens[1:]), len(x)]):
         names, starts, ends = zip(*own)
-        end = min(ends[-1] * frame_seconds + _TRAILING_SECONDS, following * frame_seconds)
-        times = [*(start * frame_seconds for start in starts), end]
+        stop = min(ends[-1] * frame_seconds + _TRAILING_SECONDS, following * frame_seconds)
+        times = [*(start * frame_seconds for start in starts), stop]
         fit = math.exp((lost[starts[0]] - lost[ends[-1]]) / len(own))
-        timed.append(Word(word.text, times[0], end, fit, tuple(map(Token, names, times, times[1:]))))
+        timed.append(Word(word.text, times[0], stop, fit, tuple(map(Token, names, times, times[1:]))))
     return timed
 
 

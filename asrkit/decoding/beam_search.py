@@ -102,7 +102,7 @@ def _follow_epsilons(
                 waiting += 1
         while waiting:
             waiting -= 1
-            i = np.uint32(stack[waiting])
+            i = stack[waiting]
             state, hyps[i, _QUEUED] = np.uint32(hyps[i, _STATE]), 0
             for arc in range(first_arc[state], first_arc[state + np.uint32(1)]):
                 if input[arc]:

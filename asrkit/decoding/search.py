@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class SearchConfig:
-    beam: float = bounded(18.0, 0, above=True)
+    beam: float = bounded(16.0, 0, above=True)
     """Drop paths this far below the best one, in natural-log units."""
-    max_active: int = bounded(4000, 1)
+    max_active: int = bounded(2000, 1)
     """Keep at most this many paths a frame."""
     lattice_beam: float = bounded(8.0, 0, above=True)
     """A lattice keeps the paths that end up this close to the best one."""

@@ -41,7 +41,7 @@ def k2_search(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> 
             segments = torch.tensor([[row, 0, len(x)] for row, x in enumerate(batch)], dtype=torch.int32)
             dense = k2.DenseFsaVec(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True), segments)
             # The narrow output beam spares k2 a lattice that a best path does not need.
-            lattice = k2.intersect_dense_pruned(hlg, dense, beam / scales[0], 1.0, 30, 4000)
+            lattice = k2.intersect_dense_pruned(hlg, dense, beam / scales[0], 1.0, 30, 2000)
             paths = k2.shortest_path(lattice, use_double_scores=True)
             heard += [
                 [words[w] for w in paths[row].aux_labels.values.tolist() if w > 0]

@@ -44,7 +44,7 @@ def asrkit(graph: str, scales: list[float], **ladder: Any) -> dict[str, Any]:
         config = SearchConfig(beam, min(SearchConfig.max_active, int(2 ** (beam / 2 + 4))))
         return lambda outputs: [each.words for each in search(loaded, outputs, config, Scales(*scales))]
 
-    return climb(decoder, [6, 8, 10, 12, 14, 16, SearchConfig.beam], **ladder)
+    return climb(decoder, [6, 8, 10, 12, 14, SearchConfig.beam], **ladder)
 
 
 def transcribe(model: str, audio: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def faster_decoder(graph: str, lang_dir: str, scales: list[float], **ladder: Any
     hlg, words = kaldifst.StdVectorFst.read(graph), symbols(lang_dir, "words.txt")
 
     def decoder(beam: float) -> Decode:
-        options = kaldi_decoder.FasterDecoderOptions(beam / scales[0], min(4000, int(2 ** (beam / 2 + 4))))
+        options = kaldi_decoder.FasterDecoderOptions(beam / scales[0], min(2000, int(2 ** (beam / 2 + 4))))
         search = kaldi_decoder.FasterDecoder(hlg, options)
 
         def one(x: np.ndarray) -> list[str]:
