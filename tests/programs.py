@@ -85,7 +85,7 @@ def make_corpus(folder):
     return ["--corpus-dir", folder, "--lexicon", folder / "lexicon.txt", "--lm-text", folder / "text.txt"]
 
 
-def _marked(marker):
+def marked(marker):
     """Return the live processes that have `marker` in their environment."""
     found = []
     for path in Path("/proc").glob("[0-9]*/environ"):
@@ -112,7 +112,7 @@ def started(*command, cwd=None, env=None):
         process.kill()
         process.wait()
         deadline = time.monotonic() + 20
-        while (left := _marked(marker)) and time.monotonic() < deadline:
+        while (left := marked(marker)) and time.monotonic() < deadline:
             time.sleep(0.1)
         for pid in left:
             os.kill(pid, signal.SIGKILL)

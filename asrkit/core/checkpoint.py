@@ -16,9 +16,26 @@ from asrkit.core.errors import AsrkitError
 FORMAT_VERSION = 1
 
 
+class DamagedCheckpoint(AsrkitError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path}: the checkpoint is truncated or damaged. Copy it again, or delete it and use another epoch."
+        )
+        self.path = path
+
+
 def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
-    with atomic_path(path) as partial, partial.open("wb") as stream:
-        torch.save({"format_version": FORMAT_VERSION, **contents}, stream)
+    try:
+        with atomic_path(path) as partial, partial.open("wb") as stream:
+            torch.save({"format_version": FORMAT_VERSION, **contents}, stream)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch's writer trips over it
+        if not isinstance(cause, OSError):
+            raise
+        raise AsrkitError(
+            f"cannot write {path}: {cause.strerror}. Earlier checkpoints are whole. Put that right, and run the "
+            "same command again; --keep-last saves space."
+        ) from None
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -31,9 +48,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     except pickle.UnpicklingError:
         contents = None
     except (zipfile.BadZipFile, RuntimeError, EOFError):
-        raise AsrkitError(
-            f"{path}: the checkpoint is truncated or damaged. Copy it again, or delete it and use another epoch."
-        ) from None
+        raise DamagedCheckpoint(path) from None
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise AsrkitError(f"{path}: this is not an asrkit checkpoint. Give one that train.py wrote.")
     if contents["format_version"] > FORMAT_VERSION:

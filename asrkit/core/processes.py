@@ -17,12 +17,18 @@ from asrkit.core.errors import AsrkitError
 T = TypeVar("T")
 
 
-def exit_with_parent(parent: int) -> None:
-    """End this process as soon as `parent` is no longer its parent, even if that was killed outright."""
+def exit_with_parent(parent: int, grace: float = 0) -> None:
+    """End this process once `parent` is no longer its parent, even if that was killed outright.
+
+    With `grace`, it first gets a SIGTERM and that many seconds.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
+        if grace:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(grace)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

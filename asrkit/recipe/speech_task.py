@@ -204,6 +204,9 @@ class SpeechTask:
         metrics |= rates | {"blank": (summed(blank.sum(1)), count)}
         return Loss(summed(total), count, metrics, tallies, {"transcripts": shown} if shown else {})
 
+    def describe(self, batch: Batch) -> str:
+        return ", ".join(self.train.utterances[index].id for index in batch.indices)
+
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
         # An LF-MMI model may be all blank by itself and still recognise through its graph.
         if epoch > 1 and validation["blank"] > 0.999 and validation.get("wer", 100) > 90:

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from asrkit.core.atomic import atomic_path, write_lines
-from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
+from asrkit.core.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.curves import draw_curves
@@ -28,10 +28,14 @@ _log = logging.getLogger(__name__)
 class SavingConfig:
     save_every_epochs: int = bounded(1, 1)
     """Write epoch-N.pt for multiples of this and for the final epoch. last.pt is written after every epoch."""
+    save_every_steps: int | None = bounded(None, 1)
+    """Also write last.pt after multiples of this many updates."""
+    save_every_minutes: float = bounded(15.0, 0)
+    """Also write last.pt when the last checkpoint is this old; 0 never does."""
     keep_last: int | None = bounded(None, 1)
     """Delete all but this many of the newest epochs' checkpoints. By default all are kept."""
     best_by: str = "loss"
-    """The validation figure whose lowest value chooses best_model.pt: loss, wer or cer."""
+    """The validation figure that chooses best_model.pt: the lowest loss, wer or cer, or the highest accuracy."""
     archive: bool = False
     """When training stops, copy last.pt and best_model.pt to archive/<date and time>/."""
 
@@ -48,10 +52,14 @@ class Progress:
     """Updates since the run began."""
     best_epoch: int = 0
     best_loss: float = math.inf
-    """The lowest value of the validation figure `best_by`."""
+    """The lowest value of the validation figure `best_by`, negated if that is an accuracy."""
     best_by: str = "loss"
     seconds: float = 0.0
     """Time spent in training and validation."""
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    """What this epoch's steps add up to."""
+    bad_steps: int = 0
+    """Steps skipped since the last good one."""
 
 
 @dataclass(frozen=True)
@@ -92,27 +100,44 @@ class Experiment:
     def newest(self) -> Path | None:
         """Return the checkpoint that is furthest on, if there is any: an epoch's own, unless last.pt is later."""
         epoch = max(self.epochs(), default=0)
-        if self.last_path.is_file():
-            stands = load_checkpoint(self.last_path)["progress"]
-            if (stands["epoch"], stands["position"]) > (epoch + 1, 0):
-                return self.last_path
+        if self.last_path.is_file() and _stands(load_checkpoint(self.last_path)) > (epoch + 1, 0):
+            return self.last_path
         return self.epoch_path(epoch) if epoch else None
+
+    def _newest_whole(self) -> tuple[Path | None, dict[str, Any] | None]:
+        """Pass over damaged checkpoints with a warning, unless there is no other."""
+        whole, damaged = [], []
+        for paths in ([self.epoch_path(epoch) for epoch in self.epochs()[::-1]], [self.last_path]):
+            for path in filter(Path.is_file, paths):
+                try:
+                    whole.append((path, load_checkpoint(path)))
+                    break
+                except DamagedCheckpoint as error:
+                    damaged.append(error)
+        if damaged and not whole:
+            raise damaged[0]
+        for problem in damaged:
+            _log.warning(f"{problem.path} is truncated or damaged, so the newest whole checkpoint is used")
+        return max(whole, key=lambda pair: _stands(pair[1]), default=(None, None))
 
     def starting_point(
         self, start_epoch: int | None, from_checkpoint: Path | bool | None, identity: Mapping[str, Any]
-    ) -> dict[str, Any] | None:
+    ) -> tuple[Path | None, dict[str, Any] | None]:
         """Return the checkpoint to continue from. It must be of the same model, loss and data."""
         if isinstance(from_checkpoint, Path):
             path: Path | None = from_checkpoint
+            checkpoint: dict[str, Any] | None = load_checkpoint(from_checkpoint)
         elif start_epoch:
             path = self.trained_epoch(start_epoch - 1) if start_epoch > 1 else None
-        elif (path := self.newest()) is None and from_checkpoint:
-            raise AsrkitError(
-                f"{self.folder} holds no checkpoint. Correct --exp-dir, or leave out --from-checkpoint."
-            )
-        if path is None:
-            return None
-        checkpoint = load_checkpoint(path)
+            checkpoint = load_checkpoint(path) if path else None
+        else:
+            path, checkpoint = self._newest_whole()
+            if path is None and from_checkpoint:
+                raise AsrkitError(
+                    f"{self.folder} holds no checkpoint. Correct --exp-dir, or leave out --from-checkpoint."
+                )
+        if checkpoint is None:
+            return None, None
         stored = checkpoint["identity"]
         # A key that one side lacks belongs to another release, or follows from one that does differ.
         if changed := [key for key in identity if key in stored and stored[key] != identity[key]]:
@@ -120,7 +145,7 @@ class Experiment:
             raise AsrkitError(
                 f"{path} belongs to a different run:{lines}\nRestore those to continue it, or give another --exp-dir."
             )
-        return checkpoint
+        return path, checkpoint
 
     def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
         """Move aside whatever lies beyond `start`, so that it is neither resumed nor averaged."""
@@ -197,6 +222,10 @@ class Experiment:
             for path in filter(Path.exists, (self.last_path, self.best_path)):
                 with atomic_path(folder / path.name) as partial:
                     shutil.copyfile(path, partial)
+
+
+def _stands(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
+    return checkpoint["progress"]["epoch"], checkpoint["progress"]["position"]
 
 
 def _read_yaml(path: Path) -> Any:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+import signal
+import threading
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.processes import exit_with_parent
+from asrkit.training.interruptions import SIGNALS
 
 
 class _Fetcher(Dataset[Any]):
@@ -28,7 +33,23 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def load(batches: Sequence[Any], start: int, workers: int, device: torch.device) -> Iterator[Any]:
+def _obey_only_the_rank(_: int) -> None:
+    """A signal to the whole job must not take the workers from a rank that has yet to save."""
+    parent = os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo(SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=listen, daemon=True).start()
+    exit_with_parent(parent)
+
+
+def load(
+    batches: Sequence[Any], start: int, workers: int, device: torch.device
+) -> Generator[Any, None, None]:
     """Yield the batches from position `start` on, without touching the earlier ones."""
     loader = DataLoader(
         _Fetcher(batches),
@@ -37,9 +58,16 @@ def load(batches: Sequence[Any], start: int, workers: int, device: torch.device)
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
+        multiprocessing_context="fork" if workers else None,
+        worker_init_fn=_obey_only_the_rank,
         generator=torch.Generator(),  # or it would draw from the generator that dropout uses
     )
-    for batch in loader:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # the workers inherit it
+    try:
+        stream = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for batch in stream:
         if isinstance(batch, AsrkitError):
             raise batch
         yield batch

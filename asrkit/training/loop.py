@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import signal
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,66 +15,81 @@ import numpy as np
 import torch
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded
-from asrkit.training.experiment import Experiment, Progress, SavingConfig, write_yaml
+from asrkit.training import rank_states
+from asrkit.training.callbacks.board import TensorBoard
+from asrkit.training.callbacks.events import Callback, Run
+from asrkit.training.callbacks.logs import FROM_ANY_RANK, ProgressBar, RankLog, TextLog, log_path
+from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
+from asrkit.training.callbacks.validation import Validation
+from asrkit.training.config import TrainerConfig
+from asrkit.training.experiment import Experiment, Progress, write_yaml
+from asrkit.training.faults import is_out_of_memory, stack_on_stall
+from asrkit.training.interruptions import Requests
 from asrkit.training.loading import load
-from asrkit.training.optimization import Optimizer, OptimizerConfig, learning_rate
+from asrkit.training.optimization import Optimizer, learning_rate
 from asrkit.training.ranks import Ranks
-from asrkit.training.reporting import WAITING, Meter, Reporter, add_loss
-from asrkit.training.sync.ddp import Ddp
+from asrkit.training.sums import WAITING, add_loss
+from asrkit.training.sync import STRATEGIES
 from asrkit.training.task import Task
 
 _log = logging.getLogger(__name__)
-_MOST_BAD_STEPS = 25
 
 
-@dataclass(frozen=True)
-class TrainerConfig:
-    exp_dir: Path = Path("exp")
-    """Where checkpoints and logs go. Training into the same folder again continues the run."""
-    num_epochs: int = bounded(20, 1)
-    """The last epoch; they count from 1."""
-    start_epoch: int | None = bounded(None, 1)
-    """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted."""
-    from_checkpoint: Path | bool | None = None
-    """Continue from this checkpoint, moving later ones aside. Alone, the flag insists on continuing from
-    the last one, where a run would otherwise start afresh if there is none."""
-    max_steps: int | None = bounded(None, 1)
-    """Stop, with a checkpoint, when the run has made this many updates."""
-    accum_grad: int = bounded(1, 1)
-    """Batches in one update."""
-    seed: int = bounded(42, 0, 2**32 - 1)
-    """Decides the initial weights, the batches, the augmentation and dropout."""
-    num_workers: int | None = bounded(None, 0)
-    """Processes that load batches for each rank. By default 2 beside a GPU, and none on the CPU."""
-    log_interval: int = bounded(50, 1)
-    """Updates between entries in the log and in TensorBoard."""
-    tensorboard: bool = True
-    """Write exp/tensorboard/."""
-    saving: SavingConfig = field(default_factory=SavingConfig)
-    optimization: OptimizerConfig = field(default_factory=OptimizerConfig)
-
-    def __post_init__(self) -> None:
-        if self.start_epoch and self.from_checkpoint:
-            raise AsrkitError("start_epoch and from_checkpoint both say where to continue. Keep one.")
+class _Interrupted(Exception):
+    """All ranks leave validation."""
 
 
 class Trainer:
-    def __init__(self, task: Task, config: TrainerConfig, ranks: Ranks, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        config: TrainerConfig,
+        ranks: Ranks,
+        settings: Mapping[str, Any],
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
         """`settings` is the whole command's, for the record."""
         self.task, self.config, self.ranks, self.settings = task, config, ranks, dict(settings)
-        self.experiment = Experiment(config.exp_dir)
+        self.experiment, self.requests = Experiment(config.exp_dir), Requests()
         self.identity = {**task.identity, "optimizer": config.optimization.optimizer}
         self.workers = 2 * (ranks.device.type == "cuda") if config.num_workers is None else config.num_workers
-        self.optimizer = Optimizer(config.optimization, task.model, task.hidden_matrices(), ranks)
-        self.sync = Ddp(task.model, self.optimizer, ranks)
-        self.progress, self.bad_steps = Progress(), 0
-        if checkpoint := self.experiment.starting_point(
+        self.callbacks: list[Callback] = [
+            Timing(),
+            Metrics(config.log_interval),
+            Throughput(),
+            Validation(self.workers, lambda: self.optimizer.autocast(), self._before_validation_batch),
+            *callbacks,
+            RankLog(),
+            ProgressBar(),
+            TextLog(),
+            *([TensorBoard()] if config.tensorboard and ranks.rank == 0 else []),
+        ]
+        self._resume()
+        self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
+        self.stopping = self.signalled = False
+
+    def _resume(self) -> None:
+        config, ranks, task = self.config, self.ranks, self.task
+        path, checkpoint = self.experiment.starting_point(
             config.start_epoch, config.from_checkpoint, self.identity
-        ):
+        )
+        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
+        if ranks.least(self.progress.step) != -ranks.least(-self.progress.step):
+            raise AsrkitError(
+                f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
+            )
+        if checkpoint:
             task.model.load_state_dict(checkpoint["model"])
-            self.sync.load_state_dict(checkpoint["sync"])
-            self.progress = Progress(**checkpoint["progress"])
+        strategy = STRATEGIES[config.syncing.sync]
+        self.optimizer = Optimizer(
+            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local
+        )
+        self.sync = strategy(task.model, self.optimizer, ranks, config.syncing.strategy)
+        if path and checkpoint:
+            rank_states.load_states(path.parent, checkpoint["sync"], self.sync)
+            for name, callback in self._named_callbacks().items():
+                if name in checkpoint.get("callbacks", ()):
+                    callback.load_state_dict(checkpoint["callbacks"][name])
         if self.progress.best_by != config.saving.best_by:
             self.progress.best_by, self.progress.best_loss = config.saving.best_by, math.inf
         ranks.wait()  # no rank is still reading when rank 0 starts to write
@@ -86,134 +101,232 @@ class Trainer:
             self.experiment.rewind(self.progress, checkpoint)
 
     def run(self) -> None:
-        config, progress = self.config, self.progress
+        """Train to the end. After a signal to stop, save and exit with that signal's status."""
+        config, progress, ranks = self.config, self.progress, self.ranks
         if self._done():
             _log.info(
                 f"{config.exp_dir} already holds {progress.epoch - 1} epochs and {progress.step} steps. "
                 "Raise --num-epochs or --max-steps to go on, or give another --exp-dir."
             )
             return
-        if self.ranks.rank == 0:
-            write_yaml(config.exp_dir / "hparams.yml", self.settings)
-        _log.info(
-            f"{'continuing' if progress.step else 'starting'} at epoch {progress.epoch}, step {progress.step}, on "
-            f"{self.ranks.world_size} × {self.ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
-            f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}"
-        )
-        self._check_warm_up()
-        unit = self.task.work_unit
-        reporter = Reporter(
-            config.exp_dir, self.ranks, unit, config.log_interval, config.tensorboard, progress.step
-        )
-        with closing(reporter):
-            while not self._done():
-                self._epoch(reporter)
-        if self.ranks.rank == 0:
+        self._announce()
+        with ExitStack() as stack:
+            stack.enter_context(self.requests.from_signals())
+            self._alive = stack.enter_context(
+                stack_on_stall(log_path(config.exp_dir, ranks.rank), 0.9 * ranks.timeout)
+            )
+            stack.callback(self._call, "on_end")
+            self._call("on_start")
+            self._saved_at = time.monotonic()
+            while not (self._done() or self.stopping):
+                self._epoch()
+            ranks.wait()  # for the last checkpoint, since a launcher ends all ranks when one exits
+        if self.signalled and not self._done():
+            _log.info(f"stopped at step {progress.step}, with a checkpoint. The same command continues.")
+            raise SystemExit(128 + (self.requests.signal or signal.SIGTERM))
+        if ranks.rank == 0:
             self.experiment.finish(config.saving)
         _log.info(
             f"finished after {progress.step} steps and {progress.seconds / 60:.1f} minutes; the checkpoint "
             f"is {self.experiment.last_path}"
         )
 
-    def _check_warm_up(self) -> None:
-        config = self.config
+    def _epoch(self) -> None:
+        progress = self.progress
+        batches = self.task.train_batches(progress.epoch)
+        # With another batch size or number of ranks, a resumed epoch goes on from the same fraction.
+        progress.position = progress.position * len(batches) // max(1, progress.batches)
+        progress.batches = len(batches)
+        self.state.learning_rate = self._rate()
+        self._call("on_epoch_start")
+        self.sync.wrapped.train()
+        with closing(load(batches, progress.position, self.workers, self.ranks.device)) as stream:
+            while progress.position < len(batches) and not (self._done() or self.stopping):
+                save = self._step(stream)
+                self._call("on_step")
+                if save and not self.stopping:
+                    self._save()
+        self._call("on_training_end")
+        self._save(validate=progress.position == len(batches) and not self.stopping)
+        self._agree({})
+
+    def _step(self, stream: Iterator[Any]) -> bool:
+        """Make one update, or skip it on all ranks. Return whether a checkpoint is due."""
+        config, progress, state = self.config, self.progress, self.state
+        self._alive()
+        # Seeding each step makes dropout a function of the position too: there is no generator to restore.
+        _seed(self.ranks.device, config.seed, self.ranks.rank, progress.step)
+        batches = min(config.accum_grad, progress.batches - progress.position)
+        sums, total = self._passes(stream, batches)
+        norm = self.optimizer.unscale()
+        minutes = config.saving.save_every_minutes or math.inf
+        agreed = self._agree(
+            {
+                "ran out of memory": not sums,
+                "had a loss or a gradient that is not finite": ~(norm + total).isfinite(),
+                "save": self.requests.save or time.monotonic() - self._saved_at > 60 * minutes,
+            }
+        )
+        save = (
+            agreed.pop("save") > 0 or (progress.step + 1) % (config.saving.save_every_steps or math.inf) == 0
+        )
+        fault = next((name for name, ranks in agreed.items() if ranks), None)
+        state.learning_rate = self._rate()
+        if fault:
+            state.sums, state.gradient_norm = {"steps skipped": 1}, math.nan
+            self.sync.skip()
+        else:
+            state.sums = self.ranks.sum(sums)
+            divisor = (
+                state.sums["count"] or 1
+            ) / self.ranks.world_size  # every strategy averages over the ranks
+            state.gradient_norm = norm.item() / divisor
+            self.optimizer.set_rate(state.learning_rate)
+            self.sync.step(progress.step, divisor, state.gradient_norm * divisor)
+        progress.step += 1
+        progress.position += batches
+        self._count_fault(fault)
+        return save
+
+    def _passes(self, stream: Iterator[Any], batches: int) -> tuple[dict[str, Any], torch.Tensor | float]:
+        """Accumulate the gradient. Return this rank's sums, which are empty if memory ran out, and its loss."""
+        sums: dict[str, Any] = {WAITING: 0.0}
+        total: Any = 0.0
+        self.state.shown = {}
+        for index in range(batches):
+            asked = time.perf_counter()
+            batch = next(stream)
+            if not sums:
+                continue
+            sums[WAITING] += time.perf_counter() - asked
+            try:
+                total = total + self._pass(batch, sums, index, last=index == batches - 1)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                _log.warning(
+                    f"rank {self.ranks.rank} ran out of memory on {self.task.describe(batch)}",
+                    extra=FROM_ANY_RANK,
+                )
+                sums = {}
+        if not sums:
+            self.sync.abandon()
+        return sums, total
+
+    def _pass(self, batch: Any, sums: dict[str, Any], index: int, last: bool) -> torch.Tensor:
+        with self.sync.accumulating(last):
+            with self.optimizer.autocast():
+                loss = self.task.loss(self.sync.wrapped, batch, self.progress.step)
+            self.optimizer.backward(loss.total)
+        add_loss(sums, loss)
+        if self.progress.position + index == 0:
+            self.state.shown = loss.shown
+        return loss.total.detach()
+
+    def _agree(self, flags: Mapping[str, Any]) -> dict[str, float]:
+        """Return how many ranks raise each flag, and learn whether any wants to stop."""
+        counts = self.ranks.sum({**flags, "stop": self.requests.stop, "signal": self.requests.signal})
+        self.signalled = counts.pop("signal") > 0
+        self.stopping = counts.pop("stop") > 0 or self.signalled
+        return counts
+
+    def _count_fault(self, fault: str | None) -> None:
+        progress = self.progress
+        progress.bad_steps = progress.bad_steps + 1 if fault else 0
+        if not fault:
+            return
+        _log.warning(f"step {progress.step} was skipped on all ranks: one {fault}")
+        if progress.bad_steps >= self.config.max_bad_steps:
+            remedy = (
+                "Make the batches smaller"
+                if "memory" in fault
+                else "Lower the learning rate, or try --amp false"
+            )
+            raise AsrkitError(
+                f"{progress.bad_steps} steps in a row were skipped; the last {fault}. {remedy}."
+            )
+
+    def _rate(self) -> float:
+        progress = self.progress
+        fraction = (progress.epoch - 1 + progress.position / progress.batches) / self.config.num_epochs
+        return learning_rate(self.config.optimization, self.task.width, progress.step, fraction)
+
+    def _save(self, validate: bool = False) -> None:
+        """Write a checkpoint. With `validate`, end the epoch first, unless a signal comes between."""
+        self._alive()
+        self.requests.save = False
+        entry = rank_states.save_states(self.config.exp_dir, self.sync)
+        with self.sync.agreed():
+            info = self._validate() if validate else {}
+            if self.ranks.rank == 0:
+                states = {name: callback.state_dict() for name, callback in self._named_callbacks().items()}
+                contents = {"model": self.task.model.state_dict(), "sync": entry, **self.task.metadata}
+                contents |= {"callbacks": {name: state for name, state in states.items() if state}}
+                contents |= {"identity": self.identity, "settings": self.settings}
+                self.experiment.save(contents, self.progress, info, self.config.saving, self._done())
+                rank_states.drop_other_states(self.config.exp_dir, entry)
+        self._saved_at = time.monotonic()
+        _log.debug(f"saved step {self.progress.step}")
+
+    def _validate(self) -> dict[str, Any]:
+        """Return the epoch's figures, and move on to the next epoch."""
+        progress, state = self.progress, self.state
+        self.task.model.eval()
+        state.valid = {}
+        try:
+            self._call("on_validation")
+        except _Interrupted:
+            return {}
+        if progress.best_by not in state.valid:
+            raise AsrkitError(f'best_by must be one of {", ".join(state.valid)}, not "{progress.best_by}".')
+        figure = state.valid[progress.best_by] * (-1 if progress.best_by.endswith("accuracy") else 1)
+        if figure < progress.best_loss:
+            progress.best_epoch, progress.best_loss = progress.epoch, figure
+        self._call("on_epoch_end")
+        if self.ranks.rank == 0:
+            self.task.end_epoch(self.config.exp_dir, progress.epoch, state.valid)
+        info = {"epoch": progress.epoch, "step": progress.step}
+        figures = {f"train_{name}": value for name, value in state.epoch.items() if name != "throughput"}
+        figures |= {"learning_rate": state.learning_rate, "throughput": state.epoch["throughput"]}
+        figures |= {f"valid_{name}": value for name, value in state.valid.items()}
+        progress.epoch, progress.position, progress.sums = progress.epoch + 1, 0, {}
+        return info | {name: float(value) for name, value in figures.items()} | {"seconds": progress.seconds}
+
+    def _before_validation_batch(self) -> None:
+        self._alive()
+        self._agree({})
+        if self.signalled:
+            raise _Interrupted
+
+    def _call(self, event: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self.state)
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        names = [type(callback).__name__ for callback in self.callbacks]
+        return {f"{name} {names[:i].count(name)}": self.callbacks[i] for i, name in enumerate(names)}
+
+    def _done(self) -> bool:
+        progress = self.progress
+        unvalidated = 0 < progress.position == progress.batches
+        out_of_steps = progress.step >= (self.config.max_steps or math.inf) and not unvalidated
+        return progress.epoch > self.config.num_epochs or out_of_steps
+
+    def _announce(self) -> None:
+        config, progress, ranks = self.config, self.progress, self.ranks
+        if ranks.rank == 0:
+            write_yaml(config.exp_dir / "hparams.yml", self.settings)
+        _log.info(
+            f"{'continuing' if progress.step else 'starting'} at epoch {progress.epoch}, step {progress.step}, on "
+            f"{ranks.world_size} × {ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
+            f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}, with {config.syncing.sync}"
+        )
         steps = config.num_epochs * math.ceil(len(self.task.train_batches(1)) / config.accum_grad)
         if config.optimization.warm_step > steps and config.optimization.course != "one_cycle":
             _log.warning(
                 f"warm_step is {config.optimization.warm_step}, but {config.num_epochs} epochs have only about {steps} "
                 "updates, so the learning rate never reaches its peak. Lower --warm-step."
             )
-
-    def _done(self) -> bool:
-        return self.progress.epoch > self.config.num_epochs or self._out_of_steps()
-
-    def _out_of_steps(self) -> bool:
-        return self.progress.step >= (self.config.max_steps or math.inf)
-
-    def _epoch(self, reporter: Reporter) -> None:
-        progress, started = self.progress, time.perf_counter()
-        batches = self.task.train_batches(progress.epoch)
-        # With another batch size or number of ranks, a resumed epoch goes on from the same fraction.
-        progress.position = progress.position * len(batches) // max(1, progress.batches)
-        progress.batches = len(batches)
-        reporter.start_epoch(progress.epoch, progress.position, len(batches))
-        self.sync.wrapped.train()
-        stream = load(batches, progress.position, self.workers, self.ranks.device)
-        while progress.position < len(batches) and not self._out_of_steps():
-            self._step(stream, reporter)
-        del stream
-        info = {"epoch": progress.epoch, "step": progress.step, **reporter.end_training()}
-
-        if progress.position == len(batches):
-            figures = self._validate(reporter)
-            if progress.best_by not in figures:
-                raise AsrkitError(f'best_by must be one of {", ".join(figures)}, not "{progress.best_by}".')
-            if best := figures[progress.best_by] < progress.best_loss:
-                progress.best_epoch, progress.best_loss = progress.epoch, figures[progress.best_by]
-            info |= reporter.validation(progress.step, figures, best)
-            if self.ranks.rank == 0:
-                self.task.end_epoch(self.config.exp_dir, progress.epoch, figures)
-            progress.epoch, progress.position = progress.epoch + 1, 0
-        progress.seconds += time.perf_counter() - started
-        if self.ranks.rank == 0:
-            contents = {
-                "model": self.sync.model.state_dict(),
-                "sync": self.sync.state_dict(),
-                **self.task.metadata,
-            }
-            contents |= {"identity": self.identity, "settings": self.settings}
-            self.experiment.save(
-                contents, progress, info | {"seconds": progress.seconds}, self.config.saving, self._done()
-            )
-
-    def _step(self, stream: Iterator[Any], reporter: Reporter) -> None:
-        config, progress = self.config, self.progress
-        # Seeding each step makes dropout a function of the position too: there is no generator to restore.
-        _seed(self.ranks.device, config.seed, self.ranks.rank, progress.step)
-        batches = min(config.accum_grad, progress.batches - progress.position)
-        sums: dict[str, Any] = {"count": 0.0, WAITING: 0.0}
-        for index in range(batches):
-            asked = time.perf_counter()
-            batch = next(stream)
-            sums[WAITING] += time.perf_counter() - asked
-            with self.sync.accumulating(last=index == batches - 1):
-                with self.optimizer.autocast():
-                    loss = self.task.loss(self.sync.wrapped, batch, progress.step)
-                self.optimizer.backward(loss.total)
-            add_loss(sums, loss)
-            if progress.position + index == 0:
-                reporter.show("train", loss.shown, progress.step + 1)
-        totals = self.ranks.sum(sums)
-        fraction = (progress.epoch - 1 + progress.position / progress.batches) / config.num_epochs
-        rate = learning_rate(config.optimization, self.task.width, progress.step, fraction)
-        self.optimizer.set_rate(rate)
-        norm = self.sync.step(count=totals[0]).item()
-        progress.step += 1
-        progress.position += batches
-        reporter.step(progress.step, batches, dict(zip(sums, totals.tolist())), rate, norm)
-
-        self.bad_steps = 0 if math.isfinite(norm) else self.bad_steps + 1
-        if self.bad_steps:
-            _log.warning(f"step {progress.step} was skipped: its gradient is not finite")
-        if self.bad_steps >= _MOST_BAD_STEPS:
-            raise AsrkitError(
-                f"the gradient has not been finite for {self.bad_steps} steps. "
-                "Lower the learning rate, or try --amp false."
-            )
-
-    @torch.no_grad()
-    def _validate(self, reporter: Reporter) -> dict[str, float]:
-        self.sync.model.eval()
-        sums: dict[str, Any] = {}
-        for batch in load(self.task.valid_batches(), 0, self.workers, self.ranks.device):
-            with self.optimizer.autocast():
-                loss = self.task.loss(self.sync.model, batch, None)
-            if not sums:
-                reporter.show("valid", loss.shown, self.progress.step)
-            add_loss(sums, loss)
-        meter = Meter()
-        meter.add(dict(zip(sums, self.ranks.sum(sums).tolist())))
-        return meter.means()
 
 
 def _seed(device: torch.device, *numbers: int) -> None:

@@ -93,7 +93,7 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
 
 
 def _build(
-    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], ranks: Ranks
+    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], ranks: Ranks, local: bool
 ) -> list[torch.optim.Optimizer]:
     for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
     rest = [p for p in model.parameters() if id(p) not in for_muon]
@@ -110,7 +110,8 @@ def _build(
     if for_muon:
         fast = autocast_type(None, ranks.device) == torch.bfloat16
         # On a GPU, or between machines, sending a share of the updates would take longer than computing all.
-        sharing = ranks if ranks.device.type == "cpu" and ranks.local_size == ranks.world_size else Ranks()
+        near = ranks.device.type == "cpu" and ranks.local_size == ranks.world_size
+        sharing = ranks if near and not local else Ranks()
         optimizers.append(
             Muon(hidden, config.weight_decay, torch.bfloat16 if fast else torch.float32, sharing)
         )
@@ -126,49 +127,56 @@ class Optimizer:
         model: nn.Module,
         hidden: Collection[nn.Parameter],
         ranks: Ranks,
+        local: bool,
     ) -> None:
+        """`local` says that the ranks' gradients differ."""
         device = ranks.device
         self._config, self._model, self._device = config, model, device
-        self._optimizers = _build(config, model, hidden, ranks)
+        self._optimizers = _build(config, model, hidden, ranks, local)
         self.dtype = autocast_type(config.amp, device)
         # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
-        self._scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None)
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        self.scaler.scale(loss).backward()
 
     def set_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate
 
-    def step(self, divisor: Tensor) -> Tensor:
-        """Divide the gradient, clip it and update, unless it is not finite. Return its norm before clipping."""
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._model.parameters() if p.grad is not None]
+
+    def unscale(self) -> Tensor:
+        """Undo the loss scaling, and return the gradient's norm. `step` or `discard` must follow."""
         for optimizer in self._optimizers:
-            self._scaler.unscale_(optimizer)
-        grads = [p.grad for p in self._model.parameters() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(grads) / divisor
-        if norm.isfinite():
-            clipping = (norm / self._config.grad_clip).clamp(min=1) if self._config.grad_clip else 1
-            torch._foreach_div_(grads, (divisor * clipping).float())
-            for optimizer in self._optimizers:
-                optimizer.step()
-        self._scaler.update()
+            self.scaler.unscale_(optimizer)
+        return torch.nn.utils.get_total_norm(self._gradients())
+
+    def step(self, divisor: float, norm: float) -> None:
+        """Divide the gradient, whose norm is `norm`, clip it and update."""
+        torch._foreach_div_(self._gradients(), max(divisor, norm / (self._config.grad_clip or math.inf)))
+        for optimizer in self._optimizers:
+            optimizer.step()
+        self.discard()
+
+    def discard(self) -> None:
+        self.scaler.update()
         self._model.zero_grad()
-        return norm
 
     def state_dict(self) -> dict[str, Any]:
         """Only what training has accumulated: the settings come from the command that resumes."""
         return {
             "moments": [each.state_dict()["state"] for each in self._optimizers],
-            "scaler": self._scaler.state_dict(),
+            "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, moments in zip(self._optimizers, state["moments"]):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         if state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
+            self.scaler.load_state_dict(state["scaler"])

@@ -56,5 +56,8 @@ class Task(Protocol):
     def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
         """Run `model`, which wraps `self.model`, on a batch. `step` is None in validation."""
 
+    def describe(self, batch: Any) -> str:
+        """Name the items of a training batch, for a message."""
+
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
         """Called on rank 0 after validation, before the checkpoint is saved in `folder`."""

@@ -6,7 +6,8 @@ import torch
 from asrkit.core.flags import parse_settings
 from asrkit.models.encoders import load_plugin
 from asrkit.recipe import decode_main, prepare_main
-from asrkit.recipe.train import TrainConfig, train
+from asrkit.recipe.train import TrainConfig, build_task
+from asrkit.training.program import fit
 from asrkit.training.ranks import Ranks
 from local import librispeech
 from tests.programs import RECIPE, TINY, make_corpus
@@ -30,10 +31,8 @@ class Recipe:
         ]
 
     def train(self, exp, *flags, base=TINY):
-        train(
-            parse_settings(TrainConfig, self.train_flags(exp, *flags, base=base), {}, None, load_plugin),
-            Ranks(),
-        )
+        config = parse_settings(TrainConfig, self.train_flags(exp, *flags, base=base), {}, None, load_plugin)
+        fit(build_task, config, (), Ranks())
         logging.getLogger("asrkit").handlers = []
         return exp
 

@@ -72,8 +72,9 @@ def test_killing_torchrun_ends_every_rank_and_the_run_continues(recipe, tmp_path
     flags = recipe.train_flags(tmp_path, "--world-size", 2, "--learn-p", "--num-workers", 1)
     with started(*TORCHRUN, TRAIN, *flags, "--num-epochs", 10_000) as process:
         wait_for((tmp_path / "epoch-1.pt").exists, process)
-    last = max(int(path.stem[6:]) for path in tmp_path.glob("epoch-*.pt"))
-    assert f"continuing at epoch {last + 1}" in run(sys.executable, TRAIN, *flags, "--num-epochs", last + 1)
+    stands = torch.load(tmp_path / "last.pt")["progress"]
+    output = run(sys.executable, TRAIN, *flags, "--num-epochs", stands["epoch"])
+    assert f"continuing at epoch {stands['epoch']}, step {stands['step']}" in output
 
 
 def test_a_world_size_that_contradicts_the_launcher_is_one_error():

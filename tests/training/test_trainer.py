@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.training import launch
+from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import SavingConfig
-from asrkit.training.loop import Trainer, TrainerConfig
+from asrkit.training.loop import Trainer
 from asrkit.training.muon import Muon
 from asrkit.training.optimization import OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
@@ -154,7 +154,7 @@ def test_the_gradient_is_clipped_to_its_norm(tmp_path):
 
 def test_a_bad_step_is_skipped_and_many_in_a_row_stop_the_run(tmp_path):
     assert fit(Regression(bad_steps=[3, 4]), tmp_path / "some").best_loss < 0.05
-    with pytest.raises(AsrkitError, match="not been finite for 25 steps"):
+    with pytest.raises(AsrkitError, match="25 steps in a row were skipped"):
         fit(Regression(bad_steps=range(3, 99)), tmp_path / "many")
 
 
@@ -164,19 +164,6 @@ def test_noam_follows_the_published_formula():
         assert learning_rate(OptimizerConfig(lr_factor=2, warm_step=100), 256, step - 1, 0) == pytest.approx(
             expected
         )
-
-
-def test_more_ranks_than_gpus_are_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(AsrkitError, match="4 ranks were asked for on a machine with 2 GPU"):
-        launch.launch(print, launch.LaunchConfig(world_size=4))
-
-
-def test_a_world_size_that_contradicts_slurm_is_refused(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    monkeypatch.setenv("SLURM_PROCID", "0")
-    with pytest.raises(AsrkitError, match="--world-size is 8, but SLURM started 4 ranks"):
-        launch.launch(print, launch.LaunchConfig(world_size=8))
 
 
 def test_a_run_continued_in_another_folder_has_a_best_model_there(tmp_path):
@@ -189,15 +176,6 @@ def test_a_run_continued_in_another_folder_has_a_best_model_there(tmp_path):
         == 3
     )
     assert "best_model.pt" in checkpoints(tmp_path / "b")
-
-
-@pytest.mark.parametrize(
-    ("variable", "local_size", "threads"), [("", 1, 8), ("", 3, 2), ("1", 2, 4), ("1", 1, 1), ("3", 2, 3)]
-)
-def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, variable, local_size, threads):
-    monkeypatch.setattr(launch, "available_cores", lambda: 8)
-    monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    assert launch._default_threads("torchrun", local_size) == threads
 
 
 def test_muon_equals_torchs():

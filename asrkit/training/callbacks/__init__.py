@@ -1,0 +1,1 @@
+"""What watches a run: measurements, validation, logs and TensorBoard."""

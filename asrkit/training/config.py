@@ -1,0 +1,46 @@
+"""The trainer's settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.training.experiment import SavingConfig
+from asrkit.training.optimization import OptimizerConfig
+from asrkit.training.sync import SyncConfig
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    exp_dir: Path = Path("exp")
+    """Where checkpoints and logs go. Training into the same folder again continues the run."""
+    num_epochs: int = bounded(20, 1)
+    """The last epoch; they count from 1."""
+    start_epoch: int | None = bounded(None, 1)
+    """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted."""
+    from_checkpoint: Path | bool | None = None
+    """Continue from this checkpoint, moving later ones aside. Alone, the flag insists on continuing from
+    the last one, where a run would otherwise start afresh if there is none."""
+    max_steps: int | None = bounded(None, 1)
+    """Stop, with a checkpoint, when the run has made this many updates."""
+    accum_grad: int = bounded(1, 1)
+    """Batches in one update."""
+    seed: int = bounded(42, 0, 2**32 - 1)
+    """Decides the initial weights, the batches, the augmentation and dropout."""
+    num_workers: int | None = bounded(None, 0)
+    """Processes that load batches for each rank. By default 2 beside a GPU, and none on the CPU."""
+    log_interval: int = bounded(50, 1)
+    """Updates between entries in the log and in TensorBoard."""
+    tensorboard: bool = True
+    """Write exp/tensorboard/."""
+    max_bad_steps: int = bounded(25, 1)
+    """Stop when this many steps in a row were skipped, as not finite or for lack of memory."""
+    saving: SavingConfig = field(default_factory=SavingConfig)
+    optimization: OptimizerConfig = field(default_factory=OptimizerConfig)
+    syncing: SyncConfig = field(default_factory=SyncConfig)
+
+    def __post_init__(self) -> None:
+        if self.start_epoch and self.from_checkpoint:
+            raise AsrkitError("start_epoch and from_checkpoint both say where to continue. Keep one.")

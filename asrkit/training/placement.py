@@ -1,0 +1,148 @@
+"""Who started this process, which rank it is, and where the ranks meet."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+
+OWN_FOLDER = "ASRKIT_MEETING_PLACE"
+"""Set for ranks that asrkit starts: a folder where they leave their errors, and meet if all are here."""
+_DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    world_size: int | None = bounded(None, 1)
+    """The number of ranks. By default: those that torchrun or SLURM started, else one a GPU, else one."""
+    num_threads: int | None = bounded(None, 1)
+    """Threads for each rank. By default OMP_NUM_THREADS, or else the machine's cores shared out among its ranks."""
+    nodes: int | None = bounded(None, 1)
+    """Without torchrun or SLURM: the number of machines. Run the command on each, with its node_rank."""
+    node_rank: int | None = bounded(None, 0)
+    """This machine's number, from 0."""
+    num_proc: int | None = bounded(None, 1)
+    """Ranks on each machine."""
+    master_addr: str | None = None
+    """The name or address of machine 0. By default MASTER_ADDR, or SLURM's first node."""
+    master_port: int | None = bounded(None, 1, 65535)
+    """The port that it listens on. By default MASTER_PORT, one that follows from SLURM's job, or 29500."""
+    local_rank: int | None = bounded(None, 0)
+    """This process's number on its machine, for launchers that start each rank with this flag."""
+    timeout: float = bounded(600.0, 1)
+    """Seconds that a rank waits for the others before it ends the job."""
+
+
+class Placement(NamedTuple):
+    launcher: str
+    """Empty if the ranks have yet to be started; this is then the place of the machine's first."""
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+
+def first_host(node_list: str) -> str:
+    """Return the first name of a SLURM node list.
+
+    >>> first_host("rack[2-3]gpu[07,09-12],login1")
+    'rack2gpu07'
+    """
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def tasks_by_node(counts: str) -> list[int]:
+    """Expand SLURM's list of tasks on each node.
+
+    >>> tasks_by_node("8(x2),4")
+    [8, 8, 4]
+    """
+    return [
+        int(tasks)
+        for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+        for _ in range(int(nodes or 1))
+    ]
+
+
+def _started(config: LaunchConfig) -> Placement | None:
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_rank = int(env.get("LOCAL_RANK", rank if config.local_rank is None else config.local_rank))
+        local_size = int(env.get("LOCAL_WORLD_SIZE", config.num_proc or size // (config.nodes or 1)))
+        return Placement("asrkit" if OWN_FOLDER in env else "torchrun", rank, size, local_rank, local_size)
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        local_size = tasks_by_node(env.get("SLURM_STEP_TASKS_PER_NODE", str(size)))[
+            int(env.get("SLURM_NODEID", 0))
+        ]
+        return Placement(
+            "SLURM", int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), local_size
+        )
+    return None
+
+
+def _from_flags(config: LaunchConfig) -> Placement:
+    nodes, node = config.nodes or 1, config.node_rank or 0
+    local_size = config.num_proc or (config.world_size or 0) // nodes or max(1, torch.cuda.device_count())
+    if config.world_size not in (None, nodes * local_size):
+        raise AsrkitError(
+            f"--world-size is {config.world_size}, but {nodes} node(s) with {local_size} rank(s) each make "
+            f"{nodes * local_size}. Leave --world-size out, or correct --nodes and --num-proc."
+        )
+    if node >= nodes or (nodes > 1 and config.node_rank is None):
+        raise AsrkitError(
+            f"with --nodes {nodes}, give each machine its own --node-rank, from 0 to {nodes - 1}."
+        )
+    if (local_rank := config.local_rank or 0) >= local_size:
+        raise AsrkitError(
+            f"--local-rank is {local_rank}, but this machine has {local_size} rank(s). Give --num-proc."
+        )
+    launcher = "" if config.local_rank is None else "the command line"
+    return Placement(launcher, node * local_size + local_rank, nodes * local_size, local_rank, local_size)
+
+
+def find_placement(config: LaunchConfig) -> Placement:
+    started = _started(config)
+    if started is None or (started.world_size == 1 and started.launcher != "asrkit"):
+        return _from_flags(LaunchConfig(**vars(config) | {"local_rank": None}) if started else config)
+    launcher, size = started.launcher, started.world_size
+    for flag, wanted, actual, what in (
+        ("--world-size", config.world_size, size, "ranks"),
+        ("--num-proc", config.num_proc, started.local_size, "ranks on this machine"),
+        ("--nodes", config.nodes, -(-size // started.local_size), "machine(s)"),
+    ):
+        if wanted not in (None, actual):
+            raise AsrkitError(
+                f"{flag} is {wanted}, but {launcher} started {actual} {what}. "
+                f"Leave {flag} out, set it to {actual}, or have {launcher} start just one process."
+            )
+    return started
+
+
+def is_first_local_rank() -> bool:
+    started = _started(LaunchConfig())
+    return started is None or started.local_rank == 0
+
+
+def master(config: LaunchConfig, place: Placement) -> tuple[str, int]:
+    """Return the host and the port where the ranks meet."""
+    env = os.environ
+    if place.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in env:
+        return env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    host, port = config.master_addr or env.get("MASTER_ADDR"), _DEFAULT_PORT
+    if place.launcher == "SLURM":
+        host = host or first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", ""))
+        # Jobs that are near in number, and so in time, get different ports, below the ephemeral ones.
+        port = 20000 + (int(env.get("SLURM_JOB_ID", 0)) + 1009 * int(env.get("SLURM_STEP_ID", 0))) % 12000
+    if place.local_size == place.world_size and (config.master_addr is None or place.launcher == "SLURM"):
+        host = env.get("MASTER_ADDR", "127.0.0.1") if place.launcher == "torchrun" else "127.0.0.1"
+    if not host:
+        raise AsrkitError("ranks on several machines need --master-addr, the name or address of machine 0.")
+    return host, config.master_port or int(env.get("MASTER_PORT", port))

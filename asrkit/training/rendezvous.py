@@ -1,0 +1,101 @@
+"""Joining the ranks in a process group."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+import time
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from asrkit.core.errors import AsrkitError
+from asrkit.training.placement import OWN_FOLDER, LaunchConfig, Placement, master
+
+_LOOPBACK = "127.0.0.1"
+_GET_ADDRESS = 0x8915
+"""Linux's SIOCGIFADDR."""
+
+
+def _interface_towards(host: str, port: int) -> str | None:
+    """gloo by itself takes the address of the machine's name, which many systems map to loopback."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # sends nothing
+        own = probe.getsockname()[0]
+        for _, name in socket.if_nameindex() if not own.startswith("127.") else ():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == own:
+                    return name
+    return None
+
+
+def _store(config: LaunchConfig, place: Placement, timeout: timedelta) -> dist.Store:
+    alone = place.local_size == place.world_size
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if alone else ():
+        os.environ.setdefault(name, "lo")
+    if alone and place.launcher == "asrkit":  # no port, so none to collide on
+        return dist.FileStore(os.path.join(os.environ[OWN_FOLDER], "store"), place.world_size)
+    host, port = master(config, place)
+    if not alone and (interface := _interface_towards(host, port)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    served = place.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serving = place.rank == 0 and not served
+    try:
+        listener = socket.create_server((host, port)).detach() if serving and host == _LOOPBACK else None
+        return dist.TCPStore(host, port, None, serving, timeout, False, master_listen_fd=listener)
+    except (OSError, dist.DistError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        if serving:
+            raise AsrkitError(
+                f"cannot listen on port {port} ({reason}). Give another --master-port."
+            ) from None
+        raise AsrkitError(
+            f"cannot reach rank 0 at {host}:{port} ({reason}). Check --master-addr, and that machine 0 has started."
+        ) from None
+
+
+def _attempt(store: dist.Store, place: Placement, seconds: float) -> str:
+    """Return a name that the ranks now alive agree on.
+
+    After a restart torchrun's store still holds the dead ranks' addresses, and its count of restarts differs
+    between machines. So each rank asks under a new name, and rank 0 answers with its own.
+    """
+    own, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    if place.rank > 0:
+        store.set(f"asking/{place.rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/heard/{place.rank}", "")
+        return name
+    absent = list(range(1, place.world_size))
+    while absent := [rank for rank in absent if not store.check([f"{own}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"rank {absent[0]} never came")
+        for rank in absent:
+            if store.check([f"asking/{rank}"]):
+                store.set(f"answer/{store.get(f'asking/{rank}').decode()}", own)
+        time.sleep(0.05)
+    return own
+
+
+def join(config: LaunchConfig, place: Placement, device: torch.device) -> None:
+    patience = max(config.timeout, 120)  # ranks can take that long to import from a shared disk
+    store = _store(config, place, timedelta(seconds=patience))
+    try:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore(_attempt(store, place, patience), store),
+            timeout=timedelta(seconds=config.timeout),
+            world_size=place.world_size,
+            rank=place.rank,
+        )
+    except RuntimeError as error:
+        raise AsrkitError(
+            f"the {place.world_size} ranks could not meet ({str(error).splitlines()[0]}). Check that every machine "
+            "has started, or name the interface that joins them in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        ) from None

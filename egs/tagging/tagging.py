@@ -1,0 +1,104 @@
+"""Part-of-speech tagging, as a task for the trainer."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from taggers import TAGGERS, BertTagger
+from torch import nn
+from treebanks import read_part
+
+from asrkit.core import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.training import Draw, Loss, Ranks, RunConfig, Sampler, SamplingConfig
+
+_UNSEEN = -100
+"""A tag that training lacks: always wrong, and without a loss."""
+
+
+@dataclass(frozen=True)
+class Config(RunConfig):
+    """Train a part-of-speech tagger. Run it with torchrun or with python; the same command continues the run."""
+
+    data_dir: Path = Path("data")
+    """The folder of the files, or folders, with train, dev and test in their names."""
+    tag_set: Literal["upos", "xpos"] = "upos"
+    """The column of a CoNLL-U file: the universal tags, or the language's own."""
+    model_type: Literal["lstm", "bert"] = "lstm"
+    pretrained: str | None = None
+    """A Hugging Face BERT to start from, by name or folder."""
+    width: int = bounded(128, 4)
+    """Unless the model is pretrained."""
+    num_layers: int | None = bounded(None, 1)
+    """By default 1 for the LSTM, 2 for a new BERT, and all of a pretrained one's."""
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+
+    def __post_init__(self) -> None:
+        if self.pretrained and self.model_type != "bert":
+            raise AsrkitError("pretrained needs --model-type bert.")
+        if self.model_type == "bert" and self.width % 4:
+            raise AsrkitError(f"BERT's 4 heads do not divide the width {self.width}. Choose a multiple of 4.")
+
+
+class Tagging:
+    work_unit = "words"
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self.train, self.valid = (
+            read_part(config.data_dir, part, config.tag_set) for part in ("train", "dev")
+        )
+        tags = sorted({tag for sentence in self.train for tag in sentence.tags})
+        self.tags, self.width = {tag: i for i, tag in enumerate(tags)}, config.width
+        torch.manual_seed(config.trainer.seed)
+        tagger, layers = TAGGERS[config.model_type], config.num_layers or 1 + (config.model_type == "bert")
+        if config.pretrained:
+            self.model: nn.Module = BertTagger.pretrained(config.pretrained, config.num_layers, len(tags))
+        else:
+            self.model = tagger(
+                tagger.describe([each.words for each in self.train], config.width, layers), len(tags)
+            )
+        self.model.to(ranks.device)
+        self.sampler = Sampler(config.sampling, config.trainer, ranks)
+        kind = {"model_type": config.model_type, "tag_set": config.tag_set}
+        self.metadata = kind | {"tags": tags, "tagger": self.model.description}
+        checksum = zlib.crc32(repr([each[1:] for each in self.train]).encode())
+        self.identity = kind | {name: getattr(config, name) for name in ("pretrained", "width", "num_layers")}
+        self.identity["data"] = f"{len(self.train)} sentences ({checksum:08x})"
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        named = self.model.named_parameters()
+        return [
+            weight
+            for name, weight in named
+            if weight.dim() == 2 and name.startswith(("lstm.", "bert.encoder."))
+        ]
+
+    def train_batches(self, epoch: int) -> list[Draw]:
+        return self.sampler.training(np.array([len(each.words) for each in self.train]), epoch)
+
+    def valid_batches(self) -> list[Draw]:
+        return self.sampler.validation(np.array([len(each.words) for each in self.valid]))
+
+    def loss(self, model: nn.Module, batch: Draw, step: int | None) -> Loss:
+        sentences = [(self.valid if step is None else self.train)[index] for index in batch.indices]
+        scores = model([sentence.words for sentence in sentences]).float()
+        wanted = torch.tensor(
+            [self.tags.get(tag, _UNSEEN) for each in sentences for tag in each.tags], device=scores.device
+        )
+        total = (
+            nn.functional.cross_entropy(scores, wanted, ignore_index=_UNSEEN, reduction="sum") * batch.counts
+        )
+        right, count = (scores.argmax(1) == wanted).sum() * batch.counts, len(wanted) * batch.counts
+        return Loss(total, count, {"accuracy": (100 * right, count)}, {self.work_unit: count})
+
+    def describe(self, batch: Draw) -> str:
+        return ", ".join(self.train[index].place for index in batch.indices)
+
+    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
+        pass

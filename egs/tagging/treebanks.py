@@ -1,0 +1,135 @@
+"""Tagged sentences from CoNLL-U, from `word/TAG` lines, or from lines that alternate word and tag."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from asrkit.core import AsrkitError
+from asrkit.core.textfile import read_lines
+
+_COLUMNS = {"upos": 3, "xpos": 4}
+_NAMES = {"train": "train(ing)?", "dev": "dev|development|val|valid|validation", "test": "test"}
+Lines = list[tuple[int, str]]
+
+
+class Sentence(NamedTuple):
+    place: str
+    words: list[str]
+    tags: list[str]
+
+
+def _fields(line: str) -> list[str]:
+    """A word may hold spaces, but editors also turn tabs into them."""
+    by_tabs = [field.strip() for field in line.strip().split("\t")]
+    return by_tabs if len(by_tabs) == 10 else line.split()
+
+
+def _conllu(path: Path, lines: Lines, tag_set: str) -> Iterator[Sentence]:
+    sentence = Sentence("", [], [])
+    for number, line in lines:
+        if line.lstrip().startswith("#"):
+            continue
+        if len(fields := _fields(line)) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", fields[0]):
+            raise AsrkitError(
+                f"{path}:{number}: a line of CoNLL-U has a number and nine more fields. Repair this one."
+            )
+        if not fields[0].isdecimal():  # a contraction whose words follow, or an elided word
+            continue
+        if fields[0] == "1":
+            yield from [sentence] if sentence.words else []
+            sentence = Sentence(f"{path}:{number}", [], [])
+        if int(fields[0]) != len(sentence.words) + 1:
+            raise AsrkitError(
+                f"{path}:{number}: word {fields[0]} follows word {len(sentence.words)}. Repair the sentence."
+            )
+        if (tag := fields[_COLUMNS[tag_set]]) == "_":
+            raise AsrkitError(
+                f'{path}:{number}: "{fields[1]}" has no {tag_set} tag. Give it one, or change --tag-set.'
+            )
+        sentence.words.append(fields[1])
+        sentence.tags.append(tag)
+    yield from [sentence] if sentence.words else []
+
+
+def _is_slashed(token: str) -> bool:
+    word, _, tag = token.rpartition("/")
+    return bool(word and tag) and not word.endswith("\\")
+
+
+def _sentence(place: str, pairs: list[tuple[str, str]]) -> Sentence:
+    """Of the treebank's `JJ|NN`, for an undecided tag, the first counts; its -NONE- marks a trace, not a word."""
+    kept = [(word.replace("\\/", "/"), tag.split("|")[0] or tag) for word, tag in pairs if tag != "-NONE-"]
+    return Sentence(place, [word for word, _ in kept], [tag for _, tag in kept])
+
+
+def _slashed(path: Path, lines: Lines) -> Iterator[Sentence]:
+    """A sentence a line; or the treebank's .pos files, which bracket phrases and end a sentence with its stop."""
+    ruled = any(line.startswith("=====") for _, line in lines)
+    pairs: list[tuple[str, str]] = []
+    for number, line in lines:
+        tokens = (
+            [] if line.startswith(("=====", "*x*")) else [each for each in line.split() if each not in "[]"]
+        )
+        if wrong := next((token for token in tokens if not _is_slashed(token)), None):
+            raise AsrkitError(f'{path}:{number}: "{wrong}" has no tag. Write each word as: word/TAG')
+        pairs += [token.rpartition("/")[::2] for token in tokens]
+        closed = [tag for _, tag in pairs if tag not in ("''", ")")][-1:] == ["."]
+        if not ruled or not tokens or closed or number == lines[-1][0]:
+            yield _sentence(f"{path}:{number}", pairs)
+            pairs = []
+
+
+def _alternating(path: Path, lines: Lines) -> Iterator[Sentence]:
+    """`The DT cat NN`, a sentence a line. With one pair on every line, a blank line ends the sentence."""
+    in_columns = all(len(line.split()) == 2 for _, line in lines)
+    pairs: list[tuple[str, str]] = []
+    for (number, line), (following, _) in zip(lines, [*lines[1:], (0, "")]):
+        if len(tokens := line.split()) % 2:
+            raise AsrkitError(
+                f"{path}:{number}: the line has {len(tokens)} items, so a word lacks its tag. Write: word TAG word TAG"
+            )
+        pairs += zip(tokens[::2], tokens[1::2])
+        if not in_columns or following != number + 1:
+            yield _sentence(f"{path}:{number}", pairs)
+            pairs = []
+
+
+def read_file(path: Path, tag_set: str = "upos") -> list[Sentence]:
+    lines = [(number, line) for number, line in read_lines(path) if line.strip()]
+    head = [line for _, line in lines if not line.startswith(("#", "=====", "*x*"))][:50]
+    tokens = [token for line in head for token in line.split() if token not in "[]"]
+    if ".conllu" in path.name.lower() or (
+        head and _fields(head[0])[:1] in (["1"], ["1-2"]) and "_" in tokens
+    ):
+        sentences = _conllu(path, lines, tag_set)
+    else:
+        sentences = (_slashed if sum(map(_is_slashed, tokens)) > len(tokens) / 2 else _alternating)(
+            path, lines
+        )
+    return [sentence for sentence in sentences if sentence.words]
+
+
+def read_part(folder: Path, part: str, tag_set: str) -> list[Sentence]:
+    """Read the files of `folder` that have the part in their names, and all files in folders that do."""
+    named = [
+        path
+        for path in sorted(folder.glob("[!.]*"))
+        if re.search(rf"(?<![a-z])({_NAMES[part]})(?![a-z])", path.name.lower())
+    ]
+    named = [
+        path for path in named if ".conllu" in path.name.lower()
+    ] or named  # a treebank has plain .txt beside them
+    paths = [
+        file
+        for path in named
+        for file in (sorted(path.rglob("[!.]*")) if path.is_dir() else [path])
+        if file.is_file()
+    ]
+    if not (sentences := [sentence for path in paths for sentence in read_file(path, tag_set)]):
+        raise AsrkitError(
+            f'{folder} has no tagged sentences in a file or folder with "{part}" in its name. Correct --data-dir.'
+        )
+    return sentences

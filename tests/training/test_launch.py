@@ -1,0 +1,175 @@
+"""Every way of starting ranks. Machines are processes on loopback."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from asrkit.core import AsrkitError
+from asrkit.training import launch
+from asrkit.training.placement import LaunchConfig, Placement, find_placement, master
+from tests.programs import ROOT, TORCHRUN, marked, run, started, wait_for
+from tests.training.toy import assert_same, log, trained
+
+TOY = ROOT / "tests" / "training" / "toy.py"
+SLURM = {"SLURM_STEP_NUM_TASKS": "20", "SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_JOB_ID": "77"}
+SLURM |= {
+    "SLURM_STEP_NODELIST": "gpu[009-010,017]",
+    "SLURM_NODEID": "2",
+    "SLURM_PROCID": "17",
+    "SLURM_LOCALID": "1",
+}
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    return os.environ
+
+
+def test_slurms_variables_place_a_rank_and_give_each_job_its_port(environment):
+    environment |= SLURM
+    place = find_placement(LaunchConfig())
+    assert place == Placement("SLURM", 17, 20, 1, 4) and master(LaunchConfig(), place) == ("gpu009", 20077)
+    environment["SLURM_JOB_ID"] = "78"
+    assert master(LaunchConfig(), place) == ("gpu009", 20078)
+
+
+def test_the_older_convention_takes_the_local_rank_from_its_flag(environment):
+    assert find_placement(LaunchConfig(4, local_rank=3))[1:] == (3, 4, 3, 4)
+    environment |= {"RANK": "5", "WORLD_SIZE": "8"}
+    assert find_placement(LaunchConfig(local_rank=1))[1:4] == (5, 8, 1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings", "message"),
+    [
+        (SLURM, {"world_size": 8}, "--world-size is 8, but SLURM started 20 ranks"),
+        ({}, {"world_size": 3, "nodes": 2, "node_rank": 0}, "--world-size is 3, but 2 node"),
+        ({}, {"nodes": 2}, "its own --node-rank, from 0 to 1"),
+        ({}, {"nodes": 2, "node_rank": 1}, "need --master-addr"),
+        ({}, {"local_rank": 1}, "--local-rank is 1, but this machine has 1"),
+    ],
+)
+def test_contradictions_are_refused(environment, variables, settings, message):
+    environment |= variables
+    with pytest.raises(AsrkitError, match=message):
+        launch.launch(print, LaunchConfig(**settings))
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(AsrkitError, match="4 ranks were asked for on a machine with 2 GPU"):
+        launch.launch(print, LaunchConfig(world_size=4))
+
+
+@pytest.mark.parametrize(
+    ("variable", "local_size", "threads"), [("", 1, 8), ("", 3, 2), ("1", 2, 4), ("1", 1, 1), ("3", 2, 3)]
+)
+def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, variable, local_size, threads):
+    monkeypatch.setattr(launch, "available_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert launch._default_threads("torchrun", local_size) == threads
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return trained(2, tmp_path_factory.mktemp("exp"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listening(process):
+    """Return the addresses, as /proc writes them, on which a program and its descendants listen."""
+    marker = next(
+        each for each in Path(f"/proc/{process.pid}/environ").read_text().split("\0") if "TEST_MARKER" in each
+    )
+    own = {
+        os.readlink(path)
+        for pid in marked(marker)
+        for path in Path(f"/proc/{pid}/fd").iterdir()
+        if path.is_socket()
+    }
+    rows = [
+        line.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["flags", "SLURM"])
+def test_separately_started_ranks_meet(tmp_path, undisturbed, way):
+    port = free_port()
+    with ExitStack() as stack:
+        processes = []
+        for rank in "01":
+            flags = (
+                ["--nodes", 2, "--node-rank", rank, "--master-addr", "127.0.0.1"] if way == "flags" else []
+            )
+            slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+            command = (
+                sys.executable,
+                TOY,
+                "--exp-dir",
+                tmp_path,
+                "--master-port",
+                port,
+                "--num-threads",
+                1,
+                *flags,
+            )
+            processes.append(
+                stack.enter_context(started(*command, env={"GLOO_SOCKET_IFNAME": "lo"} if flags else slurm))
+            )
+        wait_for((tmp_path / "hparams.yml").exists, processes[0])
+        assert listening(processes[0]) == {"0100007F"}
+        assert [process.wait(200) for process in processes] == [0, 0]
+    assert_same(torch.load(tmp_path / "last.pt"), undisturbed)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_killed_rank_and_no_bit_changes(tmp_path, undisturbed):
+    launcher = (*TORCHRUN, "--standalone", "--nproc-per-node", 2, "--max-restarts", 1)
+    with started(
+        *launcher, TOY, "--exp-dir", tmp_path, "--save-every-steps", 2, "--num-threads", 1
+    ) as process:
+        wait_for((tmp_path / "last.pt").exists, process)
+        os.kill(int(log(tmp_path, 1).split("is process ")[1].split()[0]), signal.SIGKILL)
+        assert process.wait(200) == 0, process.stdout.read()
+    assert "continuing at" in log(tmp_path)
+    assert_same(torch.load(tmp_path / "last.pt"), undisturbed)
+
+
+@pytest.mark.slow
+def test_signals_to_the_launcher_reach_the_ranks_but_not_their_workers(tmp_path):
+    flags = ("--world-size", 2, "--exp-dir", tmp_path, "--num-workers", 1, "--examples", 100_000)
+    with started(sys.executable, TOY, *flags) as process:
+        wait_for(lambda: (tmp_path / "hparams.yml").exists() and "step 1:" in log(tmp_path, 1), process)
+        assert listening(process) == {"0100007F"}
+        process.send_signal(signal.SIGUSR1)
+        wait_for((tmp_path / "last.pt").exists, process)
+        os.killpg(int(log(tmp_path, 1).split("is process ")[1].split()[0]), signal.SIGTERM)
+        process.send_signal(signal.SIGINT)
+        output, _ = process.communicate(timeout=100)
+    assert process.returncode in (130, 143) and "Traceback" not in output
+    assert (
+        f"stopped at step {torch.load(tmp_path / 'last.pt')['progress']['step']}, with a checkpoint" in output
+    )
+
+
+@pytest.mark.slow
+def test_the_launcher_names_a_killed_rank(tmp_path):
+    output = run(
+        sys.executable, TOY, "--world-size", 2, "--exp-dir", tmp_path, "--fault", "SIGKILL", succeeds=False
+    )
+    assert "error: rank 1 was killed by SIGKILL" in output and "Traceback" not in output
