@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/graphs.md", "docs/using.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/graphs.md", "docs/using.md", "docs/distributed.md"])
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.S)
@@ -28,11 +28,11 @@ def test_links_lead_somewhere(page):
 def test_flags_exist(page):
     source = "".join(
         path.read_text(encoding="utf-8")
-        for part in ("asrkit", "local", "tools")
+        for part in ("asrkit", "local", "tools", "egs/svhn", "egs/tagging")
         for path in (ROOT / part).rglob("*.*[yh]")
     )
     flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", page.read_text(encoding="utf-8")))
-    torchruns = {"nnodes", "rdzv-backend", "rdzv-endpoint"}
+    torchruns = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
     assert [
         flag
         for flag in flags - torchruns

@@ -52,7 +52,7 @@ def test_kills_change_no_bit(tmp_path, sync):
 )
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, name, step, status, saved):
     """Step 19 is the epoch's last, and -1 its validation."""
-    flags = ("--sync", "asp", "--accum-grad", 2, "--batch-size", 2)
+    flags = ("--sync", "asp")
     stopped = on_ranks(2, train, tmp_path / "a", *flags, "--fault", name, f"--fault-steps={step}")
     assert stopped == ["SystemExit: 143", f"SystemExit: {status}"]
     assert torch.load(tmp_path / "a" / "last.pt")["progress"]["step"] == saved

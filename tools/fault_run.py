@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""Kill a two-rank training run again and again, and compare its final weights with an undisturbed run's.
+
+Every third kill waits for a checkpoint to be half written, and every fifth comes while the run starts up.
+Flags that are not known here go to the training script.
+"""
+
+import argparse
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def _ranks(exp: Path) -> list[list[int]]:
+    """Return, for each rank, the processes that have been it."""
+    logs = [exp / "log" / f"log-train-{rank}" for rank in range(2)]
+    texts = [log.read_text(encoding="utf-8") if log.exists() else "" for log in logs]
+    return [[int(number) for number in re.findall(r"is process (\d+)", text)] for text in texts]
+
+
+def _wait(condition: Callable[[], bool], job: subprocess.Popen[bytes]) -> None:
+    while not condition():
+        if job.poll() is not None:
+            sys.exit(
+                f"error: the run ended with status {job.returncode} before all kills. Give it more --steps."
+            )
+        time.sleep(0.0005)
+
+
+def _kill_once(command: list[str], exp: Path, number: int, draw: random.Random, longest: float) -> str:
+    before, started = [len(each) for each in _ranks(exp)], time.time()
+    job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def half_written() -> list[str]:
+        found = []
+        for folder, _, names in os.walk(exp):
+            for path in (Path(folder, name) for name in names if name.startswith(".partial.")):
+                try:
+                    found += [path.name.removeprefix(".partial.")] * (path.stat().st_mtime > started)
+                except FileNotFoundError:
+                    continue
+        return found
+
+    if number % 5 == 0:
+        time.sleep(draw.uniform(0, 8))
+        job.kill()
+        job.wait()
+        return "the launcher, while starting"
+    _wait(lambda: all(len(each) > count for each, count in zip(_ranks(exp), before)), job)
+    chosen = (0, 1) if number % 3 == 0 else draw.choice([(0,), (1,), (0, 1)])
+    victims = [_ranks(exp)[rank][-1] for rank in chosen]
+    time.sleep(draw.uniform(0, longest))
+    _wait(lambda: number % 3 > 0 or bool(half_written()), job)
+    for victim in victims:
+        try:
+            os.kill(victim, signal.SIGKILL)
+        except ProcessLookupError:  # the launcher was quicker
+            continue
+    job.wait()
+    return f"rank {' and '.join(map(str, chosen))}" + "".join(
+        f", while writing {name}" for name in half_written()
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("script", help="a recipe's train.py")
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument(
+        "--longest", type=float, default=2.0, help="the most seconds of training before a kill"
+    )
+    args, flags = parser.parse_known_args()
+    flags = [
+        "--world-size",
+        "2",
+        "--num-workers",
+        "1",
+        "--save-every-steps",
+        "3",
+        "--max-steps",
+        str(args.steps),
+        *flags,
+    ]
+    draw = random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        killed, whole = Path(folder, "killed"), Path(folder, "whole")
+        command = [sys.executable, args.script, *flags, "--exp-dir"]
+        for number in range(1, args.kills + 1):
+            victim = _kill_once([*command, str(killed)], killed, number, draw, args.longest)
+            step = torch.load(killed / "last.pt")["progress"]["step"] if (killed / "last.pt").exists() else 0
+            print(f"kill {number}: {victim}; step {step} is saved", flush=True)
+        for exp in (killed, whole):
+            subprocess.run([*command, str(exp)], stdout=subprocess.DEVNULL, check=True)
+        one, other = (torch.load(exp / "last.pt", weights_only=True)["model"] for exp in (killed, whole))
+    differing = [name for name in other if not torch.equal(one[name], other[name])]
+    print(
+        f"{len(differing)} of {len(other)} tensors differ from the undisturbed run's after {args.steps} steps"
+    )
+    sys.exit(bool(differing))
+
+
+if __name__ == "__main__":
+    main()
