@@ -37,7 +37,10 @@ def main() -> None:
     parser.add_argument("--work-dir", type=Path, required=True)
     parser.add_argument("--strong", default="facebook/wav2vec2-base-960h")
     parser.add_argument(
-        "--every", type=int, default=1, help="give the peers and the strong model every Nth utterance"
+        "--every",
+        type=int,
+        default=1,
+        help="give the peers, the strong model and the exports every Nth utterance",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER")

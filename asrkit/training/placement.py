@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -111,7 +111,7 @@ def _from_flags(config: LaunchConfig) -> Placement:
 def find_placement(config: LaunchConfig) -> Placement:
     started = _started(config)
     if started is None or (started.world_size == 1 and started.launcher != "asrkit"):
-        return _from_flags(LaunchConfig(**vars(config) | {"local_rank": None}) if started else config)
+        return _from_flags(replace(config, local_rank=None) if started else config)
     launcher, size = started.launcher, started.world_size
     for flag, wanted, actual, what in (
         ("--world-size", config.world_size, size, "ranks"),

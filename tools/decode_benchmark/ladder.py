@@ -12,7 +12,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 Decode = Callable[[Sequence[np.ndarray]], Sequence[Sequence[str]]]
-_PATIENCE = 60
+_PATIENCE = 30
 """Seconds. After a slower step, no wider beam is tried."""
 
 

@@ -33,7 +33,10 @@ def _export(inputs: Inputs) -> Path:
 
 def exports(inputs: Inputs) -> None:
     """The real-time factor covers features, network, lattice, times and confidences."""
-    test, audio = inputs.weak("test"), list(map(samples_of, inputs.utterances("test")))
+    test, audio = (
+        inputs.weak("test", inputs.every),
+        list(map(samples_of, inputs.utterances("test", inputs.every))),
+    )
     print("| Decoded by | WER | Real-time factor |\n|---|--:|--:|")
     print(f"| decode.py | {test.searched(inputs.system.decoder.graph, inputs.system.scales[0]):.2f} | |")
     for runtime in ("torch", "onnx", "onnx-int8"):
