@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from asrkit.decoding.lattice import Weights
-from asrkit.decoding.search import Scales
+from asrkit.decoding.search import Scales, SearchConfig
 
 T = TypeVar("T", Scales, Weights)
 _FURTHEST = 12
+
+
+def narrowed(config: SearchConfig) -> SearchConfig:
+    """Return a search that is several times as quick, and still wide enough to rank scales."""
+    return dataclasses.replace(config, beam=0.75 * config.beam, max_active=-(-config.max_active // 4))
 
 
 def _step(name: str) -> float:

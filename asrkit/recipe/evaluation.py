@@ -26,6 +26,7 @@ from asrkit.recipe.methods import Decoder, Heard, MethodConfig
 from asrkit.recipe.trained_model import load_trained
 
 T = TypeVar("T", Scales, Weights)
+_QUICK_TUNING_FRAMES = 60_000
 _MOST_TUNING_FRAMES = 400_000
 """A larger tuning set is thinned out evenly to about this many frames of features, some 70 minutes."""
 _log = logging.getLogger(__name__)
@@ -123,9 +124,10 @@ class System:
 
     def _tune(self, scales: Scales) -> dict[str, float]:
         decoder, utterances = self.decoder, self.data.utterances(self.data.sets().tuning)
-        every = max(1, -(-sum(utterance.frames for utterance in utterances) // _MOST_TUNING_FRAMES))
+        frames = sum(utterance.frames for utterance in utterances)
+        every, quick = max(1, -(-frames // _MOST_TUNING_FRAMES)), frames > _QUICK_TUNING_FRAMES
         tuning = Evaluation(utterances[::every], decoder, self.config)
-        scales, errors = self._tuned(scales, lambda each: decoder.search(tuning.outputs, each), tuning)
+        scales, errors = self._tuned(scales, lambda each: decoder.search(tuning.outputs, each, quick), tuning)
         weights = self._weights_after(scales)
         if decoder.two_passes:
             candidates = tuning.candidates(decoder.lattices(tuning.outputs, scales), scales)

@@ -20,6 +20,7 @@ from asrkit.decoding.nbest import NbestList, nbest, summed_scores
 from asrkit.decoding.prefix_search import prefix_search
 from asrkit.decoding.scoring import aligned, counted
 from asrkit.decoding.search import Scales, SearchConfig, for_each_output, penalized, search, search_lattice
+from asrkit.decoding.tuning import narrowed
 from asrkit.lang.directory import Lang
 from asrkit.lang.normalization import RULES, Normalizer
 from asrkit.lang.subwords import join_pieces
@@ -110,15 +111,13 @@ class Decoder:
         names = (*Scales._fields, *(Weights._fields if self.two_passes else ()))
         self.tunable = [name for name in names if not useless.get(name)]
 
-    def search(self, outputs: Sequence[np.ndarray], scales: Scales) -> list[Heard]:
+    def search(self, outputs: Sequence[np.ndarray], scales: Scales, quick: bool = False) -> list[Heard]:
         """The first pass alone."""
         config, tokens = self.config, self.model.tokens
+        beams = narrowed(config.search) if quick else config.search
         if not config.prefix_beam:
-            return [
-                Heard(each.words, each.complete)
-                for each in search(self.graph, outputs, config.search, scales)
-            ]
-        settings = (self.model.token_lm, word_starts(tokens), scales, config.prefix_beam, config.search.beam)
+            return [Heard(each.words, each.complete) for each in search(self.graph, outputs, beams, scales)]
+        settings = (self.model.token_lm, word_starts(tokens), scales, config.prefix_beam, beams.beam)
         found = for_each_output(lambda x: prefix_search(x, *settings), outputs)
         return [Heard(join_pieces([tokens[token] for token in each]), True) for each in found]
 

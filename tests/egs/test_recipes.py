@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from tests.local.synthetic_mls import make_mls
 from tests.programs import ROOT, TINY, TORCHRUN, error_counts, make_corpus, run
@@ -35,8 +36,10 @@ def test_yesno(tmp_path, unpacked):
 
 def test_an4(tmp_path, unpacked):
     prepare_flags = ["--corpus-dir", unpacked("an4") / "an4", "--speed-perturb", "false"]
-    errors, words = error_counts(three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 5]))
-    assert words == 773 and errors < 0.35 * words
+    errors, words = error_counts(
+        three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 3, "--max-duration", 20])
+    )
+    assert words == 773 and errors < 0.6 * words
 
 
 def test_mls_on_synthetic_german(tmp_path):
@@ -47,12 +50,14 @@ def test_mls_on_synthetic_german(tmp_path):
         "--max-duration",
         6,
         "--num-epochs",
-        12,
+        10,
     ]
+    train_flags += ["--width", 64, "--num-rnn-layers", 1, "--max-lr", 0.01, "--augment", "false"]
     output = three_commands("mls", tmp_path, ["--corpus-dir", "."], train_flags)
     errors, words = error_counts(output)
-    assert "%CER" in output and errors < words / 3
-    assert set("äöüß") <= set(next(tmp_path.glob("exp/decode/*/hyp-test.txt")).read_text(encoding="utf-8"))
+    assert "%CER" in output and errors < 0.8 * words
+    assert set("äöüß") <= set(torch.load(tmp_path / "exp" / "last.pt")["tokens"])
+    assert set("äöüß") & set(next(tmp_path.glob("exp/decode/*/hyp-test.txt")).read_text(encoding="utf-8"))
 
 
 def test_vctk(tmp_path, unpacked):

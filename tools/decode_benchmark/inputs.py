@@ -22,7 +22,7 @@ from asrkit.decoding.foreign import TokenTable
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.scoring import count_errors
 from asrkit.decoding.search import Scales, SearchConfig, search
-from asrkit.decoding.tuning import tune_scales
+from asrkit.decoding.tuning import narrowed, tune_scales
 from asrkit.lang import graphs
 from asrkit.lang.arpa import read_arpa, write_arpa
 from asrkit.lang.directory import Lang
@@ -49,7 +49,9 @@ class Outputs(NamedTuple):
         return self.wer([each.words for each in search(graph, self.values, config, scales)])
 
     def tuned(self, graph: DecodingGraph, start: Scales, free: Collection[str] = Scales._fields) -> Scales:
-        return tune_scales(lambda scales: round(1e4 * self.searched(graph, scales)), start, free)
+        return tune_scales(
+            lambda scales: round(1e4 * self.searched(graph, scales, narrowed(SearchConfig()))), start, free
+        )
 
     def save(self, path: Path) -> Path:
         np.savez(path, *self.values)
