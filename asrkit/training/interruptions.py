@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
+
+from asrkit.training.ranks import Ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -18,6 +21,17 @@ class Requests:
     stop: bool = False
     signal: int = 0
     """The one that asked to stop, if any did."""
+    saving: bool = False
+    stopping: bool = False
+    signalled: bool = False
+    """These three are what the ranks last agreed on; the others are this rank's own."""
+
+    def agree(self, ranks: Ranks, flags: Mapping[str, Any]) -> list[str]:
+        """Learn what any rank has asked for. Return those of `flags` that any rank raises, in the same message."""
+        counts = ranks.sum({**flags, "save": self.save, "stop": self.stop, "signal": self.signal})
+        self.saving, self.signalled = counts["save"] > 0, counts["signal"] > 0
+        self.stopping = counts["stop"] > 0 or self.signalled
+        return [name for name in flags if counts[name]]
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGUSR1:

@@ -6,29 +6,28 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.training import rank_states
 from asrkit.training.callbacks.board import TensorBoard
 from asrkit.training.callbacks.events import Callback, Run
-from asrkit.training.callbacks.logs import FROM_ANY_RANK, ProgressBar, RankLog, TextLog, log_path
+from asrkit.training.callbacks.logs import ProgressBar, RankLog, TextLog, log_path
 from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
 from asrkit.training.callbacks.validation import Validation
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
-from asrkit.training.faults import is_out_of_memory, stack_on_stall
+from asrkit.training.faults import stack_on_stall
 from asrkit.training.interruptions import Requests
 from asrkit.training.loading import load
 from asrkit.training.optimization import Optimizer, learning_rate
 from asrkit.training.ranks import Ranks
-from asrkit.training.sums import WAITING, add_loss
+from asrkit.training.step import take_step
 from asrkit.training.sync import STRATEGIES
 from asrkit.training.task import Task
 
@@ -66,7 +65,6 @@ class Trainer:
         ]
         self._resume()
         self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
-        self.stopping = self.signalled = False
 
     def _resume(self) -> None:
         config, ranks, task = self.config, self.ranks, self.task
@@ -118,10 +116,10 @@ class Trainer:
             stack.callback(self._call, "on_end")
             self._call("on_start")
             self._saved_at = time.monotonic()
-            while not (self._done() or self.stopping):
+            while not (self._done() or self.requests.stopping):
                 self._epoch()
             ranks.wait()  # for the last checkpoint, since a launcher ends all ranks when one exits
-        if self.signalled and not self._done():
+        if self.requests.signalled and not self._done():
             _log.info(f"stopped at step {progress.step}, with a checkpoint. The same command continues.")
             raise SystemExit(128 + (self.requests.signal or signal.SIGTERM))
         if ranks.rank == 0:
@@ -132,7 +130,7 @@ class Trainer:
         )
 
     def _epoch(self) -> None:
-        progress = self.progress
+        progress, requests, saving = self.progress, self.requests, self.config.saving
         batches = self.task.train_batches(progress.epoch)
         # With another batch size or number of ranks, a resumed epoch goes on from the same fraction.
         progress.position = progress.position * len(batches) // max(1, progress.batches)
@@ -141,110 +139,18 @@ class Trainer:
         self._call("on_epoch_start")
         self.sync.wrapped.train()
         with closing(load(batches, progress.position, self.workers, self.ranks.device)) as stream:
-            while progress.position < len(batches) and not (self._done() or self.stopping):
-                save = self._step(stream)
+            while progress.position < len(batches) and not (self._done() or requests.stopping):
+                self._alive()
+                if time.monotonic() - self._saved_at > 60 * (saving.save_every_minutes or math.inf):
+                    requests.save = True
+                self.state.learning_rate = self._rate()
+                take_step(stream, self.state, self.sync, requests, self.config)
                 self._call("on_step")
-                if save and not self.stopping:
+                if requests.saving or progress.step % (saving.save_every_steps or math.inf) == 0:
                     self._save()
         self._call("on_training_end")
-        self._save(validate=progress.position == len(batches) and not self.stopping)
-        self._agree({})
-
-    def _step(self, stream: Iterator[Any]) -> bool:
-        """Make one update, or skip it on all ranks. Return whether a checkpoint is due."""
-        config, progress, state = self.config, self.progress, self.state
-        self._alive()
-        # Seeding each step makes dropout a function of the position too: there is no generator to restore.
-        _seed(self.ranks.device, config.seed, self.ranks.rank, progress.step)
-        batches = min(config.accum_grad, progress.batches - progress.position)
-        sums, total = self._passes(stream, batches)
-        norm = self.optimizer.unscale()
-        minutes = config.saving.save_every_minutes or math.inf
-        agreed = self._agree(
-            {
-                "ran out of memory": not sums,
-                "had a loss or a gradient that is not finite": ~(norm + total).isfinite(),
-                "save": self.requests.save or time.monotonic() - self._saved_at > 60 * minutes,
-            }
-        )
-        save = (
-            agreed.pop("save") > 0 or (progress.step + 1) % (config.saving.save_every_steps or math.inf) == 0
-        )
-        fault = next((name for name, ranks in agreed.items() if ranks), None)
-        state.learning_rate = self._rate()
-        if fault:
-            state.sums, state.gradient_norm = {"steps skipped": 1}, math.nan
-            self.sync.skip()
-        else:
-            state.sums = self.ranks.sum(sums)
-            divisor = (
-                state.sums["count"] or 1
-            ) / self.ranks.world_size  # every strategy averages over the ranks
-            state.gradient_norm = norm.item() / divisor
-            self.optimizer.set_rate(state.learning_rate)
-            self.sync.step(progress.step, divisor, state.gradient_norm * divisor)
-        progress.step += 1
-        progress.position += batches
-        self._count_fault(fault)
-        return save
-
-    def _passes(self, stream: Iterator[Any], batches: int) -> tuple[dict[str, Any], torch.Tensor | float]:
-        """Accumulate the gradient. Return this rank's sums, which are empty if memory ran out, and its loss."""
-        sums: dict[str, Any] = {WAITING: 0.0}
-        total: Any = 0.0
-        self.state.shown = {}
-        for index in range(batches):
-            asked = time.perf_counter()
-            batch = next(stream)
-            if not sums:
-                continue
-            sums[WAITING] += time.perf_counter() - asked
-            try:
-                total = total + self._pass(batch, sums, index, last=index == batches - 1)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                _log.warning(
-                    f"rank {self.ranks.rank} ran out of memory on {self.task.describe(batch)}",
-                    extra=FROM_ANY_RANK,
-                )
-                sums = {}
-        if not sums:
-            self.sync.abandon()
-        return sums, total
-
-    def _pass(self, batch: Any, sums: dict[str, Any], index: int, last: bool) -> torch.Tensor:
-        with self.sync.accumulating(last):
-            with self.optimizer.autocast():
-                loss = self.task.loss(self.sync.wrapped, batch, self.progress.step)
-            self.optimizer.backward(loss.total)
-        add_loss(sums, loss)
-        if self.progress.position + index == 0:
-            self.state.shown = loss.shown
-        return loss.total.detach()
-
-    def _agree(self, flags: Mapping[str, Any]) -> dict[str, float]:
-        """Return how many ranks raise each flag, and learn whether any wants to stop."""
-        counts = self.ranks.sum({**flags, "stop": self.requests.stop, "signal": self.requests.signal})
-        self.signalled = counts.pop("signal") > 0
-        self.stopping = counts.pop("stop") > 0 or self.signalled
-        return counts
-
-    def _count_fault(self, fault: str | None) -> None:
-        progress = self.progress
-        progress.bad_steps = progress.bad_steps + 1 if fault else 0
-        if not fault:
-            return
-        _log.warning(f"step {progress.step} was skipped on all ranks: one {fault}")
-        if progress.bad_steps >= self.config.max_bad_steps:
-            remedy = (
-                "Make the batches smaller"
-                if "memory" in fault
-                else "Lower the learning rate, or try --amp false"
-            )
-            raise AsrkitError(
-                f"{progress.bad_steps} steps in a row were skipped; the last {fault}. {remedy}."
-            )
+        self._save(validate=progress.position == len(batches) and not requests.stopping)
+        requests.agree(self.ranks, {})
 
     def _rate(self) -> float:
         progress = self.progress
@@ -294,8 +200,8 @@ class Trainer:
 
     def _before_validation_batch(self) -> None:
         self._alive()
-        self._agree({})
-        if self.signalled:
+        self.requests.agree(self.ranks, {})
+        if self.requests.signalled:
             raise _Interrupted
 
     def _call(self, event: str) -> None:
@@ -327,10 +233,3 @@ class Trainer:
                 f"warm_step is {config.optimization.warm_step}, but {config.num_epochs} epochs have only about {steps} "
                 "updates, so the learning rate never reaches its peak. Lower --warm-step."
             )
-
-
-def _seed(device: torch.device, *numbers: int) -> None:
-    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

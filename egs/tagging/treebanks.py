@@ -109,7 +109,9 @@ def read_file(path: Path, tag_set: str = "upos") -> list[Sentence]:
         sentences = (_slashed if sum(map(_is_slashed, tokens)) > len(tokens) / 2 else _alternating)(
             path, lines
         )
-    return [sentence for sentence in sentences if sentence.words]
+    if not (found := [sentence for sentence in sentences if sentence.words]):
+        raise AsrkitError(f"{path} has no tagged sentences. Write it again, or remove it.")
+    return found
 
 
 def read_part(folder: Path, part: str, tag_set: str) -> list[Sentence]:

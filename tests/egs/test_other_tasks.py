@@ -53,6 +53,7 @@ def test_a_pair_a_line_gives_sentences_between_blank_lines(tmp_path):
         ("train.conllu", "# c\n1\tA" + 8 * "\t_", 'train.conllu:2: "A" has no upos tag'),
         ("train.txt", "A/DT cat/NN\nA/DT cat\n", 'train.txt:2: "cat" has no tag'),
         ("train.txt", "A DT cat NN\nA DT cat\n", "train.txt:2: the line has 3 items"),
+        ("train.conllu", "# c\n", "train.conllu has no tagged sentences"),
         ("restrained.txt", "A/DT", 'no tagged sentences in a file or folder with "train"'),
     ],
 )
