@@ -40,7 +40,7 @@ def main() -> None:
         "--every",
         type=int,
         default=1,
-        help="give the peers, the strong model and the exports every Nth utterance",
+        help="use every Nth utterance, except for long audio and the weak model's confidences",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER")

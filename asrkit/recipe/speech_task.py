@@ -85,6 +85,7 @@ class SpeechTask:
     def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int) -> None:
         self.config, self.ranks, self.seed = config, ranks, seed
         data = DataDir(config.data_dir)
+        data.sets()  # if several stages are missing, the first is named
         self.features, folder = data.feature_config(), data.lang_folder(config.tokens)
         self.lang, lm = Lang.load(folder), None
         if config.objective.loss == "mmi" and not config.objective.learn_p:

@@ -119,6 +119,7 @@ def test_the_recorded_settings_work_as_a_configuration(trained, tmp_path):
     def parse(*flags):
         return parse_settings(TrainConfig, ["--conf", str(trained / "hparams.yml"), *flags], {})
 
-    assert flatten(parse()) == torch.load(trained / "last.pt")["settings"]
+    unset = {"ali_model_dir": None}  # train.py gives it an absolute default, and these tests do not
+    assert flatten(parse()) | unset == torch.load(trained / "last.pt")["settings"] | unset
     assert parse("--from-checkpoint").trainer.from_checkpoint is True
     assert parse("--from-checkpoint", str(tmp_path)).trainer.from_checkpoint == tmp_path

@@ -18,7 +18,9 @@ from asrkit.training.ranks import Ranks
 from tests.programs import RECIPE, ROOT, error_counts, run
 
 TRAINING_CONFS = sorted(
-    path for path in ROOT.glob("egs/*/conf/*.yaml") if path.stem not in ("prepare", "decode")
+    path
+    for path in ROOT.glob("egs/*/conf/*.yaml")
+    if path.stem not in ("prepare", "decode") and (path.parents[1] / "decode.py").exists()
 )
 DECODER = (
     "--att-rate",

@@ -35,9 +35,12 @@ def k2_search(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> 
     hlg, words = k2.create_fsa_vec([k2.Fsa.from_dict(torch.load(graph))]), symbols(lang_dir, "words.txt")
 
     def decode(outputs: Sequence[np.ndarray], beam: float) -> list[list[str]]:
-        heard = []
+        order, heard = sorted(range(len(outputs)), key=lambda i: -len(outputs[i])), []  # as k2 demands
         for first in range(0, len(outputs), 8):
-            batch = [torch.from_numpy(scaled(x, scales)).clamp(min=-1e4) for x in outputs[first : first + 8]]
+            batch = [
+                torch.from_numpy(scaled(x, scales)).clamp(min=-1e4)
+                for x in (outputs[i] for i in order[first : first + 8])
+            ]
             segments = torch.tensor([[row, 0, len(x)] for row, x in enumerate(batch)], dtype=torch.int32)
             dense = k2.DenseFsaVec(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True), segments)
             # The narrow output beam spares k2 a lattice that a best path does not need.
@@ -47,6 +50,6 @@ def k2_search(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> 
                 [words[w] for w in paths[row].aux_labels.values.tolist() if w > 0]
                 for row in range(len(batch))
             ]
-        return heard
+        return [heard[i] for i in np.argsort(order)]
 
     return climb(lambda beam: lambda outputs: decode(outputs, beam), [8, 10, 12, 14, 16, 20, 26], **ladder)

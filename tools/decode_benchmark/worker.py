@@ -31,7 +31,7 @@ def call(python: str, module: str, function: str, **arguments: Any) -> dict[str,
         check=False,
     )
     if done.returncode:
-        raise RuntimeError(f"{function} ended with status {done.returncode}:\n{done.stderr[-1500:]}")
+        raise RuntimeError(f"{function} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
