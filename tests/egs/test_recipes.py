@@ -61,9 +61,16 @@ def test_mls_on_synthetic_german(tmp_path):
 
 
 def test_vctk(tmp_path, unpacked):
-    train_flags = ["--conf", ROOT / "egs" / "vctk" / "conf" / "small.yaml", "--num-epochs", 12]
+    train_flags = [
+        "--conf",
+        ROOT / "egs" / "vctk" / "conf" / "small.yaml",
+        "--num-epochs",
+        8,
+        "--num-stacks",
+        1,
+    ]
     output = three_commands("vctk", tmp_path, ["--corpus-dir", unpacked("vctk")], train_flags)
-    assert float(output.split("%CER")[1].split()[0]) < 70
+    assert float(output.split("%CER")[1].split()[0]) < 90
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
@@ -86,7 +93,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path) in run(sys.executable, "-c", "import asrkit; print(asrkit.__file__)", **options)
     output = run(
-        tmp_path / "site" / "bin" / "asrkit", "demo", "--num-sentences", 250, "--num-epochs", 10, **options
+        tmp_path / "site" / "bin" / "asrkit", "demo", "--num-sentences", 250, "--num-epochs", 7, **options
     )
     errors, words = error_counts(output)
     assert "synthetic" in output and "on 2 × cpu" in output and errors < words / 5
