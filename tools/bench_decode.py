@@ -40,7 +40,7 @@ def main() -> None:
         "--every",
         type=int,
         default=1,
-        help="use every Nth utterance, except for long audio and the weak model's confidences",
+        help="use every Nth utterance, for the searches, the exports and the strong model",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER")

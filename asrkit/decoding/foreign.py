@@ -22,7 +22,7 @@ from asrkit.lang.normalization import Normalizer
 from asrkit.lang.speller import Speller
 from asrkit.lang.symbols import BLANK, WORD_START
 
-FOREIGN_SCALES = Scales(lm_scale=0.5)
+FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
 """Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
 _TEXT_ORDER, _TEXT_PRUNING = 3, (0, 0, 1)
 _GRAPH_RECIPE = 1
@@ -114,8 +114,8 @@ class CtcDecoder:
         lm: str | os.PathLike[str] | None = None,
         *,
         lm_scale: float = FOREIGN_SCALES.lm_scale,
-        word_penalty: float | None = None,
-        blank_penalty: float = 0.0,
+        word_penalty: float = 0.0,
+        blank_penalty: float | None = None,
         beam: float = SearchConfig.beam,
         max_active: int = SearchConfig.max_active,
     ) -> None:
@@ -123,10 +123,10 @@ class CtcDecoder:
             raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
         self._table = TokenTable(tokens, blank, separator)
         self._graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
-        penalty = FOREIGN_SCALES.word_penalty * bool(lm) if word_penalty is None else word_penalty
+        penalty = FOREIGN_SCALES.blank_penalty * bool(lm) if blank_penalty is None else blank_penalty
         self._config, self._scales = (
             SearchConfig(beam, int(max_active)),
-            Scales(lm_scale, blank_penalty, penalty),
+            Scales(lm_scale, penalty, word_penalty),
         )
 
     def decode(self, log_probs: Sequence[Any]) -> list[str]:

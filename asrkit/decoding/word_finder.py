@@ -15,8 +15,9 @@ from asrkit.decoding.search import Scales, SearchConfig, search_lattice
 from asrkit.decoding.timed_words import Word
 from asrkit.lang.speller import Speller
 
-_SHARPNESS, _FIT_POWER = 0.7, 0.5
-"""The factor on a lattice's scores for its posteriors, and the power of a word's acoustic fit beside those."""
+_FIT_POWER = 0.05
+"""The power of a word's acoustic fit beside its posterior. It matters where a small vocabulary leaves a word no
+rivals; a higher one ranked the words of LibriSpeech's dev-clean worse."""
 
 
 def _posteriors(lattice: Lattice, path: np.ndarray, weights: Weights) -> np.ndarray:
@@ -24,7 +25,7 @@ def _posteriors(lattice: Lattice, path: np.ndarray, weights: Weights) -> np.ndar
 
     Other paths place the label at other frames, but not beyond those of this path's neighbours.
     """
-    shares, frames = lattice.posteriors(_SHARPNESS * lattice.scores(weights)), lattice.frame[lattice.target]
+    shares, frames = lattice.posteriors(lattice.scores(weights)), lattice.frame[lattice.target]
     labels, own = lattice.label[path], frames[path]
     middles = np.where(labels[1:] == labels[:-1], (own[1:] + own[:-1]) / 2, np.nan)
     after, before = (

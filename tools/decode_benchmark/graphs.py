@@ -63,7 +63,7 @@ def growth(inputs: Inputs) -> None:
 
 def rescoring(inputs: Inputs) -> None:
     """All three use the scales that were tuned for the pruned LM."""
-    test, scales = inputs.weak("test", inputs.every), inputs.system.scales[0]
+    test, scales = inputs.weak("test"), inputs.system.scales[0]
     pruned, weights = (
         DecodingGraph.load(_from_text(inputs, "pruned") / "LG.npz"),
         Weights(scales.lm_scale, scales.word_penalty),
