@@ -46,10 +46,12 @@ def k2_search(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> 
             # The narrow output beam spares k2 a lattice that a best path does not need.
             lattice = k2.intersect_dense_pruned(hlg, dense, beam / scales[0], 1.0, 30, 2000)
             paths = k2.shortest_path(lattice, use_double_scores=True)
-            heard += [
-                [words[w] for w in paths[row].aux_labels.values.tolist() if w > 0]
-                for row in range(len(batch))
-            ]
+            arcs, labels = paths.arcs.shape(), paths.aux_labels
+            first_arcs = arcs.row_splits(2)[
+                arcs.row_splits(1).long()
+            ]  # a failed search's path cannot be indexed
+            ends, values = labels.shape.row_splits(1)[first_arcs.long()].tolist(), labels.values.tolist()
+            heard += [[words[w] for w in values[start:end] if w > 0] for start, end in zip(ends, ends[1:])]
         return [heard[i] for i in np.argsort(order)]
 
     return climb(lambda beam: lambda outputs: decode(outputs, beam), [8, 10, 12, 14, 16, 20, 26], **ladder)
