@@ -141,7 +141,7 @@ class Inputs:
 
         def make(folder: Path) -> None:
             lm, speller = read_arpa(self.arpa), self.weak_speller if name == "weak" else self.table.speller()
-            lexicon = {word: speller(word) for word in lm.vocabulary if speller(word)}
+            lexicon = {word: speller(word) for word in lm.vocabulary if word[0] != "<" and speller(word)}
             lexicon.setdefault("<UNK>", [(speller.tokens[1],)])
             lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
             lang.save(folder)
