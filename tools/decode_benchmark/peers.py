@@ -25,7 +25,9 @@ def symbols(lang_dir: str, name: str) -> list[str]:
 def scaled(x: np.ndarray, scales: Sequence[float]) -> np.ndarray:
     """Return outputs that give the same best path at an LM scale of 1."""
     lm_scale, blank_penalty, _ = scales
-    return np.maximum((x - blank_penalty * (np.arange(x.shape[1]) == 0)) / lm_scale, -1e4).astype(np.float32)
+    return np.maximum((x - blank_penalty * (np.arange(x.shape[1]) == 0)) / lm_scale, -1e4).astype(
+        np.float32, "C"
+    )
 
 
 def faster_decoder(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> dict[str, Any]:
