@@ -22,7 +22,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     [
         ("a\nb\ncafé\n".encode("latin-1"), "a.txt:3: this is not UTF-8"),
         (b"a b\nc\0", "a.txt:2: the line holds a NUL"),
-        (gzip.compress(b"a\n" * 99)[:-12], "cut short"),
+        (gzip.compress(b"a\n" * 99, mtime=0)[:-12], "cut short"),
     ],
 )
 def test_unreadable_text_is_explained(tmp_path, content, message):
