@@ -48,11 +48,11 @@ def test_kills_change_no_bit(tmp_path, sync):
 
 @pytest.mark.parametrize(
     ("name", "step", "status", "saved"),
-    [("SIGTERM", 4, 143, 5), ("SIGINT", 19, 130, 20), ("SIGTERM", -1, 143, 20)],
+    [("SIGTERM", 4, 143, 5), ("SIGINT", 39, 130, 40), ("SIGTERM", -1, 143, 40)],
 )
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, name, step, status, saved):
-    """Step 19 is the epoch's last, and -1 its validation."""
-    flags = ("--sync", "asp")
+    """Step 39 is the epoch's last, and -1 its validation, which has two batches."""
+    flags = ("--sync", "asp", "--batch-size", 2)
     stopped = on_ranks(2, train, tmp_path / "a", *flags, "--fault", name, f"--fault-steps={step}")
     assert stopped == ["SystemExit: 143", f"SystemExit: {status}"]
     assert torch.load(tmp_path / "a" / "last.pt")["progress"]["step"] == saved
