@@ -2,6 +2,7 @@
 
 # DistributedDataParallel checks a hook's annotations, so they are not postponed here.
 
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -37,8 +38,10 @@ class Ddp(Strategy):
         """The weights whose gradients the all-reduce under way still needs."""
         if ranks.world_size == 1:
             return
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self.wrapped = wrapped = DistributedDataParallel(
-            _OrNothing(model), broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            _OrNothing(model), init_sync=False, gradient_as_bucket_view=True, **own_buffers
         )
         wrapped.register_comm_hook(None, self._hook)
         # DDP regroups its buckets after its first pass, and the grouping decides how sums round. Two empty
