@@ -3,6 +3,7 @@
 # DistributedDataParallel checks a hook's annotations, so they are not postponed here.
 
 import inspect
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,6 +39,8 @@ class Ddp(Strategy):
         """The weights whose gradients the all-reduce under way still needs."""
         if ranks.world_size == 1:
             return
+        # A convolution of one input channel sets this off, though a stride over one item means nothing.
+        warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, 1,")
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self.wrapped = wrapped = DistributedDataParallel(
