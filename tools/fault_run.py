@@ -58,6 +58,7 @@ def _kill_once(command: list[str], exp: Path, number: int, draw: random.Random, 
     _wait(lambda: all(len(each) > count for each, count in zip(_ranks(exp), before)), job)
     chosen = (0, 1) if number % 3 == 0 else draw.choice([(0,), (1,), (0, 1)])
     victims = [_ranks(exp)[rank][-1] for rank in chosen]
+    _wait(lambda: (exp / "last.pt").exists() and (exp / "last.pt").stat().st_mtime > started, job)
     time.sleep(draw.uniform(0, longest))
     _wait(lambda: number % 3 > 0 or bool(half_written()), job)
     for victim in victims:
@@ -77,7 +78,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument(
-        "--longest", type=float, default=2.0, help="the most seconds of training before a kill"
+        "--longest",
+        type=float,
+        default=2.0,
+        help="the most seconds from a restart's first checkpoint to its kill",
     )
     args, flags = parser.parse_known_args()
     flags = [
