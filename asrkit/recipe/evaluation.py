@@ -122,8 +122,8 @@ class System:
         given = {name: value for name, value in self._given.items() if name in Weights._fields}
         return Weights(scales.lm_scale, scales.word_penalty)._replace(**given)
 
-    def _tune(self, scales: Scales) -> dict[str, float]:
-        decoder, utterances = self.decoder, self.data.utterances(self.data.sets().tuning)
+    def _tune(self, scales: Scales, utterances: Sequence[Utterance]) -> dict[str, float]:
+        decoder = self.decoder
         frames = sum(utterance.frames for utterance in utterances)
         every, quick = max(1, -(-frames // _MOST_TUNING_FRAMES)), frames > _QUICK_TUNING_FRAMES
         tuning = Evaluation(utterances[::every], decoder, self.config)
@@ -142,12 +142,13 @@ class System:
         scales = Scales(**{name: value for name, value in self._given.items() if name in Scales._fields})
         if self._given.keys() >= set(decoder.tunable):
             return scales, self._weights_after(scales)
+        utterances = self.data.utterances(names)
         version = fingerprint(
             *(weight.cpu().numpy() for weight in self.model.weights.values()),
             *decoder.graph.arcs,
             decoder.rescorer and decoder.rescorer.folder.name,
             repr(decoder.normalizer),
-            [(each.id, each.text, each.frames) for each in self.data.utterances(names)],
+            [(each.id, each.text, each.frames) for each in utterances],
             flatten(self.config.decoding),
             self._given,
         )
@@ -155,7 +156,7 @@ class System:
         try:
             chosen = json.loads(path.read_bytes())[version]
         except (OSError, ValueError, KeyError):
-            chosen = self._tune(scales)
+            chosen = self._tune(scales, utterances)
             try:
                 write_json(path, {version: chosen})
             except OSError as error:
