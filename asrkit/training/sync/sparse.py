@@ -7,24 +7,40 @@ from torch import Tensor
 
 from asrkit.training.ranks import Ranks
 
+_BLOCK = 255
+"""Entries are numbered within blocks, so that both a block's count and a place in it fit one byte."""
+
+
+def _packed(indices: Tensor, values: Tensor, blocks: int, size: int) -> Tensor:
+    """Return `size` bytes: the values, their places, each block's count, and padding."""
+    counts = torch.bincount(indices // _BLOCK, minlength=blocks)
+    message = torch.cat([values.view(torch.uint8), (indices % _BLOCK).byte(), counts.byte()])
+    return torch.nn.functional.pad(message, [0, size - len(message)])
+
+
+def _add_unpacked(total: Tensor, message: Tensor, count: int, blocks: int) -> None:
+    sizes = [count * total.element_size(), count, blocks]
+    values, places, counts = message[: sum(sizes)].split(sizes)
+    block = torch.repeat_interleave(counts.long(), output_size=count)
+    total.index_add_(0, block * _BLOCK + places, values.clone().view(total.dtype))
+
 
 def send_significant(pending: Tensor, weights: Tensor, threshold: float, ranks: Ranks) -> Tensor:
     """Take the entries above `threshold` · |weight| out of `pending`; return the mean of what the ranks took.
 
-    An entry costs 8 bytes to each other rank, and a ring all-reduce 8 / ranks bytes a weight. The cheaper is
-    used, and the result is the same on all ranks.
+    A float32 entry costs 5 bytes to each other rank, and a ring all-reduce 8 / ranks bytes a weight. The
+    cheaper is used, and the result is the same on all ranks.
     """
     (indices,) = (pending.abs() > weights.abs().mul_(threshold)).nonzero(as_tuple=True)
     values, total = pending[indices], torch.zeros_like(pending)
     pending[indices] = 0
     counts = ranks.gather(torch.tensor([len(indices)], device=pending.device))[:, 0].tolist()
-    if max(counts) * ranks.world_size >= len(pending) or len(pending) >= 2**31:
+    blocks = -(-len(pending) // _BLOCK)
+    size = max(counts) * (pending.element_size() + 1) + blocks
+    if size * ranks.world_size >= 2 * pending.nbytes:
         total[indices] = values
         ranks.add(total)
     elif max(counts):
-        whole = torch.int64 if pending.dtype == torch.float64 else torch.int32
-        message = torch.zeros(2, max(counts), dtype=whole, device=pending.device)
-        message[0, : len(indices)], message[1, : len(indices)] = indices, values.view(whole)
-        for count, (where, bits) in zip(counts, ranks.gather(message)):
-            total.index_add_(0, where[:count], bits[:count].view(total.dtype))
+        for count, message in zip(counts, ranks.gather(_packed(indices, values, blocks, size))):
+            _add_unpacked(total, message, count, blocks)
     return total.div_(ranks.world_size)
