@@ -26,11 +26,17 @@ class Requests:
     signalled: bool = False
     """These three are what the ranks last agreed on; the others are this rank's own."""
 
+    def asked(self) -> dict[str, float]:
+        """Return this rank's requests, to be summed over the ranks and given to `learn`."""
+        return {"request: save": self.save, "request: stop": self.stop, "request: signal": self.signal}
+
+    def learn(self, sums: Mapping[str, float]) -> None:
+        self.saving, stop, self.signalled = (sums[name] > 0 for name in self.asked())
+        self.stopping = stop or self.signalled
+
     def agree(self, ranks: Ranks, flags: Mapping[str, Any]) -> list[str]:
         """Learn what any rank has asked for. Return those of `flags` that any rank raises, in the same message."""
-        counts = ranks.sum({**flags, "save": self.save, "stop": self.stop, "signal": self.signal})
-        self.saving, self.signalled = counts["save"] > 0, counts["signal"] > 0
-        self.stopping = counts["stop"] > 0 or self.signalled
+        self.learn(counts := ranks.sum({**flags, **self.asked()}))
         return [name for name in flags if counts[name]]
 
     def _note(self, number: int, _: FrameType | None) -> None:

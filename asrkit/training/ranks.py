@@ -44,11 +44,23 @@ class Ranks:
         dist.all_to_all_single(received, rows)
         return received
 
-    def sum(self, values: Mapping[str, Tensor | float]) -> dict[str, float]:
-        """Return the sums over all ranks, in one message. All must give the same names in the same order."""
-        parts = [torch.as_tensor(value, dtype=torch.float64).detach() for value in values.values()]
-        sums = self.add(torch.stack([part.to(self.device, non_blocking=True) for part in parts]))
-        return dict(zip(values, sums.tolist()))
+    def sum(
+        self, values: Mapping[str, Tensor | float], size: int = 0, own: Mapping[str, Tensor] | None = None
+    ) -> dict[str, float]:
+        """Return the sums over all ranks, in one message and with one wait for the device.
+
+        All must give the same names in the same order. With `size`, the message has that many numbers, so a
+        rank may leave out the last ones. `own` is read from the device at the same time, and not summed.
+        """
+        own = own or {}
+        parts = [
+            torch.as_tensor(value, dtype=torch.float64).detach()
+            for value in (*own.values(), *values.values())
+        ]
+        numbers = torch.stack([part.to(self.device, non_blocking=True) for part in parts])
+        numbers = torch.nn.functional.pad(numbers, [0, max(0, size - len(values))])
+        self.add(numbers[len(own) :])
+        return dict(zip((*own, *values), numbers.tolist()))
 
     def least(self, value: float) -> float:
         return self.gather(torch.tensor([value], dtype=torch.float64, device=self.device)).min().item()

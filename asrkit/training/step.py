@@ -26,6 +26,7 @@ _REMEDIES = {
     _NO_MEMORY: "Make the batches smaller",
     _NOT_FINITE: "Lower the learning rate, or try --amp false",
 }
+_NORM, _MESSAGE_SIZE = "own: gradient norm", 48
 _log = logging.getLogger(__name__)
 
 
@@ -37,15 +38,13 @@ def take_step(
     _seed(ranks.device, config.seed, ranks.rank, progress.step)
     batches = min(config.accum_grad, progress.batches - progress.position)
     sums, total = _accumulate(stream, batches, run, sync)
-    norm = sync.optimizer.unscale()
-    faults = requests.agree(ranks, {_NO_MEMORY: not sums, _NOT_FINITE: ~(norm + total).isfinite()})
+    faults, run.sums, norm = _exchange(sums, total, sync, requests)
     if faults:
-        run.sums, run.gradient_norm = {"steps skipped": 1}, math.nan
+        run.gradient_norm = math.nan
         sync.skip()
     else:
-        run.sums = ranks.sum(sums)
         divisor = (run.sums["count"] or 1) / ranks.world_size  # every strategy averages over the ranks
-        run.gradient_norm = norm.item() / divisor
+        run.gradient_norm = norm / divisor
         sync.optimizer.set_rate(run.learning_rate)
         sync.step(progress.step, divisor, run.gradient_norm * divisor)
     progress.step += 1
@@ -57,6 +56,25 @@ def take_step(
         raise AsrkitError(
             f"{progress.bad_steps} steps in a row were skipped; the last {faults[0]}. {_REMEDIES[faults[0]]}."
         )
+
+
+def _exchange(
+    sums: dict[str, Any], total: Any, sync: Strategy, requests: Requests
+) -> tuple[list[str], dict[str, float], float]:
+    """Return what went wrong on any rank, the sums over all, and this rank's gradient norm.
+
+    This is a step's one wait for the device. The message has a fixed size, because a rank that ran out of
+    memory has no sums.
+    """
+    norm = sync.optimizer.unscale()
+    flags = {_NO_MEMORY: not sums, _NOT_FINITE: ~(norm + total).isfinite(), **requests.asked()}
+    items, room = list(sums.items()), _MESSAGE_SIZE - len(flags)
+    found = sync.ranks.sum(flags | dict(items[:room]), _MESSAGE_SIZE, {_NORM: norm})
+    requests.learn(found)
+    if faults := [fault for fault in _REMEDIES if found[fault]]:
+        return faults, {"steps skipped": 1}, math.nan
+    found |= sync.ranks.sum(dict(items[room:])) if items[room:] else {}
+    return [], {name: found[name] for name in sums}, found[_NORM]
 
 
 def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -> tuple[dict[str, Any], Any]:
