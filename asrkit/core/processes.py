@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -43,20 +44,30 @@ def _start_worker(parent: int) -> None:
 
 
 def map_in_processes(
-    function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], jobs: int
+    function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], jobs: int
 ) -> Iterator[T]:
-    """Yield `function(*each)` as the calls finish, from up to `jobs` single-threaded processes.
+    """Yield `function(*each)` as the calls finish, from `jobs` single-threaded processes.
 
-    A process takes seconds to start, so each must have at least two calls to make.
+    A process takes seconds to start, so give each at least two calls to make. Arguments are taken as needed.
     """
-    jobs = min(jobs, len(arguments) // 2)
     if jobs <= 1:
-        yield from (function(*each) for each in arguments)
+        import torch
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield from (function(*each) for each in arguments)
+        finally:
+            torch.set_num_threads(threads)
         return
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),))
     try:
-        for future in as_completed([pool.submit(function, *each) for each in arguments]):
-            yield future.result()
+        futures = (pool.submit(function, *each) for each in arguments)
+        running = set(itertools.islice(futures, 2 * jobs))
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+            running.update(itertools.islice(futures, len(done)))
     except BrokenProcessPool:
         raise AsrkitError(
             "a worker was killed, perhaps for lack of memory. Run again with a lower --num-jobs."

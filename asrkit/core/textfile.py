@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import gzip
 import io
 import json
+import re
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from asrkit.core.errors import AsrkitError
 
 _END_OF_FILE_MARK = "\x1a"
+LONGEST_LINE = 2**24
+"""Characters. A manifest's line for an hour with its alignment has about a million."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
 
 
 def _open_bytes(path: Path) -> IO[bytes]:
@@ -38,29 +44,38 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield every line with its number, in Unicode's composed form and without its line ending."""
+def read_lines(path: Path, skipping: Callable[[int, str], None] | None = None) -> Iterator[tuple[int, str]]:
+    """Yield every line with its number, in Unicode's composed form and without its line ending.
+
+    A line that is not text is an error; or with `skipping`, that is told its number and the cause.
+    """
     number = 0
     try:
         with _open_bytes(path) as raw:
             encoding = _encoding(raw.read(4))
             raw.seek(0)
             # Bad bytes become lone surrogates, so that the error can name their line.
-            for number, line in enumerate(io.TextIOWrapper(raw, encoding, errors="surrogateescape"), 1):
-                line = line.rstrip("\n" + _END_OF_FILE_MARK)
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            for number, line in enumerate(iter(functools.partial(text.readline, LONGEST_LINE + 1), ""), 1):
+                if len(line) > LONGEST_LINE:
+                    raise AsrkitError(
+                        f"{path}:{number}: the line has over {LONGEST_LINE:,} characters. Break it up."
+                    )
+                line, fault = line.rstrip("\n" + _END_OF_FILE_MARK), ""
                 if not line.isascii():
-                    line.encode("utf-8")
+                    fault = _NOT_TEXT if _SURROGATE.search(line) else ""
                     # Files joined by `cat` carry byte-order marks in the middle.
                     line = unicodedata.normalize("NFC", line.replace("\ufeff", ""))
                 if "\0" in line:
-                    raise AsrkitError(
-                        f"{path}:{number}: the line holds a NUL byte. Remove it, or give a text file."
-                    )
-                yield number, line
+                    fault = fault or "the line holds a NUL byte. Remove it, or give a text file."
+                if not fault:
+                    yield number, line
+                elif skipping:
+                    skipping(number, fault)
+                else:
+                    raise AsrkitError(f"{path}:{number}: {fault}")
     except UnicodeError:
-        raise AsrkitError(
-            f"{path}:{max(number, 1)}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
-        ) from None
+        raise AsrkitError(f"{path}:{max(number, 1)}: {_NOT_TEXT}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise AsrkitError(
             f"{path}:{number + 1}: the gzip data is damaged or cut short. Copy or download the file again."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,11 @@ import numpy as np
 import soundfile
 
 from asrkit.core.errors import AsrkitError
+from asrkit.data.audio_files import open_sequential
 
 AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
 _BLOCK = 2**16
-_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
+LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +35,7 @@ def _blocks(source: soundfile.SoundFile, path: Path) -> Iterator[np.ndarray]:
 
 class AudioStream:
     def __init__(self, blocks: Iterator[np.ndarray], rate: int, name: str) -> None:
-        if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+        if not LOWEST_RATE <= rate <= HIGHEST_RATE:
             raise AsrkitError(f"{name}: {rate} Hz is no sampling rate for speech. Resample it.")
         self._blocks, self._held = blocks, np.empty(0, np.float32)
         self.rate, self.name = rate, name
@@ -50,7 +50,7 @@ class AudioStream:
             _log.warning(f"{path}: the file is empty")
             return cls(iter(()), 16000, str(path))
         try:
-            source = soundfile.SoundFile(os.open(path, os.O_RDONLY))
+            source = open_sequential(path)
         except soundfile.SoundFileError:
             raise AsrkitError(
                 f"{path}: this is not audio that can be read. Convert it to WAV, FLAC, Ogg, Opus or MP3."

@@ -26,6 +26,8 @@ class BatchConfig:
     """Seconds of audio in one rank's batch, padding included. By default it follows the rank's memory."""
     batch_size: int | None = bounded(None, 1)
     """Utterances in one rank's batch. With max_duration too, both limits hold."""
+    fewest_batches: int | None = bounded(None, 1)
+    """Make batches smaller where an epoch would have fewer than about this many, as with many ranks."""
 
 
 class Batch(NamedTuple):
@@ -98,10 +100,9 @@ class Batches(Sequence[Batch]):
         if self.augmentation:
             tempo = draw_tempo(self.augmentation, np.random.default_rng([*self.seed, 1, position]))
             rngs = [np.random.default_rng([*self.seed, 2, index]) for index in indices]
-            features = [
-                augment(self.loader(self.utterances[index], rng), self.augmentation, tempo, rng)
-                for index, rng in zip(indices, rngs)
-            ]
+            features = [self.loader(self.utterances[index], rng) for index, rng in zip(indices, rngs)]
+            if self.loader.features.feature_type != "waveform":
+                features = [augment(each, self.augmentation, tempo, rng) for each, rng in zip(features, rngs)]
         else:
             features = [self.loader(self.utterances[index]) for index in indices]
         # Few distinct shapes mean that the math libraries find their compiled kernels cached.

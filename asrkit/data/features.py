@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,8 +25,9 @@ _LARGEST_FILTER_BANK = 10**6
 
 @dataclass(frozen=True)
 class FeatureConfig:
-    feature_type: Literal["fbank", "mel", "mfcc"] = "fbank"
-    """Kaldi's log filterbank, the logarithm of torchaudio's mel spectrogram, or Kaldi's MFCCs."""
+    feature_type: Literal["fbank", "mel", "mfcc", "waveform"] = "fbank"
+    """Kaldi's log filterbank, the logarithm of torchaudio's mel spectrogram, Kaldi's MFCCs, or the samples
+    themselves, which only Hugging Face encoders are meant for."""
     sampling_rate: int = bounded(16000, 4000, 96000)
     """Audio at any other rate is resampled to this one, in Hz."""
     num_mel_bins: int = bounded(80, 8, 256)
@@ -33,14 +36,24 @@ class FeatureConfig:
     """The number of MFCCs."""
 
     def __post_init__(self) -> None:
-        if self.size > self.num_mel_bins:
+        if self.feature_type == "mfcc" and self.num_ceps > self.num_mel_bins:
             raise AsrkitError(
                 f"num_ceps {self.num_ceps} is more than num_mel_bins {self.num_mel_bins}. Change either."
             )
 
     @property
     def size(self) -> int:
+        if self.feature_type == "waveform":
+            return round(FRAME_SHIFT * self.sampling_rate)
         return self.num_ceps if self.feature_type == "mfcc" else self.num_mel_bins
+
+
+def _from_shard(cut: Any) -> Any:
+    """lhotse reads `shard.tar/member` too, but searches the shard for it each time."""
+    (source,), (offset, size) = cut.recording.sources, cut.custom["bytes"]
+    with open(source.source.rpartition(".tar/")[0] + ".tar", "rb") as shard:
+        held = dataclasses.replace(source, type="memory", source=os.pread(shard.fileno(), size, offset))
+    return dataclasses.replace(cut, recording=dataclasses.replace(cut.recording, sources=[held]))
 
 
 def load_audio(cut: Any) -> np.ndarray:
@@ -51,7 +64,7 @@ def load_audio(cut: Any) -> np.ndarray:
                 f"the recording {cut.recording.id} comes from a {source.type}, not a file. Write it to a file."
             )
     try:
-        return cut.load_audio()[0]
+        return (_from_shard(cut) if "bytes" in (cut.custom or ()) else cut).load_audio()[0]
     except Exception:  # lhotse passes on whatever its decoders raise
         raise AsrkitError(
             f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
@@ -113,4 +126,6 @@ def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> n
     samples = resample(samples, rate, config.sampling_rate)
     shift = round(FRAME_SHIFT * config.sampling_rate)
     frames = max(1, (len(samples) + shift // 2) // shift)
+    if config.feature_type == "waveform":
+        return np.pad(samples, (0, shift))[: frames * shift].reshape(frames, shift)
     return _extractor(config)(np.pad(samples, (0, max(0, 3 * shift - len(samples)))))[:frames]

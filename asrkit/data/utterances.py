@@ -52,14 +52,22 @@ def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
             ) from None
 
 
-def read_utterances(cuts_path: Path, folder: Path, with_audio: bool) -> list[Utterance]:
+def with_copy_in(conversions: Path, recording: dict[str, Any], owner: dict[str, Any]) -> dict[str, Any]:
+    """Return the recording of a cut or supervision, with a converted copy sought where `conversions` now is."""
+    if not (name := (owner.get("custom") or {}).get("copy")):
+        return recording
+    return recording | {"sources": [recording["sources"][0] | {"source": str(conversions / name)}]}
+
+
+def read_utterances(
+    cuts_path: Path, folder: Path, conversions: Path, with_audio: bool
+) -> Iterator[Utterance]:
     """Read a set's cuts. Its features are sought in `folder`, wherever that was when they were written."""
 
     @functools.cache
     def moved(stored: str, kind: str) -> str:
         return str(folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :]))
 
-    utterances = []
     for cut in read_manifest(cuts_path):
         features, (supervision,) = cut.pop("features", None), cut.pop("supervisions")
         if features:
@@ -72,8 +80,8 @@ def read_utterances(cuts_path: Path, folder: Path, with_audio: bool) -> list[Utt
             )
         else:
             stored = (max(1, int(cut["duration"] / FRAME_SHIFT + 0.5)), "", "", "")
+        cut["recording"] = with_copy_in(conversions, cut["recording"], cut)
         audio = json.dumps(cut) if with_audio or not features else ""
-        utterances.append(
-            Utterance(cut["id"], supervision.get("speaker", ""), supervision.get("text", ""), *stored, audio)
+        yield Utterance(
+            cut["id"], supervision.get("speaker", ""), supervision.get("text", ""), *stored, audio
         )
-    return utterances

@@ -13,6 +13,7 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
+from asrkit.lang.scripts import is_unspaced
 from asrkit.lang.symbols import WORD_START
 
 Transcripts = Mapping[str, Sequence[str]]
@@ -76,9 +77,14 @@ def summed(counts: Iterable[ErrorCounts]) -> ErrorCounts:
     return ErrorCounts(*map(sum, zip((0, 0, 0, 0), *counts)))
 
 
+def _characters(words: Sequence[str]) -> list[str]:
+    spaced = (not (is_unspaced(before) or is_unspaced(word)) for before, word in zip(words, words[1:]))
+    return list("".join(WORD_START * space + word for space, word in zip([False, *spaced], words)))
+
+
 def by_character(transcripts: Transcripts) -> dict[str, list[str]]:
-    """Return transcripts whose "words" are characters, with one for the space between two words."""
-    return {key: list(WORD_START.join(words)) for key, words in transcripts.items()}
+    """Return transcripts whose "words" are characters, with one for a space where the script writes spaces."""
+    return {key: _characters(words) for key, words in transcripts.items()}
 
 
 def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:

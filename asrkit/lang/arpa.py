@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,9 @@ from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 _LOG_10 = math.log(10)
 _NEVER = -99.0
 """What ARPA files write for the logarithm of zero."""
+_ADDED_RANK = 0.9
+"""An added word is likelier than this share of the vocabulary: whoever adds a word expects to hear it."""
+LONGEST_NGRAM = 16
 _RESERVED = {SENTENCE_START: SENTENCE_START, SENTENCE_END: SENTENCE_END, UNKNOWN.lower(): UNKNOWN}
 
 
@@ -46,11 +49,23 @@ def is_arpa(path: Path) -> bool:
     return any(fields == ["\\data\\"] for _, fields in itertools.islice(read_fields(path), 1000))
 
 
+def _without_irstlm_forms(
+    path: Path, lines: Iterator[tuple[int, list[str]]]
+) -> Iterator[tuple[int, list[str]]]:
+    for number, fields in lines:
+        if fields[0] in ("iARPA", "qARPA"):
+            raise AsrkitError(
+                f"{path}:{number}: this is IRSTLM's {fields[0]}, whose numbers are not ARPA's. "
+                "Convert it with: compile-lm --text=yes IN OUT"
+            )
+        yield number, fields
+
+
 def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
     """Yield the line number, the length and the fields of each n-gram, and check the header's counts."""
     _refuse_binary(path)
     lines = read_fields(path)
-    if not any(fields == ["\\data\\"] for _, fields in lines):
+    if not any(fields == ["\\data\\"] for _, fields in _without_irstlm_forms(path, lines)):
         raise AsrkitError(
             f"{path}: there is no \\data\\ line, so this is not an ARPA file. Give plain text as --lm-text."
         )
@@ -63,6 +78,10 @@ def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
             continue
         line = "".join(fields).lower()
         if not length and (header := re.fullmatch(r"ngram(\d+)=(\d+)", line)):
+            if int(header[1]) > LONGEST_NGRAM:
+                raise AsrkitError(
+                    f"{path}:{number}: the order is above {LONGEST_NGRAM}. Estimate a shorter model."
+                )
             promised[int(header[1])] = int(header[2])
             continue
         if length and seen != promised[length]:
@@ -83,7 +102,9 @@ def _rows(path: Path) -> Iterator[tuple[int, int, list[str]]]:
     raise AsrkitError(f"{path}:{number}: the file stops before \\end\\. Copy or download it again.")
 
 
-def _parse(path: Path, rename: Callable[[str], str]) -> tuple[list[str], list[_Section]]:
+def _parse(
+    path: Path, rename: Callable[[str], str], added: Sequence[str]
+) -> tuple[list[str], list[_Section]]:
     vocabulary = {SENTENCE_START: 0, SENTENCE_END: 1}
     ids = dict(vocabulary)
     words: list[array[int]] = []
@@ -114,6 +135,10 @@ def _parse(path: Path, rename: Callable[[str], str]) -> tuple[list[str], list[_S
         values[-1].extend((log_prob, backoff))
     if not words:
         raise AsrkitError(f"{path}: the model has no n-grams. Estimate it again.")
+    usual = np.quantile(values[0][::2], _ADDED_RANK) if added else 0
+    for word in (word for word in added if word not in vocabulary):
+        words[0].append(vocabulary.setdefault(word, len(vocabulary)))
+        values[0].extend((usual, 0))
     # Every word has a unigram, even a sentence mark that the file leaves out.
     words[0].extend((0, 1))
     values[0].extend((_NEVER, 0, _NEVER, 0))
@@ -153,9 +178,9 @@ def _assemble(vocabulary: list[str], sections: list[_Section]) -> NgramLm:
     return lm
 
 
-def read_arpa(path: Path, rename: Callable[[str], str] = str) -> NgramLm:
-    """Read a plain or gzipped ARPA file, passing its words through `rename`."""
-    return _assemble(*_parse(path, rename))
+def read_arpa(path: Path, rename: Callable[[str], str] = str, added: Sequence[str] = ()) -> NgramLm:
+    """Read a plain or gzipped ARPA file, passing its words through `rename`. Those of `added` get unigrams."""
+    return _assemble(*_parse(path, rename, added))
 
 
 def read_arpa_words(path: Path) -> Iterator[str]:

@@ -36,8 +36,8 @@ def _some(sentences: Iterable[list[int]], source: LmSource) -> Iterator[list[int
         raise AsrkitError(f"{name}: there is no word that the model can spell. Give text in its language.")
 
 
-def read_normalized_arpa(path: Path, normalizer: Normalizer) -> NgramLm:
-    return read_arpa(path, lambda word: words[0] if len(words := normalizer(word)) == 1 else word)
+def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str] = ()) -> NgramLm:
+    return read_arpa(path, lambda word: words[0] if len(words := normalizer(word)) == 1 else word, added)
 
 
 def word_lm(source: LmSource, normalizer: Normalizer, order: int, prune: Sequence[int] = ()) -> NgramLm:

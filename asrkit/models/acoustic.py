@@ -1,5 +1,6 @@
 """The acoustic model: feature normalisation, an encoder chosen by name, and the output layer."""
 
+from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,19 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import variant
 from asrkit.models.encoders import ENCODERS
+from asrkit.models.huggingface import HuggingFaceConfig
 from asrkit.models.masking import strided_lengths, valid_frames
+
+MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFaceConfig})
+"""The encoders that can start from nothing, and the one that cannot."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     model_type: str = "conformer"
     """The encoder: conformer, transformer, contextnet, convnet, tdnn_lstm, deepspeech2, quartznet, wavenet,
-    or one from --plugin. Add it to --help to see that encoder's settings."""
-    encoder: Any = variant("model_type", ENCODERS)
+    huggingface (with --init-from) or one from --plugin. Add it to --help to see that encoder's settings."""
+    encoder: Any = variant("model_type", MODEL_TYPES)
 
 
 @torch.no_grad()
@@ -54,9 +59,10 @@ class AcousticModel(nn.Module):
         super().__init__()
         self.encoder = config.encoder.build(num_features)
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
+        self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encoder(_normalized(features, lengths), lengths)
+        return self.encoder(features if self.takes_waveform else _normalized(features, lengths), lengths)
 
     def classify(self, encoded: Tensor) -> Tensor:
         return self.output(encoded).float().log_softmax(2)

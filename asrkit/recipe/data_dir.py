@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
+from asrkit.core.scratch import DiskList
 from asrkit.core.textfile import read_json
 from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import Utterance, read_manifest, read_utterances
@@ -50,6 +52,11 @@ class DataDir:
     @property
     def noise_path(self) -> Path:
         return self.folder / "noise.json"
+
+    @property
+    def conversions(self) -> Path:
+        """What importing a corpus has to write: copies of audio that cannot be read as it is."""
+        return self.folder / "imported"
 
     def recordings_path(self, name: str) -> Path:
         return self.folder / "manifests" / f"recordings_{name}.jsonl.gz"
@@ -95,12 +102,12 @@ class DataDir:
         paths = [self.require(self.supervisions_path(name), 1) for name in names]
         return [supervision.get("text", "") for path in paths for supervision in read_manifest(path)]
 
-    def utterances(self, names: Sequence[str], with_audio: bool = False) -> list[Utterance]:
+    def utterances(self, names: Sequence[str], with_audio: bool = False) -> Sequence[Utterance]:
+        paths = {name: self.require(self.cuts_path(name), 2) for name in names}
         parts = (
-            read_utterances(self.require(self.cuts_path(name), 2), self.features_folder(name), with_audio)
-            for name in names
+            read_utterances(paths[n], self.features_folder(n), self.conversions, with_audio) for n in names
         )
-        return [utterance for part in parts for utterance in part]
+        return DiskList(itertools.chain.from_iterable(parts), Utterance)
 
     def _stamp(self, step: str) -> Path:
         return self.folder / ".stamps" / step.replace("/", ".")

@@ -55,7 +55,7 @@ def _write_lattices(
 
 def _decode_set(system: System, name: str, config: DecodeConfig) -> Report:
     decoder, folder, (scales, weights) = system.decoder, system.folder, system.scales
-    utterances = system.data.utterances([name])
+    utterances = system.utterances([name])
     test = Evaluation(utterances, decoder, config)
     lattices = decoder.lattices(test.outputs, scales) if decoder.two_passes or config.write_lattices else []
     if decoder.two_passes:
@@ -89,6 +89,8 @@ def decode(config: DecodeConfig) -> None:
     scales, weights = system.scales
     write_json(folder / "settings.json", flatten(config) | scales._asdict() | weights._asdict())
     _log.info(f"writing transcripts and reports to {folder}")
+    if system.decoder.normalizer.unspaced == "split":
+        _log.info("each character counts as a word, so the WER is the character error rate")
     if config.decoding.method == "nbest-oracle":
         _log.info("nbest-oracle reads the references, so its rate is a bound on rescoring, not a result")
     for name in config.test_sets or sets.test:

@@ -89,9 +89,13 @@ class System:
         self.config, self.data = config, DataDir(config.data_dir)
         self.model, name = load_trained(config.exp_dir, config.epoch, config.avg)
         self.data.sets()
-        self.model.check_features(self.data.feature_config(), self.data.feature_settings_path)
+        if not self.model.own_features:
+            self.model.check_features(self.data.feature_config(), self.data.feature_settings_path)
         prefixes = f"-prefix-{config.decoding.prefix_beam}" * bool(config.decoding.prefix_beam)
         self.folder = config.exp_dir / "decode" / f"{name}-{config.decoding.method}{prefixes}"
+
+    def utterances(self, names: Sequence[str]) -> Sequence[Utterance]:
+        return self.data.utterances(names, with_audio=self.model.own_features)
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -142,7 +146,7 @@ class System:
         scales = Scales(**{name: value for name, value in self._given.items() if name in Scales._fields})
         if self._given.keys() >= set(decoder.tunable):
             return scales, self._weights_after(scales)
-        utterances = self.data.utterances(names)
+        utterances = self.utterances(names)
         version = fingerprint(
             *(weight.cpu().numpy() for weight in self.model.weights.values()),
             *decoder.graph.arcs,

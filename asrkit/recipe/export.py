@@ -55,8 +55,8 @@ class ExportConfig(SystemConfig):
 
 
 def _real_features(system: System) -> list[np.ndarray]:
-    loader, parts = FeatureLoader(system.model.features), []
-    for utterance in system.data.utterances(system.data.sets().tuning):
+    loader, parts = FeatureLoader(system.model.features, system.model.own_features), []
+    for utterance in system.utterances(system.data.sets().tuning):
         parts.append(loader(utterance))
         if sum(map(len, parts)) >= max(_CHECKED_FRAMES):
             break
@@ -88,6 +88,9 @@ def _check(
 
 
 def _write_networks(folder: Path, system: System, config: ExportConfig) -> None:
+    if system.model.network.takes_waveform:
+        _log.info("a Hugging Face encoder is exported for asrkit only, without TorchScript and ONNX")
+        return
     model, features = system.model, _real_features(system)
     network = model.network.cpu()
     if config.torchscript:

@@ -18,10 +18,11 @@ from asrkit.core.machine import available_cores
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifests
-from asrkit.data.extraction import extract_features
+from asrkit.data.extraction import Extraction
 from asrkit.data.noise import find_noise
 from asrkit.recipe import prepare_lang
 from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets
+from asrkit.recipe.own_corpus import OwnCorpusConfig, import_corpus
 from asrkit.recipe.prepare_config import PrepareConfig
 
 _log = logging.getLogger(__name__)
@@ -63,46 +64,72 @@ def _manifests(config: PrepareConfig, data: DataDir, source: CorpusSource) -> No
             [data.recordings_path(name), data.supervisions_path(name)],
             functools.partial(_write_set, data, name, transcripts),
         )
-    if noise := config.musan_dir or corpus.noise:
+    own_files = (str(path) if path else None for path in (corpus.lexicon, corpus.phones, corpus.lm_arpa))
+    _describe(
+        data,
+        Sets(list(corpus.train), list(corpus.tuning), list(corpus.test), *own_files),
+        config.musan_dir or corpus.noise,
+    )
+
+
+def _describe(data: DataDir, sets: Sets, noise: Path | None) -> None:
+    if noise:
         paths = find_noise(noise)
         write_json(data.noise_path, [str(path) for path in paths])
         _log.info(f"  noise: {len(paths):,} files in {noise}")
-    own_files = (str(path) if path else None for path in (corpus.lexicon, corpus.phones, corpus.lm_arpa))
-    described = Sets(list(corpus.train), list(corpus.tuning), list(corpus.test), *own_files)
-    write_json(data.sets_path, {"format_version": FORMAT_VERSION, **described._asdict()})
+    write_json(data.sets_path, {"format_version": FORMAT_VERSION, **sets._asdict()})
 
 
 def _features_of(config: PrepareConfig, data: DataDir, name: str, speeds: Sequence[float]) -> None:
     manifests = (data.require(data.recordings_path(name), 1), data.require(data.supervisions_path(name), 1))
-    version = fingerprint(
-        data.version(f"manifests/{name}"), flatten(config.features), speeds, config.feature_storage
+    # After a dash, an imported set's version says where data/ was, which changes no feature.
+    audio, folder = data.version(f"manifests/{name}").partition("-")[0], data.features_folder(name)
+    version = fingerprint(audio, flatten(config.features), speeds, config.feature_storage)
+    extraction = Extraction(
+        manifests, folder, data.conversions, version, config.features, speeds, config.feature_storage
     )
-    outputs = (data.cuts_path(name), data.features_folder(name))
+    processes = config.num_jobs or available_cores()
+    if config.feature_job:
+        _log.info(
+            f"  features/{name}: job {config.feature_job} made {extraction.extract(processes, *config.job)} shards"
+        )
+        return
 
     def build() -> str:
-        jobs = config.num_jobs or available_cores()
-        extract_features(manifests, *outputs, version, config.features, speeds, config.feature_storage, jobs)
+        extraction.finish(processes, data.cuts_path(name))
         return (
             f"{config.features.size} × {config.features.feature_type} at speed {', '.join(map(str, speeds))}"
         )
 
     # The cuts name their features by absolute path, for lhotse. After a move they alone are rewritten.
-    data.refresh(f"features/{name}", fingerprint(version, str(data.folder)), outputs, build)
+    data.refresh(
+        f"features/{name}", fingerprint(version, str(data.folder)), (data.cuts_path(name), folder), build
+    )
 
 
 def _features(config: PrepareConfig, data: DataDir) -> None:
     sets, settings = data.sets(), flatten(config.features)
-    if data.feature_settings_path.exists() and data.feature_config() != config.features:
+    if (
+        not config.feature_job
+        and data.feature_settings_path.exists()
+        and data.feature_config() != config.features
+    ):
         data.feature_settings_path.unlink()  # until every set has the new ones, nothing may train on them
     for name in sets.names:
         _features_of(
             config, data, name, (1.0, 0.9, 1.1) if config.speed_perturb and name in sets.train else (1.0,)
         )
-    write_json(data.feature_settings_path, settings)
+    if not config.feature_job:
+        write_json(data.feature_settings_path, settings)
 
 
-def prepare(config: PrepareConfig, source: CorpusSource) -> None:
-    for name in ("lexicon", "lm_arpa", "lm_text"):
+def _imported_manifests(config: PrepareConfig, data: DataDir) -> None:
+    assert isinstance(config, OwnCorpusConfig)
+    _describe(data, import_corpus(config, data), config.musan_dir)
+
+
+def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
+    for name in ("lexicon", "lm_arpa", "lm_text", "normalization", "add_words", "add_text"):
         if (path := getattr(config, name)) and not path.is_file():
             raise AsrkitError(f"{path}: there is no such file. Correct --{name.replace('_', '-')}.")
     if config.corpus_dir and not config.corpus_dir.is_dir():
@@ -112,14 +139,17 @@ def prepare(config: PrepareConfig, source: CorpusSource) -> None:
     config = dataclasses.replace(config, data_dir=config.data_dir.resolve())
     data = DataDir(config.data_dir)
     stages = [
-        ("download", lambda: source.download(config)),
-        ("manifests", lambda: _manifests(config, data, source)),
+        ("download", lambda: source and source.download(config)),
+        (
+            "manifests",
+            lambda: _manifests(config, data, source) if source else _imported_manifests(config, data),
+        ),
         ("features", lambda: _features(config, data)),
         ("tokens, lexicon and P", lambda: prepare_lang.lexicons(config, data)),
         ("word LM", lambda: prepare_lang.grammars(config, data)),
         ("decoding graph", lambda: prepare_lang.decoding_graphs(config, data)),
     ]
-    for number in range(config.stage, config.stop_stage + 1):
+    for number in range(config.stage if source else max(1, config.stage), config.stop_stage + 1):
         title, run = stages[number]
         _log.info(f"Stage {number}: {title}")
         run()
@@ -127,14 +157,16 @@ def prepare(config: PrepareConfig, source: CorpusSource) -> None:
 
 def prepare_main(
     recipe_dir: Path,
-    source: CorpusSource,
+    source: CorpusSource | None = None,
     settings: type[PrepareConfig] = PrepareConfig,
     argv: Sequence[str] | None = None,
 ) -> None:
     """Run prepare.sh for the recipe in `recipe_dir`, whose `conf/prepare.yaml` is the default `--conf`.
 
-    `settings` may be a subclass with settings of the corpus's own, which `source` then receives.
+    `settings` may be a subclass with settings of the corpus's own, which `source` then receives. Without a
+    `source`, the setting `corpus` names a corpus in any form that asrkit recognises.
     """
+    settings = settings if source or issubclass(settings, OwnCorpusConfig) else OwnCorpusConfig
     with reported_errors():
         log_to_terminal()
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}

@@ -67,6 +67,16 @@ class PrepareConfig:
     """The order of an estimated word LM."""
     lm_prune: tuple[int, ...] = bounded((0, 0, 1), 0)
     """Drop 1-grams, 2-grams, ... that occur at most this often. The last number holds for longer ones."""
+    normalization: Path | None = None
+    """Text rules, which are copied into each lang_*/ whenever this file changes."""
+    add_words: Path | None = None
+    """More words for the lexicon and the LM, one a line, with its phones if the tokens are phones. The
+    tokens stay as they are, so a trained model can use the new graph."""
+    add_text: Path | None = None
+    """More sentences for an estimated LM, which show how the new words are used."""
+    feature_job: str | None = None
+    """K/N: extract only the K-th of N shares of the features, from 1, as one task of a job array. A later
+    run without this joins them."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:
@@ -77,5 +87,13 @@ class PrepareConfig:
             raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
         if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):
             raise AsrkitError("lm_prune must start with 0 and never fall, such as 0,0,1.")
+        if self.feature_job and not (self.stage == self.stop_stage == 2 and 0 <= self.job[0] < self.job[1]):
+            raise AsrkitError("feature_job must be K/N, from 1/N to N/N, and needs --stage 2 --stop-stage 2.")
         for name in self.tokens or [""]:
             check_token_set(name)
+
+    @property
+    def job(self) -> tuple[int, int]:
+        """`feature_job`'s K, from 0, and N."""
+        found = re.fullmatch(r"(\d+)/(\d+)", self.feature_job or "")
+        return (int(found[1]) - 1, int(found[2])) if found else (0, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_fields
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.lang import directory, graphs, kneser_ney, subwords, symbols
+from asrkit.lang.added_words import read_added_words, with_added_words
 from asrkit.lang.arpa import is_arpa, read_arpa_words, write_arpa
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon import read_lexicon
@@ -40,6 +42,11 @@ def _own_file(path: str | None, flag: str) -> Path | None:
     return Path(path) if path else None
 
 
+def _copy_rules(source: Path, target: Path) -> str:
+    Normalizer.load(source).save(target)
+    return f"from {source}"
+
+
 class _LangBuilder:
     """The steps that fill one `lang_*/` folder."""
 
@@ -61,13 +68,24 @@ class _LangBuilder:
             return self.config.lm_arpa
         return _own_file(self.sets.lm_arpa, "--lm-arpa or --lm-text")
 
+    @property
+    def _added_files(self) -> list[Path]:
+        return [path for path in (self.config.add_words, self.config.add_text) if path]
+
     def _lang_files(self) -> list[Path]:
         return [self.data.require(self.folder / name, 3) for name in (RULES, *directory.FILES)]
 
-    def _lm_lines(self) -> Iterable[str]:
+    def _lm_lines(self, with_added: bool = True) -> Iterable[str]:
         if self.config.lm_text and is_arpa(self.config.lm_text):
             raise AsrkitError(f"{self.config.lm_text} is an ARPA file, not text. Give it as --lm-arpa.")
-        return lm_lines(self.config.lm_text or self.transcripts)
+        lines = lm_lines(self.config.lm_text or self.transcripts)
+        if not with_added:
+            return lines
+        return itertools.chain(lines, lm_lines(self.config.add_text or ()), self._added_words())
+
+    def _added_words(self) -> list[str]:
+        path = self.config.add_words
+        return list(read_added_words(path, Normalizer.load(self.folder / RULES))) if path else []
 
     def _subword_lang(self, normalizer: Normalizer) -> Lang:
         counts = Counter(word for text in self.transcripts for word in normalizer(text))
@@ -76,8 +94,10 @@ class _LangBuilder:
         if self.arpa:
             more = [word for written in read_arpa_words(self.arpa) for word in normalizer(written)]
         else:
-            in_text = Counter(word for line in self._lm_lines() for word in normalizer(line))
+            in_text = Counter(word for line in self._lm_lines(with_added=False) for word in normalizer(line))
             more = [word for word, _ in in_text.most_common(_MOST_LM_WORDS)]
+        more += [word for line in lm_lines(self.config.add_text or ()) for word in normalizer(line)]
+        more += self._added_words()
         if self.tokens == "char":
             return Lang.create(*subwords.character_lexicon(counts, more), None, normalizer)
         tokens, lexicon, model = subwords.bpe_lexicon(counts, more, int(self.tokens.removeprefix("bpe_")))
@@ -87,7 +107,11 @@ class _LangBuilder:
 
     def lexicon(self) -> None:
         config, rules = self.config, self.folder / RULES
-        if not rules.exists():
+        if own := config.normalization:
+            self.data.refresh(
+                f"{self.folder.name}/rules", fingerprint(own), [rules], lambda: _copy_rules(own, rules)
+            )
+        elif not rules.exists():
             Normalizer(config.initial_case).save(rules)
         normalizer = Normalizer.load(rules)
         source = phones = None
@@ -100,6 +124,7 @@ class _LangBuilder:
             )
         else:
             version = fingerprint(repr(normalizer), self.transcripts, self.arpa, config.lm_text)
+        version = fingerprint(version, *self._added_files) if self._added_files else version
 
         def build() -> str:
             if source:
@@ -108,6 +133,10 @@ class _LangBuilder:
                 lang = Lang.for_phones(entries, config.optional_silence, normalizer)
             else:
                 lang = self._subword_lang(normalizer)
+            if config.add_words:
+                lang = with_added_words(
+                    lang, config.add_words, by_phones=bool(source), keep_stress=config.keep_stress
+                )
             lang.save(self.folder)
             return f"{len(lang.words) - 1:,} words, {len(lang.tokens)} tokens with blank"
 
@@ -145,11 +174,18 @@ class _LangBuilder:
             write_token_lm(self.folder / "P.fst.txt", lm)
             return f"order {self.config.p_order}, {lm.num_states:,} states, {len(lm.label):,} arcs"
 
-        version = fingerprint(*self._lang_files(), self.transcripts, self.config.p_order)
+        lang = self.lang  # P depends only on the words that training has
+        words = sorted(
+            {word for text in self.transcripts for word in lang.normalizer(text)} | {symbols.UNKNOWN}
+        )
+        spellings = [(word, lang.lexicon.get(word)) for word in words]
+        version = fingerprint(
+            self.folder / RULES, lang.tokens, lang.silence, spellings, self.transcripts, self.config.p_order
+        )
         self.data.refresh(f"{self.folder.name}/P", version, [self.folder / "P.fst.txt"], build)
 
     def _read_lm(self, path: Path) -> NgramLm:
-        lm, lexicon = read_normalized_arpa(path, self.lang.normalizer), self.lang.lexicon
+        lm, lexicon = read_normalized_arpa(path, self.lang.normalizer, self._added_words()), self.lang.lexicon
         words = set(lm.vocabulary) - {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
         if missing := sorted(words - lexicon.keys()):
             _log.warning(
@@ -181,6 +217,11 @@ class _LangBuilder:
     def grammar(self) -> None:
         config, arpa, (rules, _, words, *_) = self.config, self.arpa, self._lang_files()
 
+        if arpa and config.add_text:
+            raise AsrkitError(
+                f"add_text needs an LM that is estimated here, and {arpa} is given. Use --add-words."
+            )
+
         def build() -> str:
             lm = self._read_lm(arpa) if arpa else self._estimate_lm()
             graphs.grammar_graph(lm, self.lang).save(self.folder / "G.fst")
@@ -190,7 +231,10 @@ class _LangBuilder:
         source = [arpa] if arpa else [config.lm_text or self.transcripts, config.lm_order, config.lm_prune]
         outputs = [self.folder / "G.fst", *([] if arpa else [self.folder / "lm.arpa"])]
         self.data.refresh(
-            f"{self.folder.name}/G", fingerprint(words) + fingerprint(rules, *source), outputs, build
+            f"{self.folder.name}/G",
+            fingerprint(words) + fingerprint(rules, *source, *self._added_files),
+            outputs,
+            build,
         )
         paths = {"arpa": arpa, "text": config.lm_text}
         write_json(self.folder / LM_SOURCE, {kind: path and str(path) for kind, path in paths.items()})

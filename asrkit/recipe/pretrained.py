@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.data.features import resample
 from asrkit.decoding.foreign import TokenTable
+from asrkit.models.huggingface import import_transformers
 
 _SHORTEST = 0.1
 """Seconds; less is padded, since convolutions need some input."""
 
 
+def is_hub_name(name: str, path: Path) -> bool:
+    """Tell OWNER/NAME from a mistyped file. `path` is where it would lie if it were one."""
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and path.suffix != ".pt" and not path.parent.exists()
+    )
+
+
 class PretrainedModel:
     def __init__(self, name: str) -> None:
-        try:
-            import transformers
-        except ImportError:
-            raise AsrkitError(
-                f"{name} is no export or exp/ folder. If it names a Hugging Face model, install asrkit's extra "
-                "huggingface, or: pip install transformers"
-            ) from None
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        transformers = import_transformers(
+            f"{name} is no export or exp/ folder. If it names a Hugging Face model"
+        )
         try:
             model, report = transformers.AutoModelForCTC.from_pretrained(
                 name, trust_remote_code=False, weights_only=True, output_loading_info=True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,12 +15,14 @@ from asrkit.data.features import FRAME_SHIFT, compute_features
 from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_graph
 from asrkit.decoding.search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
+from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.speller import Speller
 from asrkit.models.portable import load_onnx
 from asrkit.recipe.evaluation import System, SystemConfig
 from asrkit.recipe.export import DESCRIPTION, ONNX_FILES, Export
-from asrkit.recipe.pretrained import PretrainedModel
+from asrkit.recipe.pretrained import PretrainedModel, is_hub_name
 from asrkit.recipe.trained_model import TrainedModel, data_dir_of
+from asrkit.training.experiment import Experiment
 
 Network = Callable[[np.ndarray, int], np.ndarray]
 """From samples and their rate to [frames, tokens] log probabilities."""
@@ -34,6 +35,8 @@ class Source(NamedTuple):
     speller: Speller
     finder: Callable[[], WordFinder]
     """Loads the graph, and may have to tune the scales. Alignment needs neither."""
+    token_lm: TokenLm | None = None
+    """The P that the model was trained with."""
 
 
 def _own(
@@ -47,7 +50,7 @@ def _own(
         return forward(features, torch.tensor([features.shape[1]]))[0][0].cpu().numpy()
 
     seconds = FRAME_SHIFT * model.network.encoder.subsampling
-    return Source(network, seconds, TokenTable(model.tokens), speller, finder)
+    return Source(network, seconds, TokenTable(model.tokens), speller, finder, model.token_lm)
 
 
 def _from_export(folder: Path, runtime: str) -> Source:
@@ -80,12 +83,11 @@ def open_source(
     name: str, lm: Path | None, epoch: str | None, avg: int, data_dir: Path | None, runtime: str
 ) -> Source:
     path = Path(name).expanduser()
-    is_export, is_run = (
+    is_export, is_run, on_hub = (
         (path / DESCRIPTION).is_file(),
-        any((path / f).is_file() for f in ("last.pt", "best_model.pt")),
+        Experiment(path).has_checkpoint(),
+        is_hub_name(name, path),
     )
-    is_run = is_run or any(path.glob("epoch-*.pt"))
-    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists()
     if not (is_export or is_run or on_hub or (path / "config.json").is_file()):
         what = "give its folder, and --epoch" if path.suffix == ".pt" else "check the path"
         raise AsrkitError(

@@ -30,6 +30,7 @@ from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
 from asrkit.models.attention_decoder import DecoderConfig
 from asrkit.models.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
+from asrkit.recipe.adapting import AdaptConfig, Origin, freeze, open_origin
 from asrkit.recipe.batch_size import affordable_duration
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.examples import Examples
@@ -70,6 +71,7 @@ class SpeechConfig:
     batching: BatchConfig = field(default_factory=BatchConfig)
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    adaptation: AdaptConfig = field(default_factory=AdaptConfig)
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
@@ -90,20 +92,26 @@ class SpeechTask:
         self.lang, lm = Lang.load(folder), None
         if config.objective.loss == "mmi" and not config.objective.learn_p:
             lm = read_token_lm(config.p_file or data.require(folder / "P.fst.txt", 3), self.lang.tokens)
-        self._build_model(lm)
+        origin = open_origin(config.adaptation.init_from) if config.adaptation.init_from else None
+        self.own_features = origin is not None and origin.features != self.features
+        if origin:
+            self.config = config = _adapted(config, origin, self.own_features)
+            self.features = origin.features
+        self._build_model(lm, origin)
         self._read_data(data)
         self.recognizer = Recognizer(self.lang, folder) if config.valid_wer else None
         self.metadata = describe_model(
             config.model, config.decoder, self.features, config.tokens, self.lang.tokens, lm
         )
-        self.identity = self._identity(lm)
+        self.metadata |= {"own_features": self.own_features}
+        self.identity = self._identity(lm) | {"init_from": origin and origin.version()}
         if config.torchscript or config.torchscript_epoch:
             module = scripted(self.acoustic)
             self.model.acoustic = module if config.torchscript else self.acoustic
         if config.compile:
             self.acoustic.encoder.compile(dynamic=True)
 
-    def _build_model(self, lm: TokenLm | None) -> None:
+    def _build_model(self, lm: TokenLm | None, origin: Origin | None) -> None:
         config, tokens = self.config, self.lang.tokens
         torch.manual_seed(self.seed)
         self.acoustic = AcousticModel(config.model, self.features.size, len(tokens))
@@ -113,9 +121,14 @@ class SpeechTask:
         with torch.random.fork_rng([]):
             aligner = config.alignment.load(tokens, self.features, self.acoustic.encoder.subsampling)
         self.model: Any = TrainingModel(self.acoustic, loss, config.decoder, aligner).to(self.ranks.device)
+        if origin:
+            origin.fill(self.model, tokens)
+        freeze(self.acoustic, config.adaptation.freeze)
+        frozen = sum(p.numel() for p in self.model.parameters() if not p.requires_grad)
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         _log.info(
             f"{parameters:,} parameters: {config.model.model_type}, {len(tokens)} tokens, {config.objective.loss}"
+            + f"; {frozen:,} are frozen" * bool(frozen)
         )
         if note := loss.note(self.ranks.device):
             _log.info(note)
@@ -138,15 +151,22 @@ class SpeechTask:
             seconds = affordable_duration(self.model, self.features.size, self.train, self.ranks)
             self.batching = dataclasses.replace(self.batching, max_duration=seconds)
             _log.info(f"batches of up to {seconds:.0f} s a rank; --max-duration sets another size")
+        if fewest := self.batching.fewest_batches:
+            share = float(self.train.frames.sum()) * FRAME_SHIFT / (fewest * self.ranks.world_size)
+            if share < (self.batching.max_duration or np.inf):
+                self.batching = dataclasses.replace(self.batching, max_duration=share)
+                _log.info(f"batches of up to {share:.0f} s a rank, so that an epoch has about {fewest}")
 
     def _identity(self, lm: TokenLm | None) -> dict[str, Any]:
         config, lang = self.config, self.lang
-        spoken = np.unique(np.concatenate(self.train.words))
+        spoken = np.flatnonzero(self.train.spoken)
         return {
             **flatten(config.model),
             **(flatten(config.decoder) if config.decoder.att_rate else {"att_rate": 0.0}),
             **flatten(self.features),
             **{key: getattr(config.objective, key) for key in _OBJECTIVE},
+            "freeze": list(config.adaptation.freeze),
+            "own output rate": config.adaptation.output_lr_factor != 1,
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
             "P": fingerprint(*(array.tolist() for array in (lm.label, lm.target, lm.weight))) if lm else None,
             "pronunciations": fingerprint(lang.silence, [lang.lexicon[lang.words[word]] for word in spoken]),
@@ -157,6 +177,10 @@ class SpeechTask:
     def hidden_matrices(self) -> list[nn.Parameter]:
         outer = ("acoustic.encoder.embed.", "acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
         return [p for name, p in self.model.named_parameters() if p.dim() == 2 and not name.startswith(outer)]
+
+    def rate_factors(self) -> dict[nn.Parameter, float]:
+        factor = self.config.adaptation.output_lr_factor
+        return dict.fromkeys(self.model.acoustic.output.parameters(), factor) if factor != 1 else {}
 
     def train_batches(self, epoch: int) -> Batches:
         rank, size, seed = self.ranks.rank, self.ranks.world_size, (self.seed, epoch)
@@ -221,6 +245,19 @@ class SpeechTask:
             copy.load_state_dict(self.acoustic.state_dict())
             with atomic_path(folder / f"epoch-{epoch}-script.pt") as partial:
                 save_scripted(partial, copy.eval(), self.lang.tokens)
+
+
+def _adapted(config: SpeechConfig, origin: Origin, own_features: bool) -> SpeechConfig:
+    if own_features and origin.features.feature_type != "waveform":
+        _log.warning(
+            f"{origin.name} takes other features than the prepared ones, so they are computed from the audio. "
+            f"It is quicker to prepare with {flatten(origin.features)}."
+        )
+    return dataclasses.replace(
+        config,
+        model=origin.model_with(config.model),
+        on_the_fly_feats=config.on_the_fly_feats or own_features,
+    )
 
 
 def _check_augmentation(config: AugmentConfig, features: FeatureConfig) -> None:

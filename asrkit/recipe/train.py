@@ -20,6 +20,13 @@ class TrainConfig(RunConfig):
 
 
 def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
+    if (origin := config.speech.adaptation.init_from) and config.trainer.exp_dir.resolve() in (
+        origin.resolve(),
+        origin.resolve().parent,
+    ):
+        raise AsrkitError(
+            f"{origin} belongs to the run that this one would write over. Give another --exp-dir."
+        )
     task, best_by = SpeechTask(config.speech, ranks, config.trainer.seed), config.trainer.saving.best_by
     if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.graph):
         raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")

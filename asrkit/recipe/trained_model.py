@@ -21,9 +21,8 @@ from asrkit.data.features import FeatureConfig
 from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.models.acoustic import AcousticModel, ModelConfig
+from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.attention_decoder import AttentionDecoder, DecoderConfig
-from asrkit.models.encoders import ENCODERS
 from asrkit.recipe.data_dir import DataDir
 from asrkit.training.experiment import Experiment
 
@@ -57,13 +56,15 @@ class TrainedModel:
         self.token_set: str = checkpoint["token_set"]
         self.tokens: list[str] = checkpoint["tokens"]
         self.features = restore_settings(FeatureConfig, checkpoint["feature_settings"], name)
+        self.own_features: bool = checkpoint.get("own_features", False)
+        """They came with the model that this one started from, and are computed from the audio."""
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if (kind := checkpoint["model_settings"]["model_type"]) not in ENCODERS:
+        if (kind := checkpoint["model_settings"]["model_type"]) not in MODEL_TYPES:
             raise AsrkitError(
                 f'{name} has the encoder "{kind}", which is not built in. Give its Python file as --plugin.'
             )
-        config = restore_settings(ModelConfig, checkpoint["model_settings"], name)
-        self.network = AcousticModel(config, self.features.size, len(self.tokens))
+        self.config = restore_settings(ModelConfig, checkpoint["model_settings"], name)
+        self.network = AcousticModel(self.config, self.features.size, len(self.tokens))
         self._checkpoint, weights = checkpoint, checkpoint["model"]
         self.weights: Mapping[str, torch.Tensor] = weights
         self._fill(self.network, "acoustic.")
@@ -117,7 +118,9 @@ class TrainedModel:
         groups = plan_batches(np.array([utterance.frames for utterance in utterances]), batching, 1)
         outputs, encodings = {}, {}
         for batch in progress(
-            Batches(utterances, FeatureLoader(self.features), groups), "network", unit="batches"
+            Batches(utterances, FeatureLoader(self.features, self.own_features), groups),
+            "network",
+            unit="batches",
         ):
             encoded, lengths = self.network.encode(batch.features.to(self.device), batch.lengths)
             log_probs = self.network.classify(encoded).cpu()

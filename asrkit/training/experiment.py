@@ -82,6 +82,9 @@ class Experiment:
         matches = (re.fullmatch(r"epoch-(\d+)\.pt", path.name) for path in self.folder.glob("epoch-*.pt"))
         return sorted(int(match[1]) for match in matches if match)
 
+    def has_checkpoint(self) -> bool:
+        return self.last_path.is_file() or self.best_path.is_file() or bool(self.epochs())
+
     def trained_epoch(self, epoch: int) -> Path:
         if not self.epoch_path(epoch).is_file():
             epochs = self.epochs()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import signal
@@ -63,6 +64,12 @@ class Trainer:
             TextLog(),
             *([TensorBoard()] if config.tensorboard and ranks.rank == 0 else []),
         ]
+        self._steps = config.num_epochs * math.ceil(len(task.train_batches(1)) / config.accum_grad)
+        self._schedule = config.optimization
+        if share := config.optimization.warm_share:
+            self._schedule = dataclasses.replace(
+                config.optimization, warm_step=math.ceil(share * self._steps)
+            )
         self._resume()
         self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
 
@@ -79,8 +86,9 @@ class Trainer:
         if checkpoint:
             task.model.load_state_dict(checkpoint["model"])
         strategy = STRATEGIES[config.syncing.sync]
+        factors = getattr(task, "rate_factors", dict)()
         self.optimizer = Optimizer(
-            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local
+            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local, factors
         )
         self.sync = strategy(task.model, self.optimizer, ranks, config.syncing.strategy)
         if path and checkpoint:
@@ -155,7 +163,7 @@ class Trainer:
     def _rate(self) -> float:
         progress = self.progress
         fraction = (progress.epoch - 1 + progress.position / progress.batches) / self.config.num_epochs
-        return learning_rate(self.config.optimization, self.task.width, progress.step, fraction)
+        return learning_rate(self._schedule, self.task.width, progress.step, fraction)
 
     def _save(self, validate: bool = False) -> None:
         """Write a checkpoint. With `validate`, end the epoch first, unless a signal comes between."""
@@ -227,9 +235,8 @@ class Trainer:
             f"{ranks.world_size} × {ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
             f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}, with {config.syncing.sync}"
         )
-        steps = config.num_epochs * math.ceil(len(self.task.train_batches(1)) / config.accum_grad)
-        if config.optimization.warm_step > steps and config.optimization.course != "one_cycle":
+        if self._schedule.warm_step > self._steps and self._schedule.course != "one_cycle":
             _log.warning(
-                f"warm_step is {config.optimization.warm_step}, but {config.num_epochs} epochs have only about {steps} "
-                "updates, so the learning rate never reaches its peak. Lower --warm-step."
+                f"warm_step is {self._schedule.warm_step}, but {config.num_epochs} epochs have only about "
+                f"{self._steps} updates, so the learning rate never reaches its peak. Lower --warm-step."
             )

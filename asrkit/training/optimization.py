@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -50,6 +50,8 @@ class OptimizerConfig:
     amp: bool | None = None
     """Mixed precision: bfloat16, or float16 on a GPU without it. By default on where the hardware is
     faster with it."""
+    warm_share: float | None = bounded(None, 0, 1, above=True)
+    """Warm up for this share of the run, in place of warm_step, however many ranks there are."""
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
@@ -93,13 +95,19 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
 
 
 def _build(
-    config: OptimizerConfig, model: nn.Module, hidden: Collection[nn.Parameter], ranks: Ranks, local: bool
+    config: OptimizerConfig,
+    model: nn.Module,
+    hidden: Collection[nn.Parameter],
+    ranks: Ranks,
+    local: bool,
+    apart: Collection[nn.Parameter],
 ) -> list[torch.optim.Optimizer]:
     for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
-    rest = [p for p in model.parameters() if id(p) not in for_muon]
+    rest = [p for p in model.parameters() if id(p) not in for_muon and p not in apart]
     groups = [
         {"params": [p for p in rest if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
+        *({"params": [p], "weight_decay": config.weight_decay * (p.dim() > 1)} for p in apart),
     ]
     if config.optimizer == "sgd":
         return [torch.optim.SGD(groups, momentum=config.momentum)]
@@ -128,11 +136,13 @@ class Optimizer:
         hidden: Collection[nn.Parameter],
         ranks: Ranks,
         local: bool,
+        rate_factors: Mapping[nn.Parameter, float] | None = None,
     ) -> None:
-        """`local` says that the ranks' gradients differ."""
+        """`local` says that the ranks' gradients differ. `rate_factors` is for parameters outside `hidden`."""
         device = ranks.device
         self._config, self._model, self._device = config, model, device
-        self._optimizers = _build(config, model, hidden, ranks, local)
+        self._factors = dict(rate_factors or {})
+        self._optimizers = _build(config, model, hidden, ranks, local, self._factors)
         self.dtype = autocast_type(config.amp, device)
         # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
@@ -146,7 +156,7 @@ class Optimizer:
     def set_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * (self._factors.get(group["params"][0], 1) if group["params"] else 1)
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._model.parameters() if p.grad is not None]

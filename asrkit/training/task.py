@@ -28,6 +28,8 @@ class Loss:
 
 
 class Task(Protocol):
+    """It may also have `rate_factors()`, which maps some parameters to a factor on their learning rate."""
+
     model: nn.Module
     """Holds every parameter, and is already on the rank's device."""
     work_unit: str

@@ -56,7 +56,7 @@ def test_every_configuration_takes_a_step_and_decodes_even_with_a_batch_of_one_4
     shortest = task.train_batches(1)[0]._replace(
         indices=torch.tensor([0]), features=torch.randn(1, 4, 80), lengths=torch.tensor([4])
     )
-    task.train.words[0] = task.train.words[0][:0]
+    task.train.words = [task.train.words[0][:0]]
     loss = task.loss(task.model, shortest, 10**6)
     loss.total.backward()
     assert loss.count > 0 and all(p.grad.isfinite().all() for p in task.model.parameters())

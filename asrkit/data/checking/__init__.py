@@ -1,0 +1,1 @@
+"""Checking an imported corpus: its audio, its text and its splits."""

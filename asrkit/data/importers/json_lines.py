@@ -1,0 +1,46 @@
+"""JSON Lines with an audio file and its text on each line: NeMo's manifests and Hugging Face's metadata.jsonl."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from asrkit.data.importers.clips import Clip, Report, readable_lines
+from asrkit.data.importers.fields import clip_of, meanings
+from asrkit.data.importers.paths import PathFinder
+
+_meanings = functools.lru_cache(maxsize=64)(meanings)
+
+
+def entries(path: Path, report: Report) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each line's object and its place. An array with one object a line is read too."""
+    for number, line in readable_lines(path, report):
+        if not (text := line.replace("\N{NO-BREAK SPACE}", " ").strip().strip("[],")):
+            continue
+        try:
+            entry = json.loads(text, strict=False)
+            if not isinstance(entry, dict):
+                raise ValueError
+        except (ValueError, RecursionError):
+            report("unreadable line", f"{path}:{number}", "this is not one whole JSON object.")
+        else:
+            yield entry, f"{path}:{number}"
+
+
+def first_keys(path: Path) -> set[str]:
+    """Return the keys of the first few objects, by which a file's kind is known."""
+    head = itertools.islice(entries(path, lambda *_: None), 5)
+    return {key for entry, _ in head for key in entry}
+
+
+def read_json_lines(path: Path, split: str, report: Report) -> Iterator[Clip]:
+    find = PathFinder(path)
+    for entry, place in entries(path, report):
+        try:
+            yield clip_of(entry, _meanings(tuple(entry)), find, place, split)
+        except ValueError as error:
+            report("unreadable line", place, str(error))

@@ -1,0 +1,105 @@
+"""Hugging Face's wav2vec2-family models as an encoder. It takes the waveform, cut into frames of 10 ms."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.models.masking import strided_lengths, valid_frames
+
+FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+_MASK_FRAMES = 5
+_DROPOUTS = ("hidden_dropout", "activation_dropout", "feat_proj_dropout")
+
+
+def import_transformers(reason: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise AsrkitError(
+            f"{reason}, install asrkit's extra huggingface, or: pip install transformers"
+        ) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@dataclass(frozen=True)
+class HuggingFaceConfig:
+    num_encoder_layers: int | None = bounded(None, 1)
+    """Keep only this many of the model's layers, the first ones."""
+    dropout: float = bounded(0.1, 0, 0.9)
+    """Inside each layer."""
+    mask_share: float = bounded(0.05, 0, 0.8)
+    """The share of frames that training hides from the layers, in place of SpecAugment."""
+    architecture: str | None = None
+    """The model's config.json. --init-from fills it in, so that a checkpoint needs no download."""
+
+    def build(self, num_features: int) -> nn.Module:
+        if not self.architecture:
+            raise AsrkitError(
+                "model_type huggingface needs --init-from, such as facebook/wav2vec2-base-960h."
+            )
+        return HuggingFaceEncoder(self, json.loads(self.architecture), num_features)
+
+
+def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
+    hf = import_transformers("To use a Hugging Face encoder")
+    if architecture["model_type"] not in FAMILY:
+        raise AsrkitError(
+            f"a {architecture['model_type']} model cannot be an encoder. Give one of {', '.join(FAMILY)}."
+        )
+    kind = hf.CONFIG_MAPPING[architecture["model_type"]]
+    # Only the architecture's own settings: others can name code to download.
+    own = kind().to_dict().keys() - hf.PretrainedConfig().to_dict().keys()
+    settings = {key: value for key, value in architecture.items() if key in own and key[0] != "_"}
+    settings |= dict.fromkeys(_DROPOUTS, config.dropout)
+    # The library's masks and dropped layers draw from a generator that a resumed run could not restore.
+    settings |= {"layerdrop": 0.0, "mask_time_prob": 0.0, "mask_feature_prob": 0.0, "attention_dropout": 0.0}
+    layers = settings["num_hidden_layers"]
+    settings |= {"num_hidden_layers": min(layers, config.num_encoder_layers or layers), "add_adapter": False}
+    return hf.AutoModel.from_config(kind(**settings), trust_remote_code=False)
+
+
+class HuggingFaceEncoder(nn.Module):
+    """Its parts have the library's names. The convolutions, `feature_extractor`, are never trained."""
+
+    takes_waveform = True
+
+    def __init__(
+        self, config: HuggingFaceConfig, architecture: Mapping[str, Any], frame_samples: int
+    ) -> None:
+        super().__init__()
+        model = _bare_model(config, architecture)
+        self.feature_extractor = model.feature_extractor.requires_grad_(False)
+        self.feature_projection, self.encoder = model.feature_projection, model.encoder
+        kernels, strides = model.config.conv_kernel, model.config.conv_stride
+        self.output_dim, self.subsampling = model.config.hidden_size, math.prod(strides) // frame_samples
+        self._overlap = sum((kernel - 1) * math.prod(strides[:i]) for i, kernel in enumerate(kernels)) + 1
+        self._overlap -= math.prod(strides)
+        self._normalize, self._mask_share = architecture["do_normalize"], config.mask_share
+
+    @torch.no_grad()
+    def _convolved(self, frames: Tensor) -> Tensor:
+        """One utterance at a time, because the first norm is over time and would see the padding."""
+        samples = frames.flatten()
+        if self._normalize:
+            samples = (samples - samples.mean()) * torch.rsqrt(samples.var(correction=0) + 1e-7)
+        missing = -len(frames) % self.subsampling * frames.shape[1] + self._overlap
+        return self.feature_extractor.eval()(F.pad(samples, [0, missing])[None])[0].T
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
+        x = self.feature_projection(nn.utils.rnn.pad_sequence(rows, batch_first=True))
+        x, lengths = x[0] if isinstance(x, tuple) else x, strided_lengths(lengths, self.subsampling)
+        if self.training and self._mask_share:
+            starts = torch.rand(len(x), 1, x.shape[1], device=x.device) < self._mask_share / _MASK_FRAMES
+            x = x * (1 - F.max_pool1d(starts.to(x.dtype), _MASK_FRAMES, 1, _MASK_FRAMES // 2).mT)
+        return self.encoder(x.clone(), attention_mask=valid_frames(lengths, x))[0], lengths

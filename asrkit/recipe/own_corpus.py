@@ -1,0 +1,68 @@
+"""Stage 1 of prepare.sh for a corpus in any form that asrkit recognises: import it, check it, split it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import fingerprint
+from asrkit.data.checking.check import ImportConfig, check_corpus, write_report
+from asrkit.data.checking.inventory import Inventory
+from asrkit.data.checking.manifests import set_version, write_set
+from asrkit.data.checking.splits import SETS
+from asrkit.lang.normalization import Normalizer
+from asrkit.recipe.data_dir import DataDir, Sets
+from asrkit.recipe.prepare_config import PrepareConfig
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OwnCorpusConfig(PrepareConfig):
+    """Prepare a corpus for training, in stages:
+
+    1 check and manifests, 2 features, 3 tokens, lexicon and P, 4 word LM, 5 decoding graph.
+    It is safe to kill. A rerun skips what is up to date and rebuilds what is stale.
+    """
+
+    corpus: Path | None = None
+    """The folder, table or manifest to read. --corpus-dir takes its place."""
+    importing: ImportConfig = field(default_factory=ImportConfig)
+
+
+def require_sets(inventory: Inventory, corpus: Path) -> None:
+    if not all(inventory.value("SELECT 1 FROM utterances WHERE split = ?", name) for name in SETS):
+        raise AsrkitError(
+            f"{corpus} has too few different sentences for training, tuning and testing. Add more."
+        )
+
+
+def _write(inventory: Inventory, data: DataDir, name: str) -> str:
+    write_set(inventory, name, data.recordings_path(name), data.supervisions_path(name))
+    return "written"
+
+
+def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
+    if (corpus := config.corpus_dir or config.corpus) is None:
+        raise AsrkitError("say which corpus to read, with --corpus PATH or in conf/prepare.yaml.")
+    normalizer = (
+        Normalizer.load(config.normalization) if config.normalization else Normalizer(config.initial_case)
+    )
+    lm = config.lm_arpa or config.lm_text
+    inventory = check_corpus(corpus, config.importing, data.conversions, normalizer, config.lexicon, lm)
+    for line in write_report(inventory, data.folder / "check"):
+        _log.info(f"  {line}")
+    require_sets(inventory, corpus)
+    copied = inventory.value("SELECT 1 FROM recordings WHERE json_extract(probe, '$[4]') != ''")
+    for name in SETS:
+        data.refresh(
+            f"manifests/{name}",
+            set_version(inventory, name) + f"-{fingerprint(str(data.folder))}" * bool(copied),
+            [data.recordings_path(name), data.supervisions_path(name)],
+            functools.partial(_write, inventory, data, name),
+        )
+    train, tuning, test = SETS
+    return Sets([train], [tuning], [test], None, None, None)
