@@ -103,7 +103,7 @@ class Normalizer:
         return text if self.marks == "keep" else _MARK.sub(self._unmarked, text)
 
     def recase(self, word: str) -> str:
-        word = word.translate(_TURKISH[self.case]) if self.turkish else word
+        word = unicodedata.normalize("NFC", word).translate(_TURKISH[self.case]) if self.turkish else word
         cased = word.upper() if self.case == "upper" else word.lower() if self.case == "lower" else word
         return unicodedata.normalize("NFC", cased)
 

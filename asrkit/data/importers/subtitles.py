@@ -38,7 +38,7 @@ def _blocks(path: Path, report: Report) -> Iterator[tuple[int, str, list[str]]]:
             continue
         said = [each for each in paragraphs if each and not (is_vtt and _ASIDE.match(each[0]))]
         # The line before the next times is that cue's number or name, and no part of this one's text.
-        named = is_vtt and len(said) > 1 and len(said[-1]) == 1 and paragraphs[-1]
+        named = is_vtt and len(said) > 1 and len(said[-1]) == 1 and (paragraphs[-1] or " " not in said[-1][0])
         numbered = said and said[-1][-1].isdecimal() and (not is_vtt or len(said) > 1)
         if at and (named or numbered):
             said[-1].pop()
