@@ -10,6 +10,7 @@ setup(
     description="Speech recognition recipes with exact, fast LF-MMI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="Apache-2.0",
     packages=find_packages(include=["asrkit", "asrkit.*"]),
     package_data={"asrkit": ["py.typed"]},
     python_requires=">=3.10",

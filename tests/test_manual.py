@@ -31,10 +31,15 @@ def test_flags_exist(page):
         for part in ("asrkit", "local", "tools", "egs/svhn", "egs/tagging")
         for path in (ROOT / part).rglob("*.*[yh]")
     )
-    flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", page.read_text(encoding="utf-8")))
-    torchruns = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
+    text = page.read_text(encoding="utf-8")
+    text = (
+        re.sub(r"^\|[^|]*", "", text, flags=re.M) if page.stem == "icefall" else text
+    )  # its column of theirs
+    flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text))
+    others = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
+    others |= {"wait", "array", "wrap"}  # sbatch's
     assert [
         flag
-        for flag in flags - torchruns
+        for flag in flags - others
         if f"    {flag.replace('-', '_')}: " not in source and not re.search(f'(--|"){flag}\\b', source)
     ] == []
