@@ -29,6 +29,12 @@ def available_memory() -> int:
     return total if limit == "max" else min(total, int(limit))
 
 
+def resident_megabytes(peak: bool = False) -> float:
+    """Return what this process holds, or the most that it has held."""
+    status = Path("/proc/self/status").read_text().split()
+    return int(status[status.index("VmHWM:" if peak else "VmRSS:") + 1]) * 1024 / 1e6
+
+
 def keep_freed_memory() -> None:
     """Ask glibc to reuse freed blocks. Otherwise every step's tensors go back to the kernel and fault in again."""
     if platform.libc_ver()[0] == "glibc":

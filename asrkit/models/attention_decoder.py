@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.attention import Attention
+from asrkit.models.dropout import Dropout, FeedForward
 from asrkit.models.masking import valid_frames
-from asrkit.models.transformer import feed_forward, with_positions
+from asrkit.models.transformer import with_positions
 
 _PADDING = -1
 
@@ -40,10 +41,10 @@ class _Block(nn.Module):
         self.self_attention, self.source_attention = (
             Attention(width, config.decoder_nhead) for _ in range(2)
         )
-        self.feed_forward = feed_forward(
+        self.feed_forward = FeedForward(
             width, config.decoder_feedforward_dim, nn.ReLU(), config.decoder_dropout
         )
-        self.dropout = nn.Dropout(config.decoder_dropout)
+        self.dropout = Dropout(config.decoder_dropout)
 
     def forward(self, x: Tensor, encoded: Tensor, valid: Tensor) -> Tensor:
         normed = self.self_norm(x)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from asrkit.core.settings import bounded
 from asrkit.models.attention import RelativeSelfAttention, sinusoids
 from asrkit.models.depthwise import DepthwiseConv, check_odd
+from asrkit.models.dropout import Dropout, FeedForward
 from asrkit.models.masking import valid_frames
-from asrkit.models.transformer import TransformerConfig, feed_forward
+from asrkit.models.transformer import TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ class _Block(nn.Module):
         super().__init__()
         width = config.attention_dim
         self.first_feed_forward, self.second_feed_forward = (
-            feed_forward(width, config.feedforward_dim, nn.SiLU(), config.dropout) for _ in range(2)
+            FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout) for _ in range(2)
         )
         self.attention_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.attention = RelativeSelfAttention(width, config.nhead, config.is_espnet_structure)
         self.convolution = _Convolution(width, config.kernel_size)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
@@ -64,7 +65,7 @@ class Conformer(nn.Module):
         super().__init__()
         self.output_dim, self.subsampling = config.attention_dim, 4
         self.embed = config.frontend(num_features)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
         self.norm = nn.LayerNorm(config.attention_dim) if config.is_espnet_structure else nn.Identity()
 

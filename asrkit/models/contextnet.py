@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask, strided_lengths
 from asrkit.models.time_conv import SeparableConv
 
@@ -63,7 +64,7 @@ class _Block(nn.Module):
         self.residual = (
             nn.Sequential(nn.Linear(before, channels), nn.LayerNorm(channels)) if residual else None
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         y, mask = x, frame_mask(lengths, x)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
 from asrkit.models.depthwise import DepthwiseConv, check_odd
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask
 from asrkit.models.subsampling import stack_frames
 
@@ -40,7 +41,7 @@ class _Block(nn.Module):
         self.norm = nn.LayerNorm(config.width)
         self.expand = nn.Linear(config.width, config.feedforward_dim)
         self.project = nn.Linear(config.feedforward_dim, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         return x + self.dropout(self.project(F.relu(self.expand(self.norm(self.conv(x * mask))))))

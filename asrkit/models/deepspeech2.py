@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask, strided_lengths, valid_frames
 
 
@@ -37,7 +38,7 @@ class _Convolution(nn.Module):
 
     def __init__(self, config: DeepSpeech2Config, bins: int) -> None:
         super().__init__()
-        self.before = nn.Sequential(nn.LayerNorm(bins), nn.GELU(), nn.Dropout(config.dropout))
+        self.before = nn.Sequential(nn.LayerNorm(bins), nn.GELU(), Dropout(config.dropout))
         self.conv = nn.Conv2d(config.conv_channels, config.conv_channels, 3, padding=1)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class _Bidirectional(nn.Module):
     def __init__(self, config: DeepSpeech2Config, before: int) -> None:
         super().__init__()
         kind = nn.GRU if config.rnn_type == "gru" else nn.LSTM
-        self.norm, self.dropout = nn.LayerNorm(before), nn.Dropout(config.dropout)
+        self.norm, self.dropout = nn.LayerNorm(before), Dropout(config.dropout)
         self.onward, self.backward = (kind(before, config.width, batch_first=True) for _ in range(2))
 
     def forward(self, x: Tensor, reversal: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ class DeepSpeech2(nn.Module):
         self.rnns = nn.ModuleList(
             _Bidirectional(config, 2 * width if i else width) for i in range(config.num_rnn_layers)
         )
-        self.head = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), nn.Dropout(config.dropout))
+        self.head = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), Dropout(config.dropout))
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self.embed(features.unsqueeze(1)), strided_lengths(lengths, self.subsampling)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask, strided_lengths
 from asrkit.models.time_conv import SeparableConv
 
@@ -48,7 +49,7 @@ class _Block(nn.Module):
             SeparableConv(channels, channels, kernel_size) for _ in range(config.block_layers - 1)
         )
         self.residual = nn.Sequential(nn.Linear(before, channels), nn.LayerNorm(channels))
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         y = self.first(x, mask)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.models.masking import frame_mask, strided_lengths
+from asrkit.models.two_convolutions import two_convolutions
 
 
 def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:
@@ -32,6 +33,14 @@ class ConvSubsampling(nn.Module):
         self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+            if (
+                self.training
+                and features.is_cpu
+                and not (features.requires_grad or torch.compiler.is_compiling())
+            ):
+                x = two_convolutions(features, lengths, *self.convs)  # type: ignore[arg-type]
+                return self.project(x.flatten(2)), strided_lengths(lengths, 4)
         x = features.unsqueeze(3)
         for conv in self.convs:
             x = F.relu(conv(_masked_image(x, lengths))).permute(0, 2, 3, 1)

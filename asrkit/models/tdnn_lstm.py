@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask, strided_lengths
 from asrkit.models.time_conv import TimeConv
 
@@ -42,7 +43,7 @@ class _Lstm(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.lstm = nn.LSTM(width, width, batch_first=True)
-        self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
+        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.dropout(self.norm(self.lstm(x)[0]))

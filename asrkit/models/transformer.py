@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.attention import Attention, sinusoids
+from asrkit.models.dropout import Dropout, FeedForward
 from asrkit.models.masking import valid_frames
 from asrkit.models.subsampling import ConvSubsampling, VggSubsampling
 
@@ -44,12 +45,6 @@ class TransformerConfig:
         return Transformer(self, num_features)
 
 
-def feed_forward(width: int, inner: int, activation: nn.Module, dropout: float) -> nn.Sequential:
-    return nn.Sequential(
-        nn.LayerNorm(width), nn.Linear(width, inner), activation, nn.Dropout(dropout), nn.Linear(inner, width)
-    )
-
-
 def with_positions(x: Tensor) -> Tensor:
     """Scale [batch, frames, width] by √width, and add each frame's sinusoids."""
     return x * x.shape[2] ** 0.5 + sinusoids(torch.arange(x.shape[1], device=x.device), x.shape[2]).to(
@@ -62,10 +57,10 @@ class _Block(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(config.attention_dim)
         self.attention = Attention(config.attention_dim, config.nhead)
-        self.feed_forward = feed_forward(
+        self.feed_forward = FeedForward(
             config.attention_dim, config.feedforward_dim, nn.ReLU(), config.dropout
         )
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, valid: Tensor) -> Tensor:
         normed = self.norm(x)
@@ -78,7 +73,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.output_dim, self.subsampling = config.attention_dim, 4
         self.embed = config.frontend(num_features)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
         self.norm = nn.LayerNorm(config.attention_dim)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
 from asrkit.models.depthwise import check_odd
+from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask
 from asrkit.models.subsampling import stack_frames
 from asrkit.models.time_conv import TimeConv
@@ -39,7 +40,7 @@ class _Block(nn.Module):
         super().__init__()
         self.conv = TimeConv(config.width, 2 * config.width, config.kernel_size, dilation=dilation)
         self.norm = nn.LayerNorm(2 * config.width)
-        self.dropout, self.project = nn.Dropout(config.dropout), nn.Linear(config.width, config.width)
+        self.dropout, self.project = Dropout(config.dropout), nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         content, gate = self.norm(self.conv(x, mask)).chunk(2, 2)

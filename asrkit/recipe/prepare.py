@@ -139,7 +139,7 @@ def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
     config = dataclasses.replace(config, data_dir=config.data_dir.resolve())
     data = DataDir(config.data_dir)
     stages = [
-        ("download", lambda: source and source.download(config)),
+        ("download", lambda: source.download(config) if source else None),
         (
             "manifests",
             lambda: _manifests(config, data, source) if source else _imported_manifests(config, data),

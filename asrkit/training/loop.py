@@ -86,7 +86,7 @@ class Trainer:
         if checkpoint:
             task.model.load_state_dict(checkpoint["model"])
         strategy = STRATEGIES[config.syncing.sync]
-        factors = getattr(task, "rate_factors", dict)()
+        factors = task.rate_factors() if hasattr(task, "rate_factors") else None
         self.optimizer = Optimizer(
             config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local, factors
         )

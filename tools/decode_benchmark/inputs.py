@@ -102,7 +102,7 @@ class Inputs:
     def table(self) -> TokenTable:
         return self.strong_model.table
 
-    def utterances(self, role: str, every: int = 1) -> list[Utterance]:
+    def utterances(self, role: str, every: int = 1) -> Sequence[Utterance]:
         return self.system.data.utterances(getattr(self.system.data.sets(), role)[:1], with_audio=True)[
             ::every
         ]

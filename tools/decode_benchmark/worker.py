@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asrkit.core.machine import available_memory
+from asrkit.core.machine import available_memory, resident_megabytes
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -35,14 +35,9 @@ def call(python: str, module: str, function: str, **arguments: Any) -> dict[str,
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text().split()
-    return int(status[status.index(f"{field}:") + 1]) * 1024 / 1e6
-
-
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (int(0.8 * available_memory()),) * 2)
     work = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
-    before = _megabytes("VmRSS")
+    before = resident_megabytes()
     result = work(**json.load(sys.stdin))
-    print(f"\n{json.dumps({**result, 'memory': _megabytes('VmHWM') - before})}")
+    print(f"\n{json.dumps({**result, 'memory': resident_megabytes(peak=True) - before})}")

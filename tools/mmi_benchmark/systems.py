@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.machine import available_memory
+from asrkit.core.machine import available_memory, resident_megabytes
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.transcript_graphs import Spellings
 from asrkit.losses import lfmmi_loss
@@ -126,9 +126,9 @@ def _memory(device: str, peak: bool) -> float:
         used = torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return used / 1e6
-    status = Path("/proc/self/status").read_text().split()
+    used = resident_megabytes(peak)
     Path("/proc/self/clear_refs").write_text("5")
-    return int(status[status.index("VmHWM:" if peak else "VmRSS:") + 1]) * 1024 / 1e6
+    return used
 
 
 def main(system: str, case_path: str, result_path: str, device: str, threads: str) -> None:

@@ -230,20 +230,18 @@ class Inventory:
                 self.problems(
                     "duplicate id", clip.place, f"{name} is also at {first}, so {clip.audio} is called {key}."
                 )
-            described = (
+            row = Checked(
+                key,
+                number,
+                span[0],
+                span[1],
+                clip.channel,
                 _word(clip.speaker),
                 text,
                 printable(clip.place),
                 clip.split,
                 words,
                 letters / span[1],
-            )
-            row = Checked(
-                key,
-                number,
-                *span,
-                clip.channel,
-                *described,
                 probe.rate,
                 probe.channels,
                 printable(clip.audio.path),

@@ -18,8 +18,8 @@ _ABSOLUTE = re.compile(r"([A-Za-z]:)?/")
 
 
 def _spellings(written: str) -> list[str]:
-    forms = (written, written.replace("\\", "/"))
-    forms += tuple(" ".join(form.split()) for form in forms)
+    forms = [written, written.replace("\\", "/")]
+    forms += [" ".join(form.split()) for form in forms]
     return list(dict.fromkeys([*forms, *(unicodedata.normalize("NFD", form) for form in forms)]))
 
 
