@@ -2,8 +2,9 @@
 """Train on AN4 with each sync strategy, on two one-thread nodes that are network namespaces of this machine.
 
 It needs root, iproute2 and egs/an4/prepare.sh's data. Bytes are what both interfaces sent, by their counters.
-Each RUN is a strategy with any flags of its own, such as "asp --threshold 0.3"; "alone" is one rank. The first
-run is the one that the others are compared with. Flags that are not known here go to every train.py.
+Each RUN is a strategy with any flags of its own, such as "asp --threshold 0.3". "alone" is one rank, and "apart"
+one of two that share only the machine, which shows what its second core is worth. The first run is the one that
+the others are compared with. Flags that are not known here go to every train.py.
 """
 
 import argparse
@@ -55,6 +56,12 @@ def _train(run: str, exp: Path, flags: list[object], rate: str | None) -> int:
     command = [sys.executable, RECIPE / "train.py", *flags, "--exp-dir", exp, "--num-threads", 1]
     if run.split()[0] == "alone":
         _call(*command, *shlex.split(run)[1:])
+        return 0
+    if run.split()[0] == "apart":
+        with subprocess.Popen(
+            list(map(str, [*command, "--exp-dir", exp / "twin"])), stdout=subprocess.DEVNULL
+        ):
+            _call(*command)
         return 0
     command += ["--sync", *shlex.split(run), "--nodes", 2, "--master-addr", _ADDRESSES[0]]
     with _nodes(rate) as names:

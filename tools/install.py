@@ -34,6 +34,7 @@ def main(extras: set[str]) -> int:
         "pip",
         "install",
         "--quiet",
+        "--no-compile",  # most of torch is never imported, and compiling it takes minutes
         "--editable",
         f".[{','.join(sorted(extras))}]",
     ]

@@ -82,7 +82,12 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
         return int(text) if hint is int and text.isdecimal() else hint(number)
     if not text:
         raise ValueError("a path" if hint is Path else "some text")
-    return (folder / Path(text).expanduser()).absolute() if hint is Path else text
+    if hint is not Path:
+        return text
+    path, from_windows = (
+        (folder / Path(each).expanduser()).absolute() for each in (text, text.replace("\\", "/"))
+    )
+    return from_windows if path != from_windows and not path.exists() and from_windows.exists() else path
 
 
 def _checked(field: dataclasses.Field[Any], hint: Any, given: Given) -> Any:

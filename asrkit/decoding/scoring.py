@@ -14,7 +14,7 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
 from asrkit.lang.scripts import is_unspaced
-from asrkit.lang.symbols import WORD_START
+from asrkit.lang.symbols import UNKNOWN, WORD_START
 
 Transcripts = Mapping[str, Sequence[str]]
 GAP = " "
@@ -104,7 +104,10 @@ def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.spl
             raise AsrkitError(
                 f"{path}:{number}: the id {key} is also on line {lines[key]}. Keep one line for each id."
             )
-        transcripts[key], lines[key] = normalize(" ".join(words)), number
+        transcripts[key], lines[key] = (
+            [UNKNOWN if w.upper() == UNKNOWN else w for w in normalize(" ".join(words))],
+            number,
+        )
     return transcripts
 
 

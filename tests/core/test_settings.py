@@ -134,3 +134,13 @@ def test_a_file_inherits_from_its_base_but_not_from_itself(tmp_path):
         AsrkitError, match=r"base\.yaml:1: the base .*a\.yaml does not exist, or is based on this file"
     ):
         parse("--conf", tmp_path / "a.yaml")
+
+
+def test_a_path_may_have_windows_separators(tmp_path):
+    @dataclass(frozen=True)
+    class Places:
+        lexicon: Path = Path()
+
+    (tmp_path / "my files" / "a").mkdir(parents=True)
+    conf = write(tmp_path / "conf.yaml", "lexicon: my files\\a\n")
+    assert parse_settings(Places, [], {}, conf).lexicon == tmp_path / "my files" / "a"

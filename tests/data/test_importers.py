@@ -97,6 +97,7 @@ def two_files(tmp_path):
     [
         'path,start,end,text\nmy wavs/a.wav,0.25,1.5,"Well, ""yes"""\nmy wavs/b.wav,0,-1,NA\n',
         'My recordings\n\nTEXT;End;Start;File Name\n"Well, ""yes""";1,5;0,25;my wavs\\a.wav\n;;;\nNA;-1;0;my wavs\\b.wav\n',
+        'path\ttext\tstart\tend\nmy wavs/a.wav\t"Well,\n\t""yes"""\t0.25\t1.5\nmy wavs/b.wav\t\x1b[32mNA&nbsp;\n',
         'sep=,\n"audio","offset","duration","sentence",\n"my wavs/a",0.25,1.25,"Well,\n""yes""",\nmy wavs/b,,,NA,\n',
         'path\tstart\tend\ttext\nC:\\Users\\x\\my wavs\\a.wav\t00:00.25\t0:01,5\tWell, "yes"\n/gone/my wavs/b.wav\t\t\tNA\n',
         '"wav"\t"begin"\t"stop"\t"words"\n"my wavs/a.wav"\t0.25\t1.5\t"Well, ""yes"""\n"my wavs/b.wav"\t0\t1.8\t"NA"\n',
@@ -268,4 +269,21 @@ def test_ffmpeg_reads_what_libsndfile_cannot(two_files, checked, monkeypatch):
     assert (
         faults(inventory) == {"converted": 1}
         and len(samples_of(inventory, next(inventory.utterances()))) == 28800
+    )
+
+
+def test_what_only_looks_like_a_table_is_not_read_as_one(two_files, checked):
+    folder = two_files / "my wavs"
+    write(folder / "a.txt", "a, b")
+    write(folder / "b.txt", "b")
+    write(folder / "speakers.csv", "file,speaker\na.wav,anna\nb.wav,bert\n")
+    write(folder / "sizes.csv", "a.wav,1,2\n")
+    assert contents(checked(folder)) == [("a, b", 1.8), ("b", 1.8)]
+
+
+def test_a_json_array_is_read_with_its_lines(two_files, checked):
+    rows = [{"path": f"my wavs/{name}.wav", "text": text} for name, text in (("a", "{one}"), ("b", None))]
+    inventory = checked(write(two_files / "all.json", json.dumps(rows, indent=2)))
+    assert contents(inventory) == [("{one}", 1.8)] and "all.json:6: there is no word" in "".join(
+        inventory.problems.lines()
     )

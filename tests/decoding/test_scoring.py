@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asrkit.cli import main
 from asrkit.decoding.report import Report
-from asrkit.decoding.scoring import count_errors
+from asrkit.decoding.scoring import count_errors, read_transcripts
 from asrkit.lang.normalization import RULES, Normalizer
 from tests.programs import run
 from tests.variants import every_way_of_saving, write
@@ -88,3 +88,9 @@ def test_a_terminal_without_a_letter_still_gets_the_result(tmp_path):
         env={"PYTHONIOENCODING": "ascii"},
     )
     assert output.startswith("%WER 0.00")
+
+
+def test_both_spellings_of_the_unknown_word_are_one(tmp_path):
+    assert read_transcripts(write(tmp_path / "ref", "a <unk> <UNK> null")) == {
+        "a": ["<UNK>", "<UNK>", "null"]
+    }

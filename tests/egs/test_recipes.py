@@ -15,8 +15,10 @@ ACTIVE = {"VIRTUAL_ENV": sys.prefix}
 
 def three_commands(name, folder, prepare_flags, train_flags):
     recipe, options = ROOT / "egs" / name, {"cwd": folder, "env": ACTIVE}
-    run(recipe / "prepare.sh", *prepare_flags, "--data-dir", "data", **options)
-    run(*TORCHRUN, recipe / "train.py", *train_flags, "--data-dir", "data", "--exp-dir", "exp", **options)
+    run(recipe / "prepare.sh", *prepare_flags, "--data-dir", "data", "--num-jobs", 1, **options)
+    launcher = TORCHRUN if name == "librispeech" else [sys.executable]
+    train_flags = [*train_flags, "--tensorboard", "false", "--valid-wer", "false"]
+    run(*launcher, recipe / "train.py", *train_flags, "--data-dir", "data", "--exp-dir", "exp", **options)
     return run(sys.executable, recipe / "decode.py", "--data-dir", "data", "--exp-dir", "exp", **options)
 
 

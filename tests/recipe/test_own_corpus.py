@@ -1,15 +1,19 @@
 """asrkit new, and the recipe that it writes."""
 
+import itertools
+import os
 import random
 import re
 import shutil
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import yaml
 
 from asrkit.cli import main
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.recipe import decode_main, prepare_main, suggestions
 from asrkit.recipe.data_dir import DataDir
@@ -178,3 +182,25 @@ def test_swapped_transcripts_fit_worst(recipe, trained, tmp_path, capsys):
     said[3], said[8] = said[3]._replace(text=said[8].text), said[8]._replace(text=said[3].text)
     main(["check", str(forms.nemo(tmp_path, said)), "--model", str(trained), "--worst", "2"])
     assert set(re.findall(r"\d  (p\d+_\d+)  ", capsys.readouterr().out)) == {said[3].id, said[8].id}
+
+
+def test_a_stop_at_any_write_loses_nothing(prepared, monkeypatch):
+    def stored():
+        return {
+            p: fingerprint(p) for p in prepared.glob("data/**/*") if p.is_file() and "cuts_" not in p.name
+        }
+
+    clean, replace = stored(), os.replace
+    shutil.rmtree(prepared / "data")
+    monkeypatch.setattr("asrkit.data.checking.check.draw_histograms", lambda _, path: path.touch())
+    for allowed in itertools.count(1):
+        left = itertools.count(allowed, -1)
+        monkeypatch.setattr(
+            os, "replace", lambda *paths, left=left: replace(*paths) if next(left) else sys.exit(9)
+        )
+        with suppress(SystemExit):
+            prepare(prepared)
+            break
+    assert allowed > 8 and {path.name for path, version in stored().items() ^ clean.items()} == {
+        "histograms.png"
+    }

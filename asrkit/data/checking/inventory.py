@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import itertools
 import json
 import os
@@ -29,6 +30,7 @@ _OVERRUN = 0.5
 _FASTEST, _SPARE_LETTERS = 35, 8
 """Nobody says more letters and spaces a second. Fast English has 20."""
 _SAMPLE = 5000
+_PASTED = re.compile(r"(\x1b\[[\d;]*m)|&(?:nbsp|amp|quot|apos|[lr][sd]quo|#\d+|#x[\da-fA-F]+);")
 _SCHEMA = """
 CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version TEXT, probe TEXT, name TEXT UNIQUE);
 CREATE TABLE clips (recording INTEGER, clip TEXT);
@@ -69,6 +71,8 @@ class CheckedRecording(NamedTuple):
 
 
 def _one_line(text: str) -> str:
+    """Also undo what copying from a page or a terminal leaves."""
+    text = _PASTED.sub(lambda found: "" if found[1] else html.unescape(found[0]), text)
     return unicodedata.normalize(
         "NFC", " ".join(text.encode(errors="replace").decode().replace("\0", " ").split())
     )

@@ -11,7 +11,7 @@ from asrkit.data.importers.paths import PathFinder
 
 _NAMES = {
     "audio": "audiofilepath audiopath audiofile audiofilename wavfilename wavpath wavfile filepath filename path "
-    "audio wav file recording",
+    "audio wav file clip recording",
     "text": "normalizedtext normalizedtranscription text sentence transcript transcription wrd words caption label",
     "speaker": "speaker speakerid speakername spkid spk clientid",
     "id": "id uttid utteranceid utt key",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from asrkit.core.textfile import read_text
 from asrkit.data.importers.clips import Clip, Report, readable_lines
 from asrkit.data.importers.fields import clip_of, meanings
 from asrkit.data.importers.paths import PathFinder
@@ -16,11 +17,29 @@ from asrkit.data.importers.paths import PathFinder
 _meanings = functools.lru_cache(maxsize=64)(meanings)
 
 
+def _elements(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each object of an array with its line, and last whatever cannot be read. It is all held in memory."""
+    text, decoder, at, line = (
+        read_text(path).replace("\N{NO-BREAK SPACE}", " "),
+        json.JSONDecoder(strict=False),
+        0,
+        1,
+    )
+    while (start := text.find("{", at)) >= 0:
+        line += text.count("\n", at, start)
+        try:
+            at = decoder.raw_decode(text, start)[1]
+        except (ValueError, RecursionError):
+            at = start + 1
+        yield line, text[start:at]
+        line += text.count("\n", start, at)
+
+
 def entries(path: Path, report: Report) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield each line's object and its place. An array with one object a line is read too."""
-    for number, line in readable_lines(path, report):
-        if not (text := line.replace("\N{NO-BREAK SPACE}", " ").strip().strip("[],")):
-            continue
+    """Yield each line's object and its place. One array of objects is read too."""
+    is_array = next(readable_lines(path, lambda *_: None), (0, ""))[1].lstrip().startswith("[")
+    for number, line in _elements(path) if is_array else readable_lines(path, report):
+        text = line.replace("\N{NO-BREAK SPACE}", " ").strip().rstrip(",")
         try:
             entry = json.loads(text, strict=False)
             if not isinstance(entry, dict):

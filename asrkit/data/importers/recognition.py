@@ -61,9 +61,16 @@ def _listings(root: Path) -> Iterator[_Listing]:
             folders.clear()
             continue
         few = sum(name.lower().endswith(".txt") for name in names) <= _MOST_TEXT_FILES
-        for name in names:
-            plain = few and name.lower().endswith(".txt")
-            if name not in _NOT_FOR_TRAINING and (kind := _kind(folder / name, plain)) is not None:
+        stems = (
+            {name.rpartition(".")[0] for name in names if name.lower().endswith(ENDINGS)} if few else set()
+        )
+        for name in (name for name in names if name not in _NOT_FOR_TRAINING):
+            try:
+                kind = _kind(folder / name, few and name.lower().endswith(".txt") and name[:-4] not in stems)
+            except AsrkitError as error:
+                _log.warning(f"passing over {error}")
+                continue
+            if kind is not None:
                 yield _Listing(kind, folder / name, split_named(name, *reversed(parts)))
         if len(parts) >= _DEPTH:
             folders.clear()
@@ -75,7 +82,7 @@ def _of_file(path: Path) -> list[_Listing]:
     if (kind := _kind(path, any_text=True)) is None:
         raise AsrkitError(
             f"{path} is no table, JSON Lines or manifest of audio and text. A table needs a header that names both, "
-            "such as: path,text. JSON needs one object a line."
+            "such as: path,text. JSON needs such names too."
         )
     if kind in (_SUPERVISIONS, _RECORDINGS):
         beside = [

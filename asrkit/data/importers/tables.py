@@ -18,6 +18,7 @@ from asrkit.data.importers.paths import ENDINGS, PathFinder
 _DELIMITERS = "\t|;,"
 _HEAD = 30
 """Lines in which the header is sought, and over which a quoted cell may run."""
+_AUDIO_NAME = re.compile(rf"({'|'.join(map(re.escape, ENDINGS))})\b", re.I)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -42,6 +43,10 @@ def _cells(line: str, delimiter: str, quoted: bool) -> list[str] | None:
         return [
             w[1].replace('""', '"') if w and (quoted or '""' in w[1]) else c for c, w in zip(cells, wholes)
         ]
+    return _csv_cells(line, delimiter)
+
+
+def _csv_cells(line: str, delimiter: str) -> list[str] | None:
     try:
         return next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error as error:
@@ -60,6 +65,8 @@ def find_layout(path: Path) -> Layout | None:
             return Layout(delimiter, ["audio" if c == names["id"] else c for c in cells], number)
     for (_, line), delimiter in itertools.product(head, _DELIMITERS):
         cells = _cells(line, delimiter, quoted=True) or []
+        if len(cells) > 1 and "audio" in meanings(cells[:1]):  # a header, but of something other than text
+            return None
         if len(cells) > 1 and (found := find.find(cells[0])) and found.lower().endswith(ENDINGS):
             first = next(n for n, text in head if delimiter in text)
             if len(cells) == 2 or (delimiter == "|" and len(cells) == 3):  # LJSpeech's third is spelt out
@@ -72,23 +79,32 @@ def find_layout(path: Path) -> Layout | None:
     return None
 
 
+def _quoted_row(line: str, following: list[str], layout: Layout) -> tuple[list[str], int] | None:
+    """Read a row whose quotes hold delimiters or line breaks, unless they would swallow another row.
+
+    Also return how many of the `following` lines it takes.
+    """
+    for taken, more in enumerate([*following, ""]):
+        if (cells := _csv_cells(line, layout.delimiter)) is not None:
+            return (cells, taken) if len(cells) == len(layout.columns) else None
+        if _AUDIO_NAME.search(line) and _AUDIO_NAME.search(more):
+            break
+        line = f"{line} {more}"
+    return None
+
+
 def _rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int, list[str]]]:
     lines = (pair for pair in readable_lines(path, report) if pair[0] > layout.header_line)
     ahead = deque(itertools.islice(lines, _HEAD))
-    audio_like = re.compile(f'({"|".join(map(re.escape, ENDINGS))})"?({re.escape(layout.delimiter)}|$)', re.I)
     while ahead:
         number, line = ahead.popleft()
-        cells, joined, taken = _cells(line, layout.delimiter, layout.quoted), line, 0
-        # An open quote is a cell with line breaks, unless it would swallow another row.
-        while (
-            cells is None
-            and taken < len(ahead)
-            and not (audio_like.search(joined) and audio_like.search(ahead[taken][1]))
-        ):
-            joined, taken = f"{joined} {ahead[taken][1]}", taken + 1
-            cells = _cells(joined, layout.delimiter, layout.quoted)
-        if cells is None or (taken and len(cells) != len(layout.columns)):
-            cells, taken = line.split(layout.delimiter), 0
+        cells = _cells(line, layout.delimiter, layout.quoted)
+        taken = 0
+        if cells is None or (len(cells) != len(layout.columns) and '"' in line):
+            cells, taken = _quoted_row(line, [text for _, text in ahead], layout) or (
+                cells or line.split(layout.delimiter),
+                0,
+            )
         for _ in range(taken):
             ahead.popleft()
         ahead.extend(itertools.islice(lines, taken + 1))
