@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.attention import Attention
-from asrkit.models.dropout import Dropout, FeedForward
+from asrkit.models.dropout import Dropout
+from asrkit.models.feed_forward import FeedForward
 from asrkit.models.masking import valid_frames
 from asrkit.models.transformer import with_positions
 

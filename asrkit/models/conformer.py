@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from asrkit.core.settings import bounded
 from asrkit.models.attention import RelativeSelfAttention, sinusoids
 from asrkit.models.depthwise import DepthwiseConv, check_odd
-from asrkit.models.dropout import Dropout, FeedForward
+from asrkit.models.dropout import Dropout
+from asrkit.models.feed_forward import FeedForward
 from asrkit.models.masking import valid_frames
 from asrkit.models.transformer import TransformerConfig
 

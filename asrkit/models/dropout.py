@@ -30,7 +30,7 @@ def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
         bits[i] = bits[i] if h >= word(threshold) else 0
 
 
-def _masked(x: Tensor, rate: float, key: int) -> Tensor:
+def masked(x: Tensor, rate: float, key: int) -> Tensor:
     """Zero a share `rate` of the contiguous `x`, in place."""
     bits, threshold = x.view(-1).view(_BITS[x.dtype]).numpy(), int(rate * 2**32)
     starts = range(0, len(bits) if rate else 0, _CHUNK)
@@ -38,70 +38,29 @@ def _masked(x: Tensor, rate: float, key: int) -> Tensor:
     return x
 
 
-def _draw_key() -> int:
+def draw_key() -> int:
     return int(torch.randint(2**32, ()))
 
 
-def _on_cpu(x: Tensor) -> bool:
+def on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in _BITS and not torch.compiler.is_compiling()
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        ctx.mask = rate, _draw_key()
-        return _masked((x.detach() / (1 - rate)).contiguous(), *ctx.mask)
+        ctx.mask = rate, draw_key()
+        return masked((x.detach() / (1 - rate)).contiguous(), *ctx.mask)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _masked((upstream / (1 - ctx.mask[0])).contiguous(), *ctx.mask), None
+        return masked((upstream / (1 - ctx.mask[0])).contiguous(), *ctx.mask), None
 
 
 class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
-            if self.training and self.p and _on_cpu(x):
+            if self.training and self.p and on_cpu(x):
                 return _Dropout.apply(x, self.p)
         return F.dropout(x, self.p, self.training)
-
-
-class _SiluDropoutLinear(torch.autograd.Function):
-    """Keeps only its input, the widest tensor of a Conformer, where the three apart keep three of that size."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float) -> Tensor:
-        ctx.mask, ctx.scale = (rate, _draw_key()), 1 / (1 - rate)
-        ctx.save_for_backward(x, weight)
-        return torch.addmm(bias, _masked(F.silu(x.detach()), *ctx.mask), weight.T, alpha=ctx.scale)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        scaled, wide = upstream * ctx.scale, _masked(F.silu(x), *ctx.mask)
-        weight_grad = scaled.T @ wide
-        _masked(torch.mm(scaled, weight, out=wide), *ctx.mask)
-        return torch.ops.aten.silu_backward(wide, x, grad_input=wide), weight_grad, upstream.sum(0), None
-
-
-class FeedForward(nn.Sequential):
-    """A norm, a linear map, the activation, dropout and a linear map."""
-
-    def __init__(self, width: int, inner: int, activation: nn.Module, dropout: float) -> None:
-        layers = (
-            nn.LayerNorm(width),
-            nn.Linear(width, inner),
-            activation,
-            Dropout(dropout),
-            nn.Linear(inner, width),
-        )
-        super().__init__(*layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = self[1](self[0](x))
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if self.training and isinstance(self[2], nn.SiLU) and _on_cpu(wide):
-                weight, bias = (parameter.to(wide.dtype) for parameter in self[4].parameters())
-                return _SiluDropoutLinear.apply(wide.flatten(0, -2), weight, bias, self[3].p).view(x.shape)
-        return self[4](self[3](self[2](wide)))

@@ -56,11 +56,11 @@ def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
     for line in write_report(inventory, data.folder / "check"):
         _log.info(f"  {line}")
     require_sets(inventory, corpus)
-    copied = inventory.value("SELECT 1 FROM recordings WHERE json_extract(probe, '$[4]') != ''")
+    copied = inventory.has_copies()
     for name in SETS:
         data.refresh(
             f"manifests/{name}",
-            set_version(inventory, name) + f"-{fingerprint(str(data.folder))}" * bool(copied),
+            set_version(inventory, name) + f"-{fingerprint(str(data.folder))}" * copied,
             [data.recordings_path(name), data.supervisions_path(name)],
             functools.partial(_write, inventory, data, name),
         )

@@ -7,6 +7,7 @@ import torch
 from asrkit.core import AsrkitError
 from asrkit.core.atomic import write_lines
 from asrkit.core.checkpoint import load_averaged, load_checkpoint, save_checkpoint
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_fields
 from tests.variants import every_way_of_saving, write
 
@@ -72,3 +73,9 @@ def test_averaging_takes_the_mean_within_one_run(tmp_path):
     assert load_averaged([tmp_path / "a", tmp_path / "b"])["model"] == {"w": 2.5, "n": 4}
     with pytest.raises(AsrkitError, match="different runs"):
         load_averaged([tmp_path / "a", tmp_path / "c"])
+
+
+@pytest.mark.parametrize("items", [[], [["é", 1]], [("a", 1, ["x"]), ("b", 2, [])]])
+def test_an_iterator_has_the_fingerprint_of_its_list(items):
+    """Checkpoints hold such fingerprints of their data."""
+    assert fingerprint(iter(items)) == fingerprint(items)

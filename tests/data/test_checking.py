@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import soundfile
 
@@ -127,3 +128,9 @@ def test_the_command_draws_its_histograms_and_needs_no_torch(tmp_path):
     )
     assert "  16 ####" in (tmp_path / "out" / "report.txt").read_text()
     assert (tmp_path / "out" / "histograms.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("right", "noted"), [("   HI", 1), ("LO   ", 0), ("     ", 0)])
+def test_one_text_for_two_voices_is_noted(tmp_path, checked, right, noted):
+    said = Said("call", "p", "lo hi", np.stack([speak("LO   "), 0.8 * speak(right)], 1))
+    assert checked(forms.sidecars(tmp_path, [said])).problems.counts["channels that differ"] == noted

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from asrkit.models.dropout import Dropout, FeedForward
+from asrkit.models.dropout import Dropout
+from asrkit.models.feed_forward import FeedForward
 from asrkit.models.subsampling import ConvSubsampling
 
 

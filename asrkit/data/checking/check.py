@@ -10,6 +10,7 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.checking import survey
+from asrkit.data.checking.admission import fill
 from asrkit.data.checking.histograms import draw_histograms, histogram_lines
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import LEFT_OUT, NOTED, REPAIRED
@@ -49,8 +50,12 @@ def check_corpus(
     if config.lhotse_corpus and path.exists():
         path = prepared_by_lhotse(config.lhotse_corpus, path, work)
     inventory = Inventory(work)
-    inventory.fill(
-        read_corpus(path, inventory.problems), normalizer, config.allow_commands, config.max_seconds
+    fill(
+        inventory,
+        read_corpus(path, inventory.problems),
+        normalizer,
+        config.allow_commands,
+        config.max_seconds,
     )
     if not inventory.count():
         hint = (

@@ -37,6 +37,8 @@ class Probe(NamedTuple):
     kind: str = ""
     cause: str = ""
     """A problem. If there are samples, it has been repaired."""
+    apart: bool = False
+    """Two channels carry different sounds of like strength."""
 
 
 class _Fault(Exception):
@@ -115,9 +117,10 @@ def _blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
 def _measured(source: Path | bytes) -> tuple[Probe, int]:
     """Also return how many samples the header gives."""
     with open_sequential(source) as file:
-        samples, energy, rate = 0, np.zeros(file.channels), file.samplerate
+        samples, products, rate = 0, np.zeros((file.channels, file.channels)), file.samplerate
         for block in _blocks(file):
-            samples, energy = samples + len(block), energy + np.einsum("tc,tc->c", block, block)
+            samples, products = samples + len(block), products + np.einsum("tc,td->cd", block, block)
+    energy = products.diagonal()
     exact = file.format == "FLAC" and file.header_frames < 2**60
     if file.truncated or (exact and samples < file.header_frames):
         raise _Fault("truncated audio", f"breaks off after {samples / rate:.2f} s. Copy it again.")
@@ -127,7 +130,10 @@ def _measured(source: Path | bytes) -> tuple[Probe, int]:
         raise _Fault(
             "undecodable audio", f"has samples that are not numbers, or no rate for speech ({rate} Hz)."
         )
-    return Probe(rate, samples, len(energy), loudest(energy)), file.header_frames
+    apart = (
+        len(energy) == 2 and energy.max() < 10 * energy.min() and products[0, 1] ** 2 < 0.01 * energy.prod()
+    )
+    return Probe(rate, samples, len(energy), loudest(energy), apart=bool(apart)), file.header_frames
 
 
 def loudest(energy: Any) -> int:

@@ -18,7 +18,9 @@ KINDS = {
     **dict.fromkeys(
         ("speaking rate", "digits", "stray symbols", "not in the lexicon", "LM and lexicon"), NOTED
     ),
-    **dict.fromkeys(("shared speaker", "shared sentence", "test sentence in the LM text"), NOTED),
+    **dict.fromkeys(
+        ("channels that differ", "shared speaker", "shared sentence", "test sentence in the LM text"), NOTED
+    ),
 }
 """Each kind, and what is done about it."""
 
