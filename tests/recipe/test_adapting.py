@@ -10,7 +10,7 @@ from asrkit.data.batching import collate
 from asrkit.recipe import Transcriber
 from asrkit.recipe.adapting import open_origin
 from tests import corpus_forms as forms
-from tests.programs import error_counts, speak
+from tests.programs import ROOT, error_counts, speak
 from tests.recipe import test_own_corpus as own
 from tests.recipe.test_prepare import rebuilt
 from tests.recipe.test_train_options import info, task_of
@@ -158,3 +158,10 @@ def test_an_added_word_rebuilds_only_the_graph_and_is_recognised(fresh, tmp_path
     write(flags[-1], "\nzoo Z O O")
     with pytest.raises(SystemExit, match=r'words\.txt:2: "ZOO" (has the phone Z|cannot be spelt)'):
         fresh.prepare(*flags)
+
+
+def test_an4s_wav2vec2_settings_fit_a_model_of_that_family(recipe, tmp_path):
+    hugging_face_model(tmp_path)
+    flags = ("--init-from", tmp_path, "--freeze", "feature_projection,pos_conv_embed,layer_norm,layers.0")
+    exp = recipe.train(tmp_path / "exp", *flags, base=["--conf", ROOT / "egs/an4/conf/wav2vec2.yaml"])
+    assert load_checkpoint(exp / "epoch-1.pt")["model_settings"]["dropout"] == 0.05
