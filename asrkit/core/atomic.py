@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import json
 import os
 import shutil
@@ -46,3 +48,12 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_lines(path, [json.dumps(value, indent=2, ensure_ascii=False)])
+
+
+def write_json_lines(path: Path, values: Iterable[object]) -> None:
+    """Write them gzipped, and without a date, so that equal values give an equal file."""
+    with (
+        atomic_path(path) as partial,
+        io.TextIOWrapper(gzip.GzipFile(partial, "wb", 6, mtime=0), "utf-8") as stream,
+    ):
+        stream.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in values)

@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ def exit_with_parent(parent: int, grace: float = 0) -> None:
 def _start_worker(parent: int) -> None:
     exit_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
     import torch
 
     torch.set_num_threads(1)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from asrkit.core.atomic import atomic_path, write_lines
+from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.processes import map_in_processes
 from asrkit.core.progress import progress
@@ -124,17 +124,17 @@ class Extraction:
 
     def finish(self, processes: int, cuts_path: Path) -> None:
         """Delete other versions, make what is missing, and describe it all in `cuts_path`."""
-        from lhotse import CutSet
-
         shards = self._shards()
         self.folder.mkdir(parents=True, exist_ok=True)
         for stale in set(self.folder.glob("*")) - set(shards):
             shutil.rmtree(stale)
         self.extract(processes)
-        with atomic_path(cuts_path) as partial, CutSet.open_writer(partial) as writer:
-            for planned in self._planned() if self.storage == "none" else ():
-                writer.write(cut_of(*planned))
-            for path in shards:
-                for cut in read_manifest(path / "cuts.jsonl"):
-                    cut["features"]["storage_path"] = str(path / cut["features"]["storage_path"])
-                    writer.write(cut | {"recording": with_copy_in(self.conversions, cut["recording"], cut)})
+        write_json_lines(cuts_path, self._described(shards))
+
+    def _described(self, shards: Sequence[Path]) -> Iterator[dict[str, Any]]:
+        for planned in self._planned() if self.storage == "none" else ():
+            yield cut_of(*planned).to_dict()
+        for path in shards:
+            for cut in read_manifest(path / "cuts.jsonl"):
+                cut["features"]["storage_path"] = str(path / cut["features"]["storage_path"])
+                yield cut | {"recording": with_copy_in(self.conversions, cut["recording"], cut)}

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import gzip
-import io
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asrkit.core.atomic import atomic_path
+from asrkit.core.atomic import write_json_lines
 from asrkit.core.fingerprint import fingerprint
 from asrkit.data.checking.inventory import Checked, CheckedRecording, Inventory
 
@@ -49,19 +46,13 @@ def set_version(inventory: Inventory, name: str) -> str:
     )
 
 
-def _write(path: Path, entries: Iterable[dict[str, Any]]) -> None:
-    with (
-        atomic_path(path) as partial,
-        io.TextIOWrapper(gzip.GzipFile(partial, "wb", 6, mtime=0), "utf-8") as stream,
-    ):
-        stream.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
-
-
 def write_set(inventory: Inventory, name: str, recordings_path: Path, supervisions_path: Path) -> None:
     numbers = inventory.database.execute(
         "SELECT DISTINCT recording FROM utterances WHERE split = ? ORDER BY 1", (name,)
     )
-    _write(
+    write_json_lines(
         recordings_path, (recording_entry(inventory.recording(n), inventory.conversions) for (n,) in numbers)
     )
-    _write(supervisions_path, (supervision_entry(*pair) for pair in _with_recordings(inventory, name)))
+    write_json_lines(
+        supervisions_path, (supervision_entry(*pair) for pair in _with_recordings(inventory, name))
+    )
