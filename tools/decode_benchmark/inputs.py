@@ -102,10 +102,9 @@ class Inputs:
     def table(self) -> TokenTable:
         return self.strong_model.table
 
-    def utterances(self, role: str, every: int = 1) -> Sequence[Utterance]:
-        return self.system.data.utterances(getattr(self.system.data.sets(), role)[:1], with_audio=True)[
-            ::every
-        ]
+    def utterances(self, role: str, every: int = 1) -> list[Utterance]:
+        names = getattr(self.system.data.sets(), role)[:1]
+        return list(self.system.data.utterances(names, with_audio=True)[::every])
 
     def said(self, utterances: Sequence[Utterance]) -> list[list[str]]:
         return [self.weak_speller.normalizer(utterance.text) for utterance in utterances]

@@ -126,9 +126,9 @@ def _memory(device: str, peak: bool) -> float:
         used = torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return used / 1e6
-    used = resident_megabytes(peak)
+    megabytes = resident_megabytes(peak)
     Path("/proc/self/clear_refs").write_text("5")
-    return used
+    return megabytes
 
 
 def main(system: str, case_path: str, result_path: str, device: str, threads: str) -> None:
