@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,9 @@ from asrkit.core.errors import AsrkitError
 from asrkit.models.encoders import load_plugin
 from asrkit.recipe.speech_task import SpeechConfig, SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
+
+_HIGHEST_PRETRAINED_RATE = 5e-4
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
             f"{origin} belongs to the run that this one would write over. Give another --exp-dir."
         )
     task, best_by = SpeechTask(config.speech, ranks, config.trainer.seed), config.trainer.saving.best_by
+    rate = config.trainer.optimization.learning_rate
+    if task.acoustic.takes_waveform and rate > _HIGHEST_PRETRAINED_RATE:
+        _log.warning(
+            f"a learning rate of {rate:g} may undo the pretraining. Try --optimizer adamw --learning-rate 1e-4 "
+            "--output-lr-factor 50, as asrkit new --init-from chooses."
+        )
     if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.graph):
         raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
     return task

@@ -136,3 +136,15 @@ def test_a_bigram_p_has_exactly_the_models_probabilities(text):
         assert bigram[[0, *string], [*string, 0]].sum() == pytest.approx(
             lm.score([WORDS[i - 1] for i in string]), abs=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("iARPA\n\\data\\\n", ":1: this is IRSTLM's iARPA"),
+        ("\\data\\\nngram 17=1\n", ":2: the order is above 16"),
+    ],
+)
+def test_models_that_would_be_misread_or_are_too_long_are_refused(tmp_path, text, message):
+    with pytest.raises(AsrkitError, match=message):
+        read_arpa(write(tmp_path / "lm", text))

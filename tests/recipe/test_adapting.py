@@ -128,6 +128,7 @@ def test_a_hugging_face_encoder_trains_and_then_needs_no_source(recipe, tmp_path
     assert (
         "1 new tokens: <unk>" if tokens == "char" else "2 new tokens: SIL, SPN"
     ) in capsys.readouterr().out
+    assert "may undo the pretraining" in (exp / "log" / "log-train-0").read_text()
     assert info(exp, 2)["train_loss"] < 0.8 * info(exp, 1)["train_loss"]
     source.rename(tmp_path / "gone")
     scales = ["--lm-scale", "0.1", "--blank-penalty", "5", "--word-penalty", "0"]

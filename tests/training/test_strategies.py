@@ -7,7 +7,9 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from asrkit.core import AsrkitError
+from asrkit.training.interruptions import Requests
 from asrkit.training.optimization import Optimizer, OptimizerConfig
+from asrkit.training.step import _exchange
 from asrkit.training.sync import STRATEGIES, SyncConfig
 from asrkit.training.sync.sparse import send_significant
 from asrkit.training.sync.strategy import StrategyConfig
@@ -118,3 +120,17 @@ def test_names_may_be_in_capitals():
     assert SyncConfig("EASGD_0").sync == "easgd_0"
     with pytest.raises(AsrkitError, match=r'one of ddp, compress, asp, easgd, easgd_0.*not "gossip"'):
         SyncConfig("gossip")
+
+
+def many_figures(ranks, short_of_memory):
+    model = network()
+    sync = STRATEGIES["asp"](
+        model, Optimizer(OptimizerConfig(), model, [], ranks, True), ranks, StrategyConfig()
+    )
+    sums = {} if ranks.rank == short_of_memory else {str(n): n + ranks.rank for n in range(100)}
+    return _exchange(sums, 0.0, sync, Requests())[:2]
+
+
+def test_a_task_may_have_more_figures_than_a_steps_message_holds():
+    assert on_ranks(2, many_figures, None) == [([], {str(n): 2 * n + 1 for n in range(100)})] * 2
+    assert on_ranks(2, many_figures, 1) == [(["ran out of memory"], {"steps skipped": 1})] * 2
