@@ -34,7 +34,8 @@ def main(extras: set[str]) -> int:
         "pip",
         "install",
         "--quiet",
-        "--no-compile",  # most of torch is never imported, and compiling it takes minutes
+        # Compiling all of torch takes minutes, and most is never imported. Python compiles the rest, if it may.
+        "--compile" if sys.dont_write_bytecode else "--no-compile",
         "--editable",
         f".[{','.join(sorted(extras))}]",
     ]
