@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -48,31 +48,32 @@ def _start_worker(parent: int) -> None:
 def map_in_processes(
     function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], jobs: int
 ) -> Iterator[T]:
-    """Yield `function(*each)` as the calls finish, from `jobs` single-threaded processes.
+    """Yield `function(*each)` as the calls finish, from `jobs` single-threaded processes, this one among them.
 
     A process takes seconds to start, so give each at least two calls to make. Arguments are taken as needed.
     """
-    if jobs <= 1:
-        import torch
+    import torch
 
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield from (function(*each) for each in arguments)
-        finally:
-            torch.set_num_threads(threads)
-        return
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),))
+    threads, arguments = torch.get_num_threads(), iter(arguments)
+    pool = ProcessPoolExecutor(
+        max(1, jobs - 1), multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),)
+    )
+    running: set[Future[T]] = set()
+    torch.set_num_threads(1)
+    keep_freed_memory()
     try:
-        futures = (pool.submit(function, *each) for each in arguments)
-        running = set(itertools.islice(futures, 2 * jobs))
-        while running:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
+        for own in arguments:
+            # Two calls for each worker, so that it has the next one while this process is busy.
+            wanted = max(0, 2 * (jobs - 1) - len(running))
+            running.update(pool.submit(function, *each) for each in itertools.islice(arguments, wanted))
+            yield function(*own)
+            done, running = wait(running, timeout=0)
             yield from (future.result() for future in done)
-            running.update(itertools.islice(futures, len(done)))
+        yield from (future.result() for future in as_completed(running))
     except BrokenProcessPool:
         raise AsrkitError(
             "a worker was killed, perhaps for lack of memory. Run again with a lower --num-jobs."
         ) from None
     finally:
+        torch.set_num_threads(threads)
         pool.shutdown(cancel_futures=True)

@@ -16,7 +16,7 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 
-_JITTER = 0.05
+_JITTER = 0.02
 """Lengths are sorted after scaling by up to this fraction, so that batch-mates change between epochs."""
 
 
@@ -106,4 +106,4 @@ class Batches(Sequence[Batch]):
         else:
             features = [self.loader(self.utterances[index]) for index in indices]
         # Few distinct shapes mean that the math libraries find their compiled kernels cached.
-        return Batch(torch.tensor(indices), *collate(features, multiple=16), len(share) > 0)
+        return Batch(torch.tensor(indices), *collate(features, multiple=8), len(share) > 0)

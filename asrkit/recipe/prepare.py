@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,10 +20,12 @@ from asrkit.core.settings import flatten
 from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifests
 from asrkit.data.extraction import Extraction
 from asrkit.data.noise import find_noise
-from asrkit.recipe import prepare_lang
 from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets
+from asrkit.recipe.lang_sources import LangSources
 from asrkit.recipe.own_corpus import OwnCorpusConfig, import_corpus
 from asrkit.recipe.prepare_config import PrepareConfig
+from asrkit.recipe.prepare_graphs import build_decoding_graph, build_grammar
+from asrkit.recipe.prepare_lexicon import build_lexicon
 
 _log = logging.getLogger(__name__)
 
@@ -128,6 +130,11 @@ def _imported_manifests(config: PrepareConfig, data: DataDir) -> None:
     _describe(data, import_corpus(config, data), config.musan_dir)
 
 
+def _for_each_lang(config: PrepareConfig, data: DataDir, build: Callable[[LangSources], None]) -> None:
+    for tokens in config.tokens:
+        build(LangSources(config, data, tokens))
+
+
 def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
     for name in ("lexicon", "lm_arpa", "lm_text", "normalization", "add_words", "add_text"):
         if (path := getattr(config, name)) and not path.is_file():
@@ -145,9 +152,9 @@ def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
             lambda: _manifests(config, data, source) if source else _imported_manifests(config, data),
         ),
         ("features", lambda: _features(config, data)),
-        ("tokens, lexicon and P", lambda: prepare_lang.lexicons(config, data)),
-        ("word LM", lambda: prepare_lang.grammars(config, data)),
-        ("decoding graph", lambda: prepare_lang.decoding_graphs(config, data)),
+        ("tokens, lexicon and P", lambda: _for_each_lang(config, data, build_lexicon)),
+        ("word LM", lambda: _for_each_lang(config, data, build_grammar)),
+        ("decoding graph", lambda: _for_each_lang(config, data, build_decoding_graph)),
     ]
     for number in range(config.stage if source else max(1, config.stage), config.stop_stage + 1):
         title, run = stages[number]
