@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -13,6 +14,19 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.features import FRAME_SHIFT
+
+
+_PLAIN_NPY = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '<f4', 'fortran_order': False, 'shape': \((\d+), (\d+)\), \} *\n", re.DOTALL
+)
+
+
+def _read_matrix(path: str) -> np.ndarray:
+    """`np.load` takes several times as long to parse a header as to read a short utterance."""
+    stored = np.fromfile(path, np.uint8)
+    if header := _PLAIN_NPY.match(stored[:256].tobytes()):
+        return stored[header.end() :].view("<f4").reshape(int(header[1]), int(header[2]))
+    return np.load(path, allow_pickle=False)
 
 
 class Utterance(NamedTuple):
@@ -30,7 +44,7 @@ class Utterance(NamedTuple):
     def load_features(self) -> np.ndarray:
         try:
             if self.storage_type == "numpy_files":
-                return np.load(f"{self.storage_path}/{self.storage_key}", allow_pickle=False)
+                return _read_matrix(f"{self.storage_path}/{self.storage_key}")
             from lhotse import LilcomChunkyReader
 
             return LilcomChunkyReader(self.storage_path).read(self.storage_key)

@@ -218,6 +218,8 @@ class SpeechTask:
             name: (summed(values), count) for name, values in parts.items() if len(parts) > 1
         }
         if step is not None:
+            room = batch.features.shape[:2].numel() * batch.counts
+            metrics["padding"] = (room - int(batch.lengths.sum()) * batch.counts, room)
             return Loss(
                 summed(total), count, metrics, tallies, {"features": batch.features[0, : batch.lengths[0]].T}
             )

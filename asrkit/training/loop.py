@@ -154,7 +154,8 @@ class Trainer:
                 self.state.learning_rate = self._rate()
                 take_step(stream, self.state, self.sync, requests, self.config)
                 self._call("on_step")
-                if requests.saving or progress.step % (saving.save_every_steps or math.inf) == 0:
+                due = requests.saving or progress.step % (saving.save_every_steps or math.inf) == 0
+                if due and not (self._done() or requests.stopping):  # or the save below follows at once
                     self._save()
         self._call("on_training_end")
         self._save(validate=progress.position == len(batches) and not requests.stopping)

@@ -29,7 +29,7 @@ def test_batches_have_little_padding_and_change_with_the_epoch():
     first, again, second = (
         plan_batches(frames, BatchConfig(100), 2, np.random.default_rng(seed)) for seed in (1, 1, 2)
     )
-    assert sum(len(group) * frames[group].max() for group in first) < 1.06 * frames.sum()
+    assert sum(len(group) * frames[group].max() for group in first) < 1.03 * frames.sum()
     assert all(map(np.array_equal, first, again))
     assert len({frozenset(group) for group in first} & {frozenset(group) for group in second}) < 5
 

@@ -202,6 +202,27 @@ def test_a_compiled_model_takes_the_same_steps(recipe, tmp_path, weights):
     torch.testing.assert_close(weights(compiled / "last.pt"), weights(plain / "last.pt"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+def test_a_second_run_compiles_no_kernel(recipe, tmp_path):
+    code = """if True:
+        import pathlib, numba.core.event, asrkit.recipe
+        with numba.core.event.install_recorder("numba:compile") as compiled:
+            asrkit.recipe.train_main(pathlib.Path())
+            own = len(compiled.buffer)
+            numba.njit(lambda: 0)()
+        print(f"compilations: {own}, then {len(compiled.buffer) > own}")"""
+    for name in ("first", "second"):
+        output = run(sys.executable, "-c", code, *recipe.train_flags(tmp_path / name, "--num-epochs", 1))
+    assert "compilations: 0, then True" in output
+
+
+def test_the_padding_is_reported(recipe):
+    task = task_of(recipe)
+    batch = task.train_batches(1)[0]
+    padded, frames = task.loss(task.model, batch, 0).metrics["padding"]
+    assert padded / frames == pytest.approx((batch.features == 0).all(2).float().mean()) and padded > 0
+
+
 def test_the_manuals_own_encoder_plugs_in_and_a_checkpoint_cannot_load_it(recipe, tmp_path, capsys):
     (code,) = re.findall(
         r"```python\n(# my_encoder\.py.*?)```",
