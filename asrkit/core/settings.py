@@ -91,6 +91,8 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
 
 
 def _checked(field: dataclasses.Field[Any], hint: Any, given: Given) -> Any:
+    if given.value == field.default == "":  # so that what was stored can be read back
+        return ""
     try:
         value = _convert(given.value, hint, given.folder)
         if "bounds" in field.metadata and value is not None:

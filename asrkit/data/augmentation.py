@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 
+from asrkit.core.kernels import kernel
 from asrkit.core.settings import bounded
 from asrkit.data.features import FRAME_SHIFT
 
@@ -37,7 +37,7 @@ class AugmentConfig:
     """The longest span. None is longer than a fifth of its utterance."""
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _stretched(features: Any, frames: int, factor: float, knot: float, moved: float) -> Any:
     """Interpolate to `frames` frames, reading bin b at b · `factor`. Also return each bin's mean.
 
@@ -65,7 +65,7 @@ def _stretched(features: Any, frames: int, factor: float, knot: float, moved: fl
     return out, total / frames
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _add_drift(features: Any, knots: Any, first_time: float, first_bin: float) -> None:
     """Add `knots`, interpolated: they lie `_DRIFT_FRAMES` apart in time, and `_DRIFT_BANDS` span the bins."""
     frames, bins = features.shape

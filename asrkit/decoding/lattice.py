@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.fsa.cpu.simd import kernel
+from asrkit.core.kernels import kernel
 
 
 class Weights(NamedTuple):

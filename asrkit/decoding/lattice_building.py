@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.kernels import kernel
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.lattice import Lattice
-from asrkit.fsa.cpu.simd import kernel
 from asrkit.fsa.trellis import group_starts
 
 _MOST_LINKS_A_FRAME, _MOST_LINKS_ANYWAY = 500, 20_000

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from asrkit.core.kernels import kernel
 from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.fsa.cpu.simd import kernel
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Strings
 from asrkit.fsa.trellis import group_starts

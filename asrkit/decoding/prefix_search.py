@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.kernels import inline, kernel
 from asrkit.decoding.search import Scales, penalized
-from asrkit.fsa.cpu.simd import inline, kernel
 from asrkit.fsa.token_lm import TokenLm
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.errors import AsrkitError
+from asrkit.core.kernels import inline, kernel
 from asrkit.core.textfile import read_json
 from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.fsa.cpu.simd import inline, kernel
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.ngram import NgramLm
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN

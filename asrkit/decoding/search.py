@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from asrkit.core.settings import bounded
+from asrkit.core.threads import for_each
 from asrkit.decoding import beam_search
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.lattice import Lattice
 from asrkit.decoding.lattice_building import word_lattice
-from asrkit.fsa.cpu.threads import for_each
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.fsa.cpu.simd import kernel
+from asrkit.core.kernels import kernel
 from asrkit.lang.transcript_graphs import Spellings
 from asrkit.lang.transducer import Transducer
 

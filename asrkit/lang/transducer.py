@@ -16,7 +16,7 @@ import numpy as np
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
-from asrkit.fsa.cpu.simd import kernel
+from asrkit.core.kernels import kernel
 from asrkit.fsa.trellis import group_starts
 
 _KIND = struct.pack("<ii6si8si", 2125659606, 6, b"vector", 8, b"standard", 2)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import numba
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from asrkit.core.errors import AsrkitError
-from asrkit.fsa.cpu.threads import for_each
+from asrkit.core.kernels import kernel
+from asrkit.core.threads import for_each
 
 
 def check_odd(kernel_size: int) -> None:
@@ -32,7 +32,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> 
     return out.permute(0, 2, 3, 1).squeeze(1)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _correlate(x: Any, upstream: Any, out: Any, dilation: int) -> None:
     """Add Σ over t of upstream[t, c] · x[t + (k − half) · dilation, c] to out[k, c]."""
     frames, half = len(x), len(out) // 2

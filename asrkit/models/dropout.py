@@ -6,20 +6,20 @@ The seed comes from torch's generator.
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.fsa.cpu.threads import for_each
+from asrkit.core.kernels import kernel
+from asrkit.core.threads import for_each
 
 _CHUNK = 2**18
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
     """The hash is MurmurHash3's finaliser. Every cast keeps the arithmetic in 32 bits, which vectorises."""
     word = np.uint32

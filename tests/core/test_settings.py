@@ -18,6 +18,7 @@ class Round:
 @dataclass(frozen=True)
 class Square:
     side: float = 2.0
+    label: str = ""
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.core.kernels import kernel
+from asrkit.core.threads import for_each
 from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
-from asrkit.fsa.cpu.simd import LANES, kernel
-from asrkit.fsa.cpu.threads import for_each
+from asrkit.fsa.cpu.simd import LANES
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, per_arc
 from asrkit.fsa.trellis import Trellis

@@ -18,19 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
-from asrkit.fsa.cpu.simd import (
-    IMPOSSIBLE,
-    LANES,
-    element,
-    fma,
-    inline,
-    kernel,
-    load,
-    splat,
-    store,
-    where_above,
-)
+from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, load, splat, store, where_above
 
 FLOOR = 1e-30
 TRUSTED = 1e-20

@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from asrkit.fsa.cpu.simd import IMPOSSIBLE, ZERO_EXPONENT, inline
+from asrkit.core.kernels import inline
+from asrkit.fsa.cpu.simd import IMPOSSIBLE, ZERO_EXPONENT
 
 _LOG_2 = math.log(2)
 _HALVES = np.append(0.5 ** np.arange(127), 0.0)

@@ -20,9 +20,10 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.extended import from_log, shift_down, to_log
-from asrkit.fsa.cpu.simd import LANES, ZERO_EXPONENT, fma, inline, kernel, load, splat, store, where_above
+from asrkit.fsa.cpu.simd import LANES, ZERO_EXPONENT, fma, load, splat, store, where_above
 
 _STAY, _CHAIN, _JUMP, _INSIDE, _BLANK, _SHARES = range(6)
 """The shares kept for each frame and state: of the three terms of n, and of n and b in s."""

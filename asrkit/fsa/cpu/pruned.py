@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.fsa.cpu.simd import IMPOSSIBLE, inline, kernel
+from asrkit.core.kernels import inline, kernel
+from asrkit.fsa.cpu.simd import IMPOSSIBLE
 
 
 @inline

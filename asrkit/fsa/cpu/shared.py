@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.bigram import FLOOR, TRUSTED, exponentiate
-from asrkit.fsa.cpu.simd import LANES, element, fma, inline, kernel, load8, splat8, store, where_above
+from asrkit.fsa.cpu.simd import LANES, element, fma, load8, splat8, store, where_above
 
 ROWS = 8
 

@@ -19,6 +19,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
+from asrkit.core.kernels import inline
+
 
 def _native_lanes() -> int:
     features = numba.config.CPU_FEATURES
@@ -35,9 +37,6 @@ IMPOSSIBLE = -1e12
 """A log probability below this counts as -inf."""
 ZERO_EXPONENT = -1e30
 """The binary exponent that stands for probability zero."""
-
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-inline = numba.njit(forceinline=True, error_model="numpy")
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 

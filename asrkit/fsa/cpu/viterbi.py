@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.fsa.cpu.simd import IMPOSSIBLE, kernel
+from asrkit.core.kernels import kernel
+from asrkit.fsa.cpu.simd import IMPOSSIBLE
 
 
 @kernel
