@@ -25,6 +25,10 @@ TINY = [
         96,
         "--num-encoder-layers",
         2,
+        "--spectral-channels",
+        8,
+        "--context-every",
+        1,
     ),
     *(
         "--max-duration",

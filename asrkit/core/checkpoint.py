@@ -59,13 +59,27 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
+def differences(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+    """Return the keys that tell two runs apart.
+
+    A key that one side lacks belongs to another release, or follows from one that does differ.
+    """
+    return [key for key in identity if key in stored and stored[key] != identity[key]]
+
+
+def same_shapes(stored: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> bool:
+    return stored.keys() == weights.keys() and all(
+        stored[name].shape == weights[name].shape for name in stored
+    )
+
+
 def load_averaged(paths: Sequence[Path]) -> dict[str, Any]:
     """Return the last checkpoint of `paths`, with the mean of all their weights as its model."""
     last = load_checkpoint(paths[-1])
     sums = {name: value.double() for name, value in last["model"].items() if value.is_floating_point()}
     for path in paths[:-1]:
         other = load_checkpoint(path)
-        if other["identity"] != last["identity"]:
+        if differences(other["identity"], last["identity"]) or not same_shapes(other["model"], last["model"]):
             raise AsrkitError(
                 f"{path} and {paths[-1]} come from different runs. Average the epochs of one run."
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,6 +10,7 @@ from asrkit.core.settings import bounded
 from asrkit.models.depthwise import DepthwiseConv, check_odd
 from asrkit.models.dropout import Dropout
 from asrkit.models.masking import frame_mask
+from asrkit.models.spectral import SpectralEmbedding, SpectralLayers
 from asrkit.models.subsampling import stack_frames
 
 
@@ -26,6 +28,10 @@ class ConvNetConfig:
     """Input frames stacked into one."""
     dropout: float = bounded(0.0, 0, 0.9)
     """On each block's output."""
+    spectral_channels: int = bounded(0, 0)
+    """Begin with three convolutions over time and frequency, the first two of this many channels; 0 does not."""
+    context_every: int = bounded(0, 0)
+    """After every this many blocks, the next also sees the mean of the whole utterance; 0 never does."""
 
     def __post_init__(self) -> None:
         check_odd(self.kernel_size)
@@ -35,15 +41,22 @@ class ConvNetConfig:
 
 
 class _Block(nn.Module):
-    def __init__(self, config: ConvNetConfig) -> None:
+    def __init__(self, config: ConvNetConfig, with_context: bool) -> None:
         super().__init__()
+        self.context = nn.Linear(config.width, config.width) if with_context else None
         self.conv = DepthwiseConv(config.width, config.kernel_size)
         self.norm = nn.LayerNorm(config.width)
         self.expand = nn.Linear(config.width, config.feedforward_dim)
         self.project = nn.Linear(config.feedforward_dim, config.width)
         self.dropout = Dropout(config.dropout)
+        with torch.no_grad():  # a new block looks mostly at its own frame, and adds little
+            self.conv.conv.weight[:, 0, config.kernel_size // 2] += 0.5
+            self.project.weight *= 0.1
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        if self.context is not None:
+            # Once normalised, the sum is the mean.
+            x = x + self.context(F.layer_norm((x * mask).sum(1, keepdim=True), [self.context.in_features]))
         return x + self.dropout(self.project(F.relu(self.expand(self.norm(self.conv(x * mask))))))
 
 
@@ -53,14 +66,25 @@ class ConvNet(nn.Module):
     def __init__(self, config: ConvNetConfig, num_features: int) -> None:
         super().__init__()
         self.output_dim, self.subsampling = config.width, config.subsampling
-        self.embed = nn.Linear(num_features * config.subsampling, config.width)
-        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
+        channels, every = config.spectral_channels, config.context_every
+        self.embed = (
+            SpectralEmbedding(config.subsampling, num_features, channels)
+            if channels
+            else nn.Linear(num_features * config.subsampling, config.width)
+        )
+        self.spectral = SpectralLayers(num_features, channels, config.width) if channels else None
+        self.blocks = nn.ModuleList(
+            _Block(config, index > 0 and every > 0 and index % every == 0)
+            for index in range(config.num_encoder_layers)
+        )
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         stacked, lengths = stack_frames(features, lengths, self.subsampling)
         x = self.embed(stacked)
         mask = frame_mask(lengths, x)
+        if self.spectral is not None:
+            x = self.spectral(x, mask)
         for block in self.blocks:
             x = block(x, mask)
         return self.norm(x), lengths

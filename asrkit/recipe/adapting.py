@@ -1,17 +1,15 @@
-"""Starting from a trained model: its architecture, its weights, and which of them stay as they are."""
+"""Starting from a trained model: its architecture, its features and its weights."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from asrkit.core.checkpoint import load_checkpoint
@@ -21,8 +19,8 @@ from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig
-from asrkit.models.huggingface import HuggingFaceConfig, import_transformers
-from asrkit.recipe.pretrained import is_hub_name
+from asrkit.models.huggingface import HuggingFaceConfig
+from asrkit.recipe.pretrained import is_hub_name, load_pretrained
 from asrkit.recipe.trained_model import TrainedModel
 from asrkit.training.experiment import Experiment
 
@@ -91,22 +89,7 @@ class Origin(NamedTuple):
 
 
 def _from_hugging_face(name: str) -> Origin:
-    hf = import_transformers(
-        f"{name} is no checkpoint, exp/ folder or export. If it names a Hugging Face model"
-    )
-    safely = {"trust_remote_code": False}
-    try:
-        model, report = hf.AutoModelForCTC.from_pretrained(
-            name, weights_only=True, output_loading_info=True, dtype=torch.float32, **safely
-        )
-        extractor = hf.AutoFeatureExtractor.from_pretrained(name, **safely)
-        has_head = not any("lm_head" in key for key in report["missing_keys"])
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, **safely) if has_head else None
-    except (OSError, ValueError, TypeError) as error:
-        raise AsrkitError(
-            f"{name} is no checkpoint, exp/ folder or export, and Hugging Face's library cannot load it: "
-            f"{str(error).strip().splitlines()[0]}"
-        ) from None
+    model, extractor, tokenizer = load_pretrained(name, f"{name} is no checkpoint, exp/ folder or export")
     architecture = model.config.to_dict() | {"do_normalize": getattr(extractor, "do_normalize", False)}
     encoder = HuggingFaceConfig(architecture=json.dumps(architecture, sort_keys=True))
     weights = {f"acoustic.encoder.{key}": value for key, value in model.base_model.state_dict().items()}
@@ -141,31 +124,3 @@ def open_origin(path: Path) -> Origin:
         raise AsrkitError(f"{file} holds no speech model. Correct --init-from.")
     model = TrainedModel(checkpoint, str(file))
     return Origin(str(file), model.config, model.features, model.token_set, model.tokens, model.weights)
-
-
-def _expanded(pattern: str) -> list[str]:
-    """
-    >>> _expanded("blocks.0-2")
-    ['blocks.0', 'blocks.1', 'blocks.2']
-    """
-    if not (span := re.fullmatch(r"(.*\.)(\d{1,3})-(\d{1,3})", pattern)) or int(span[2]) > int(span[3]):
-        return [pattern]
-    return [f"{span[1]}{number}" for number in range(int(span[2]), int(span[3]) + 1)]
-
-
-def freeze(acoustic: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern is the name of a part, with or without the `encoder.` before it."""
-    parameters = dict(acoustic.named_parameters())
-    for part in (part for pattern in patterns for part in _expanded(pattern)):
-        within = re.compile(rf"(encoder\.)*{re.escape(part)}(\.|$)")
-        if not (chosen := [parameter for name, parameter in parameters.items() if within.match(name)]):
-            names = (re.sub(r"^(?:encoder\.)*(\w+(\.\d+)?).*", r"\1", name) for name in parameters)
-            raise AsrkitError(
-                f'the model has no part "{part}" to freeze, only {some(dict.fromkeys(names), 40)}.'
-            )
-        for parameter in chosen:
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise AsrkitError(
-            "freeze names every part of the model, so nothing would be trained. Leave some out."
-        )

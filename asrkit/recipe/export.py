@@ -1,4 +1,4 @@
-"""An export: one movable folder with all that a trained system needs."""
+"""Writing an export, and checking its networks against the trained one."""
 
 from __future__ import annotations
 
@@ -7,34 +7,24 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from asrkit.core.atomic import atomic_path, write_json
-from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
+from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import flatten, restore_settings
-from asrkit.core.textfile import read_json
+from asrkit.core.settings import flatten
 from asrkit.data.batching import collate
 from asrkit.data.loader import FeatureLoader
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Weights
-from asrkit.decoding.rescoring import Rescorer
-from asrkit.decoding.search import Scales, SearchConfig
-from asrkit.decoding.word_finder import WordFinder
 from asrkit.lang import directory
 from asrkit.lang.normalization import RULES
-from asrkit.lang.speller import BPE_MODEL, Speller
+from asrkit.lang.speller import BPE_MODEL
 from asrkit.models import portable
 from asrkit.recipe.evaluation import System, SystemConfig
-from asrkit.recipe.trained_model import TrainedModel
+from asrkit.recipe.exported import DESCRIPTION, FORMAT_VERSION, ONNX_FILES, read_description
 
-FORMAT_VERSION = 1
-DESCRIPTION = "export.json"
 METHODS = ("1best", "ctc-decoding", "token-lm", "whole-lattice-rescoring")
-ONNX_FILES = {"onnx": "model.onnx", "onnx-int8": "model.int8.onnx"}
 _CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)
 _TOLERANCE, _LEAST_AGREEMENT = 1e-3, 0.9
 """In probability; and for int8, the share of frames with the same best token."""
@@ -137,39 +127,7 @@ def export(config: ExportConfig, out: Path) -> None:
 
 def _own_files(folder: Path) -> set[str]:
     return (
-        {DESCRIPTION, *_description(folder).get("files", ())} if (folder / DESCRIPTION).is_file() else set()
+        {DESCRIPTION, *read_description(folder).get("files", ())}
+        if (folder / DESCRIPTION).is_file()
+        else set()
     )
-
-
-def _description(folder: Path) -> dict[str, Any]:
-    described = read_json(folder / DESCRIPTION)
-    if not isinstance(described, dict) or not isinstance(described.get("format_version"), int):
-        raise AsrkitError(f"{folder / DESCRIPTION} was not written by asrkit export. Give another folder.")
-    if described["format_version"] > FORMAT_VERSION:
-        raise AsrkitError(f"{folder} was exported by a newer asrkit. Upgrade, or export it again.")
-    return described
-
-
-class Export:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._described = folder, _description(folder)
-        self.model = TrainedModel(load_checkpoint(folder / "model.pt"), str(folder / "model.pt"))
-        self.speller = Speller.load(folder, self.model.token_set)
-        self.model.check_tokens(self.speller.tokens, folder / "tokens.txt")
-
-    def finder(self) -> WordFinder:
-        folder, described, place = self.folder, self._described, str(self.folder / DESCRIPTION)
-        if not (folder / "graph.npz").is_file():
-            raise AsrkitError(f"{folder / 'graph.npz'} is missing. Copy the whole export.")
-        graph = DecodingGraph.load(folder / "graph.npz")
-        self.model.check_tokens(graph.tokens, folder / "graph.npz")
-        try:
-            search = restore_settings(SearchConfig, described["search"], place)
-            scales = Scales(*(float(described["scales"][name]) for name in Scales._fields))
-            weights = described["rescoring"] and Weights(
-                *(float(described["rescoring"][n]) for n in Weights._fields)
-            )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise AsrkitError(f"{place}: a setting is missing or no number ({error}). Correct it.") from None
-        rescoring = (Rescorer(folder / "rescoring", graph.words), weights) if weights else None
-        return WordFinder(graph, self.speller, search, scales, rescoring)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,26 +25,33 @@ def is_hub_name(name: str, path: Path) -> bool:
     )
 
 
+def load_pretrained(name: str, not_found: str) -> tuple[Any, Any, Any]:
+    """Return the model, its feature extractor and its tokenizer, which is None if the output layer is untrained.
+
+    `not_found` says what else `name` could have been, and is not.
+    """
+    hf = import_transformers(f"{not_found}. If it names a Hugging Face model")
+    safely = {"trust_remote_code": False}
+    try:
+        model, report = hf.AutoModelForCTC.from_pretrained(
+            name, weights_only=True, output_loading_info=True, dtype=torch.float32, **safely
+        )
+        extractor = hf.AutoFeatureExtractor.from_pretrained(name, **safely)
+        has_head = not any("head" in key for key in report["missing_keys"])
+        return model, extractor, hf.AutoTokenizer.from_pretrained(name, **safely) if has_head else None
+    except (OSError, ValueError, TypeError) as error:
+        raise AsrkitError(
+            f"{not_found}, and Hugging Face's library cannot load it: {str(error).strip().splitlines()[0]}"
+        ) from None
+
+
 class PretrainedModel:
     def __init__(self, name: str) -> None:
-        transformers = import_transformers(
-            f"{name} is no export or exp/ folder. If it names a Hugging Face model"
-        )
-        try:
-            model, report = transformers.AutoModelForCTC.from_pretrained(
-                name, trust_remote_code=False, weights_only=True, output_loading_info=True
-            )
-            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            if any("head" in key for key in report["missing_keys"]):
-                raise ValueError("it has no trained output layer")
-        except (OSError, ValueError, TypeError) as error:
-            raise AsrkitError(
-                f"{name} is neither an export, nor an exp/ folder, nor a CTC model that Hugging Face's library can "
-                f"load: {str(error).strip().splitlines()[0]}"
-            ) from None
+        model, self._extractor, tokenizer = load_pretrained(name, f"{name} is no export or exp/ folder")
+        if tokenizer is None:
+            raise AsrkitError(f"{name} has no trained output layer. Fine-tune it with train.py --init-from.")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model, self.sampling_rate = model.float().to(self._device).eval(), self._extractor.sampling_rate
+        self._model, self.sampling_rate = model.to(self._device).eval(), self._extractor.sampling_rate
         short, long = (
             self(np.zeros(round(s * self.sampling_rate), np.float32), self.sampling_rate)
             for s in (0.32, 0.96)

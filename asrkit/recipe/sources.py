@@ -19,7 +19,7 @@ from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.speller import Speller
 from asrkit.models.portable import load_onnx
 from asrkit.recipe.evaluation import System, SystemConfig
-from asrkit.recipe.export import DESCRIPTION, ONNX_FILES, Export
+from asrkit.recipe.exported import DESCRIPTION, ONNX_FILES, Export
 from asrkit.recipe.pretrained import PretrainedModel, is_hub_name
 from asrkit.recipe.trained_model import TrainedModel, data_dir_of
 from asrkit.training.experiment import Experiment

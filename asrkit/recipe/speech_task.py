@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +15,26 @@ from torch import Tensor, nn
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.settings import bounded, flatten
+from asrkit.core.settings import flatten
 from asrkit.data.augmentation import AugmentConfig
-from asrkit.data.batching import Batch, BatchConfig, Batches, plan_batches
+from asrkit.data.batching import Batch, Batches, plan_batches
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.data.loader import FeatureLoader
-from asrkit.data.noise import NoiseConfig
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.directory import Lang
 from asrkit.lang.token_lm_files import read_token_lm
-from asrkit.losses.sequence import LossConfig, SequenceLoss
-from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
-from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.losses.sequence import SequenceLoss
+from asrkit.models.acoustic import AcousticModel, check_encoder
 from asrkit.models.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
-from asrkit.recipe.adapting import AdaptConfig, Origin, freeze, open_origin
+from asrkit.recipe.adapting import Origin, open_origin
 from asrkit.recipe.batch_size import affordable_duration
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.examples import Examples
-from asrkit.recipe.prepare_config import check_token_set
+from asrkit.recipe.freezing import freeze
+from asrkit.recipe.speech_config import SpeechConfig
 from asrkit.recipe.trained_model import describe_model
-from asrkit.recipe.training_model import AlignmentConfig, Step, TrainingModel
+from asrkit.recipe.training_model import Step, TrainingModel
 from asrkit.recipe.validation import Recognizer
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
@@ -44,41 +42,6 @@ from asrkit.training.task import Loss
 _log = logging.getLogger(__name__)
 _OBJECTIVE = ("loss", "den_scale", "ctc_weight", "ctc_warmup_steps", "learn_p")
 """The settings that say what is minimised, as opposed to how it is computed."""
-
-
-@dataclass(frozen=True)
-class SpeechConfig:
-    data_dir: Path = Path("data")
-    """What prepare.sh made."""
-    tokens: str = "phone"
-    """The token set, which prepare.sh must have made: phone, char or bpe_N."""
-    p_file: Path | None = None
-    """P, as an ARPA file over tokens or as OpenFst text. By default lang_*/P.fst.txt."""
-    on_the_fly_feats: bool = False
-    """Compute features from the audio even where prepare.sh has stored them."""
-    valid_wer: bool = True
-    """Also recognise the validation set after each epoch, for its WER and CER."""
-    torchscript: bool = False
-    """Train the acoustic model as TorchScript."""
-    torchscript_epoch: int | None = bounded(None, 1)
-    """From this epoch on, also save the acoustic model as epoch-N-script.pt, for torch.jit.load."""
-    compile: bool = False
-    """Run the encoder through torch.compile."""
-    model: ModelConfig = field(default_factory=ModelConfig)
-    decoder: DecoderConfig = field(default_factory=DecoderConfig)
-    objective: LossConfig = field(default_factory=LossConfig)
-    alignment: AlignmentConfig = field(default_factory=AlignmentConfig)
-    batching: BatchConfig = field(default_factory=BatchConfig)
-    augmentation: AugmentConfig = field(default_factory=AugmentConfig)
-    noise: NoiseConfig = field(default_factory=NoiseConfig)
-    adaptation: AdaptConfig = field(default_factory=AdaptConfig)
-
-    def __post_init__(self) -> None:
-        check_token_set(self.tokens)
-        if self.p_file and self.objective.learn_p:
-            raise AsrkitError("p_file and learn_p both give P. Keep one.")
-        if self.torchscript and self.compile:
-            raise AsrkitError("torchscript and compile cannot be combined. Keep one.")
 
 
 class SpeechTask:

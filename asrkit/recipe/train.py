@@ -9,7 +9,8 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.models.encoders import load_plugin
-from asrkit.recipe.speech_task import SpeechConfig, SpeechTask
+from asrkit.recipe.speech_config import SpeechConfig
+from asrkit.recipe.speech_task import SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
 
 _HIGHEST_PRETRAINED_RATE = 5e-4

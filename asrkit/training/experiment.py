@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from asrkit.core.atomic import atomic_path, write_lines
-from asrkit.core.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint
+from asrkit.core.checkpoint import DamagedCheckpoint, differences, load_checkpoint, save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.curves import draw_curves
@@ -142,11 +142,11 @@ class Experiment:
         if checkpoint is None:
             return None, None
         stored = checkpoint["identity"]
-        # A key that one side lacks belongs to another release, or follows from one that does differ.
-        if changed := [key for key in identity if key in stored and stored[key] != identity[key]]:
+        if changed := differences(stored, identity):
             lines = "".join(f"\n  {key}: was {stored[key]}, now {identity[key]}" for key in changed)
             raise AsrkitError(
-                f"{path} belongs to a different run:{lines}\nRestore those to continue it, or give another --exp-dir."
+                f"{path} belongs to a different run:{lines}\nRestore those to continue it, as --conf with its "
+                "hparams.yml does, or give another --exp-dir."
             )
         return path, checkpoint
 

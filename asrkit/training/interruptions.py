@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from asrkit.training.ranks import Ranks
 
@@ -34,10 +33,9 @@ class Requests:
         self.saving, stop, self.signalled = (sums[name] > 0 for name in self.asked())
         self.stopping = stop or self.signalled
 
-    def agree(self, ranks: Ranks, flags: Mapping[str, Any]) -> list[str]:
-        """Learn what any rank has asked for. Return those of `flags` that any rank raises, in the same message."""
-        self.learn(counts := ranks.sum({**flags, **self.asked()}))
-        return [name for name in flags if counts[name]]
+    def agree(self, ranks: Ranks) -> None:
+        """Learn what any rank has asked for."""
+        self.learn(ranks.sum(self.asked()))
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGUSR1:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from asrkit.core.checkpoint import same_shapes
 from asrkit.core.errors import AsrkitError
 from asrkit.training import rank_states
 from asrkit.training.callbacks.board import TensorBoard
@@ -84,6 +85,11 @@ class Trainer:
                 f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
             )
         if checkpoint:
+            if not same_shapes(checkpoint["model"], task.model.state_dict()):
+                raise AsrkitError(
+                    f"{path} holds another architecture. Continue it with its hparams.yml as --conf, or give "
+                    "another --exp-dir."
+                )
             task.model.load_state_dict(checkpoint["model"])
         strategy = STRATEGIES[config.syncing.sync]
         factors = task.rate_factors() if hasattr(task, "rate_factors") else None
@@ -159,7 +165,7 @@ class Trainer:
                     self._save()
         self._call("on_training_end")
         self._save(validate=progress.position == len(batches) and not requests.stopping)
-        requests.agree(self.ranks, {})
+        requests.agree(self.ranks)
 
     def _rate(self) -> float:
         progress = self.progress
@@ -209,7 +215,7 @@ class Trainer:
 
     def _before_validation_batch(self) -> None:
         self._alive()
-        self.requests.agree(self.ranks, {})
+        self.requests.agree(self.ranks)
         if self.requests.signalled:
             raise _Interrupted
 

@@ -65,7 +65,11 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_averaging_takes_the_mean_within_one_run(tmp_path):
-    for name, value, run in (("a", 1, 0), ("b", 4, 0), ("c", 0, 1)):
+    for name, value, run in (
+        ("a", 1, {"x": 0}),
+        ("b", 4, {"x": 0, "of a later release": 0}),
+        ("c", 0, {"x": 1}),
+    ):
         save_checkpoint(
             tmp_path / name,
             {"identity": run, "model": {"w": torch.tensor(float(value)), "n": torch.tensor(value)}},

@@ -35,6 +35,14 @@ SMALL = {
     },
     "transformer": {"model_type": "transformer", **_ATTENDING},
     "convnet": {"model_type": "convnet", "width": 48, "num_encoder_layers": 2, "feedforward_dim": 96},
+    "convnet, spectral": {
+        "model_type": "convnet",
+        "width": 48,
+        "num_encoder_layers": 2,
+        "feedforward_dim": 96,
+        "spectral_channels": 8,
+        "context_every": 1,
+    },
     "contextnet": {
         "model_type": "contextnet",
         "width_factor": 0.2,

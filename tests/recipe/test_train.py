@@ -9,6 +9,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
 from asrkit.recipe.train import TrainConfig
+from asrkit.recipe.trained_model import load_trained
 
 PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
 
@@ -95,6 +96,22 @@ def test_utterances_that_stretching_makes_too_short_are_counted_and_harmless(rec
 def test_another_model_or_loss_is_refused_with_the_difference(recipe, trained, flags, difference):
     with pytest.raises(AsrkitError, match=f"(?s)belongs to a different run.*{difference}.*another --exp-dir"):
         recipe.train(trained, *flags)
+
+
+def test_a_convnet_stored_without_the_later_settings_is_the_plain_one(recipe, tmp_path):
+    plain = ("--spectral-channels", 0, "--context-every", 0)
+    exp = recipe.train(tmp_path / "exp", *plain, "--num-epochs", 1)
+    for path in exp.glob("*.pt"):
+        stored = torch.load(path)
+        for entry in ("identity", "model_settings", "settings"):
+            del stored[entry]["spectral_channels"], stored[entry]["context_every"]
+        torch.save(stored, path)
+    assert stored["model"]["acoustic.encoder.embed.weight"].shape == (48, 4 * 80)
+    assert load_trained(exp, "1", 1)[0].network.encoder.spectral is None
+    with pytest.raises(AsrkitError, match=r"another architecture.*hparams\.yml"):
+        recipe.train(exp, "--num-epochs", 2)
+    recipe.train(exp, *plain, "--num-epochs", 2)
+    assert load_trained(exp, "2", 2)[1] == "epoch-2-avg-2"
 
 
 def test_other_data_is_refused_but_moved_data_is_not(fresh):

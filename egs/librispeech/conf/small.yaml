@@ -1,7 +1,12 @@
 # For two CPU cores and Mini LibriSpeech.
 base: two_cores.yaml
 model_type: convnet
+spectral_channels: 32
 width: 160
 num_encoder_layers: 8
 feedforward_dim: 384
-kernel_size: 3
+kernel_size: 5
+context_every: 3
+
+learning_rate: 0.008
+weight_decay: 0.05

@@ -1,0 +1,50 @@
+"""Convolutions over time and frequency that work at the encoder's own frame rate, which makes them cheap.
+
+Their filters are shared along the frequency axis, so what is learnt from one voice carries over to a higher one.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_FRAMES = 3
+
+
+class _HalvingConv(nn.Module):
+    """Maps [batch, frames, bins, channels] to half the bins. The filters are a matrix's rows, as Muon needs."""
+
+    def __init__(self, before: int, channels: int, bins: int) -> None:
+        super().__init__()
+        self.filters = nn.Linear(_FRAMES * bins * before, channels)
+        self.shape, self.padding = [channels, _FRAMES, bins, before], [_FRAMES // 2, bins // 2]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.filters.weight.view(self.shape).permute(0, 3, 1, 2)
+        out = F.conv2d(x.permute(0, 3, 1, 2), weight, self.filters.bias, [1, 2], self.padding)
+        return F.relu(out).permute(0, 2, 3, 1)
+
+
+class SpectralEmbedding(nn.Module):
+    """The first convolution, whose input channels are the frames that were stacked."""
+
+    def __init__(self, stacked: int, num_features: int, channels: int) -> None:
+        super().__init__()
+        self.stacked, self.num_features = stacked, num_features
+        self.conv = _HalvingConv(stacked, channels, 5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        image = x.view(x.shape[0], x.shape[1], self.stacked, self.num_features)
+        return self.conv(image.transpose(2, 3).contiguous())
+
+
+class SpectralLayers(nn.Module):
+    """Two more convolutions, the last with twice the channels, and a projection to [batch, frames, width]."""
+
+    def __init__(self, num_features: int, channels: int, width: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(_HalvingConv(channels, each, 3) for each in (channels, 2 * channels))
+        self.project = nn.Linear(2 * channels * ((num_features + 7) // 8), width)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = conv(x * mask[:, :, :, None])
+        return self.project(x.flatten(2))

@@ -1,0 +1,53 @@
+"""The settings of training that concern speech."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.data.augmentation import AugmentConfig
+from asrkit.data.batching import BatchConfig
+from asrkit.data.noise import NoiseConfig
+from asrkit.losses.sequence import LossConfig
+from asrkit.models.acoustic import ModelConfig
+from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.recipe.adapting import AdaptConfig
+from asrkit.recipe.prepare_config import check_token_set
+from asrkit.recipe.training_model import AlignmentConfig
+
+
+@dataclass(frozen=True)
+class SpeechConfig:
+    data_dir: Path = Path("data")
+    """What prepare.sh made."""
+    tokens: str = "phone"
+    """The token set, which prepare.sh must have made: phone, char or bpe_N."""
+    p_file: Path | None = None
+    """P, as an ARPA file over tokens or as OpenFst text. By default lang_*/P.fst.txt."""
+    on_the_fly_feats: bool = False
+    """Compute features from the audio even where prepare.sh has stored them."""
+    valid_wer: bool = True
+    """Also recognise the validation set after each epoch, for its WER and CER."""
+    torchscript: bool = False
+    """Train the acoustic model as TorchScript."""
+    torchscript_epoch: int | None = bounded(None, 1)
+    """From this epoch on, also save the acoustic model as epoch-N-script.pt, for torch.jit.load."""
+    compile: bool = False
+    """Run the encoder through torch.compile."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    decoder: DecoderConfig = field(default_factory=DecoderConfig)
+    objective: LossConfig = field(default_factory=LossConfig)
+    alignment: AlignmentConfig = field(default_factory=AlignmentConfig)
+    batching: BatchConfig = field(default_factory=BatchConfig)
+    augmentation: AugmentConfig = field(default_factory=AugmentConfig)
+    noise: NoiseConfig = field(default_factory=NoiseConfig)
+    adaptation: AdaptConfig = field(default_factory=AdaptConfig)
+
+    def __post_init__(self) -> None:
+        check_token_set(self.tokens)
+        if self.p_file and self.objective.learn_p:
+            raise AsrkitError("p_file and learn_p both give P. Keep one.")
+        if self.torchscript and self.compile:
+            raise AsrkitError("torchscript and compile cannot be combined. Keep one.")
