@@ -25,6 +25,8 @@ TINY = [
         96,
         "--num-encoder-layers",
         2,
+        "--subsampling",
+        4,
         "--spectral-channels",
         8,
         "--context-every",

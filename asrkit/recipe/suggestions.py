@@ -96,12 +96,16 @@ def _model(facts: Facts, tokens: str) -> list[Choice]:
         }
         return [Choice("model_type", "conformer", size), *(Choice(*pair) for pair in values.items())]
     width = 128 if facts.hours < 2 else 256 if facts.gpu or facts.hours >= _BPE_HOURS else 160
+    if tokens in ("char", "phone"):
+        subsampling = min(subsampling, 3)  # such short tokens gain from it, even where 4 would hold them
     return [
         Choice("model_type", "convnet", size),
+        Choice("spectral_channels", 32),
         Choice("width", width),
         Choice("num_encoder_layers", 8 if width < 256 else 12),
         Choice("feedforward_dim", 2 * width),
-        Choice("kernel_size", 5 if subsampling == 4 else 7),
+        Choice("kernel_size", 5 if subsampling > 2 else 7),
+        Choice("context_every", 3),
         Choice("subsampling", subsampling, f"fast utterances have {facts.pace:.0f} letters a second"),
     ]
 
@@ -158,7 +162,7 @@ def training(facts: Facts, tokens: str, origin: Origin | None) -> list[list[Choi
         ]
     rates = [
         Choice("optimizer", "muon"),
-        Choice("learning_rate", 0.002 if origin or facts.hours >= _CONFORMER_HOURS else 0.004),
+        Choice("learning_rate", 0.002 if origin or facts.hours >= _CONFORMER_HOURS else 0.008),
         Choice("weight_decay", 0.1),
         *_batches(facts, 60 if facts.hours < 2 else 100),
         _epochs(facts, 8, 4) if origin else _epochs(facts, 22, 20 if facts.gpu else 10),

@@ -1,6 +1,7 @@
 # For two CPU cores and Mini LibriSpeech.
 base: two_cores.yaml
 model_type: convnet
+subsampling: 3
 spectral_channels: 32
 width: 160
 num_encoder_layers: 8
