@@ -1,2 +1,2 @@
 speed_perturb: true
-lm_order: 2
+lm_order: 3
