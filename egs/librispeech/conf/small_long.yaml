@@ -7,7 +7,7 @@ dropout: 0.05
 
 learning_rate: 0.006
 weight_decay: 0.08
-num_epochs: 20
+num_epochs: 12
 
 time_stretch: 0.15
 time_mask_frames: 15
