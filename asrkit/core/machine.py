@@ -1,4 +1,4 @@
-"""How much of the machine this process may use, within its affinity mask and its container."""
+"""What the machine offers this process, within its affinity mask and its container."""
 
 from __future__ import annotations
 
@@ -27,6 +27,18 @@ def available_memory() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = _control_group("memory.max")[0]
     return total if limit == "max" else min(total, int(limit))
+
+
+def faster_in_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    """Whether the CPU multiplies matrices faster in bfloat16 than in float32.
+
+    Intel's do only with AMX, which a virtual machine may hide: their AVX-512 is half as fast in bfloat16.
+    """
+    try:
+        words = set(cpuinfo.read_text().split())
+    except OSError:
+        return False
+    return "amx_bf16" in words or {"avx512_bf16", "AuthenticAMD"} <= words
 
 
 def resident_megabytes(peak: bool = False) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import faster_in_bfloat16
 from asrkit.core.settings import bounded
 from asrkit.training.muon import Muon
 from asrkit.training.ranks import Ranks
@@ -90,8 +91,7 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return None if amp is False else torch.bfloat16 if native else torch.float16
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    return torch.bfloat16 if (native if amp is None else amp) else None
+    return torch.bfloat16 if (faster_in_bfloat16() if amp is None else amp) else None
 
 
 def _build(
