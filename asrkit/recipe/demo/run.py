@@ -27,9 +27,11 @@ train_main(Path(__file__).resolve().parent, conf="train.yaml")"""
 
 _SETTINGS = """\
 model_type: convnet
+spectral_channels: 16
 width: 128
 num_encoder_layers: 6
 feedforward_dim: 256
+context_every: 3
 loss: mmi
 ctc_warmup_steps: 40
 ctc_weight: 0.2
