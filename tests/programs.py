@@ -15,36 +15,11 @@ import soundfile
 ROOT = Path(__file__).resolve().parents[1]
 RECIPE = ROOT / "egs" / "librispeech"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-TINY = [
-    *(
-        "--conf",
-        RECIPE / "conf" / "small.yaml",
-        "--width",
-        48,
-        "--feedforward-dim",
-        96,
-        "--num-encoder-layers",
-        2,
-        "--subsampling",
-        4,
-        "--spectral-channels",
-        8,
-        "--context-every",
-        1,
-    ),
-    *(
-        "--max-duration",
-        6,
-        "--warm-step",
-        5,
-        "--ctc-warmup-steps",
-        3,
-        "--learning-rate",
-        0.01,
-        "--amp",
-        "false",
-    ),
-]
+# The tones differ only in pitch, and with the spectral front end some seeds take long to learn them.
+SMALL_CONVNET = ["--width", 48, "--feedforward-dim", 96, "--num-encoder-layers", 2, "--spectral-channels", 0]
+SMALL_CONVNET += ["--ctc-warmup-steps", 3, "--learning-rate", 0.01, "--amp", "false"]
+TINY = ["--conf", RECIPE / "conf" / "two_cores.yaml", "--model-type", "convnet", *SMALL_CONVNET]
+TINY += ["--kernel-size", 3, "--max-duration", 6, "--warm-step", 5]
 TONES = {"L": 300, "O": 700, "H": 1300, "I": 2100, "N": 3200}
 WORDS = ["LO", "HI", "NO", "ION"]
 

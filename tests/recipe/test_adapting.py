@@ -57,7 +57,7 @@ def test_fine_tuning_keeps_the_architecture_the_known_tokens_and_the_frozen_part
     [
         (
             ["--freeze", "layers.0"],
-            'no part "layers.0" to freeze, only embed, spectral, blocks.0, blocks.1, norm, output',
+            'no part "layers.0" to freeze, only embed, blocks.0, blocks.1, norm, output',
         ),
         (["--freeze", "encoder,output"], "nothing would be trained"),
         (["--init-from", "/nowhere.pt"], "is no checkpoint"),

@@ -71,8 +71,8 @@ def test_batches_of_1_and_16_give_the_same_outputs_and_transcripts(recipe, train
         np.testing.assert_allclose(alone, together, atol=1e-4)
     transcripts = []
     for size in (1, 16):
-        recipe.decode(trained, "--epoch", 2, "--batch-size", size)
-        transcripts.append((trained / "decode" / "epoch-2-1best" / "hyp-dev-clean-2.txt").read_text())
+        recipe.decode(trained, "--epoch", 4, "--batch-size", size)
+        transcripts.append((trained / "decode" / "epoch-4-1best" / "hyp-dev-clean-2.txt").read_text())
     assert transcripts[0] == transcripts[1] and len(transcripts[0].split()) > 30
 
 

@@ -24,23 +24,11 @@ from asrkit.training.program import fit
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said
 from tests.damage import HARMLESS, damage
-from tests.programs import TORCHRUN, WORDS, error_counts, run, speak
+from tests.programs import SMALL_CONVNET, TORCHRUN, WORDS, error_counts, run, speak
 from tests.recipe.test_prepare import rebuilt
 from tests.variants import write
 
-SMALL = [
-    "--width",
-    48,
-    "--feedforward-dim",
-    96,
-    "--num-encoder-layers",
-    2,
-    "--tensorboard",
-    "false",
-    "--amp",
-    "false",
-]
-SMALL += ["--ctc-warmup-steps", 3, "--learning-rate", 0.01, "--fewest-batches", 20]
+SMALL = [*SMALL_CONVNET, "--tensorboard", "false", "--fewest-batches", 20]
 
 
 def corpus(count=60, letters="LOHIN", rate=16000, space=" "):

@@ -105,9 +105,18 @@ def test_words_have_their_times(transcriber):
 
 
 def test_confidence_falls_where_the_sound_is_unclear(transcriber):
-    unclear = speak(" HI LO HI ") / 2 + speak(" HI NO HI ") / 2
-    clear, blurred = (transcriber.transcribe(each, 16000).words for each in (speak(" HI LO HI "), unclear))
-    assert blurred[1].confidence < min(clear[1].confidence, blurred[0].confidence, blurred[-1].confidence)
+    def heard(share):
+        mixture = (1 - share) * speak(" HI LO HI ") + share * speak(" HI NO HI ")
+        return transcriber.transcribe(mixture, 16000).words
+
+    low, high = 0.0, 1.0
+    for _ in range(12):  # to where the middle word changes
+        middle = (low + high) / 2
+        low, high = (middle, high) if heard(middle)[1].text == "LO" else (low, middle)
+    clear, blurred = heard(0), heard(low)
+    assert (
+        blurred[1].confidence < 0.7 < min(clear[1].confidence, blurred[0].confidence, blurred[-1].confidence)
+    )
 
 
 @pytest.mark.parametrize("seconds", [0, 0.001, 1, 50])
@@ -130,7 +139,7 @@ def test_long_pauses_and_digital_silence_change_no_word(transcriber):
 
 def test_a_long_recording_loses_no_word_and_takes_no_more_memory(transcriber, tmp_path):
     peaks = []
-    for count in (150, 900):
+    for count in (70, 900):  # the first is nearly the longest that is taken whole
         text = " ".join(random.Random(0).choices(WORDS, k=count))
         path = recorded(tmp_path / "long.wav", f" {text} ")
         tracemalloc.start()
