@@ -19,10 +19,11 @@ from tests.programs import error_counts
 def test_every_token_set_learns_with_every_loss_and_decodes_with_every_method(
     recipe, tmp_path, capsys, tokens, loss
 ):
-    recipe.train(tmp_path, "--num-epochs", 12, "--tokens", tokens, "--loss", loss, "--augment", "false")
+    unmasked = ("--frequency-masks", 0, "--time-masks-per-second", 0)  # a mask can hide a whole tone
+    recipe.train(tmp_path, "--num-epochs", 20, "--tokens", tokens, "--loss", loss, *unmasked)
     spelling = [] if tokens == "phone" else [["ctc-decoding", "--prefix-beam", 4], ["token-lm"]]
     for method in (["1best"], ["ctc-decoding"], *spelling):
-        recipe.decode(tmp_path, "--epoch", 12, "--method", *method)
+        recipe.decode(tmp_path, "--method", *method)
         errors, words = error_counts(capsys.readouterr().out)
         assert errors <= words / 10
 

@@ -109,7 +109,7 @@ def test_a_convnet_stored_without_the_later_settings_is_the_plain_one(recipe, tm
     assert stored["model"]["acoustic.encoder.embed.weight"].shape == (48, 4 * 80)
     assert load_trained(exp, "1", 1)[0].network.encoder.spectral is None
     with pytest.raises(AsrkitError, match=r"another architecture.*hparams\.yml"):
-        recipe.train(exp, "--num-epochs", 2)
+        recipe.train(exp, "--spectral-channels", 8, "--num-epochs", 2)
     recipe.train(exp, *plain, "--num-epochs", 2)
     assert load_trained(exp, "2", 2)[1] == "epoch-2-avg-2"
 
