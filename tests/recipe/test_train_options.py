@@ -196,16 +196,10 @@ def test_a_scripted_model_trains_and_opens_without_asrkit(recipe, tmp_path, amp)
 
 @pytest.mark.slow
 def test_a_compiled_model_takes_the_same_steps(recipe, tmp_path, weights):
-    flags = ("--optimizer", "sgd", "--num-encoder-layers", 1)
-    compiled = recipe.train(tmp_path / "a", "--max-steps", 3, *flags, "--compile")
-    plain = recipe.train(tmp_path / "b", "--max-steps", 3, *flags)
+    flags = ("--optimizer", "sgd", "--max-steps", 3, "--num-encoder-layers", 1)
+    compiled, plain = recipe.train(tmp_path / "a", *flags, "--compile"), recipe.train(tmp_path / "b", *flags)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-    shorter = recipe.train(tmp_path / "c", "--max-steps", 2, *flags)
-    compiled, plain, shorter = (
-        torch.cat([each.flatten() for each in weights(exp / "last.pt").values()])
-        for exp in (compiled, plain, shorter)
-    )
-    assert (compiled - plain).norm() < 0.05 * (shorter - plain).norm()
+    torch.testing.assert_close(weights(compiled / "last.pt"), weights(plain / "last.pt"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
