@@ -22,5 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reported_errors():
         if args is None:
             commands.export(words[1:])
+        elif "run" in args:
+            args.run(args)
         else:
             getattr(commands, args.command)(args)

@@ -3,38 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import math
 from pathlib import Path
-from typing import Any
 
-_CORPUS = "a folder of audio and text, a table, JSON Lines, a Kaldi directory or lhotse's manifests"
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 10_000:
-        raise argparse.ArgumentTypeError(f'must be a whole number from 1 to 10000, not "{text}"')
-    return int(text)
-
-
-def _number(text: str, above: float = -math.inf) -> float:
-    try:
-        if above < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f'must be a number{" above 0" * (above == 0)}, not "{text}"')
-
-
-def _positive(text: str) -> float:
-    return _number(text, above=0)
-
-
-def _flag(command: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
-    """`--a-b` may also be spelt `--a_b`."""
-    action = command.add_argument(f"--{name}", help=help, **options)
-    if "-" in name:
-        options["default"] = argparse.SUPPRESS
-        command.add_argument(f"--{action.dest}", help=argparse.SUPPRESS, **options)
+from asrkit.cli.corpus import add_check_arguments, add_new_arguments
+from asrkit.cli.options import count as _count
+from asrkit.cli.options import flag as _flag
+from asrkit.cli.options import number as _number
+from asrkit.cli.options import positive as _positive
 
 
 def _model_arguments(command: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
@@ -56,16 +31,6 @@ def _model_arguments(command: argparse.ArgumentParser, formats: tuple[str, ...])
     command.set_defaults(formats=formats)
 
 
-def _corpus_arguments(command: argparse.ArgumentParser) -> None:
-    _flag(command, "lexicon", "pronunciations, as lines of: WORD PHONE PHONE ...", type=Path, metavar="FILE")
-    for name in ("lm-text", "lm-arpa"):
-        _flag(command, name, "the word LM" + "'s text" * (name == "lm-text"), type=Path, metavar="FILE")
-    _flag(command, "lhotse-corpus", "let lhotse prepare PATH as the corpus of this name", metavar="NAME")
-    _flag(command, "allow-commands", "run the commands in a wav.scp or a manifest", action="store_true")
-    _flag(command, "speaker-pattern", "its group is the speaker in an audio file's path", metavar="REGEX")
-    _flag(command, "max-seconds", "leave out longer utterances; default: 120", type=_positive, metavar="X")
-
-
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("asrkit", description="Speech recognition recipes with exact, fast LF-MMI.")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
@@ -80,31 +45,8 @@ def parser() -> argparse.ArgumentParser:
     _flag(demo, "num-sentences", "to train on; default: %(default)s", type=_count, default=1000)
     _flag(demo, "num-epochs", "default: %(default)s", type=_count, default=10)
 
-    new = add("new", "write a recipe for your own corpus")
-    new.add_argument("folder", metavar="FOLDER", type=Path, help="where the recipe goes")
-    _flag(new, "from", _CORPUS, type=Path, metavar="PATH", dest="corpus", required=True)
-    _corpus_arguments(new)
-    _flag(new, "tokens", "char, bpe_N or phone; by default chosen from the data")
-    _flag(
-        new,
-        "init-from",
-        "a checkpoint, export or Hugging Face model to fine-tune",
-        type=Path,
-        metavar="MODEL",
-    )
-
-    check = add("check", "report every problem in a corpus, and change nothing")
-    check.add_argument("corpus", metavar="PATH", type=Path, help=_CORPUS)
-    _corpus_arguments(check)
-    _flag(
-        check, "normalization", "the text rules; by default chosen from the data", type=Path, metavar="FILE"
-    )
-    _flag(check, "model", "rank the transcripts by this export, exp/ folder or Hugging Face model")
-    _flag(check, "worst", "with --model, show this many; default: 4%% of all", type=_count, metavar="N")
-    _flag(check, "plugin", "the Python file that registers the model's encoder", type=Path, metavar="FILE")
-    _flag(
-        check, "output-dir", "write the report, histograms.png and the ranking here", type=Path, metavar="DIR"
-    )
+    add_new_arguments(add("new", "write a recipe for your own corpus"))
+    add_check_arguments(add("check", "report every problem in a corpus, and change nothing"))
 
     transcribe = add("transcribe", "transcribe audio files, with word times and confidences")
     _model_arguments(transcribe, ("text", "json", "ctm", "srt", "vtt", "textgrid"))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +12,6 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
-    from asrkit.data.checking.check import ImportConfig
     from asrkit.recipe.transcriber import Transcriber
 
 
@@ -22,48 +19,6 @@ def demo(args: Namespace) -> None:
     from asrkit.recipe.demo.run import run_demo
 
     run_demo(args.work_dir, args.num_sentences, args.num_epochs)
-
-
-def _importing(args: Namespace) -> tuple[ImportConfig, Path | None]:
-    """Also return the LM."""
-    from asrkit.data.checking.check import ImportConfig
-
-    if args.lm_text and args.lm_arpa:
-        raise AsrkitError("--lm-text and --lm-arpa both give the word LM. Keep one.")
-    longest = args.max_seconds or ImportConfig.max_seconds
-    config = ImportConfig(args.lhotse_corpus, args.allow_commands, args.speaker_pattern, longest)
-    return config, args.lm_text or args.lm_arpa
-
-
-def new(args: Namespace) -> None:
-    from asrkit.recipe.new_recipe import Inputs, new_recipe
-
-    config, lm = _importing(args)
-    new_recipe(args.folder, Inputs(args.corpus, config, args.lexicon, lm, args.tokens, args.init_from))
-
-
-def check(args: Namespace) -> None:
-    from asrkit.data.checking.check import check_corpus, report_lines, write_report
-    from asrkit.data.checking.problems import LEFT_OUT
-    from asrkit.lang.normalization import Normalizer
-
-    (config, lm), folder = _importing(args), args.output_dir
-    normalizer = Normalizer.load(args.normalization) if args.normalization else None
-    if args.model:
-        from asrkit.models.encoders import load_plugin
-        from asrkit.recipe.transcript_fit import TranscriptFit
-
-        if args.plugin:
-            load_plugin(args.plugin)
-        fit = TranscriptFit(args.model)
-    with tempfile.TemporaryDirectory() as work:
-        inventory = check_corpus(args.corpus, config, Path(work), normalizer, args.lexicon, lm)
-        for line in write_report(inventory, folder) if folder else report_lines(inventory):
-            print(line)
-        for line in fit.ranking(inventory, args.worst, folder) if args.model else ():
-            print(line)
-    if inventory.problems.total(LEFT_OUT):
-        sys.exit(1)
 
 
 def score(args: Namespace) -> None:

@@ -1,0 +1,111 @@
+"""`asrkit new` and `asrkit check`: their arguments, and what they print."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from asrkit.cli.options import count, flag, positive
+from asrkit.core.errors import AsrkitError
+
+if TYPE_CHECKING:
+    from asrkit.data.checking.check import ImportConfig
+
+_CORPUS = "a folder of audio and text, a table, JSON Lines, a Kaldi directory or lhotse's manifests"
+
+
+def _add_corpus_arguments(command: ArgumentParser) -> None:
+    flag(command, "lexicon", "pronunciations, as lines of: WORD PHONE PHONE ...", type=Path, metavar="FILE")
+    flag(command, "lm-text", "the word LM's text", type=Path, metavar="FILE")
+    flag(command, "lm-arpa", "the word LM", type=Path, metavar="FILE")
+    flag(command, "lhotse-corpus", "let lhotse prepare PATH as the corpus of this name", metavar="NAME")
+    flag(command, "allow-commands", "run the commands in a wav.scp or a manifest", action="store_true")
+    flag(command, "speaker-pattern", "its group is the speaker in an audio file's path", metavar="REGEX")
+    flag(command, "max-seconds", "leave out longer utterances; default: 120", type=positive, metavar="X")
+
+
+def add_new_arguments(command: ArgumentParser) -> None:
+    command.add_argument("folder", metavar="FOLDER", type=Path, help="where the recipe goes")
+    flag(command, "from", _CORPUS, type=Path, metavar="PATH", dest="corpus", required=True)
+    _add_corpus_arguments(command)
+    flag(command, "tokens", "char, bpe_N or phone; by default chosen from the data")
+    models = "a checkpoint, export or Hugging Face model to fine-tune"
+    flag(command, "init-from", models, type=Path, metavar="MODEL")
+    command.set_defaults(run=new)
+
+
+def add_check_arguments(command: ArgumentParser) -> None:
+    command.add_argument("corpus", metavar="PATH", type=Path, help=_CORPUS)
+    _add_corpus_arguments(command)
+    rules = "the text rules; by default chosen from the data"
+    flag(command, "normalization", rules, type=Path, metavar="FILE")
+    flag(command, "model", "rank the transcripts by this export, exp/ folder or Hugging Face model")
+    flag(command, "worst", "with --model, show this many; default: 4%% of all", type=count, metavar="N")
+    flag(command, "plugin", "the Python file that registers the model's encoder", type=Path, metavar="FILE")
+    outputs = "write the report, histograms.png and the ranking here"
+    flag(command, "output-dir", outputs, type=Path, metavar="DIR")
+    command.set_defaults(run=check)
+
+
+def _import_config(args: Namespace) -> ImportConfig:
+    from asrkit.data.checking.check import ImportConfig
+
+    return ImportConfig(
+        lhotse_corpus=args.lhotse_corpus,
+        allow_commands=args.allow_commands,
+        speaker_pattern=args.speaker_pattern,
+        max_seconds=args.max_seconds or ImportConfig.max_seconds,
+    )
+
+
+def _word_lm(args: Namespace) -> Path | None:
+    if args.lm_text and args.lm_arpa:
+        raise AsrkitError("--lm-text and --lm-arpa both give the word LM. Keep one.")
+    return args.lm_text or args.lm_arpa
+
+
+def new(args: Namespace) -> None:
+    from asrkit.recipe.new_recipe import Inputs, new_recipe
+
+    inputs = Inputs(
+        corpus=args.corpus,
+        importing=_import_config(args),
+        lexicon=args.lexicon,
+        lm=_word_lm(args),
+        tokens=args.tokens,
+        init_from=args.init_from,
+    )
+    new_recipe(args.folder, inputs)
+
+
+def check(args: Namespace) -> None:
+    """Print the report, and end with status 1 if anything is left out."""
+    from asrkit.data.checking.check import check_corpus, report_lines, write_report
+    from asrkit.data.checking.problems import LEFT_OUT
+    from asrkit.lang.normalization import Normalizer
+
+    config = _import_config(args)
+    lm = _word_lm(args)
+    normalizer = Normalizer.load(args.normalization) if args.normalization else None
+    fit = None
+    if args.model:
+        from asrkit.models.encoders import load_plugin
+        from asrkit.recipe.transcript_fit import TranscriptFit
+
+        if args.plugin:
+            load_plugin(args.plugin)
+        fit = TranscriptFit(args.model)
+
+    with tempfile.TemporaryDirectory() as work:
+        inventory = check_corpus(args.corpus, config, Path(work), normalizer, args.lexicon, lm)
+        lines = write_report(inventory, args.output_dir) if args.output_dir else report_lines(inventory)
+        for line in lines:
+            print(line)
+        if fit:
+            for line in fit.ranking(inventory, args.worst, args.output_dir):
+                print(line)
+    if inventory.problems.total(LEFT_OUT):
+        sys.exit(1)
