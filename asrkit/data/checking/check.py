@@ -16,7 +16,7 @@ from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import LEFT_OUT, NOTED, REPAIRED
 from asrkit.data.checking.speakers import find_speakers
 from asrkit.data.checking.splits import SETS, make_splits
-from asrkit.data.importers.lhotse_recipes import prepared_by_lhotse
+from asrkit.data.importers.corpora.lhotse_recipes import prepared_by_lhotse
 from asrkit.data.importers.recognition import read_corpus
 from asrkit.lang.lexicon import read_lexicon
 from asrkit.lang.normalization import Normalizer

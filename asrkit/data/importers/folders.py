@@ -14,8 +14,8 @@ from asrkit.core.scratch import DiskMap
 from asrkit.core.textfile import read_text
 from asrkit.data.importers.clips import Audio, Clip, Report, channel_named, split_named
 from asrkit.data.importers.paths import ENDINGS
-from asrkit.data.importers.subtitles import read_subtitles
-from asrkit.data.importers.textgrids import read_textgrid
+from asrkit.data.importers.timed.subtitles import read_subtitles
+from asrkit.data.importers.timed.textgrids import read_textgrid
 
 TIMED = {".textgrid": read_textgrid, ".vtt": read_subtitles, ".srt": read_subtitles}
 _TEXTS = (*TIMED, ".lab", ".txt")

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.data.importers.clips import Clip, Report, split_named
-from asrkit.data.importers.fields import meanings
+from asrkit.data.importers.corpora.kaldi import read_kaldi
+from asrkit.data.importers.corpora.lhotse_manifests import read_cuts, read_supervisions
 from asrkit.data.importers.folders import TIMED, read_folder, walk
-from asrkit.data.importers.json_lines import first_keys, read_json_lines
-from asrkit.data.importers.kaldi import read_kaldi
-from asrkit.data.importers.lhotse_manifests import read_cuts, read_supervisions
 from asrkit.data.importers.paths import ENDINGS
-from asrkit.data.importers.tables import find_layout, read_table
+from asrkit.data.importers.tables.delimited import find_layout, read_table
+from asrkit.data.importers.tables.json_lines import first_keys, read_json_lines
+from asrkit.data.importers.tables.names import meanings
 
 _KALDI, _CUTS, _SUPERVISIONS, _RECORDINGS = "a Kaldi directory", "lhotse's cuts", "lhotse's supervisions", ""
 _TABLE, _JSON = "a table", "JSON Lines"

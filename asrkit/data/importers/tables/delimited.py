@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.data.importers.clips import Clip, Report, readable_lines
-from asrkit.data.importers.fields import clip_of, meanings
 from asrkit.data.importers.paths import ENDINGS, PathFinder
+from asrkit.data.importers.tables.names import clip_of, meanings
 
 _DELIMITERS = "\t|;,"
 _HEAD = 30

@@ -17,8 +17,8 @@ from typing import Any
 from asrkit.core.errors import AsrkitError
 from asrkit.core.scratch import DiskMap
 from asrkit.data.importers.clips import Audio, Clip, Report, seconds
-from asrkit.data.importers.json_lines import entries
 from asrkit.data.importers.paths import PathFinder
+from asrkit.data.importers.tables.json_lines import entries
 
 _SHARD = re.compile(r"cuts(\.\d+)\.jsonl(\.gz)?")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from asrkit.core.textfile import read_text
 from asrkit.data.importers.clips import Clip, Report, readable_lines
-from asrkit.data.importers.fields import clip_of, meanings
 from asrkit.data.importers.paths import PathFinder
+from asrkit.data.importers.tables.names import clip_of, meanings
 
 _meanings = functools.lru_cache(maxsize=64)(meanings)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 from asrkit.data.importers.clips import Report, seconds
-from asrkit.data.importers.subtitles import Cue
+from asrkit.data.importers.timed.subtitles import Cue
 
 _VALUE = re.compile(r'"((?:[^"]|"")*)"|\[[\d\s]*\]|![^\n]*|(?<![\w.])(-?\d[\d.,]*(?:[eE][-+]?\d+)?)')
 """Both forms are the same strings and numbers in the same order. The long one adds labels and [indices]."""

@@ -1,0 +1,1 @@
+"""The layouts of toolkits and of published corpora that are not tables."""

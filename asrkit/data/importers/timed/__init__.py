@@ -1,0 +1,1 @@
+"""The timed text of one long recording: subtitles and TextGrids."""
