@@ -1,5 +1,12 @@
-"""A convolution over time with one filter a channel."""
+"""A convolution over time with one filter a channel.
 
+oneDNN 3.12, which torch 2.14 uses on CPUs, never finishes generating the code of some such convolutions. It gives
+all vector registers to the sums and has none left for the filter. That takes all of these: half precision on a CPU
+with AVX-512, no dilation, at least 15 taps, at least 31 frames, and a slice of the channels that fits one vector.
+Those convolutions are computed in float32, where the fault does not arise.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -17,51 +24,122 @@ def check_odd(kernel_size: int) -> None:
         raise AsrkitError(f"kernel_size must be odd, not {kernel_size}.")
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    """Return torch's convolution of `x`, [batch, frames, channels], with `weight`, [channels, 1, taps]."""
     # As a channels-last image of height 1, the input needs no transposing copy in either direction.
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     out = F.conv2d(
         image,
         weight.unsqueeze(2),
         bias,
-        [1, 1],
-        [0, weight.shape[2] // 2 * dilation],
-        [1, dilation],
-        weight.shape[0],
+        stride=[1, 1],
+        padding=[0, weight.shape[2] // 2 * dilation],
+        dilation=[1, dilation],
+        groups=weight.shape[0],
     )
     return out.permute(0, 2, 3, 1).squeeze(1)
+
+
+def _has_narrow_slice(batch: int, channels: int) -> bool:
+    """Return whether oneDNN may work on a slice of 16 channels or fewer, which is one vector.
+
+    It slices the channels only if the batch does not divide among the threads. The slices then have 64 channels,
+    and the last has the rest; or, if the threads are a multiple of the vectors, they may have one vector each.
+    """
+    if channels <= 16:
+        return True
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # the graph will run on other batches too
+        return True
+    threads = torch.get_num_threads()
+    if batch % threads == 0:
+        return False
+    vectors = math.ceil(channels / 16)
+    return vectors % 4 == 1 or threads % vectors == 0
+
+
+def _is_long_on_cpu(x: Tensor, weight: Tensor, dilation: int) -> bool:
+    """Return whether this is of the kind of convolution that can hang, if it runs in half precision."""
+    return x.is_cpu and x.dtype != torch.float64 and dilation == 1 and weight.shape[2] >= 15
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    """Return what `_conv2d` does, by a way that cannot hang."""
+    if not _is_long_on_cpu(x, weight, dilation):
+        return _conv2d(x, weight, bias, dilation)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    if dtype == torch.float32 or not _has_narrow_slice(x.shape[0], weight.shape[0]):
+        return _conv2d(x, weight, bias, dilation)
+    with torch.autocast("cpu", enabled=False):
+        wide_bias = None if bias is None else bias.float()
+        return _conv2d(x.float(), weight.float(), wide_bias, dilation).to(dtype)
+
+
+def _convolve_in_script(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    """Return what `_convolve` does, in TorchScript, which can neither count the threads nor leave autocast."""
+    if not _is_long_on_cpu(x, weight, dilation):
+        return _conv2d(x, weight, bias, dilation)
+    number = weight[0, :, :1]
+    dtype = torch.mm(number, number).dtype  # autocast's, if that is on
+    if dtype == torch.float32:
+        return _conv2d(x, weight, bias, dilation)
+    taps = weight.shape[2]
+    padded = F.pad(x.float(), [0, 0, taps // 2, taps // 2])
+    filters = weight[:, 0].float().t().contiguous()
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for k in range(taps):
+        out.addcmul_(padded.narrow(1, k, x.shape[1]), filters[k])
+    if bias is not None:
+        out += bias
+    return out.to(dtype)
 
 
 @kernel
 def _correlate(x: Any, upstream: Any, out: Any, dilation: int) -> None:
     """Add Σ over t of upstream[t, c] · x[t + (k − half) · dilation, c] to out[k, c]."""
-    frames, half = len(x), len(out) // 2
+    frames = len(x)
+    taps = len(out)
+    half = taps // 2
     for t in range(frames):
-        for k in range(max(0, half - t // dilation), min(len(out), half + 1 + (frames - 1 - t) // dilation)):
-            total, left, right = out[k], upstream[t], x[t + (k - half) * dilation]
+        first_tap = max(0, half - t // dilation)
+        end_tap = min(taps, half + 1 + (frames - 1 - t) // dilation)
+        for k in range(first_tap, end_tap):
+            total = out[k]
+            gradient = upstream[t]
+            frame = x[t + (k - half) * dilation]
             for c in range(len(total)):
-                total[c] += left[c] * right[c]
+                total[c] += gradient[c] * frame[c]
+
+
+def _weight_gradient(x: Tensor, upstream: Tensor, taps: int, dilation: int) -> Tensor:
+    """Return the filters' gradient, [channels, 1, taps], from two float32 tensors of [batch, frames, channels]."""
+    batch, _, channels = x.shape
+    sums = x.new_zeros(batch, taps, channels)
+    x_rows = x.numpy()
+    upstream_rows = upstream.numpy()
+    sum_rows = sums.numpy()
+    for_each(lambda row: _correlate(x_rows[row], upstream_rows[row], sum_rows[row], dilation), range(batch))
+    return sums.sum(0).T.contiguous()[:, None]
 
 
 class _CpuConvolution(torch.autograd.Function):
-    """oneDNN's gradient of a depthwise filter takes twenty times as long as the convolution itself."""
+    """The convolution with a faster gradient: oneDNN's, of the filter, takes twenty times the convolution's time."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        out, ctx.dilation = _convolve(x, weight, bias, dilation), dilation
+        ctx.dilation = dilation
         ctx.save_for_backward(x, weight)
-        return out
+        return _convolve(x, weight, bias, dilation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        wide_x, wide_upstream = (values.detach().float().contiguous() for values in (x, upstream))
-        sums = wide_x.new_zeros(len(x), weight.shape[2], weight.shape[0])
-        arrays = (wide_x.numpy(), wide_upstream.numpy(), sums.numpy())
-        for_each(lambda row: _correlate(*(array[row] for array in arrays), ctx.dilation), range(len(x)))
+        wide_x = x.detach().float().contiguous()
+        wide_upstream = upstream.detach().float().contiguous()
+        weight_grad = _weight_gradient(wide_x, wide_upstream, weight.shape[2], ctx.dilation)
+        bias_grad = wide_upstream.sum((0, 1))
         x_grad = _convolve(upstream.contiguous(), weight.flip(2).to(upstream.dtype), None, ctx.dilation)
-        return x_grad, sums.sum(0).T.contiguous()[:, None], wide_upstream.sum((0, 1)), None
+        return x_grad, weight_grad, bias_grad, None
 
 
 class DepthwiseConv(nn.Module):
@@ -73,7 +151,8 @@ class DepthwiseConv(nn.Module):
         self.conv = nn.Conv1d(channels, channels, kernel_size, groups=channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
-            if self.training and x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
-                return _CpuConvolution.apply(x, self.conv.weight, self.conv.bias, self.dilation)
+        if torch.jit.is_scripting():
+            return _convolve_in_script(x, self.conv.weight, self.conv.bias, self.dilation)
+        if self.training and x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
+            return _CpuConvolution.apply(x, self.conv.weight, self.conv.bias, self.dilation)
         return _convolve(x, self.conv.weight, self.conv.bias, self.dilation)

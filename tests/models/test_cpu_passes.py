@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 from asrkit.models.dropout import Dropout
 from asrkit.models.feed_forward import FeedForward
 from asrkit.models.subsampling import ConvSubsampling
+from tests.programs import ROOT, started
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -39,3 +42,10 @@ def test_the_front_end_trains_as_torchs_convolutions_do(frames, bins, monkeypatc
         y, lengths = module.train(training)(x, torch.tensor([frames, frames // 2 + 1]))
         results.append((y, lengths, *torch.autograd.grad(y.square().sum(), list(module.parameters()))))
     torch.testing.assert_close(*results)
+
+
+def test_no_depthwise_convolution_hangs_in_bfloat16():
+    program = ROOT / "tests" / "models" / "depthwise_shapes.py"
+    with started(sys.executable, program, env={"OMP_WAIT_POLICY": "passive"}) as process:
+        output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0, output
