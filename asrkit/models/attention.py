@@ -18,6 +18,22 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
+def pooled(x: Tensor, valid: Tensor, stride: int) -> Tensor:
+    """Return [batch, ceil(frames / stride), width]: the mean of every `stride` frames, with padding as zero."""
+    if stride == 1:
+        return x
+    groups = (x.shape[1] - 1) // stride + 1
+    padded = F.pad(x * valid[:, :, None], [0, 0, 0, groups * stride - x.shape[1]])
+    return padded.reshape(x.shape[0], groups, stride, x.shape[2]).mean(2)
+
+
+def unpooled(x: Tensor, stride: int, frames: int) -> Tensor:
+    """Return [batch, frames, width], in which each frame of `x` stands `stride` times."""
+    if stride == 1:
+        return x
+    return x[:, :, None].expand(-1, -1, stride, -1).flatten(1, 2)[:, :frames]
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -25,6 +41,9 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
+        return self.attend(x, source, valid)
+
+    def attend(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
         """Attend from `x` to the `valid` frames of `source`; without `valid`, to those up to its own.
 
         A `source` of one row serves all rows of `x`.
@@ -36,6 +55,57 @@ class Attention(nn.Module):
             attn_mask=None if valid is None else valid[:, None, None, :],
             is_causal=valid is None,
         )
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
+def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
+    """Return [2, frames, 1, head_dim]: the two factors with which `_rotated` turns each frame."""
+    waves = sinusoids(torch.arange(frames, device=like.device), head_dim // 2 * 2)
+    unpaired = torch.ones_like(waves[:, : head_dim % 2])  # an odd last channel stays as it is
+    sines = waves[:, 0::2]
+    cosines = waves[:, 1::2]
+    factors = torch.stack(
+        [torch.cat([cosines, cosines, unpaired], 1), torch.cat([-sines, sines, 0 * unpaired], 1)]
+    )
+    return factors[:, :, None].to(like.dtype)
+
+
+def _rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
+    """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 have turned as a pair."""
+    x = x.reshape(x.shape[0], x.shape[1], heads, -1)
+    half = x.shape[3] // 2
+    swapped = torch.cat([x[..., half : 2 * half], x[..., :half], x[..., 2 * half :]], 3)
+    return (x * turns[0].to(x.dtype) + swapped * turns[1].to(x.dtype)).transpose(1, 2)
+
+
+class RotarySelfAttention(nn.Module):
+    """score(i, j) = R(i) qᵢ · R(j) kⱼ / √d, where R(t) turns pairs of channels by angles that grow with t.
+
+    The score depends on i − j alone (Su et al. 2021), yet there is no [frames, frames] bias to compute and
+    keep, so the fused attention kernels apply.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.longest_unfused = 400  # frames
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, turns: Tensor, valid: Tensor) -> Tensor:
+        """Return [batch, frames, width]. `turns` comes from `rotations`, and `valid` is [batch, frames]."""
+        query = _rotated(self.query(x), turns, self.heads)
+        key = _rotated(self.key(x), turns, self.heads)
+        value = _by_head(self.value(x), self.heads)
+        allowed = valid[:, None, None, :]
+        if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
+            # On so few frames, the gradient of the CPU's fused kernel takes two or three times as long.
+            scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)
+            attended = scores.masked_fill(~allowed, -1e4).softmax(3) @ value
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=allowed)
         return self.out(attended.transpose(1, 2).flatten(2))
 
 

@@ -7,24 +7,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.attention import RelativeSelfAttention, sinusoids
+from asrkit.models.attention import (
+    RelativeSelfAttention,
+    RotarySelfAttention,
+    pooled,
+    rotations,
+    sinusoids,
+    unpooled,
+)
 from asrkit.models.depthwise import DepthwiseConv, check_odd
 from asrkit.models.dropout import Dropout
 from asrkit.models.feed_forward import FeedForward
-from asrkit.models.masking import valid_frames
-from asrkit.models.transformer import TransformerConfig
+from asrkit.models.masking import frame_mask, valid_frames
+from asrkit.models.transformer import AttendingConfig
 
 
 @dataclass(frozen=True)
-class ConformerConfig(TransformerConfig):
+class ConformerConfig(AttendingConfig):
     kernel_size: int = bounded(31, 1)
     """Frames that each block's convolution sees; odd."""
     is_espnet_structure: bool = False
-    """As in ESPnet: scale the attention scores in place of the query, and end with a layer norm."""
+    """As in ESPnet: scale the attention scores in place of the query, and end with a layer norm. It
+    brings back the paper's positions and norms, whatever rotary_positions and norm_each_block say."""
+    norm_each_block: bool = True
+    """End each block with a layer norm, as the paper does. Otherwise only the last one is followed by one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_odd(self.kernel_size)
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.rotary_positions and not self.is_espnet_structure
 
     def build(self, num_features: int) -> nn.Module:
         return Conformer(self, num_features)
@@ -33,8 +47,10 @@ class ConformerConfig(TransformerConfig):
 class _Convolution(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.input_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.expand, self.project = nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.input_norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, 2 * width)
+        self.project = nn.Linear(width, width)
         self.conv = DepthwiseConv(width, kernel_size)
 
     def forward(self, x: Tensor, valid: Tensor) -> Tensor:
@@ -42,41 +58,74 @@ class _Convolution(nn.Module):
         return self.project(F.silu(self.norm(self.conv(x))))
 
 
+def _self_attention(config: ConformerConfig) -> RotarySelfAttention | RelativeSelfAttention:
+    if config.is_rotary:
+        return RotarySelfAttention(config.attention_dim, config.nhead)
+    return RelativeSelfAttention(config.attention_dim, config.nhead, config.is_espnet_structure)
+
+
 class _Block(nn.Module):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         width = config.attention_dim
-        self.first_feed_forward, self.second_feed_forward = (
-            FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout) for _ in range(2)
-        )
-        self.attention_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attention = RelativeSelfAttention(width, config.nhead, config.is_espnet_structure)
+        self.stride = config.attention_stride
+        self.first_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
+        self.second_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
+        self.attention_norm = nn.LayerNorm(width)
+        ends_with_norm = config.norm_each_block or config.is_espnet_structure
+        self.norm = nn.LayerNorm(width) if ends_with_norm else nn.Identity()
+        self.attention = _self_attention(config)
         self.convolution = _Convolution(width, config.kernel_size)
         self.dropout = Dropout(config.dropout)
+        config.shrink(
+            self.first_feed_forward[-1],
+            self.attention.out,
+            self.convolution.project,
+            self.second_feed_forward[-1],
+        )
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, valid: Tensor) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
-        x = x + self.dropout(self.attention(self.attention_norm(x), distances, valid))
+        attending = pooled(self.attention_norm(x), valid, self.stride)
+        attended = self.attention(attending, positions, valid[:, :: self.stride])
+        x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
         x = x + self.dropout(self.convolution(x, valid))
-        return self.norm(x.add(self.dropout(self.second_feed_forward(x)), alpha=0.5))
+        x = x.add(self.dropout(self.second_feed_forward(x)), alpha=0.5)
+        return self.norm(x)
 
 
 class Conformer(nn.Module):
     def __init__(self, config: ConformerConfig, num_features: int) -> None:
         super().__init__()
-        self.output_dim, self.subsampling = config.attention_dim, 4
+        self.output_dim = config.attention_dim
+        self.subsampling = config.subsampling
+        self.rotary = config.is_rotary
+        self.head_dim = config.head_dim
+        self.stride = config.attention_stride
         self.embed = config.frontend(num_features)
+        self.spectral = config.spectral_layers(num_features)
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
-        self.norm = nn.LayerNorm(config.attention_dim) if config.is_espnet_structure else nn.Identity()
+        ends_with_norm = config.is_espnet_structure or not config.norm_each_block
+        self.norm = nn.LayerNorm(config.attention_dim) if ends_with_norm else nn.Identity()
+
+    def _positions(self, frames: int, x: Tensor) -> Tensor:
+        """Return what the attention modules need to know of the distances between `frames` frames."""
+        if self.rotary:
+            return rotations(frames, self.head_dim, x)
+        distances = torch.arange(frames - 1, -frames - 1, -1, device=x.device)
+        return sinusoids(distances, self.output_dim).to(x.dtype)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         x, lengths = self.embed(features, lengths)
-        x = self.dropout(x * self.output_dim**0.5)
-        frames, valid = x.shape[1], valid_frames(lengths, x)
-        distances = sinusoids(torch.arange(frames - 1, -frames - 1, -1, device=x.device), self.output_dim).to(
-            x.dtype
-        )
+        if self.spectral is not None:
+            x = self.spectral(x, frame_mask(lengths, x))
+        else:
+            x = x * self.output_dim**0.5
+        x = self.dropout(x)
+        valid = valid_frames(lengths, x)
+        positions = self._positions(valid[:, :: self.stride].shape[1], x)
         for block in self.blocks:
-            x = block(x, distances, valid)
+            x = block(x, positions, valid)
         return self.norm(x), lengths

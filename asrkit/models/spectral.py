@@ -6,6 +6,8 @@ Their filters are shared along the frequency axis, so what is learnt from one vo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.subsampling import stack_frames
+
 _FRAMES = 3
 
 
@@ -31,9 +33,13 @@ class SpectralEmbedding(nn.Module):
         self.stacked, self.num_features = stacked, num_features
         self.conv = _HalvingConv(stacked, channels, 5)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def convolve(self, x: Tensor) -> Tensor:
+        """Return [batch, frames, bins / 2, channels] for stacked frames, [batch, frames, stacked · bins]."""
         image = x.view(x.shape[0], x.shape[1], self.stacked, self.num_features)
         return self.conv(image.transpose(2, 3).contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.convolve(x)
 
 
 class SpectralLayers(nn.Module):
@@ -48,3 +54,12 @@ class SpectralLayers(nn.Module):
         for conv in self.convs:
             x = conv(x * mask[:, :, :, None])
         return self.project(x.flatten(2))
+
+
+class SpectralSubsampling(SpectralEmbedding):
+    """The first convolution as a front end, which stacks the frames itself. `SpectralLayers` must follow it."""
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Return [batch, frames / stacked, bins / 2, channels] and its lengths."""
+        stacked, lengths = stack_frames(features, lengths, self.stacked)
+        return self.convolve(stacked), lengths

@@ -11,7 +11,7 @@ from asrkit.data.batching import collate
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
-from asrkit.models.attention import RelativeSelfAttention, sinusoids
+from asrkit.models.attention import RelativeSelfAttention, RotarySelfAttention, rotations, sinusoids
 from asrkit.models.depthwise import DepthwiseConv
 from asrkit.models.encoders import ENCODERS
 from asrkit.models.time_conv import TimeConv
@@ -24,6 +24,15 @@ _ATTENDING = {
     "frontend_channels": 8,
     "dropout": 0,
 }
+_RECIPES_FORM = {
+    **_ATTENDING,
+    "frontend_channels": None,
+    "spectral_channels": 8,
+    "subsampling": 3,
+    "rotary_positions": True,
+    "attention_stride": 2,
+    "residual_init": 0.1,
+}
 _RECURRENT = {"model_type": "deepspeech2", "conv_channels": 4, "width": 48, "num_rnn_layers": 2, "dropout": 0}
 SMALL = {
     "conformer": {**_ATTENDING, "kernel_size": 7},
@@ -33,7 +42,19 @@ SMALL = {
         "is_espnet_structure": True,
         "vgg_frontend": True,
     },
+    "conformer, recipe's form": {**_RECIPES_FORM, "kernel_size": 7, "norm_each_block": False},
     "transformer": {"model_type": "transformer", **_ATTENDING},
+    "transformer, recipe's form": {"model_type": "transformer", **_RECIPES_FORM, "position_kernel_size": 5},
+    "contextnet, recipe's form": {
+        "model_type": "contextnet",
+        "width_factor": 0.2,
+        "stage_blocks": "1,1,0,1,0",
+        "block_layers": 1,
+        "dropout": 0,
+        "spectral_channels": 8,
+        "subsampling": 3,
+        "identity_shortcuts": True,
+    },
     "convnet": {"model_type": "convnet", "width": 48, "num_encoder_layers": 2, "feedforward_dim": 96},
     "convnet, spectral": {
         "model_type": "convnet",
@@ -185,6 +206,19 @@ def test_a_time_convolution_is_torchs():
         x.transpose(1, 2), layer.linear.weight.view(6, 3, 4).transpose(1, 2), layer.linear.bias, 2, 3, 3
     )
     torch.testing.assert_close(layer(x, torch.ones(1)), theirs.transpose(1, 2))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("width", [4, 5])
+def test_rotary_attention_turns_pairs_as_complex_numbers(width, training):
+    layer, x = RotarySelfAttention(width, 1).train(training), torch.randn(1, 6, width)
+    q, k, v = (project(x[0]) for project in (layer.query, layer.key, layer.value))
+    distances = torch.arange(6)[:, None] - torch.arange(6)
+    turns = torch.exp(1j * distances[:, :, None] * torch.tensor([1, 0.01]))
+    pairs = torch.complex(q[:, :2], q[:, 2:4])[:, None] * torch.complex(k[:, :2], k[:, 2:4]).conj()
+    scores = (pairs * turns).real.sum(2) + q[:, 4:] @ k[:, 4:].T
+    expected = layer.out((scores[:, :5] / width**0.5).softmax(1) @ v[:5])
+    torch.testing.assert_close(layer(x, rotations(6, width, x), torch.arange(6)[None] < 5)[0], expected)
 
 
 @pytest.mark.parametrize("scale_scores", [False, True])
