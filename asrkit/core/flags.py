@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import inspect
 import sys
 import textwrap
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import Given, build_settings, flatten, leaves, read_yaml_settings
+from asrkit.core.settings import Given, build_settings, flatten, leaves, read_yaml_settings, variant_keys
 
 T = TypeVar("T")
 
@@ -73,6 +74,21 @@ def _hint(owner: Any, name: str) -> Any:
     return typing.get_type_hints(type(owner))[name]
 
 
+def _without_other_variants(cls: type, given: Mapping[str, Given]) -> dict[str, Given]:
+    """Return `given`, less the keys of an encoder or a strategy that a flag or a later file has replaced."""
+    kept = dict(given)
+    for selector, choices in variant_keys(cls):
+        chosen = choices.get(str(given[selector].value).lower()) if selector in given else None
+        if chosen is None:
+            continue
+        own = {field.name for field in dataclasses.fields(chosen)}
+        every = {field.name for choice in choices.values() for field in dataclasses.fields(choice)}
+        for key in (every - own) & set(given):
+            if given[key].depth > given[selector].depth:
+                del kept[key]
+    return kept
+
+
 def parse_settings(
     cls: type[T],
     argv: Sequence[str],
@@ -83,7 +99,8 @@ def parse_settings(
     """Return `cls` filled from its own defaults, `defaults`, the `--conf` file and the flags.
 
     Later ones win. `--help` prints every setting with its present value, and exits. If there is a
-    `load_plugin`, it first gets the file of `--plugin`, which no `--conf` file can set.
+    `load_plugin`, it first gets the file of `--plugin`, which no `--conf` file can set. If `cls` has a static
+    method `completed`, that gets all that was given, and returns it with the defaults that depend on it.
     """
     flags = _read_flags(argv)
     wants_help = flags.pop("help", None)
@@ -94,13 +111,18 @@ def parse_settings(
         raise AsrkitError("--conf needs the name of a YAML file.")
     given = {key: Given(value, "the recipe's defaults") for key, value in defaults.items()}
     given |= read_yaml_settings(Path(conf).expanduser()) if conf else {}
+
+    def build(flags: Mapping[str, Given]) -> T:
+        completed = getattr(cls, "completed", dict)
+        return build_settings(cls, completed(_without_other_variants(cls, given | dict(flags))))
+
     bare = {key: flag for key, flag in flags.items() if flag.value is True}
     valued = {key: flag for key, flag in flags.items() if key not in bare}
-    for owner, field in leaves(build_settings(cls, given | valued)) if bare else ():
+    for owner, field in leaves(build(valued)) if bare else ():
         hint = _hint(owner, field.name)
         if field.name in bare and bool not in (hint, *typing.get_args(hint)):
             raise AsrkitError(f"{flags[field.name].place} needs a value.")
-    settings = build_settings(cls, given | flags)
+    settings = build(flags)
     if wants_help:
         print(_help(settings, plugins=load_plugin is not None))
         sys.exit(0)

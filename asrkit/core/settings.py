@@ -40,6 +40,10 @@ class Given(NamedTuple):
     value: Any
     place: str
     folder: Path = Path()
+    revision: int = 1
+    """Of the YAML file that it stands in. A run begun under an earlier revision does not take it."""
+    depth: int = 0
+    """0 for a flag, 1 in the file of --conf, 2 in that file's base, and so on."""
 
 
 def bounded(default: Any, low: float, high: float = math.inf, *, above: bool = False) -> Any:
@@ -90,6 +94,11 @@ def _convert(value: Any, hint: Any, folder: Path) -> Any:
     return from_windows if path != from_windows and not path.exists() and from_windows.exists() else path
 
 
+def as_path(given: Given) -> Path | None:
+    """Return the value as an absolute path, or None if it is unset."""
+    return _convert(given.value, Path | None, given.folder)
+
+
 def _checked(field: dataclasses.Field[Any], hint: Any, given: Given) -> Any:
     if given.value == field.default == "":  # so that what was stored can be read back
         return ""
@@ -138,13 +147,24 @@ def build_settings(cls: type[T], given: Mapping[str, Given]) -> T:
     for key, count in Counter(field.name for _, field in leaves(settings)).items():
         if count > 1:
             raise AsrkitError(f"two parts have a setting called {key}. Rename the one in your own code.")
-    for key, (_, place, _) in given.items():
+    for key, each in given.items():
+        place = each.place
         if key in known:
             continue
         if key in elsewhere:
             raise AsrkitError(f"{place}: {key} applies to {elsewhere[key]}. Leave it out.")
         raise AsrkitError(f'{place}: unknown setting "{key}".{suggestion(key, known) or " See --help."}')
     return settings
+
+
+def variant_keys(cls: type) -> Iterator[tuple[str, Mapping[str, type]]]:
+    """Yield the selector and the choices of each `variant` field in `cls` or in its parts."""
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        if "variant" in field.metadata:
+            yield field.metadata["variant"]
+        elif dataclasses.is_dataclass(hints[field.name]):
+            yield from variant_keys(hints[field.name])
 
 
 def restore_settings(cls: type[T], stored: Mapping[str, Any], place: str) -> T:
@@ -176,7 +196,8 @@ def flatten(settings: Any) -> dict[str, Any]:
 def read_yaml_settings(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Given]:
     """Read `key: value` lines. Values stay text until their field's type is known, so `no` is a word.
 
-    The key `base` names files, relative to this one, whose settings apply where this one is silent.
+    The key `base` names files, relative to this one, whose settings apply where this one is silent. The key
+    `revision` marks this file's own values.
     """
 
     def plain(node: yaml.Node, nested: bool = False) -> Any:
@@ -208,7 +229,14 @@ def read_yaml_settings(path: Path, including: tuple[Path, ...] = ()) -> dict[str
         if key in given:
             raise AsrkitError(f"{place}: {key} is also set at {given[key].place}. Keep one of them.")
         given[key] = Given(plain(value_node), place, path.parent)
-    names, place, _ = given.pop("base", Given([], ""))
+    revision = given.pop("revision", Given(1, ""))
+    if not str(revision.value).isdecimal():
+        raise AsrkitError(f'{revision.place}: revision must be a whole number, not "{revision.value}".')
+    depth = len(including) + 1
+    given = {key: each._replace(revision=int(revision.value), depth=depth) for key, each in given.items()}
+    bases = given.pop("base", Given([], ""))
+    names = bases.value
+    place = bases.place
     inherited: dict[str, Given] = {}
     for name in names if isinstance(names, list) else [names]:
         base = path.parent / str(name)

@@ -23,11 +23,16 @@ _JITTER = 0.02
 @dataclass(frozen=True)
 class BatchConfig:
     max_duration: float | None = bounded(None, 0, above=True)
-    """Seconds of audio in one rank's batch, padding included. By default it follows the rank's memory."""
+    """Seconds of audio in one rank's batch, padding included. If unset, it follows target_updates and the
+    rank's memory."""
     batch_size: int | None = bounded(None, 1)
     """Utterances in one rank's batch. With max_duration too, both limits hold."""
     fewest_batches: int | None = bounded(None, 1)
     """Make batches smaller where an epoch would have fewer than about this many, as with many ranks."""
+    target_updates: int | None = bounded(None, 1)
+    """Without max_duration and batch_size: make batches small enough for the run to have about this many."""
+    min_step_duration: float = bounded(100.0, 0)
+    """Seconds in the batches of all ranks together, below which target_updates does not go."""
 
 
 class Batch(NamedTuple):

@@ -29,8 +29,9 @@ class LossConfig:
     """The factor on LF-MMI's denominator."""
     ctc_weight: float = bounded(0.0, 0)
     """Add this much CTC to LF-MMI."""
-    ctc_warmup_steps: int = bounded(0, 0)
-    """Train with CTC alone for this many updates before LF-MMI begins."""
+    ctc_warmup_steps: int | None = bounded(0, 0)
+    """Train with CTC alone for this many updates before LF-MMI begins; if unset, 9 √updates, and at most 30%
+    of the run."""
     learn_p: bool = False
     """Learn a bigram P with the model, in place of reading one."""
     use_pruned_intersect: bool = False
@@ -61,6 +62,8 @@ class SequenceLoss(nn.Module):
         self.config, self.spellings, self.num_classes, self.lm = config, spellings, num_classes, lm
         if not 0 < spellings.token.min() <= max(spellings.token.max(), spellings.silence) < num_classes:
             raise ValueError(f"spellings hold a token outside 1 to {num_classes - 1}")
+        self.ctc_warmup_steps = config.ctc_warmup_steps or 0
+        """The task sets it if the settings leave it to the length of the run."""
         learnt = config.loss == "mmi" and config.learn_p
         self.p_logits = nn.Parameter(torch.zeros(num_classes, num_classes)) if learnt else None
         matrix = None
@@ -111,7 +114,7 @@ class SequenceLoss(nn.Module):
                 f"log_probs has {log_probs.shape[2]} classes, but there are {self.num_classes} tokens"
             )
         graphs = self.spellings.graphs(transcripts)
-        mmi = config.loss == "mmi" and (step is None or step >= config.ctc_warmup_steps)
+        mmi = config.loss == "mmi" and (step is None or step >= self.ctc_warmup_steps)
         terms = self._mmi_terms(graphs, log_probs.device) if mmi else []
         if ctc_weight := config.ctc_weight if mmi else 1.0:
             terms.append(Strings(graphs, log_probs.new_zeros(len(graphs.source)), -ctc_weight))

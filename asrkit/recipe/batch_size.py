@@ -1,14 +1,19 @@
-"""A default batch that fits the rank's memory."""
+"""A default batch that fits the rank's memory and the length of the run."""
 
 from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from asrkit.core.machine import available_memory
+from asrkit.data.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.examples import Examples
+from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.ranks import Ranks
 
 _PROCESS_BYTES = 2**30
@@ -37,20 +42,39 @@ def _kept_for_backward(
     return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
 
+def _memory(ranks: Ranks) -> tuple[str, int]:
+    """Return the kind of one rank's device, and its bytes."""
+    if isinstance(ranks, ImaginedRanks) and ranks.gpu_bytes:
+        return "cuda", ranks.gpu_bytes
+    if ranks.device.type == "cuda":
+        return "cuda", torch.cuda.get_device_properties(ranks.device).total_memory
+    return "cpu", available_memory() // ranks.local_size
+
+
 def affordable_duration(model: nn.Module, bins: int, examples: Examples, ranks: Ranks) -> float:
     """Return seconds a batch, the same on all ranks, from what a long utterance costs this model."""
-    device, long = ranks.device, np.argsort(examples.frames)[len(examples.frames) * 19 // 20]
-    probe = int(examples.frames[long])
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = available_memory() // ranks.local_size
-    free = 0.8 * memory - _PROCESS_BYTES - _BYTES_A_PARAMETER * sum(p.numel() for p in model.parameters())
+    long = np.argsort(examples.frames)[len(examples.frames) * 19 // 20]
+    frames = int(examples.frames[long])
+    kept = _kept_for_backward(model, frames, bins, examples.words[long], ranks.device)
+    kind, memory = _memory(ranks)
+    parameters = sum(p.numel() for p in model.parameters())
+    free = 0.8 * memory - _PROCESS_BYTES - _BYTES_A_PARAMETER * parameters
     # The backward pass and the allocator's gaps take about half as much again.
-    seconds = (
-        free
-        / (1.5 * _kept_for_backward(model, probe, bins, examples.words[long], device))
-        * probe
-        * FRAME_SHIFT
-    )
-    return ranks.least(min(max(10.0, seconds // 10 * 10), _LARGEST[device.type]))
+    seconds = free / (1.5 * kept) * frames * FRAME_SHIFT
+    return ranks.least(min(max(10.0, seconds // 10 * 10), _LARGEST[kind]))
+
+
+def choose_batches(
+    config: BatchConfig, epoch_seconds: float, epochs: int, world_size: int, affordable: Callable[[], float]
+) -> BatchConfig:
+    """Return `config` with the seconds of one rank's batch settled. `affordable` returns the most that fit."""
+    seconds = config.max_duration
+    if not (config.max_duration or config.batch_size):
+        seconds = affordable()
+        if config.target_updates:
+            step_seconds = max(config.min_step_duration, epochs * epoch_seconds / config.target_updates)
+            seconds = min(seconds, step_seconds / world_size)
+    if config.fewest_batches:
+        share = epoch_seconds / (config.fewest_batches * world_size)
+        seconds = min(share, seconds or np.inf)
+    return dataclasses.replace(config, max_duration=seconds)

@@ -28,7 +28,7 @@ from asrkit.models.acoustic import AcousticModel, check_encoder
 from asrkit.models.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
 from asrkit.recipe.adapting import Origin, open_origin
-from asrkit.recipe.batch_size import affordable_duration
+from asrkit.recipe.batch_size import affordable_duration, choose_batches
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.examples import Examples
 from asrkit.recipe.freezing import freeze
@@ -36,6 +36,8 @@ from asrkit.recipe.speech_config import SpeechConfig
 from asrkit.recipe.trained_model import describe_model
 from asrkit.recipe.training_model import Step, TrainingModel
 from asrkit.recipe.validation import Recognizer
+from asrkit.training.dry_run import ImaginedRanks
+from asrkit.training.plan import Plan, suitable_warm_up
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 
@@ -47,8 +49,9 @@ _OBJECTIVE = ("loss", "den_scale", "ctc_weight", "ctc_warmup_steps", "learn_p")
 class SpeechTask:
     work_unit = "audio-s"
 
-    def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int) -> None:
+    def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int, epochs: int = 20) -> None:
         self.config, self.ranks, self.seed = config, ranks, seed
+        self.epochs = epochs
         data = DataDir(config.data_dir)
         data.sets()  # if several stages are missing, the first is named
         self.features, folder = data.feature_config(), data.lang_folder(config.tokens)
@@ -108,17 +111,35 @@ class SpeechTask:
         )
         _log.info(f"training on {self.train.description}")
         _log.info(f"validating on {self.valid.description}")
-        self.loader(self.train.utterances[0])  # fails now if the features cannot be had
-        self.batching = config.batching
-        if not (self.batching.max_duration or self.batching.batch_size):
-            seconds = affordable_duration(self.model, self.features.size, self.train, self.ranks)
-            self.batching = dataclasses.replace(self.batching, max_duration=seconds)
-            _log.info(f"batches of up to {seconds:.0f} s a rank; --max-duration sets another size")
-        if fewest := self.batching.fewest_batches:
-            share = float(self.train.frames.sum()) * FRAME_SHIFT / (fewest * self.ranks.world_size)
-            if share < (self.batching.max_duration or np.inf):
-                self.batching = dataclasses.replace(self.batching, max_duration=share)
-                _log.info(f"batches of up to {share:.0f} s a rank, so that an epoch has about {fewest}")
+        if not isinstance(self.ranks, ImaginedRanks):
+            self.loader(self.train.utterances[0])  # fails now if the features cannot be had
+        self.epoch_seconds = float(self.train.frames.sum()) * FRAME_SHIFT
+        self.batching = choose_batches(
+            config.batching,
+            self.epoch_seconds,
+            self.epochs,
+            self.ranks.world_size,
+            lambda: affordable_duration(self.model, self.features.size, self.train, self.ranks),
+        )
+        if self.batching != config.batching:
+            _log.info(
+                f"batches of up to {self.batching.max_duration:.3g} s a rank; --max-duration sets another size"
+            )
+
+    def follow(self, plan: Plan) -> dict[str, Any]:
+        """Return the task's part of the plan, after fitting the start on CTC to it."""
+        objective = self.config.objective
+        if objective.ctc_warmup_steps is None:
+            self.model.loss.ctc_warmup_steps = 3 * suitable_warm_up(plan.updates)
+        choices: dict[str, Any] = {
+            "hours_per_epoch": round(self.epoch_seconds / 3600, 1),
+            "max_duration": self.batching.max_duration and round(self.batching.max_duration, 1),
+            "seconds_per_update": round(self.epoch_seconds / plan.updates_per_epoch, 1),
+            "loss": objective.loss,
+        }
+        if objective.loss == "mmi":
+            choices["ctc_warmup_updates"] = self.model.loss.ctc_warmup_steps
+        return choices
 
     def _identity(self, lm: TokenLm | None) -> dict[str, Any]:
         config, lang = self.config, self.lang

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import Given, bounded
 from asrkit.models.encoders import load_plugin
 from asrkit.recipe.speech_config import SpeechConfig
 from asrkit.recipe.speech_task import SpeechTask
+from asrkit.recipe.train_defaults import REVISION, with_defaults
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
 
 _HIGHEST_PRETRAINED_RATE = 5e-4
@@ -22,6 +24,12 @@ class TrainConfig(RunConfig):
     """Train an acoustic model. Run it with torchrun or with python; the same command continues the run."""
 
     speech: SpeechConfig = field(default_factory=SpeechConfig)
+    defaults_revision: int = bounded(REVISION, 1, REVISION)
+    """A record of the defaults under which the run began. It keeps their model, batches and schedule."""
+
+    @staticmethod
+    def completed(given: Mapping[str, Given]) -> dict[str, Given]:
+        return with_defaults(given)
 
 
 def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
@@ -32,8 +40,15 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
         raise AsrkitError(
             f"{origin} belongs to the run that this one would write over. Give another --exp-dir."
         )
-    task, best_by = SpeechTask(config.speech, ranks, config.trainer.seed), config.trainer.saving.best_by
-    rate = config.trainer.optimization.learning_rate
+    if config.defaults_revision < REVISION:
+        _log.info(
+            "this run began under earlier defaults, and keeps the model, the batches and the schedule of its "
+            "hparams.yml. Flags change them; YAML files of a later revision do not."
+        )
+    task = SpeechTask(config.speech, ranks, config.trainer.seed, config.trainer.num_epochs)
+    best_by = config.trainer.saving.best_by
+    optimization = config.trainer.optimization
+    rate = optimization.base_rate if optimization.learning_rate is None else optimization.learning_rate
     if task.acoustic.takes_waveform and rate > _HIGHEST_PRETRAINED_RATE:
         _log.warning(
             f"a learning rate of {rate:g} may undo the pretraining. Try --optimizer adamw --learning-rate 1e-4 "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 import signal
@@ -28,6 +27,7 @@ from asrkit.training.faults import stack_on_stall
 from asrkit.training.interruptions import Requests
 from asrkit.training.loading import load
 from asrkit.training.optimization import Optimizer, learning_rate
+from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.step import take_step
 from asrkit.training.sync import STRATEGIES
@@ -65,12 +65,7 @@ class Trainer:
             TextLog(),
             *([TensorBoard()] if config.tensorboard and ranks.rank == 0 else []),
         ]
-        self._steps = config.num_epochs * math.ceil(len(task.train_batches(1)) / config.accum_grad)
-        self._schedule = config.optimization
-        if share := config.optimization.warm_share:
-            self._schedule = dataclasses.replace(
-                config.optimization, warm_step=math.ceil(share * self._steps)
-            )
+        self.plan, _ = plan_task(task, config)
         self._resume()
         self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
 
@@ -170,7 +165,7 @@ class Trainer:
     def _rate(self) -> float:
         progress = self.progress
         fraction = (progress.epoch - 1 + progress.position / progress.batches) / self.config.num_epochs
-        return learning_rate(self._schedule, self.task.width, progress.step, fraction)
+        return learning_rate(self.plan.optimization, self.task.width, progress.step, fraction)
 
     def _save(self, validate: bool = False) -> None:
         """Write a checkpoint. With `validate`, end the epoch first, unless a signal comes between."""
@@ -242,8 +237,10 @@ class Trainer:
             f"{ranks.world_size} × {ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
             f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}, with {config.syncing.sync}"
         )
-        if self._schedule.warm_step > self._steps and self._schedule.course != "one_cycle":
+        plan = self.plan
+        _log.info(f"the run has about {plan.updates:,} updates, of which {plan.warmup_updates:,} warm up")
+        if plan.warmup_updates > plan.updates:
             _log.warning(
-                f"warm_step is {self._schedule.warm_step}, but {config.num_epochs} epochs have only about "
-                f"{self._steps} updates, so the learning rate never reaches its peak. Lower --warm-step."
+                f"warm_step is {plan.warmup_updates}, but {config.num_epochs} epochs have only about "
+                f"{plan.updates} updates, so the learning rate never reaches its peak. Lower --warm-step."
             )

@@ -24,12 +24,12 @@ class OptimizerConfig:
     schedule: Literal["constant", "noam", "cosine", "linear", "one_cycle"] | None = None
     """The course of the learning rate after warm-up; cosine and linear reach zero as the last epoch ends.
     By default noam for the noam optimiser, else constant."""
-    learning_rate: float = bounded(1e-3, 0)
-    """The peak rate. The Noam schedule takes lr_factor instead."""
+    learning_rate: float | None = bounded(1e-3, 0)
+    """The peak rate; if unset, it follows from base_rate. The Noam schedule takes lr_factor instead."""
     lr_factor: float = bounded(1.0, 0)
     """Noam: rate = lr_factor · width^−0.5 · min(step^−0.5, step · warm_step^−1.5)."""
-    warm_step: int = bounded(5000, 0)
-    """Updates over which the rate rises from zero."""
+    warm_step: int | None = bounded(5000, 0)
+    """Updates over which the rate rises from zero; if unset, 3 √updates, and at most a tenth of the run."""
     max_lr: float | None = bounded(None, 0)
     """One-cycle: the peak rate; by default learning_rate."""
     pct_start: float = bounded(0.3, 0, 0.99, above=True)
@@ -53,6 +53,9 @@ class OptimizerConfig:
     faster with it."""
     warm_share: float | None = bounded(None, 0, 1, above=True)
     """Warm up for this share of the run, in place of warm_step, however many ranks there are."""
+    base_rate: float = bounded(0.008, 0)
+    """Without learning_rate: the peak rate for up to 1,200 updates and 1.5 million parameters. Beyond those it
+    falls with the eighth root of the updates and the fourth root of the parameters."""
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
@@ -73,6 +76,7 @@ def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: floa
     >>> learning_rate(OptimizerConfig(lr_factor=2, warm_step=100), 256, 399, 0.5)
     0.00625
     """
+    assert config.learning_rate is not None and config.warm_step is not None, "make_plan settles both"
     schedule = config.course
     if schedule == "one_cycle":
         peak = config.learning_rate if config.max_lr is None else config.max_lr

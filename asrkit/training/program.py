@@ -16,6 +16,7 @@ from asrkit.core.settings import flatten
 from asrkit.training.callbacks.events import Callback
 from asrkit.training.callbacks.logs import start_logging
 from asrkit.training.config import TrainerConfig
+from asrkit.training.dry_run import DryRunConfig, print_plan
 from asrkit.training.faults import lost_ranks_named, sole_use
 from asrkit.training.launch import launch
 from asrkit.training.loop import Trainer
@@ -30,6 +31,7 @@ class RunConfig:
 
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    planning: DryRunConfig = field(default_factory=DryRunConfig, kw_only=True)
 
 
 C = TypeVar("C", bound=RunConfig)
@@ -58,7 +60,11 @@ def fit_main(
     with reported_errors():
         try:
             config = parse_settings(settings, sys.argv[1:], defaults, conf, load_plugin)
-            launch(functools.partial(fit, build, config, callbacks), config.launch)
+            if config.planning.dry_run:
+                build_task = functools.partial(build, config)
+                print_plan(build_task, config.trainer, config.launch, config.planning.gpu_memory)
+            else:
+                launch(functools.partial(fit, build, config, callbacks), config.launch)
         except AsrkitError:
             if not is_first_local_rank():
                 # If all ranks have met this error, the first reports it and the launcher ends the rest.

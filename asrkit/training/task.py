@@ -28,7 +28,11 @@ class Loss:
 
 
 class Task(Protocol):
-    """It may also have `rate_factors()`, which maps some parameters to a factor on their learning rate."""
+    """It may also have two more methods:
+
+    - `rate_factors()` maps some parameters to a factor on their learning rate;
+    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print.
+    """
 
     model: nn.Module
     """Holds every parameter, and is already on the rank's device."""

@@ -6,4 +6,4 @@ from pathlib import Path
 from asrkit.recipe import train_main
 
 if __name__ == "__main__":
-    train_main(Path(__file__).resolve().parent)
+    train_main(Path(__file__).resolve().parent, conf="conf/conformer_mmi.yaml")

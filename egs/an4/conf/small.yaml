@@ -1,5 +1,6 @@
 # Half an hour of speech is soon learnt by heart, so the blocks see little of it at once, and it is much distorted.
 base: training.yaml
+revision: 2
 model_type: convnet
 subsampling: 3
 spectral_channels: 32
@@ -9,7 +10,7 @@ feedforward_dim: 256
 kernel_size: 3
 context_every: 3
 
-learning_rate: 0.008
+base_rate: 0.008
 weight_decay: 0.05
 num_epochs: 24
 

@@ -1,14 +1,11 @@
 # How every encoder trains on AN4. The other files name this one as their base.
+revision: 2
 loss: mmi
-ctc_warmup_steps: 200
 ctc_weight: 0.5
 
-optimizer: muon
-schedule: linear
-learning_rate: 0.004
-warm_step: 50
+base_rate: 0.004
 weight_decay: 0.1
-max_duration: 60
+min_step_duration: 60
 num_epochs: 8
 
 time_stretch: 0.15

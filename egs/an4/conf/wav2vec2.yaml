@@ -1,4 +1,5 @@
 # Fine-tunes a model of English letters to AN4's phones. It needs the extra huggingface.
+revision: 2
 init_from: facebook/wav2vec2-base-960h
 model_type: huggingface
 num_encoder_layers: 9
@@ -6,7 +7,6 @@ freeze: [feature_projection, pos_conv_embed, layer_norm, layers.0-3]
 dropout: 0.05
 
 loss: mmi
-ctc_warmup_steps: 100
 ctc_weight: 0.5
 
 optimizer: adamw

@@ -1,5 +1,4 @@
 # Needs prepare.sh --tokens bpe_500.
-model_type: conformer
+base: conformer_mmi.yaml
 tokens: bpe_500
 loss: ctc
-time_warp_frames: 80

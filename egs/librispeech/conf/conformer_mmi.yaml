@@ -1,5 +1,10 @@
-# The defaults, with time warping and a start on CTC.
+# What train.py trains without --conf: 12 layers, with the front end and the start of the small convnet.
+revision: 2
 model_type: conformer
+spectral_channels: 64
+rotary_positions: true
+residual_init: 0.1
+norm_each_block: false
+
 loss: mmi
-ctc_warmup_steps: 1000
 time_warp_frames: 80

@@ -1,4 +1,6 @@
-# The medium model of the ContextNet paper; width_factor 2 is the large one.
+# The size of the ContextNet paper's medium model; width_factor 2 is the large one.
 base: conformer_mmi.yaml
+revision: 2
 model_type: contextnet
 width_factor: 1
+identity_shortcuts: true

@@ -1,6 +1,10 @@
 base: two_cores.yaml
+revision: 2
 model_type: contextnet
-width_factor: 0.375
-stage_blocks: [1, 1, 1, 1, 1]
+spectral_channels: 32
+subsampling: 3
+width_factor: 0.75
+stage_blocks: [2, 2, 2, 0, 0]
 block_layers: 1
+identity_shortcuts: true
 dropout: 0

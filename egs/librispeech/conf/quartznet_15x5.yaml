@@ -1,10 +1,7 @@
 # Needs prepare.sh --tokens char.
+revision: 2
 model_type: quartznet
 num_blocks: 15
 tokens: char
 loss: ctc
-optimizer: adam
-schedule: one_cycle
-max_lr: 1e-3
-pct_start: 0.1
-eps: 1e-8
+base_rate: 0.004

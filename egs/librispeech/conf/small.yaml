@@ -1,5 +1,6 @@
 # For two CPU cores and Mini LibriSpeech.
 base: two_cores.yaml
+revision: 2
 model_type: convnet
 subsampling: 3
 spectral_channels: 32
@@ -8,6 +9,3 @@ num_encoder_layers: 8
 feedforward_dim: 384
 kernel_size: 5
 context_every: 3
-
-learning_rate: 0.008
-weight_decay: 0.05

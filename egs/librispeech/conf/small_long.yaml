@@ -5,7 +5,6 @@ num_encoder_layers: 12
 feedforward_dim: 448
 dropout: 0.05
 
-learning_rate: 0.006
 weight_decay: 0.08
 num_epochs: 12
 

@@ -1,7 +1,9 @@
 base: two_cores.yaml
+revision: 2
 model_type: tdnn_lstm
 width: 128
 num_tdnn_layers: 2
 num_lstm_layers: 2
 dropout: 0
 loss: ctc
+base_rate: 0.004

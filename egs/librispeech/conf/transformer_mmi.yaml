@@ -1,3 +1,4 @@
 base: conformer_mmi.yaml
+revision: 2
 model_type: transformer
-vgg_frontend: true
+position_kernel_size: 5

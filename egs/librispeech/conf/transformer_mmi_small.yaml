@@ -1,7 +1,14 @@
 base: two_cores.yaml
+revision: 2
 model_type: transformer
+spectral_channels: 32
+subsampling: 3
 attention_dim: 128
-num_encoder_layers: 4
-feedforward_dim: 256
-frontend_channels: 32
+nhead: 2
+num_encoder_layers: 7
+feedforward_dim: 320
+rotary_positions: true
+attention_stride: 4
+position_kernel_size: 5
+residual_init: 0.1
 dropout: 0

@@ -1,14 +1,6 @@
 # How the small models train on two CPU cores. The other files name this one as their base.
+revision: 2
 loss: mmi
-ctc_warmup_steps: 300
-ctc_weight: 0.2
-
-optimizer: muon
-schedule: linear
-learning_rate: 0.004
-warm_step: 100
-weight_decay: 0.1
-max_duration: 100
 
 time_stretch: 0.1
 frequency_stretch: 0.12

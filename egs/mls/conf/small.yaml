@@ -1,5 +1,6 @@
 # For two CPU cores.
 base: deepspeech2.yaml
+revision: 2
 conv_channels: 8
 rnn_type: lstm
 width: 128
@@ -7,9 +8,7 @@ num_rnn_layers: 2
 subsampling: 3
 dropout: 0
 
-max_lr: 3e-3
-pct_start: 0.15
-max_duration: 30
+min_step_duration: 30
 
 frequency_mask_bins: 15
 time_mask_frames: 15

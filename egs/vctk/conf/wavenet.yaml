@@ -1,11 +1,9 @@
+revision: 2
 model_type: wavenet
 tokens: char
 loss: ctc
 
-optimizer: adam
-schedule: cosine
-learning_rate: 1e-3
-warm_step: 300
+base_rate: 0.004
 
 time_stretch: 0.1
 frequency_mask_bins: 2

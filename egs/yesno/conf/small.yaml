@@ -1,3 +1,4 @@
+revision: 2
 model_type: convnet
 width: 64
 num_encoder_layers: 4
@@ -5,15 +6,11 @@ feedforward_dim: 128
 kernel_size: 5
 
 loss: mmi
-ctc_warmup_steps: 100
 ctc_weight: 0.5
 
-optimizer: muon
-schedule: linear
-learning_rate: 0.005
-warm_step: 20
+base_rate: 0.005
 weight_decay: 0.1
-max_duration: 30
+min_step_duration: 30
 num_epochs: 40
 
 time_stretch: 0.15

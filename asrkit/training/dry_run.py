@@ -1,0 +1,101 @@
+"""Printing a run's plan without training, also for ranks that this machine does not have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asrkit.core.machine import available_cores
+from asrkit.core.settings import bounded
+from asrkit.training.config import TrainerConfig
+from asrkit.training.optimization import learning_rate
+from asrkit.training.placement import LaunchConfig, find_placement
+from asrkit.training.plan import plan_task
+from asrkit.training.ranks import Ranks
+from asrkit.training.task import Task
+
+_ASSUMED_GPU_GB = 80.0
+
+
+@dataclass(frozen=True)
+class DryRunConfig:
+    dry_run: bool = False
+    """Print the plan and stop. No rank is started, so --world-size may be any number."""
+    gpu_memory: float | None = bounded(None, 0)
+    """For --dry-run: the gigabytes of each rank's GPU, or 0 for ranks on the CPU. By default this machine's
+    device, or GPUs of 80 GB if it has no GPU and fewer cores than ranks."""
+
+
+@dataclass(frozen=True)
+class ImaginedRanks(Ranks):
+    """Rank 0 on this machine's CPU, standing for ranks that are all like it."""
+
+    gpu_bytes: int = 0
+    """Of each one's GPU; 0 for ranks on the CPU."""
+
+    def add(self, tensor: Tensor) -> Tensor:
+        return tensor.mul_(self.world_size)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(self.world_size, *tensor.shape).clone()
+
+
+def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> ImaginedRanks:
+    nodes = launch.nodes or 1
+    if launch.world_size or launch.nodes:
+        world_size = launch.world_size or nodes * (launch.num_proc or max(1, torch.cuda.device_count()))
+        local_size = max(1, world_size // nodes)
+    else:
+        place = find_placement(launch)
+        world_size = place.world_size
+        local_size = place.local_size
+    if gpu_memory is not None:
+        gpu_bytes = gpu_memory * 1e9
+    elif torch.cuda.is_available():
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+    elif local_size > available_cores():
+        gpu_bytes = _ASSUMED_GPU_GB * 1e9
+    else:
+        gpu_bytes = 0
+    return ImaginedRanks(0, world_size, local_size, gpu_bytes=int(gpu_bytes))
+
+
+def _described(task: Task, config: TrainerConfig, ranks: ImaginedRanks) -> dict[str, Any]:
+    plan, choices = plan_task(task, config)
+    optimization = plan.optimization
+    peak_step = max(0, plan.warmup_updates - 1)
+    peak_fraction = optimization.pct_start if optimization.course == "one_cycle" else 0.0
+    peak_rate = learning_rate(optimization, task.width, peak_step, peak_fraction)
+    final_rate = learning_rate(optimization, task.width, plan.updates, 1.0)
+    return {
+        "ranks": ranks.world_size,
+        "device": f"GPUs of {ranks.gpu_bytes / 1e9:.0f} GB" if ranks.gpu_bytes else "CPU",
+        "parameters": plan.parameters,
+        "epochs": plan.epochs,
+        "updates_per_epoch": plan.updates_per_epoch,
+        "updates": plan.updates,
+        "warmup_updates": plan.warmup_updates,
+        "optimizer": optimization.optimizer,
+        "schedule": optimization.course,
+        "peak_rate": f"{peak_rate:.3g}",
+        "final_rate": f"{final_rate:.3g}",
+        "weight_decay": optimization.weight_decay,
+        **choices,
+        **({"max_steps": config.max_steps} if config.max_steps else {}),
+    }
+
+
+def print_plan(
+    build: Callable[[Ranks], Task], config: TrainerConfig, launch: LaunchConfig, gpu_memory: float | None
+) -> None:
+    """Print the plan as `key: value` lines. Of several processes that a launcher has started, the first does."""
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
+        return
+    ranks = _imagined_ranks(launch, gpu_memory)
+    for key, value in _described(build(ranks), config, ranks).items():
+        print(f"{key}: {value}")

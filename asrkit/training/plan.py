@@ -1,0 +1,84 @@
+"""The plan of a run: how many updates it has, and the warm-up and rate that suit so many."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from asrkit.training.config import TrainerConfig
+from asrkit.training.optimization import OptimizerConfig
+from asrkit.training.task import Task
+
+_BASE_UPDATES = 1200
+_BASE_PARAMETERS = 1.5e6
+"""`base_rate` is the peak rate of runs and models up to these sizes, on which it can be tuned in minutes."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    updates_per_epoch: int
+    parameters: int
+    """Those that are trained."""
+    optimization: OptimizerConfig
+    """The settings, with `warm_step` and `learning_rate` as numbers."""
+
+    @property
+    def updates(self) -> int:
+        return self.epochs * self.updates_per_epoch
+
+    @property
+    def warmup_updates(self) -> int:
+        if self.optimization.course == "one_cycle":
+            return round(self.optimization.pct_start * self.updates)
+        return self.optimization.warm_step or 0
+
+
+def suitable_warm_up(updates: int) -> int:
+    """Return 3 √updates to two digits, and at most a tenth of the run.
+
+    >>> [suitable_warm_up(updates) for updates in (5, 100, 1150, 20_000, 200_000)]
+    [1, 10, 100, 420, 1300]
+    """
+    rounded = int(float(f"{3 * math.sqrt(updates):.2g}"))
+    return max(1, min(rounded, updates // 10))
+
+
+def suitable_rate(base_rate: float, updates: int, parameters: int) -> float:
+    """Return the peak rate, to two digits: lower for a longer run and for a larger model.
+
+    The fourth root of the parameters grows as the square root of the width, as in the Noam schedule.
+
+    >>> suitable_rate(0.008, 1150, 1_200_000), suitable_rate(0.008, 20_000, 33_000_000)
+    (0.008, 0.0026)
+    """
+    for_length = min(1.0, _BASE_UPDATES / updates) ** (1 / 8)
+    for_size = min(1.0, _BASE_PARAMETERS / max(1, parameters)) ** (1 / 4)
+    return float(f"{base_rate * for_length * for_size:.2g}")
+
+
+def make_plan(config: TrainerConfig, batches_per_epoch: int, parameters: int) -> Plan:
+    """Return the plan in which whatever the settings leave open follows the length of the run."""
+    updates_per_epoch = math.ceil(batches_per_epoch / config.accum_grad)
+    updates = max(1, config.num_epochs * updates_per_epoch)
+    asked = config.optimization
+    warm_step = asked.warm_step
+    if asked.warm_share:
+        warm_step = math.ceil(asked.warm_share * updates)
+    elif warm_step is None:
+        warm_step = suitable_warm_up(updates)
+    rate = asked.learning_rate
+    if rate is None:
+        rate = suitable_rate(asked.base_rate, updates, parameters)
+    optimization = dataclasses.replace(asked, warm_step=warm_step, learning_rate=rate)
+    return Plan(config.num_epochs, updates_per_epoch, parameters, optimization)
+
+
+def plan_task(task: Task, config: TrainerConfig) -> tuple[Plan, dict[str, Any]]:
+    """Return the task's plan, and what the task itself has chosen to suit it."""
+    parameters = sum(p.numel() for p in task.model.parameters() if p.requires_grad)
+    plan = make_plan(config, len(task.train_batches(1)), parameters)
+    choices = task.follow(plan) if hasattr(task, "follow") else {}
+    return plan, dict(choices)
