@@ -30,8 +30,8 @@ class LossConfig:
     ctc_weight: float = bounded(0.0, 0)
     """Add this much CTC to LF-MMI."""
     ctc_warmup_steps: int | None = bounded(0, 0)
-    """Train with CTC alone for this many updates before LF-MMI begins; if unset, 9 √updates, and at most 30%
-    of the run."""
+    """Train with CTC alone for this many updates before LF-MMI begins; if unset, three times the warm-up that
+    suits the run."""
     learn_p: bool = False
     """Learn a bigram P with the model, in place of reading one."""
     use_pruned_intersect: bool = False

@@ -29,7 +29,7 @@ class OptimizerConfig:
     lr_factor: float = bounded(1.0, 0)
     """Noam: rate = lr_factor · width^−0.5 · min(step^−0.5, step · warm_step^−1.5)."""
     warm_step: int | None = bounded(5000, 0)
-    """Updates over which the rate rises from zero; if unset, 3 √updates, and at most a tenth of the run."""
+    """Updates over which the rate rises from zero; if unset, √(8 · updates), and at most a tenth of the run."""
     max_lr: float | None = bounded(None, 0)
     """One-cycle: the peak rate; by default learning_rate."""
     pct_start: float = bounded(0.3, 0, 0.99, above=True)
@@ -54,7 +54,7 @@ class OptimizerConfig:
     warm_share: float | None = bounded(None, 0, 1, above=True)
     """Warm up for this share of the run, in place of warm_step, however many ranks there are."""
     base_rate: float = bounded(0.008, 0)
-    """Without learning_rate: the peak rate for up to 1,200 updates and 1.5 million parameters. Beyond those it
+    """Without learning_rate: the peak rate for up to 1,300 updates and 1.5 million parameters. Beyond those it
     falls with the eighth root of the updates and the fourth root of the parameters."""
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from asrkit.training.config import TrainerConfig
 from asrkit.training.optimization import OptimizerConfig
 from asrkit.training.task import Task
 
-_BASE_UPDATES = 1200
+_BASE_UPDATES = 1300
 _BASE_PARAMETERS = 1.5e6
 """`base_rate` is the peak rate of runs and models up to these sizes, on which it can be tuned in minutes."""
 
@@ -37,12 +37,12 @@ class Plan:
 
 
 def suitable_warm_up(updates: int) -> int:
-    """Return 3 √updates to two digits, and at most a tenth of the run.
+    """Return √(8 · updates) to two digits, and at most a tenth of the run.
 
-    >>> [suitable_warm_up(updates) for updates in (5, 100, 1150, 20_000, 200_000)]
-    [1, 10, 100, 420, 1300]
+    >>> [suitable_warm_up(updates) for updates in (5, 100, 1250, 20_000, 200_000)]
+    [1, 10, 100, 400, 1300]
     """
-    rounded = int(float(f"{3 * math.sqrt(updates):.2g}"))
+    rounded = int(float(f"{math.sqrt(8 * updates):.2g}"))
     return max(1, min(rounded, updates // 10))
 
 

@@ -105,7 +105,7 @@ def test_a_dry_run_plans_for_ranks_that_the_machine_lacks(monkeypatch, capsys, r
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ([], {"optimizer": "muon", "course": "linear", "warm_step": 440, "learning_rate": 0.0026}),
+        ([], {"optimizer": "muon", "course": "linear", "warm_step": 410, "learning_rate": 0.0026}),
         (["--warm-step", 77, "--learning-rate", 0.1], {"warm_step": 77, "learning_rate": 0.1}),
         (["--lr-factor", 5], {"optimizer": "noam", "course": "noam", "warm_step": 5000}),
         (["--optimizer", "noam"], {"course": "noam", "warm_step": 5000, "weight_decay": 1e-6}),
