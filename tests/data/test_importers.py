@@ -1,6 +1,4 @@
 import json
-import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -255,21 +253,6 @@ def test_a_tier_of_words_is_joined_at_its_pauses(two_files, checked):
     inventory = checked(two_files)
     assert contents(inventory) == [("one two", 0.8), ("six", 0.5)]
     assert "b.TextGrid:2: the TextGrid is cut short" in "".join(inventory.problems.lines())
-
-
-def test_ffmpeg_reads_what_libsndfile_cannot(two_files, checked, monkeypatch):
-    """A stand-in for ffmpeg, which gives the WAV beside the file that it is asked for."""
-    write(two_files / "talk.m4a", "not for libsndfile")
-    write(two_files / "talk.txt", "hello")
-    script = f"#!{sys.executable}\nimport sys\nsys.stdout.buffer.write(open({str(two_files / 'my wavs/a.wav')!r}, 'rb').read())"
-    write(two_files / "ffmpeg", script).chmod(0o755)
-    monkeypatch.setenv("PATH", str(two_files))
-    inventory = checked(two_files / "talk.m4a")
-    shutil.rmtree(two_files / "my wavs")
-    assert (
-        faults(inventory) == {"converted": 1}
-        and len(samples_of(inventory, next(inventory.utterances()))) == 28800
-    )
 
 
 def test_what_only_looks_like_a_table_is_not_read_as_one(two_files, checked):

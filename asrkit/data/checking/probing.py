@@ -2,47 +2,54 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import os
-import shutil
+import stat
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import av
 import numpy as np
 import soundfile
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.audio_files import open_sequential
-from asrkit.data.audio_stream import HIGHEST_RATE, LOWEST_RATE
+from asrkit.data.audio_files import HIGHEST_RATE, LOWEST_RATE, AudioFile, BrokenAudio, UnreadableAudio
 from asrkit.data.importers.clips import Audio
 
-_BLOCK = 2**16
 _SLACK = 0.1
 """Seconds by which a header may be wrong without harm."""
-_CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,asf,nistsphere,amr,wav,ogg,caf"
-"""ffmpeg may take a file for these, and for no playlist, which could name other files or addresses."""
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 class Probe(NamedTuple):
+    """What a recording holds. One without samples cannot be used."""
+
     rate: int = 0
     samples: int = 0
     channels: int = 0
     loudest: int = 0
+    """The channel to use when nothing names one."""
     copy: str = ""
     """The name of a WAV file in the folder of conversions, which is read in place of the original."""
     kind: str = ""
+    """The kind of its problem, if it has one. If there are samples, the problem has been repaired."""
     cause: str = ""
-    """A problem. If there are samples, it has been repaired."""
+    """The problem, as a sentence that lacks the recording as its subject."""
     apart: bool = False
     """Two channels carry different sounds of like strength."""
 
 
 class _Fault(Exception):
-    """Its arguments are a problem's kind and cause."""
+    """A problem that leaves a recording out."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(kind, cause)
+        self.kind = kind
+        self.cause = cause
 
 
 def version(audio: Audio) -> str:
@@ -54,40 +61,50 @@ def version(audio: Audio) -> str:
     return fingerprint(audio, status and (status.st_size, status.st_mtime_ns))
 
 
-def _output_of(command: str | list[str], folder: str | None) -> bytes:
-    done = subprocess.run(
-        command,
-        shell=isinstance(command, str),
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
-        raise _Fault("undecodable audio", f"cannot be had: {said[-1]}")
-    return done.stdout
+def loudest(energy: Any) -> int:
+    """Return the first channel, unless another has twice its energy."""
+    return int(np.argmax(energy)) if 2 * energy[0] < max(energy) else 0
 
 
-def _rendered(cut_json: str) -> bytes:
-    from lhotse.cut.set import deserialize_cut
+def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
+    """Return what the recording holds, or what is wrong with it. A failure of the machine is raised.
 
+    Features are computed through lhotse, which needs a file that libsndfile can seek in. Any other recording
+    is copied into `conversions`.
+    """
     try:
-        cut, stream = deserialize_cut(json.loads(cut_json)), io.BytesIO()
-        soundfile.write(stream, cut.load_audio().T, cut.sampling_rate, "FLOAT", format="WAV")
-    except Exception as error:  # lhotse passes on whatever its decoders raise
-        raise _Fault("undecodable audio", f"cannot be rendered by lhotse: {str(error)[:200]}") from None
-    return stream.getvalue()
+        source = _fetch(audio, allow_commands)
+        found, tracks = _measure(source)
+        found, usable = _as_libsndfile_has_it(found, source)
+        if tracks > 1:
+            cause = f"has {tracks} audio tracks. The first is read from a copy as WAV."
+            found = found._replace(kind="converted", cause=cause)
+        if audio.command and found.kind == "misstated length":
+            found = found._replace(kind="", cause="")  # a program cannot know the length of what it streams
+        has_own_file = not (audio.command or audio.cut)
+        has_plain_name = not any("\ud800" <= letter <= "\udfff" for letter in audio.path)
+        if usable and has_own_file and has_plain_name:
+            return found
+        name = f"{version(audio)}.wav"
+        rate, samples = _write_copy(source, conversions / name)
+        return found._replace(copy=name, rate=rate, samples=samples)
+    except _Fault as fault:
+        return Probe(kind=fault.kind, cause=fault.cause)
+    except BrokenAudio as fault:
+        return Probe(kind="truncated audio", cause=str(fault))
+    except UnreadableAudio as fault:
+        return Probe(kind="undecodable audio", cause=str(fault))
 
 
-def _source(audio: Audio, allow_commands: bool) -> Path | bytes:
-    if audio.command and not allow_commands:
-        raise _Fault("command", "is not fetched. If you trust the command, give --allow-commands.")
-    if audio.command or audio.cut:
-        return _output_of(audio.command, audio.path) if audio.command else _rendered(audio.cut)
-    if not os.path.isfile(audio.path):
-        raise _Fault("missing audio", "does not exist.")
-    if not os.path.getsize(audio.path):
+def _fetch(audio: Audio, allow_commands: bool) -> Path | bytes:
+    """Return the recording's file, or its bytes if it has no file of its own."""
+    if audio.command:
+        if not allow_commands:
+            raise _Fault("command", "is not fetched. If you trust the command, give --allow-commands.")
+        return _output_of(audio.command, audio.path)
+    if audio.cut:
+        return _render(audio.cut)
+    if not _file_size(audio.path):
         raise _Fault("empty audio", "has no bytes.")
     if not audio.size:
         return Path(audio.path)
@@ -95,87 +112,115 @@ def _source(audio: Audio, allow_commands: bool) -> Path | bytes:
         return os.pread(shard.fileno(), audio.size, audio.offset)
 
 
-def _through_ffmpeg(source: Path | bytes) -> bytes:
-    if not isinstance(source, Path) or not shutil.which("ffmpeg"):
-        raise _Fault(
-            "undecodable audio", "is not audio that can be read. Formats such as M4A need ffmpeg on PATH."
-        )
-    limits = ["-protocol_whitelist", "file", "-format_whitelist", _CONTAINERS]
-    return _output_of(
-        ["ffmpeg", "-v", "error", "-xerror", *limits, "-i", f"file:{source}", "-vn", "-f", "wav", "-"], None
-    )
-
-
-def _blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
+def _file_size(path: str) -> int:
+    missing = _Fault("missing audio", "does not exist.")
     try:
-        while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-            yield block
-    except soundfile.SoundFileError:
-        raise _Fault("truncated audio", "breaks off or is damaged. Copy it again.") from None
+        status = os.stat(path)
+    except ValueError:
+        raise missing from None
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            raise missing from None
+        raise
+    if not stat.S_ISREG(status.st_mode):
+        raise missing
+    return status.st_size
 
 
-def _measured(source: Path | bytes) -> tuple[Probe, int]:
-    """Also return how many samples the header gives."""
-    with open_sequential(source) as file:
-        samples, products, rate = 0, np.zeros((file.channels, file.channels)), file.samplerate
-        for block in _blocks(file):
-            samples, products = samples + len(block), products + np.einsum("tc,td->cd", block, block)
+def _output_of(command: str, folder: str) -> bytes:
+    done = subprocess.run(
+        command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    if done.returncode:
+        messages = done.stderr.decode(errors="replace").strip().splitlines()
+        reason = messages[-1] if messages else f"status {done.returncode}"
+        raise _Fault("undecodable audio", f"cannot be had: {reason}")
+    return done.stdout
+
+
+def _render(cut_json: str) -> bytes:
+    """Return a lhotse cut's audio as a WAV file."""
+    from lhotse.cut.set import deserialize_cut
+
+    wav = io.BytesIO()
+    try:
+        cut = deserialize_cut(json.loads(cut_json))
+        soundfile.write(wav, cut.load_audio().T, cut.sampling_rate, "FLOAT", format="WAV")
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # lhotse passes on whatever its decoders raise
+        raise _Fault("undecodable audio", f"cannot be rendered by lhotse: {str(error)[:200]}") from None
+    return wav.getvalue()
+
+
+def _measure(source: Path | bytes) -> tuple[Probe, int]:
+    """Return what decoding all of the recording shows, and its number of audio tracks."""
+    with AudioFile(source) as file:
+        samples = 0
+        products = np.zeros((file.channels, file.channels))
+        for block in file.blocks():
+            samples += len(block)
+            products += np.einsum("tc,td->cd", block, block)
     energy = products.diagonal()
-    exact = file.format == "FLAC" and file.header_frames < 2**60
-    if file.truncated or (exact and samples < file.header_frames):
-        raise _Fault("truncated audio", f"breaks off after {samples / rate:.2f} s. Copy it again.")
+    if file.doubt:
+        cause = (
+            f"may lack a part: {file.doubt}. If its {samples / file.rate:.2f} s are all, convert it to FLAC."
+        )
+        raise _Fault("truncated audio", cause)
     if not energy.any():
         raise _Fault("empty audio", "holds only digital silence." if samples else "has no samples.")
-    if not np.isfinite(energy).all() or not LOWEST_RATE <= rate <= HIGHEST_RATE:
-        raise _Fault(
-            "undecodable audio", f"has samples that are not numbers, or no rate for speech ({rate} Hz)."
-        )
-    apart = (
-        len(energy) == 2 and energy.max() < 10 * energy.min() and products[0, 1] ** 2 < 0.01 * energy.prod()
-    )
-    return Probe(rate, samples, len(energy), loudest(energy), apart=bool(apart)), file.header_frames
+    if not np.isfinite(energy).all():
+        raise _Fault("undecodable audio", "has samples that are not numbers.")
+    if not LOWEST_RATE <= file.rate <= HIGHEST_RATE:
+        raise _Fault("undecodable audio", f"has no rate for speech ({file.rate} Hz).")
+    found = Probe(file.rate, samples, file.channels, loudest(energy), apart=_are_apart(products))
+    return found, file.tracks
 
 
-def loudest(energy: Any) -> int:
-    """Return the first channel, unless another has twice its energy."""
-    return int(np.argmax(energy)) if 2 * energy[0] < max(energy) else 0
+def _are_apart(products: np.ndarray) -> bool:
+    """Return whether there are two channels, of like strength and unrelated, given their inner products."""
+    energy = products.diagonal()
+    if len(energy) != 2:
+        return False
+    return bool(energy.max() < 10 * energy.min() and products[0, 1] ** 2 < 0.01 * energy.prod())
 
 
-def _copy(source: Path | bytes, path: Path) -> None:
-    with (
-        open_sequential(source) as file,
-        atomic_path(path) as partial,
-        soundfile.SoundFile(partial, "w", file.samplerate, file.channels, "PCM_16", format="RF64") as copy,
-    ):
-        for block in _blocks(file):
-            copy.write(block)
-
-
-def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
-    """What an ordinary reader could not get from the original is copied into `conversions`."""
+def _as_libsndfile_has_it(found: Probe, source: Path | bytes) -> tuple[Probe, bool]:
+    """Return the probe in libsndfile's terms and True, or with the reason why that misreads it and False."""
     try:
-        source, kind, cause = _source(audio, allow_commands), "", ""
-        try:
-            found, stated = _measured(source)
-        except soundfile.SoundFileError:
-            source, kind, cause = _through_ffmpeg(source), "converted", "is read through ffmpeg."
-            found, stated = _measured(source)
-        wrong = abs(stated - found.samples) > _SLACK * found.rate
-        if wrong and not (kind or audio.command):
-            kind, cause = (
-                "misstated length",
-                f"lasts {found.samples / found.rate:.2f} s, whatever its header says.",
-            )
-        unreadable_name = any("\ud800" <= letter <= "\udfff" for letter in audio.path)
-        if wrong or unreadable_name or (isinstance(source, bytes) and not audio.size):
-            _copy(source, conversions / (name := f"{version(audio)}.wav"))
-            return found._replace(copy=name, kind=kind, cause=cause)
-        return found._replace(samples=min(found.samples, stated))
-    except _Fault as fault:
-        return Probe(kind=fault.args[0], cause=fault.args[1])
-    except (OSError, soundfile.SoundFileError) as error:
-        if isinstance(error, OSError) and error.filename != audio.path:
+        header = soundfile.info(os.fsencode(source) if isinstance(source, Path) else io.BytesIO(source))
+    except soundfile.SoundFileError:
+        return found._replace(kind="converted", cause="is read from a copy as WAV."), False
+    seconds = found.samples / found.rate
+    if abs(header.duration - seconds) > _SLACK or header.channels != found.channels:
+        cause = f"lasts {seconds:.2f} s, whatever its header says."
+        return found._replace(kind="misstated length", cause=cause), False
+    # FFmpeg decodes Opus at 48 kHz, and libsndfile at the rate that it was encoded from.
+    samples = min(header.frames, round(seconds * header.samplerate))
+    return found._replace(rate=header.samplerate, samples=samples), True
+
+
+def _write_copy(source: Path | bytes, path: Path) -> tuple[int, int]:
+    """Write the recording as 16-bit WAV, and return its rate and its number of samples."""
+    samples = 0
+    try:
+        with (
+            AudioFile(source) as file,
+            atomic_path(path) as partial,
+            av.open(f"file:{partial}", "w", format="wav", options={"rf64": "auto"}) as copy,
+        ):
+            layout = f"{file.channels} channels"
+            track = copy.add_stream("pcm_s16le", rate=file.rate, layout=layout)
+            for block in filter(len, file.blocks()):
+                integers = np.clip(np.rint(block * 2**15), -(2**15), 2**15 - 1).astype("<i2")
+                packet = av.Packet(integers.tobytes())
+                packet.stream = track
+                packet.pts = packet.dts = samples
+                copy.mux(packet)
+                samples += len(block)
+    except OSError as error:
+        if not isinstance(error, av.FFmpegError):
             raise
-        return Probe(
-            kind="undecodable audio", cause=f"cannot be read: {getattr(error, 'strerror', 'not audio')}."
-        )
+        # PyAV names no file when a write fails, and the user needs to know which disk is full.
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    return file.rate, samples

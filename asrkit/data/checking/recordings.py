@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.machine import available_cores
@@ -15,13 +16,20 @@ from asrkit.core.textfile import read_lines
 from asrkit.data.checking.probing import Probe, probe, version
 from asrkit.data.importers.clips import Audio
 
-_AT_ONCE = 512
+_BATCH_SIZE = 512
+_READER_VERSION = 2
+"""Stored with each probe. Raise it when a file may give another probe, so that all are read again."""
 
 
-def _remembered(path: Path) -> DiskMap:
+def _load_probes(path: Path) -> DiskMap:
+    """Return the stored probes by their recordings' versions, without those of an older reader."""
     known = DiskMap()
-    for _, line in read_lines(path) if path.is_file() else ():
-        known.add(*json.loads(line))
+    if not path.is_file():
+        return known
+    for _, line in read_lines(path):
+        key, fields, *reader = json.loads(line)
+        if reader == [_READER_VERSION]:
+            known.add(key, fields)
     return known
 
 
@@ -29,24 +37,26 @@ def probe_all(
     recordings: Iterable[Audio], conversions: Path, allow_commands: bool
 ) -> Iterator[tuple[str, Probe]]:
     """Yield each recording's version and probe. Faults are not remembered, since their causes may pass."""
-    memory, waiting = conversions / "probes.jsonl", iter(recordings)
-    known = _remembered(memory)
+    path = conversions / "probes.jsonl"
+    known = _load_probes(path)
+    waiting = iter(recordings)
 
-    def probed(audio: Audio, stored: list[object] | None) -> Probe:
-        found = Probe._make(stored) if stored and (allow_commands or not audio.command) else None
-        if found and (not found.copy or (conversions / found.copy).is_file()):
-            return found
+    def recall_or_probe(audio: Audio, stored: list[Any] | None) -> Probe:
+        if stored and (allow_commands or not audio.command):
+            found = Probe._make(stored)
+            if not found.copy or (conversions / found.copy).is_file():
+                return found
         return probe(audio, conversions, allow_commands)
 
     with (
-        atomic_path(memory) as partial,
+        atomic_path(path) as partial,
         partial.open("w") as stream,
         ThreadPoolExecutor(available_cores()) as pool,
     ):
-        while some := list(itertools.islice(waiting, _AT_ONCE)):
-            versions = [version(audio) for audio in some]
-            for key, found in zip(
-                versions, pool.map(probed, some, [known.get(key, use=False) for key in versions])
-            ):
-                stream.write(json.dumps([key, found]) + "\n" if found.samples else "")
+        while batch := list(itertools.islice(waiting, _BATCH_SIZE)):
+            keys = [version(audio) for audio in batch]
+            stored = [known.get(key, use=False) for key in keys]
+            for key, found in zip(keys, pool.map(recall_or_probe, batch, stored)):
+                if found.samples:
+                    stream.write(json.dumps([key, found, _READER_VERSION]) + "\n")
                 yield key, found

@@ -1,0 +1,235 @@
+"""The audio reader, on real encoded files: whole, cut, joined, damaged and hostile."""
+
+import errno
+import os
+import resource
+import signal
+import socket
+import struct
+
+import av
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from scipy.signal import correlate
+
+from asrkit.core import AsrkitError
+from asrkit.data.audio_files import AudioFile, UnreadableAudio
+from asrkit.data.audio_stream import AudioStream
+from asrkit.data.checking.probing import probe, version
+from asrkit.data.checking.recordings import probe_all
+from asrkit.data.importers.clips import Audio
+from tests.encoded import KINDS, add_track, encode
+from tests.programs import speak
+
+SOUND = speak("LO HI NO ION " * 2)
+SECONDS = len(SOUND) / 16000
+PADDING = 0.15
+"""What a lossy codec may add to a file, in seconds."""
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoded")
+    return {kind: encode(folder / kind, SOUND).read_bytes() for kind in KINDS}
+
+
+def read(source):
+    """Return [samples, channels] and the rate."""
+    with AudioFile(source) as file:
+        samples = np.concatenate(list(file.blocks()))
+    assert not file.doubt
+    return samples, file.rate
+
+
+def seconds_in(source):
+    samples, rate = read(source)
+    return len(samples) / rate
+
+
+def probed(folder, name, data):
+    (folder / name).write_bytes(data)
+    return probe(Audio(str(folder / name)), folder / "copies", allow_commands=False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_file_gives_its_sound_and_is_imported_as_lhotse_will_read_it(files, tmp_path, kind):
+    samples, rate = read(files[kind])
+    assert len(samples) / rate == pytest.approx(SECONDS, abs=PADDING)
+    likeness = correlate(soxr.resample(samples[:, 0], rate, 16000), SOUND).max() / np.square(SOUND).sum()
+    assert likeness == pytest.approx(1, abs=0.1)
+
+    found = probed(tmp_path, kind, files[kind])
+    stored, stored_rate = soundfile.read(tmp_path / "copies" / found.copy if found.copy else tmp_path / kind)
+    assert (found.rate, found.samples) == (stored_rate, len(stored))
+    assert stored.std() == pytest.approx(SOUND.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "ULAW", "ALAW"])
+@pytest.mark.parametrize("channels", [1, 3, 10])
+def test_samples_are_exactly_those_of_libsndfile(tmp_path, subtype, channels):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, np.random.default_rng(0).uniform(-1, 1, (70_000, channels)), 22050, subtype)
+    assert np.array_equal(read(path)[0], soundfile.read(path, dtype="float32", always_2d=True)[0])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "no-length.mp3"])
+@pytest.mark.parametrize("share", [0.51, 0.67, 0.9])
+def test_a_file_that_breaks_off_is_left_out(files, tmp_path, kind, share):
+    found = probed(tmp_path, kind, files[kind][: int(share * len(files[kind]))])
+    assert (found.kind, found.samples) == ("truncated audio", 0), found.cause
+
+
+def test_a_stream_says_where_its_file_breaks_off(files, tmp_path):
+    (tmp_path / "a.wav").write_bytes(files["a.wav"][: 44 + 2 * 32768])
+    with pytest.raises(AsrkitError, match=r"a\.wav: the file breaks off after 2\.05 s"):
+        AudioStream.open(tmp_path / "a.wav").peek(60)
+
+
+def test_an_ogg_without_a_last_page_is_read_with_a_warning(files, tmp_path, messages):
+    (tmp_path / "a.opus").write_bytes(files["a.opus"][: files["a.opus"].rindex(b"OggS")])
+    assert len(AudioStream.open(tmp_path / "a.opus").peek(60)) > 48000
+    assert "a part of it may be missing" in messages[0]
+
+
+@pytest.mark.parametrize("kind", ["a.flac", "a.mp3", "a.m4a", "a.aac", "a.ogg", "a.opus", "a.webm"])
+def test_damage_in_the_middle_is_noticed(files, tmp_path, kind):
+    data = bytearray(files[kind])
+    middle = len(data) * 6 // 10
+    data[middle : middle + 2000] = np.random.default_rng(0).bytes(2000)
+    assert probed(tmp_path, kind, data).kind == "truncated audio"
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("a.wma", "fragments.mp4")])
+def test_joined_files_are_read_to_the_end(files, tmp_path, kind):
+    found = probed(tmp_path, kind, 2 * files[kind])
+    assert found.samples / max(found.rate, 1) == pytest.approx(2 * SECONDS, abs=2 * PADDING), found.cause
+
+
+@pytest.mark.parametrize("kind", ["a.wav", "lame.mp3"])
+def test_joined_files_may_differ_in_rate_and_channels(files, tmp_path, kind):
+    stereo = np.outer(speak("HHHHHHHH", 44100), [1, 1])
+    samples, rate = read(files[kind] + encode(tmp_path / kind, stereo, 44100).read_bytes())
+    assert samples.shape == (pytest.approx(16000 * (SECONDS + 1.2), abs=16000 * PADDING), 1)
+    assert np.abs(np.fft.rfft(samples[-rate:, 0])).argmax() == 1300
+
+
+@pytest.mark.parametrize("stated", [0, 20_000, 20_001, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_is_read_whole_whatever_size_it_states(files, stated):
+    data = bytearray(files["a.wav"])
+    data[40:44] = struct.pack("<I", stated)
+    assert np.array_equal(read(bytes(data))[0], read(files["a.wav"])[0])
+
+
+def test_an_aiff_that_states_too_little_is_read_whole(files):
+    data = bytearray(files["a.aiff"])
+    size = data.index(b"SSND") + 4
+    data[size : size + 4] = struct.pack(">I", 20_008)
+    assert np.array_equal(read(bytes(data))[0], read(files["a.aiff"])[0])
+
+
+ID3V1 = b"TAG" + b"a title".ljust(125, b"\0")
+
+
+@pytest.mark.parametrize(
+    ("kind", "trailer"),
+    [
+        ("a.wav", b"LIST" + struct.pack("<I", 4000) + b"INFO" * 1000),
+        ("a.wav", ID3V1),
+        ("a.flac", ID3V1),
+        ("a.ogg", ID3V1),
+        ("a.aac", ID3V1),
+        ("a.mp3", ID3V1),
+        ("no-length.mp3", b"APETAGEX" + bytes(900) + ID3V1),
+        ("no-length.mp3", b"left by some program" * 40),
+    ],
+    ids=lambda value: str(value[:13]),
+)
+def test_what_follows_the_audio_is_neither_sound_nor_damage(files, kind, trailer):
+    assert seconds_in(files[kind] + trailer) == seconds_in(files[kind])
+
+
+@pytest.mark.parametrize("name", ["two.mkv", "two.mp4"])
+def test_the_first_of_several_tracks_is_read_and_a_longer_one_is_no_fault(tmp_path, messages, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        for write in [add_track(container, part, 16000, "aac") for part in (SOUND[:16000], SOUND)]:
+            write()
+    assert len(AudioStream.open(tmp_path / name).peek(60)) / 16000 == pytest.approx(1, abs=PADDING)
+    assert "only the first of its 2 audio tracks" in messages[0]
+
+
+@pytest.mark.parametrize("name", ["list.m3u8", "list.ffconcat", "list.wav"])
+def test_a_playlist_opens_no_other_file_and_no_address(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    encode(tmp_path / "a.aac", SOUND)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:4\n#EXTINF:4,\n{}\n#EXT-X-ENDLIST\n"
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/a.aac"
+        for text in (
+            "ffconcat version 1.0\nfile a.aac\n",
+            playlist.format("a.aac"),
+            playlist.format(address),
+        ):
+            (tmp_path / name).write_text(text)
+            with pytest.raises(UnreadableAudio, match="is not audio"):
+                AudioFile(tmp_path / name)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_random_damage_raises_nothing_but_the_readers_own_errors(files):
+    rng = np.random.default_rng(0)
+    refused = 0
+    for kind in 4 * KINDS:
+        data = np.frombuffer(files[kind][: rng.choice([30, 300, 6000])], np.uint8).copy()
+        data[rng.integers(0, min(len(data), 200), 3)] = rng.integers(0, 256, 3)
+        try:
+            with AudioFile(data.tobytes()) as file:
+                assert all(block.shape[1] == file.channels for block in file.blocks())
+        except UnreadableAudio:
+            refused += 1
+    assert refused > 2 * len(KINDS)
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (-0.6, 1), (1, 1, -1, -1)])
+def test_channels_that_cancel_are_turned_over(tmp_path, messages, gains):
+    channels = np.outer(SOUND, gains)
+    expected = np.sign(gains[0]) * np.abs(gains).mean() * SOUND
+    for stream in (
+        AudioStream.open(encode(tmp_path / "a.wav", channels)),
+        AudioStream.of_samples(channels.T, 16000),
+    ):
+        assert np.abs(stream.peek(60) - expected).max() < 1e-4
+    assert len(messages) == 2 and "channels cancel" in messages[0]
+
+
+def test_unrelated_channels_are_averaged_without_a_word(messages):
+    channels = np.random.default_rng(0).normal(0, 0.1, (16000, 2)) + np.array([0.3, -0.3])
+    assert np.allclose(AudioStream.of_samples(channels, 16000).peek(60), channels.mean(1), atol=1e-6)
+    assert not messages
+
+
+def test_a_copy_that_cannot_be_written_stops_the_import(files, tmp_path):
+    (tmp_path / "a.m4a").write_bytes(files["a.m4a"])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            probe(Audio(str(tmp_path / "a.m4a")), tmp_path / "copies", allow_commands=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert raised.value.errno == errno.EFBIG and "copies" in raised.value.filename
+    assert os.listdir(tmp_path / "copies") == []
+
+
+def test_what_an_older_reader_remembered_is_read_again(files, tmp_path):
+    (tmp_path / "a.ogg").write_bytes(2 * files["a.ogg"])
+    audio = Audio(str(tmp_path / "a.ogg"))
+    half = f'["{version(audio)}", [16000, {len(SOUND)}, 1, 0, "", "", "", false]]\n'
+    (tmp_path / "probes.jsonl").write_text(half)
+    ((_, found),) = probe_all([audio], tmp_path, allow_commands=False)
+    assert found.samples / found.rate == pytest.approx(2 * SECONDS, abs=PADDING)
