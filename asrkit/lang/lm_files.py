@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,8 @@ from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
 from asrkit.lang import kneser_ney, symbols
 from asrkit.lang.arpa import is_arpa, read_arpa
+from asrkit.lang.bad_lines import BadLines
+from asrkit.lang.left_out import warn_of_words
 from asrkit.lang.ngram import NgramLm
 from asrkit.lang.normalization import Normalizer
 from asrkit.lang.speller import Speller
@@ -18,50 +19,105 @@ from asrkit.lang.speller import Speller
 LmSource = Path | Sequence[str]
 """A file, or sentences."""
 _TOKEN_PRUNING = (0, 0, 0, 1)
+_MARKS = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN)
+
+
+def numbered_lm_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the lines of an LM's text with their numbers. A few that are not text are named and left out."""
+    bad = BadLines(path)
+    good = 0
+    for number, line in progress(read_lines(path, bad.add), path.name, unit="lines"):
+        good += 1
+        yield number, line
+    bad.report(good)
 
 
 def lm_lines(source: LmSource) -> Iterable[str]:
-    if not isinstance(source, Path):
-        return source
-    return (line for _, line in progress(read_lines(source), source.name, unit="lines"))
+    """Return the sentences of a text."""
+    if isinstance(source, Path):
+        return (line for _, line in numbered_lm_lines(source))
+    return source
 
 
-def _some(sentences: Iterable[list[int]], source: LmSource) -> Iterator[list[int]]:
+def _name(source: LmSource) -> str:
+    return str(source) if isinstance(source, Path) else "the transcripts"
+
+
+def _not_empty(sentences: Iterable[list[int]], source: LmSource) -> Iterator[list[int]]:
+    """Yield the sentences that have words, of which there must be one."""
     found = False
-    for sentence in filter(None, sentences):
-        found = True
-        yield sentence
+    for sentence in sentences:
+        if sentence:
+            found = True
+            yield sentence
     if not found:
-        name = source if isinstance(source, Path) else "the transcripts"
-        raise AsrkitError(f"{name}: there is no word that the model can spell. Give text in its language.")
+        raise AsrkitError(
+            f"{_name(source)}: there is no word that the model can spell. Give text in its language."
+        )
 
 
 def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str] = ()) -> NgramLm:
-    return read_arpa(path, lambda word: words[0] if len(words := normalizer(word)) == 1 else word, added)
+    """Return the model in an ARPA file over normalised words, as `read_arpa` does.
+
+    A word that becomes several, none or `<UNK>` keeps its written form, which no normalised text has.
+    """
+    unusable = []
+
+    def rename(written: str) -> str:
+        words = normalizer(written)
+        if len(words) == 1 and words != [symbols.UNKNOWN]:
+            return words[0]
+        unusable.append(written)
+        return written
+
+    lm = read_arpa(path, rename, added)
+    total = sum(word not in _MARKS for word in lm.vocabulary)
+    warn_of_words(unusable, total, path, "are not one word once normalised, and can never be used")
+    return lm
 
 
 def word_lm(source: LmSource, normalizer: Normalizer, order: int, prune: Sequence[int] = ()) -> NgramLm:
-    """Read an ARPA file, or estimate a model over all words of a text."""
+    """Return the model in an ARPA file, or one estimated over all words of a text."""
     if isinstance(source, Path) and is_arpa(source):
         return read_normalized_arpa(source, normalizer)
     ids = {symbols.UNKNOWN: 0}
-    sentences = ([ids.setdefault(word, len(ids)) for word in normalizer(line)] for line in lm_lines(source))
-    return kneser_ney.estimate(_some(sentences, source), ids, order, prune)
+
+    def sentences() -> Iterator[list[int]]:
+        for line in lm_lines(source):
+            yield [ids.setdefault(word, len(ids)) for word in normalizer(line)]
+
+    return kneser_ney.estimate(_not_empty(sentences(), source), ids, order, prune, _name(source))
+
+
+def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
+    lm = read_arpa(path)
+    words = [word for word in lm.vocabulary if word not in _MARKS]
+    foreign = [word for word in words if word not in speller.ids]
+    if 2 * len(foreign) > len(words):
+        raise AsrkitError(f"{path}: most of its words are not tokens. Give a model over tokens, or text.")
+    warn_of_words(foreign, len(words), path, "are not tokens, and are left out")
+    return lm
 
 
 def token_ngram(source: LmSource, speller: Speller, order: int) -> NgramLm:
-    """Read an ARPA file over tokens, or estimate a model of a text's spelling."""
+    """Return the model in an ARPA file over tokens, or one estimated from a text's spelling."""
     if isinstance(source, Path) and is_arpa(source):
-        lm = read_arpa(source)
-        if 2 * sum(word in speller.ids for word in lm.vocabulary) < len(lm.vocabulary) - 3:
-            raise AsrkitError(
-                f"{source}: most of its words are not tokens. Give a model over tokens, or text."
-            )
-        return lm
+        return _read_token_arpa(source, speller)
+    ids = {token: index for index, token in enumerate(speller.tokens[1:])}
+    spelt: dict[str, list[int]] = {}
 
-    @functools.lru_cache(maxsize=2**19)
-    def spelt(word: str) -> list[int]:
-        return [token - 1 for spelling in speller.encode(speller(word)[:1]) for token in spelling]
+    def spell(word: str) -> list[int]:
+        if word not in spelt:
+            spellings = speller(word)
+            spelt[word] = [ids[token] for token in spellings[0]] if spellings else []
+        return spelt[word]
 
-    sentences = ([t for word in speller.normalizer(line) for t in spelt(word)] for line in lm_lines(source))
-    return kneser_ney.estimate(_some(sentences, source), speller.tokens[1:], order, _TOKEN_PRUNING)
+    def sentences() -> Iterator[list[int]]:
+        for line in lm_lines(source):
+            yield [token for word in speller.normalizer(line) for token in spell(word)]
+
+    name = _name(source)
+    lm = kneser_ney.estimate(_not_empty(sentences(), source), speller.tokens[1:], order, _TOKEN_PRUNING, name)
+    unspelt = [word for word, tokens in spelt.items() if not tokens]
+    warn_of_words(unspelt, len(spelt), name, "cannot be spelt and are left out")
+    return lm

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
+from asrkit.core.errors import AsrkitError
+from asrkit.lang.chunks import chunks
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
+MOST_NGRAMS = 2**31 - 2
+"""Nodes are numbered in 32 bits."""
+_WORTH_SORTING = 1024
 
-class NgramGraph(NamedTuple):
-    """A model as an acceptor with back-off. State 0 is the start, and weights are natural logarithms."""
 
-    source: np.ndarray
-    target: np.ndarray
-    word: np.ndarray
-    """An index into the vocabulary. An arc that reads `</s>` ends the sentence, whatever its target."""
-    weight: np.ndarray
+@dataclass
+class Level:
+    """The n-grams of one length, sorted by key, while a model is being built."""
+
+    key: np.ndarray
+    """The history's index in the level below · the vocabulary's size + the last word."""
+    log_prob: np.ndarray
     backoff: np.ndarray
-    """The state that each state backs off to, or -1."""
-    backoff_weight: np.ndarray
+    suffix: np.ndarray | None = None
+    """The index, in the level below, of the n-gram without its first word, if that is known."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +43,62 @@ class NgramLm:
     backoff: np.ndarray
     first_node: list[int]
     """Where the n-grams of length 0, 1, ... begin, and where the last ones end."""
+    known_suffix: np.ndarray | None = None
+    """`suffix`, if whoever built the model had it at hand."""
+
+    @classmethod
+    def from_levels(cls, vocabulary: list[str], levels: list[Level]) -> NgramLm:
+        """Return the model of unigrams, bigrams and so on. `levels` is emptied, to free its memory."""
+        while len(levels[-1].key) == 0:
+            levels.pop()
+        first_node = [0, 1]
+        for level in levels:
+            first_node.append(first_node[-1] + len(level.key))
+        num_nodes = first_node[-1]
+        if num_nodes > MOST_NGRAMS:
+            raise AsrkitError(f"the LM has over {MOST_NGRAMS:,} n-grams. Prune it, or lower its order.")
+
+        # Zeros take no memory until they are written, which the longest n-grams' back-offs never are.
+        key = np.zeros(num_nodes, np.int64)
+        log_prob = np.zeros(num_nodes, levels[0].log_prob.dtype)
+        backoff = np.zeros(num_nodes, log_prob.dtype)
+        suffix = None if levels[0].suffix is None else np.zeros(num_nodes, np.int32)
+        key[0] = -1
+        order = len(levels)
+        for length in range(1, order + 1):
+            level = levels.pop(0)
+            nodes = slice(first_node[length], first_node[length + 1])
+            first_history = first_node[length - 1]
+            np.add(level.key, first_history * len(vocabulary), out=key[nodes])
+            log_prob[nodes] = level.log_prob
+            if length < order:
+                backoff[nodes] = level.backoff
+            if suffix is not None and level.suffix is not None:
+                np.add(level.suffix, first_history, out=suffix[nodes])
+        return cls(vocabulary, key, log_prob, backoff, first_node, suffix)
 
     @property
     def order(self) -> int:
         return len(self.first_node) - 2
 
-    def nodes_of_length(self, length: int) -> slice:
-        return slice(self.first_node[length], self.first_node[length + 1])
+    def count(self, length: int) -> int:
+        """Return the number of n-grams of a length."""
+        if length > self.order:
+            return 0
+        return self.first_node[length + 1] - self.first_node[length]
+
+    def chunks_of_length(self, length: int) -> Iterator[slice]:
+        """Yield slices that cover the nodes of a length."""
+        if length <= self.order:
+            yield from chunks(self.first_node[length], self.first_node[length + 1])
+
+    def split_keys(self, nodes: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return each node's history, as a node, and its last word."""
+        return np.divmod(self.key[nodes], len(self.vocabulary))
+
+    def first_child(self, nodes: np.ndarray) -> np.ndarray:
+        """Return where the n-grams that continue each node begin. They end where the next node's begin."""
+        return _search(self.key, nodes.astype(np.int64) * len(self.vocabulary))
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -54,83 +107,76 @@ class NgramLm:
     @cached_property
     def suffix(self) -> np.ndarray:
         """For each node, the longest other node that it ends with."""
-        suffix = np.zeros(len(self.key), np.int64)
+        if self.known_suffix is not None:
+            return self.known_suffix
+        suffix = np.zeros(len(self.key), np.int32)
         for length in range(2, self.order + 1):
-            parent, word = np.divmod(self.key[self.nodes_of_length(length)], len(self.vocabulary))
-            suffix[self.nodes_of_length(length)] = self._advance(suffix[parent], word, suffix)[1]
+            for nodes in self.chunks_of_length(length):
+                history, word = self.split_keys(nodes)
+                _, suffix[nodes] = self._advance(suffix[history], word, suffix)
         return suffix
+
+    def advance(self, history: np.ndarray, word: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return log P(word | history), and the longest node that the two together end with."""
+        return self._advance(history, word, self.suffix)
 
     def _advance(
         self, history: np.ndarray, word: np.ndarray, suffix: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        log_prob, node = np.zeros(len(word)), np.empty(len(word), np.int64)
+        log_prob = np.zeros(len(word))
+        node = np.empty(len(word), np.int64)
         pending = np.arange(len(word))
         while len(pending):
-            found = find_keys(self.key, history * len(self.vocabulary) + word[pending])
-            hit = found >= 0
+            found = find_keys(self.key, history.astype(np.int64) * len(self.vocabulary) + word[pending])
+            listed = found >= 0
             node[pending] = found
-            log_prob[pending] += np.where(hit, self.log_prob[found], self.backoff[history])
-            pending, history = pending[~hit], suffix[history[~hit]]
+            log_prob[pending] += np.where(listed, self.log_prob[found], self.backoff[history])
+            pending = pending[~listed]
+            history = suffix[history[~listed]]
         return log_prob, node
 
     def backed_off(self, nodes: np.ndarray) -> np.ndarray:
         """Return the log probability that n-grams longer than 1 would have if they were not listed."""
-        parent, word = np.divmod(self.key[nodes], len(self.vocabulary))
-        return self.backoff[parent] + self._advance(self.suffix[parent], word, self.suffix)[0]
+        history, word = self.split_keys(nodes)
+        log_prob, _ = self.advance(self.suffix[history], word)
+        return self.backoff[history] + log_prob
 
     def score(self, words: Sequence[str]) -> float:
         """Return the log probability of a sentence, its end included."""
-        node, total = np.array([self.ids[SENTENCE_START] + 1]), 0.0
+        node = np.array([self.ids[SENTENCE_START] + 1])
+        total = 0.0
         for word in [*words, SENTENCE_END]:
             index = self.ids.get(word, self.ids.get(UNKNOWN))
             if index is None:
                 return -np.inf
-            log_prob, node = self._advance(node, np.array([index]), self.suffix)
+            log_prob, node = self.advance(node, np.array([index]))
             total += float(log_prob[0])
         return total
 
-    def graph(self, for_summing: bool) -> NgramGraph:
-        """Return the model as an acceptor, with a state for each history that some n-gram continues.
 
-        In a graph, back-off can be taken even where the n-gram is listed. For a best path that hardly
-        matters. A sum would count the n-gram twice, so `for_summing` leaves on each arc only what
-        back-off does not already give it, or nothing if back-off gives more.
-        """
-        parent, word = np.divmod(self.key, len(self.vocabulary))
-        start = self.ids[SENTENCE_START] + 1
-        is_state = np.zeros(len(self.key), bool)
-        is_state[parent[1:]] = is_state[start] = True
-        nodes = np.flatnonzero(is_state)
-        nodes = np.append(start, nodes[nodes != start])
-        state, detour = np.zeros(len(self.key), np.int64), np.zeros(len(self.key))
-        state[nodes] = np.arange(len(nodes))
-        # An n-gram that nothing continues backs off at once.
-        for length in range(1, self.order + 1):
-            leaves = np.flatnonzero(~is_state[self.nodes_of_length(length)]) + self.first_node[length]
-            state[leaves] = state[self.suffix[leaves]]
-            detour[leaves] = self.backoff[leaves] + detour[self.suffix[leaves]]
-
-        weight = self.log_prob.copy()
-        if for_summing:
-            longer = np.arange(self.first_node[2], len(self.key))
-            with np.errstate(divide="ignore"):
-                weight[longer] = np.log(
-                    np.maximum(np.exp(weight[longer]) - np.exp(self.backed_off(longer)), 0)
-                )
-        weight += np.where(word == self.ids[SENTENCE_END], 0, detour)
-        arcs = 1 + np.flatnonzero((word[1:] != start - 1) & (weight[1:] > -np.inf))
-        lower = self.suffix[nodes]
-        return NgramGraph(
-            state[parent[arcs]],
-            state[arcs],
-            word[arcs],
-            weight[arcs],
-            np.where(nodes == 0, -1, state[lower]),
-            self.backoff[nodes] + detour[lower],
-        )
+def _search(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return `np.searchsorted(keys, wanted)`. Searches made in order find their keys in the cache."""
+    if len(wanted) < _WORTH_SORTING or (wanted[:-1] <= wanted[1:]).all():
+        return np.searchsorted(keys, wanted)
+    order = np.argsort(wanted)
+    index = np.empty(len(wanted), np.int64)
+    index[order] = np.searchsorted(keys, wanted[order])
+    return index
 
 
 def find_keys(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Return the index of each of `wanted` in the sorted `keys`, or -1."""
-    index = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    if len(keys) == 0:
+        return np.full(len(wanted), -1)
+    index = np.minimum(_search(keys, wanted), len(keys) - 1)
     return np.where(keys[index] == wanted, index, -1)
+
+
+def whole_histories(keys: np.ndarray, vocabulary_size: int, first: int, last: int) -> Iterator[slice]:
+    """Yield chunks of `keys[first:last]` that never part the n-grams of one history."""
+    start = first
+    while start < last:
+        last_history = keys[next(chunks(start, last)).stop - 1] // vocabulary_size
+        stop = int(np.searchsorted(keys, (last_history + 1) * vocabulary_size))
+        yield slice(start, stop)
+        start = stop

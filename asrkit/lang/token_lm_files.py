@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,23 @@ from asrkit.core.textfile import read_fields
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang import kneser_ney, symbols
 from asrkit.lang.arpa import read_arpa
+from asrkit.lang.arpa_sections import DATA_MARK
 from asrkit.lang.directory import Lang
 from asrkit.lang.ngram import NgramLm
+from asrkit.lang.ngram_graph import whole_graph
 
-_SILENCE_AT_EDGES, _SILENCE_BETWEEN_WORDS = 0.8, 0.2
+_SILENCE_AT_EDGES = 0.8
+_SILENCE_BETWEEN_WORDS = 0.2
+_PRUNING = (0, 0, 1)
+_LONGEST_BACKOFF_CHAIN = 20
 
 
 def from_ngram(lm: NgramLm, tokens: Sequence[str]) -> TokenLm:
     """Return `lm` as P. N-grams of symbols that are not tokens are left out."""
-    ids = {token: index for index, token in enumerate(tokens) if index} | {symbols.SENTENCE_END: 0}
+    ids = {token: index for index, token in enumerate(tokens) if index > 0}
+    ids[symbols.SENTENCE_END] = 0
     ids.setdefault(symbols.UNKNOWN, ids.get(symbols.UNKNOWN.lower(), -1))
-    graph = lm.graph(for_summing=True)
+    graph = whole_graph(lm, for_summing=True)
     label = np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word]
     weight = np.where(label < 0, -np.inf, graph.weight)
     return TokenLm.build(
@@ -33,105 +40,176 @@ def from_ngram(lm: NgramLm, tokens: Sequence[str]) -> TokenLm:
     )
 
 
+def _draw_spelling(lang: Lang, text: str, rng: random.Random) -> list[str]:
+    """Return the tokens of a transcript, with its variants and silences drawn at random."""
+    words = lang.encode(text)
+    tokens = []
+    for position in range(len(words) + 1):
+        chance = _SILENCE_BETWEEN_WORDS if 0 < position < len(words) else _SILENCE_AT_EDGES
+        if lang.silence and rng.random() < chance:
+            tokens.append(lang.silence)
+        if position < len(words):
+            word = lang.words[words[position]]
+            tokens.extend(rng.choice(lang.lexicon[word]))
+    return tokens
+
+
 def estimate_token_lm(lang: Lang, transcripts: Iterable[str], order: int) -> TokenLm:
-    """Estimate P from one spelling of each transcript, with variants and silences drawn at random.
+    """Return P, estimated from one spelling of each transcript.
 
     N-grams of three or more tokens that occur once are pruned.
     """
-    draw = random.Random(0)
+    rng = random.Random(0)
+    ids = {token: index for index, token in enumerate(lang.tokens[1:])}
+    spellings = (_draw_spelling(lang, text, rng) for text in transcripts)
+    sentences = ([ids[token] for token in spelling] for spelling in spellings)
+    return from_ngram(kneser_ney.estimate(sentences, ids, order, _PRUNING, name="P"), lang.tokens)
 
-    def spelt(text: str) -> Iterator[int]:
-        words = lang.encode(text)
-        for i in range(len(words) + 1):
-            chance = _SILENCE_BETWEEN_WORDS if 0 < i < len(words) else _SILENCE_AT_EDGES
-            if lang.silence and draw.random() < chance:
-                yield lang.token_ids[lang.silence] - 1
-            if i < len(words):
-                yield from (
-                    lang.token_ids[token] - 1 for token in draw.choice(lang.lexicon[lang.words[words[i]]])
-                )
 
-    return from_ngram(
-        kneser_ney.estimate(map(spelt, transcripts), lang.tokens[1:], order, (0, 0, 1)), lang.tokens
-    )
+def _text_lines(lm: TokenLm) -> Iterator[str]:
+    # A cost is 0.0 − weight, since −weight would print as -0.
+    for state in range(lm.num_states):
+        if lm.backoff[state] >= 0:
+            yield f"{state} {lm.backoff[state]} {lm.num_classes} 0 {0.0 - lm.backoff_weight[state]:.7g}"
+        for arc in range(lm.first_arc[state], lm.first_arc[state + 1]):
+            label = lm.label[arc]
+            cost = 0.0 - lm.weight[arc]
+            if label == 0:
+                yield f"{state} {cost:.7g}"
+            else:
+                yield f"{state} {lm.target[arc]} {label} {label} {cost:.7g}"
 
 
 def write_token_lm(path: Path, lm: TokenLm) -> None:
     """Write OpenFst's text, with the id of `#0`, which follows the last token's, on back-off arcs."""
+    write_lines(path, _text_lines(lm))
 
-    def lines() -> Iterator[str]:
-        for q in range(lm.num_states):
-            if lm.backoff[q] >= 0:
-                yield f"{q} {lm.backoff[q]} {lm.num_classes} 0 {0.0 - lm.backoff_weight[q]:.7g}"
-            for arc in range(lm.first_arc[q], lm.first_arc[q + 1]):
-                label, cost = lm.label[arc], 0.0 - lm.weight[arc]
-                yield f"{q} {lm.target[arc]} {label} {label} {cost:.7g}" if label else f"{q} {cost:.7g}"
 
-    write_lines(path, lines())
+class _Line(NamedTuple):
+    """An arc of OpenFst's text, or with the target -1 a final state."""
+
+    number: int
+    source: int
+    target: int
+    label: int
+    """0 for back-off, and for a final state."""
+    weight: float
+
+
+def _is_transducer(arc_rows: Sequence[list[str]]) -> bool:
+    """Return whether arcs have two labels. Four fields may be an acceptor's arc with a cost."""
+    if any(len(fields) == 5 for fields in arc_rows):
+        return True
+    return all(len(fields) == 4 and fields[3] in (fields[2], "0", symbols.EPSILON) for fields in arc_rows)
+
+
+def _labels(arc_rows: Sequence[list[str]], tokens: Sequence[str]) -> dict[str, int]:
+    """Return the label of each symbol that an arc may have, whether the file uses ids or names."""
+    if all(fields[2].isdecimal() for fields in arc_rows):
+        labels = {str(index): index for index in range(len(tokens))}
+        labels[str(len(tokens))] = 0
+    else:
+        labels = {token: index for index, token in enumerate(tokens)}
+        labels[symbols.BACKOFF] = 0
+    labels[symbols.EPSILON] = 0
+    return labels
+
+
+def _parse_line(
+    path: Path, number: int, fields: list[str], is_transducer: bool, labels: Mapping[str, int]
+) -> _Line:
+    is_final = len(fields) <= 2
+    arc_fields = 4 if is_transducer else 3
+    cost_at = 1 if is_final else arc_fields
+    malformed = AsrkitError(
+        f'{path}:{number}: cannot read "{" ".join(fields)}". '
+        "Write an arc as: SOURCE TARGET TOKEN TOKEN COST, and a final state as: STATE COST"
+    )
+    try:
+        source = int(fields[0])
+        target = -1 if is_final else int(fields[1])
+        weight = -float(fields[cost_at]) if len(fields) > cost_at else 0.0
+    except ValueError:
+        raise malformed from None
+    if not weight < math.inf or len(fields) not in (cost_at, cost_at + 1):
+        raise malformed
+    if is_final:
+        return _Line(number, source, target, 0, weight)
+    if target < 0:
+        raise malformed
+    if fields[2] not in labels:
+        raise AsrkitError(
+            f'{path}:{number}: "{fields[2]}" is neither a token nor #0. Build P with this tokens.txt.'
+        )
+    return _Line(number, source, target, labels[fields[2]], weight)
+
+
+def _refuse_endless_backoff(path: Path, backoffs: Mapping[int, _Line]) -> None:
+    for state, line in backoffs.items():
+        for _ in range(_LONGEST_BACKOFF_CHAIN):
+            if state not in backoffs:
+                break
+            state = backoffs[state].target
+        else:
+            raise AsrkitError(
+                f"{path}:{line.number}: back-off from here does not end. It must lead to shorter histories."
+            )
 
 
 def _read_fst(path: Path, tokens: Sequence[str]) -> TokenLm:
     rows = list(read_fields(path))
     arc_rows = [fields for _, fields in rows if len(fields) > 2]
-    # Four fields are an acceptor's arc with a cost, or a transducer's without.
-    transducer = any(len(fields) == 5 for fields in arc_rows) or all(
-        len(fields) == 4 and fields[3] in (fields[2], "0", symbols.EPSILON) for fields in arc_rows
-    )
-    numbered = all(fields[2].isdecimal() for fields in arc_rows)
-    names = [str(index) for index in range(len(tokens) + 1)] if numbered else [*tokens, symbols.BACKOFF]
-    labels = {name: index % len(tokens) for index, name in enumerate(names)} | {symbols.EPSILON: 0}
-    states: dict[int, int] = {}
-    arcs: list[tuple[int, int, int, float]] = []
-    backoffs: dict[int, tuple[int, float, int]] = {}
+    is_transducer = _is_transducer(arc_rows)
+    labels = _labels(arc_rows, tokens)
+
+    states: dict[int, int] = {}  # renumbered as they appear, so that the start is 0
+    arcs: list[_Line] = []
+    backoffs: dict[int, _Line] = {}
     for number, fields in rows:
-        named = 1 if len(fields) <= 2 else 4 if transducer else 3
-        try:
-            ends = [states.setdefault(int(field), len(states)) for field in fields[: min(named, 2)]]
-            weight = -float(fields[named]) if len(fields) > named else 0.0
-            if not weight < math.inf or not named <= len(fields) <= named + 1:
-                raise ValueError
-        except ValueError:
-            raise AsrkitError(
-                f'{path}:{number}: cannot read "{" ".join(fields)}". '
-                "Write an arc as: SOURCE TARGET TOKEN TOKEN COST, and a final state as: STATE COST"
-            ) from None
-        if named == 1:
-            arcs.append((ends[0], -1, 0, weight))
-        elif fields[2] not in labels:
-            raise AsrkitError(
-                f'{path}:{number}: "{fields[2]}" is neither a token nor #0. Build P with this tokens.txt.'
-            )
-        elif labels[fields[2]]:
-            arcs.append((ends[0], ends[1], labels[fields[2]], weight))
-        elif ends[0] in backoffs:
-            raise AsrkitError(f"{path}:{number}: state {fields[0]} has a second back-off arc. Keep one.")
+        line = _parse_line(path, number, fields, is_transducer, labels)
+        states.setdefault(line.source, len(states))
+        if line.target >= 0:
+            states.setdefault(line.target, len(states))
+        if line.target < 0 or line.label > 0:
+            arcs.append(line)
+        elif line.source in backoffs:
+            raise AsrkitError(f"{path}:{number}: state {line.source} has a second back-off arc. Keep one.")
         else:
-            backoffs[ends[0]] = (ends[1], weight, number)
-    for q, (_, _, number) in backoffs.items():
-        chain = [q]
-        while chain[-1] in backoffs:
-            chain.append(backoffs[chain[-1]][0])
-            if chain[-1] in chain[:-1] or len(chain) > 20:
-                raise AsrkitError(
-                    f"{path}:{number}: back-off from here does not end. It must lead to shorter histories."
-                )
-    backoff, backoff_weight = ([backoffs.get(q, (-1, 0.0))[i] for q in range(len(states))] for i in (0, 1))
-    source, target, label, weights = ([arc[i] for arc in arcs] for i in range(4))
-    return TokenLm.build(len(tokens), source, target, label, weights, backoff, backoff_weight)
+            backoffs[line.source] = line
+    _refuse_endless_backoff(path, backoffs)
+
+    backoff = np.full(len(states), -1)
+    backoff_weight = np.zeros(len(states))
+    for line in backoffs.values():
+        backoff[states[line.source]] = states[line.target]
+        backoff_weight[states[line.source]] = line.weight
+    return TokenLm.build(
+        len(tokens),
+        source=[states[arc.source] for arc in arcs],
+        target=[states.get(arc.target, -1) for arc in arcs],
+        label=[arc.label for arc in arcs],
+        weight=[arc.weight for arc in arcs],
+        backoff=backoff,
+        backoff_weight=backoff_weight,
+    )
+
+
+def _read_token_arpa(path: Path, tokens: Sequence[str]) -> TokenLm:
+    lm = read_arpa(path)
+    known = {*tokens, symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
+    foreign = [word for word in lm.vocabulary if word not in known]
+    if foreign:
+        raise AsrkitError(
+            f"{path}: {some(foreign)}: not in tokens.txt. Give a model over the tokens, not words."
+        )
+    return from_ngram(lm, tokens)
 
 
 def read_token_lm(path: Path, tokens: Sequence[str]) -> TokenLm:
-    """Read P from an ARPA file over token names, or from OpenFst's text over token ids or names."""
-    if any(fields == ["\\data\\"] for _, fields in read_fields(path)):
-        ngram = read_arpa(path)
-        marks = {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
-        if foreign := [word for word in ngram.vocabulary if word not in marks and word not in tokens]:
-            raise AsrkitError(
-                f"{path}: {some(foreign)}: not in tokens.txt. Give a model over the tokens, not words."
-            )
-        lm = from_ngram(ngram, tokens)
-    else:
-        lm = _read_fst(path, tokens)
-    if not (lm.label == 0).any() or not lm.label.any():
+    """Return P from an ARPA file over token names, or from OpenFst's text over token ids or names."""
+    has_arpa_header = any(fields == [DATA_MARK] for _, fields in read_fields(path))
+    lm = _read_token_arpa(path, tokens) if has_arpa_header else _read_fst(path, tokens)
+    has_final_state = (lm.label == 0).any()
+    if not has_final_state or not lm.label.any():
         raise AsrkitError(f"{path}: P is empty: it needs arcs and a final state. Estimate it again.")
     return lm

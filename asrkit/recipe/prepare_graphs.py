@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import logging
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from asrkit.core.atomic import write_json
-from asrkit.core.errors import AsrkitError, some
+from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.lang import graphs, kneser_ney, symbols
 from asrkit.lang.arpa import write_arpa
+from asrkit.lang.left_out import warn_of_words
 from asrkit.lang.lm_files import read_normalized_arpa
 from asrkit.lang.ngram import NgramLm
 from asrkit.lang.prefix_trees import compile_lg
@@ -19,47 +20,62 @@ from asrkit.lang.transducer import Transducer
 from asrkit.recipe.data_dir import LM_SOURCE
 from asrkit.recipe.lang_sources import LangSources
 
-_log = logging.getLogger(__name__)
+_ARPA_READING = "words merged"
+"""Part of the fingerprint of a G from an ARPA file. Change it when the same file should give another G."""
 
 
 def _read_lm(sources: LangSources, path: Path) -> NgramLm:
-    lm, lexicon = (
-        read_normalized_arpa(path, sources.lang.normalizer, sources.added_words()),
-        sources.lang.lexicon,
-    )
-    words = set(lm.vocabulary) - {symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
-    if missing := sorted(words - lexicon.keys()):
-        _log.warning(
-            f"{len(missing):,} of the LM's {len(words):,} words are not in the lexicon: {some(missing)}"
-        )
+    lang = sources.lang
+    lm = read_normalized_arpa(path, lang.normalizer, sources.added_words)
+    marks = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN)
+    words = [word for word in lm.vocabulary if word not in marks]
+    missing = [word for word in words if word not in lang.lexicon]
+    missing.sort(key=lambda word: -lm.log_prob[lm.ids[word] + 1])
+    warn_of_words(missing, len(words), path, "are not in the lexicon and are left out")
     return lm
 
 
-def _estimate_lm(sources: LangSources) -> NgramLm:
-    config, lang = sources.config, sources.lang
+def _sentences(sources: LangSources) -> Iterator[list[int]]:
+    """Yield the LM's sentences as indices into the lexicon's words, and then name the words that it lacks."""
+    lang = sources.lang
     ids = {word: index for index, word in enumerate(lang.words[1:])}
-    unknown, known_words = ids[symbols.UNKNOWN], False
+    unknown = ids[symbols.UNKNOWN]
+    used: set[int] = set()
+    missing: Counter[str] = Counter()
+    for line in sources.lm_lines():
+        words = lang.normalizer(line)
+        sentence = [ids.get(word, unknown) for word in words]
+        used.update(sentence)
+        if unknown in sentence:
+            missing.update(word for word in words if word not in ids)
+        if sentence:
+            yield sentence
 
-    def sentences() -> Iterator[list[int]]:
-        nonlocal known_words
-        for line in sources.lm_lines():
-            if sentence := [ids.get(word, unknown) for word in lang.normalizer(line)]:
-                known_words = known_words or sentence.count(unknown) < len(sentence)
-                yield sentence
-        if not known_words:
-            raise AsrkitError(
-                f"{config.lm_text or 'the transcripts'}: no word of the text is in the lexicon, so the graph "
-                "would be empty. Give text in the lexicon's language, one sentence a line."
-            )
+    used.discard(unknown)
+    if not used:
+        raise AsrkitError(
+            f"{sources.lm_name}: no word of the text is in the lexicon, so the graph would be empty. "
+            "Give text in the lexicon's language, one sentence a line."
+        )
+    if sources.config.lm_text or sources.config.add_text:  # stage 3 names the transcripts' missing words
+        commonest_first = [word for word, _ in missing.most_common()]
+        fate = f"are not in the lexicon and count as {symbols.UNKNOWN}"
+        warn_of_words(commonest_first, len(used) + len(missing), sources.lm_name, fate)
 
-    lm = kneser_ney.estimate(sentences(), lang.words[1:], config.lm_order, config.lm_prune)
+
+def _estimate_lm(sources: LangSources) -> NgramLm:
+    config = sources.config
+    words = sources.lang.words[1:]
+    lm = kneser_ney.estimate(_sentences(sources), words, config.lm_order, config.lm_prune, sources.lm_name)
     write_arpa(sources.folder / "lm.arpa", lm)
     return lm
 
 
 def build_grammar(sources: LangSources) -> None:
-    config, arpa, (rules, _, words, *_) = sources.config, sources.arpa, sources.lang_files()
-
+    """Make G.fst, and lm.arpa if the LM is estimated here."""
+    config = sources.config
+    arpa = sources.arpa
+    rules, _, words, *_ = sources.lang_files()
     if arpa and config.add_text:
         raise AsrkitError(
             f"add_text needs an LM that is estimated here, and {arpa} is given. Use --add-words."
@@ -67,34 +83,37 @@ def build_grammar(sources: LangSources) -> None:
 
     def build() -> str:
         lm = _read_lm(sources, arpa) if arpa else _estimate_lm(sources)
-        graphs.grammar_graph(lm, sources.lang).save(sources.folder / "G.fst")
-        sizes = (f"{lm.first_node[n + 1] - lm.first_node[n]:,} {n}-grams" for n in range(1, lm.order + 1))
-        return f"{', '.join(sizes)}, from {arpa or config.lm_text or 'the training transcripts'}"
+        graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)
+        sizes = [f"{lm.count(length):,} {length}-grams" for length in range(1, lm.order + 1)]
+        return f"{', '.join(sizes)}, from {sources.lm_name}"
 
-    source = [arpa] if arpa else [config.lm_text or sources.transcripts, config.lm_order, config.lm_prune]
-    outputs = [sources.folder / "G.fst", *([] if arpa else [sources.folder / "lm.arpa"])]
-    sources.data.refresh(
-        f"{sources.folder.name}/G",
-        fingerprint(words) + fingerprint(rules, *source, *sources.added_files),
-        outputs,
-        build,
-    )
-    paths = {"arpa": arpa, "text": config.lm_text}
-    write_json(sources.folder / LM_SOURCE, {kind: path and str(path) for kind, path in paths.items()})
+    outputs = [sources.folder / "G.fst"]
+    inputs: list[object]
+    if arpa:
+        inputs = [arpa, _ARPA_READING]
+    else:
+        inputs = [config.lm_text or sources.transcripts, config.lm_order, config.lm_prune]
+        outputs.append(sources.folder / "lm.arpa")
+    # Stage 5 tells from the first half whether G numbers the words as words.txt does.
+    version = fingerprint(words) + fingerprint(rules, *inputs, *sources.added_files)
+    sources.data.refresh(f"{sources.folder.name}/G", version, outputs, build)
+
+    source = {"arpa": arpa and str(arpa), "text": config.lm_text and str(config.lm_text)}
+    write_json(sources.folder / LM_SOURCE, source)
 
 
 def build_decoding_graph(sources: LangSources) -> None:
-    files, grammar = sources.lang_files(), sources.data.require(sources.folder / "G.fst", 4)
+    """Make LG.npz."""
+    folder = sources.folder
+    lang_files = sources.lang_files()
+    grammar = sources.data.require(folder / "G.fst", 4)
+    if not sources.data.version(f"{folder.name}/G").startswith(fingerprint(folder / "words.txt")):
+        raise AsrkitError(f"{grammar} was built for another words.txt. Run prepare.sh from stage 4.")
 
     def build() -> str:
-        arcs = compile_lg(sources.lang.spellings, Transducer.load(grammar))
-        DecodingGraph(arcs, sources.lang.tokens, sources.lang.words).save(sources.folder / "LG.npz")
-        return f"{len(arcs.final_cost):,} states, {len(arcs.target):,} arcs"
+        lang = sources.lang
+        graph = compile_lg(lang.spellings, Transducer.load(grammar))
+        DecodingGraph(graph, lang.tokens, lang.words).save(folder / "LG.npz")
+        return f"{len(graph.final_cost):,} states, {len(graph.target):,} arcs"
 
-    if not sources.data.version(f"{sources.folder.name}/G").startswith(
-        fingerprint(sources.folder / "words.txt")
-    ):
-        raise AsrkitError(f"{grammar} was built for another words.txt. Run prepare.sh from stage 4.")
-    sources.data.refresh(
-        f"{sources.folder.name}/LG", fingerprint(*files, grammar), [sources.folder / "LG.npz"], build
-    )
+    sources.data.refresh(f"{folder.name}/LG", fingerprint(*lang_files, grammar), [folder / "LG.npz"], build)

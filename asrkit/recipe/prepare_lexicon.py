@@ -41,7 +41,7 @@ def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
         in_text = Counter(word for line in sources.lm_lines(with_added=False) for word in normalizer(line))
         more = [word for word, _ in in_text.most_common(_MOST_LM_WORDS)]
     more += [word for line in lm_lines(sources.config.add_text or ()) for word in normalizer(line)]
-    more += sources.added_words()
+    more += sources.added_words
     if sources.tokens == "char":
         return Lang.create(*subwords.character_lexicon(counts, more), None, normalizer)
     tokens, lexicon, model = subwords.bpe_lexicon(counts, more, int(sources.tokens.removeprefix("bpe_")))

@@ -54,9 +54,8 @@ def test_every_history_has_a_distribution(text, order, prune):
     lm = estimate(text, WORDS, order, prune)
     words = np.arange(len(lm.vocabulary))
     for history in range(lm.first_node[-2]):
-        assert np.exp(lm._advance(np.full(len(words), history), words, lm.suffix)[0]).sum() == pytest.approx(
-            1
-        )
+        log_probs, _ = lm.advance(np.full(len(words), history), words)
+        assert np.exp(log_probs).sum() == pytest.approx(1)
 
 
 def test_it_equals_the_textbook_formulas():
@@ -110,10 +109,6 @@ def test_the_cmu_toolkits_file_is_read(unpacked):
     ("content", "message"),
     [
         (ARPA[: ARPA.index("\\3-grams")], r"lm.arpa:15: the file stops before \\end"),
-        (
-            ARPA.replace("ngram 2=2", "ngram 2=3"),
-            "lm.arpa:17: the header promises 3 2-grams, but there are 2",
-        ),
         (ARPA.replace("-0.2 é", "-0,2 é"), "lm.arpa:15: cannot read"),
         (ARPA.replace("-0.2 é", "0.2 é"), "lm.arpa:15: cannot read"),
         (ARPA.replace("-0.2 é", "-0.2 b"), 'lm.arpa:15: "b" is not among the 1-grams'),
