@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import faster_in_bfloat16
 from asrkit.core.settings import bounded
-from asrkit.training.muon import Muon
+from asrkit.training.optim.muon import Muon
 from asrkit.training.ranks import Ranks
 
 

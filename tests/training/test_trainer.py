@@ -7,7 +7,7 @@ from asrkit.core import AsrkitError
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer
-from asrkit.training.muon import Muon
+from asrkit.training.optim.muon import Muon
 from asrkit.training.optimization import OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
