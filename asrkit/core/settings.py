@@ -12,7 +12,7 @@ import math
 import types
 import typing
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,6 +49,11 @@ class Given(NamedTuple):
 def bounded(default: Any, low: float, high: float = math.inf, *, above: bool = False) -> Any:
     """Declare a number, or a tuple of numbers, from `low` (exclusive with `above`) to `high`."""
     return dataclasses.field(default=default, metadata={"bounds": (low, high, above)})
+
+
+def named(default: str, registry: Collection[str]) -> Any:
+    """Declare a word that must be in `registry`, to which plugins may add."""
+    return dataclasses.field(default=default, metadata={"registry": registry})
 
 
 def variant(selector: str, choices: Mapping[str, type]) -> Any:
@@ -104,6 +109,10 @@ def _checked(field: dataclasses.Field[Any], hint: Any, given: Given) -> Any:
         return ""
     try:
         value = _convert(given.value, hint, given.folder)
+        if "registry" in field.metadata:
+            value = value.lower()
+            if value not in field.metadata["registry"]:
+                raise ValueError("one of " + ", ".join(field.metadata["registry"]))
         if "bounds" in field.metadata and value is not None:
             low, high, above = field.metadata["bounds"]
             for number in value if isinstance(value, tuple) else [value]:

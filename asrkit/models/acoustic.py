@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import variant
+from asrkit.core.settings import named, variant
 from asrkit.models.encoders import ENCODERS
+from asrkit.models.feature_norm import FEATURE_NORMS
 from asrkit.models.huggingface import HuggingFaceConfig
-from asrkit.models.masking import strided_lengths, valid_frames
+from asrkit.models.masking import strided_lengths
 
 MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFaceConfig})
 """The encoders that can start from nothing, and the one that cannot."""
@@ -23,6 +24,9 @@ class ModelConfig:
     """The encoder: conformer, transformer, contextnet, convnet, tdnn_lstm, deepspeech2, quartznet, wavenet,
     huggingface (with --init-from) or one from --plugin. Add it to --help to see that encoder's settings."""
     encoder: Any = variant("model_type", MODEL_TYPES)
+    feature_norm: str = named("utterance", FEATURE_NORMS)
+    """Whose mean and variance the features lose: the utterance's, the training set's (global), or with running
+    the mean of the frames so far."""
 
 
 @torch.no_grad()
@@ -32,41 +36,45 @@ def check_encoder(encoder: Any, num_features: int, name: str) -> None:
         if not isinstance(getattr(encoder, attribute, None), int):
             raise AsrkitError(f'the encoder "{name}" needs a whole number as its attribute {attribute}.')
     lengths = torch.tensor([4 * encoder.subsampling + 1, 1])
-    encoded, found = encoder.eval()(torch.zeros(2, int(lengths[0]), num_features), lengths)
-    expected = strided_lengths(lengths, encoder.subsampling).tolist()
-    if found.tolist() != expected or encoded.shape != (2, expected[0], encoder.output_dim):
+    features = torch.zeros(2, int(lengths[0]), num_features)
+    encoder.eval()
+    encoded, found = encoder(features, lengths)
+    encoder.train()
+    promised = output_lengths(encoder, lengths).tolist()
+    promised_shape = [2, promised[0], encoder.output_dim]
+    if found.tolist() != promised or list(encoded.shape) != promised_shape:
         raise AsrkitError(
             f'the encoder "{name}" maps lengths {lengths.tolist()} to {found.tolist()} with shape '
-            f"{list(encoded.shape)}, "
-            f"but its subsampling and output_dim promise {expected} and {[2, expected[0], encoder.output_dim]}."
+            f"{list(encoded.shape)}, but its subsampling and output_dim promise {promised} and {promised_shape}."
         )
-    encoder.train()
 
 
-def _normalized(features: Tensor, lengths: Tensor) -> Tensor:
-    """Give each utterance zero mean in every bin, which removes the channel, and unit variance overall."""
-    valid = valid_frames(lengths, features)[:, :, None]
-    frames = valid.sum(1, keepdim=True).clamp(min=1)
-    features = torch.where(valid, features, 0.0)
-    centred = (features - features.sum(1, keepdim=True) / frames) * valid
-    return centred * torch.rsqrt(centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / frames + 0.01)
+def output_lengths(encoder: Any, lengths: Tensor) -> Tensor:
+    """Return the frames that `encoder` makes of inputs of these `lengths`, without running it."""
+    if hasattr(encoder, "output_lengths"):
+        return encoder.output_lengths(lengths)
+    return strided_lengths(lengths, encoder.subsampling)
 
 
 class AcousticModel(nn.Module):
-    """Maps [batch, frames, bins] features and their lengths to float32 log probabilities and theirs."""
-
     def __init__(self, config: ModelConfig, num_features: int, num_classes: int) -> None:
         super().__init__()
         self.encoder = config.encoder.build(num_features)
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
         self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
+        self.feature_norm = None if self.takes_waveform else FEATURE_NORMS[config.feature_norm](num_features)
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encoder(features if self.takes_waveform else _normalized(features, lengths), lengths)
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        if self.feature_norm is not None:
+            features = self.feature_norm(features, lengths)
+        return self.encoder(features, lengths)
 
     def classify(self, encoded: Tensor) -> Tensor:
+        """Return log probabilities in float32, [batch, frames, classes]."""
         return self.output(encoded).float().log_softmax(2)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log probabilities, [batch, frames, classes], and their lengths."""
         encoded, lengths = self.encode(features, lengths)
         return self.classify(encoded), lengths

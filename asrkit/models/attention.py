@@ -1,4 +1,4 @@
-"""Multi-head attention, plain and with relative positions."""
+"""Multi-head attention, plain and with rotary or relative positions."""
 
 import math
 
@@ -15,6 +15,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
+    """Return [batch, heads, frames, head_dim] for [batch, frames, width]."""
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
@@ -38,15 +39,19 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
         return self.attend(x, source, valid)
 
     def attend(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
-        """Attend from `x` to the `valid` frames of `source`; without `valid`, to those up to its own.
+        """Return [batch, frames, width]: what each frame of `x` finds in `source`.
 
-        A `source` of one row serves all rows of `x`.
+        It sees the `valid` frames, [batch, source frames], or without `valid` those up to its own. A `source`
+        of one row serves all rows of `x`.
         """
         attended = F.scaled_dot_product_attention(
             _by_head(self.query(x), self.heads),
@@ -117,18 +122,27 @@ class RelativeSelfAttention(nn.Module):
 
     def __init__(self, width: int, heads: int, scale_scores: bool) -> None:
         super().__init__()
-        self.heads, self.scale = heads, (width // heads) ** -0.5
+        self.heads = heads
+        self.scale = (width // heads) ** -0.5
         self.bias_scale = self.scale if scale_scores else 1.0
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
         self.position = nn.Linear(width, width, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(width))
         self.position_bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
-        """`distances` is [2·frames, width], and encodes i − j from frames − 1 down to −frames."""
-        frames, query = x.shape[1], self.query(x) * self.scale
-        positional = _by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
-        by_distance = positional @ _by_head(self.position(distances)[None], self.heads).transpose(2, 3)
+        """Return [batch, frames, width].
+
+        `distances` is [2 · frames, width], and encodes i − j from frames − 1 down to −frames.
+        """
+        frames = x.shape[1]
+        query = self.query(x) * self.scale
+        position_query = _by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
+        position_key = _by_head(self.position(distances)[None], self.heads)
+        by_distance = position_query @ position_key.transpose(2, 3)  # [batch, heads, frames, 2 · frames]
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
         bias = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]

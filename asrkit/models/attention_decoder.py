@@ -38,10 +38,10 @@ class DecoderConfig:
 class _Block(nn.Module):
     def __init__(self, config: DecoderConfig, width: int) -> None:
         super().__init__()
-        self.self_norm, self.source_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.self_attention, self.source_attention = (
-            Attention(width, config.decoder_nhead) for _ in range(2)
-        )
+        self.self_norm = nn.LayerNorm(width)
+        self.source_norm = nn.LayerNorm(width)
+        self.self_attention = Attention(width, config.decoder_nhead)
+        self.source_attention = Attention(width, config.decoder_nhead)
         self.feed_forward = FeedForward(
             width, config.decoder_feedforward_dim, nn.ReLU(), config.decoder_dropout
         )
@@ -67,11 +67,13 @@ class AttentionDecoder(nn.Module):
         self.embed = nn.Embedding(num_classes, width)
         nn.init.normal_(self.embed.weight, std=width**-0.5)
         self.blocks = nn.ModuleList(_Block(config, width) for _ in range(config.num_decoder_layers))
-        self.norm, self.output = nn.LayerNorm(width), nn.Linear(width, num_classes)
+        self.norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, num_classes)
 
     def forward(self, encoded: Tensor, lengths: Tensor, previous: Tensor) -> Tensor:
         """Return [batch, positions, classes]: the logits of the token that follows each of `previous`."""
-        x, valid = with_positions(self.embed(previous)), valid_frames(lengths, encoded)
+        x = with_positions(self.embed(previous))
+        valid = valid_frames(lengths, encoded)
         for block in self.blocks:
             x = block(x, encoded, valid)
         return self.output(self.norm(x)).float()
@@ -79,16 +81,23 @@ class AttentionDecoder(nn.Module):
     def loss(
         self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray], smoothed: bool = True
     ) -> Tensor:
-        """Return each target's cross-entropy, summed over its tokens and its end. One encoding may serve all."""
-        rows = np.full((len(targets), max(map(len, targets)) + 2), _PADDING)
+        """Return [targets]: each one's cross-entropy, summed over its tokens and its end.
+
+        `encoded` is [targets, frames, width], or has one row that serves all.
+        """
+        longest = max(len(target) for target in targets)
+        rows = np.full((len(targets), longest + 2), _PADDING)
         for row, target in zip(rows, targets):
             row[: len(target) + 2] = [0, *target, 0]
         tokens = torch.from_numpy(rows).to(encoded.device, non_blocking=True)
-        logits = self(encoded, lengths, tokens[:, :-1].clamp(min=0)).transpose(1, 2)
-        return F.cross_entropy(
-            logits,
-            tokens[:, 1:],
+        previous = tokens[:, :-1].clamp(min=0)
+        following = tokens[:, 1:]
+        logits = self(encoded, lengths, previous)
+        losses = F.cross_entropy(
+            logits.transpose(1, 2),
+            following,
             ignore_index=_PADDING,
             reduction="none",
-            label_smoothing=self.label_smoothing * smoothed,
-        ).sum(1)
+            label_smoothing=self.label_smoothing if smoothed else 0.0,
+        )
+        return losses.sum(1)

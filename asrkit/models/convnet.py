@@ -55,9 +55,12 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         if self.context is not None:
-            # Once normalised, the sum is the mean.
-            x = x + self.context(F.layer_norm((x * mask).sum(1, keepdim=True), [self.context.in_features]))
-        return x + self.dropout(self.project(F.relu(self.expand(self.norm(self.conv(x * mask))))))
+            total = (x * mask).sum(1, keepdim=True)
+            mean = F.layer_norm(total, [self.context.in_features])  # once normalised, the sum is the mean
+            x = x + self.context(mean)
+        mixed = self.norm(self.conv(x * mask))
+        wide = F.relu(self.expand(mixed))
+        return x + self.dropout(self.project(wide))
 
 
 class ConvNet(nn.Module):
@@ -65,21 +68,23 @@ class ConvNet(nn.Module):
 
     def __init__(self, config: ConvNetConfig, num_features: int) -> None:
         super().__init__()
-        self.output_dim, self.subsampling = config.width, config.subsampling
-        channels, every = config.spectral_channels, config.context_every
-        self.embed = (
-            SpectralEmbedding(config.subsampling, num_features, channels)
-            if channels
-            else nn.Linear(num_features * config.subsampling, config.width)
-        )
-        self.spectral = SpectralLayers(num_features, channels, config.width) if channels else None
-        self.blocks = nn.ModuleList(
-            _Block(config, index > 0 and every > 0 and index % every == 0)
-            for index in range(config.num_encoder_layers)
-        )
+        self.output_dim = config.width
+        self.subsampling = config.subsampling
+        self.embed: nn.Module
+        self.spectral = None
+        if config.spectral_channels:
+            self.embed = SpectralEmbedding(config.subsampling, num_features, config.spectral_channels)
+            self.spectral = SpectralLayers(num_features, config.spectral_channels, config.width)
+        else:
+            self.embed = nn.Linear(num_features * config.subsampling, config.width)
+        self.blocks = nn.ModuleList()
+        for index in range(config.num_encoder_layers):
+            with_context = config.context_every > 0 and index > 0 and index % config.context_every == 0
+            self.blocks.append(_Block(config, with_context))
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         stacked, lengths = stack_frames(features, lengths, self.subsampling)
         x = self.embed(stacked)
         mask = frame_mask(lengths, x)

@@ -48,7 +48,8 @@ class _Convolution(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, config: DeepSpeech2Config, bins: int) -> None:
         super().__init__()
-        self.first, self.second = _Convolution(config, bins), _Convolution(config, bins)
+        self.first = _Convolution(config, bins)
+        self.second = _Convolution(config, bins)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         return x + self.second(self.first(x, mask), mask)
@@ -63,22 +64,31 @@ class _Bidirectional(nn.Module):
     def __init__(self, config: DeepSpeech2Config, before: int) -> None:
         super().__init__()
         kind = nn.GRU if config.rnn_type == "gru" else nn.LSTM
-        self.norm, self.dropout = nn.LayerNorm(before), Dropout(config.dropout)
-        self.onward, self.backward = (kind(before, config.width, batch_first=True) for _ in range(2))
+        self.norm = nn.LayerNorm(before)
+        self.dropout = Dropout(config.dropout)
+        self.onward = kind(before, config.width, batch_first=True)
+        self.backward = kind(before, config.width, batch_first=True)
 
     def forward(self, x: Tensor, reversal: Tensor) -> Tensor:
+        """Return [batch, frames, 2 · width]. `reversal`, [batch, frames, 1], gives each frame's mirror image."""
         x = F.gelu(self.norm(x))
-        back = self.backward(x.gather(1, reversal.expand_as(x)))[0]
-        return self.dropout(torch.cat([self.onward(x)[0], back.gather(1, reversal.expand_as(back))], 2))
+        backward, _ = self.backward(x.gather(1, reversal.expand_as(x)))
+        backward = backward.gather(1, reversal.expand_as(backward))
+        onward, _ = self.onward(x)
+        return self.dropout(torch.cat([onward, backward], 2))
 
 
 class DeepSpeech2(nn.Module):
     def __init__(self, config: DeepSpeech2Config, num_features: int) -> None:
         super().__init__()
-        width, stride, bins = config.width, config.subsampling, (num_features + 1) // 2
-        self.output_dim, self.subsampling = width, stride
+        width = config.width
+        stride = config.subsampling
+        bins = (num_features + 1) // 2
+        self.output_dim = width
+        self.subsampling = stride
+        reach = stride // 2  # frames on either side, so that none falls between two outputs
         self.embed = nn.Conv2d(
-            1, config.conv_channels, (stride // 2 * 2 + 1, 3), (stride, 2), (stride // 2, 1)
+            1, config.conv_channels, kernel_size=(2 * reach + 1, 3), stride=(stride, 2), padding=(reach, 1)
         )
         self.blocks = nn.ModuleList(_Residual(config, bins) for _ in range(config.num_conv_blocks))
         self.project = nn.Linear(config.conv_channels * bins, width)
@@ -88,13 +98,17 @@ class DeepSpeech2(nn.Module):
         self.head = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), Dropout(config.dropout))
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, lengths = self.embed(features.unsqueeze(1)), strided_lengths(lengths, self.subsampling)
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        x = self.embed(features.unsqueeze(1))
+        lengths = strided_lengths(lengths, self.subsampling)
         mask = frame_mask(lengths, x[:, 0])[:, None]
         for block in self.blocks:
             x = block(x, mask)
         x = self.project(x.transpose(1, 2).flatten(2))
-        valid, time = valid_frames(lengths, x), torch.arange(x.shape[1], device=x.device)
-        reversal = torch.where(valid, valid.sum(1, keepdim=True) - 1 - time, time)[:, :, None]
+        valid = valid_frames(lengths, x)
+        time = torch.arange(x.shape[1], device=x.device)
+        last_frame = valid.sum(1, keepdim=True) - 1
+        reversal = torch.where(valid, last_frame - time, time)[:, :, None]
         for rnn in self.rnns:
             x = rnn(x, reversal)
         return self.head(x), lengths

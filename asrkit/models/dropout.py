@@ -21,7 +21,10 @@ _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 @kernel
 def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
-    """The hash is MurmurHash3's finaliser. Every cast keeps the arithmetic in 32 bits, which vectorises."""
+    """Zero the entries whose position, counted from `first`, hashes below `threshold`.
+
+    The hash is MurmurHash3's finaliser. Every cast keeps the arithmetic in 32 bits, which vectorises.
+    """
     word = np.uint32
     for i in range(len(bits)):
         h = word(word(word(first + i) * word(0x9E3779B1)) ^ word(key))
@@ -31,10 +34,12 @@ def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
 
 
 def masked(x: Tensor, rate: float, key: int) -> Tensor:
-    """Zero a share `rate` of the contiguous `x`, in place."""
-    bits, threshold = x.view(-1).view(_BITS[x.dtype]).numpy(), int(rate * 2**32)
-    starts = range(0, len(bits) if rate else 0, _CHUNK)
-    for_each(lambda first: _zero(bits[first : first + _CHUNK], first, key, threshold), starts)
+    """Return the contiguous `x`, after zeroing a share `rate` of it in place. `key` decides which entries."""
+    bits = x.view(-1).view(_BITS[x.dtype]).numpy()
+    threshold = int(rate * 2**32)
+    if rate:
+        starts = range(0, len(bits), _CHUNK)
+        for_each(lambda first: _zero(bits[first : first + _CHUNK], first, key, threshold), starts)
     return x
 
 
@@ -43,19 +48,23 @@ def draw_key() -> int:
 
 
 def on_cpu(x: Tensor) -> bool:
+    """Return whether `masked` can take `x`."""
     return x.is_cpu and x.dtype in _BITS and not torch.compiler.is_compiling()
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        ctx.mask = rate, draw_key()
-        return masked((x.detach() / (1 - rate)).contiguous(), *ctx.mask)
+        ctx.rate = rate
+        ctx.key = draw_key()
+        scaled = x.detach() / (1 - rate)
+        return masked(scaled.contiguous(), rate, ctx.key)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return masked((upstream / (1 - ctx.mask[0])).contiguous(), *ctx.mask), None
+        scaled = upstream / (1 - ctx.rate)
+        return masked(scaled.contiguous(), ctx.rate, ctx.key), None
 
 
 class Dropout(nn.Dropout):

@@ -36,7 +36,8 @@ def register_encoder(name: str, settings: type) -> None:
     - `forward(features, lengths) -> (encoded, lengths)`, batch first. The input's padding is zero, and
       must not affect the frames within a length. `lengths` may be on the CPU while `features` is not;
     - `output_dim`, the width of `encoded`;
-    - `subsampling`: n input frames give ceil(n / subsampling) output frames.
+    - `subsampling`: n input frames give ceil(n / subsampling) output frames. An encoder with another
+      rule, such as one whose convolutions have no padding, says so in a method `output_lengths(lengths)`.
     """
     if not dataclasses.is_dataclass(settings) or not hasattr(settings, "build"):
         raise AsrkitError(
@@ -47,14 +48,16 @@ def register_encoder(name: str, settings: type) -> None:
 
 
 def load_plugin(path: Path) -> None:
-    """Run a Python file that registers encoders. Only the command line may name one: data files never do."""
+    """Run a Python file that registers parts of its own. Only the command line may name one: data files never do."""
+    path = path.resolve()
     name = f"asrkit_plugin_{path.stem}"
-    if (
-        not path.is_file()
-        or (spec := importlib.util.spec_from_file_location(name, path)) is None
-        or not spec.loader
-    ):
+    while name in sys.modules:
+        if sys.modules[name].__file__ == str(path):
+            return
+        name += "_"  # another folder's file of the same name
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
         raise AsrkitError(f"{path}: there is no such Python file. Correct --plugin.")
-    if name not in sys.modules:
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    spec.loader.exec_module(module)

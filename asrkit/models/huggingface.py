@@ -51,6 +51,7 @@ class HuggingFaceConfig:
 
 
 def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
+    """Return the library's model with new weights, without its output layer."""
     hf = import_transformers("To use a Hugging Face encoder")
     if architecture["model_type"] not in FAMILY:
         raise AsrkitError(
@@ -63,8 +64,9 @@ def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> A
     settings |= dict.fromkeys(_DROPOUTS, config.dropout)
     # The library's masks and dropped layers draw from a generator that a resumed run could not restore.
     settings |= {"layerdrop": 0.0, "mask_time_prob": 0.0, "mask_feature_prob": 0.0, "attention_dropout": 0.0}
-    layers = settings["num_hidden_layers"]
-    settings |= {"num_hidden_layers": min(layers, config.num_encoder_layers or layers), "add_adapter": False}
+    settings["add_adapter"] = False
+    if config.num_encoder_layers:
+        settings["num_hidden_layers"] = min(settings["num_hidden_layers"], config.num_encoder_layers)
     return hf.AutoModel.from_config(kind(**settings), trust_remote_code=False)
 
 
@@ -79,27 +81,41 @@ class HuggingFaceEncoder(nn.Module):
         super().__init__()
         model = _bare_model(config, architecture)
         self.feature_extractor = model.feature_extractor.requires_grad_(False)
-        self.feature_projection, self.encoder = model.feature_projection, model.encoder
-        kernels, strides = model.config.conv_kernel, model.config.conv_stride
-        self.output_dim, self.subsampling = model.config.hidden_size, math.prod(strides) // frame_samples
-        self._overlap = sum((kernel - 1) * math.prod(strides[:i]) for i, kernel in enumerate(kernels)) + 1
-        self._overlap -= math.prod(strides)
-        self._normalize, self._mask_share = architecture["do_normalize"], config.mask_share
+        self.feature_projection = model.feature_projection
+        self.encoder = model.encoder
+        kernels = model.config.conv_kernel
+        strides = model.config.conv_stride
+        self.output_dim = model.config.hidden_size
+        self.subsampling = math.prod(strides) // frame_samples
+        window = 1 + sum((kernel - 1) * math.prod(strides[:i]) for i, kernel in enumerate(kernels))
+        self._overlap = window - math.prod(strides)
+        """Samples that a frame's window reaches beyond its hop."""
+        self._normalize = architecture["do_normalize"]
+        self._mask_share = config.mask_share
 
     @torch.no_grad()
     def _convolved(self, frames: Tensor) -> Tensor:
-        """One utterance at a time, because the first norm is over time and would see the padding."""
+        """Return [frames / subsampling, channels] for one utterance's [frames, samples a frame].
+
+        It takes one at a time, because the first norm is over time and would see the padding.
+        """
         samples = frames.flatten()
         if self._normalize:
             samples = (samples - samples.mean()) * torch.rsqrt(samples.var(correction=0) + 1e-7)
         missing = -len(frames) % self.subsampling * frames.shape[1] + self._overlap
-        return self.feature_extractor.eval()(F.pad(samples, [0, missing])[None])[0].T
+        padded = F.pad(samples, [0, missing])
+        self.feature_extractor.eval()
+        return self.feature_extractor(padded[None])[0].T
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
         rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
         x = self.feature_projection(nn.utils.rnn.pad_sequence(rows, batch_first=True))
-        x, lengths = x[0] if isinstance(x, tuple) else x, strided_lengths(lengths, self.subsampling)
+        if isinstance(x, tuple):  # some of the family also return the input, normalised
+            x = x[0]
+        lengths = strided_lengths(lengths, self.subsampling)
         if self.training and self._mask_share:
             starts = torch.rand(len(x), 1, x.shape[1], device=x.device) < self._mask_share / _MASK_FRAMES
-            x = x * (1 - F.max_pool1d(starts.to(x.dtype), _MASK_FRAMES, 1, _MASK_FRAMES // 2).mT)
+            hidden = F.max_pool1d(starts.to(x.dtype), _MASK_FRAMES, stride=1, padding=_MASK_FRAMES // 2)
+            x = x * (1 - hidden.mT)
         return self.encoder(x.clone(), attention_mask=valid_frames(lengths, x))[0], lengths

@@ -33,6 +33,7 @@ def _quietly() -> Iterator[None]:
 
 
 def scripted(model: AcousticModel) -> Any:
+    """Return the model as TorchScript, sharing its weights."""
     with _quietly():
         try:
             return torch.jit.script(model)
@@ -49,7 +50,7 @@ def save_scripted(path: Path, model: AcousticModel, tokens: list[str]) -> None:
 
 
 def load_scripted(path: Path) -> Forward:
-    """For checking what was just written. A scripted model is a program, so none from elsewhere is loaded."""
+    """Return the model that was just written, to check it. It is a program, so none from elsewhere is loaded."""
     with _quietly():
         return torch.jit.load(str(path))
 
@@ -91,10 +92,12 @@ def quantize_onnx(source: Path, path: Path) -> None:
 
 
 def load_onnx(path: Path) -> Forward:
+    """Return a function that runs the ONNX model on the CPU, as `AcousticModel.forward` runs."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])

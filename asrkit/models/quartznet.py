@@ -35,6 +35,7 @@ class QuartzNetConfig:
             raise AsrkitError(f"num_blocks must be a multiple of 5 for quartznet, not {self.num_blocks}.")
 
     def kernel(self, published: int) -> int:
+        """Return the odd kernel size that stands for a published one."""
         return int(published * self.kernel_scale) // 2 * 2 + 1
 
     def build(self, num_features: int) -> nn.Module:
@@ -62,12 +63,14 @@ class QuartzNet(nn.Module):
     def __init__(self, config: QuartzNetConfig, num_features: int) -> None:
         super().__init__()
         width = config.width
-        self.output_dim, self.subsampling = 4 * width, config.subsampling
+        self.output_dim = 4 * width
+        self.subsampling = config.subsampling
         self.embed = SeparableConv(num_features, width, config.kernel(33), config.subsampling)
         self.blocks = nn.ModuleList()
         for kernel_size, multiple in _GROUPS:
             for _ in range(config.num_blocks // len(_GROUPS)):
-                before, width = width, multiple * config.width
+                before = width
+                width = multiple * config.width
                 self.blocks.append(_Block(config, before, width, config.kernel(kernel_size)))
         self.dilated = SeparableConv(width, width, config.kernel(87), dilation=2)
         self.widen = nn.Sequential(
@@ -75,6 +78,7 @@ class QuartzNet(nn.Module):
         )
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         x = F.relu(self.embed(features, frame_mask(lengths, features)))
         lengths = strided_lengths(lengths, self.subsampling)
         mask = frame_mask(lengths, x)

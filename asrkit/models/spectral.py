@@ -17,11 +17,13 @@ class _HalvingConv(nn.Module):
     def __init__(self, before: int, channels: int, bins: int) -> None:
         super().__init__()
         self.filters = nn.Linear(_FRAMES * bins * before, channels)
-        self.shape, self.padding = [channels, _FRAMES, bins, before], [_FRAMES // 2, bins // 2]
+        self.shape = [channels, _FRAMES, bins, before]
+        self.padding = [_FRAMES // 2, bins // 2]
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.filters.weight.view(self.shape).permute(0, 3, 1, 2)
-        out = F.conv2d(x.permute(0, 3, 1, 2), weight, self.filters.bias, [1, 2], self.padding)
+        image = x.permute(0, 3, 1, 2)  # [batch, channels, frames, bins], with the channels last in memory
+        out = F.conv2d(image, weight, self.filters.bias, stride=[1, 2], padding=self.padding)
         return F.relu(out).permute(0, 2, 3, 1)
 
 
@@ -30,7 +32,8 @@ class SpectralEmbedding(nn.Module):
 
     def __init__(self, stacked: int, num_features: int, channels: int) -> None:
         super().__init__()
-        self.stacked, self.num_features = stacked, num_features
+        self.stacked = stacked
+        self.num_features = num_features
         self.conv = _HalvingConv(stacked, channels, 5)
 
     def convolve(self, x: Tensor) -> Tensor:
@@ -51,6 +54,7 @@ class SpectralLayers(nn.Module):
         self.project = nn.Linear(2 * channels * ((num_features + 7) // 8), width)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return [batch, frames, width] for [batch, frames, bins / 2, channels] and its `frame_mask`."""
         for conv in self.convs:
             x = conv(x * mask[:, :, :, None])
         return self.project(x.flatten(2))

@@ -9,16 +9,15 @@ from asrkit.models.two_convolutions import two_convolutions
 
 
 def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-    """Put every `stride` frames side by side."""
+    """Return [batch, frames / stride, stride · bins], with every `stride` frames side by side, and its lengths."""
     frames = (features.shape[1] - 1) // stride + 1  # in this form torch.compile can see that it is positive
     padded = F.pad(features, [0, 0, 0, frames * stride - features.shape[1]])
-    return padded.reshape(features.shape[0], frames, stride * features.shape[2]), strided_lengths(
-        lengths, stride
-    )
+    stacked = padded.reshape(features.shape[0], frames, stride * features.shape[2])
+    return stacked, strided_lengths(lengths, stride)
 
 
 def _masked_image(image: Tensor, lengths: Tensor) -> Tensor:
-    """Zero the padding of [batch, frames, bins, channels], and view it as a convolution wants it."""
+    """Return [batch, channels, frames, bins] with the padding zeroed, for [batch, frames, bins, channels]."""
     return (image * frame_mask(lengths, image)[:, :, :, None]).permute(0, 3, 1, 2)
 
 
@@ -33,12 +32,10 @@ class ConvSubsampling(nn.Module):
         self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
-            if (
-                self.training
-                and features.is_cpu
-                and not (features.requires_grad or torch.compiler.is_compiling())
-            ):
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        if not torch.jit.is_scripting():  # TorchScript skips only a condition that stands alone
+            eager_on_cpu = features.is_cpu and not torch.compiler.is_compiling()
+            if self.training and eager_on_cpu and not features.requires_grad:
                 x = two_convolutions(features, lengths, *self.convs)  # type: ignore[arg-type]
                 return self.project(x.flatten(2)), strided_lengths(lengths, 4)
         x = features.unsqueeze(3)
@@ -70,7 +67,9 @@ class VggSubsampling(nn.Module):
         self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         x = features.unsqueeze(3)
         for block in self.blocks:
-            x, lengths = block(x, lengths), strided_lengths(lengths, 2)
+            x = block(x, lengths)
+            lengths = strided_lengths(lengths, 2)
         return self.project(x.flatten(2)), lengths

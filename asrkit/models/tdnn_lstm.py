@@ -43,26 +43,32 @@ class _Lstm(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.lstm = nn.LSTM(width, width, batch_first=True)
-        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.dropout(self.norm(self.lstm(x)[0]))
+        outputs, _ = self.lstm(x)
+        return x + self.dropout(self.norm(outputs))
 
 
 class TdnnLstm(nn.Module):
     def __init__(self, config: TdnnLstmConfig, num_features: int) -> None:
         super().__init__()
-        self.output_dim, self.subsampling = config.width, config.subsampling
-        strides = [*[1] * (config.num_tdnn_layers - 1), config.subsampling]
-        self.tdnns = nn.ModuleList(
-            _Tdnn(config.width if i else num_features, config.width, s) for i, s in enumerate(strides)
-        )
+        self.output_dim = config.width
+        self.subsampling = config.subsampling
+        self.tdnns = nn.ModuleList()
+        for index in range(config.num_tdnn_layers):
+            before = num_features if index == 0 else config.width
+            stride = config.subsampling if index == config.num_tdnn_layers - 1 else 1
+            self.tdnns.append(_Tdnn(before, config.width, stride))
         self.lstms = nn.Sequential(
             *(_Lstm(config.width, config.dropout) for _ in range(config.num_lstm_layers))
         )
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, mask = features, frame_mask(lengths, features)
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        x = features
+        mask = frame_mask(lengths, features)
         for tdnn in self.tdnns:
             x = tdnn(x, mask)
         return self.lstms(x), strided_lengths(lengths, self.subsampling)

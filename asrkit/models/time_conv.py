@@ -12,10 +12,13 @@ class TimeConv(nn.Module):
 
     def __init__(self, before: int, after: int, kernel_size: int, stride: int = 1, dilation: int = 1) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.dilation = kernel_size, stride, dilation
+        self.kernel_size = kernel_size
+        self.stride = stride
+        self.dilation = dilation
         self.linear = nn.Linear(before * kernel_size, after)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return [batch, frames / stride, after] for [batch, frames, before] and its `frame_mask`."""
         reach = self.kernel_size // 2 * self.dilation
         padded = F.pad(x * mask.to(x.dtype), [0, 0, reach, reach])
         shifted = [
@@ -32,7 +35,10 @@ class SeparableConv(nn.Module):
         super().__init__()
         self.stride = stride
         self.depthwise = DepthwiseConv(before, kernel_size, dilation)
-        self.pointwise, self.norm = nn.Linear(before, after), nn.LayerNorm(after)
+        self.pointwise = nn.Linear(before, after)
+        self.norm = nn.LayerNorm(after)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self.norm(self.pointwise(self.depthwise(x * mask.to(x.dtype))[:, :: self.stride]))
+        """Return [batch, frames / stride, after] for [batch, frames, before] and its `frame_mask`."""
+        filtered = self.depthwise(x * mask.to(x.dtype))
+        return self.norm(self.pointwise(filtered[:, :: self.stride]))

@@ -40,7 +40,8 @@ class _Block(nn.Module):
         super().__init__()
         self.conv = TimeConv(config.width, 2 * config.width, config.kernel_size, dilation=dilation)
         self.norm = nn.LayerNorm(2 * config.width)
-        self.dropout, self.project = Dropout(config.dropout), nn.Linear(config.width, config.width)
+        self.dropout = Dropout(config.dropout)
+        self.project = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         content, gate = self.norm(self.conv(x, mask)).chunk(2, 2)
@@ -52,19 +53,22 @@ class WaveNet(nn.Module):
 
     def __init__(self, config: WaveNetConfig, num_features: int) -> None:
         super().__init__()
-        width = self.output_dim = config.width
+        width = config.width
+        self.output_dim = width
         self.subsampling = config.subsampling
         self.embed = nn.Linear(num_features * config.subsampling, width)
-        self.blocks = nn.ModuleList(
-            _Block(config, dilation) for dilation in (config.dilations or (1,)) * config.num_stacks
-        )
+        stack = config.dilations or (1,)
+        self.blocks = nn.ModuleList(_Block(config, dilation) for dilation in stack * config.num_stacks)
         self.head = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         stacked, lengths = stack_frames(features, lengths, self.subsampling)
         x = self.embed(stacked)
-        mask, skips = frame_mask(lengths, x), torch.zeros_like(x)
+        mask = frame_mask(lengths, x)
+        skips = torch.zeros_like(x)
         for block in self.blocks:
             y = block(x, mask)
-            x, skips = x + y, skips + y
+            x = x + y
+            skips = skips + y
         return self.head(skips), lengths
