@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asrkit.core.atomic import atomic_path
+
+_NOT_DRAWN = ("epoch", "step", "seconds")
+_FIRST = ("wer", "cer", "loss")
+_LINES = (("", None, "C0"), ("train_", "training", "C0"), ("valid_", "validation", "C1"))
+"""Each line of a panel: the prefix of its key, its label and its colour."""
+
+
+def _panels(epochs: Sequence[Mapping[str, float]]) -> list[str]:
+    """Return the figures' names, without their prefixes, the most telling first."""
+    names = []
+    for info in epochs:
+        for key in info:
+            name = key.removeprefix("train_").removeprefix("valid_")
+            if key not in _NOT_DRAWN and name not in names:
+                names.append(name)
+    return [name for name in _FIRST if name in names] + [name for name in names if name not in _FIRST]
 
 
 def draw_curves(path: Path, epochs: Sequence[Mapping[str, float]]) -> None:
@@ -13,24 +30,22 @@ def draw_curves(path: Path, epochs: Sequence[Mapping[str, float]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    keys = dict.fromkeys(key for info in epochs for key in info if key not in ("epoch", "step", "seconds"))
-    panels = list(dict.fromkeys(key.removeprefix("train_").removeprefix("valid_") for key in keys))
+    panels = _panels(epochs)
     columns = min(4, len(panels))
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure((3.4 * columns, 2.7 * rows), layout="constrained")
     for number, name in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number, xlabel="epoch")
         axes.set_title(name.replace("_", " "), parse_math=False)
-        for key, label, colour in (
-            (name, None, "C0"),
-            (f"train_{name}", "training", "C0"),
-            (f"valid_{name}", "validation", "C1"),
-        ):
-            if points := [(info["epoch"], info[key]) for info in epochs if key in info]:
-                axes.plot(*zip(*points), ".-", label=label, color=colour)
+        for prefix, label, colour in _LINES:
+            drawn = [info for info in epochs if prefix + name in info]
+            if drawn:
+                numbers = [info["epoch"] for info in drawn]
+                values = [info[prefix + name] for info in drawn]
+                axes.plot(numbers, values, ".-", label=label, color=colour)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-        if number == 1:
+        if name == "loss":
             axes.legend()
     with atomic_path(path) as partial:
         figure.savefig(partial, dpi=100)

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import faster_in_bfloat16
-from asrkit.core.settings import bounded
-from asrkit.training.optim.muon import Muon
+from asrkit.core.settings import bounded, named
+from asrkit.training.optim.registry import OPTIMIZERS
+from asrkit.training.optim.weights import Weights
 from asrkit.training.ranks import Ranks
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    optimizer: Literal["noam", "adam", "adamw", "sgd", "muon"] = "noam"
+    optimizer: str = named("noam", OPTIMIZERS)
     """noam is Adam on the Noam schedule. muon takes the hidden matrices, and leaves the rest to AdamW."""
     schedule: Literal["constant", "noam", "cosine", "linear", "one_cycle"] | None = None
     """The course of the learning rate after warm-up; cosine and linear reach zero as the last epoch ends.
@@ -67,6 +68,7 @@ class OptimizerConfig:
 
 
 def _cosine(start: float, end: float, fraction: float) -> float:
+    """Return the point `fraction` of the way along half a cosine from `start` to `end`."""
     return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
@@ -80,7 +82,8 @@ def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: floa
     schedule = config.course
     if schedule == "one_cycle":
         peak = config.learning_rate if config.max_lr is None else config.max_lr
-        first, rising = peak / config.div_factor, config.pct_start
+        first = peak / config.div_factor
+        rising = config.pct_start
         if fraction < rising:
             return _cosine(first, peak, fraction / rising)
         return _cosine(peak, first / config.final_div_factor, (fraction - rising) / (1 - rising))
@@ -92,42 +95,22 @@ def learning_rate(config: OptimizerConfig, width: int, step: int, fraction: floa
 
 
 def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
+    """Return the half-precision type to compute in, or None for float32. Without `amp`, whichever is faster."""
+    if amp is False:
+        return None
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return None if amp is False else torch.bfloat16 if native else torch.float16
-    return torch.bfloat16 if (faster_in_bfloat16() if amp is None else amp) else None
+        return torch.bfloat16 if native else torch.float16
+    return torch.bfloat16 if amp or faster_in_bfloat16() else None
 
 
-def _build(
-    config: OptimizerConfig,
-    model: nn.Module,
-    hidden: Collection[nn.Parameter],
-    ranks: Ranks,
-    local: bool,
-    apart: Collection[nn.Parameter],
-) -> list[torch.optim.Optimizer]:
-    for_muon = {id(matrix) for matrix in hidden} if config.optimizer == "muon" else set()
-    rest = [p for p in model.parameters() if id(p) not in for_muon and p not in apart]
-    groups = [
-        {"params": [p for p in rest if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
-        *({"params": [p], "weight_decay": config.weight_decay * (p.dim() > 1)} for p in apart),
-    ]
-    if config.optimizer == "sgd":
-        return [torch.optim.SGD(groups, momentum=config.momentum)]
-    adam = torch.optim.Adam if config.optimizer in ("noam", "adam") else torch.optim.AdamW
-    optimizers: list[torch.optim.Optimizer] = [
-        adam(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
-    ]
-    if for_muon:
-        fast = autocast_type(None, ranks.device) == torch.bfloat16
-        # On a GPU, or between machines, sending a share of the updates would take longer than computing all.
-        near = ranks.device.type == "cpu" and ranks.local_size == ranks.world_size
-        sharing = ranks if near and not local else Ranks()
-        optimizers.append(
-            Muon(hidden, config.weight_decay, torch.bfloat16 if fast else torch.float32, sharing)
-        )
-    return optimizers
+def _sharing(ranks: Ranks, local: bool) -> Ranks:
+    """Return the ranks that can share out an optimiser's work.
+
+    On a GPU, or between machines, sending a share of the updates would take longer than computing all.
+    """
+    near = ranks.device.type == "cpu" and ranks.local_size == ranks.world_size
+    return ranks if near and not local else Ranks()
 
 
 class Optimizer:
@@ -144,9 +127,13 @@ class Optimizer:
     ) -> None:
         """`local` says that the ranks' gradients differ. `rate_factors` is for parameters outside `hidden`."""
         device = ranks.device
-        self._config, self._model, self._device = config, model, device
+        self._config = config
+        self._model = model
+        self._device = device
         self._factors = dict(rate_factors or {})
-        self._optimizers = _build(config, model, hidden, ranks, local, self._factors)
+        fast_dtype = torch.bfloat16 if autocast_type(None, device) == torch.bfloat16 else torch.float32
+        weights = Weights(list(model.parameters()), hidden, self._factors, _sharing(ranks, local), fast_dtype)
+        self._optimizers = OPTIMIZERS[config.optimizer](config, weights)
         self.dtype = autocast_type(config.amp, device)
         # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
@@ -160,20 +147,23 @@ class Optimizer:
     def set_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate * (self._factors.get(group["params"][0], 1) if group["params"] else 1)
+                factor = self._factors.get(group["params"][0], 1) if group["params"] else 1
+                group["lr"] = rate * factor
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._model.parameters() if p.grad is not None]
 
     def unscale(self) -> Tensor:
-        """Undo the loss scaling, and return the gradient's norm. `step` or `discard` must follow."""
+        """Return the gradient's norm, after undoing the loss scaling. `step` or `discard` must follow."""
         for optimizer in self._optimizers:
             self.scaler.unscale_(optimizer)
         return torch.nn.utils.get_total_norm(self._gradients())
 
     def step(self, divisor: float, norm: float) -> None:
         """Divide the gradient, whose norm is `norm`, clip it and update."""
-        torch._foreach_div_(self._gradients(), max(divisor, norm / (self._config.grad_clip or math.inf)))
+        if self._config.grad_clip:
+            divisor = max(divisor, norm / self._config.grad_clip)
+        torch._foreach_div_(self._gradients(), divisor)
         for optimizer in self._optimizers:
             optimizer.step()
         self.discard()
@@ -183,7 +173,7 @@ class Optimizer:
         self._model.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """Only what training has accumulated: the settings come from the command that resumes."""
+        """Return only what training has accumulated: the settings come from the command that resumes."""
         return {
             "moments": [each.state_dict()["state"] for each in self._optimizers],
             "scaler": self.scaler.state_dict(),

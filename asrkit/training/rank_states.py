@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 
 def save_states(folder: Path, sync: Strategy) -> dict[str, Any]:
     """Return the checkpoint's `sync` entry, once every rank's file is whole."""
-    ranks, name = sync.ranks, None
+    ranks = sync.ranks
+    name = None
     if sync.differs():
         name = ranks.fresh_name()
         save_checkpoint(folder / _FOLDER / name / f"{ranks.rank}.pt", sync.state_dict())
@@ -40,21 +41,28 @@ def drop_other_states(folder: Path, entry: Mapping[str, Any]) -> None:
 
 def load_states(folder: Path, entry: Mapping[str, Any], sync: Strategy) -> None:
     """Restore what `save_states` wrote. Where that cannot be, every rank goes on from the saved model."""
-    ranks, state = sync.ranks, None
     sync.optimizer.load_state_dict(entry["optimizer"])
-    if (before := entry.get("world_size", ranks.world_size)) != ranks.world_size:
-        reason = f"the run had {before} rank(s) and now has {ranks.world_size}"
-    elif (layout := entry.get("layout", "Ddp")) != sync.layout:
-        reason = f"the strategy was {layout} and is now {sync.layout}"
-    elif not entry.get("states"):
-        return
-    else:
-        with suppress(OSError, AsrkitError):
-            state = load_checkpoint(folder / _FOLDER / Path(entry["states"]).name / f"{ranks.rank}.pt")
-        if ranks.least(state is not None) and state is not None:
-            sync.load_state_dict(state)
-            return
-        reason = (
-            "the ranks' own states are kept only for the newest checkpoint, and these are gone or damaged"
-        )
-    _log.warning(f"{reason}, so it continues from the saved model, but not bit-exactly")
+    reason = _restore_own_state(folder, entry, sync)
+    if reason:
+        _log.warning(f"{reason}, so it continues from the saved model, but not bit-exactly")
+
+
+def _restore_own_state(folder: Path, entry: Mapping[str, Any], sync: Strategy) -> str:
+    """Return why this rank's own state cannot be restored, or "" once it has been."""
+    ranks = sync.ranks
+    world_size = entry.get("world_size", ranks.world_size)
+    if world_size != ranks.world_size:
+        return f"the run had {world_size} rank(s) and now has {ranks.world_size}"
+    layout = entry.get("layout", "Ddp")
+    if layout != sync.layout:
+        return f"the strategy was {layout} and is now {sync.layout}"
+    if not entry.get("states"):
+        return ""
+    state = None
+    with suppress(OSError, AsrkitError):
+        state = load_checkpoint(folder / _FOLDER / Path(entry["states"]).name / f"{ranks.rank}.pt")
+    on_every_rank = ranks.least(state is not None)
+    if state is None or not on_every_rank:
+        return "the ranks' own states are kept only for the newest checkpoint, and these are gone or damaged"
+    sync.load_state_dict(state)
+    return ""

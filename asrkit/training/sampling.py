@@ -45,33 +45,38 @@ class Sampler:
 
     def training(self, sizes: np.ndarray, epoch: int) -> list[Draw]:
         """Return this rank's batches of the examples with these sizes. Batch-mates are of similar size."""
-        config, trainer, rank, world = self.config, self.trainer, self.ranks.rank, self.ranks.world_size
-        if config.iterations is None:
-            rng = np.random.default_rng([trainer.seed, epoch])
-            return self._dealt(_grouped(rng.permutation(len(sizes)), sizes, config.batch_size * world, rng))
-        if len(sizes) < world:
+        batch_size = self.config.batch_size
+        iterations = self.config.iterations
+        rank = self.ranks.rank
+        world_size = self.ranks.world_size
+        if iterations is None:
+            rng = np.random.default_rng([self.trainer.seed, epoch])
+            groups = _grouped(rng.permutation(len(sizes)), sizes, batch_size * world_size, rng)
+            return self._own_shares(groups)
+        if len(sizes) < world_size:
             raise AsrkitError(
-                f"{len(sizes)} example(s) cannot give {world} ranks a shard each. Use fewer ranks."
+                f"{len(sizes)} example(s) cannot give {world_size} ranks a shard each. Use fewer ranks."
             )
-        done, due = (config.iterations * rounds // trainer.num_epochs for rounds in (epoch - 1, epoch))
-        rng = np.random.default_rng([trainer.seed, epoch, rank])
-        drawn = rng.choice(
-            np.arange(rank, len(sizes), world), (due - done) * trainer.accum_grad * config.batch_size
-        )
-        return [Draw(group, True) for group in _grouped(drawn, sizes, config.batch_size, rng)]
+        updates_before = iterations * (epoch - 1) // self.trainer.num_epochs
+        updates_after = iterations * epoch // self.trainer.num_epochs
+        examples = (updates_after - updates_before) * self.trainer.accum_grad * batch_size
+        rng = np.random.default_rng([self.trainer.seed, epoch, rank])
+        shard = np.arange(rank, len(sizes), world_size)
+        drawn = rng.choice(shard, examples)
+        return [Draw(group, True) for group in _grouped(drawn, sizes, batch_size, rng)]
 
     def validation(self, sizes: np.ndarray) -> list[Draw]:
         """Return this rank's batches. Between them, the ranks count each example once."""
-        return self._dealt(
-            _split(np.argsort(sizes, kind="stable"), self.config.batch_size * self.ranks.world_size)
-        )
+        by_size = np.argsort(sizes, kind="stable")
+        return self._own_shares(_split(by_size, self.config.batch_size * self.ranks.world_size))
 
-    def _dealt(self, groups: list[np.ndarray]) -> list[Draw]:
-        shares = [group[self.ranks.rank :: self.ranks.world_size] for group in groups]
-        return [
-            Draw(share, True) if len(share) else Draw(group[:1], False)
-            for share, group in zip(shares, groups)
-        ]
+    def _own_shares(self, groups: list[np.ndarray]) -> list[Draw]:
+        """Return this rank's share of each group, or a stand-in where the group is too small to give it one."""
+        draws = []
+        for group in groups:
+            share = group[self.ranks.rank :: self.ranks.world_size]
+            draws.append(Draw(share, True) if len(share) else Draw(group[:1], False))
+        return draws
 
 
 def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
@@ -79,6 +84,9 @@ def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 def _grouped(indices: np.ndarray, sizes: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    pools = (pool[np.argsort(sizes[pool], kind="stable")] for pool in _split(indices, _POOL * size))
-    groups = [group for pool in pools for group in _split(pool, size)]
+    """Return groups of `size` examples whose `sizes` are alike, in random order."""
+    groups = []
+    for pool in _split(indices, _POOL * size):
+        by_size = pool[np.argsort(sizes[pool], kind="stable")]
+        groups += _split(by_size, size)
     return [groups[i] for i in rng.permutation(len(groups))]

@@ -10,29 +10,39 @@ from torch import Tensor
 
 from asrkit.training.task import Loss
 
-_METRIC, _DIVISOR = "metric:", "divisor:"
+_METRIC = "metric:"
+_DIVISOR = "divisor:"
 TIME = "time: "
+LEFT_OUT = "left out"
 WAITING = f"{TIME}waiting for data"
 
 
 def add(sums: dict[str, Any], values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        sums[name] = sums.get(name, 0.0) + (value.detach() if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor):
+            value = value.detach()
+        sums[name] = sums.get(name, 0.0) + value
 
 
 def add_loss(sums: dict[str, Any], loss: Loss) -> None:
     add(sums, {"count": loss.count, **loss.tallies})
-    for name, (total, divisor) in {"loss": (loss.total, loss.count), **loss.metrics}.items():
+    metrics = {"loss": (loss.total, loss.count), **loss.metrics}
+    for name, (total, divisor, *_) in metrics.items():
         add(sums, {_METRIC + name: total, _DIVISOR + name: divisor})
 
 
 def means(sums: Mapping[str, float]) -> dict[str, float]:
-    """Return the loss and the metrics."""
-    divisors = {key.removeprefix(_DIVISOR): value for key, value in sums.items() if key.startswith(_DIVISOR)}
-    return {name: sums[_METRIC + name] / value if value else math.nan for name, value in divisors.items()}
+    """Return the loss and the metrics. One that was summed over nothing is NaN."""
+    figures = {}
+    for key, divisor in sums.items():
+        if key.startswith(_DIVISOR):
+            name = key.removeprefix(_DIVISOR)
+            figures[name] = sums[_METRIC + name] / divisor if divisor else math.nan
+    return figures
 
 
 def tallies(sums: Mapping[str, float]) -> dict[str, float]:
+    """Return the sums that are reported as they are."""
     return {
         key: value
         for key, value in sums.items()

@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+
+
+class Metric(NamedTuple):
+    """A figure as a sum and what to divide it by, so that it can be added up over batches and ranks."""
+
+    total: Tensor | float
+    divisor: Tensor | float
+    higher_is_better: bool = False
+    """The direction in which `--best-by` looks."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +27,13 @@ class Loss:
     count: Tensor | float
     """What `total` is summed over. The trainer divides by the count over all ranks, so the gradient does
     not depend on how a batch was split."""
-    metrics: Mapping[str, tuple[Tensor | float, Tensor | float]]
-    """Further figures, each a sum and what to divide it by. All ranks must give the same names."""
+    metrics: Mapping[str, Metric | tuple[Tensor | float, Tensor | float]]
+    """Further figures. All ranks must give the same names. A plain pair counts as a `Metric` that is better
+    when higher only if its name ends in "accuracy"."""
     tallies: Mapping[str, Tensor | float]
     """Sums that are reported as they are. The task's `work_unit` is one, and gives the throughput. Those
-    named `time: ...` are seconds, and are reported as a share of the time."""
+    named `time: ...` are seconds, and are reported as a share of the time. Those named `... left out`
+    are a warning in validation."""
     shown: Mapping[str, Tensor | str] = field(default_factory=dict)
     """Two-dimensional pictures and text for TensorBoard, which takes those of each epoch's first batch."""
 

@@ -13,7 +13,7 @@ import torch
 from mat_files import Digits, read_digits
 from torch import Tensor, nn
 
-from asrkit.training import Draw, Loss, Ranks, RunConfig, Sampler, SamplingConfig
+from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig
 
 _MOST_HELD_OUT = 6000
 
@@ -93,7 +93,12 @@ class Classification:
         )
         total = nn.functional.cross_entropy(found, labels, reduction="sum") * batch.counts
         right = (found.argmax(1) == labels).sum() * batch.counts
-        return Loss(total, count, {"accuracy": (100 * right, count)}, {self.work_unit: count})
+        return Loss(
+            total,
+            count,
+            {"accuracy": Metric(100 * right, count, higher_is_better=True)},
+            {self.work_unit: count},
+        )
 
     def describe(self, batch: Draw) -> str:
         return f"pictures {', '.join(map(str, batch.indices))}"

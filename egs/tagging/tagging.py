@@ -16,7 +16,7 @@ from treebanks import read_part
 
 from asrkit.core import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.training import Draw, Loss, Ranks, RunConfig, Sampler, SamplingConfig
+from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig
 
 _UNSEEN = -100
 """A tag that training lacks: always wrong, and without a loss."""
@@ -95,7 +95,12 @@ class Tagging:
             nn.functional.cross_entropy(scores, wanted, ignore_index=_UNSEEN, reduction="sum") * batch.counts
         )
         right, count = (scores.argmax(1) == wanted).sum() * batch.counts, len(wanted) * batch.counts
-        return Loss(total, count, {"accuracy": (100 * right, count)}, {self.work_unit: count})
+        return Loss(
+            total,
+            count,
+            {"accuracy": Metric(100 * right, count, higher_is_better=True)},
+            {self.work_unit: count},
+        )
 
     def describe(self, batch: Draw) -> str:
         return ", ".join(self.train[index].place for index in batch.indices)

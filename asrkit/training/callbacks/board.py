@@ -26,10 +26,9 @@ class TensorBoard(Callback):
                 # TensorBoard reads Markdown. Indented, the user's text is a block of code, and stays text.
                 self._board.add_text(f"{group}/{name}", textwrap.indent(value, "    "), step)
             else:
-                picture = value.flip(0) - value.min()
-                self._board.add_image(
-                    f"{group}/{name}", picture / picture.max().clamp(min=1e-9), step, dataformats="HW"
-                )
+                picture = value.flip(0) - value.min()  # with the first row at the bottom
+                picture = picture / picture.max().clamp(min=1e-9)
+                self._board.add_image(f"{group}/{name}", picture, step, dataformats="HW")
 
     def on_step(self, run: Run) -> None:
         self._write("train", run.recent, run)

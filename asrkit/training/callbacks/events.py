@@ -36,6 +36,8 @@ class Run:
     """The last validation's figures."""
     shown: Mapping[str, Tensor | str] = field(default_factory=dict)
     """This rank's pictures and text, after an epoch's first step and after validation."""
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    """The direction of the figures in `valid` that have said theirs. A callback says it here for its own."""
 
     def save(self) -> None:
         """Ask for a checkpoint after the next step. One rank's asking is enough."""

@@ -43,6 +43,7 @@ def start_logging(folder: Path, rank: int) -> None:
 
 
 def _listed(values: Mapping[str, float]) -> str:
+    """Return the loss and the metrics as a line of text."""
     names = [name for name in values if name not in ("learning_rate", "gradient_norm", "throughput")]
     return ", ".join(f"{name} {values[name]:.4f}" for name in names)
 
@@ -51,7 +52,8 @@ class RankLog(Callback):
     """Says in each rank's file which process it is, for whoever has to find it."""
 
     def on_start(self, run: Run) -> None:
-        ranks, process = run.ranks, f"process {os.getpid()} on {socket.gethostname()}"
+        ranks = run.ranks
+        process = f"process {os.getpid()} on {socket.gethostname()}"
         _log.debug(f"rank {ranks.rank} of {ranks.world_size} is {process}, {ranks.device}")
 
     def on_epoch_end(self, run: Run) -> None:
@@ -69,7 +71,8 @@ class TextLog(Callback):
             )
 
     def on_training_end(self, run: Run) -> None:
-        counted, unit = tallies(run.progress.sums), run.task.work_unit
+        counted = tallies(run.progress.sums)
+        unit = run.task.work_unit
         seconds = counted.pop(SECONDS, math.inf)
         notes = [f"{seconds:.0f} s", f"{run.epoch['throughput']:.0f} {unit}/s"]
         for name, value in counted.items():
@@ -88,9 +91,13 @@ class ProgressBar(Callback):
     _bar: Any = None
 
     def on_epoch_start(self, run: Run) -> None:
-        at = run.progress
         self._bar = progress(
-            None, f"epoch {at.epoch}", at.batches, "batches", initial=at.position, disable=run.ranks.rank > 0
+            None,
+            f"epoch {run.progress.epoch}",
+            run.progress.batches,
+            "batches",
+            initial=run.progress.position,
+            disable=run.ranks.rank > 0,
         )
 
     def on_step(self, run: Run) -> None:

@@ -15,9 +15,12 @@ class Timing(Callback):
         self._mark = time.perf_counter()
 
     def _lap(self, run: Run) -> float:
-        before, self._mark = self._mark, time.perf_counter()
-        run.progress.seconds += self._mark - before
-        return self._mark - before
+        """Return the seconds since the last lap, and add them to the run's."""
+        now = time.perf_counter()
+        seconds = now - self._mark
+        self._mark = now
+        run.progress.seconds += seconds
+        return seconds
 
     def on_step(self, run: Run) -> None:
         run.sums[SECONDS] = self._lap(run)
@@ -39,10 +42,12 @@ class Metrics(Callback):
     def on_step(self, run: Run) -> None:
         add(run.progress.sums, run.sums)
         add(self._recent, run.sums)
-        run.epoch, run.recent = means(run.progress.sums), {}
+        run.epoch = means(run.progress.sums)
+        run.recent = {}
         if run.progress.step % self._interval == 0 or run.progress.step == 1:
             step = {"learning_rate": run.learning_rate, "gradient_norm": run.gradient_norm}
-            run.recent, self._recent = means(self._recent) | step, {}
+            run.recent = means(self._recent) | step
+            self._recent = {}
 
 
 class Throughput(Callback):

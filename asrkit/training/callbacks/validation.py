@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from typing import Any
@@ -10,7 +11,10 @@ import torch
 
 from asrkit.training.callbacks.events import Callback, Run
 from asrkit.training.loading import load
-from asrkit.training.sums import add_loss, means
+from asrkit.training.sums import LEFT_OUT, add_loss, means, tallies
+from asrkit.training.task import Metric
+
+_log = logging.getLogger(__name__)
 
 
 class Validation(Callback):
@@ -20,7 +24,9 @@ class Validation(Callback):
         autocast: Callable[[], AbstractContextManager[Any]],
         before_batch: Callable[[], None],
     ) -> None:
-        self._workers, self._autocast, self._before_batch = workers, autocast, before_batch
+        self._workers = workers
+        self._autocast = autocast
+        self._before_batch = before_batch
 
     @torch.no_grad()
     def on_validation(self, run: Run) -> None:
@@ -30,6 +36,14 @@ class Validation(Callback):
                 self._before_batch()
                 with self._autocast():
                     loss = run.task.loss(run.task.model, batch, None)
-                run.shown = run.shown if sums else loss.shown
+                if not sums:
+                    run.shown = loss.shown
                 add_loss(sums, loss)
-        run.valid |= means(run.ranks.sum(sums))
+                for name, metric in loss.metrics.items():
+                    if isinstance(metric, Metric):
+                        run.higher_is_better[name] = metric.higher_is_better
+        totals = run.ranks.sum(sums)
+        run.valid |= means(totals)
+        for name, count in tallies(totals).items():
+            if count and name.endswith(LEFT_OUT):
+                _log.warning(f"validation's figures are not those of the whole set: {count:.0f} {name}")

@@ -8,29 +8,39 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from asrkit.training.optim.weights import Weights
 from asrkit.training.ranks import Ranks
 
 _MOMENTUM = 0.95
-_ITERATIONS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
+_ITERATIONS = 5
+_LINEAR = 3.4445
+_CUBIC = -4.7750
+_QUINTIC = 2.0315
 _ADAM_RMS = 0.2
 """Updates are scaled to AdamW's usual size, which lets one rate serve both."""
 
 
 def _orthogonalized(x: Tensor) -> Tensor:
-    """Push the singular values of [matrices, rows, columns ≥ rows] towards 1, by Newton-Schulz iteration."""
+    """Return [matrices, rows, columns ≥ rows] with its singular values near 1, by Newton-Schulz iteration.
+
+    Each iteration is X ← aX + (bG + cG²) X, with G = X Xᵀ.
+    """
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        x = torch.baddbmm(x, polynomial, x, beta=_LINEAR)
     return x
 
 
 def _wide(matrix: Tensor) -> Tensor:
+    """Return a view with no more rows than columns."""
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
@@ -40,12 +50,23 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         """The ranks of `sharing` must have equal gradients, and each iterates on some of the matrices."""
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
-        self._dtype, self._sharing = dtype, sharing
+        self._dtype = dtype
+        self._sharing = sharing
+
+    def _direction(self, matrix: Tensor, gradient: Tensor) -> Tensor:
+        """Return the gradient with Nesterov's momentum, which it also brings up to date."""
+        state = self.state[matrix]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(matrix)
+        momentum = state["momentum_buffer"].lerp_(gradient, 1 - _MOMENTUM)
+        return gradient.lerp(momentum, _MOMENTUM)
 
     def _updates(self, directions: Tensor) -> Tensor:
+        """Return `directions`, [matrices, rows, columns], made nearly orthogonal."""
         if self._sharing.world_size == 1:
             return _orthogonalized(directions.to(self._dtype))
-        own, updates = slice(self._sharing.rank, None, self._sharing.world_size), torch.zeros_like(directions)
+        own = slice(self._sharing.rank, None, self._sharing.world_size)
+        updates = torch.zeros_like(directions)
         updates[own] = _orthogonalized(directions[own].to(self._dtype))
         dist.all_reduce(updates)
         return updates
@@ -53,16 +74,25 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for matrix in (matrix for matrix in group["params"] if matrix.grad is not None):
-            state = self.state[matrix]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(matrix)
-            direction = matrix.grad.lerp(
-                state["momentum_buffer"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM
-            )
-            by_shape[_wide(matrix).shape].append((_wide(matrix), _wide(direction)))
-        for (_, columns), pairs in by_shape.items():
-            for (matrix, _), update in zip(pairs, self._updates(torch.stack([pair[1] for pair in pairs]))):
+        matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        directions: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                shape = _wide(matrix).shape
+                matrices[shape].append(_wide(matrix))
+                directions[shape].append(_wide(self._direction(matrix, matrix.grad)))
+        for shape, alike in matrices.items():
+            columns = shape[1]
+            updates = self._updates(torch.stack(directions[shape]))
+            for matrix, update in zip(alike, updates):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(update, alpha=-group["lr"] * _ADAM_RMS * columns**0.5)
+
+
+def build_muon(config: Any, weights: Weights) -> list[torch.optim.Optimizer]:
+    """Return AdamW for all but the hidden matrices, and Muon for those."""
+    groups = weights.groups(config.weight_decay, without=weights.hidden)
+    adamw = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+    if not weights.hidden:
+        return [adamw]
+    return [adamw, Muon(weights.hidden, config.weight_decay, weights.fast_dtype, weights.sharing)]

@@ -43,9 +43,10 @@ class Ddp(Strategy):
         warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, 1,")
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self.wrapped = wrapped = DistributedDataParallel(
+        wrapped = DistributedDataParallel(
             _OrNothing(model), init_sync=False, gradient_as_bucket_view=True, **own_buffers
         )
+        self.wrapped = wrapped
         wrapped.register_comm_hook(None, self._hook)
         # DDP regroups its buckets after its first pass, and the grouping decides how sums round. Two empty
         # passes settle it, so that the first step after a resume is like any other.
@@ -65,9 +66,8 @@ class Ddp(Strategy):
     def _hook(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         if self._settled:
             return self.reduce(bucket)
-        done: Future[Tensor] = Future(
-            devices=[self.ranks.device] if self.ranks.device.type == "cuda" else None
-        )
+        device = self.ranks.device
+        done: Future[Tensor] = Future(devices=[device] if device.type == "cuda" else None)
         done.set_result(bucket.buffer())
         return done
 
@@ -86,10 +86,10 @@ class Ddp(Strategy):
     def abandon(self) -> None:
         if self.ranks.world_size == 1:
             super().abandon()
+        elif self._awaited:  # the backward pass broke off
+            self.optimizer.backward(nothing(list(self._awaited.values())))
         else:
-            self.optimizer.backward(
-                nothing(list(self._awaited.values())) if self._awaited else self.wrapped()
-            )
+            self.optimizer.backward(self.wrapped())
 
     def step(self, step: int, divisor: float, norm: float) -> None:
         self.optimizer.step(divisor, norm)
@@ -99,4 +99,6 @@ class Ddp(Strategy):
         if not buffers or self.ranks.world_size == 1:
             return False
         own = flat(buffers).double()
-        return self.ranks.least(torch.equal(own, self.ranks.add(own.clone()) / self.ranks.world_size)) == 0
+        mean = self.ranks.add(own.clone()) / self.ranks.world_size
+        equal_on_every_rank = self.ranks.least(torch.equal(own, mean))
+        return not equal_on_every_rank

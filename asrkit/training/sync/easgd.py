@@ -32,11 +32,14 @@ class Easgd(Strategy):
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 layer = layers.setdefault(name.rpartition(".")[0], len(layers))
-                self._due[-layer % config.tau if self.staggered else 0].append(weight)
+                turn = -layer % config.tau if self.staggered else 0
+                self._due[turn].append(weight)
         self.centre = {turn: self._sliced(weights)[ranks.rank].clone() for turn, weights in self._due.items()}
 
     def _sliced(self, weights: list[Tensor]) -> Tensor:
-        values, slices = flat(weights), self.ranks.world_size
+        """Return [ranks, entries / ranks]: the weights, padded with zeros and cut into a slice for each rank."""
+        values = flat(weights)
+        slices = self.ranks.world_size
         return nn.functional.pad(values, [0, -len(values) % slices]).view(slices, -1)
 
     def step(self, step: int, divisor: float, norm: float) -> None:
@@ -45,8 +48,10 @@ class Easgd(Strategy):
         if turn in self.centre:
             weights = self._due[turn]
             own = self._sliced(weights)
-            pull = _PULL / self.ranks.world_size * (own - self.ranks.gather(self.centre[turn]))
-            assign(weights, (own - pull).view(-1)[: sum(weight.numel() for weight in weights)])
+            centre = self.ranks.gather(self.centre[turn])
+            pull = _PULL / self.ranks.world_size * (own - centre)
+            entries = sum(weight.numel() for weight in weights)
+            assign(weights, (own - pull).view(-1)[:entries])
             self.centre[turn] += self.ranks.deal(pull).sum(0)
 
     def agreed_weights(self) -> Tensor:
@@ -54,7 +59,8 @@ class Easgd(Strategy):
         for turn, weights in self._due.items():
             sizes = [weight.numel() for weight in weights]
             whole = self.ranks.gather(self.centre[turn]).view(-1)[: sum(sizes)]
-            parts |= zip(map(id, weights), whole.split(sizes))
+            for weight, part in zip(weights, whole.split(sizes)):
+                parts[id(weight)] = part
         return flat(parts[id(weight)] for weight in self.weights)
 
     def state_dict(self) -> dict[str, Any]:

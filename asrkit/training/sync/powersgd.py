@@ -34,14 +34,16 @@ class PowerSgd(Ddp):
         return reduced
 
     def _snapshot(self) -> dict[str, Any]:
-        memories = {name: getattr(self._state, name) for name in _MEMORIES}
-        copies = {
-            name: {key: each.clone() for key, each in memory.items()} for name, memory in memories.items()
-        }
-        return {"iter": self._state.iter, **copies}
+        """Return a copy of what the hook carries from one step to the next."""
+        snapshot: dict[str, Any] = {"iter": self._state.iter}
+        for name in _MEMORIES:
+            memory = getattr(self._state, name)
+            snapshot[name] = {key: each.clone() for key, each in memory.items()}
+        return snapshot
 
     def _restore(self) -> None:
-        self._state.iter, self._state.rng = self._good["iter"], np.random.RandomState(0)
+        self._state.iter = self._good["iter"]
+        self._state.rng = np.random.RandomState(0)
         for name in _MEMORIES:
             memory = {key: each.to(self.ranks.device, copy=True) for key, each in self._good[name].items()}
             setattr(self._state, name, memory)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ def _packed(indices: Tensor, values: Tensor, blocks: int, size: int) -> Tensor:
 
 
 def _add_unpacked(total: Tensor, message: Tensor, count: int, blocks: int) -> None:
+    """Add the `count` values of a message from `_packed` to their places in `total`."""
     sizes = [count * total.element_size(), count, blocks]
     values, places, counts = message[: sum(sizes)].split(sizes)
     block = torch.repeat_interleave(counts.long(), output_size=count)
@@ -26,21 +29,24 @@ def _add_unpacked(total: Tensor, message: Tensor, count: int, blocks: int) -> No
 
 
 def send_significant(pending: Tensor, weights: Tensor, threshold: float, ranks: Ranks) -> Tensor:
-    """Take the entries above `threshold` · |weight| out of `pending`; return the mean of what the ranks took.
+    """Return the ranks' mean of the entries of `pending` above `threshold` · |weight|, which it zeroes there.
 
     A float32 entry costs 5 bytes to each other rank, and a ring all-reduce 8 / ranks bytes a weight. The
     cheaper is used, and the result is the same on all ranks.
     """
-    (indices,) = (pending.abs() > weights.abs().mul_(threshold)).nonzero(as_tuple=True)
-    values, total = pending[indices], torch.zeros_like(pending)
+    significant = pending.abs() > weights.abs().mul_(threshold)
+    (indices,) = significant.nonzero(as_tuple=True)
+    values = pending[indices]
+    total = torch.zeros_like(pending)
     pending[indices] = 0
     counts = ranks.gather(torch.tensor([len(indices)], device=pending.device))[:, 0].tolist()
-    blocks = -(-len(pending) // _BLOCK)
-    size = max(counts) * (pending.element_size() + 1) + blocks
+    blocks = math.ceil(len(pending) / _BLOCK)
+    size = max(counts) * (pending.element_size() + 1) + blocks  # bytes of the longest message
     if size * ranks.world_size >= 2 * pending.nbytes:
         total[indices] = values
         ranks.add(total)
     elif max(counts):
-        for count, message in zip(counts, ranks.gather(_packed(indices, values, blocks, size))):
+        messages = ranks.gather(_packed(indices, values, blocks, size))
+        for count, message in zip(counts, messages):
             _add_unpacked(total, message, count, blocks)
     return total.div_(ranks.world_size)

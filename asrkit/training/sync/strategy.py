@@ -27,6 +27,7 @@ class StrategyConfig:
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
+    """Return a copy of all their entries, end to end."""
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
@@ -46,15 +47,19 @@ class Strategy:
     """Whether each rank's optimiser takes steps of its own, so that the replicas differ."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, ranks: Ranks, config: StrategyConfig) -> None:
-        self.model, self.optimizer, self.ranks, self.config = model, optimizer, ranks, config
+        self.model = model
+        self.optimizer = optimizer
+        self.ranks = ranks
+        self.config = config
         self.wrapped = model
         """What a training step calls."""
         self.weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.layout = type(self).__name__
         """Stored state is used only by a strategy with the same layout."""
         self._stored = set(model.state_dict())
-        for tensor in model.state_dict().values() if ranks.world_size > 1 else ():
-            dist.broadcast(tensor, 0)
+        if ranks.world_size > 1:
+            for tensor in model.state_dict().values():
+                dist.broadcast(tensor, 0)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Return the context for one batch's forward and backward pass."""
@@ -82,20 +87,20 @@ class Strategy:
     @contextmanager
     def agreed(self) -> Iterator[None]:
         """Give every rank the model to validate and save for a while. Its buffers are the ranks' means."""
+        own_values: list[tuple[list[Any], Tensor]] = []
+        agreed_weights = self.agreed_weights()
+        if agreed_weights is not None:
+            own_values.append((self.weights, flat(self.weights)))
+            assign(self.weights, agreed_weights)
         buffers = [buffer for buffer in self._buffers() if buffer.is_floating_point()]
-        means = self.ranks.add(flat(buffers).double()) / self.ranks.world_size if buffers else None
-        swaps = [
-            (tensors, values, flat(tensors))
-            for tensors, values in ((self.weights, self.agreed_weights()), (buffers, means))
-            if values is not None
-        ]
-        for tensors, values, _ in swaps:
-            assign(tensors, values)
+        if buffers:
+            own_values.append((buffers, flat(buffers)))
+            assign(buffers, self.ranks.add(flat(buffers).double()) / self.ranks.world_size)
         try:
             yield
         finally:
-            for tensors, _, own in swaps:
-                assign(tensors, own)
+            for tensors, values in own_values:
+                assign(tensors, values)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what this rank needs beside the agreed model and rank 0's optimiser to go on exactly."""

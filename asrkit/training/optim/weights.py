@@ -1,0 +1,40 @@
+"""The model's weights as an optimiser's builder gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from asrkit.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Weights:
+    every: list[nn.Parameter]
+    """All of the model's, in its order."""
+    hidden: Collection[nn.Parameter]
+    """The matrices between hidden layers."""
+    apart: Collection[nn.Parameter]
+    """Those with a learning rate of their own. Each must be a parameter group by itself."""
+    sharing: Ranks
+    """The ranks that have equal gradients, and are near enough to share out the optimiser's work."""
+    fast_dtype: torch.dtype
+    """The type in which this device multiplies matrices fastest."""
+
+    def groups(self, weight_decay: float, without: Collection[nn.Parameter] = ()) -> list[dict[str, Any]]:
+        """Return torch's parameter groups, in which matrices decay and biases and norms do not."""
+        elsewhere = {id(parameter) for parameter in (*without, *self.apart)}
+        rest = [parameter for parameter in self.every if id(parameter) not in elsewhere]
+        groups = [
+            {"params": [p for p in rest if p.dim() > 1], "weight_decay": weight_decay},
+            {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        for parameter in self.apart:
+            groups.append(
+                {"params": [parameter], "weight_decay": weight_decay if parameter.dim() > 1 else 0.0}
+            )
+        return groups
