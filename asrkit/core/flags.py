@@ -2,76 +2,45 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
-import inspect
 import sys
-import textwrap
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import Given, build_settings, flatten, leaves, read_yaml_settings, variant_keys
+from asrkit.core.settings import Given, build_settings, leaves, read_yaml_settings, variant_keys
+from asrkit.core.settings.help_text import help_text
 
 T = TypeVar("T")
 
 
-def _read_flags(argv: Sequence[str]) -> dict[str, Given]:
-    given: dict[str, Given] = {}
+def _read_flags(argv: Sequence[str]) -> list[tuple[str, Given]]:
+    """Return each flag's key and value, in order. A flag that stands alone has the value True."""
+    flags = []
     words = ["--help" if word == "-h" else word for word in argv]
     while words:
         word = words.pop(0)
         if not word.startswith("--"):
             raise AsrkitError(f'unexpected argument "{word}". Write each setting as: --name value')
-        flag, equals, value = word.partition("=")
-        key = flag[2:].replace("-", "_")
+        flag, equals, text = word.partition("=")
+        value: str | bool = True
         if equals:
-            given[key] = Given(value, flag)
+            value = text
         elif words and not words[0].startswith("--"):
-            given[key] = Given(words.pop(0), flag)
-        else:
-            given[key] = Given(True, flag)
-    return given
+            value = words.pop(0)
+        flags.append((flag[2:].replace("-", "_"), Given(value, flag)))
+    return flags
 
 
-def _field_docs(cls: type) -> dict[str, str]:
-    """Return the string that stands under each field in the source of `cls` and its bases."""
-    docs = {}
-    for base in reversed(cls.__mro__[:-1]):
-        body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
-        for field, below in zip(body, body[1:]):
-            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
-    return docs
-
-
-def _help(settings: Any, plugins: bool) -> str:
-    lines = [
-        inspect.getdoc(settings) or "",
-        "",
-        "--conf FILE",
-        "      YAML file with any of the settings below.",
-    ]
-    lines += ["--plugin FILE", "      Python file that registers an encoder of your own."] if plugins else []
-    values = flatten(settings)
+def _check_bare_flags(settings: Any, flags: Mapping[str, Given]) -> None:
+    """Refuse a flag that stands alone, unless it is a switch."""
     for owner, field in leaves(settings):
-        value = values[field.name]
-        shown = ",".join(map(str, value)) if isinstance(value, list) else value
-        choices = [name for name in typing.get_args(_hint(owner, field.name)) if isinstance(name, str)]
-        lines.append(f"--{field.name.replace('_', '-')} {'|'.join(choices)}".rstrip() + f"  [{shown}]")
-        lines += textwrap.wrap(
-            _field_docs(type(owner)).get(field.name, ""),
-            100,
-            initial_indent=" " * 6,
-            subsequent_indent=" " * 6,
-        )
-    return "\n".join(lines)
-
-
-def _hint(owner: Any, name: str) -> Any:
-    return typing.get_type_hints(type(owner))[name]
+        if field.name in flags and flags[field.name].value is True:
+            hint = typing.get_type_hints(type(owner))[field.name]
+            if bool not in (hint, *typing.get_args(hint)):
+                raise AsrkitError(f"{flags[field.name].place} needs a value.")
 
 
 def _without_other_variants(cls: type, given: Mapping[str, Given]) -> dict[str, Given]:
@@ -99,31 +68,33 @@ def parse_settings(
     """Return `cls` filled from its own defaults, `defaults`, the `--conf` file and the flags.
 
     Later ones win. `--help` prints every setting with its present value, and exits. If there is a
-    `load_plugin`, it first gets the file of `--plugin`, which no `--conf` file can set. If `cls` has a static
+    `load_plugin`, it first gets the file of each `--plugin`, which no `--conf` file can set. If `cls` has a static
     method `completed`, that gets all that was given, and returns it with the defaults that depend on it.
     """
-    flags = _read_flags(argv)
+    in_order = _read_flags(argv)
+    flags = dict(in_order)
     wants_help = flags.pop("help", None)
-    if load_plugin and "plugin" in flags:
-        load_plugin(Path(str(flags.pop("plugin").value)).expanduser().absolute())
+    if load_plugin:
+        flags.pop("plugin", None)
+        for key, flag in in_order:
+            if key == "plugin":
+                load_plugin(Path(str(flag.value)).expanduser().absolute())
     conf = flags.pop("conf", Given(default_conf, "")).value
     if conf is True:
         raise AsrkitError("--conf needs the name of a YAML file.")
     given = {key: Given(value, "the recipe's defaults") for key, value in defaults.items()}
-    given |= read_yaml_settings(Path(conf).expanduser()) if conf else {}
+    if conf:
+        given |= read_yaml_settings(Path(conf).expanduser())
 
-    def build(flags: Mapping[str, Given]) -> T:
+    def build(flags: dict[str, Given]) -> T:
         completed = getattr(cls, "completed", dict)
-        return build_settings(cls, completed(_without_other_variants(cls, given | dict(flags))))
+        return build_settings(cls, completed(_without_other_variants(cls, given | flags)))
 
-    bare = {key: flag for key, flag in flags.items() if flag.value is True}
-    valued = {key: flag for key, flag in flags.items() if key not in bare}
-    for owner, field in leaves(build(valued)) if bare else ():
-        hint = _hint(owner, field.name)
-        if field.name in bare and bool not in (hint, *typing.get_args(hint)):
-            raise AsrkitError(f"{flags[field.name].place} needs a value.")
+    valued = {key: flag for key, flag in flags.items() if flag.value is not True}
+    if valued != flags:
+        _check_bare_flags(build(valued), flags)
     settings = build(flags)
     if wants_help:
-        print(_help(settings, plugins=load_plugin is not None))
+        print(help_text(settings, takes_plugins=load_plugin is not None))
         sys.exit(0)
     return settings

@@ -145,3 +145,23 @@ def test_a_path_may_have_windows_separators(tmp_path):
     (tmp_path / "my files" / "a").mkdir(parents=True)
     conf = write(tmp_path / "conf.yaml", "lexicon: my files\\a\n")
     assert parse_settings(Places, [], {}, conf).lexicon == tmp_path / "my files" / "a"
+
+
+def test_every_plugin_is_loaded():
+    loaded = []
+    parse_settings(Inner, ["--plugin", "/a.py", "--rate", "1", "--plugin=/b.py"], {}, None, loaded.append)
+    assert loaded == [Path("/a.py"), Path("/b.py")]
+
+
+@pytest.mark.parametrize("place", ["rate: {}", "? {}\n: 1", "base: {}"])
+@pytest.mark.parametrize("kind", ["aliases", "brackets", "mappings"])
+def test_yaml_that_would_exhaust_memory_or_the_stack_is_refused_with_its_line(tmp_path, place, kind):
+    levels = [f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    bomb = {
+        "aliases": f"[&a0 [x], {', '.join(levels)}]",
+        "brackets": "[" * 3000 + "]" * 3000,
+        "mappings": "{a: " * 3000 + "}" * 3000,
+    }
+    (tmp_path / "conf.yaml").write_text("num_epochs: 1\n" + place.format(bomb[kind]))
+    with pytest.raises(AsrkitError, match=r"conf\.yaml:2: settings do not nest"):
+        parse_settings(Inner, ["--conf", str(tmp_path / "conf.yaml")], {})
