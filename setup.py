@@ -18,7 +18,7 @@ setup(
         "av>=14.0",
         "charset-normalizer>=3.3",
         "espeakng-loader>=0.2.4",
-        "filelock>=3.16",
+        "filelock>=3.30",
         "kaldifst>=1.7",
         "kaldiio>=2.18",
         "lhotse>=1.33,<2",
@@ -37,7 +37,7 @@ setup(
         "regex>=2024.4.16",
         "scipy>=1.11",
         "sentencepiece>=0.2",
-        "silero-vad>=6.3",  # its extras would bring torchaudio, and with it perhaps another torch
+        "silero-vad>=6.2.3",  # older ones, and its extras, bring torchaudio and perhaps another torch
         "soundfile>=0.12.1",
         "soxr>=0.5",
         "tensorboard>=2.17",
