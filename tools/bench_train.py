@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from asrkit.core.machine import keep_freed_memory, resident_megabytes
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
-from asrkit.models.conformer import ConformerConfig
+from asrkit.models.encoders.conformer import ConformerConfig
 from asrkit.training.optimization import autocast_type
 
 SYSTEMS = ("asrkit", "torchaudio", "SpeechBrain")

@@ -53,7 +53,7 @@ def score(args: Namespace) -> None:
 
 def export(words: Sequence[str]) -> None:
     from asrkit.core.flags import parse_settings
-    from asrkit.models.encoders import load_plugin
+    from asrkit.models.encoders.registry import load_plugin
     from asrkit.recipe import export as exports
     from asrkit.recipe.trained_model import data_dir_of
 
@@ -69,7 +69,7 @@ def export(words: Sequence[str]) -> None:
 
 
 def _transcriber(args: Namespace, **more: Any) -> Transcriber:
-    from asrkit.models.encoders import load_plugin
+    from asrkit.models.encoders.registry import load_plugin
     from asrkit.recipe.transcriber import Transcriber
 
     if args.plugin:

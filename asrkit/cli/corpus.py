@@ -92,7 +92,7 @@ def check(args: Namespace) -> None:
     normalizer = Normalizer.load(args.normalization) if args.normalization else None
     fit = None
     if args.model:
-        from asrkit.models.encoders import load_plugin
+        from asrkit.models.encoders.registry import load_plugin
         from asrkit.recipe.transcript_fit import TranscriptFit
 
         if args.plugin:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import named, variant
-from asrkit.models.encoders import ENCODERS
+from asrkit.models.encoders.huggingface import HuggingFaceConfig
+from asrkit.models.encoders.registry import ENCODERS
 from asrkit.models.feature_norm import FEATURE_NORMS
-from asrkit.models.huggingface import HuggingFaceConfig
-from asrkit.models.masking import strided_lengths
+from asrkit.models.layers.masking import strided_lengths
 
 MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFaceConfig})
 """The encoders that can start from nothing, and the one that cannot."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.models.masking import valid_frames
+from asrkit.models.layers.masking import valid_frames
 
 
 def _scaled(centred: Tensor, variance: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig
-from asrkit.models.huggingface import HuggingFaceConfig
+from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.recipe.pretrained import is_hub_name, load_pretrained
 from asrkit.recipe.trained_model import TrainedModel
 from asrkit.training.experiment import Experiment

@@ -20,7 +20,7 @@ from asrkit.decoding.report import Report
 from asrkit.decoding.report_page import page_lines
 from asrkit.decoding.scoring import write_transcripts
 from asrkit.lang.symbols import write_symbols
-from asrkit.models.encoders import load_plugin
+from asrkit.models.encoders.registry import load_plugin
 from asrkit.recipe.evaluation import Evaluation, System, SystemConfig
 
 _log = logging.getLogger(__name__)

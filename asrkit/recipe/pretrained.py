@@ -12,7 +12,7 @@ import torch
 from asrkit.core.errors import AsrkitError
 from asrkit.data.features import resample
 from asrkit.decoding.foreign import TokenTable
-from asrkit.models.huggingface import import_transformers
+from asrkit.models.encoders.huggingface import import_transformers
 
 _SHORTEST = 0.1
 """Seconds; less is padded, since convolutions need some input."""

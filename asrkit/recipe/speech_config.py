@@ -12,7 +12,7 @@ from asrkit.data.batching import BatchConfig
 from asrkit.data.noise import NoiseConfig
 from asrkit.losses.sequence import LossConfig
 from asrkit.models.acoustic import ModelConfig
-from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.recipe.adapting import AdaptConfig
 from asrkit.recipe.prepare_config import check_token_set
 from asrkit.recipe.training_model import AlignmentConfig

@@ -25,7 +25,7 @@ from asrkit.lang.directory import Lang
 from asrkit.lang.token_lm_files import read_token_lm
 from asrkit.losses.sequence import SequenceLoss
 from asrkit.models.acoustic import AcousticModel, check_encoder
-from asrkit.models.masking import valid_frames
+from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
 from asrkit.recipe.adapting import Origin, open_origin
 from asrkit.recipe.batch_size import affordable_duration, choose_batches

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import Given, bounded
-from asrkit.models.encoders import load_plugin
+from asrkit.models.encoders.registry import load_plugin
 from asrkit.recipe.speech_config import SpeechConfig
 from asrkit.recipe.speech_task import SpeechTask
 from asrkit.recipe.train_defaults import REVISION, with_defaults

@@ -16,7 +16,7 @@ from asrkit.core.settings import Given, as_path, read_yaml_settings
 from asrkit.data.augmentation import AugmentConfig
 from asrkit.data.batching import BatchConfig
 from asrkit.models.acoustic import MODEL_TYPES
-from asrkit.models.attention_decoder import DecoderConfig
+from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.training.experiment import Experiment
 from asrkit.training.optimization import OptimizerConfig
 

@@ -22,7 +22,7 @@ from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
-from asrkit.models.attention_decoder import AttentionDecoder, DecoderConfig
+from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.recipe.data_dir import DataDir
 from asrkit.training.experiment import Experiment
 

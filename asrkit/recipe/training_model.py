@@ -18,7 +18,7 @@ from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
 from asrkit.losses.sequence import Losses, SequenceLoss
 from asrkit.models.acoustic import AcousticModel
-from asrkit.models.attention_decoder import AttentionDecoder, DecoderConfig
+from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.recipe.trained_model import TrainedModel
 from asrkit.training.experiment import Experiment
 

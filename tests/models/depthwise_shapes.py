@@ -8,7 +8,7 @@ import copy
 import torch
 import torch.nn.functional as F
 
-from asrkit.models.depthwise import DepthwiseConv
+from asrkit.models.layers.depthwise import DepthwiseConv
 
 CASES = [
     # threads, batch, frames, channels, taps

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.models.attention_decoder import AttentionDecoder, DecoderConfig
+from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 
 CONFIG = DecoderConfig(
     num_decoder_layers=2, decoder_feedforward_dim=32, decoder_dropout=0, label_smoothing=0.2

@@ -11,10 +11,10 @@ from asrkit.data.batching import collate
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
-from asrkit.models.attention import RelativeSelfAttention, RotarySelfAttention, rotations, sinusoids
-from asrkit.models.depthwise import DepthwiseConv
-from asrkit.models.encoders import ENCODERS
-from asrkit.models.time_conv import TimeConv
+from asrkit.models.encoders.registry import ENCODERS
+from asrkit.models.layers.attention import RelativeSelfAttention, RotarySelfAttention, rotations, sinusoids
+from asrkit.models.layers.depthwise import DepthwiseConv
+from asrkit.models.layers.time_conv import TimeConv
 from local import an4
 
 _ATTENDING = {

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from asrkit.core.flags import parse_settings
-from asrkit.models.encoders import ENCODERS
+from asrkit.models.encoders.registry import ENCODERS
 from asrkit.recipe.train import TrainConfig, build_task
 from asrkit.training import Callback, Ranks
 from asrkit.training.program import fit

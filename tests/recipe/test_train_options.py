@@ -10,7 +10,7 @@ import yaml
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.flags import parse_settings
-from asrkit.models.encoders import ENCODERS
+from asrkit.models.encoders.registry import ENCODERS
 from asrkit.recipe.speech_task import SpeechTask
 from asrkit.recipe.train import TrainConfig
 from asrkit.recipe.trained_model import TrainedModel

@@ -6,7 +6,7 @@ Their filters are shared along the frequency axis, so what is learnt from one vo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.subsampling import stack_frames
+from asrkit.models.layers.subsampling import stack_frames
 
 _FRAMES = 3
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask, strided_lengths
-from asrkit.models.time_conv import SeparableConv
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.time_conv import SeparableConv
 
 _GROUPS = ((33, 1), (39, 1), (51, 2), (63, 2), (75, 2))
 """Each group of blocks: its kernel, and its channels as a multiple of the width."""

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.depthwise import check_odd
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask
-from asrkit.models.subsampling import stack_frames
-from asrkit.models.time_conv import TimeConv
+from asrkit.models.layers.depthwise import check_odd
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask
+from asrkit.models.layers.subsampling import stack_frames
+from asrkit.models.layers.time_conv import TimeConv
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.depthwise import DepthwiseConv, check_odd
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask
-from asrkit.models.spectral import SpectralEmbedding, SpectralLayers
-from asrkit.models.subsampling import stack_frames
+from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask
+from asrkit.models.layers.spectral import SpectralEmbedding, SpectralLayers
+from asrkit.models.layers.subsampling import stack_frames
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,20 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.attention import Attention, RotarySelfAttention, pooled, rotations, sinusoids, unpooled
-from asrkit.models.depthwise import DepthwiseConv
-from asrkit.models.dropout import Dropout
-from asrkit.models.feed_forward import FeedForward
-from asrkit.models.masking import frame_mask, valid_frames
-from asrkit.models.spectral import SpectralLayers, SpectralSubsampling
-from asrkit.models.subsampling import ConvSubsampling, VggSubsampling
+from asrkit.models.layers.attention import (
+    Attention,
+    RotarySelfAttention,
+    pooled,
+    rotations,
+    sinusoids,
+    unpooled,
+)
+from asrkit.models.layers.depthwise import DepthwiseConv
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.feed_forward import FeedForward
+from asrkit.models.layers.masking import frame_mask, valid_frames
+from asrkit.models.layers.spectral import SpectralLayers, SpectralSubsampling
+from asrkit.models.layers.subsampling import ConvSubsampling, VggSubsampling
 
 
 @dataclass(frozen=True)

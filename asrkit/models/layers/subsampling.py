@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.masking import frame_mask, strided_lengths
-from asrkit.models.two_convolutions import two_convolutions
+from asrkit.models.cpu.two_convolutions import two_convolutions
+from asrkit.models.layers.masking import frame_mask, strided_lengths
 
 
 def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:

@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
-from asrkit.models.conformer import ConformerConfig
-from asrkit.models.contextnet import ContextNetConfig
-from asrkit.models.convnet import ConvNetConfig
-from asrkit.models.deepspeech2 import DeepSpeech2Config
-from asrkit.models.quartznet import QuartzNetConfig
-from asrkit.models.tdnn_lstm import TdnnLstmConfig
-from asrkit.models.transformer import TransformerConfig
-from asrkit.models.wavenet import WaveNetConfig
+from asrkit.models.encoders.conformer import ConformerConfig
+from asrkit.models.encoders.contextnet import ContextNetConfig
+from asrkit.models.encoders.convnet import ConvNetConfig
+from asrkit.models.encoders.deepspeech2 import DeepSpeech2Config
+from asrkit.models.encoders.quartznet import QuartzNetConfig
+from asrkit.models.encoders.tdnn_lstm import TdnnLstmConfig
+from asrkit.models.encoders.transformer import TransformerConfig
+from asrkit.models.encoders.wavenet import WaveNetConfig
 
 ENCODERS: dict[str, type] = {
     "conformer": ConformerConfig,

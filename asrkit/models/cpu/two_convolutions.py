@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.models.masking import frame_mask, strided_lengths
+from asrkit.models.layers.masking import frame_mask, strided_lengths
 
 _VALUES_AT_ONCE = 2**20
 _FIRST_TAPS = 10

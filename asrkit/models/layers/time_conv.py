@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.depthwise import DepthwiseConv
+from asrkit.models.layers.depthwise import DepthwiseConv
 
 
 class TimeConv(nn.Module):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask, strided_lengths, valid_frames
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
 
 
 @dataclass(frozen=True)

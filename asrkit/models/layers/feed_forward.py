@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.models.dropout import Dropout, draw_key, masked, on_cpu
+from asrkit.models.layers.dropout import Dropout, draw_key, masked, on_cpu
 
 
 class _SiluDropoutLinear(torch.autograd.Function):

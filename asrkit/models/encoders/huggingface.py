@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.masking import strided_lengths, valid_frames
+from asrkit.models.layers.masking import strided_lengths, valid_frames
 
 FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
 _MASK_FRAMES = 5

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask, strided_lengths
-from asrkit.models.spectral import SpectralLayers, SpectralSubsampling
-from asrkit.models.time_conv import SeparableConv
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.spectral import SpectralLayers, SpectralSubsampling
+from asrkit.models.layers.time_conv import SeparableConv
 
 _STAGES = ((256, 2), (256, 4), (256, 0), (512, 8), (512, 0))
 """Each stage's channels, and the subsampling that a stride at its end brings the encoder to."""

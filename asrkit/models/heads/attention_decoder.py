@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.attention import Attention
-from asrkit.models.dropout import Dropout
-from asrkit.models.feed_forward import FeedForward
-from asrkit.models.masking import valid_frames
-from asrkit.models.transformer import with_positions
+from asrkit.models.encoders.transformer import with_positions
+from asrkit.models.layers.attention import Attention
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.feed_forward import FeedForward
+from asrkit.models.layers.masking import valid_frames
 
 _PADDING = -1
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.attention import (
+from asrkit.models.encoders.transformer import AttendingConfig
+from asrkit.models.layers.attention import (
     RelativeSelfAttention,
     RotarySelfAttention,
     pooled,
@@ -15,11 +16,10 @@ from asrkit.models.attention import (
     sinusoids,
     unpooled,
 )
-from asrkit.models.depthwise import DepthwiseConv, check_odd
-from asrkit.models.dropout import Dropout
-from asrkit.models.feed_forward import FeedForward
-from asrkit.models.masking import frame_mask, valid_frames
-from asrkit.models.transformer import AttendingConfig
+from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.feed_forward import FeedForward
+from asrkit.models.layers.masking import frame_mask, valid_frames
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.dropout import Dropout
-from asrkit.models.masking import frame_mask, strided_lengths
-from asrkit.models.time_conv import TimeConv
+from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.time_conv import TimeConv
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Forward and backward passes written by hand for the CPU."""

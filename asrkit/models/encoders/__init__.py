@@ -1,0 +1,1 @@
+"""The encoders, one a file, and the table that `--model-type` reads."""
