@@ -12,7 +12,7 @@ from typing import Literal
 from asrkit.core import AsrkitError
 from asrkit.core.errors import some
 from asrkit.core.textfile import read_text
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe import Corpus, PrepareConfig, Transcript
 from local.download import fetch_archive
 

@@ -30,8 +30,8 @@ prepare_main(pathlib.Path.cwd(), argv=["--stage", "4", "--stop-stage", "4", *sys
 _RESCORING = """
 import pathlib, sys
 from asrkit.decoding.rescoring import Rescorer, store_lm
-from asrkit.lang.lm_files import word_lm
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.lm.lm_files import word_lm
+from asrkit.lang.text.normalization import Normalizer
 
 source, order, rules = sys.argv[1:]
 merging = Normalizer(apostrophes="remove", substitutions=("thee -> the", "an -> and"))

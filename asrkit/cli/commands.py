@@ -26,7 +26,7 @@ def score(args: Namespace) -> None:
     from asrkit.decoding.report import Report
     from asrkit.decoding.report_page import page_lines
     from asrkit.decoding.scoring import read_matched, read_transcripts
-    from asrkit.lang.normalization import RULES, Normalizer
+    from asrkit.lang.text.normalization import RULES, Normalizer
 
     normalize = Normalizer.load(args.lang_dir / RULES) if args.lang_dir else str.split
     speakers = (

@@ -85,7 +85,7 @@ def check(args: Namespace) -> None:
     """Print the report, and end with status 1 if anything is left out."""
     from asrkit.data.checking.check import check_corpus, report_lines, write_report
     from asrkit.data.checking.problems import LEFT_OUT
-    from asrkit.lang.normalization import Normalizer
+    from asrkit.lang.text.normalization import Normalizer
 
     config = _import_config(args)
     lm = _word_lm(args)

@@ -14,10 +14,10 @@ from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.search import Scales, SearchConfig, best_path, penalized
 from asrkit.decoding.timed_words import Token, Word
 from asrkit.lang import symbols
-from asrkit.lang.lexicon import Spelling
-from asrkit.lang.speller import Speller
-from asrkit.lang.transcript_graphs import Spellings, fewest_frames
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
+from asrkit.lang.lexicon.entries import Spelling
+from asrkit.lang.lexicon.speller import Speller
 
 _MOST_RECORDS = 50_000_000
 """Frames × hypotheses, at 8 bytes each. Within that, about five minutes of speech, alignment is exact."""
@@ -46,7 +46,7 @@ def _graph(words: Sequence[SpeltWord], speller: Speller) -> tuple[DecodingGraph,
         arcs += [(i, i, speller.ids[speller.silence], 0) for i in range(len(words) + 1)]
     source, target, token, owner = np.array(arcs).T
     final_cost = np.where(np.arange(states) == len(words), 0, np.inf)
-    built = Transducer.build(source, target, token, owner, np.zeros(len(arcs)), final_cost)
+    built = Fst.build(source, target, token, owner, np.zeros(len(arcs)), final_cost)
     silent = built._replace(output=np.zeros_like(built.output))
     return DecodingGraph(silent, speller.tokens, [symbols.EPSILON]), built.output - 1
 

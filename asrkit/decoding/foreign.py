@@ -17,10 +17,10 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.lm_graphs import any_pieces, is_special, word_graph
 from asrkit.decoding.search import Scales, SearchConfig, search
-from asrkit.lang.lm_files import word_lm
-from asrkit.lang.normalization import Normalizer
-from asrkit.lang.speller import Speller
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.symbols import BLANK, WORD_START
+from asrkit.lang.text.normalization import Normalizer
 
 FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
 """Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""

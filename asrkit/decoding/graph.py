@@ -13,9 +13,9 @@ import numpy as np
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.subwords import join_pieces
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.lexicon.subwords import join_pieces
 from asrkit.lang.symbols import WORD_START
-from asrkit.lang.transducer import Transducer
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ class DecodingGraph:
     Input label 0 is epsilon, and label i > 0 stands for `tokens[i]`. `tokens[0]` is blank.
     """
 
-    arcs: Transducer
+    arcs: Fst
     tokens: Sequence[str]
     words: Sequence[str]
     first_piece: int = 0
@@ -101,7 +101,7 @@ class DecodingGraph:
                     raise AsrkitError(
                         f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
                     )
-                arcs = Transducer(int(stored["start"]), *(stored[name] for name in Transducer._fields[1:]))
+                arcs = Fst(int(stored["start"]), *(stored[name] for name in Fst._fields[1:]))
                 tokens, words = (stored[name].tobytes().decode().split("\n") for name in ("tokens", "words"))
                 return cls(arcs, tokens, words, int(stored.get("first_piece", 0)))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):

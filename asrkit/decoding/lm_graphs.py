@@ -11,12 +11,14 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.graph import DecodingGraph, word_starts
-from asrkit.lang import graphs, kneser_ney, symbols
+from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.ngram import NgramLm
-from asrkit.lang.prefix_trees import compile_lg
-from asrkit.lang.speller import Speller
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm import kneser_ney
+from asrkit.lang.lm.ngram import NgramLm
 
 _UNLISTED_SHARE = 0.03
 """The probability, after backing off to unigrams, of a word that the LM does not list."""
@@ -41,7 +43,7 @@ def _with_pieces(words: Sequence[str], tokens: Sequence[str]) -> tuple[list[str]
     return [*words, *(tokens[token] for token in order)], label
 
 
-def piece_graph(arcs: Transducer, tokens: Sequence[str]) -> DecodingGraph:
+def piece_graph(arcs: Fst, tokens: Sequence[str]) -> DecodingGraph:
     """Return the graph that outputs the tokens that `arcs` reads, as pieces of words."""
     words, label = _with_pieces([symbols.EPSILON], tokens)
     return DecodingGraph(arcs._replace(output=label[arcs.input]), tokens, words, first_piece=1)
@@ -51,10 +53,10 @@ def any_pieces(tokens: Sequence[str], special: bool = True) -> DecodingGraph:
     """Return the graph of all token strings, over which the search is greedy decoding."""
     labels = np.setdiff1d(np.arange(1, len(tokens)), [] if special else _special(tokens))
     zeros = np.zeros_like(labels)
-    return piece_graph(Transducer.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
+    return piece_graph(Fst.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
 
 
-def _with_spelling(arcs: Transducer, hub: int, lang: Lang) -> DecodingGraph:
+def _with_spelling(arcs: Fst, hub: int, lang: Lang) -> DecodingGraph:
     """Add a detour from the state `hub` and back, which spells any word as the listed ones tend to be spelt."""
     spelt = [[lang.token_ids[token] - 1 for token in each[0]] for each in lang.lexicon.values()]
     spelt += [
@@ -83,7 +85,7 @@ def _with_spelling(arcs: Transducer, hub: int, lang: Lang) -> DecodingGraph:
         np.concatenate([column, *more], dtype=column.dtype) for column, more in zip(old, added)
     )
     final_cost = np.append(arcs.final_cost, np.full(len(detour.final_cost), np.inf))
-    joined = Transducer.build(source, target, input, output, cost, final_cost, arcs.start)
+    joined = Fst.build(source, target, input, output, cost, final_cost, arcs.start)
     return DecodingGraph(joined, lang.tokens, words, first_piece=len(lang.words))
 
 

@@ -14,7 +14,7 @@ from asrkit.decoding.lattice import Lattice, Weights
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Strings
 from asrkit.fsa.trellis import group_starts
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.transcript_graphs import Spellings
 
 
 class NbestList(NamedTuple):

@@ -14,7 +14,7 @@ from asrkit.core.kernels import inline, kernel
 from asrkit.core.textfile import read_json
 from asrkit.decoding.lattice import Lattice, Weights
 from asrkit.fsa.trellis import group_starts
-from asrkit.lang.ngram import NgramLm
+from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
 _ARRAYS = {"key": np.int64, "suffix": np.int64, "log_prob": np.float32, "backoff": np.float32}

@@ -13,8 +13,8 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
-from asrkit.lang.scripts import is_unspaced
 from asrkit.lang.symbols import UNKNOWN, WORD_START
+from asrkit.lang.text.scripts import is_unspaced
 
 Transcripts = Mapping[str, Sequence[str]]
 GAP = " "

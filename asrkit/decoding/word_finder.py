@@ -13,7 +13,7 @@ from asrkit.decoding.lattice import Lattice, Weights
 from asrkit.decoding.rescoring import Rescorer
 from asrkit.decoding.search import Scales, SearchConfig, search_lattice
 from asrkit.decoding.timed_words import Word
-from asrkit.lang.speller import Speller
+from asrkit.lang.lexicon.speller import Speller
 
 _FIT_POWER = 0.05
 """The power of a word's acoustic fit beside its posterior. It matters where a small vocabulary leaves a word no

@@ -13,9 +13,9 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_fields
 from asrkit.lang import symbols
-from asrkit.lang.lexicon import Lexicon, Spelling, disambiguate
-from asrkit.lang.normalization import RULES, Normalizer
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.transcript_graphs import Spellings
+from asrkit.lang.lexicon.entries import Lexicon, Spelling, disambiguate
+from asrkit.lang.text.normalization import RULES, Normalizer
 
 FILES = ("tokens.txt", "words.txt", "lexicon.txt", "lexicon_disambig.txt", "optional_silence.txt")
 

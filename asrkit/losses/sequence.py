@@ -18,7 +18,7 @@ from asrkit.fsa.terms import Bigram, Strings, Term, Trellises
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.fsa.weighing import bigram_weights, intersect
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.transcript_graphs import Spellings
 
 
 @dataclass(frozen=True)

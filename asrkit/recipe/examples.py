@@ -14,7 +14,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
-from asrkit.lang.transcript_graphs import fewest_frames
+from asrkit.lang.graphs.transcript_graphs import fewest_frames
 
 T = TypeVar("T")
 _MANY, _AT_ONCE = 0.02, 1000

@@ -18,8 +18,8 @@ from asrkit.core.settings import flatten
 from asrkit.data.batching import collate
 from asrkit.data.loader import FeatureLoader
 from asrkit.lang import directory
-from asrkit.lang.normalization import RULES
-from asrkit.lang.speller import BPE_MODEL
+from asrkit.lang.lexicon.speller import BPE_MODEL
+from asrkit.lang.text.normalization import RULES
 from asrkit.models import portable
 from asrkit.recipe.evaluation import System, SystemConfig
 from asrkit.recipe.exported import DESCRIPTION, FORMAT_VERSION, ONNX_FILES, read_description

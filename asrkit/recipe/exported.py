@@ -14,7 +14,7 @@ from asrkit.decoding.lattice import Weights
 from asrkit.decoding.rescoring import Rescorer
 from asrkit.decoding.search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
-from asrkit.lang.speller import Speller
+from asrkit.lang.lexicon.speller import Speller
 from asrkit.recipe.trained_model import TrainedModel
 
 FORMAT_VERSION = 1

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.lang import directory
-from asrkit.lang.added_words import read_added_words
-from asrkit.lang.arpa import is_arpa
 from asrkit.lang.directory import Lang
-from asrkit.lang.lm_files import lm_lines
-from asrkit.lang.normalization import RULES, Normalizer
+from asrkit.lang.lexicon.added_words import read_added_words
+from asrkit.lang.lm.arpa import is_arpa
+from asrkit.lang.lm.lm_files import lm_lines
+from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.prepare_config import PrepareConfig
 

@@ -11,12 +11,13 @@ from asrkit.core.textfile import read_json
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.lm_graphs import any_pieces, piece_graph
 from asrkit.decoding.rescoring import Rescorer, store_lm
-from asrkit.lang import graphs, lm_files
 from asrkit.lang.directory import Lang
-from asrkit.lang.lm_files import LmSource
-from asrkit.lang.normalization import RULES, Normalizer
-from asrkit.lang.prefix_trees import compile_lg
-from asrkit.lang.speller import Speller
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm import lm_files
+from asrkit.lang.lm.lm_files import LmSource
+from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.data_dir import LM_SOURCE, DataDir
 from asrkit.recipe.trained_model import TrainedModel
 

@@ -22,8 +22,8 @@ from asrkit.decoding.scoring import aligned, counted
 from asrkit.decoding.search import Scales, SearchConfig, for_each_output, penalized, search, search_lattice
 from asrkit.decoding.tuning import narrowed
 from asrkit.lang.directory import Lang
-from asrkit.lang.normalization import RULES, Normalizer
-from asrkit.lang.subwords import join_pieces
+from asrkit.lang.lexicon.subwords import join_pieces
+from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe import method_models
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.trained_model import TrainedModel

@@ -18,8 +18,8 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import flatten
 from asrkit.data.checking.check import ImportConfig, check_corpus, short_lines
-from asrkit.lang.arpa import is_arpa
-from asrkit.lang.normalization import RULES
+from asrkit.lang.lm.arpa import is_arpa
+from asrkit.lang.text.normalization import RULES
 from asrkit.recipe import suggestions
 from asrkit.recipe.adapting import Origin, open_origin
 from asrkit.recipe.data_dir import DataDir

@@ -10,13 +10,15 @@ from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.decoding.graph import DecodingGraph
-from asrkit.lang import graphs, kneser_ney, symbols
-from asrkit.lang.arpa import write_arpa
-from asrkit.lang.left_out import warn_of_words
-from asrkit.lang.lm_files import read_normalized_arpa
-from asrkit.lang.ngram import NgramLm
-from asrkit.lang.prefix_trees import compile_lg
-from asrkit.lang.transducer import Transducer
+from asrkit.lang import symbols
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lm import kneser_ney
+from asrkit.lang.lm.arpa import write_arpa
+from asrkit.lang.lm.left_out import warn_of_words
+from asrkit.lang.lm.lm_files import read_normalized_arpa
+from asrkit.lang.lm.ngram import NgramLm
 from asrkit.recipe.data_dir import LM_SOURCE
 from asrkit.recipe.lang_sources import LangSources
 
@@ -112,7 +114,7 @@ def build_decoding_graph(sources: LangSources) -> None:
 
     def build() -> str:
         lang = sources.lang
-        graph = compile_lg(lang.spellings, Transducer.load(grammar))
+        graph = compile_lg(lang.spellings, Fst.load(grammar))
         DecodingGraph(graph, lang.tokens, lang.words).save(folder / "LG.npz")
         return f"{len(graph.final_cost):,} states, {len(graph.target):,} arcs"
 

@@ -10,15 +10,17 @@ from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_fields
-from asrkit.lang import directory, graphs, subwords, symbols
-from asrkit.lang.added_words import with_added_words
-from asrkit.lang.arpa import read_arpa_words
+from asrkit.lang import directory, symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon import read_lexicon
-from asrkit.lang.lm_files import lm_lines
-from asrkit.lang.normalization import RULES, Normalizer
-from asrkit.lang.speller import BPE_MODEL
-from asrkit.lang.token_lm_files import estimate_token_lm, write_token_lm
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
+from asrkit.lang.lexicon import subwords
+from asrkit.lang.lexicon.added_words import with_added_words
+from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.lexicon.speller import BPE_MODEL
+from asrkit.lang.lm.arpa import read_arpa_words
+from asrkit.lang.lm.lm_files import lm_lines
+from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.lang_sources import LangSources, own_file
 
 _MOST_LM_WORDS = 200_000

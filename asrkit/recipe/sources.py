@@ -16,7 +16,7 @@ from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_grap
 from asrkit.decoding.search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang.speller import Speller
+from asrkit.lang.lexicon.speller import Speller
 from asrkit.models.portable import load_onnx
 from asrkit.recipe.evaluation import System, SystemConfig
 from asrkit.recipe.exported import DESCRIPTION, ONNX_FILES, Export

@@ -22,7 +22,7 @@ from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.data.loader import FeatureLoader
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.directory import Lang
-from asrkit.lang.token_lm_files import read_token_lm
+from asrkit.lang.graphs.token_lm_files import read_token_lm
 from asrkit.losses.sequence import SequenceLoss
 from asrkit.models.acoustic import AcousticModel, check_encoder
 from asrkit.models.layers.masking import valid_frames

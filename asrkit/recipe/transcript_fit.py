@@ -17,9 +17,9 @@ from asrkit.data.checking.manifests import recording_entry, supervision_entry
 from asrkit.data.checking.problems import printable
 from asrkit.data.extraction import cut_of
 from asrkit.data.features import load_audio
-from asrkit.lang.lexicon import Spelling
+from asrkit.lang.graphs.transcript_graphs import Spellings
+from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.symbols import UNKNOWN
-from asrkit.lang.transcript_graphs import Spellings
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 from asrkit.recipe.sources import open_source
 

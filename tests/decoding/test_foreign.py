@@ -4,9 +4,9 @@ import torch
 
 from asrkit.core import AsrkitError
 from asrkit.decoding import CtcDecoder
-from asrkit.lang.arpa import write_arpa
-from asrkit.lang.lm_files import word_lm
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.lm.arpa import write_arpa
+from asrkit.lang.lm.lm_files import word_lm
+from asrkit.lang.text.normalization import Normalizer
 from tests.variants import every_way_of_saving, write
 
 TEXT = "The cat sat.\nA cat sat on the café mat.\n" * 20

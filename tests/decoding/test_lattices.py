@@ -21,10 +21,10 @@ from asrkit.decoding.prefix_search import prefix_search
 from asrkit.decoding.rescoring import Rescorer, store_lm
 from asrkit.decoding.search import Scales, SearchConfig, best_path, search_lattice
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang.arpa import write_arpa
-from asrkit.lang.kneser_ney import estimate
-from asrkit.lang.transcript_graphs import Spellings
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.transcript_graphs import Spellings
+from asrkit.lang.lm.arpa import write_arpa
+from asrkit.lang.lm.kneser_ney import estimate
 
 TOKENS, WORDS = ["<blk>", "a", "b"], ["<eps>", "X", "Y", "Z"]
 WIDE = SearchConfig(1000, 10**6, 1000)
@@ -41,7 +41,7 @@ def random_case(seed, frames):
     input = np.where(target < source, rng.integers(3, size=12), rng.integers(1, 3, size=12))
     final = np.where(rng.random(4) < 0.5, rng.random(4), np.inf)
     final[3] = 1
-    arcs = Transducer.build(source, target, input, output, 2 * rng.random(12), final, start=3)
+    arcs = Fst.build(source, target, input, output, 2 * rng.random(12), final, start=3)
     return DecodingGraph(arcs, TOKENS, WORDS), 2 * rng.normal(size=(frames, 3)).astype(np.float32)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from asrkit.cli import main
 from asrkit.decoding.report import Report
 from asrkit.decoding.scoring import count_errors, read_transcripts
-from asrkit.lang.normalization import RULES, Normalizer
+from asrkit.lang.text.normalization import RULES, Normalizer
 from tests.programs import run
 from tests.variants import every_way_of_saving, write
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from asrkit.core import AsrkitError
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.search import Scales, SearchConfig, search
-from asrkit.lang import graphs
 from asrkit.lang.directory import Lang
-from asrkit.lang.kneser_ney import estimate
-from asrkit.lang.normalization import Normalizer
-from asrkit.lang.prefix_trees import compile_lg
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lm.kneser_ney import estimate
+from asrkit.lang.text.normalization import Normalizer
 
 # Homophones, a prefix, a repeated phone, two pronunciations, and a word that begins like silence.
 LEXICON = {"A": [("a",)], "EH": [("a",)], "AB": [("a", "b"), ("b", "b")], "HUSH": [("SIL", "a")]}
@@ -109,7 +109,7 @@ def test_graph_files_come_back_whole_or_are_refused(tmp_path):
     graph.arcs.save(tmp_path / "G.fst")
     again = DecodingGraph.load(tmp_path / "LG.npz")
     assert again.words == LANG.words and all(map(np.array_equal, again.arcs, graph.arcs))
-    for name, load in (("LG.npz", DecodingGraph.load), ("G.fst", Transducer.load)):
+    for name, load in (("LG.npz", DecodingGraph.load), ("G.fst", Fst.load)):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-40])
         with pytest.raises(AsrkitError, match=f"{name}: the graph is damaged"):
             load(tmp_path / name)

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.lang import arpa_sections, chunks, graphs, merging
-from asrkit.lang.arpa import is_arpa, read_arpa, read_arpa_words, write_arpa
+from asrkit.lang import chunks
 from asrkit.lang.directory import Lang
-from asrkit.lang.kneser_ney import estimate
-from asrkit.lang.lm_files import read_normalized_arpa, word_lm
-from asrkit.lang.normalization import Normalizer
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.lm import arpa_sections, merging
+from asrkit.lang.lm.arpa import is_arpa, read_arpa, read_arpa_words, write_arpa
+from asrkit.lang.lm.kneser_ney import estimate
+from asrkit.lang.lm.lm_files import read_normalized_arpa, word_lm
+from asrkit.lang.text.normalization import Normalizer
 from tests.variants import write
 
 WRITTEN = ["<UNK>", "BOYS", "THE", "BOYS'", "RAN", "THE'", "boys", "HOME"]
@@ -119,7 +121,7 @@ def test_chunks_change_neither_the_model_nor_its_files(tmp_path, monkeypatch):
         write_arpa(tmp_path / "lm.arpa", lm)
         graphs.grammar_graph(lm, lang).save(tmp_path / "joined.fst")
         graphs.write_grammar_graph(tmp_path / "streamed.fst", lm, lang)
-        Transducer.load(tmp_path / "streamed.fst").save(tmp_path / "again.fst")
+        Fst.load(tmp_path / "streamed.fst").save(tmp_path / "again.fst")
         write_arpa(tmp_path / "again.arpa", read_arpa(tmp_path / "lm.arpa"))
         return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
 

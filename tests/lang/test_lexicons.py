@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.lang import subwords
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon import read_lexicon
-from asrkit.lang.normalization import RULES, Normalizer
-from asrkit.lang.transcript_graphs import Spellings, fewest_frames
+from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
+from asrkit.lang.lexicon import subwords
+from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.text.normalization import RULES, Normalizer
 from tests.enumeration import spellings_of
 from tests.variants import every_way_of_saving, write
 

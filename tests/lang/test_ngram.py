@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.lang.arpa import read_arpa, write_arpa
-from asrkit.lang.kneser_ney import estimate
+from asrkit.lang.lm.arpa import read_arpa, write_arpa
+from asrkit.lang.lm.kneser_ney import estimate
 from tests.variants import every_way_of_saving, write
 
 WORDS = ["<UNK>", "A", "B", "É"]
@@ -123,7 +123,7 @@ def test_a_bad_arpa_file_is_explained(tmp_path, content, message):
 
 @given(texts)
 def test_a_bigram_p_has_exactly_the_models_probabilities(text):
-    from asrkit.lang.token_lm_files import from_ngram
+    from asrkit.lang.graphs.token_lm_files import from_ngram
 
     lm = estimate(text, WORDS, 2)
     bigram = from_ngram(lm, ["<blk>", *WORDS]).as_bigram()

@@ -4,7 +4,7 @@ import pytest
 
 from asrkit.core import AsrkitError
 from asrkit.decoding.scoring import by_character
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.text.normalization import Normalizer
 from tests.variants import every_way_of_saving, write
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.lang.arpa import write_arpa
-from asrkit.lang.kneser_ney import estimate
-from asrkit.lang.token_lm_files import from_ngram, read_token_lm, write_token_lm
+from asrkit.lang.graphs.token_lm_files import from_ngram, read_token_lm, write_token_lm
+from asrkit.lang.lm.arpa import write_arpa
+from asrkit.lang.lm.kneser_ney import estimate
 from tests.enumeration import backoff_score
 from tests.variants import every_way_of_saving, write
 

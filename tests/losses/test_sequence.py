@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang import kneser_ney
-from asrkit.lang.token_lm_files import from_ngram
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.token_lm_files import from_ngram
+from asrkit.lang.graphs.transcript_graphs import Spellings
+from asrkit.lang.lm import kneser_ney
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 from tests.enumeration import assert_close, backoff_score, bigram_score, gradients, mmi, spellings_of
 

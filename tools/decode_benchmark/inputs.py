@@ -23,12 +23,12 @@ from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.scoring import count_errors
 from asrkit.decoding.search import Scales, SearchConfig, search
 from asrkit.decoding.tuning import narrowed, tune_scales
-from asrkit.lang import graphs
-from asrkit.lang.arpa import read_arpa, write_arpa
 from asrkit.lang.directory import Lang
-from asrkit.lang.lm_files import word_lm
-from asrkit.lang.normalization import RULES
-from asrkit.lang.speller import Speller
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm.arpa import read_arpa, write_arpa
+from asrkit.lang.lm.lm_files import word_lm
+from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.evaluation import System, SystemConfig
 from asrkit.recipe.pretrained import PretrainedModel
 from asrkit.recipe.trained_model import data_dir_of

@@ -9,17 +9,17 @@ from typing import Any
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.rescoring import store_lm
 from asrkit.decoding.search import Scales, SearchConfig, search
-from asrkit.lang import graphs
 from asrkit.lang.directory import Lang
-from asrkit.lang.lm_files import word_lm
-from asrkit.lang.prefix_trees import compile_lg
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lm.lm_files import word_lm
 from asrkit.recipe import Transcriber
 from tools.decode_benchmark.ladder import climb
 
 
 def compile_graph(lang_dir: str, grammar: str, out: str) -> dict[str, Any]:
-    lang, g = Lang.load(Path(lang_dir)), Transducer.load(Path(grammar))
+    lang, g = Lang.load(Path(lang_dir)), Fst.load(Path(grammar))
     started = time.perf_counter()
     arcs = compile_lg(lang.spellings, g)
     seconds = time.perf_counter() - started

@@ -13,8 +13,8 @@ from asrkit.decoding.foreign import FOREIGN_SCALES
 from asrkit.decoding.graph import DecodingGraph
 from asrkit.decoding.lm_graphs import word_graph
 from asrkit.decoding.search import Scales
-from asrkit.lang.arpa import read_arpa
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.lm.arpa import read_arpa
 from tools.decode_benchmark.graphs import compiled
 from tools.decode_benchmark.inputs import Inputs, Outputs
 from tools.decode_benchmark.worker import call
@@ -28,9 +28,7 @@ def _write_hlg(graph: DecodingGraph, path: Path) -> None:
     classes = len(graph.tokens)
     source, target = np.divmod(np.arange(classes**2), classes)
     output = np.where(source == target, 0, target)
-    topology = Transducer.build(
-        source, target, target + 1, output, 0 * source, np.zeros(classes)
-    ).to_openfst()
+    topology = Fst.build(source, target, target + 1, output, 0 * source, np.zeros(classes)).to_openfst()
     words = graph.arcs.to_openfst()
     kaldifst.arcsort(topology, "olabel")
     kaldifst.arcsort(words, "ilabel")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 from tools.gpu_check.parts import Figure, Setting
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from asrkit.core.machine import available_memory, resident_megabytes
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang.transcript_graphs import Spellings
+from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.losses import lfmmi_loss
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 

@@ -17,8 +17,8 @@ from asrkit.data.checking.probing import Probe
 from asrkit.data.checking.problems import printable
 from asrkit.data.checking.recordings import probe_all
 from asrkit.data.importers.clips import Audio, Clip
-from asrkit.lang.normalization import Normalizer
-from asrkit.lang.scripts import is_unspaced
+from asrkit.lang.text.normalization import Normalizer
+from asrkit.lang.text.scripts import is_unspaced
 
 _OVERRUN = 0.5
 """Seconds that a segment may reach past its recording, and be cut to it."""

@@ -18,8 +18,8 @@ from asrkit.data.checking.speakers import find_speakers
 from asrkit.data.checking.splits import SETS, make_splits
 from asrkit.data.importers.corpora.lhotse_recipes import prepared_by_lhotse
 from asrkit.data.importers.recognition import read_corpus
-from asrkit.lang.lexicon import read_lexicon
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.text.normalization import Normalizer
 
 REPORT = "report.txt"
 _SHOWN = 10

@@ -11,7 +11,7 @@ from asrkit.core.scratch import scratch_database
 from asrkit.data.checking.probing import Probe
 from asrkit.data.checking.problems import Problems
 from asrkit.data.importers.clips import Audio, Clip
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.text.normalization import Normalizer
 
 _SCHEMA = """
 CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version TEXT, probe TEXT, name TEXT UNIQUE);

@@ -88,7 +88,7 @@ def note_lexicon(inventory: Inventory, path: Path, lexicon: Collection[str]) -> 
 
 def note_lm(inventory: Inventory, path: Path, lexicon: Collection[str] | None) -> None:
     """`path` is an ARPA file or text. Of a text, running words count; of an ARPA file, the vocabulary."""
-    from asrkit.lang.arpa import is_arpa, read_arpa_words
+    from asrkit.lang.lm.arpa import is_arpa, read_arpa_words
 
     arpa, normalizer, known, total = is_arpa(path), inventory.normalizer, 0, 0
     tested = {each.words: each.place for each in inventory.utterances("split = 'test'")} if not arpa else {}

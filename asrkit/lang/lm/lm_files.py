@@ -8,13 +8,14 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
-from asrkit.lang import kneser_ney, symbols
-from asrkit.lang.arpa import is_arpa, read_arpa
+from asrkit.lang import symbols
 from asrkit.lang.bad_lines import BadLines
-from asrkit.lang.left_out import warn_of_words
-from asrkit.lang.ngram import NgramLm
-from asrkit.lang.normalization import Normalizer
-from asrkit.lang.speller import Speller
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm import kneser_ney
+from asrkit.lang.lm.arpa import is_arpa, read_arpa
+from asrkit.lang.lm.left_out import warn_of_words
+from asrkit.lang.lm.ngram import NgramLm
+from asrkit.lang.text.normalization import Normalizer
 
 LmSource = Path | Sequence[str]
 """A file, or sentences."""

@@ -12,15 +12,15 @@ from asrkit.core.errors import AsrkitError
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.ngram import NgramLm
-from asrkit.lang.ngram_graph import NgramGraph, graph_parts
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.ngram_graph import NgramGraph, graph_parts
+from asrkit.lang.lm.ngram import NgramLm
 
 _ENDS_STRING = 0
 _LEFT_OUT = -1
 
 
-def lexicon_graph(lang: Lang, disambiguated: bool) -> Transducer:
+def lexicon_graph(lang: Lang, disambiguated: bool) -> Fst:
     """Return L, from tokens to words. Silence is optional, once, at every word boundary and both ends.
 
     Like the numerator, L is unweighted. With `disambiguated` it also passes G's `#0` through.
@@ -52,17 +52,17 @@ def lexicon_graph(lang: Lang, disambiguated: bool) -> Transducer:
 
     sources, targets, inputs, outputs = np.array(arcs).T
     final_cost = np.where(np.arange(num_states) == ready, 0, np.inf)
-    return Transducer.build(sources, targets, inputs, outputs, np.zeros(len(arcs)), final_cost)
+    return Fst.build(sources, targets, inputs, outputs, np.zeros(len(arcs)), final_cost)
 
 
-def _backoff_graph(lm: NgramGraph | TokenLm, label: np.ndarray, backoff_label: int) -> Transducer:
+def _backoff_graph(lm: NgramGraph | TokenLm, label: np.ndarray, backoff_label: int) -> Fst:
     """Return a model with back-off as a transducer. Each arc has a `label`, `_ENDS_STRING` or `_LEFT_OUT`."""
     reads = label > 0
     ends = label == _ENDS_STRING
     backs_off = np.flatnonzero(lm.backoff >= 0)
     final_weight = np.full(len(lm.backoff), -np.inf)
     np.logaddexp.at(final_weight, lm.source[ends], lm.weight[ends])
-    return Transducer.build(
+    return Fst.build(
         source=np.append(lm.source[reads], backs_off),
         target=np.append(lm.target[reads], lm.backoff[backs_off]),
         input=np.append(label[reads], np.full(len(backs_off), backoff_label)),
@@ -72,7 +72,7 @@ def _backoff_graph(lm: NgramGraph | TokenLm, label: np.ndarray, backoff_label: i
     )
 
 
-def _ngram_parts(lm: NgramLm, ids: Mapping[str, int], backoff_label: int) -> Iterator[Transducer]:
+def _ngram_parts(lm: NgramLm, ids: Mapping[str, int], backoff_label: int) -> Iterator[Fst]:
     """Yield the model's transducer in parts. Words without one of the `ids` are left out."""
     label = np.array([ids.get(word, _LEFT_OUT) for word in lm.vocabulary])
     label[lm.ids[symbols.SENTENCE_END]] = _ENDS_STRING
@@ -80,49 +80,49 @@ def _ngram_parts(lm: NgramLm, ids: Mapping[str, int], backoff_label: int) -> Ite
         yield _backoff_graph(part, label[part.word], backoff_label)
 
 
-def _grammar_parts(lm: NgramLm, lang: Lang) -> Iterator[Transducer]:
+def _grammar_parts(lm: NgramLm, lang: Lang) -> Iterator[Fst]:
     ids = lang.word_ids | {symbols.UNKNOWN: _LEFT_OUT, symbols.EPSILON: _LEFT_OUT}
     return _ngram_parts(lm, ids, backoff_label=len(lang.words))
 
 
-def grammar_graph(lm: NgramLm, lang: Lang) -> Transducer:
+def grammar_graph(lm: NgramLm, lang: Lang) -> Fst:
     """Return G, with `#0` on back-off arcs. It holds only words of the lexicon, and not `<UNK>`."""
-    return Transducer.join(_grammar_parts(lm, lang))
+    return Fst.join(_grammar_parts(lm, lang))
 
 
 def write_grammar_graph(path: Path, lm: NgramLm, lang: Lang) -> None:
     """Write `grammar_graph` without holding it in memory."""
-    Transducer.save_parts(path, _grammar_parts(lm, lang))
+    Fst.save_parts(path, _grammar_parts(lm, lang))
 
 
-def word_loop(lang: Lang) -> Transducer:
+def word_loop(lang: Lang) -> Fst:
     """Return a G that accepts any words at no cost."""
     left_out = (symbols.EPSILON, symbols.UNKNOWN)
     words = np.array([index for word, index in lang.word_ids.items() if word not in left_out])
     zeros = np.zeros(len(words), np.int64)
-    return Transducer.build(zeros, zeros, input=words, output=words, cost=zeros, final_cost=[0.0])
+    return Fst.build(zeros, zeros, input=words, output=words, cost=zeros, final_cost=[0.0])
 
 
-def token_graph(lm: TokenLm) -> Transducer:
+def token_graph(lm: TokenLm) -> Fst:
     """Return P as a transducer from tokens to the same tokens, with epsilon for back-off."""
     return _backoff_graph(lm, lm.label, backoff_label=0)
 
 
-def ngram_token_graph(lm: NgramLm, tokens: Sequence[str]) -> Transducer:
+def ngram_token_graph(lm: NgramLm, tokens: Sequence[str]) -> Fst:
     """Return a model over the names of tokens as a transducer from tokens to the same tokens."""
     ids = {token: index for index, token in enumerate(tokens) if index > 0}
-    return Transducer.join(_ngram_parts(lm, ids, backoff_label=0))
+    return Fst.join(_ngram_parts(lm, ids, backoff_label=0))
 
 
-def compose(left: Transducer, right: Transducer) -> Transducer:
+def compose(left: Fst, right: Fst) -> Fst:
     """Return left∘right, with each state's arcs sorted by input."""
     left_fst = left.to_openfst()
     right_fst = right.to_openfst()
     kaldifst.arcsort(left_fst, "olabel")
     kaldifst.arcsort(right_fst, "ilabel")
-    graph = Transducer.from_openfst(kaldifst.compose(left_fst, right_fst))
+    graph = Fst.from_openfst(kaldifst.compose(left_fst, right_fst))
     if not graph.output.any():
         raise AsrkitError("the decoding graph is empty: P allows no word of the lexicon. Use another method.")
-    return Transducer.build(
+    return Fst.build(
         graph.source, graph.target, graph.input, graph.output, graph.cost, graph.final_cost, graph.start
     )

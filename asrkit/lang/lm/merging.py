@@ -19,7 +19,7 @@ import numpy as np
 from asrkit.core.progress import progress
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.chunks import Column, expand_ranges, weighted_chunks
-from asrkit.lang.ngram import Level, NgramLm, whole_histories
+from asrkit.lang.lm.ngram import Level, NgramLm, whole_histories
 
 _MOST_VARIANTS = 32
 """A history keeps this many of its likeliest variants, which bounds the work on an LM of raw text."""

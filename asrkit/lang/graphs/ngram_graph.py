@@ -10,7 +10,7 @@ import numpy as np
 
 from asrkit.core.progress import progress
 from asrkit.lang.chunks import chunks
-from asrkit.lang.ngram import NgramLm, whole_histories
+from asrkit.lang.lm.ngram import NgramLm, whole_histories
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_fields
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon import read_lexicon
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.text.normalization import Normalizer
 
 
 def read_added_words(path: Path, normalizer: Normalizer) -> dict[str, int]:

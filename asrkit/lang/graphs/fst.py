@@ -56,7 +56,7 @@ def _layout(first_arc: np.ndarray) -> Iterator[tuple[slice, np.ndarray, slice, n
         yield states, state_at, slice(first_arc[states.start], first_arc[states.stop]), arc_at
 
 
-class Transducer(NamedTuple):
+class Fst(NamedTuple):
     """Arcs are sorted by source. Label 0 is epsilon, and costs are negated natural logarithms."""
 
     start: int
@@ -72,7 +72,7 @@ class Transducer(NamedTuple):
     @classmethod
     def build(
         cls, source: Any, target: Any, input: Any, output: Any, cost: Any, final_cost: Any, start: int = 0
-    ) -> Transducer:
+    ) -> Fst:
         """Return the transducer of arcs given in any order. Each state's arcs end up sorted by input."""
         order = np.lexsort((input, source))
         return cls(
@@ -86,7 +86,7 @@ class Transducer(NamedTuple):
         )
 
     @classmethod
-    def join(cls, parts: Iterable[Transducer]) -> Transducer:
+    def join(cls, parts: Iterable[Fst]) -> Fst:
         """Return the transducer whose consecutive runs of states are `parts`. It starts in state 0.
 
         A part's targets are states of the whole.
@@ -142,7 +142,7 @@ class Transducer(NamedTuple):
         self.save_parts(path, [self], self.start)
 
     @staticmethod
-    def save_parts(path: Path, parts: Iterable[Transducer], start: int = 0) -> None:
+    def save_parts(path: Path, parts: Iterable[Fst], start: int = 0) -> None:
         """Write what `join` would return, holding only one part at a time."""
         num_states = 0
         num_arcs = 0
@@ -157,7 +157,7 @@ class Transducer(NamedTuple):
             stream.write(_KIND + _SIZES.pack(0, _EXPANDED_AND_MUTABLE, start, num_states, num_arcs))
 
     @classmethod
-    def load(cls, path: Path) -> Transducer:
+    def load(cls, path: Path) -> Fst:
         damaged = AsrkitError(f"{path}: the graph is damaged. Delete it and run prepare.sh again.")
         with path.open("rb") as stream:
             kind = stream.read(len(_KIND))
@@ -193,7 +193,7 @@ class Transducer(NamedTuple):
             return kaldifst.StdVectorFst.read(str(path))
 
     @classmethod
-    def from_openfst(cls, fst: Any) -> Transducer:
+    def from_openfst(cls, fst: Any) -> Fst:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "graph.fst")
             fst.write(str(path))

@@ -14,12 +14,13 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.lang import kneser_ney, symbols
-from asrkit.lang.arpa import read_arpa
-from asrkit.lang.arpa_sections import DATA_MARK
+from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.ngram import NgramLm
-from asrkit.lang.ngram_graph import whole_graph
+from asrkit.lang.graphs.ngram_graph import whole_graph
+from asrkit.lang.lm import kneser_ney
+from asrkit.lang.lm.arpa import read_arpa
+from asrkit.lang.lm.arpa_sections import DATA_MARK
+from asrkit.lang.lm.ngram import NgramLm
 
 _SILENCE_AT_EDGES = 0.8
 _SILENCE_BETWEEN_WORDS = 0.2

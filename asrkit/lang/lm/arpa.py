@@ -14,12 +14,12 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
-from asrkit.lang.arpa_parser import WordTable
-from asrkit.lang.arpa_sections import DATA_MARK, END_MARK, ArpaSections, refuse_other_forms
 from asrkit.lang.bad_lines import BadLines
 from asrkit.lang.chunks import Column, chunks
-from asrkit.lang.merging import rename_words
-from asrkit.lang.ngram import Level, NgramLm, find_keys
+from asrkit.lang.lm.arpa_parser import WordTable
+from asrkit.lang.lm.arpa_sections import DATA_MARK, END_MARK, ArpaSections, refuse_other_forms
+from asrkit.lang.lm.merging import rename_words
+from asrkit.lang.lm.ngram import Level, NgramLm, find_keys
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
 _LOG_10 = math.log(10)

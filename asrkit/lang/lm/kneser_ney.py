@@ -16,7 +16,7 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.lang.chunks import Column, chunks, weighted_chunks
-from asrkit.lang.ngram import MOST_NGRAMS, Level, NgramLm, whole_histories
+from asrkit.lang.lm.ngram import MOST_NGRAMS, Level, NgramLm, whole_histories
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START
 
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])

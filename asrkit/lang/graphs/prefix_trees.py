@@ -14,8 +14,8 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.kernels import kernel
-from asrkit.lang.transcript_graphs import Spellings
-from asrkit.lang.transducer import Transducer
+from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.transcript_graphs import Spellings
 
 _FIRST, _LAST, _DEPTH = range(3)
 _TAIL = -1
@@ -97,7 +97,7 @@ def _trees(grammar: Any, entries: Any, first_token: Any, token: Any, silence: in
     return first_arc[: states + 1], target[:arcs], input[:arcs], output[:arcs], cost[:arcs]
 
 
-def compile_lg(spellings: Spellings, grammar: Transducer) -> Transducer:
+def compile_lg(spellings: Spellings, grammar: Fst) -> Fst:
     """Return L∘G. Word 0 must have no spelling, and the states of G keep their numbers.
 
     Silence may repeat at every word boundary. Back-off is epsilon, and a state's epsilon arcs come first.
@@ -121,4 +121,4 @@ def compile_lg(spellings: Spellings, grammar: Transducer) -> Transducer:
     final_cost = np.full(len(first_arc) - 1, np.inf, np.float32)
     final_cost[: len(grammar.final_cost)] = grammar.final_cost
     target, input, output, cost = columns
-    return Transducer(grammar.start, first_arc, target, input, output, cost, final_cost)
+    return Fst(grammar.start, first_arc, target, input, output, cost, final_cost)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
-from asrkit.lang.normalization import Normalizer
 from asrkit.lang.symbols import BLANK, EPSILON, is_disambiguation
+from asrkit.lang.text.normalization import Normalizer
 
 Spelling = tuple[str, ...]
 Lexicon = dict[str, list[Spelling]]

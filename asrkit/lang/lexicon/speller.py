@@ -12,9 +12,9 @@ import sentencepiece
 
 from asrkit.core.errors import AsrkitError
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon import Lexicon, Spelling
-from asrkit.lang.normalization import Normalizer
+from asrkit.lang.lexicon.entries import Lexicon, Spelling
 from asrkit.lang.symbols import WORD_START
+from asrkit.lang.text.normalization import Normalizer
 
 BPE_MODEL = "bpe.model"
 

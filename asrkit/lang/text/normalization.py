@@ -15,8 +15,8 @@ from typing import Literal
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import build_settings, flatten, read_yaml_settings
-from asrkit.lang.scripts import characters_apart, is_unspaced, without_invisibles
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
+from asrkit.lang.text.scripts import characters_apart, is_unspaced, without_invisibles
 
 RULES = "normalization.yaml"
 _TEMPLATE = """\

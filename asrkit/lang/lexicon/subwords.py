@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import sentencepiece
 
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.lexicon import Lexicon
+from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.symbols import UNKNOWN, WORD_START
 
 UNKNOWN_PIECE = "<unk>"

@@ -13,8 +13,8 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
-from asrkit.lang.arpa_parser import HIGHEST_LOG_PROB, WordTable, parse_lines
 from asrkit.lang.bad_lines import BadLines
+from asrkit.lang.lm.arpa_parser import HIGHEST_LOG_PROB, WordTable, parse_lines
 
 LONGEST_NGRAM = 16
 DATA_MARK = "\\data\\"

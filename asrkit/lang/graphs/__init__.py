@@ -1,0 +1,1 @@
+"""The graphs L, G and P, and those of transcripts."""

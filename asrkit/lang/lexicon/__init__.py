@@ -1,0 +1,1 @@
+"""Tokens, and how words are spelt in them."""

@@ -1,0 +1,1 @@
+"""Text normalisation, and what differs between writing systems."""
