@@ -23,10 +23,10 @@ def demo(args: Namespace) -> None:
 
 def score(args: Namespace) -> None:
     from asrkit.core.atomic import write_lines
-    from asrkit.decoding.report import Report
-    from asrkit.decoding.report_page import page_lines
-    from asrkit.decoding.scoring import read_matched, read_transcripts
     from asrkit.lang.text.normalization import RULES, Normalizer
+    from asrkit.scoring.error_rates import read_matched, read_transcripts
+    from asrkit.scoring.report import Report
+    from asrkit.scoring.report_page import page_lines
 
     normalize = Normalizer.load(args.lang_dir / RULES) if args.lang_dir else str.split
     speakers = (

@@ -14,9 +14,9 @@ import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lm_graphs import any_pieces, is_special, word_graph
-from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.lm_graphs import any_pieces, is_special, word_graph
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.symbols import BLANK, WORD_START

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from asrkit.decoding.lattice import Weights
-from asrkit.decoding.search import Scales, SearchConfig
+from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 
 T = TypeVar("T", Scales, Weights)
 _FURTHEST = 12

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asrkit.decoding.alignment import SpeltWord, align_words
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.decoding.rescoring import Rescorer
-from asrkit.decoding.search import Scales, SearchConfig, search_lattice
-from asrkit.decoding.timed_words import Word
+from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.scorers.ngram import Rescorer
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, search_lattice
+from asrkit.decoding.timed.words import Word
 from asrkit.lang.lexicon.speller import Speller
 
 _FIT_POWER = 0.05

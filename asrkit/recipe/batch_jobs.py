@@ -19,8 +19,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.data.audio_stream import AUDIO_ENDINGS, AudioStream
 from asrkit.data.segments import read_segments
-from asrkit.decoding.timed_formats import FORMATS, ONE_RECORDING_A_FILE
-from asrkit.decoding.timed_words import Transcription, placed
+from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
+from asrkit.decoding.timed.words import Transcription, placed
 from asrkit.recipe.transcriber import Transcriber
 
 _log = logging.getLogger(__name__)

@@ -15,13 +15,13 @@ from asrkit.core.flags import parse_settings
 from asrkit.core.machine import keep_freed_memory
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
-from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.decoding.report import Report
-from asrkit.decoding.report_page import page_lines
-from asrkit.decoding.scoring import write_transcripts
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.lang.symbols import write_symbols
 from asrkit.models.encoders.registry import load_plugin
 from asrkit.recipe.evaluation import Evaluation, System, SystemConfig
+from asrkit.scoring.error_rates import write_transcripts
+from asrkit.scoring.report import Report
+from asrkit.scoring.report_page import page_lines
 
 _log = logging.getLogger(__name__)
 

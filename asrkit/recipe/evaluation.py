@@ -16,14 +16,14 @@ from asrkit.core.progress import progress
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.batching import BatchConfig
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.decoding.nbest import NbestList
-from asrkit.decoding.scoring import count_errors
-from asrkit.decoding.search import Scales
+from asrkit.decoding.lattice.nbest import NbestList
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.search.graph_search import Scales
 from asrkit.decoding.tuning import tune_scales
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.methods import Decoder, Heard, MethodConfig
 from asrkit.recipe.trained_model import load_trained
+from asrkit.scoring.error_rates import count_errors
 
 T = TypeVar("T", Scales, Weights)
 _QUICK_TUNING_FRAMES = 60_000

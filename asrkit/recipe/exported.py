@@ -9,10 +9,10 @@ from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import restore_settings
 from asrkit.core.textfile import read_json
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Weights
-from asrkit.decoding.rescoring import Rescorer
-from asrkit.decoding.search import Scales, SearchConfig
+from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.scorers.ngram import Rescorer
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.recipe.trained_model import TrainedModel

@@ -8,9 +8,9 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_json
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lm_graphs import any_pieces, piece_graph
-from asrkit.decoding.rescoring import Rescorer, store_lm
+from asrkit.decoding.scorers.ngram import Rescorer, store_lm
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.lm_graphs import any_pieces, piece_graph
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.prefix_trees import compile_lg

@@ -14,12 +14,18 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
-from asrkit.decoding.graph import word_starts
-from asrkit.decoding.lattice import Lattice, Weights
-from asrkit.decoding.nbest import NbestList, nbest, summed_scores
-from asrkit.decoding.prefix_search import prefix_search
-from asrkit.decoding.scoring import aligned, counted
-from asrkit.decoding.search import Scales, SearchConfig, for_each_output, penalized, search, search_lattice
+from asrkit.decoding.lattice.nbest import NbestList, nbest, summed_scores
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.search.graph import word_starts
+from asrkit.decoding.search.graph_search import (
+    Scales,
+    SearchConfig,
+    for_each_output,
+    penalized,
+    search,
+    search_lattice,
+)
+from asrkit.decoding.search.prefix_search import prefix_search
 from asrkit.decoding.tuning import narrowed
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.subwords import join_pieces
@@ -27,6 +33,7 @@ from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe import method_models
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.trained_model import TrainedModel
+from asrkit.scoring.error_rates import aligned, counted
 
 _RESCORING = ("nbest-rescoring", "whole-lattice-rescoring")
 _log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.decoding.graph import DecodingGraph
+from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst

@@ -13,7 +13,7 @@ import torch
 from asrkit.core.errors import AsrkitError
 from asrkit.data.features import FRAME_SHIFT, compute_features
 from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_graph
-from asrkit.decoding.search import Scales, SearchConfig
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.lexicon.speller import Speller

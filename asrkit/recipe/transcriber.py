@@ -15,8 +15,8 @@ import numpy as np
 
 from asrkit.data.audio_stream import AudioStream
 from asrkit.data.silence import without_digital_silence
-from asrkit.decoding.alignment import align_text, spell_text
-from asrkit.decoding.timed_words import Transcription, Word, placed
+from asrkit.decoding.alignment.forced import align_text, spell_text
+from asrkit.decoding.timed.words import Transcription, Word, placed
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.recipe.sources import open_source
 from asrkit.recipe.windows import outputs_by_window, words_by_window

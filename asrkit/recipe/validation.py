@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.scoring import by_character, count_errors
-from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
 from asrkit.lang.directory import Lang
+from asrkit.scoring.error_rates import by_character, count_errors
 
 _SEARCH = SearchConfig(beam=8, max_active=200)
 _SHOWN = 3

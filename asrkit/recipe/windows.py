@@ -9,7 +9,7 @@ import numpy as np
 
 from asrkit.data.audio_stream import AudioStream
 from asrkit.data.silence import first_sound
-from asrkit.decoding.timed_words import Word, placed
+from asrkit.decoding.timed.words import Word, placed
 
 _WHOLE, _WINDOW = 36.0, 20.0
 """Seconds. What is no longer than a corpus's utterances is taken whole."""

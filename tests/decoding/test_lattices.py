@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Weights
-from asrkit.decoding.lm_graphs import any_pieces
-from asrkit.decoding.nbest import nbest, summed_scores
-from asrkit.decoding.prefix_search import prefix_search
-from asrkit.decoding.rescoring import Rescorer, store_lm
-from asrkit.decoding.search import Scales, SearchConfig, best_path, search_lattice
+from asrkit.decoding.lattice.nbest import nbest, summed_scores
+from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.scorers.ngram import Rescorer, store_lm
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, search_lattice
+from asrkit.decoding.search.lm_graphs import any_pieces
+from asrkit.decoding.search.prefix_search import prefix_search
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings

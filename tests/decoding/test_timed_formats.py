@@ -4,7 +4,7 @@ import json
 from praatio import textgrid
 
 from asrkit.decoding import Token, Transcription, Word
-from asrkit.decoding.timed_formats import FORMATS
+from asrkit.decoding.timed.formats import FORMATS
 
 ODD = ['"żółw"', "<i>&amp;", "-->", "{\\an8}"]
 WORDS = [

@@ -3,8 +3,8 @@ import unicodedata
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.decoding.scoring import by_character
 from asrkit.lang.text.normalization import Normalizer
+from asrkit.scoring.error_rates import by_character
 from tests.variants import every_way_of_saving, write
 
 

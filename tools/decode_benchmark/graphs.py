@@ -8,10 +8,10 @@ from typing import Any
 
 from asrkit.core.atomic import write_json
 from asrkit.core.textfile import read_json
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Weights
-from asrkit.decoding.rescoring import Rescorer
-from asrkit.decoding.search import SearchConfig, search_lattice
+from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.scorers.ngram import Rescorer
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import SearchConfig, search_lattice
 from tools.decode_benchmark.inputs import Inputs
 from tools.decode_benchmark.worker import call
 

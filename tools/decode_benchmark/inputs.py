@@ -19,9 +19,8 @@ from asrkit.data.batching import BatchConfig
 from asrkit.data.features import load_audio
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.foreign import TokenTable
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.scoring import count_errors
-from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
 from asrkit.decoding.tuning import narrowed, tune_scales
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
@@ -32,6 +31,7 @@ from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.evaluation import System, SystemConfig
 from asrkit.recipe.pretrained import PretrainedModel
 from asrkit.recipe.trained_model import data_dir_of
+from asrkit.scoring.error_rates import count_errors
 from tools.decode_benchmark.worker import ROOT
 
 _PEERS = ["kaldi-decoder", "kaldifst", "flashlight-text", "kenlm", "pyctcdecode", "rapidfuzz"]

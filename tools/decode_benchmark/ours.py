@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.rescoring import store_lm
-from asrkit.decoding.search import Scales, SearchConfig, search
+from asrkit.decoding.scorers.ngram import store_lm
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst

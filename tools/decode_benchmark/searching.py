@@ -10,9 +10,9 @@ import kaldifst
 import numpy as np
 
 from asrkit.decoding.foreign import FOREIGN_SCALES
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lm_graphs import word_graph
-from asrkit.decoding.search import Scales
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales
+from asrkit.decoding.search.lm_graphs import word_graph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lm.arpa import read_arpa
 from tools.decode_benchmark.graphs import compiled

@@ -13,12 +13,12 @@ from scipy.stats import mannwhitneyu
 
 from asrkit.decoding import Word
 from asrkit.decoding.foreign import FOREIGN_SCALES
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.scoring import GAP, aligned
-from asrkit.decoding.search import SearchConfig
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.recipe import Transcriber
 from asrkit.recipe.export import ExportConfig, export
+from asrkit.scoring.error_rates import GAP, aligned
 from tools.decode_benchmark.inputs import Inputs, Outputs, samples_of
 from tools.decode_benchmark.searching import open_graph
 from tools.decode_benchmark.worker import call

@@ -13,10 +13,10 @@ import torch
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
-from asrkit.decoding.scoring import read_transcripts
 from asrkit.recipe.decode import DecodeConfig, decode
 from asrkit.recipe.demo import corpus
 from asrkit.recipe.prepare import prepare
+from asrkit.scoring.error_rates import read_transcripts
 
 _TRAIN_SCRIPT = """\
 from pathlib import Path

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.search import Scales, SearchConfig, best_path, penalized
-from asrkit.decoding.timed_words import Token, Word
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, penalized
+from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang import symbols
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.cli import main
-from asrkit.decoding.report import Report
-from asrkit.decoding.scoring import count_errors, read_transcripts
 from asrkit.lang.text.normalization import RULES, Normalizer
+from asrkit.scoring.error_rates import count_errors, read_transcripts
+from asrkit.scoring.report import Report
 from tests.programs import run
 from tests.variants import every_way_of_saving, write
 

@@ -12,7 +12,7 @@ from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.core.kernels import inline, kernel
 from asrkit.core.textfile import read_json
-from asrkit.decoding.lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN

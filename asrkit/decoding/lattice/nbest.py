@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from asrkit.core.kernels import kernel
-from asrkit.decoding.lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Strings
 from asrkit.fsa.trellis import group_starts

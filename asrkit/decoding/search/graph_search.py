@@ -10,10 +10,10 @@ import numpy as np
 
 from asrkit.core.settings import bounded
 from asrkit.core.threads import for_each
-from asrkit.decoding import beam_search
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Lattice
-from asrkit.decoding.lattice_building import word_lattice
+from asrkit.decoding.lattice.building import word_lattice
+from asrkit.decoding.lattice.word_lattice import Lattice
+from asrkit.decoding.search import beam_search
+from asrkit.decoding.search.graph import DecodingGraph
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from asrkit.decoding.timed_words import Token, Transcription, Word
+from asrkit.decoding.timed.words import Token, Transcription, Word
 
 _CUE_GAP, _CUE_SECONDS, _CUE_COLUMNS = 0.7, 6.0, 42
 _SRT_MARKUP = str.maketrans("<>{}\\", "‹›｛｝＼")

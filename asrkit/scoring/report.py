@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from asrkit.decoding.scoring import GAP, ErrorCounts, Transcripts, aligned, by_character, counted, summed
-from asrkit.decoding.uncertainty import compare, interval
+from asrkit.scoring.error_rates import GAP, ErrorCounts, Transcripts, aligned, by_character, counted, summed
+from asrkit.scoring.uncertainty import compare, interval
 
 _CONFUSIONS = 20
 

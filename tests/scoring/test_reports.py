@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from asrkit.cli import main
-from asrkit.decoding.uncertainty import compare, interval
+from asrkit.scoring.uncertainty import compare, interval
 from tests.variants import write
 
 

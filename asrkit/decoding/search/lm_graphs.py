@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.decoding.graph import DecodingGraph, word_starts
+from asrkit.decoding.search.graph import DecodingGraph, word_starts
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs

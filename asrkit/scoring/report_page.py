@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from asrkit.decoding.report import Report
-from asrkit.decoding.scoring import GAP
+from asrkit.scoring.error_rates import GAP
+from asrkit.scoring.report import Report
 
 _HEAD = """\
 <!doctype html>

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.kernels import kernel
-from asrkit.decoding.graph import DecodingGraph
-from asrkit.decoding.lattice import Lattice
+from asrkit.decoding.lattice.word_lattice import Lattice
+from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.fsa.trellis import group_starts
 
 _MOST_LINKS_A_FRAME, _MOST_LINKS_ANYWAY = 500, 20_000

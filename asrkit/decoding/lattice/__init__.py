@@ -1,0 +1,1 @@
+"""Word lattices and their n-best lists."""

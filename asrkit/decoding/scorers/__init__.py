@@ -1,0 +1,1 @@
+"""The second pass: named scores for a lattice's paths."""

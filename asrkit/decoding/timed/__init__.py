@@ -1,0 +1,1 @@
+"""Words with times, and the files that hold them."""
