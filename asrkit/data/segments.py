@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
-from asrkit.data.audio_stream import AudioStream
+from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import load_audio
 
 

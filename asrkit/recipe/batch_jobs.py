@@ -17,7 +17,7 @@ from typing import IO
 from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
-from asrkit.data.audio_stream import AUDIO_ENDINGS, AudioStream
+from asrkit.data.audio.stream import AUDIO_ENDINGS, AudioStream
 from asrkit.data.segments import read_segments
 from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
 from asrkit.decoding.timed.words import Transcription, placed

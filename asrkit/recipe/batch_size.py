@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.machine import available_memory
-from asrkit.data.batching import BatchConfig
+from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.examples import Examples
 from asrkit.training.dry_run import ImaginedRanks

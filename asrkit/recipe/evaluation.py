@@ -14,7 +14,7 @@ from asrkit.core.atomic import write_json
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded, flatten
-from asrkit.data.batching import BatchConfig
+from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights

@@ -15,8 +15,8 @@ from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import flatten
-from asrkit.data.batching import collate
-from asrkit.data.loader import FeatureLoader
+from asrkit.data.batches.batching import collate
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.lang import directory
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.text.normalization import RULES

@@ -17,9 +17,9 @@ from asrkit.core.flags import parse_settings
 from asrkit.core.machine import available_cores
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
+from asrkit.data.batches.noise import find_noise
 from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifests
 from asrkit.data.extraction import Extraction
-from asrkit.data.noise import find_noise
 from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.recipe.lang_sources import LangSources
 from asrkit.recipe.own_corpus import OwnCorpusConfig, import_corpus

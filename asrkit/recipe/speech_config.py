@@ -7,9 +7,9 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.augmentation import AugmentConfig
-from asrkit.data.batching import BatchConfig
-from asrkit.data.noise import NoiseConfig
+from asrkit.data.batches.augmentation import AugmentConfig
+from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batches.noise import NoiseConfig
 from asrkit.losses.sequence import LossConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig

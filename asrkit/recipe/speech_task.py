@@ -16,10 +16,10 @@ from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import flatten
-from asrkit.data.augmentation import AugmentConfig
-from asrkit.data.batching import Batch, Batches, plan_batches
+from asrkit.data.batches.augmentation import AugmentConfig
+from asrkit.data.batches.batching import Batch, Batches, plan_batches
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.data.loader import FeatureLoader
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import read_token_lm

@@ -13,8 +13,8 @@ from typing import Any
 
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.settings import Given, as_path, read_yaml_settings
-from asrkit.data.augmentation import AugmentConfig
-from asrkit.data.batching import BatchConfig
+from asrkit.data.batches.augmentation import AugmentConfig
+from asrkit.data.batches.batching import BatchConfig
 from asrkit.models.acoustic import MODEL_TYPES
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.training.experiment import Experiment

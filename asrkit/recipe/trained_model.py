@@ -16,9 +16,9 @@ from asrkit.core.checkpoint import load_averaged, load_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
-from asrkit.data.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.features import FeatureConfig
-from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig

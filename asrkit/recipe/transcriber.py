@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.data.audio_stream import AudioStream
-from asrkit.data.silence import without_digital_silence
+from asrkit.data.audio.silence import without_digital_silence
+from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.alignment.forced import align_text, spell_text
 from asrkit.decoding.timed.words import Transcription, Word, placed
 from asrkit.decoding.word_finder import WordFinder

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from asrkit.data.audio_stream import AudioStream
-from asrkit.data.silence import first_sound
+from asrkit.data.audio.silence import first_sound
+from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Word, placed
 
 _WHOLE, _WINDOW = 36.0, 20.0

@@ -15,8 +15,8 @@ import soxr
 from scipy.signal import correlate
 
 from asrkit.core import AsrkitError
-from asrkit.data.audio_files import AudioFile, UnreadableAudio
-from asrkit.data.audio_stream import AudioStream
+from asrkit.data.audio.files import AudioFile, UnreadableAudio
+from asrkit.data.audio.stream import AudioStream
 from asrkit.data.checking.probing import probe, version
 from asrkit.data.checking.recordings import probe_all
 from asrkit.data.importers.clips import Audio

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.data.augmentation import AugmentConfig, augment
-from asrkit.data.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.augmentation import AugmentConfig, augment
+from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.features import FeatureConfig, compute_features
-from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 
 STRETCHING = AugmentConfig(time_stretch=0.2, frequency_stretch=0.1)

@@ -8,7 +8,7 @@ import soundfile
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.audio_stream import AudioStream
+from asrkit.data.audio.stream import AudioStream
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said
 from tests.damage import FATAL, HARMLESS, damage, without_xing

@@ -3,8 +3,8 @@ import pytest
 import soundfile
 
 from asrkit.core import AsrkitError
+from asrkit.data.batches.noise import NoiseConfig, add_noise, find_noise, mix
 from asrkit.data.features import FeatureConfig, compute_features, load_audio
-from asrkit.data.noise import NoiseConfig, add_noise, find_noise, mix
 
 SPEECH = np.sin(np.arange(24000) / 9).astype(np.float32)
 

@@ -6,7 +6,7 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.data.batching import collate
+from asrkit.data.batches.batching import collate
 from asrkit.recipe import Transcriber
 from asrkit.recipe.adapting import open_origin
 from tests import corpus_forms as forms

@@ -6,7 +6,7 @@ import pytest
 
 from asrkit.cli import main
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.data.batching import BatchConfig
+from asrkit.data.batches.batching import BatchConfig
 from asrkit.decoding.search.graph_search import Scales
 from asrkit.recipe.data_dir import DataDir
 from asrkit.recipe.methods import Decoder, MethodConfig

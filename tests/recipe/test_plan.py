@@ -8,7 +8,7 @@ import yaml
 
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
-from asrkit.data.batching import plan_batches
+from asrkit.data.batches.batching import plan_batches
 from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe import train_main
 from asrkit.recipe.batch_size import choose_batches

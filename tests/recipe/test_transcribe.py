@@ -13,7 +13,7 @@ import torch
 
 from asrkit.cli import main
 from asrkit.core import AsrkitError
-from asrkit.data.audio_stream import AudioStream
+from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
 from asrkit.recipe import Transcriber
 from asrkit.recipe.windows import outputs_by_window, words_by_window

@@ -15,7 +15,7 @@ from lhotse import MonoCut
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.progress import progress
-from asrkit.data.batching import BatchConfig
+from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import load_audio
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.foreign import TokenTable

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.data.batching import BatchConfig, collate
+from asrkit.data.batches.batching import BatchConfig, collate
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, from_ngram

@@ -17,7 +17,7 @@ import soundfile
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.audio_files import HIGHEST_RATE, LOWEST_RATE, AudioFile, BrokenAudio, UnreadableAudio
+from asrkit.data.audio.files import HIGHEST_RATE, LOWEST_RATE, AudioFile, BrokenAudio, UnreadableAudio
 from asrkit.data.importers.clips import Audio
 
 _SLACK = 0.1

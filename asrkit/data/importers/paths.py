@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from asrkit.data.audio_stream import AUDIO_ENDINGS
+from asrkit.data.audio.stream import AUDIO_ENDINGS
 
 ENDINGS = (*AUDIO_ENDINGS, ".m4a", ".mp4", ".webm", ".aac", ".wma", ".mkv", ".caf", ".w64")
 """The last ones need ffmpeg."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from asrkit.core.settings import bounded
-from asrkit.data.augmentation import AugmentConfig, augment, draw_tempo
+from asrkit.data.batches.augmentation import AugmentConfig, augment, draw_tempo
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.data.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 
 _JITTER = 0.02

@@ -13,8 +13,8 @@ import av
 import numpy as np
 import soxr
 
-from asrkit.data import containers
-from asrkit.data.containers import ByteRange
+from asrkit.data.audio import containers
+from asrkit.data.audio.containers import ByteRange
 
 AUDIO_ENDINGS = (
     *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph"),

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
+from asrkit.data.batches.noise import NoiseConfig, add_noise
 from asrkit.data.features import FeatureConfig, compute_features, load_audio
-from asrkit.data.noise import NoiseConfig, add_noise
 from asrkit.data.utterances import Utterance
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.audio_files import AUDIO_ENDINGS, HIGHEST_RATE, LOWEST_RATE, AudioFile, UnreadableAudio
+from asrkit.data.audio.files import AUDIO_ENDINGS, HIGHEST_RATE, LOWEST_RATE, AudioFile, UnreadableAudio
 
 __all__ = ["AUDIO_ENDINGS", "AudioStream"]
 

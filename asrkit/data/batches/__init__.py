@@ -1,0 +1,1 @@
+"""From utterances to padded, augmented batches."""
