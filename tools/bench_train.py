@@ -20,7 +20,7 @@ from asrkit.core.machine import keep_freed_memory, resident_megabytes
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
 from asrkit.models.encoders.conformer import ConformerConfig
-from asrkit.training.optimization import autocast_type
+from asrkit.training.optim.optimization import autocast_type
 
 SYSTEMS = ("asrkit", "torchaudio", "SpeechBrain")
 _BINS, _CLASSES = 80, 72

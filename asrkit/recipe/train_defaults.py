@@ -18,7 +18,7 @@ from asrkit.data.batches.batching import BatchConfig
 from asrkit.models.acoustic import MODEL_TYPES
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.training.experiment import Experiment
-from asrkit.training.optimization import OptimizerConfig
+from asrkit.training.optim.optimization import OptimizerConfig
 
 REVISION = 2
 _PLACE = "train.py's defaults"

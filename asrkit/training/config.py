@@ -8,7 +8,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.experiment import SavingConfig
-from asrkit.training.optimization import OptimizerConfig
+from asrkit.training.optim.optimization import OptimizerConfig
 from asrkit.training.sync import SyncConfig
 
 

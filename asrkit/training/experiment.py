@@ -19,7 +19,7 @@ from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.checkpoint import DamagedCheckpoint, differences, load_checkpoint, save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.training.curves import draw_curves
+from asrkit.training.callbacks.curves import draw_curves
 
 _log = logging.getLogger(__name__)
 

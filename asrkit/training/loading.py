@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.processes import exit_with_parent
-from asrkit.training.interruptions import SIGNALS
+from asrkit.training.launch.interruptions import SIGNALS
 
 
 class _Fetcher(Dataset[Any]):

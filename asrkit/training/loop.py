@@ -23,10 +23,10 @@ from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
 from asrkit.training.callbacks.validation import Validation
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
-from asrkit.training.faults import stack_on_stall
-from asrkit.training.interruptions import Requests
+from asrkit.training.launch.faults import stack_on_stall
+from asrkit.training.launch.interruptions import Requests
 from asrkit.training.loading import load
-from asrkit.training.optimization import Optimizer, learning_rate
+from asrkit.training.optim.optimization import Optimizer, learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.step import take_step

@@ -17,10 +17,10 @@ from asrkit.training.callbacks.events import Callback
 from asrkit.training.callbacks.logs import start_logging
 from asrkit.training.config import TrainerConfig
 from asrkit.training.dry_run import DryRunConfig, print_plan
-from asrkit.training.faults import lost_ranks_named, sole_use
-from asrkit.training.launch import launch
+from asrkit.training.launch.faults import lost_ranks_named, sole_use
+from asrkit.training.launch.placement import LaunchConfig, is_first_local_rank
+from asrkit.training.launch.starting import launch
 from asrkit.training.loop import Trainer
-from asrkit.training.placement import LaunchConfig, is_first_local_rank
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task
 

@@ -16,8 +16,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.training.callbacks.events import Run
 from asrkit.training.callbacks.logs import FROM_ANY_RANK
 from asrkit.training.config import TrainerConfig
-from asrkit.training.faults import is_out_of_memory
-from asrkit.training.interruptions import Requests
+from asrkit.training.launch.faults import is_out_of_memory
+from asrkit.training.launch.interruptions import Requests
 from asrkit.training.sums import WAITING, add_loss
 from asrkit.training.sync.strategy import Strategy
 

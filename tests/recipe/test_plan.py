@@ -13,7 +13,7 @@ from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe import train_main
 from asrkit.recipe.batch_size import choose_batches
 from asrkit.recipe.train import TrainConfig
-from asrkit.training.optimization import learning_rate
+from asrkit.training.optim.optimization import learning_rate
 from asrkit.training.plan import make_plan
 from tests.programs import RECIPE, ROOT
 

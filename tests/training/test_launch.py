@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.training import launch
-from asrkit.training.placement import LaunchConfig, Placement, find_placement, master
+from asrkit.training.launch import starting as launch
+from asrkit.training.launch.placement import LaunchConfig, Placement, find_placement, master
 from tests.programs import ROOT, TORCHRUN, marked, run, started, wait_for
 from tests.training.toy import assert_same, log, trained
 

@@ -8,7 +8,7 @@ from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer
 from asrkit.training.optim.muon import Muon
-from asrkit.training.optimization import OptimizerConfig, learning_rate
+from asrkit.training.optim.optimization import OptimizerConfig, learning_rate
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 

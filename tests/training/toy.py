@@ -19,8 +19,8 @@ from torch import nn
 
 from asrkit.core.flags import parse_settings
 from asrkit.training import Callback, Loss, RunConfig, Sampler, SamplingConfig, fit_main
-from asrkit.training.launch import _run_rank
-from asrkit.training.placement import OWN_FOLDER, LaunchConfig, Placement
+from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement
+from asrkit.training.launch.starting import _run_rank
 from asrkit.training.program import fit
 
 DEFAULTS = {"optimizer": "muon", "schedule": "linear", "learning_rate": 0.01, "warm_step": 3, "amp": False}

@@ -17,7 +17,7 @@ import torch
 from asrkit.core.flags import parse_settings
 from asrkit.recipe.train import TrainConfig, build_task
 from asrkit.training import Callback, Ranks, Run
-from asrkit.training.launch import launch
+from asrkit.training.launch.starting import launch
 from asrkit.training.program import fit
 from asrkit.training.sums import WAITING
 from tools.gpu_check.parts import Figure, Setting

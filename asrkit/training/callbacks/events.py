@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from asrkit.training.experiment import Progress
-from asrkit.training.interruptions import Requests
+from asrkit.training.launch.interruptions import Requests
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asrkit.training.optimization import Optimizer
+from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.ranks import Ranks
 from asrkit.training.sync.sparse import send_significant
 from asrkit.training.sync.strategy import Strategy, StrategyConfig, assign, flat

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from asrkit.training.optimization import Optimizer
+from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.ranks import Ranks
 from asrkit.training.sync.strategy import Strategy, StrategyConfig, flat, nothing
 

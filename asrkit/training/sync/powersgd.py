@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.futures import Future
 
-from asrkit.training.optimization import Optimizer
+from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.ranks import Ranks
 from asrkit.training.sync.ddp import Ddp
 from asrkit.training.sync.strategy import StrategyConfig

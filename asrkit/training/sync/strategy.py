@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.training.optimization import Optimizer
+from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.ranks import Ranks
 
 

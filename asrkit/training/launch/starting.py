@@ -21,11 +21,11 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import available_cores, keep_freed_memory
 from asrkit.core.processes import exit_with_parent
-from asrkit.training.faults import GRACE_SECONDS
-from asrkit.training.interruptions import SIGNALS
-from asrkit.training.placement import OWN_FOLDER, LaunchConfig, Placement, find_placement, master
+from asrkit.training.launch.faults import GRACE_SECONDS
+from asrkit.training.launch.interruptions import SIGNALS
+from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, find_placement, master
+from asrkit.training.launch.rendezvous import join
 from asrkit.training.ranks import Ranks
-from asrkit.training.rendezvous import join
 
 _PARENT = "ASRKIT_PARENT"
 _STOPS = (signal.SIGINT, signal.SIGTERM)

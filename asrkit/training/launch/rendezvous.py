@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.errors import AsrkitError
-from asrkit.training.placement import OWN_FOLDER, LaunchConfig, Placement, master
+from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, master
 
 _LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915
