@@ -12,9 +12,9 @@ import numpy as np
 
 from asrkit.core.atomic import write_json, write_json_lines, write_lines
 from asrkit.core.settings import flatten
+from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FeatureConfig
 from asrkit.recipe import prepare_main
-from asrkit.recipe.data_dir import DataDir
 
 _PHONES = [first + second for first in "ABCDEFGHIJKLM" for second in "XYZ"]
 _SMALL_SET_HOURS = 0.1

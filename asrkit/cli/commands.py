@@ -12,7 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
-    from asrkit.recipe.transcriber import Transcriber
+    from asrkit.inference.transcriber import Transcriber
 
 
 def demo(args: Namespace) -> None:
@@ -53,9 +53,9 @@ def score(args: Namespace) -> None:
 
 def export(words: Sequence[str]) -> None:
     from asrkit.core.flags import parse_settings
+    from asrkit.inference.loading.trained_model import data_dir_of
     from asrkit.models.encoders.registry import load_plugin
-    from asrkit.recipe import export as exports
-    from asrkit.recipe.trained_model import data_dir_of
+    from asrkit.recipe.export import main as exports
 
     if {"-h", "--help"} & set(words):
         parse_settings(exports.ExportConfig, ["--help"], {}, None, load_plugin)
@@ -69,8 +69,8 @@ def export(words: Sequence[str]) -> None:
 
 
 def _transcriber(args: Namespace, **more: Any) -> Transcriber:
+    from asrkit.inference.transcriber import Transcriber
     from asrkit.models.encoders.registry import load_plugin
-    from asrkit.recipe.transcriber import Transcriber
 
     if args.plugin:
         load_plugin(args.plugin)
@@ -86,7 +86,7 @@ def _format(args: Namespace) -> str:
 
 
 def transcribe(args: Namespace) -> None:
-    from asrkit.recipe.batch_jobs import Results, audio_files, transcribe_files
+    from asrkit.inference.batch_jobs import Results, audio_files, transcribe_files
 
     files = audio_files(args.audio)
     several = len(args.audio) > 1 or args.audio[0].is_dir()
@@ -101,7 +101,7 @@ def transcribe(args: Namespace) -> None:
 
 def align(args: Namespace) -> None:
     from asrkit.data.segments import is_manifest
-    from asrkit.recipe.batch_jobs import Results, align_manifest
+    from asrkit.inference.batch_jobs import Results, align_manifest
 
     several, in_file = is_manifest(args.audio), bool(args.text) and os.path.isfile(args.text)
     inputs = [args.audio, *([Path(args.text)] if in_file else [])]

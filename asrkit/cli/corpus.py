@@ -68,7 +68,7 @@ def _word_lm(args: Namespace) -> Path | None:
 
 
 def new(args: Namespace) -> None:
-    from asrkit.recipe.new_recipe import Inputs, new_recipe
+    from asrkit.recipe.new.main import Inputs, new_recipe
 
     inputs = Inputs(
         corpus=args.corpus,
@@ -93,7 +93,7 @@ def check(args: Namespace) -> None:
     fit = None
     if args.model:
         from asrkit.models.encoders.registry import load_plugin
-        from asrkit.recipe.transcript_fit import TranscriptFit
+        from asrkit.recipe.new.transcript_fit import TranscriptFit
 
         if args.plugin:
             load_plugin(args.plugin)

@@ -1,11 +1,11 @@
 """What a recipe's three scripts call, and the class that uses a trained model."""
 
 from asrkit.data.corpus import Corpus, Transcript
-from asrkit.recipe.decode import decode_main
-from asrkit.recipe.prepare import CorpusSource, prepare_main
-from asrkit.recipe.prepare_config import PrepareConfig
-from asrkit.recipe.train import train_main
-from asrkit.recipe.transcriber import Transcriber
+from asrkit.inference.transcriber import Transcriber
+from asrkit.recipe.decode.main import decode_main
+from asrkit.recipe.prepare.config import PrepareConfig
+from asrkit.recipe.prepare.stages import CorpusSource, prepare_main
+from asrkit.recipe.train.main import train_main
 
 __all__ = [
     "Corpus",

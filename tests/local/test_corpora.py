@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from asrkit.core import AsrkitError
+from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
 from asrkit.recipe import prepare_main
-from asrkit.recipe.data_dir import DataDir
 from local import mls, vctk
 from tests.local.synthetic_mls import WORDS, make_mls
 from tests.programs import ROOT

@@ -8,7 +8,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import collate
 from asrkit.recipe import Transcriber
-from asrkit.recipe.adapting import open_origin
+from asrkit.recipe.train.adapting import open_origin
 from tests import corpus_forms as forms
 from tests.programs import ROOT, error_counts, speak
 from tests.recipe import test_own_corpus as own

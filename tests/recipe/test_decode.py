@@ -7,10 +7,10 @@ import pytest
 from asrkit.cli import main
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.data_dir import DataDir
 from asrkit.decoding.search.graph_search import Scales
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.methods import Decoder, MethodConfig
-from asrkit.recipe.trained_model import TrainedModel
+from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.inference.prepared.methods import Decoder, MethodConfig
 from tests.programs import error_counts
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from asrkit.core.flags import parse_settings
 from asrkit.models.encoders.registry import ENCODERS
-from asrkit.recipe.train import TrainConfig, build_task
+from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Callback, Ranks
 from asrkit.training.program import fit
 from asrkit.training.sync import STRATEGIES

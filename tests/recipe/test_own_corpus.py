@@ -15,10 +15,11 @@ import yaml
 from asrkit.cli import main
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
-from asrkit.recipe import decode_main, prepare_main, suggestions
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.new_recipe import _settings
-from asrkit.recipe.train import TrainConfig, build_task
+from asrkit.data.data_dir import DataDir
+from asrkit.recipe import decode_main, prepare_main
+from asrkit.recipe.new import suggestions
+from asrkit.recipe.new.main import _settings
+from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from asrkit.training.program import fit
 from tests import corpus_forms as forms

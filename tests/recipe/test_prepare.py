@@ -5,7 +5,7 @@ import lhotse
 import numpy as np
 import pytest
 
-from asrkit.recipe.data_dir import DataDir
+from asrkit.data.data_dir import DataDir
 from tests.programs import RECIPE, run, started, wait_for
 
 

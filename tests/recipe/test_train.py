@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
-from asrkit.recipe.train import TrainConfig
-from asrkit.recipe.trained_model import load_trained
+from asrkit.inference.loading.trained_model import load_trained
+from asrkit.recipe.train.main import TrainConfig
 
 PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
 

@@ -10,10 +10,10 @@ import yaml
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.flags import parse_settings
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.models.encoders.registry import ENCODERS
-from asrkit.recipe.speech_task import SpeechTask
-from asrkit.recipe.train import TrainConfig
-from asrkit.recipe.trained_model import TrainedModel
+from asrkit.recipe.train.main import TrainConfig
+from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.training.ranks import Ranks
 from tests.programs import RECIPE, ROOT, error_counts, run
 

@@ -15,8 +15,8 @@ from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
+from asrkit.inference.windows import outputs_by_window, words_by_window
 from asrkit.recipe import Transcriber
-from asrkit.recipe.windows import outputs_by_window, words_by_window
 from tests.programs import WORDS, speak
 from tests.variants import every_way_of_saving, write
 

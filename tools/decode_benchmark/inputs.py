@@ -22,15 +22,15 @@ from asrkit.decoding.foreign import TokenTable
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
 from asrkit.decoding.tuning import narrowed, tune_scales
+from asrkit.inference.loading.pretrained import PretrainedModel
+from asrkit.inference.loading.trained_model import data_dir_of
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.arpa import read_arpa, write_arpa
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import RULES
-from asrkit.recipe.evaluation import System, SystemConfig
-from asrkit.recipe.pretrained import PretrainedModel
-from asrkit.recipe.trained_model import data_dir_of
 from asrkit.scoring.error_rates import count_errors
 from tools.decode_benchmark.worker import ROOT
 

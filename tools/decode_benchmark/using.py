@@ -17,7 +17,7 @@ from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.recipe import Transcriber
-from asrkit.recipe.export import ExportConfig, export
+from asrkit.recipe.export.main import ExportConfig, export
 from asrkit.scoring.error_rates import GAP, aligned
 from tools.decode_benchmark.inputs import Inputs, Outputs, samples_of
 from tools.decode_benchmark.searching import open_graph

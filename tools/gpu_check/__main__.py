@@ -101,7 +101,7 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Importing once saves most of a small run's time. Beside a GPU, an import might start CUDA, which
         # does not survive a fork.
-        CONTEXT.set_forkserver_preload(["asrkit.recipe.train", "lhotse", "torch._dynamo"])
+        CONTEXT.set_forkserver_preload(["asrkit.recipe.train.main", "lhotse", "torch._dynamo"])
     else:
         _require_gpu()
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from asrkit.core.flags import parse_settings
-from asrkit.recipe.train import TrainConfig, build_task
+from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Callback, Ranks, Run
 from asrkit.training.launch.starting import launch
 from asrkit.training.program import fit

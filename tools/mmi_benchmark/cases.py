@@ -12,12 +12,12 @@ import torch
 
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import BatchConfig, collate
+from asrkit.data.data_dir import DataDir
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, from_ngram
 from asrkit.lang.lm import kneser_ney
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.trained_model import TrainedModel
 from tools.mmi_benchmark.systems import LM_ARRAYS
 
 BATCH, FRAMES = 16, 300

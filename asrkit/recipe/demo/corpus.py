@@ -19,7 +19,7 @@ from asrkit.core.progress import progress
 from asrkit.core.textfile import read_fields
 from asrkit.data.corpus import Corpus, Transcript
 from asrkit.recipe.demo.espeak import Synthesizer
-from asrkit.recipe.prepare_config import PrepareConfig
+from asrkit.recipe.prepare.config import PrepareConfig
 
 _ACCENT = "en-us"
 _VOICES = {

@@ -13,9 +13,9 @@ import torch
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
-from asrkit.recipe.decode import DecodeConfig, decode
+from asrkit.recipe.decode.main import DecodeConfig, decode
 from asrkit.recipe.demo import corpus
-from asrkit.recipe.prepare import prepare
+from asrkit.recipe.prepare.stages import prepare
 from asrkit.scoring.error_rates import read_transcripts
 
 _TRAIN_SCRIPT = """\

@@ -9,6 +9,7 @@ from pathlib import Path
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
+from asrkit.data.data_dir import LM_SOURCE
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
@@ -19,8 +20,7 @@ from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
-from asrkit.recipe.data_dir import LM_SOURCE
-from asrkit.recipe.lang_sources import LangSources
+from asrkit.recipe.prepare.lang_sources import LangSources
 
 _ARPA_READING = "words merged"
 """Part of the fingerprint of a G from an ARPA file. Change it when the same file should give another G."""

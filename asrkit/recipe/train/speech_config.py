@@ -13,9 +13,9 @@ from asrkit.data.batches.noise import NoiseConfig
 from asrkit.losses.sequence import LossConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
-from asrkit.recipe.adapting import AdaptConfig
-from asrkit.recipe.prepare_config import check_token_set
-from asrkit.recipe.training_model import AlignmentConfig
+from asrkit.recipe.prepare.config import check_token_set
+from asrkit.recipe.train.adapting import AdaptConfig
+from asrkit.recipe.train.training_model import AlignmentConfig
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.decoding.search.graph_search import Scales
 from asrkit.decoding.tuning import tune_scales
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.methods import Decoder, Heard, MethodConfig
-from asrkit.recipe.trained_model import load_trained
+from asrkit.inference.loading.trained_model import load_trained
+from asrkit.inference.prepared.methods import Decoder, Heard, MethodConfig
 from asrkit.scoring.error_rates import count_errors
 
 T = TypeVar("T", Scales, Weights)

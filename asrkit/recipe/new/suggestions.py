@@ -11,7 +11,7 @@ from asrkit.core.settings import flatten
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.survey import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.recipe.adapting import Origin
+from asrkit.recipe.train.adapting import Origin
 
 _MOST_MMI_TOKENS = 600
 """The denominator's time grows with the square of the tokens."""

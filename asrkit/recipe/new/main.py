@@ -18,14 +18,14 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import flatten
 from asrkit.data.checking.check import ImportConfig, check_corpus, short_lines
+from asrkit.data.data_dir import DataDir
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES
-from asrkit.recipe import suggestions
-from asrkit.recipe.adapting import Origin, open_origin
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.own_corpus import require_sets
-from asrkit.recipe.prepare_config import check_token_set
-from asrkit.recipe.suggestions import Choice, Facts
+from asrkit.recipe.new import suggestions
+from asrkit.recipe.new.suggestions import Choice, Facts
+from asrkit.recipe.prepare.config import check_token_set
+from asrkit.recipe.prepare.own_corpus import require_sets
+from asrkit.recipe.train.adapting import Origin, open_origin
 
 _PREPARE = """\
 #!/usr/bin/env bash

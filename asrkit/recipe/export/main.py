@@ -17,12 +17,12 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import flatten
 from asrkit.data.batches.batching import collate
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.inference.loading.exported import DESCRIPTION, FORMAT_VERSION, ONNX_FILES, read_description
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang import directory
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.text.normalization import RULES
 from asrkit.models import portable
-from asrkit.recipe.evaluation import System, SystemConfig
-from asrkit.recipe.exported import DESCRIPTION, FORMAT_VERSION, ONNX_FILES, read_description
 
 METHODS = ("1best", "ctc-decoding", "token-lm", "whole-lattice-rescoring")
 _CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asrkit.core.machine import available_memory
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.recipe.examples import Examples
+from asrkit.recipe.train.examples import Examples
 from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.ranks import Ranks
 

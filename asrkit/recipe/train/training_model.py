@@ -16,10 +16,10 @@ from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.losses.sequence import Losses, SequenceLoss
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
-from asrkit.recipe.trained_model import TrainedModel
 from asrkit.training.experiment import Experiment
 
 _ALIGNED_STEPS, _HALF_WEIGHT_STEP = 4000, 500

@@ -13,9 +13,9 @@ from asrkit.data.checking.check import ImportConfig, check_corpus, write_report
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.manifests import set_version, write_set
 from asrkit.data.checking.splits import SETS
+from asrkit.data.data_dir import DataDir, Sets
 from asrkit.lang.text.normalization import Normalizer
-from asrkit.recipe.data_dir import DataDir, Sets
-from asrkit.recipe.prepare_config import PrepareConfig
+from asrkit.recipe.prepare.config import PrepareConfig
 
 _log = logging.getLogger(__name__)
 

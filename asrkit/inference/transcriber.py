@@ -18,8 +18,8 @@ from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.alignment.forced import align_text, spell_text
 from asrkit.decoding.timed.words import Transcription, Word, placed
 from asrkit.decoding.word_finder import WordFinder
-from asrkit.recipe.sources import open_source
-from asrkit.recipe.windows import outputs_by_window, words_by_window
+from asrkit.inference.loading.sources import open_source
+from asrkit.inference.windows import outputs_by_window, words_by_window
 
 _AnyPath = str | os.PathLike[str]
 _log = logging.getLogger(__name__)

@@ -18,12 +18,12 @@ from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
-from asrkit.recipe.data_dir import DataDir
 from asrkit.training.experiment import Experiment
 
 _LM_ARRAYS = [field.name for field in dataclasses.fields(TokenLm)][1:]

@@ -16,9 +16,9 @@ from asrkit.core.machine import keep_freed_memory
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.inference.prepared.evaluation import Evaluation, System, SystemConfig
 from asrkit.lang.symbols import write_symbols
 from asrkit.models.encoders.registry import load_plugin
-from asrkit.recipe.evaluation import Evaluation, System, SystemConfig
 from asrkit.scoring.error_rates import write_transcripts
 from asrkit.scoring.report import Report
 from asrkit.scoring.report_page import page_lines

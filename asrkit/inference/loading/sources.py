@@ -16,12 +16,12 @@ from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_grap
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.inference.loading.exported import DESCRIPTION, ONNX_FILES, Export
+from asrkit.inference.loading.pretrained import PretrainedModel, is_hub_name
+from asrkit.inference.loading.trained_model import TrainedModel, data_dir_of
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.models.portable import load_onnx
-from asrkit.recipe.evaluation import System, SystemConfig
-from asrkit.recipe.exported import DESCRIPTION, ONNX_FILES, Export
-from asrkit.recipe.pretrained import PretrainedModel, is_hub_name
-from asrkit.recipe.trained_model import TrainedModel, data_dir_of
 from asrkit.training.experiment import Experiment
 
 Network = Callable[[np.ndarray, int], np.ndarray]

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
+from asrkit.data.data_dir import DataDir
 from asrkit.lang import directory
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.added_words import read_added_words
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.prepare_config import PrepareConfig
+from asrkit.recipe.prepare.config import PrepareConfig
 
 
 def own_file(path: str | None, flag: str) -> Path | None:

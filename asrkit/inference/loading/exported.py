@@ -14,8 +14,8 @@ from asrkit.decoding.scorers.ngram import Rescorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.word_finder import WordFinder
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.recipe.trained_model import TrainedModel
 
 FORMAT_VERSION = 1
 DESCRIPTION = "export.json"

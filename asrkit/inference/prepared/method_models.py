@@ -8,9 +8,11 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_json
+from asrkit.data.data_dir import LM_SOURCE, DataDir
 from asrkit.decoding.scorers.ngram import Rescorer, store_lm
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.lm_graphs import any_pieces, piece_graph
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.prefix_trees import compile_lg
@@ -18,8 +20,6 @@ from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import lm_files
 from asrkit.lang.lm.lm_files import LmSource
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.data_dir import LM_SOURCE, DataDir
-from asrkit.recipe.trained_model import TrainedModel
 
 _log = logging.getLogger(__name__)
 

@@ -19,23 +19,23 @@ from asrkit.core.settings import flatten
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import read_token_lm
 from asrkit.losses.sequence import SequenceLoss
 from asrkit.models.acoustic import AcousticModel, check_encoder
 from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
-from asrkit.recipe.adapting import Origin, open_origin
-from asrkit.recipe.batch_size import affordable_duration, choose_batches
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.examples import Examples
-from asrkit.recipe.freezing import freeze
-from asrkit.recipe.speech_config import SpeechConfig
-from asrkit.recipe.trained_model import describe_model
-from asrkit.recipe.training_model import Step, TrainingModel
-from asrkit.recipe.validation import Recognizer
+from asrkit.recipe.train.adapting import Origin, open_origin
+from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
+from asrkit.recipe.train.examples import Examples
+from asrkit.recipe.train.freezing import freeze
+from asrkit.recipe.train.speech_config import SpeechConfig
+from asrkit.recipe.train.training_model import Step, TrainingModel
+from asrkit.recipe.train.validation import Recognizer
 from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.plan import Plan, suitable_warm_up
 from asrkit.training.ranks import Ranks

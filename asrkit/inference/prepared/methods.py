@@ -14,6 +14,7 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
+from asrkit.data.data_dir import DataDir
 from asrkit.decoding.lattice.nbest import NbestList, nbest, summed_scores
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.decoding.search.graph import word_starts
@@ -27,12 +28,11 @@ from asrkit.decoding.search.graph_search import (
 )
 from asrkit.decoding.search.prefix_search import prefix_search
 from asrkit.decoding.tuning import narrowed
+from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.inference.prepared import method_models
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.subwords import join_pieces
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe import method_models
-from asrkit.recipe.data_dir import DataDir
-from asrkit.recipe.trained_model import TrainedModel
 from asrkit.scoring.error_rates import aligned, counted
 
 _RESCORING = ("nbest-rescoring", "whole-lattice-rescoring")

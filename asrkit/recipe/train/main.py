@@ -10,9 +10,9 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import Given, bounded
 from asrkit.models.encoders.registry import load_plugin
-from asrkit.recipe.speech_config import SpeechConfig
-from asrkit.recipe.speech_task import SpeechTask
-from asrkit.recipe.train_defaults import REVISION, with_defaults
+from asrkit.recipe.train.defaults import REVISION, with_defaults
+from asrkit.recipe.train.speech_config import SpeechConfig
+from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
 
 _HIGHEST_PRETRAINED_RATE = 5e-4

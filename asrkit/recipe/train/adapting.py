@@ -17,11 +17,11 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
+from asrkit.inference.loading.pretrained import is_hub_name, load_pretrained
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
-from asrkit.recipe.pretrained import is_hub_name, load_pretrained
-from asrkit.recipe.trained_model import TrainedModel
 from asrkit.training.experiment import Experiment
 
 _OUTPUT = "acoustic.output."

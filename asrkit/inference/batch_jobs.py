@@ -21,7 +21,7 @@ from asrkit.data.audio.stream import AUDIO_ENDINGS, AudioStream
 from asrkit.data.segments import read_segments
 from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
 from asrkit.decoding.timed.words import Transcription, placed
-from asrkit.recipe.transcriber import Transcriber
+from asrkit.inference.transcriber import Transcriber
 
 _log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.lang_sources import LangSources, own_file
+from asrkit.recipe.prepare.lang_sources import LangSources, own_file
 
 _MOST_LM_WORDS = 200_000
 """A character or BPE lexicon takes this many of an LM text's commonest words."""

@@ -19,13 +19,13 @@ from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.data.batches.noise import find_noise
 from asrkit.data.corpus import Corpus, Transcript, audio_version, write_manifests
+from asrkit.data.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.data.extraction import Extraction
-from asrkit.recipe.data_dir import FORMAT_VERSION, DataDir, Sets
-from asrkit.recipe.lang_sources import LangSources
-from asrkit.recipe.own_corpus import OwnCorpusConfig, import_corpus
-from asrkit.recipe.prepare_config import PrepareConfig
-from asrkit.recipe.prepare_graphs import build_decoding_graph, build_grammar
-from asrkit.recipe.prepare_lexicon import build_lexicon
+from asrkit.recipe.prepare.config import PrepareConfig
+from asrkit.recipe.prepare.graphs import build_decoding_graph, build_grammar
+from asrkit.recipe.prepare.lang_sources import LangSources
+from asrkit.recipe.prepare.lexicon import build_lexicon
+from asrkit.recipe.prepare.own_corpus import OwnCorpusConfig, import_corpus
 
 _log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Opening a model: an export, an exp/ folder or a Hugging Face name."""

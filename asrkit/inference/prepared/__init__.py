@@ -1,0 +1,1 @@
+"""Decoding the sets of a data/ folder, and tuning scales on them."""

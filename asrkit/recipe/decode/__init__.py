@@ -1,0 +1,1 @@
+"""decode.py: from a checkpoint to a word error rate."""

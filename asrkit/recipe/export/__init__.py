@@ -1,0 +1,1 @@
+"""asrkit export: a trained system as one movable folder."""

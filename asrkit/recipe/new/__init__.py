@@ -1,0 +1,1 @@
+"""asrkit check and asrkit new: from a corpus to a recipe."""

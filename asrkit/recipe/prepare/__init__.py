@@ -1,0 +1,1 @@
+"""prepare.sh: from a corpus to a data/ folder."""

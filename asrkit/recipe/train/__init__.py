@@ -1,0 +1,1 @@
+"""train.py: speech as a task for the trainer."""
