@@ -1,6 +1,6 @@
 """Time one system on one case, in a process of its own. Also runs in k2's environment, on Python 3.9.
 
-Usage: python -m tools.mmi_benchmark.systems SYSTEM CASE.npz RESULT.npz DEVICE THREADS
+Usage: python -m tools.benchmarks.mmi.systems SYSTEM CASE.npz RESULT.npz DEVICE THREADS
 """
 
 from __future__ import annotations

@@ -12,8 +12,8 @@ from asrkit.decoding.lattice.word_lattice import Weights
 from asrkit.decoding.scorers.ngram import Rescorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig, search_lattice
-from tools.decode_benchmark.inputs import Inputs
-from tools.decode_benchmark.worker import call
+from tools.benchmarks.decoding.inputs import Inputs
+from tools.benchmarks.decoding.worker import call
 
 _SIZES = {"pruned": (3, [0, 0, 1]), "full": (5, [])}
 

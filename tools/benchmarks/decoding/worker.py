@@ -1,6 +1,6 @@
 """Running one function in a process of its own, with its peak memory. Also runs on Python 3.9.
 
-Usage: python -m tools.decode_benchmark.worker MODULE FUNCTION, with its keyword arguments as JSON on standard input.
+Usage: python -m tools.benchmarks.decoding.worker MODULE FUNCTION, with its keyword arguments as JSON on standard input.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 
 from asrkit.core.machine import available_memory, resident_megabytes
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def call(python: str, module: str, function: str, **arguments: Any) -> dict[str, Any]:

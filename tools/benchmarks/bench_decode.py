@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tools.decode_benchmark import graphs, searching, using
-from tools.decode_benchmark.inputs import Inputs
+from tools.benchmarks.decoding import graphs, searching, using
+from tools.benchmarks.decoding.inputs import Inputs
 
 PARTS = {
     "compile": graphs.beside_k2,

@@ -1,6 +1,6 @@
 """Peak memory and CPU time of estimating and reading a word LM, by the ways that prepare.sh and decode.py take.
 
-    python tools/bench_lm.py --data-dir egs/librispeech/data --text novels.txt --order 5
+    python tools/benchmarks/bench_lm.py --data-dir egs/librispeech/data --text novels.txt --order 5
 
 Each step is a process of its own, so its figures include starting Python and importing torch. With
 --peer, the Python of another asrkit takes the same steps, and the files that both write are compared.

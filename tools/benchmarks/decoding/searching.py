@@ -15,9 +15,9 @@ from asrkit.decoding.search.graph_search import Scales
 from asrkit.decoding.search.lm_graphs import word_graph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lm.arpa import read_arpa
-from tools.decode_benchmark.graphs import compiled
-from tools.decode_benchmark.inputs import Inputs, Outputs
-from tools.decode_benchmark.worker import call
+from tools.benchmarks.decoding.graphs import compiled
+from tools.benchmarks.decoding.inputs import Inputs, Outputs
+from tools.benchmarks.decoding.worker import call
 
 _SLACK = 1.02
 _HEAD = "| System | Setting | WER | Seconds | × asrkit's time | Peak MB |\n|---|---|--:|--:|--:|--:|"

@@ -32,7 +32,7 @@ from asrkit.lang.lm.arpa import read_arpa, write_arpa
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import RULES
 from asrkit.scoring.error_rates import count_errors
-from tools.decode_benchmark.worker import ROOT
+from tools.benchmarks.decoding.worker import ROOT
 
 _PEERS = ["kaldi-decoder", "kaldifst", "flashlight-text", "kenlm", "pyctcdecode", "rapidfuzz"]
 

@@ -18,7 +18,7 @@ from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, from_ngram
 from asrkit.lang.lm import kneser_ney
-from tools.mmi_benchmark.systems import LM_ARRAYS
+from tools.benchmarks.mmi.systems import LM_ARRAYS
 
 BATCH, FRAMES = 16, 300
 _K2 = ("k2 beam 10", "k2 pruned")

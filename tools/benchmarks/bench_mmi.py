@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-from tools.mmi_benchmark.cases import Case, random_cases, trained_cases  # noqa: E402
+from tools.benchmarks.mmi.cases import Case, random_cases, trained_cases  # noqa: E402
 
 _MOST_EXACT_WEIGHTS = 10**6
 """With a larger bigram the float64 reference takes hours, and errors are not shown."""
@@ -30,7 +30,7 @@ def _measure(
     """Return the measurements, or why there are none."""
     device = "cpu" if system == "exact" else args.device
     files = [str(folder / "case.npz"), str(folder / "result.npz")]
-    command = [python, "-m", "tools.mmi_benchmark.systems", system, *files, device, str(args.threads)]
+    command = [python, "-m", "tools.benchmarks.mmi.systems", system, *files, device, str(args.threads)]
     try:
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=limit, check=False)
     except subprocess.TimeoutExpired:

@@ -11,8 +11,8 @@ import k2
 import numpy as np
 import torch
 
-from tools.decode_benchmark.ladder import climb
-from tools.decode_benchmark.peers import scaled, symbols
+from tools.benchmarks.decoding.ladder import climb
+from tools.benchmarks.decoding.peers import scaled, symbols
 
 
 def compile_graph(lang_dir: str, out: str) -> dict[str, Any]:

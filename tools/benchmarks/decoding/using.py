@@ -19,9 +19,9 @@ from asrkit.decoding.word_finder import WordFinder
 from asrkit.recipe import Transcriber
 from asrkit.recipe.export.main import ExportConfig, export
 from asrkit.scoring.error_rates import GAP, aligned
-from tools.decode_benchmark.inputs import Inputs, Outputs, samples_of
-from tools.decode_benchmark.searching import open_graph
-from tools.decode_benchmark.worker import call
+from tools.benchmarks.decoding.inputs import Inputs, Outputs, samples_of
+from tools.benchmarks.decoding.searching import open_graph
+from tools.benchmarks.decoding.worker import call
 
 
 def _export(inputs: Inputs) -> Path:

@@ -23,7 +23,7 @@ from typing import Any
 
 import yaml
 
-RECIPE = Path(__file__).resolve().parents[1] / "egs" / "an4"
+RECIPE = Path(__file__).resolve().parents[2] / "egs" / "an4"
 _ADDRESSES = ("10.213.0.1", "10.213.0.2")
 _LINK = "link0"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tools.decode_benchmark.ladder import Decode, climb
+from tools.benchmarks.decoding.ladder import Decode, climb
 
 _MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 

@@ -15,7 +15,7 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.recipe import Transcriber
-from tools.decode_benchmark.ladder import climb
+from tools.benchmarks.decoding.ladder import climb
 
 
 def compile_graph(lang_dir: str, grammar: str, out: str) -> dict[str, Any]:
