@@ -12,7 +12,6 @@ from torch import Tensor
 
 from asrkit.fsa import text
 from asrkit.fsa.checks import check_log_weights, whole_numbers
-from asrkit.fsa.drawing import to_dot
 from asrkit.fsa.trellis import Trellis, acceptor_trellis
 
 _LARGEST_ID = 2**31 - 2
@@ -145,7 +144,7 @@ class Fsa:
 
     def to_dot(self, symbols: Sequence[str] | Mapping[int, str] | None = None) -> str:
         """Draw the graph in Graphviz's language, naming labels by `symbols`."""
-        return to_dot(self._arcs_by_source(), self.num_states, symbols)
+        return text.format_dot(self._arcs_by_source(), self.num_states, symbols)
 
     def __repr__(self) -> str:
         return f"Fsa({self.num_states} states, {self.num_arcs} arcs)"

@@ -1,9 +1,9 @@
-"""k2's and OpenFst's text forms of an acceptor."""
+"""An acceptor as text: k2's form, OpenFst's and Graphviz's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,3 +103,26 @@ def format_openfst(arcs: Sequence[Arc]) -> str:
     if not lines or not lines[0].startswith("0 "):  # the first line names the start
         lines.insert(0, f"0 {cost(finals.pop(0, -math.inf))}")
     return "".join(f"{line}\n" for line in [*lines, *(f"{p} {cost(score)}" for p, score in finals.items())])
+
+
+def _quoted(label: str) -> str:
+    for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("&", "&amp;"), ("\n", "\\n")):
+        label = label.replace(special, escaped)
+    return f'"{label}"'
+
+
+def format_dot(
+    arcs: Sequence[Arc], num_states: int, symbols: Sequence[str] | Mapping[int, str] | None
+) -> str:
+    names = symbols if isinstance(symbols, Mapping) else dict(enumerate(symbols or ()))
+    lines = [
+        "digraph {",
+        "rankdir=LR",
+        "node [shape=circle]",
+        "0 [style=bold]",
+        f"{num_states - 1} [shape=doublecircle]",
+    ]
+    for source, target, label, score in arcs:
+        name = str(names.get(label, label))
+        lines.append(f"{source} -> {target} [label={_quoted(f'{name}/{score:.3g}' if score else name)}]")
+    return "\n  ".join(lines) + "\n}\n"
