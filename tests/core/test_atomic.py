@@ -11,6 +11,7 @@ import pytest
 
 from asrkit.core import atomic
 from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
+from tests.failing_writes import check_every_failing_write
 
 
 def write_folder(path, text):
@@ -153,3 +154,23 @@ def test_a_full_disk_names_the_file_that_was_wanted(tmp_path, error):
         raise error
     assert caught.value.filename == str(tmp_path / "a.npy")
     assert os.listdir(tmp_path) == []
+
+
+def test_a_write_that_fails_at_any_point_is_one_line_and_a_rerun_mends_it(tmp_path):
+    def command():
+        write_lines(tmp_path / "out" / "text", ["new"])
+        write_folder(tmp_path / "out" / "folder", "new")
+
+    write_folder(tmp_path / "out" / "folder", "old")
+    errors = check_every_failing_write(command, tmp_path / "out")
+    assert all(error.startswith(f"error: {tmp_path / 'out'}") and ".partial" not in error for error in errors)
+
+
+def test_the_check_of_failing_writes_catches_a_half_written_file_that_counts_as_done(tmp_path):
+    def command():
+        if not (tmp_path / "out" / "text").exists():
+            (tmp_path / "out" / "text").write_text("new")
+
+    (tmp_path / "out").mkdir()
+    with pytest.raises(AssertionError, match=r"differ from an undisturbed run's: \['text'\]"):
+        check_every_failing_write(command, tmp_path / "out")
