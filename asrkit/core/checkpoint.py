@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 
 from asrkit.core.atomic import atomic_path
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, machine_failure
 
 FORMAT_VERSION = 1
+_DESCRIPTIVE_KEYS = ("progress", "settings", "model_settings")
 
 
 class DamagedCheckpoint(AsrkitError):
@@ -39,15 +41,36 @@ def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """Load `path` onto the CPU, after checking the CRC of every tensor in it."""
-    try:
-        with zipfile.ZipFile(path) as archive:
+    """Return the checkpoint on the CPU, after checking the CRC of every tensor in it."""
+    return _load(path, with_tensors=True)
+
+
+def peek_checkpoint(path: Path) -> dict[str, Any]:
+    """Return the entries that say what a checkpoint is, without reading or checking any tensor."""
+    contents = _load(path, with_tensors=False)
+    return {key: contents[key] for key in _DESCRIPTIVE_KEYS if key in contents}
+
+
+def _check_archive(path: Path, with_tensors: bool) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if with_tensors:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+            return
+        for name in archive.namelist():
+            if name.endswith(".pkl"):
+                archive.read(name)  # which checks its CRC
+
+
+def _load(path: Path, with_tensors: bool) -> dict[str, Any]:
+    try:
+        _check_archive(path, with_tensors)
+        contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=not with_tensors)
     except pickle.UnpicklingError:
         contents = None
-    except (zipfile.BadZipFile, RuntimeError, EOFError):
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, UnicodeError) as error:
+        if machine_failure(error):
+            raise
         raise DamagedCheckpoint(path) from None
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise AsrkitError(f"{path}: this is not an asrkit checkpoint. Give one that train.py wrote.")
@@ -68,14 +91,17 @@ def differences(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[
 
 
 def same_shapes(stored: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> bool:
-    return stored.keys() == weights.keys() and all(
-        stored[name].shape == weights[name].shape for name in stored
-    )
+    """Return whether two state dictionaries have the same names, with the same shapes."""
+    if stored.keys() != weights.keys():
+        return False
+    return all(stored[name].shape == weights[name].shape for name in stored)
 
 
 def load_averaged(paths: Sequence[Path]) -> dict[str, Any]:
     """Return the last checkpoint of `paths`, with the mean of all their weights as its model."""
     last = load_checkpoint(paths[-1])
+    if len(paths) == 1:
+        return last
     sums = {name: value.double() for name, value in last["model"].items() if value.is_floating_point()}
     for path in paths[:-1]:
         other = load_checkpoint(path)

@@ -49,6 +49,8 @@ def for_each(job: Callable[[T], object], items: Sequence[T]) -> None:
     def work(_: object) -> None:
         try:
             for item in pending:
+                if errors:  # Ctrl-C reaches only the main thread, and must stop the others too
+                    return
                 job(item)
         except BaseException as error:  # nothing can be raised through the C frames above
             errors.append(error)

@@ -18,6 +18,7 @@ import yaml
 from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.checkpoint import DamagedCheckpoint, differences, load_checkpoint, save_checkpoint
 from asrkit.core.errors import AsrkitError
+from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.settings import bounded
 from asrkit.training.callbacks.curves import draw_curves
 
@@ -63,49 +64,8 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Experiment:
-    folder: Path
-
-    @property
-    def best_path(self) -> Path:
-        return self.folder / "best_model.pt"
-
-    @property
-    def last_path(self) -> Path:
-        """The newest checkpoint, from the end of an epoch or from within one."""
-        return self.folder / "last.pt"
-
-    def epoch_path(self, epoch: int) -> Path:
-        return self.folder / f"epoch-{epoch}.pt"
-
-    def epochs(self) -> list[int]:
-        matches = (re.fullmatch(r"epoch-(\d+)\.pt", path.name) for path in self.folder.glob("epoch-*.pt"))
-        return sorted(int(match[1]) for match in matches if match)
-
-    def has_checkpoint(self) -> bool:
-        return self.last_path.is_file() or self.best_path.is_file() or bool(self.epochs())
-
-    def trained_epoch(self, epoch: int) -> Path:
-        if not self.epoch_path(epoch).is_file():
-            epochs = self.epochs()
-            if not epochs:
-                stopped = ", or use --epoch last" if self.last_path.is_file() else ""
-                raise AsrkitError(
-                    f"{self.folder} has no trained epoch. Run train.py, or check --exp-dir{stopped}."
-                )
-            whole = len(epochs) == epochs[-1] - epochs[0] + 1 > 1
-            there = f"{epochs[0]} to {epochs[-1]}" if whole else ", ".join(map(str, epochs))
-            raise AsrkitError(
-                f"{self.folder} has no epoch {epoch}, only {there}. Choose one of those, or train further."
-            )
-        return self.epoch_path(epoch)
-
-    def newest(self) -> Path | None:
-        """Return the checkpoint that is furthest on, if there is any: an epoch's own, unless last.pt is later."""
-        epoch = max(self.epochs(), default=0)
-        if self.last_path.is_file() and _stands(load_checkpoint(self.last_path)) > (epoch + 1, 0):
-            return self.last_path
-        return self.epoch_path(epoch) if epoch else None
+class Experiment(ExpFolder):
+    """An `exp/` folder as training writes it."""
 
     def _newest_whole(self) -> tuple[Path | None, dict[str, Any] | None]:
         """Pass over damaged checkpoints with a warning, unless there is no other."""
@@ -121,7 +81,7 @@ class Experiment:
             raise damaged[0]
         for problem in damaged:
             _log.warning(f"{problem.path} is truncated or damaged, so the newest whole checkpoint is used")
-        return max(whole, key=lambda pair: _stands(pair[1]), default=(None, None))
+        return max(whole, key=lambda pair: position_in_run(pair[1]), default=(None, None))
 
     def starting_point(
         self, start_epoch: int | None, from_checkpoint: Path | bool | None, identity: Mapping[str, Any]
@@ -225,10 +185,6 @@ class Experiment:
             for path in filter(Path.exists, (self.last_path, self.best_path)):
                 with atomic_path(folder / path.name) as partial:
                     shutil.copyfile(path, partial)
-
-
-def _stands(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
-    return checkpoint["progress"]["epoch"], checkpoint["progress"]["position"]
 
 
 def _read_yaml(path: Path) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.exp_folder import ExpFolder
 from asrkit.data.features import FRAME_SHIFT, compute_features
 from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_graph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
@@ -22,7 +23,6 @@ from asrkit.inference.loading.trained_model import TrainedModel, data_dir_of
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.models.portable import load_onnx
-from asrkit.training.experiment import Experiment
 
 Network = Callable[[np.ndarray, int], np.ndarray]
 """From samples and their rate to [frames, tokens] log probabilities."""
@@ -85,7 +85,7 @@ def open_source(
     path = Path(name).expanduser()
     is_export, is_run, on_hub = (
         (path / DESCRIPTION).is_file(),
-        Experiment(path).has_checkpoint(),
+        ExpFolder(path).has_checkpoint(),
         is_hub_name(name, path),
     )
     if not (is_export or is_run or on_hub or (path / "config.json").is_file()):

@@ -14,6 +14,7 @@ from torch import nn
 
 from asrkit.core.checkpoint import load_averaged, load_checkpoint
 from asrkit.core.errors import AsrkitError
+from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
@@ -24,7 +25,6 @@ from asrkit.data.utterances import Utterance
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
-from asrkit.training.experiment import Experiment
 
 _LM_ARRAYS = [field.name for field in dataclasses.fields(TokenLm)][1:]
 _SCORED_AT_ONCE = 50
@@ -147,7 +147,7 @@ class TrainedModel:
 
 def load_trained(exp_dir: Path, epoch: str, avg: int) -> tuple[TrainedModel, str]:
     """Return the mean of the `avg` epochs that end with `epoch`, and a name for it."""
-    experiment, wanted = Experiment(exp_dir), epoch.lower()
+    experiment, wanted = ExpFolder(exp_dir), epoch.lower()
     if wanted.isdecimal():
         last = experiment.trained_epoch(int(wanted))
     elif wanted == "best":
@@ -168,13 +168,13 @@ def load_trained(exp_dir: Path, epoch: str, avg: int) -> tuple[TrainedModel, str
     return TrainedModel(load_averaged(paths), str(last)), last.stem + f"-avg-{avg}" * (avg > 1)
 
 
-def _best(experiment: Experiment) -> Path:
+def _best(experiment: ExpFolder) -> Path:
     return experiment.best_path if experiment.best_path.is_file() else experiment.trained_epoch(0)
 
 
 def data_dir_of(exp_dir: Path) -> Path:
     """Return the data that a run was trained on: where it was, or as it lay beside the run if both have moved."""
-    experiment = Experiment(exp_dir)
+    experiment = ExpFolder(exp_dir)
     settings = load_checkpoint(experiment.newest() or _best(experiment))["settings"]
     stored = Path(settings["data_dir"])
     beside = Path(os.path.normpath(exp_dir.resolve() / os.path.relpath(stored, settings["exp_dir"])))
