@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asrkit.core.atomic import atomic_path
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.machine import available_cores
 from asrkit.core.progress import progress
 
 _log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
+from asrkit.core.compute.processes import map_in_processes
 from asrkit.core.errors import AsrkitError
-from asrkit.core.processes import map_in_processes
 from asrkit.core.progress import progress
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features, load_audio
 from asrkit.data.utterances import read_manifest, with_copy_in

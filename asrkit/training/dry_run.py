@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asrkit.core.machine import available_cores
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
 from asrkit.training.launch.placement import LaunchConfig, find_placement

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from asrkit.core.compute.processes import exit_with_parent
 from asrkit.core.errors import AsrkitError
-from asrkit.core.processes import exit_with_parent
 from asrkit.training.launch.interruptions import SIGNALS
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError, devices
-from asrkit.core.devices import choose_device, usable_gpus
+from asrkit.core.compute.devices import choose_device, usable_gpus
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from asrkit.core import threads
+from asrkit.core.compute import threads
 from asrkit.fsa.gpu.backend import device_backend
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import kernel
+from asrkit.core.compute.kernels import kernel
 from asrkit.core.settings import bounded
 from asrkit.data.features import FRAME_SHIFT
 

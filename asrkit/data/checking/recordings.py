@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.core.atomic import atomic_path
-from asrkit.core.machine import available_cores
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.scratch import DiskMap
 from asrkit.core.textfile import read_lines
 from asrkit.data.checking.probing import Probe, probe, version

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import kernel
+from asrkit.core.compute.kernels import kernel
 from asrkit.decoding.lattice.word_lattice import Lattice
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.fsa.trellis import group_starts

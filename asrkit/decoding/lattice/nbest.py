@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asrkit.core.kernels import kernel
+from asrkit.core.compute.kernels import kernel
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Strings

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import kernel
+from asrkit.core.compute.kernels import kernel
 
 
 class Weights(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.atomic import atomic_path, write_json
+from asrkit.core.compute.kernels import inline, kernel
 from asrkit.core.errors import AsrkitError
-from asrkit.core.kernels import inline, kernel
 from asrkit.core.textfile import read_json
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.fsa.trellis import group_starts

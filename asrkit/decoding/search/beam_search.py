@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.compute.kernels import inline, kernel
 
 TO_BLANK, STAY = -1, -2
 """The moves that take no arc."""

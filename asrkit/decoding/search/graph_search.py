@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from asrkit.core.compute.threads import for_each
 from asrkit.core.settings import bounded
-from asrkit.core.threads import for_each
 from asrkit.decoding.lattice.building import word_lattice
 from asrkit.decoding.lattice.word_lattice import Lattice
 from asrkit.decoding.search import beam_search

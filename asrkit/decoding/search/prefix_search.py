@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.compute.kernels import inline, kernel
 from asrkit.decoding.search.graph_search import Scales, penalized
 from asrkit.fsa.token_lm import TokenLm
 

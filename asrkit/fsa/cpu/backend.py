@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.kernels import kernel
-from asrkit.core.threads import for_each
+from asrkit.core.compute.kernels import kernel
+from asrkit.core.compute.threads import for_each
 from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
 from asrkit.fsa.cpu.simd import LANES
 from asrkit.fsa.denominator import bigram_trellis

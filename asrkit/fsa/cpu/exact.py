@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.compute.kernels import inline, kernel
 from asrkit.fsa.cpu.extended import from_log, normalised, shift_down, to_log
 from asrkit.fsa.cpu.simd import ZERO_EXPONENT
 

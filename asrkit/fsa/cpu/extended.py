@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from asrkit.core.kernels import inline
+from asrkit.core.compute.kernels import inline
 from asrkit.fsa.cpu.simd import IMPOSSIBLE, ZERO_EXPONENT
 
 _LOG_2 = math.log(2)

@@ -19,7 +19,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from asrkit.core.kernels import inline
+from asrkit.core.compute.kernels import inline
 
 
 def _native_lanes() -> int:

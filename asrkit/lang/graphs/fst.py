@@ -17,8 +17,8 @@ import kaldifst
 import numpy as np
 
 from asrkit.core.atomic import atomic_path
+from asrkit.core.compute.kernels import kernel
 from asrkit.core.errors import AsrkitError
-from asrkit.core.kernels import kernel
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.chunks import Column, expand_ranges, weighted_chunks
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.compute.kernels import inline, kernel
 
 _TAB, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO, _NINE, _E = b"\t\n -.09e"
 _FNV_PRIME = 16777619

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from asrkit.core.compute.kernels import kernel
+from asrkit.core.compute.threads import for_each
 from asrkit.core.errors import AsrkitError
-from asrkit.core.kernels import kernel
-from asrkit.core.threads import for_each
 
 
 def check_odd(kernel_size: int) -> None:

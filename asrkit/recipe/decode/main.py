@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
+from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
 from asrkit.core.flags import parse_settings
-from asrkit.core.machine import keep_freed_memory
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights

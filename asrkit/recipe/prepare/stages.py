@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from asrkit.core.atomic import write_json
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
-from asrkit.core.machine import available_cores
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.data.batches.noise import find_noise

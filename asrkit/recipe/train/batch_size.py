@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.machine import available_memory
+from asrkit.core.compute.machine import available_memory
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.train.examples import Examples

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.atomic import write_lines
+from asrkit.core.compute.machine import available_cores, keep_freed_memory
+from asrkit.core.compute.processes import exit_with_parent
 from asrkit.core.errors import AsrkitError
-from asrkit.core.machine import available_cores, keep_freed_memory
-from asrkit.core.processes import exit_with_parent
 from asrkit.training.launch.faults import GRACE_SECONDS
 from asrkit.training.launch.interruptions import SIGNALS
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, find_placement, master

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.compute.machine import faster_in_bfloat16
 from asrkit.core.errors import AsrkitError
-from asrkit.core.machine import faster_in_bfloat16
 from asrkit.core.settings import bounded, named
 from asrkit.training.optim.registry import OPTIMIZERS
 from asrkit.training.optim.weights import Weights

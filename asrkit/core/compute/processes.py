@@ -13,8 +13,8 @@ from concurrent.futures import Future, ProcessPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError
-from asrkit.core.machine import keep_freed_memory
 
 T = TypeVar("T")
 
