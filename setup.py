@@ -16,11 +16,10 @@ setup(
     python_requires=">=3.10",
     install_requires=[
         "av>=14.0",
-        "charset-normalizer>=3.3",
         "espeakng-loader>=0.2.4",
         "filelock>=3.30",
         "kaldifst>=1.7",
-        "kaldiio>=2.18",
+        "kaldi-native-io>=1.22",  # with it, plain lhotse reads our features
         "lhotse>=1.33,<2",
         "lilcom>=1.8",
         "matplotlib>=3.6",
@@ -49,6 +48,7 @@ setup(
         "torchaudio": ["torchaudio>=2.9"],
         "huggingface": ["transformers>=4.56"],
         "test": [
+            "charset-normalizer>=3.3",
             "hypothesis>=6.100",
             "jiwer>=3.0",
             "kenlm>=0.2",

@@ -25,38 +25,42 @@ class Config(PrepareConfig):
 
 def download(config: Config) -> None:
     if not config.corpus_dir:
-        fetch_archive(f"{config.mirror.rstrip('/')}/an4_sphere.tar.gz", CHECKSUM, config.download_dir, "an4")
+        url = f"{config.mirror.rstrip('/')}/an4_sphere.tar.gz"
+        fetch_archive(url, CHECKSUM, config.download_dir, "an4", check_disk=config.check_disk)
 
 
 def _read_set(root: Path, name: str) -> list[Transcript]:
-    listed = (
-        Path(fields[0].replace("\\", "/")) for _, fields in read_fields(root / "etc" / f"an4_{name}.fileids")
-    )
-    files = {path.name: root / "wav" / path for path in listed}
-    path, transcripts = root / "etc" / f"an4_{name}.transcription", []
+    files = {}
+    for _, fields in read_fields(root / "etc" / f"an4_{name}.fileids"):
+        listed = Path(fields[0].replace("\\", "/"))
+        files[listed.name] = root / "wav" / listed
+    path = root / "etc" / f"an4_{name}.transcription"
+    transcripts = []
     for number, (*words, last) in read_fields(path):
-        if (key := last.strip("()")) not in files:
+        key = last.strip("()")
+        if key not in files:
             raise AsrkitError(
                 f'{path}:{number}: "{last}" is not in an4_{name}.fileids. End each line with the id in brackets.'
             )
-        wav, sphere = files[key].with_suffix(".wav"), files[key].with_suffix(".sph")
+        sphere = files[key].with_suffix(".sph")
+        audio = sphere if sphere.exists() else files[key].with_suffix(".wav")
         text = " ".join(word for word in words if word not in ("<s>", "</s>"))
-        transcripts.append(
-            Transcript(key, sphere if sphere.exists() else wav, wav.parent.name, text, f"{path}:{number}")
-        )
+        transcripts.append(Transcript(key, audio, audio.parent.name, text, f"{path}:{number}"))
     return transcripts
 
 
-def read(folder: Path, config: Config) -> Corpus:
-    root = next(
-        (path for path in (folder / "an4", folder) if (path / "etc" / "an4_train.transcription").is_file()),
-        None,
+def _corpus_folder(folder: Path) -> Path:
+    for candidate in (folder / "an4", folder):
+        if (candidate / "etc" / "an4_train.transcription").is_file():
+            return candidate
+    raise AsrkitError(
+        f"{folder} holds no an4/etc/an4_train.transcription. "
+        "Correct --corpus-dir, or leave it out and run from stage 0 to download."
     )
-    if root is None:
-        raise AsrkitError(
-            f"{folder} holds no an4/etc/an4_train.transcription. "
-            "Correct --corpus-dir, or leave it out and run from stage 0 to download."
-        )
+
+
+def read(folder: Path, config: Config) -> Corpus:
+    root = _corpus_folder(folder)
     train = _read_set(root, "train")
     speakers = sorted({transcript.speaker for transcript in train})
     held_out = set(speakers[min(_HOLD_OUT_EVERY, len(speakers)) // 2 :: _HOLD_OUT_EVERY])

@@ -5,12 +5,16 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from asrkit.core import AsrkitError
 from asrkit.core.textfile import read_fields
+from asrkit.data.data_dir import DataDir
+from asrkit.data.extraction import stored_bytes
+from asrkit.data.speed_copies import SPEEDS
 from asrkit.recipe import Corpus, Transcript
-from local.download import OpenSlrConfig, fetch, fetch_archive
+from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
+from local.download import UNPACKED_GROWTH, OpenSlrConfig, bytes_downloaded, fetch, fetch_archive
 
 CHECKSUMS = {
     "31/train-clean-5.tar.gz": "5df7d4e78065366204ca6845bb08f490",
@@ -29,6 +33,37 @@ CHECKSUMS = {
     "11/4-gram.arpa.gz": "6abdcd5b055bd482e4f9defe91d40408",
     "17/musan.tar.gz": "0c472d4fc0c5141eca47ad1ffeb2a7df",
 }
+MEGABYTES = {
+    "train-clean-5.tar.gz": 333,
+    "dev-clean-2.tar.gz": 126,
+    "train-clean-100.tar.gz": 6_387,
+    "train-clean-360.tar.gz": 23_049,
+    "train-other-500.tar.gz": 30_594,
+    "dev-clean.tar.gz": 338,
+    "dev-other.tar.gz": 314,
+    "test-clean.tar.gz": 347,
+    "test-other.tar.gz": 329,
+    "librispeech-lexicon.txt": 6,
+    "3-gram.pruned.1e-7.arpa.gz": 34,
+    "3-gram.pruned.3e-7.arpa.gz": 14,
+    "3-gram.arpa.gz": 760,
+    "4-gram.arpa.gz": 1_355,
+    "musan.tar.gz": 11_086,
+}
+_HOURS = {
+    "train-clean-5": 5.3,
+    "dev-clean-2": 2.0,
+    "train-clean-100": 100.6,
+    "train-clean-360": 363.6,
+    "train-other-500": 496.7,
+    "dev-clean": 5.4,
+    "dev-other": 5.3,
+    "test-clean": 5.4,
+    "test-other": 5.1,
+}
+_SECONDS_AN_UTTERANCE = 12.3
+_MUSAN_UNPACKED_BYTES = 109 * 3600 * 16000 * 2
+"""109 hours of WAV files."""
 _TRAIN = ["train-clean-100", "train-clean-360", "train-other-500"]
 _TUNING = ["dev-clean", "dev-other"]
 _TEST = ["test-clean", "test-other"]
@@ -54,21 +89,92 @@ class Config(OpenSlrConfig):
     """Download MUSAN too (11 GB), for train.py --enable-musan."""
 
 
-def download(config: Config) -> None:
-    def address(name: str) -> tuple[str, str]:
-        key = next(key for key in CHECKSUMS if key.endswith(f"/{name}"))
-        return f"{config.mirror.rstrip('/')}/resources/{key}", CHECKSUMS[key]
+class _Download(NamedTuple):
+    path: Path
+    """Where the file goes."""
+    member: str | None = None
+    """Of an archive, the folder that it is unpacked to, beside it."""
 
+    def is_done(self) -> bool:
+        return (self.path.parent / self.member).is_dir() if self.member else self.path.is_file()
+
+    @property
+    def size(self) -> int:
+        """Bytes."""
+        return MEGABYTES[self.path.name] * 10**6
+
+    @property
+    def unpacked_size(self) -> int:
+        """Bytes."""
+        if self.member == "musan":
+            return _MUSAN_UNPACKED_BYTES
+        return round(UNPACKED_GROWTH * self.size) if self.member else 0
+
+
+def _parts_to_download(config: Config) -> list[str]:
+    return [] if config.corpus_dir else _PARTS[config.size or "100"]
+
+
+def _downloads(config: Config) -> list[_Download]:
+    folder = config.download_dir
+    downloads = [
+        _Download(folder / f"{part}.tar.gz", f"LibriSpeech/{part}") for part in _parts_to_download(config)
+    ]
+    if "phone" in config.tokens and not config.lexicon:
+        downloads.append(_Download(folder / "lm" / "librispeech-lexicon.txt"))
+    if not (config.lm_arpa or config.lm_text):
+        downloads.append(_Download(folder / "lm" / f"{config.librispeech_lm}.arpa.gz"))
+    if config.musan and not config.musan_dir:
+        downloads.append(_Download(folder / "musan.tar.gz", "musan"))
+    return downloads
+
+
+def _feature_bytes(part: str, config: Config) -> int:
+    """Return about how much the features of `part` will add to what its folder holds."""
+    speeds = [1.0]
+    if config.speed_perturb and config.speed_copies == "stored" and part.startswith("train"):
+        speeds += SPEEDS
+    seconds = sum(3600 * _HOURS[part] / speed for speed in speeds)
+    utterances = round(seconds / _SECONDS_AN_UTTERANCE)
+    size = stored_bytes(seconds, utterances, config.features, config.feature_storage)
+    return max(0, size - bytes_in(DataDir(config.data_dir).features_folder(part)))
+
+
+def disk_needs(config: Config) -> list[Need]:
+    """Return the disk that is still needed for downloads, for their content and for features."""
+    pending = [each for each in _downloads(config) if not each.is_done()]
+    if not pending:
+        return []  # stage 2 checks its own needs, from the real durations
+    to_fetch = sum(max(0, each.size - bytes_downloaded(each.path)) for each in pending)
+    to_unpack = sum(each.unpacked_size for each in pending)
+    parts = _parts_to_download(config) if config.stop_stage >= 2 else []
+    return [
+        Need(config.download_dir, to_fetch, "downloads"),
+        Need(config.download_dir, to_unpack, "unpacked audio"),
+        Need(config.data_dir, sum(_feature_bytes(part, config) for part in parts), "features"),
+    ]
+
+
+def _check_disk(config: Config) -> None:
+    needs = [need for need in disk_needs(config) if need.size]
+    if needs:
+        sizes = ", ".join(f"{readable_size(need.size)} for {need.purpose}" for need in needs)
+        _log.info(f"  disk still needed: {sizes}")
+    require_space(needs, "choose another --download-dir or --data-dir or a smaller --size")
+
+
+def download(config: Config) -> None:
     if config.corpus_dir:
         _corpus_folder(config.corpus_dir)  # before anything is fetched for it
-    for part in () if config.corpus_dir else _PARTS[config.size or "100"]:
-        fetch_archive(*address(f"{part}.tar.gz"), config.download_dir, f"LibriSpeech/{part}")
-    if "phone" in config.tokens and not config.lexicon:
-        fetch(*address("librispeech-lexicon.txt"), config.download_dir / "lm")
-    if not (config.lm_arpa or config.lm_text):
-        fetch(*address(f"{config.librispeech_lm}.arpa.gz"), config.download_dir / "lm")
-    if config.musan and not config.musan_dir:
-        fetch_archive(*address("musan.tar.gz"), config.download_dir, "musan")
+    if config.check_disk:
+        _check_disk(config)
+    for path, member in _downloads(config):
+        key = next(key for key in CHECKSUMS if key.endswith(f"/{path.name}"))
+        url = f"{config.mirror.rstrip('/')}/resources/{key}"
+        if member:
+            fetch_archive(url, CHECKSUMS[key], path.parent, member, check_disk=config.check_disk)
+        else:
+            fetch(url, CHECKSUMS[key], path.parent, config.check_disk)
 
 
 def _corpus_folder(folder: Path) -> Path:
@@ -82,37 +188,49 @@ def _corpus_folder(folder: Path) -> Path:
 
 
 def _read_part(folder: Path) -> list[Transcript]:
-    return [
-        Transcript(key, path.with_name(f"{key}.flac"), key.split("-")[0], " ".join(words), f"{path}:{number}")
-        for path in sorted(folder.glob("*/*/[!.]*.trans.txt"))
-        for number, (key, *words) in read_fields(path)
-    ]
+    transcripts = []
+    for path in sorted(folder.glob("*/*/[!.]*.trans.txt")):
+        for number, (key, *words) in read_fields(path):
+            audio = path.with_name(f"{key}.flac")
+            speaker = key.split("-")[0]
+            transcripts.append(Transcript(key, audio, speaker, " ".join(words), f"{path}:{number}"))
+    return transcripts
+
+
+def _speakers(sets: dict[str, list[Transcript]]) -> set[str]:
+    return {transcript.speaker for part in sets.values() for transcript in part}
+
+
+def _without(speakers: set[str], sets: dict[str, list[Transcript]]) -> dict[str, list[Transcript]]:
+    return {name: [each for each in part if each.speaker not in speakers] for name, part in sets.items()}
 
 
 def read(folder: Path, config: Config) -> Corpus:
     root = _corpus_folder(folder)
-    size = config.size or (None if config.corpus_dir else "100")
-    allowed = _PARTS[size] if size else [*_PARTS["mini"], *_PARTS["960"]]
+    if config.corpus_dir and not config.size:
+        allowed = [*_PARTS["mini"], *_PARTS["960"]]
+    else:
+        allowed = _PARTS[config.size or "100"]
 
     def found(parts: list[str]) -> dict[str, list[Transcript]]:
         return {part: _read_part(root / part) for part in parts if part in allowed and (root / part).is_dir()}
 
     # Mini LibriSpeech's sets lie within the full ones, so they serve only where those are absent.
-    train, test = found(_TRAIN) or found(["train-clean-5"]), found(_TEST) or found(["dev-clean-2"])
-    tested = {transcript.speaker for part in test.values() for transcript in part}
-    tuning = {name: [t for t in part if t.speaker not in tested] for name, part in found(_TUNING).items()}
-    tuning = {name: part for name, part in tuning.items() if part}
-    if not tuning and (speakers := sorted({t.speaker for part in train.values() for t in part})):
+    train = found(_TRAIN) or found(["train-clean-5"])
+    test = found(_TEST) or found(["dev-clean-2"])
+    tuning = {name: part for name, part in _without(_speakers(test), found(_TUNING)).items() if part}
+    speakers = sorted(_speakers(train))
+    if speakers and not tuning:
         held_out = set(speakers[:: max(10, len(speakers) // 40)])
         _log.info(f"  there is no dev-clean to tune on, so {len(held_out)} training speakers are held out")
-        tuning = {"held-out": [t for part in train.values() for t in part if t.speaker in held_out]}
-        train = {name: [t for t in part if t.speaker not in held_out] for name, part in train.items()}
+        tuning = {"held-out": [each for part in train.values() for each in part if each.speaker in held_out]}
+        train = _without(held_out, train)
     lm = config.download_dir / "lm"
     return Corpus(
         train,
         tuning,
         test,
-        lm / "librispeech-lexicon.txt",
+        lexicon=lm / "librispeech-lexicon.txt",
         lm_arpa=lm / f"{config.librispeech_lm}.arpa.gz",
         noise=config.download_dir / "musan" if config.musan else None,
     )

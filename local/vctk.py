@@ -36,28 +36,26 @@ class Config(PrepareConfig):
 
 
 def download(config: Config) -> None:
-    if not config.corpus_dir:
-        if config.release == "0.80":
-            raise AsrkitError("only release 0.92 is downloaded. Give 0.80 as --corpus-dir.")
-        url = f"{config.mirror.rstrip('/')}/VCTK-Corpus-0.92.zip"
-        fetch_archive(url, CHECKSUM, config.download_dir, "VCTK-Corpus-0.92", inside="")
+    if config.corpus_dir:
+        return
+    if config.release == "0.80":
+        raise AsrkitError("only release 0.92 is downloaded. Give 0.80 as --corpus-dir.")
+    url = f"{config.mirror.rstrip('/')}/VCTK-Corpus-0.92.zip"
+    fetch_archive(
+        url, CHECKSUM, config.download_dir, "VCTK-Corpus-0.92", inside="", check_disk=config.check_disk
+    )
 
 
 def _audio_files(folder: Path, config: Config) -> tuple[Path, dict[str, Path]]:
     """Return the corpus's folder, and its audio by utterance."""
     found = []
-    for release, (name, audio) in _RELEASES.items():
+    for release, (name, audio_folder) in _RELEASES.items():
+        if config.release not in (None, release):
+            continue
         ending = f"_{config.microphone}.flac" if release == "0.92" else ".wav"
-        for root in (folder / name, folder) if config.release in (None, release) else ():
-            found.append(
-                (
-                    root,
-                    {
-                        path.name.removesuffix(ending): path
-                        for path in sorted(root.glob(f"{audio}/*/[!.]*{ending}"))
-                    },
-                )
-            )
+        for root in (folder / name, folder):
+            paths = sorted(root.glob(f"{audio_folder}/*/[!.]*{ending}"))
+            found.append((root, {path.name.removesuffix(ending): path for path in paths}))
     root, files = max(found, key=lambda pair: len(pair[1]))
     if not files:
         raise AsrkitError(
@@ -67,44 +65,48 @@ def _audio_files(folder: Path, config: Config) -> tuple[Path, dict[str, Path]]:
     return root, files
 
 
+def _role_by_sentence(transcript: Transcript) -> str:
+    sentence = " ".join(Normalizer()(transcript.text or ""))
+    tenth = zlib.crc32(sentence.encode()) % 10
+    return {0: "tuning", 1: "test"}.get(tenth, "train")
+
+
 def _split(transcripts: list[Transcript]) -> Corpus:
     """Hold out a twentieth of the speakers twice over, or with too few speakers a tenth of the sentences."""
     speakers = sorted({transcript.speaker for transcript in transcripts})
     if len(speakers) >= _ENOUGH_SPEAKERS:
-        roles = dict.fromkeys(speakers[3::20], "tuning") | dict.fromkeys(speakers[8::20], "test")
-        names = [roles.get(transcript.speaker, "train") for transcript in transcripts]
+        held_out = dict.fromkeys(speakers[3::20], "tuning") | dict.fromkeys(speakers[8::20], "test")
+        roles = [held_out.get(transcript.speaker, "train") for transcript in transcripts]
     else:
         _log.warning(
             f"with only {len(speakers)} speaker(s), sentences are held out, and the test speakers are trained on"
         )
-        tenths = (
-            zlib.crc32(" ".join(Normalizer()(transcript.text)).encode()) % 10 for transcript in transcripts
-        )
-        names = [{0: "tuning", 1: "test"}.get(tenth, "train") for tenth in tenths]
-    train, tuning, test = (
-        {role: [t for t, name in zip(transcripts, names) if name == role]}
-        for role in ("train", "tuning", "test")
-    )
-    return Corpus(train, tuning, test)
+        roles = [_role_by_sentence(transcript) for transcript in transcripts]
+    sets: dict[str, list[Transcript]] = {"train": [], "tuning": [], "test": []}
+    for transcript, role in zip(transcripts, roles):
+        sets[role].append(transcript)
+    return Corpus({"train": sets["train"]}, {"tuning": sets["tuning"]}, {"test": sets["test"]})
 
 
 def read(folder: Path, config: Config) -> Corpus:
     root, files = _audio_files(folder, config)
     _log.info(f"  reading {root}")
-    texts = {path.stem: path for path in root.glob("txt/*/[!.]*.txt")}
-    said = {key: " ".join(read_text(texts[key]).split()) for key in files if key in texts}
-    if missing := Counter(path.parent.name for key, path in files.items() if not said.get(key)):
-        by_speaker = (f"{count} of {speaker}" for speaker, count in missing.most_common())
-        ids = (key for key in files if not said.get(key))
+    text_files = {path.stem: path for path in root.glob("txt/*/[!.]*.txt")}
+    transcripts = []
+    without_text = []
+    for key, audio in files.items():
+        text = " ".join(read_text(text_files[key]).split()) if key in text_files else ""
+        if text:
+            transcripts.append(Transcript(key, audio, audio.parent.name, text, f"{text_files[key]}:1"))
+        else:
+            without_text.append(key)
+    if without_text:
+        counts = Counter(files[key].parent.name for key in without_text)
+        by_speaker = some(f"{count} of {speaker}" for speaker, count in counts.most_common())
         _log.warning(
-            f"left out {missing.total()} recordings without a transcript ({some(by_speaker)}): {some(ids)}"
+            f"left out {len(without_text)} recordings without a transcript ({by_speaker}): {some(without_text)}"
         )
-    if silent := sorted(texts.keys() - files.keys()):
-        _log.warning(f"left out {len(silent)} transcripts without a recording: {some(silent)}")
-    return _split(
-        [
-            Transcript(key, files[key], files[key].parent.name, text, f"{texts[key]}:1")
-            for key, text in said.items()
-            if text
-        ]
-    )
+    without_audio = sorted(text_files.keys() - files.keys())
+    if without_audio:
+        _log.warning(f"left out {len(without_audio)} transcripts without a recording: {some(without_audio)}")
+    return _split(transcripts)

@@ -43,6 +43,22 @@ class Kernels(NamedTuple):
         return torch.as_tensor(values).to(self.device, dtype, copy=True).requires_grad_()
 
 
+@pytest.fixture
+def triton(monkeypatch):
+    """Require Triton, and quicken its interpreter, which sets the language up again on every inner call."""
+    pytest.importorskip("triton")
+    from triton.runtime.interpreter import InterpretedFunction
+
+    with_set_up = InterpretedFunction.__call__
+
+    def call(function, *arguments, **keywords):
+        if function.fn.__module__.startswith("asrkit"):
+            return function.rewrite()(*arguments, **keywords)
+        return with_set_up(function, *arguments, **keywords)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
+
+
 @pytest.fixture(params=["cpu", "torch", "triton", pytest.param("k2", marks=pytest.mark.k2)])
 def kernels(request, monkeypatch):
     """Send all sums to one backend. Without --gpu the GPU's run on CPU tensors, Triton's interpreted."""
@@ -52,7 +68,7 @@ def kernels(request, monkeypatch):
 
     name = request.param
     if name == "triton":
-        pytest.importorskip("triton")
+        request.getfixturevalue("triton")
     if name != "cpu":
         backend = K2Backend() if name == "k2" else DeviceBackend(triton=name == "triton")
         monkeypatch.setattr(path_sum, "backend_for", lambda _: backend)

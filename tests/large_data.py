@@ -27,7 +27,7 @@ _CUT = (
     '"storage_type": "numpy_files", "storage_path": {zeros}, "storage_key": "{frames}.npy", '
     '"recording_id": "{id}", "channels": 0}}, "recording": {{"id": "{id}", "sources": [{{"type": "file", '
     '"channels": [0], "source": "/corpora/LibriSpeech/train/{speaker}/{id}.flac"}}], "sampling_rate": 16000, '
-    '"num_samples": {samples}, "duration": {seconds}, "channel_ids": [0]}}, "type": "MonoCut"}}\n'
+    '"num_samples": {samples}, "duration": {seconds}, "channel_ids": [0]}}, {custom}"type": "MonoCut"}}\n'
 )
 
 
@@ -59,7 +59,9 @@ def _texts(lengths, words, all_different, rng):
     return [" ".join(running_text[at : at + round(0.027 * frames)]) for at, frames in zip(starts, lengths)]
 
 
-def _write_set(data, name, lengths, texts, speeds):
+def _write_set(data, name, lengths, texts, speed_copies):
+    speeds = (1.0, 0.9, 1.1) if speed_copies == "stored" else (1.0,)
+    custom = '"custom": {"speed_copies": [0.9, 1.1]}, ' if speed_copies == "derived" else ""
     zeros = data.features_folder(name) / "zeros"
     zeros.mkdir(parents=True)
     quoted_zeros = json.dumps(str(zeros))
@@ -79,6 +81,7 @@ def _write_set(data, name, lengths, texts, speeds):
                     samples=samples,
                     frames=frames,
                     zeros=quoted_zeros,
+                    custom=custom,
                 )
                 stream.write(line)
     for frames in stored_lengths:
@@ -86,10 +89,13 @@ def _write_set(data, name, lengths, texts, speeds):
     write_json_lines(data.supervisions_path(name), ({"text": text} for text in texts[:_SENTENCES_FOR_LANG]))
 
 
-def make_large_data(folder, hours, speed_perturb=True, tokens="phone", vocabulary=2000, all_different=False):
+def make_large_data(
+    folder, hours, speed_perturb=True, tokens="phone", vocabulary=2000, all_different=False, layout=2
+):
     """Write `folder` as prepare.sh would, with `hours` of training data before speed copies, and return it.
 
     `tokens` is as for prepare.sh. Unless `all_different`, utterances of one length have one transcript.
+    `layout` 1 is the first release's, in which speed copies are stored.
     """
     data = DataDir(folder)
     rng = np.random.default_rng(0)
@@ -98,12 +104,12 @@ def make_large_data(folder, hours, speed_perturb=True, tokens="phone", vocabular
     for name in ("train", "dev", "test"):
         lengths = _lengths(hours if name == "train" else _SMALL_SET_HOURS, rng)
         texts = _texts(lengths, list(lexicon), all_different, rng)
-        speeds = (1.0, 0.9, 1.1) if speed_perturb and name == "train" else (1.0,)
-        _write_set(data, name, lengths, texts, speeds)
+        speed_copies = "stored" if layout == 1 else "derived"
+        _write_set(data, name, lengths, texts, speed_copies if speed_perturb and name == "train" else None)
     write_json(data.feature_settings_path, flatten(FeatureConfig()))
     sets = {"train": ["train"], "tuning": ["dev"], "test": ["test"]}
     write_json(
-        data.sets_path, {"format_version": 1, **sets, "lexicon": None, "phones": None, "lm_arpa": None}
+        data.sets_path, {"format_version": layout, **sets, "lexicon": None, "phones": None, "lm_arpa": None}
     )
     flags = ["--stage", 3, "--data-dir", folder, "--lexicon", folder / "lexicon.txt", "--tokens", tokens]
     prepare_main(folder, argv=[str(word) for word in (*flags, "--lm-order", 2)])

@@ -1,69 +1,122 @@
 #!/usr/bin/env python3
 """Compile every variant of the Triton kernels for sm_80 and sm_90. Needs no GPU.
 
-The variants, with their argument types and warps, are taken from real calls of the loss, whose launches
-are recorded instead of run.
+The variants are taken from real calls of the losses, whose launches are recorded instead of run. They are
+told apart as Triton does before a launch, so --count shows how often a run with many shapes would compile.
 """
 
-from collections.abc import Callable
-from typing import Any
+import argparse
+import importlib
+import pkgutil
+from collections import Counter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from asrkit.fsa import gpu
 from asrkit.fsa.denominator import bigram_trellis
-from asrkit.fsa.gpu import triton_bigram, triton_trellis
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Bigram, Trellises
+from asrkit.fsa.terms import Bigram, Strings, Term, Trellises
+from asrkit.fsa.token_graphs import TokenGraphs
+from asrkit.fsa.weighing import bigram_weights
 
-_TYPES = {
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    float: "fp32",
-    int: "i32",
-}
+_TARGETS = [GPUTarget("cuda", capability, 32) for capability in (80, 90)]
 
 
-class _Recorder:
-    def __init__(self, kernel: Any, launches: dict[str, Any]) -> None:
-        self.kernel, self.launches = kernel, launches
+class _Variant(NamedTuple):
+    name: str
+    source: ASTSource
+    options: dict[str, Any]
 
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        def record(*arguments: Any, num_warps: int = 4, **constants: Any) -> None:
-            kinds = [_TYPES[getattr(argument, "dtype", type(argument))] for argument in arguments]
-            signature = dict(zip(self.kernel.arg_names, kinds)) | dict.fromkeys(constants, "constexpr")
-            name = " ".join([self.kernel.__name__, *(f"{key}={value}" for key, value in constants.items())])
-            self.launches[name] = (ASTSource(self.kernel, signature, constants), num_warps)
 
-        return record
+def _record(kernel: Any, variants: dict[str, _Variant]) -> None:
+    """Make a launch of `kernel` note its variant, under Triton's own key, and do nothing else."""
+    bind = create_function_from_signature(kernel.signature, kernel.params, make_backend(_TARGETS[-1]))
+
+    def run(*arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        _, specialization, options = bind(*arguments, **keywords)
+        key = f"{kernel.__name__} {specialization} {options}"
+        if key not in variants:
+            kinds = dict(zip(kernel.arg_names, specialization))
+            signature = {name: kind for name, (kind, _) in kinds.items()}
+            constants = {name: value for name, (kind, value) in kinds.items() if kind == "constexpr"}
+            title = " ".join([kernel.__name__, *(f"{name}={value}" for name, value in constants.items())])
+            variants[key] = _Variant(title, ASTSource(kernel, signature, constants), options)
+
+    kernel.run = run
+
+
+def _record_all() -> dict[str, _Variant]:
+    """Return the variants that have been launched; it fills as they are."""
+    variants: dict[str, _Variant] = {}
+    for module in pkgutil.iter_modules(gpu.__path__):
+        for name, value in vars(importlib.import_module(f"{gpu.__name__}.{module.name}")).items():
+            if isinstance(value, JITFunction) and name.endswith("_kernel"):
+                _record(value, variants)
+    return variants
+
+
+def _call_loss(
+    rng: np.random.Generator, classes: int, as_trellis: bool, learn_outputs: bool, learn_weights: bool
+) -> None:
+    """Call LF-MMI on a batch of a random shape. `as_trellis` gives P the form that a back-off model has."""
+    batch = int(rng.integers(1, 40))
+    span = int(rng.integers(1, 50))
+    x = torch.zeros(batch, span, classes, requires_grad=learn_outputs)
+    bigram = torch.zeros(classes, classes, requires_grad=learn_weights)
+    counts = rng.integers(0, 20, batch)
+    graphs = TokenGraphs.linear(rng.integers(1, classes, counts.sum()), counts)
+    denominator: Term = Bigram(bigram)
+    if as_trellis:
+        trellis = bigram_trellis(np.ones((classes, classes), bool))
+        denominator = Trellises([trellis], trellis.arc_weights(bigram))
+    terms = [denominator, Strings(graphs, bigram_weights(graphs, bigram), -1.0)]
+    value, _ = path_sum(terms, x, np.full(batch, span), torch.inf, DeviceBackend(triton=True))
+    if learn_weights:
+        value.sum().backward()
+
+
+def _count(batches: int) -> None:
+    variants = _record_all()
+    rng = np.random.default_rng(0)
+    for title, classes, as_trellis in (("phones", 72, False), ("BPE", 500, False), ("back-off", 30, True)):
+        variants.clear()
+        for number in range(batches):
+            validating = number % 10 == 9
+            _call_loss(rng, classes, as_trellis, learn_outputs=not validating, learn_weights=False)
+        counts = Counter(variant.name.split()[0] for variant in variants.values())
+        each = ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
+        print(f"{title}: {len(variants)} compilations in {batches} batches ({each})")
+
+
+def _compile() -> None:
+    variants = _record_all()
+    rng = np.random.default_rng(0)
+    for classes, as_trellis in ((3, False), (100, False), (200, False), (3, True), (30, True)):
+        for learn_outputs, learn_weights in ((False, False), (True, False), (True, True)):
+            _call_loss(rng, classes, as_trellis, learn_outputs, learn_weights)
+    for target in _TARGETS:
+        for variant in variants.values():
+            compiled = triton.compile(variant.source, target, variant.options)
+            size = f"{len(compiled.asm['cubin']):,} bytes, {compiled.metadata.shared:,} of shared memory"
+            cores = ", tensor cores" if "mma" in compiled.asm["ptx"] else ""
+            print(f"sm_{target.arch} {variant.name}: {size}{cores}", flush=True)
 
 
 def main() -> None:
-    launches: dict[str, Any] = {}
-    for module, name in (
-        (triton_bigram, "bigram_kernel"),
-        (triton_bigram, "counts_kernel"),
-        (triton_trellis, "trellis_kernel"),
-    ):
-        setattr(module, name, _Recorder(getattr(module, name), launches))
-    for classes in (3, 100):
-        graph = bigram_trellis(torch.ones(classes, classes, dtype=torch.bool).numpy())
-        for learn_outputs, learn_weights in ((False, False), (True, False), (True, True)):
-            x = torch.zeros(2, 5, classes, requires_grad=learn_outputs)
-            weights = torch.zeros(classes, classes, requires_grad=learn_weights)
-            terms = (Bigram(weights), Trellises([graph], graph.arc_weights(weights)))
-            value, _ = path_sum(terms, x, torch.tensor([5, 5]).numpy(), torch.inf, DeviceBackend(triton=True))
-            if learn_weights:
-                value.sum().backward()
-    for capability in (80, 90):
-        for name, (source, warps) in launches.items():
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
-            print(f"sm_{capability} {name}: {len(compiled.asm['cubin']):,} bytes", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, metavar="N", help="only count the variants that N batches need")
+    args = parser.parse_args()
+    if args.count:
+        _count(args.count)
+    else:
+        _compile()
 
 
 if __name__ == "__main__":

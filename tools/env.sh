@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Source this to get a Python environment with asrkit in it: the active virtual or conda environment,
 # or else .venv in the checkout, which it makes. It installs only when something is missing.
+# It never changes a torch that is installed, and goes without torchaudio if none fits that torch.
 #
 #   ASRKIT_EXTRAS   extras to install besides torchaudio, such as "test"
 #   PYTHON          the interpreter that makes .venv (default: python3)

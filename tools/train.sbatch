@@ -6,7 +6,9 @@
 #
 # Three minutes before the limit the ranks save and stop, and the job goes back into the queue. A job that
 # is pre-empted gets SIGTERM, saves, and is requeued by SLURM itself. exp/ must be on a shared file system.
+# A task is one rank on one GPU. Its CPUs run its loader workers; unasked, SLURM would give it one.
 #SBATCH --job-name asrkit
+#SBATCH --cpus-per-task 8
 #SBATCH --time 4:00:00
 #SBATCH --requeue
 #SBATCH --signal B:USR1@180

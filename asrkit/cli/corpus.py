@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +15,19 @@ from asrkit.core.errors import AsrkitError
 if TYPE_CHECKING:
     from asrkit.data.checking.check import ImportConfig
 
-_CORPUS = "a folder of audio and text, a table, JSON Lines, a Kaldi directory or lhotse's manifests"
+_CORPUS = "a folder of audio and text, a table, JSON, Parquet, a Kaldi directory or lhotse's manifests"
 
 
 def _add_corpus_arguments(command: ArgumentParser) -> None:
     flag(command, "lexicon", "pronunciations, as lines of: WORD PHONE PHONE ...", type=Path, metavar="FILE")
     flag(command, "lm-text", "the word LM's text", type=Path, metavar="FILE")
     flag(command, "lm-arpa", "the word LM", type=Path, metavar="FILE")
+    columns = "what a table's columns are, by name or number, such as audio=path,text=3,speaker=none,unit=ms"
+    flag(command, "columns", columns, metavar="ROLE=COLUMN,...")
+    flag(
+        command, "tiers", "the tiers of a TextGrid that are speech; * stands for any text", metavar="NAME,..."
+    )
+    flag(command, "language", "read only this language's subtitles, folders or rows", metavar="CODE")
     flag(command, "lhotse-corpus", "let lhotse prepare PATH as the corpus of this name", metavar="NAME")
     flag(command, "allow-commands", "run the commands in a wav.scp or a manifest", action="store_true")
     flag(command, "speaker-pattern", "its group is the speaker in an audio file's path", metavar="REGEX")
@@ -44,7 +51,8 @@ def add_check_arguments(command: ArgumentParser) -> None:
     flag(command, "normalization", rules, type=Path, metavar="FILE")
     flag(command, "model", "rank the transcripts by this export, exp/ folder or Hugging Face model")
     flag(command, "worst", "with --model, show this many; default: 4%% of all", type=count, metavar="N")
-    flag(command, "plugin", "the Python file that registers the model's encoder", type=Path, metavar="FILE")
+    plugin = "a Python file that registers the model's encoder; may be repeated"
+    flag(command, "plugin", plugin, type=Path, metavar="FILE", action="append", default=[])
     outputs = "write the report, histograms.png and the ranking here"
     flag(command, "output-dir", outputs, type=Path, metavar="DIR")
     command.set_defaults(run=check)
@@ -58,6 +66,9 @@ def _import_config(args: Namespace) -> ImportConfig:
         allow_commands=args.allow_commands,
         speaker_pattern=args.speaker_pattern,
         max_seconds=args.max_seconds or ImportConfig.max_seconds,
+        columns=args.columns,
+        tiers=args.tiers,
+        language=args.language,
     )
 
 
@@ -83,8 +94,10 @@ def new(args: Namespace) -> None:
 
 def check(args: Namespace) -> None:
     """Print the report, and end with status 1 if anything is left out."""
-    from asrkit.data.checking.check import check_corpus, report_lines, write_report
+    from asrkit.core.locking import locked_folder
+    from asrkit.data.checking.check import check_corpus
     from asrkit.data.checking.problems import LEFT_OUT
+    from asrkit.data.checking.report import report_lines, write_report
     from asrkit.lang.text.normalization import Normalizer
 
     config = _import_config(args)
@@ -92,14 +105,17 @@ def check(args: Namespace) -> None:
     normalizer = Normalizer.load(args.normalization) if args.normalization else None
     fit = None
     if args.model:
-        from asrkit.models.encoders.registry import load_plugin
+        from asrkit.core.plugins import load_plugin
         from asrkit.recipe.new.transcript_fit import TranscriptFit
 
-        if args.plugin:
-            load_plugin(args.plugin)
+        for plugin in args.plugin:
+            load_plugin(plugin)
         fit = TranscriptFit(args.model)
 
-    with tempfile.TemporaryDirectory() as work:
+    with ExitStack() as stack:
+        if args.output_dir:
+            stack.enter_context(locked_folder(args.output_dir, "--output-dir"))
+        work = stack.enter_context(tempfile.TemporaryDirectory())
         inventory = check_corpus(args.corpus, config, Path(work), normalizer, args.lexicon, lm)
         lines = write_report(inventory, args.output_dir) if args.output_dir else report_lines(inventory)
         for line in lines:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import logging
 import os
 import socket
@@ -64,3 +65,22 @@ def locked_folder(
         with suppress(OSError):  # so that equal runs leave equal folders
             os.truncate(lock_path, 0)
         lock.release()
+
+
+@contextmanager
+def shared_folder(folder: Path, flag: str | None = None) -> Iterator[None]:
+    """Keep `locked_folder` out of `folder`, but not other commands that share it.
+
+    filelock has no shared form, so this takes the same `flock` directly.
+    """
+    lock_path = folder.resolve() / ".lock"
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    with lock_path.open("a+") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FolderInUse(folder, _holder(lock_path), flag) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        yield

@@ -45,8 +45,10 @@ def log_to_terminal(results_only: bool = False) -> None:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not end the program
         sys.stdout.reconfigure(encoding="utf-8" if results_only else None, errors="backslashreplace")
-    logger, handler = logging.getLogger("asrkit"), _Terminal(logging.INFO)
+    handler = _Terminal(logging.INFO)
     handler.results_only = results_only
+    logger = logging.getLogger("asrkit")
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
-    logger.handlers = [*(other for other in logger.handlers if not isinstance(other, _Terminal)), handler]
+    others = [other for other in logger.handlers if not isinstance(other, _Terminal)]
+    logger.handlers = [*others, handler]

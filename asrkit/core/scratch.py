@@ -35,7 +35,7 @@ class DiskMap:
         return self._database.execute(query, (json.dumps(key), json.dumps(value))).rowcount > 0
 
     def get(self, key: str, use: bool = True) -> Any:
-        """Return None if `key` is absent."""
+        """Return the value, or None if `key` is absent. With `use`, the entry no longer counts as unused."""
         row = self._database.execute("SELECT value FROM map WHERE key = ?", (json.dumps(key),)).fetchone()
         if row and use:
             self._database.execute("UPDATE map SET used = 1 WHERE key = ?", (json.dumps(key),))
@@ -51,10 +51,13 @@ class DiskList(Sequence[T]):
     """Records that cost 8 bytes of memory each. Forked processes can read them at the same time."""
 
     def __init__(self, records: Iterable[Sequence[Any]], build: Callable[..., T]) -> None:
-        self._file, self._build, self._ends = tempfile.TemporaryFile(), build, array("q", [0])  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._build = build
+        self._ends = array("q", [0])
         weakref.finalize(self, self._file.close)
         for record in records:
-            self._ends.append(self._ends[-1] + self._file.write(json.dumps(record).encode()))
+            size = self._file.write(json.dumps(record).encode())
+            self._ends.append(self._ends[-1] + size)
         self._file.flush()
 
     def __len__(self) -> int:
@@ -64,5 +67,6 @@ class DiskList(Sequence[T]):
         at = range(len(self))[index]
         if isinstance(at, range):
             return [self[each] for each in at]
-        start, end = self._ends[at], self._ends[at + 1]
-        return self._build(*json.loads(os.pread(self._file.fileno(), end - start, start)))
+        start = self._ends[at]
+        stored = os.pread(self._file.fileno(), self._ends[at + 1] - start, start)
+        return self._build(*json.loads(stored))

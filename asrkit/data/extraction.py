@@ -3,138 +3,243 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
+from asrkit.core.atomic import atomic_path, write_json_lines
 from asrkit.core.compute.processes import map_in_processes
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
+from asrkit.data.feature_files import KaldiArchive, LilcomArchive, least_file_size
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features, load_audio
-from asrkit.data.utterances import read_manifest, with_copy_in
+from asrkit.data.utterances import SPEED_COPIES, audio_fields, read_manifest, with_copy_in
 
 Storage = Literal["numpy", "lilcom", "none"]
-_Planned = tuple[dict[str, Any], dict[str, Any], float]
-"""A recording and a supervision, as their manifests have them, and a speed."""
 _SHARD_SIZE = 200
+"""Utterances."""
+_SHARD_CUTS = "cuts.jsonl"
 _LHOTSE_NAMES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "mel": "log-mel-spectrogram"}
+_BYTES_A_NUMBER = {"numpy": 4.0, "lilcom": 1.2, "none": 0.0}
+_BYTES_A_CUT = 3000
+"""Its lines in the shard, the manifest and the index."""
 
 
-def _planned(manifests: tuple[Path, Path], speeds: Sequence[float]) -> Iterator[_Planned]:
-    """Stage 1 writes both manifests in one order, so one recording is held at a time. Any order works."""
-    for speed in speeds:
-        recordings, recording = read_manifest(manifests[0]), {"id": None}
-        for supervision in read_manifest(manifests[1]):
-            wanted = supervision["recording_id"]
-            for _ in range(2 if recording["id"] != wanted else 0):
-                if found := next((each for each in recordings if each["id"] == wanted), None):
-                    recording = found
-                    break
-                recordings = read_manifest(manifests[0])
-            if recording["id"] != wanted:
-                raise AsrkitError(
-                    f"{manifests[0]} has no recording {wanted}. Delete it and run prepare.sh again."
-                )
-            yield recording, supervision, speed
+def stored_bytes(seconds: float, utterances: int, config: FeatureConfig, storage: Storage) -> int:
+    """Return about how much disk the features of that much speech take."""
+    numbers = seconds / FRAME_SHIFT * config.size
+    return round(numbers * _BYTES_A_NUMBER[storage] + utterances * _BYTES_A_CUT)
+
+
+class _Planned(NamedTuple):
+    """An utterance to be stored: its entries in the two manifests, and its speed."""
+
+    recording: dict[str, Any]
+    supervision: dict[str, Any]
+    speed: float
+
+
+def _find(recordings: Iterator[dict[str, Any]], wanted: str) -> dict[str, Any] | None:
+    return next((recording for recording in recordings if recording["id"] == wanted), None)
+
+
+def _with_recordings(recordings_path: Path, supervisions_path: Path) -> Iterator[tuple[dict, dict]]:
+    """Yield each supervision's recording, and the supervision.
+
+    Stage 1 writes both manifests in one order, so one recording is held at a time. Any order works.
+    """
+    recordings = read_manifest(recordings_path)
+    recording = None
+    for supervision in read_manifest(supervisions_path):
+        wanted = supervision["recording_id"]
+        if recording is None or recording["id"] != wanted:
+            recording = _find(recordings, wanted)
+        if recording is None:
+            recordings = read_manifest(recordings_path)
+            recording = _find(recordings, wanted)
+        if recording is None:
+            raise AsrkitError(
+                f"{recordings_path} has no recording {wanted}. Delete it and run prepare.sh again."
+            )
+        yield recording, supervision
 
 
 def cut_of(recording: dict[str, Any], supervision: dict[str, Any], speed: float = 1.0) -> Any:
+    """Return lhotse's cut for entries of the two manifests, without the user's own fields."""
     from lhotse import MonoCut, Recording, SupervisionSegment
 
-    said = SupervisionSegment.from_dict(dict(supervision))
+    segment = SupervisionSegment.from_dict(supervision | {"custom": None})
     cut = MonoCut(
-        said.id,
-        said.start,
-        said.duration,
-        said.channel,
-        [dataclasses.replace(said, start=0, custom=None)],
+        id=segment.id,
+        start=segment.start,
+        duration=segment.duration,
+        channel=segment.channel,
+        supervisions=[dataclasses.replace(segment, start=0)],
         recording=Recording.from_dict(dict(recording)),
-        custom=said.custom,
+        custom=audio_fields(supervision),
     )
     return cut if speed == 1 else cut.perturb_speed(speed)
 
 
-def _extract_shard(
-    folder: Path, planned: Sequence[_Planned], config: FeatureConfig, storage: Storage
-) -> None:
-    from lhotse import Features, LilcomChunkyWriter, NumpyFilesWriter
+def _manifest_entry(cut: Any, supervision: dict[str, Any]) -> dict[str, Any]:
+    """Return the cut as its manifest has it, with all of the supervision's `custom` as its own."""
+    entry = cut.to_dict()
+    if supervision.get("custom"):
+        entry["custom"] = supervision["custom"]
+    return entry
 
-    described = []
+
+def _extract_shard(
+    folder: Path, utterances: Sequence[_Planned], config: FeatureConfig, storage: Storage
+) -> None:
+    from lhotse import Features
+
     with atomic_path(folder) as partial:
         partial.mkdir()
-        writer = (
-            NumpyFilesWriter(partial) if storage == "numpy" else LilcomChunkyWriter(partial / "features.lca")
-        )
-        with writer:
-            for index, cut in enumerate(itertools.starmap(cut_of, planned)):
+        archive = KaldiArchive(partial) if storage == "numpy" else LilcomArchive(partial)
+        with closing(archive), (partial / _SHARD_CUTS).open("w", encoding="utf-8") as cuts:
+            for planned in utterances:
+                cut = cut_of(*planned)
                 values = compute_features(load_audio(cut), cut.sampling_rate, config)
                 cut.features = Features(
-                    _LHOTSE_NAMES.get(config.feature_type, config.feature_type),
-                    *values.shape,
-                    FRAME_SHIFT,
-                    config.sampling_rate,
-                    cut.start,
-                    cut.duration,
-                    writer.name,
-                    str(Path(writer.storage_path).relative_to(partial)),
-                    writer.write(f"{index:06}", values),
-                    cut.recording_id,
-                    cut.channel,
+                    type=_LHOTSE_NAMES.get(config.feature_type, config.feature_type),
+                    num_frames=len(values),
+                    num_features=values.shape[1],
+                    frame_shift=FRAME_SHIFT,
+                    sampling_rate=config.sampling_rate,
+                    start=cut.start,
+                    duration=cut.duration,
+                    recording_id=cut.recording_id,
+                    channels=cut.channel,
+                    **archive.add(cut.id, values)._asdict(),
                 )
-                described.append(json.dumps(cut.to_dict(), ensure_ascii=False))
-        write_lines(partial / "cuts.jsonl", described)
+                print(json.dumps(_manifest_entry(cut, planned.supervision), ensure_ascii=False), file=cuts)
+
+
+class _Shard(NamedTuple):
+    folder: Path
+    utterances: int
+    seconds: float
+
+    def is_whole(self) -> bool:
+        """Return whether all its cuts are there, and the files that they name are long enough."""
+        least_sizes: dict[str, int] = {}
+        try:
+            lines = (self.folder / _SHARD_CUTS).read_bytes().splitlines()
+            for line in lines:
+                name, size = least_file_size(json.loads(line)["features"])
+                least_sizes[name] = size
+            long_enough = all(
+                (self.folder / name).stat().st_size >= size for name, size in least_sizes.items()
+            )
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return False
+        return long_enough and len(lines) == self.utterances
 
 
 @dataclasses.dataclass(frozen=True)
 class Extraction:
-    """One set's features, in `folder`. Shards that already exist under the name `version` are kept."""
+    """One set's features, in `folder`. Whole shards that already exist under the name `version` are kept."""
 
     manifests: tuple[Path, Path]
+    """The recordings and the supervisions."""
     folder: Path
     conversions: Path
     version: str
     config: FeatureConfig
     speeds: Sequence[float]
+    """Those that get cuts of their own."""
     storage: Storage
+    derived_speeds: Sequence[float] = ()
+    """Those at which the cuts are read too, with nothing stored."""
+    share: tuple[int, int] = (0, 1)
+    """(K, N): see only to every N-th shard, from the K-th on."""
 
-    def _shards(self) -> list[Path]:
-        cuts = (
-            0
-            if self.storage == "none"
-            else len(self.speeds) * sum(1 for _ in read_manifest(self.manifests[1]))
-        )
-        return [self.folder / f"{self.version}-{number:05}" for number in range(-(-cuts // _SHARD_SIZE))]
+    @functools.cached_property
+    def _shards(self) -> list[_Shard]:
+        if self.storage == "none":
+            return []
+        originals = [supervision["duration"] for supervision in read_manifest(self.manifests[1])]
+        durations = [duration / speed for speed in self.speeds for duration in originals]
+        shards = []
+        for number in range(math.ceil(len(durations) / _SHARD_SIZE)):
+            part = durations[number * _SHARD_SIZE : (number + 1) * _SHARD_SIZE]
+            shards.append(_Shard(self.folder / f"{self.version}-{number:05}", len(part), sum(part)))
+        return shards
+
+    @functools.cached_property
+    def missing(self) -> set[_Shard]:
+        """The shards of this share that were absent or damaged when this was first asked."""
+        job, jobs = self.share
+        return {shard for shard in self._shards[job::jobs] if not shard.is_whole()}
+
+    def missing_bytes(self) -> int:
+        """Return about how much disk the missing shards will take."""
+        seconds = sum(shard.seconds for shard in self.missing)
+        utterances = sum(shard.utterances for shard in self.missing)
+        return stored_bytes(seconds, utterances, self.config, self.storage)
+
+    def has_stored_copies(self) -> bool:
+        """Return whether `folder` holds speed copies, of any version, or shards on the way to this version's."""
+        if len(self.speeds) > 1 and any(self.folder.glob(f"{self.version}-*")):
+            return True
+        last_cuts = max(
+            self.folder.glob(f"[!.]*/{_SHARD_CUTS}"), default=None
+        )  # copies follow their originals
+        return last_cuts is not None and b'"transforms": [{"name": "Speed"' in last_cuts.read_bytes()
+
+    def stale_paths(self) -> list[Path]:
+        """Return what `finish` deletes: other versions, and what a killed run left half written."""
+        return sorted(set(self.folder.glob("*")) - {shard.folder for shard in self._shards})
 
     def _planned(self) -> Iterator[_Planned]:
-        for recording, supervision, speed in _planned(self.manifests, self.speeds):
-            yield with_copy_in(self.conversions, recording, supervision), supervision, speed
+        for speed in self.speeds:
+            for recording, supervision in _with_recordings(*self.manifests):
+                yield _Planned(with_copy_in(self.conversions, recording, supervision), supervision, speed)
 
-    def extract(self, processes: int, job: int = 0, jobs: int = 1) -> int:
-        """Make the missing ones of every `jobs`-th shard, and return how many those were."""
-        shards, planned = self._shards(), self._planned()
-        missing = {path for path in shards[job::jobs] if not path.exists()}
-        parts = ((path, list(itertools.islice(planned, _SHARD_SIZE))) for path in (shards if missing else ()))
-        calls = ((path, part, self.config, self.storage) for path, part in parts if path in missing)
-        done = map_in_processes(_extract_shard, calls, min(processes, len(missing) // 2))
-        return sum(1 for _ in progress(done, self.folder.name, len(missing), "shards"))
+    def _calls(self) -> Iterator[tuple[Any, ...]]:
+        """Yield the arguments of `_extract_shard` for each missing shard."""
+        planned = self._planned()
+        for shard in self._shards:
+            utterances = list(itertools.islice(planned, shard.utterances))
+            if shard in self.missing:
+                yield shard.folder, utterances, self.config, self.storage
+
+    def extract(self, processes: int) -> int:
+        """Make the missing shards, and return how many those were."""
+        if not self.missing:
+            return 0
+        done = map_in_processes(_extract_shard, self._calls(), min(processes, len(self.missing) // 2))
+        return sum(1 for _ in progress(done, self.folder.name, len(self.missing), "shards"))
 
     def finish(self, processes: int, cuts_path: Path) -> None:
         """Delete other versions, make what is missing, and describe it all in `cuts_path`."""
-        shards = self._shards()
         self.folder.mkdir(parents=True, exist_ok=True)
-        for stale in set(self.folder.glob("*")) - set(shards):
-            shutil.rmtree(stale)
+        if self.missing:
+            cuts_path.unlink(missing_ok=True)  # it names features that are not there, or about to go
+        for path in self.stale_paths():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         self.extract(processes)
-        write_json_lines(cuts_path, self._described(shards))
+        write_json_lines(cuts_path, self._unstored_cuts() if self.storage == "none" else self._stored_cuts())
 
-    def _described(self, shards: Sequence[Path]) -> Iterator[dict[str, Any]]:
-        for planned in self._planned() if self.storage == "none" else ():
-            yield cut_of(*planned).to_dict()
-        for path in shards:
-            for cut in read_manifest(path / "cuts.jsonl"):
-                cut["features"]["storage_path"] = str(path / cut["features"]["storage_path"])
-                yield cut | {"recording": with_copy_in(self.conversions, cut["recording"], cut)}
+    def _unstored_cuts(self) -> Iterator[dict[str, Any]]:
+        for planned in self._planned():
+            yield _manifest_entry(cut_of(*planned), planned.supervision)
+
+    def _stored_cuts(self) -> Iterator[dict[str, Any]]:
+        for shard in self._shards:
+            for cut in read_manifest(shard.folder / _SHARD_CUTS):
+                cut["features"]["storage_path"] = str(shard.folder / cut["features"]["storage_path"])
+                cut["recording"] = with_copy_in(self.conversions, cut["recording"], cut)
+                if self.derived_speeds:
+                    cut["custom"] = (cut.get("custom") or {}) | {SPEED_COPIES: list(self.derived_speeds)}
+                yield cut

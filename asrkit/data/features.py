@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +19,8 @@ from asrkit.core.settings import bounded
 
 FRAME_SHIFT = 0.01
 """Seconds."""
-_WINDOW = 0.025
+WINDOW = 0.025
+"""Seconds."""
 _LARGEST_FILTER_BANK = 10**6
 """lhotse's resampler holds a weight for each pair of phases, which at a rate such as 44,101 Hz is gigabytes."""
 
@@ -43,29 +45,72 @@ class FeatureConfig:
 
     @property
     def size(self) -> int:
+        """The numbers in a frame."""
         if self.feature_type == "waveform":
             return round(FRAME_SHIFT * self.sampling_rate)
-        return self.num_ceps if self.feature_type == "mfcc" else self.num_mel_bins
+        if self.feature_type == "mfcc":
+            return self.num_ceps
+        return self.num_mel_bins
 
 
-def _from_shard(cut: Any) -> Any:
-    """lhotse reads `shard.tar/member` too, but searches the shard for it each time."""
-    (source,), (offset, size) = cut.recording.sources, cut.custom["bytes"]
-    with open(source.source.rpartition(".tar/")[0] + ".tar", "rb") as shard:
-        held = dataclasses.replace(source, type="memory", source=os.pread(shard.fileno(), size, offset))
-    return dataclasses.replace(cut, recording=dataclasses.replace(cut.recording, sources=[held]))
+def _with_audio_from_shard(cut: Any) -> Any:
+    """Return the cut with its audio file, which lies within a tar file, in memory.
+
+    lhotse reads `shard.tar/member` too, but searches the shard for it each time.
+    """
+    (source,) = cut.recording.sources
+    offset, size = cut.custom["bytes"]
+    with open(_file_of(cut), "rb") as shard:
+        content = os.pread(shard.fileno(), size, offset)
+    in_memory = dataclasses.replace(source, type="memory", source=content)
+    return dataclasses.replace(cut, recording=dataclasses.replace(cut.recording, sources=[in_memory]))
+
+
+def _lies_in_shard(cut: Any) -> bool:
+    return "bytes" in (cut.custom or ())
+
+
+def _file_of(cut: Any) -> str:
+    """Return the path of the file on disk that holds the cut's audio."""
+    source = cut.recording.sources[0].source
+    if _lies_in_shard(cut):
+        return source.rpartition(".tar/")[0] + ".tar"
+    return source
+
+
+def raise_machine_failure(path: str | Path, error: Exception) -> None:
+    """Raise MemoryError or OSError if that is why a decoder gave `error` for the audio in `path`.
+
+    Decoders report a denied permission, a failing disk and a lack of memory as they report bad audio, and
+    lhotse keeps only the text of what they raise.
+    """
+    if isinstance(error, MemoryError) or "MemoryError" in str(error):
+        raise MemoryError(f"while reading {path}") from None
+    try:
+        with open(path, "rb") as stream:
+            while stream.read(2**20):
+                pass
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return
+    except OSError as failure:
+        raise OSError(failure.errno, failure.strerror, str(path)) from None
 
 
 def load_audio(cut: Any) -> np.ndarray:
-    """Return the samples of a lhotse cut. A manifest may name files only: commands in it are never run."""
+    """Return one channel of a lhotse cut, [samples].
+
+    A manifest may name files only: commands in it are never run.
+    """
     for source in cut.recording.sources:
         if source.type != "file":
             raise AsrkitError(
                 f"the recording {cut.recording.id} comes from a {source.type}, not a file. Write it to a file."
             )
     try:
-        return (_from_shard(cut) if "bytes" in (cut.custom or ()) else cut).load_audio()[0]
-    except Exception:  # lhotse passes on whatever its decoders raise
+        readable = _with_audio_from_shard(cut) if _lies_in_shard(cut) else cut
+        return readable.load_audio()[0]
+    except Exception as error:  # lhotse passes on whatever its decoders raise
+        raise_machine_failure(_file_of(cut), error)
         raise AsrkitError(
             f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
             "Replace the file, or remove its transcript."
@@ -81,6 +126,7 @@ def _resampler(rate: int, wanted: int) -> Any:
 
 
 def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
+    """Return float32 `samples`, [samples], brought from `rate` to `wanted` Hz."""
     if rate == wanted or not len(samples):
         return samples
     if math.lcm(rate, wanted) // math.gcd(rate, wanted) > _LARGEST_FILTER_BANK:
@@ -88,6 +134,14 @@ def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
 
         return resample_poly(samples, wanted, rate).astype(np.float32)
     return _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
+
+
+def mel_fft_size(rate: int) -> int:
+    """Return the size of the Fourier transform for `feature_type` mel.
+
+    It is twice the usual one, so that even the narrowest of 128 filters holds a frequency.
+    """
+    return 2 << round(WINDOW * rate).bit_length()
 
 
 def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
@@ -98,34 +152,51 @@ def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray
             f"feature_type mel needs torchaudio, which cannot be imported ({error}). "
             "Install the build that matches torch, or use --feature-type fbank."
         ) from None
-    window, shift = (round(seconds * config.sampling_rate) for seconds in (_WINDOW, FRAME_SHIFT))
-    # Twice the usual transform, so that even the narrowest of 128 filters holds a frequency.
-    size = 2 << window.bit_length()
+    rate = config.sampling_rate
     transform = MelSpectrogram(
-        config.sampling_rate, size, window, shift, n_mels=config.num_mel_bins, pad_mode="constant"
+        rate,
+        n_fft=mel_fft_size(rate),
+        win_length=round(WINDOW * rate),
+        hop_length=round(FRAME_SHIFT * rate),
+        n_mels=config.num_mel_bins,
+        pad_mode="constant",
     )
-    return lambda samples: transform(torch.from_numpy(samples)).T.add(1e-7).log().contiguous().numpy()
+
+    def log_mel(samples: np.ndarray) -> np.ndarray:
+        power = transform(torch.from_numpy(samples)).T
+        return power.add(1e-7).log().contiguous().numpy()
+
+    return log_mel
 
 
 @functools.cache
 def _extractor(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
-    from lhotse import Fbank, FbankConfig, Mfcc, MfccConfig
-
-    rate, bins = config.sampling_rate, config.num_mel_bins
+    """Return a function from [samples] to [frames, size]."""
     if config.feature_type == "mel":
         return _mel_spectrogram(config)
+    from lhotse import Fbank, FbankConfig, Mfcc, MfccConfig
+
+    rate = config.sampling_rate
+    bins = config.num_mel_bins
     if config.feature_type == "mfcc":
         extractor = Mfcc(MfccConfig(sampling_rate=rate, num_mel_bins=bins, num_ceps=config.num_ceps))
     else:
         extractor = Fbank(FbankConfig(sampling_rate=rate, num_mel_bins=bins))
-    return lambda samples: extractor.extract(samples, rate)
+    return functools.partial(extractor.extract, sampling_rate=rate)
+
+
+def count_frames(samples: int, rate: int) -> int:
+    """Return the frames of that many samples at the features' own `rate`. There is at least one."""
+    shift = round(FRAME_SHIFT * rate)
+    return max(1, (samples + shift // 2) // shift)
 
 
 def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
-    """Return [frames, size] for one channel of float32 samples at `rate`. There is at least one frame."""
+    """Return [frames, size] for one channel of float32 samples at `rate`."""
     samples = resample(samples, rate, config.sampling_rate)
     shift = round(FRAME_SHIFT * config.sampling_rate)
-    frames = max(1, (len(samples) + shift // 2) // shift)
+    frames = count_frames(len(samples), config.sampling_rate)
     if config.feature_type == "waveform":
         return np.pad(samples, (0, shift))[: frames * shift].reshape(frames, shift)
-    return _extractor(config)(np.pad(samples, (0, max(0, 3 * shift - len(samples)))))[:frames]
+    at_least_a_window = np.pad(samples, (0, max(0, 3 * shift - len(samples))))
+    return _extractor(config)(at_least_a_window)[:frames]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,10 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import load_audio
+
+_SUPERVISION_KEYS = {"id", "recording_id", "start", "duration"}
+_BEFORE_ITS_CUT = -1.0
+"""As a segment's start."""
 
 
 class Segment(NamedTuple):
@@ -22,15 +27,16 @@ class Segment(NamedTuple):
     place: str
 
     def audio(self) -> AudioStream:
+        """Return the segment's samples, of its first channel if it has several."""
         from lhotse import MonoCut, Recording
 
-        name, channel = f"{self.place}: {self.supervision['id']}", self.supervision.get("channel", 0)
+        name = f"{self.place}: {self.supervision['id']}"
         if self.recording is None:
             raise AsrkitError(
                 f"{name} has no recording. Give cuts that hold theirs, or recordings and supervisions."
             )
         try:
-            recording = Recording.from_dict(json.loads(json.dumps(self.recording)))
+            recording = Recording.from_dict(copy.deepcopy(self.recording))  # lhotse takes the dict apart
             duration = min(self.supervision["duration"], recording.duration - self.start)
         except (KeyError, TypeError, ValueError, AssertionError):
             raise AsrkitError(
@@ -38,13 +44,10 @@ class Segment(NamedTuple):
             ) from None
         if self.start < 0 or duration <= 0:
             raise AsrkitError(f"{name} lies outside its cut or recording. Correct its start and duration.")
-        cut = MonoCut(
-            name,
-            self.start,
-            duration,
-            channel[0] if isinstance(channel, list) else channel,
-            recording=recording,
-        )
+        channel = self.supervision.get("channel", 0)
+        if isinstance(channel, list):
+            channel = channel[0]
+        cut = MonoCut(name, self.start, duration, channel, recording=recording)
         return AudioStream.of_samples(load_audio(cut), recording.sampling_rate, name)
 
 
@@ -52,33 +55,43 @@ def is_manifest(path: Path) -> bool:
     return path.name.lower().endswith((".jsonl", ".jsonl.gz"))
 
 
+def _has_keys(entry: object, keys: set[str]) -> bool:
+    return isinstance(entry, dict) and keys <= entry.keys()
+
+
 def _entries(path: Path, keys: set[str], kind: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each line's object, which must have `keys`, with its place."""
     for number, line in read_lines(path):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                entry = json.loads(line)
-                if not isinstance(entry, dict) or not keys <= entry.keys():
-                    raise ValueError
-                yield entry, f"{path}:{number}"
+            entry = json.loads(line)
         except ValueError:
+            entry = None
+        if not _has_keys(entry, keys):
             raise AsrkitError(
                 f"{path}:{number}: this is not one of lhotse's {kind}. Give cuts, or recordings and then supervisions."
-            ) from None
+            )
+        yield entry, f"{path}:{number}"
+
+
+def _segments_of_cut(cut: dict[str, Any], place: str) -> list[Segment]:
+    segments = []
+    for supervision in cut["supervisions"]:
+        if not _has_keys(supervision, _SUPERVISION_KEYS):
+            needed = ", ".join(sorted(_SUPERVISION_KEYS))
+            raise AsrkitError(f"{place}: a supervision lacks one of {needed}. Add it.")
+        start = cut["start"] + supervision["start"] if supervision["start"] >= 0 else _BEFORE_ITS_CUT
+        segments.append(Segment(supervision, cut.get("recording"), start, place))
+    return segments
 
 
 def read_segments(path: Path, supervisions: Path | None) -> Iterator[tuple[dict[str, Any], list[Segment]]]:
     """Yield each entry of the cuts `path`, or of `supervisions` if `path` holds recordings, with its segments."""
-    needed = {"id", "recording_id", "start", "duration"}
-    if supervisions:
-        recordings = {entry["id"]: entry for entry, _ in _entries(path, {"id", "sources"}, "recordings")}
-        for entry, place in _entries(supervisions, needed, "supervisions"):
-            yield entry, [Segment(entry, recordings.get(entry["recording_id"]), entry["start"], place)]
+    if supervisions is None:
+        for cut, place in _entries(path, {"start", "supervisions"}, "cuts of one recording"):
+            yield cut, _segments_of_cut(cut, place)
         return
-    for cut, place in _entries(path, {"start", "supervisions"}, "cuts of one recording"):
-        if not all(isinstance(each, dict) and needed <= each.keys() for each in cut["supervisions"]):
-            raise AsrkitError(f"{place}: a supervision lacks one of {', '.join(sorted(needed))}. Add it.")
-        starts = (cut["start"] + each["start"] if each["start"] >= 0 else -1 for each in cut["supervisions"])
-        yield (
-            cut,
-            [Segment(each, cut.get("recording"), at, place) for each, at in zip(cut["supervisions"], starts)],
-        )
+    recordings = {entry["id"]: entry for entry, _ in _entries(path, {"id", "sources"}, "recordings")}
+    for entry, place in _entries(supervisions, _SUPERVISION_KEYS, "supervisions"):
+        yield entry, [Segment(entry, recordings.get(entry["recording_id"]), entry["start"], place)]

@@ -1,32 +1,28 @@
-"""Reading prepared utterances back, without the weight of lhotse's cut objects."""
+"""Prepared utterances, without the weight of lhotse's cut objects."""
 
 from __future__ import annotations
 
-import functools
 import json
-import re
-from collections.abc import Iterator
-from pathlib import Path, PurePath
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
-from asrkit.data.features import FRAME_SHIFT
+from asrkit.data.feature_files import path_after_move, read_features
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
 
-_PLAIN_NPY = re.compile(
-    rb"\x93NUMPY\x01\x00..\{'descr': '<f4', 'fortran_order': False, 'shape': \((\d+), (\d+)\), \} *\n",
-    re.DOTALL,
-)
-
-
-def _read_matrix(path: str) -> np.ndarray:
-    """`np.load` takes several times as long to parse a header as to read a short utterance."""
-    stored = np.fromfile(path, np.uint8)
-    if header := _PLAIN_NPY.match(stored[:256].tobytes()):
-        return stored[header.end() :].view("<f4").reshape(int(header[1]), int(header[2]))
-    return np.load(path, allow_pickle=False)
+AUDIO_FIELDS = ("copy", "bytes")
+"""In a manifest's `custom`: a converted copy's name, or the audio's offset and size within a tar file."""
+SPEED_COPIES = "speed_copies"
+"""In a cut's `custom`: the other speeds at which it is read too."""
+RESERVED_FIELDS = (*AUDIO_FIELDS, SPEED_COPIES)
+"""All other fields of `custom` are the user's."""
+_NO_FIELDS: Mapping[str, Any] = {}
 
 
 class Utterance(NamedTuple):
@@ -40,62 +36,125 @@ class Utterance(NamedTuple):
     storage_key: str
     audio: str = ""
     """The cut as lhotse's JSON, kept only where its audio will be needed."""
+    custom: Mapping[str, Any] = _NO_FIELDS
+    """The user's own fields, as the manifest has them."""
+    transcribed: bool = True
+    """False if the manifest has no text. `text` is then empty, as it is where nothing is said."""
+    speed_change: SpeedChange | None = None
+    """Of a speed copy that is not stored: how its features follow from the stored ones of the original."""
 
     def load_features(self) -> np.ndarray:
+        """Return [frames, size]."""
         try:
-            if self.storage_type == "numpy_files":
-                return _read_matrix(f"{self.storage_path}/{self.storage_key}")
-            from lhotse import LilcomChunkyReader
-
-            return LilcomChunkyReader(self.storage_path).read(self.storage_key)
-        except (OSError, ValueError, EOFError):
+            stored = read_features(self.storage_type, self.storage_path, self.storage_key)
+        except (FileNotFoundError, NotADirectoryError, ValueError, EOFError):
             raise AsrkitError(
                 f"{self.storage_path}: the features of {self.id} are missing or damaged. "
-                "Delete the set's folder under features/ and run prepare.sh again."
+                "Run prepare.sh again; if that does not mend them, first delete the set's folder under features/."
             ) from None
+        if self.speed_change is None:
+            return stored
+        if stored.shape[1:] != (self.speed_change.config.size,) or not len(stored):
+            raise AsrkitError(
+                f"{self.storage_path}: the features of {self.id} are not those that features/settings.json "
+                "describes. Delete features/ and run prepare.sh again."
+            )
+        return self.speed_change(stored, self.frames)
 
 
-def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
+def read_manifest_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each line of a JSON Lines file that is not blank, with its content."""
     for number, line in read_lines(path):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                yield json.loads(line)
+            content = json.loads(line)
         except json.JSONDecodeError as error:
             raise AsrkitError(
                 f"{path}:{number}: {error.msg}. Delete the file and run prepare.sh again."
             ) from None
+        yield line, content
+
+
+def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the entries of a JSON Lines file."""
+    for _, content in read_manifest_lines(path):
+        yield content
 
 
 def with_copy_in(conversions: Path, recording: dict[str, Any], owner: dict[str, Any]) -> dict[str, Any]:
     """Return the recording of a cut or supervision, with a converted copy sought where `conversions` now is."""
-    if not (name := (owner.get("custom") or {}).get("copy")):
+    name = (owner.get("custom") or {}).get("copy")
+    if not name:
         return recording
-    return recording | {"sources": [recording["sources"][0] | {"source": str(conversions / name)}]}
+    source = recording["sources"][0] | {"source": str(conversions / name)}
+    return recording | {"sources": [source]}
 
 
-def read_utterances(
-    cuts_path: Path, folder: Path, conversions: Path, with_audio: bool
-) -> Iterator[Utterance]:
-    """Read a set's cuts. Its features are sought in `folder`, wherever that was when they were written."""
+def audio_fields(owner: dict[str, Any]) -> dict[str, Any] | None:
+    """Return those `custom` fields of a cut or supervision that say where its audio lies.
 
-    @functools.cache
-    def moved(stored: str, kind: str) -> str:
-        return str(folder.joinpath(*PurePath(stored).parts[-1 if kind == "numpy_files" else -2 :]))
+    lhotse gets no others, since it takes a user's field that has a `width`, for one, for an image.
+    """
+    custom = owner.get("custom") or {}
+    return {key: custom[key] for key in AUDIO_FIELDS if key in custom} or None
 
-    for cut in read_manifest(cuts_path):
-        features, (supervision,) = cut.pop("features", None), cut.pop("supervisions")
-        if features:
-            kind = features["storage_type"]
-            stored = (
-                features["num_frames"],
-                kind,
-                moved(features["storage_path"], kind),
-                features["storage_key"],
-            )
-        else:
-            stored = (max(1, int(cut["duration"] / FRAME_SHIFT + 0.5)), "", "", "")
-        cut["recording"] = with_copy_in(conversions, cut["recording"], cut)
-        audio = json.dumps(cut) if with_audio or not features else ""
-        yield Utterance(
-            cut["id"], supervision.get("speaker", ""), supervision.get("text", ""), *stored, audio
+
+def frames_by_speed(cut: dict[str, Any]) -> dict[float, int]:
+    """Return the frames of a cut, under speed 1, and of each copy that is to be made from it."""
+    if not cut.get("features"):
+        return {1.0: max(1, int(cut["duration"] / FRAME_SHIFT + 0.5))}
+    frames = {1.0: cut["features"]["num_frames"]}
+    for speed in (cut.get("custom") or {}).get(SPEED_COPIES, ()):
+        frames[speed] = copy_frames(cut, speed)
+    return frames
+
+
+@dataclass(frozen=True)
+class CutReader:
+    """Turns one set's cuts, as their manifest has them, into utterances."""
+
+    folder: Path
+    """Where the set's features now are."""
+    conversions: Path
+    """Where converted copies of audio now are."""
+    with_audio: bool
+    config: FeatureConfig | None = None
+    """The settings of the stored features. Only speed copies need them."""
+
+    def utterance(self, cut: dict[str, Any], speed: float, frames: int) -> Utterance:
+        """Return the cut itself for `speed` 1, and otherwise its copy. `frames` is from `frames_by_speed`."""
+        (supervision,) = cut["supervisions"]
+        features = cut.get("features")
+        speed_change = None
+        if speed != 1:
+            assert self.config is not None
+            if self.config.feature_type == "waveform":
+                features = None
+            else:
+                speed_change = SpeedChange(speed, self.config)
+        fields = (supervision.get("custom") or {}) | (cut.get("custom") or {})
+        return Utterance(
+            id=cut["id"] if speed == 1 else copy_id(cut["id"], speed),
+            speaker=supervision.get("speaker") or "",
+            text=supervision.get("text") or "",
+            frames=frames,
+            storage_type=features["storage_type"] if features else "",
+            storage_path=path_after_move(features, self.folder) if features else "",
+            storage_key=features["storage_key"] if features else "",
+            audio=self._audio(cut, speed) if self.with_audio or not features else "",
+            custom={key: value for key, value in fields.items() if key not in RESERVED_FIELDS},
+            transcribed=supervision.get("text") is not None,
+            speed_change=speed_change,
         )
+
+    def _audio(self, cut: dict[str, Any], speed: float) -> str:
+        """Return the cut at `speed` as JSON, with only what it takes to load its audio."""
+        audio = {
+            key: value for key, value in cut.items() if key not in ("features", "supervisions", "custom")
+        }
+        audio["recording"] = with_copy_in(self.conversions, cut["recording"], cut)
+        custom = audio_fields(cut)
+        if custom:
+            audio["custom"] = custom
+        return json.dumps(audio if speed == 1 else audio_at_speed(audio, speed))

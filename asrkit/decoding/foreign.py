@@ -14,8 +14,10 @@ import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.search.lm_graphs import any_pieces, is_special, word_graph
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.lm_files import word_lm
@@ -24,8 +26,9 @@ from asrkit.lang.text.normalization import Normalizer
 
 FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
 """Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
-_TEXT_ORDER, _TEXT_PRUNING = 3, (0, 0, 1)
-_GRAPH_RECIPE = 1
+_TEXT_ORDER = 3
+_TEXT_PRUNING = (0, 0, 1)
+_GRAPH_RECIPE = 2
 """Part of a cached graph's name: raise it when the same inputs should give another graph."""
 _log = logging.getLogger(__name__)
 
@@ -35,35 +38,42 @@ class TokenTable:
 
     def __init__(self, tokens: Sequence[str], blank: int | str = 0, separator: str | None = None) -> None:
         tokens = list(tokens)
-        if (
-            blank not in (tokens if isinstance(blank, str) else range(-len(tokens), len(tokens)))
-            or len(tokens) < 2
-        ):
+        valid_blanks = tokens if isinstance(blank, str) else range(-len(tokens), len(tokens))
+        if blank not in valid_blanks or len(tokens) < 2:
             raise ValueError(f"blank is {blank!r}, but must be one of two or more tokens, or its index")
-        first = tokens.index(blank) if isinstance(blank, str) else blank % len(tokens)
-        self._columns = [first, *(column for column in range(len(tokens)) if column != first)]
-        rest = [tokens[column] for column in self._columns[1:]]
+        blank_column = tokens.index(blank) if isinstance(blank, str) else blank % len(tokens)
+        other_columns = [column for column in range(len(tokens)) if column != blank_column]
+        self._columns = [blank_column, *other_columns]
+        rest = [tokens[column] for column in other_columns]
         if separator is not None and separator not in rest:
             raise ValueError(f"separator is {separator!r}, which is not among the tokens")
-        self.tokens = [BLANK, *(WORD_START if t == separator else re.sub(r"\s", WORD_START, t) for t in rest)]
+        marked = [WORD_START if token == separator else re.sub(r"\s", WORD_START, token) for token in rest]
+        self.tokens = [BLANK, *marked]
         self.lead = int(separator is not None or " " in rest)
         """Frames put before the output, in which the first word's mark is free."""
 
     def arrange(self, log_probs: Any) -> np.ndarray:
-        x = (
-            log_probs.detach().float().cpu().numpy()
-            if isinstance(log_probs, torch.Tensor)
-            else np.asarray(log_probs)
-        )
-        if x.ndim != 2 or x.shape[1] != len(self.tokens):
-            raise ValueError(f"log_probs must have shape [frames, {len(self.tokens)}], not {list(x.shape)}")
-        lead = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)[None][: self.lead]
-        return np.concatenate([lead, x[:, self._columns]], dtype=np.float32)
+        """Return the model's [frames, tokens] with the columns in the order of `tokens`, after the lead."""
+        if isinstance(log_probs, torch.Tensor):
+            log_probs = log_probs.detach().float().cpu().numpy()
+        log_probs = np.asarray(log_probs)
+        if log_probs.ndim != 2 or log_probs.shape[1] != len(self.tokens):
+            raise ValueError(
+                f"log_probs must have shape [frames, {len(self.tokens)}], not {list(log_probs.shape)}"
+            )
+        free_mark = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)
+        lead = np.tile(free_mark, (self.lead, 1))
+        return np.concatenate([lead, log_probs[:, self._columns]], dtype=np.float32)
 
     def speller(self) -> Speller:
         letters = "".join(token for token in self.tokens if not is_special(token))
-        case: Any = "upper" if letters.isupper() else "lower" if letters.islower() else "keep"
-        return Speller(self.tokens, Normalizer(case), WORD_START if self.lead else None)
+        if letters.isupper():
+            normalizer = Normalizer("upper")
+        elif letters.islower():
+            normalizer = Normalizer("lower")
+        else:
+            normalizer = Normalizer("keep")
+        return Speller(self.tokens, normalizer, WORD_START if self.lead else None)
 
     def greedy_graph(self) -> DecodingGraph:
         return any_pieces(self.tokens, special=False)
@@ -79,7 +89,8 @@ def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
     if stored.is_file():
         return DecodingGraph.load(stored)
     _log.info(f"compiling the graph of {path}, once, into {stored}")
-    graph = word_graph(word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING), speller, path)
+    lm = word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
+    graph = word_graph(lm, speller, path)
     try:
         graph.save(stored)
     except OSError as error:
@@ -122,18 +133,19 @@ class CtcDecoder:
         if not (beam > 0 and max_active >= 1 and lm_scale >= 0):
             raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
         self._table = TokenTable(tokens, blank, separator)
-        self._graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
-        penalty = FOREIGN_SCALES.blank_penalty * bool(lm) if blank_penalty is None else blank_penalty
-        self._config, self._scales = (
-            SearchConfig(beam, int(max_active)),
-            Scales(lm_scale, penalty, word_penalty),
-        )
+        graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
+        if blank_penalty is None:
+            blank_penalty = FOREIGN_SCALES.blank_penalty if lm else 0.0
+        scales = Scales(lm_scale, blank_penalty, word_penalty)
+        self._pipeline = Pipeline(graph, SearchConfig(beam, int(max_active)), scales._asdict())
 
     def decode(self, log_probs: Sequence[Any]) -> list[str]:
         """Return the text of each [frames, tokens] array or tensor, using torch's threads."""
-        found = search(self._graph, [self._table.arrange(x) for x in log_probs], self._config, self._scales)
-        if partial := sum(not each.complete for each in found):
+        outputs = [NetworkOutput(self._table.arrange(each)) for each in log_probs]
+        results = self._pipeline.decode_all(outputs)
+        unfinished = sum(not result.complete for result in results)
+        if unfinished:
             _log.warning(
-                f"{partial} search(es) reached no final state; kept the best partial paths. Widen the beam."
+                f"{unfinished} search(es) reached no final state; kept the best partial paths. Widen the beam."
             )
-        return [" ".join(each.words) for each in found]
+        return [" ".join(result.words) for result in results]

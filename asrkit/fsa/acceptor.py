@@ -51,24 +51,30 @@ class Fsa:
         if not len(self._sources) == len(self._destinations) == len(self._labels):
             raise ValueError("sources, destinations and labels must have the same length")
         self._scores = self._checked_scores(scores)
-        ending = self._labels == -1
         highest = int(max(self._sources.max(initial=0), self._destinations.max(initial=0)))
-        self._num_states = max(2, highest + (1 if ending.any() else 2)) if num_states is None else num_states
-        if self._num_states <= max(highest, 1):
+        if num_states is None:
+            has_final_state = (self._labels == -1).any()
+            num_states = max(2, highest + 1 if has_final_state else highest + 2)
+        if num_states <= max(highest, 1):
             raise ValueError(f"num_states is {num_states}, but must be at least {max(highest, 1) + 1}")
-        final = self._num_states - 1
-        for wrong, cause in (
-            (self._sources == final, f"leaves the final state {final}"),
-            (
-                ending & (self._destinations != final),
-                f"has label -1 but does not enter the final state {final}",
-            ),
-            (~ending & (self._destinations == final), f"enters the final state {final} without label -1"),
-        ):
-            if wrong.any():
-                arc = np.argmax(wrong)
-                raise ValueError(f"arc {arc} ({self._sources[arc]} -> {self._destinations[arc]}) {cause}")
+        self._num_states = num_states
+        self._check_final_state()
         self._derived: dict[str, Any] = {}
+        """What was compiled from the arcs. Copies with other scores share it."""
+
+    def _check_final_state(self) -> None:
+        final = self._num_states - 1
+        ends = self._labels == -1
+        enters_final = self._destinations == final
+        faults = {
+            f"leaves the final state {final}": self._sources == final,
+            f"has label -1 but does not enter the final state {final}": ends & ~enters_final,
+            f"enters the final state {final} without label -1": enters_final & ~ends,
+        }
+        for cause, is_wrong in faults.items():
+            if is_wrong.any():
+                arc = np.argmax(is_wrong)
+                raise ValueError(f"arc {arc} ({self._sources[arc]} -> {self._destinations[arc]}) {cause}")
 
     def _checked_scores(self, scores: Any) -> Tensor:
         tensor = scores if isinstance(scores, Tensor) else torch.tensor(np.asarray(scores, np.float32))
@@ -109,12 +115,12 @@ class Fsa:
 
     @classmethod
     def from_str(cls, s: str) -> Fsa:
-        """Read k2's text: `source destination label [score]` lines, then the final state alone."""
+        """Return the graph of k2's text: `source destination label [score]` lines, then the final state alone."""
         return cls(*text.parse_k2(s))
 
     @classmethod
     def from_openfst(cls, s: str, acceptor: bool = True) -> Fsa:
-        """Read OpenFst's text, in which weights are costs. Of a transducer, keep the input labels.
+        """Return the graph of OpenFst's text, in which weights are costs. Of a transducer, the input labels count.
 
         Labels are kept as they are, so 0 is class 0 and not epsilon, as in k2.
         """
@@ -122,18 +128,18 @@ class Fsa:
 
     @classmethod
     def from_k2(cls, fsa: Any) -> Fsa:
-        """Convert a single `k2.Fsa`. Gradients flow back to its scores."""
+        """Return the graph of a single `k2.Fsa`. Gradients flow back to its scores."""
         if len(fsa.shape) != 2:
             raise ValueError("fsa is a vector of graphs: convert fsa[0], fsa[1], ... one at a time")
         arcs = fsa.arcs.values().cpu()
         return cls(arcs[:, 0], arcs[:, 1], arcs[:, 2], fsa.scores, max(2, fsa.shape[0]))
 
     def to_str(self) -> str:
-        """Write k2's text, with the arcs sorted by source as k2 requires."""
+        """Return k2's text, with the arcs sorted by source as k2 requires."""
         return text.format_k2(self._arcs_by_source(), self.num_states)
 
     def to_openfst(self) -> str:
-        """Write OpenFst's text for an acceptor."""
+        """Return OpenFst's text for an acceptor."""
         return text.format_openfst(self._arcs_by_source())
 
     def to_k2(self) -> Any:
@@ -143,7 +149,7 @@ class Fsa:
         return make_fsa(self.sources, self.destinations, self.labels, self.scores, self.num_states)
 
     def to_dot(self, symbols: Sequence[str] | Mapping[int, str] | None = None) -> str:
-        """Draw the graph in Graphviz's language, naming labels by `symbols`."""
+        """Return the graph in Graphviz's language, naming labels by `symbols`."""
         return text.format_dot(self._arcs_by_source(), self.num_states, symbols)
 
     def __repr__(self) -> str:

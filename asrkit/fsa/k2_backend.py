@@ -16,6 +16,7 @@ from asrkit.fsa.trellis import Trellis
 
 _NO_BEAM = 1e10
 _MOST = 2**30
+"""A limit on states and arcs that is never reached."""
 
 
 def _k2() -> Any:
@@ -35,11 +36,9 @@ def make_fsa(
     """Return a `k2.Fsa`, differentiable in `scores`, with the arcs sorted by source."""
     if not (label == -1).any():
         # k2 finds the final state by the arcs into it. One from an unreachable state changes no path.
-        source, target, label = (
-            np.append(source, num_states - 1),
-            np.append(target, num_states),
-            np.append(label, -1),
-        )
+        source = np.append(source, num_states - 1)
+        target = np.append(target, num_states)
+        label = np.append(label, -1)
         scores = torch.cat([scores, scores.new_zeros(1)])
     order = np.argsort(source, kind="stable")
     arcs = np.stack([source, target, label, np.zeros_like(label)], axis=1)[order].astype(np.int32)
@@ -59,23 +58,33 @@ class _Expanded(NamedTuple):
 
 
 def _expand(graph: Trellis) -> _Expanded:
-    """State q + 1 is node q. State 0 spends one extra frame, since k2 takes no utterance without frames."""
-    emitting, first_arc = len(graph.label), graph.first_arc.astype(np.int64)
-    parts = np.flatnonzero((graph.target < emitting) | (graph.target == graph.end))[:, None]
-    source, target = graph.source[parts[:, 0]].astype(np.int64), graph.target[parts[:, 0]].astype(np.int64)
-    while (silent := source >= emitting).any():
-        ways = np.where(silent, first_arc[source + 1] - first_arc[source], 1)
+    """Return the trellis without silent nodes.
+
+    State q + 1 is node q. State 0 spends one extra frame, since k2 takes no utterance without frames.
+    """
+    emitting = len(graph.label)
+    first_arc = graph.first_arc.astype(np.int64)
+    last_steps = np.flatnonzero((graph.target < emitting) | (graph.target == graph.end))
+    parts = last_steps[:, None]
+    source = graph.source[last_steps].astype(np.int64)
+    target = graph.target[last_steps].astype(np.int64)
+    # An arc that leaves a silent node becomes one arc for each way into that node, until none does.
+    while (source >= emitting).any():
+        is_silent = source >= emitting
+        ways = np.where(is_silent, first_arc[source + 1] - first_arc[source], 1)
         old = np.repeat(np.arange(len(source)), ways)
-        step = np.where(
-            silent[old], first_arc[source[old]] + np.arange(len(old)) - (np.cumsum(ways) - ways)[old], -1
-        )
-        parts, target = np.column_stack([parts[old], step]), target[old]
-        source = np.where(silent[old], graph.source[step], source[old])
+        way = np.arange(len(old)) - (np.cumsum(ways) - ways)[old]
+        step = np.where(is_silent[old], first_arc[source[old]] + way, -1)
+        parts = np.column_stack([parts[old], step])
+        target = target[old]
+        source = np.where(is_silent[old], graph.source[step], source[old])
     target = np.minimum(target, emitting)
     label = np.append(graph.label.astype(np.int64), -1)[target]
-    first = np.full((1, parts.shape[1]), -1)
     return _Expanded(
-        np.append(0, source + 1), np.append(1, target + 1), np.append(0, label), np.vstack([first, parts])
+        source=np.append(0, source + 1),
+        target=np.append(1, target + 1),
+        label=np.append(0, label),
+        parts=np.vstack([np.full((1, parts.shape[1]), -1), parts]),
     )
 
 
@@ -109,11 +118,14 @@ class K2Backend:
 
     @torch.enable_grad()
     def _sum(self, term: Trellises, x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> Sums:
-        k2, shared, x = _k2(), len(term.graphs) == 1, x.detach().requires_grad_()
+        k2 = _k2()
+        shared = len(term.graphs) == 1
+        x = x.detach().requires_grad_()
         order = np.argsort(-lengths, kind="stable")  # k2 wants the longest first
         parts = term.weights.detach().split([len(graph.source) for graph in term.graphs])
         if shared and not term.weights.requires_grad:
-            weights, fsas = [], [_as_fsa(term.graphs[0], parts[0])] * len(x)
+            weights = []
+            fsas = [_as_fsa(term.graphs[0], parts[0])] * len(x)
         else:
             weights = [parts[row % len(parts)].clone().requires_grad_() for row in range(len(x))]
             fsas = [_as_fsa(term.graphs[row % len(parts)], weights[row]) for row in order]

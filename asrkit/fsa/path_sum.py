@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,10 +20,10 @@ from asrkit.fsa.terms import Sums, Term
 
 class Backend(Protocol):
     def adapt(self, term: Term, x: Tensor) -> Term:
-        """Rewrite `term`, differentiably, into a kind that `run` takes."""
+        """Return `term`, rewritten differentiably into a kind that `run` takes."""
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
-        """Sum over each term's paths, and add its factor times its posteriors to `grad`.
+        """Return the sums over each term's paths, and add its factor times its posteriors to `grad`.
 
         An utterance whose frames hold NaN or +inf gets NaN totals.
         """
@@ -40,31 +40,45 @@ def backend_for(device_type: str) -> Backend:
     return device_backend()
 
 
+class _Job(NamedTuple):
+    backend: Backend
+    terms: Sequence[Term]
+    lengths: np.ndarray
+    no_path: float
+    differentiable: bool
+
+
 class _PathSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: tuple[Any, ...], x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
-        backend, terms, lengths, no_path, differentiable = job
-        ctx.grad = torch.zeros_like(x) if differentiable else None
-        ctx.terms, ctx.sums = terms, backend.run(terms, x, lengths, ctx.grad)
-        totals = torch.stack([sums.totals for sums in ctx.sums])
-        value = torch.stack([term.scale * total for term, total in zip(terms, totals)]).sum(0)
+    def forward(ctx: Any, job: _Job, x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The terms hold their `weights` too. They are arguments so that autograd sends them a gradient."""
+        ctx.grad = torch.zeros_like(x) if job.differentiable else None
+        ctx.terms = job.terms
+        ctx.sums = job.backend.run(job.terms, x, job.lengths, ctx.grad)
+        totals = torch.stack([sums.totals for sums in ctx.sums])  # [terms, batch]
+        value = torch.stack([term.scale * total for term, total in zip(job.terms, totals)]).sum(0)
         plain_sum = totals.sum(0)
         ctx.spoilt = ~plain_sum.isfinite()
-        if differentiable and (x.device.type != "cpu" or ctx.spoilt.any()):
+        if job.differentiable and (x.device.type != "cpu" or ctx.spoilt.any()):  # looking would stall a GPU
             ctx.grad.masked_fill_(ctx.spoilt[:, None, None], 0)
         ctx.mark_non_differentiable(totals)
-        return value.masked_fill_(plain_sum == -torch.inf, no_path).to(x.dtype), totals
+        value.masked_fill_(plain_sum == -torch.inf, job.no_path)
+        return value.to(x.dtype), totals
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         upstream = upstream.masked_fill(ctx.spoilt, 0)
+        _, x_needs_grad, *weights_need_grad = ctx.needs_input_grad
+        x_grad = ctx.grad * upstream[:, None, None] if x_needs_grad else None
+        weight_grads: list[Tensor | None] = [None] * len(ctx.terms)
         with torch.autocast(upstream.device.type, enabled=False):
-            weight_grads = [
-                sums.weight_grad(term.scale * upstream.double()).to(term.weights.dtype) if needed else None
-                for term, sums, needed in zip(ctx.terms, ctx.sums, ctx.needs_input_grad[2:])
-            ]
-        return None, ctx.grad * upstream[:, None, None] if ctx.needs_input_grad[1] else None, *weight_grads
+            for index, (term, sums) in enumerate(zip(ctx.terms, ctx.sums)):
+                if weights_need_grad[index]:
+                    weight_grads[index] = sums.weight_grad(term.scale * upstream.double()).to(
+                        term.weights.dtype
+                    )
+        return None, x_grad, *weight_grads
 
 
 def path_sum(
@@ -87,12 +101,10 @@ def path_sum(
         return x.sum((1, 2)), x.new_zeros(len(terms), 0, dtype=torch.float64)
     backend = backend or backend_for(x.device.type)
     with torch.autocast(x.device.type, enabled=False):
-        terms = [
-            backend.adapt(
-                term._replace(weights=term.weights.to(x.device, x.dtype, non_blocking=x.is_cuda)), x
-            )
-            for term in terms
-        ]
-        weights = [term.weights for term in terms]
+        adapted = []
+        for term in terms:
+            on_device = term.weights.to(x.device, x.dtype, non_blocking=x.is_cuda)
+            adapted.append(backend.adapt(term._replace(weights=on_device), x))
+        weights = [term.weights for term in adapted]
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights))
-        return _PathSum.apply((backend, terms, lengths, no_path, differentiable), x, *weights)
+        return _PathSum.apply(_Job(backend, adapted, lengths, no_path, differentiable), x, *weights)

@@ -41,7 +41,8 @@ def _check(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[
     for row, graph in enumerate(graphs):
         if not isinstance(graph, Fsa):
             raise ValueError(f"graphs[{row}] must be an Fsa, not {type(graph).__name__}")
-        if (label := graph.labels.max(initial=0)) >= log_probs.shape[2]:
+        label = graph.labels.max(initial=0)
+        if label >= log_probs.shape[2]:
             raise ValueError(
                 f"graphs[{row}] has label {label}, but log_probs has {log_probs.shape[2]} classes"
             )
@@ -66,7 +67,8 @@ def total_scores(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seq
         trellis.arc_weights(graph.scores).to(log_probs.device) for trellis, graph in zip(trellises, distinct)
     ]
     term = Trellises(trellises, torch.cat(weights) if weights else torch.empty(0))
-    return path_sum([term], log_probs, frames, no_path=-torch.inf)[0]
+    totals, _ = path_sum([term], log_probs, frames, no_path=-torch.inf)
+    return totals
 
 
 def label_posteriors(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
@@ -77,14 +79,11 @@ def label_posteriors(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor |
     _check(graphs, log_probs, lengths)
     with torch.inference_mode(False), torch.enable_grad():
         fixed = {id(graph): graph.with_scores(graph.scores.detach().clone()) for graph in graphs}
-        leaf = (
-            log_probs.detach()
-            .to(torch.promote_types(log_probs.dtype, torch.float32), copy=True)
-            .requires_grad_()
-        )
-        return torch.autograd.grad(
-            total_scores([fixed[id(graph)] for graph in graphs], leaf, lengths).sum(), leaf
-        )[0]
+        dtype = torch.promote_types(log_probs.dtype, torch.float32)
+        leaf = log_probs.detach().to(dtype, copy=True).requires_grad_()
+        totals = total_scores([fixed[id(graph)] for graph in graphs], leaf, lengths)
+        (posteriors,) = torch.autograd.grad(totals.sum(), leaf)
+        return posteriors
 
 
 def arc_posteriors(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[int]) -> list[Tensor]:
@@ -124,12 +123,11 @@ def best_paths(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seque
     for_each(search, range(len(graphs)))
     paths = []
     for row, (graph, indices) in enumerate(zip(graphs, found)):
-        arcs, labels = (
-            torch.from_numpy(array).to(log_probs.device) for array in (indices, graph.labels[indices[:-1]])
-        )
-        score = (
-            log_probs[row].gather(1, labels[:, None]).sum() + graph.scores.to(log_probs.device)[arcs].sum()
-        )
-        missing = 0.0 if len(arcs) else torch.nan if spoilt[row] else -torch.inf
-        paths.append(BestPath(score + missing, labels, arcs))
+        arcs = torch.from_numpy(indices).to(log_probs.device)
+        labels = torch.from_numpy(graph.labels[indices[:-1]]).to(log_probs.device)
+        acoustic_score = log_probs[row].gather(1, labels[:, None]).sum()
+        score = acoustic_score + graph.scores.to(log_probs.device)[arcs].sum()
+        if not len(arcs):
+            score = score + (torch.nan if spoilt[row] else -torch.inf)
+        paths.append(BestPath(score, labels, arcs))
     return paths

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from asrkit.fsa.cpu.simd import IMPOSSIBLE
+from asrkit.fsa.packing import PackedGraphs
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.trellis import Trellis
 
@@ -20,6 +21,8 @@ class Strings(NamedTuple):
     graphs: TokenGraphs
     weights: Tensor
     scale: float = 1.0
+    packed: PackedGraphs | None = None
+    """The same graphs for the GPU's kernels, if they were packed ahead."""
 
 
 class Bigram(NamedTuple):

@@ -16,7 +16,8 @@ def _rows(s: str) -> Iterator[tuple[int, list[str]]]:
     if not isinstance(s, str):
         raise ValueError(f"s must be a string, not {type(s).__name__}")
     for number, line in enumerate(s.lstrip("\ufeff").splitlines(), 1):
-        if fields := line.split():
+        fields = line.split()
+        if fields:
             yield number, fields
 
 
@@ -37,7 +38,8 @@ def _numbers(number: int, fields: list[str], integers: int, form: str) -> tuple[
 
 
 def _columns(arcs: Sequence[Arc], num_states: int) -> tuple[Any, ...]:
-    return (*([arc[column] for arc in arcs] for column in range(4)), num_states)
+    columns = [[arc[column] for arc in arcs] for column in range(4)]
+    return (*columns, num_states)
 
 
 def parse_k2(s: str) -> tuple[Any, ...]:
@@ -54,7 +56,8 @@ def parse_k2(s: str) -> tuple[Any, ...]:
             arcs.append((source, target, label, score))
     if final is None and arcs:
         raise ValueError("the graph has no final state: end it with a line that holds that state's number")
-    if final is not None and final <= max([0, *(max(arc[0], arc[1] - 1) for arc in arcs)]):
+    highest_other = max((max(source, target - 1) for source, target, _, _ in arcs), default=0)
+    if final is not None and final <= highest_other:
         raise ValueError(f"the graph's final state {final} must be its highest, with no arc leaving it")
     return _columns(arcs, (final or 1) + 1)
 
@@ -71,9 +74,13 @@ def parse_openfst(s: str, acceptor: bool) -> tuple[Any, ...]:
             values, cost = _numbers(number, fields, 3 if acceptor else 4, form)
             arcs.append((values[0], values[1], values[2], 0.0 - cost))
     start = arcs[0][0] if arcs else 0
-    final = 1 + max([0, *(max(arc[:2]) for arc in arcs)])
+    final = 1 + max((max(source, target) for source, target, _, _ in arcs), default=0)
     renamed = {start: 0, 0: start, -1: final}
-    return _columns([(renamed.get(p, p), renamed.get(q, q), *rest) for p, q, *rest in arcs], final + 1)  # type: ignore[misc]
+    arcs = [
+        (renamed.get(source, source), renamed.get(target, target), label, score)
+        for source, target, label, score in arcs
+    ]
+    return _columns(arcs, final + 1)
 
 
 def _shortest(score: float) -> str:
@@ -81,28 +88,27 @@ def _shortest(score: float) -> str:
 
 
 def format_k2(arcs: Sequence[Arc], num_states: int) -> str:
-    return (
-        "".join(f"{p} {q} {label} {_shortest(score)}\n" for p, q, label, score in arcs)
-        + f"{num_states - 1}\n"
-    )
+    lines = [f"{source} {target} {label} {_shortest(score)}\n" for source, target, label, score in arcs]
+    return "".join(lines) + f"{num_states - 1}\n"
 
 
 def format_openfst(arcs: Sequence[Arc]) -> str:
-    """Write arcs sorted by source. A state has one final cost, so its arcs labelled -1 are summed."""
+    """Return the text of arcs sorted by source. A state has one final cost, so its arcs labelled -1 are summed."""
 
     def cost(score: float) -> str:
         return "Infinity" if score == -math.inf else _shortest(0.0 - score)
 
     finals: dict[int, float] = {}
     lines = []
-    for p, q, label, score in arcs:
+    for source, target, label, score in arcs:
         if label == -1:
-            finals[p] = float(np.logaddexp(finals.get(p, -math.inf), score))
+            finals[source] = float(np.logaddexp(finals.get(source, -math.inf), score))
         else:
-            lines.append(f"{p} {q} {label} {cost(score)}")
+            lines.append(f"{source} {target} {label} {cost(score)}")
     if not lines or not lines[0].startswith("0 "):  # the first line names the start
         lines.insert(0, f"0 {cost(finals.pop(0, -math.inf))}")
-    return "".join(f"{line}\n" for line in [*lines, *(f"{p} {cost(score)}" for p, score in finals.items())])
+    lines += [f"{state} {cost(score)}" for state, score in finals.items()]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _quoted(label: str) -> str:
@@ -124,5 +130,6 @@ def format_dot(
     ]
     for source, target, label, score in arcs:
         name = str(names.get(label, label))
-        lines.append(f"{source} -> {target} [label={_quoted(f'{name}/{score:.3g}' if score else name)}]")
+        caption = f"{name}/{score:.3g}" if score else name
+        lines.append(f"{source} -> {target} [label={_quoted(caption)}]")
     return "\n  ".join(lines) + "\n}\n"

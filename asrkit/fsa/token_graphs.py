@@ -47,15 +47,26 @@ class TokenGraphs(NamedTuple):
     def trellis(self, row: int) -> Trellis:
         """Return H∘graph for one utterance. State q becomes node 2q, inside its token, and 2q + 1, in blank."""
         label = self.label[self.first_state[row] : self.first_state[row + 1]]
-        source, target = self.source[self.arcs_of(row)], self.target[self.arcs_of(row)]
-        end, inside, arcs = 2 * len(label), 2 * np.arange(len(label)), np.arange(len(source))
-        into = np.where(target < 0, end, 2 * target)
+        source = self.source[self.arcs_of(row)]
+        target = self.target[self.arcs_of(row)]
+        inside = 2 * np.arange(len(label))
+        in_blank = inside + 1
+        end = 2 * len(label)
+        arcs = np.arange(len(source))
+        entered = np.where(target < 0, end, 2 * target)
         # A token can follow itself only through a blank.
         direct = (target < 0) | (label[source] != label[target])
+        ends = [
+            (in_blank[source], entered),
+            (inside[source[direct]], entered[direct]),
+            (inside[1:], inside[1:]),
+            (inside, in_blank),
+            (in_blank, in_blank),
+        ]
         return Trellis.build(
-            np.stack([label, np.zeros_like(label)], axis=1).ravel(),
-            [0, end],
-            np.concatenate([2 * source + 1, 2 * source[direct], inside[1:], inside, inside + 1]),
-            np.concatenate([into, into[direct], inside[1:], inside + 1, inside + 1]),
-            np.concatenate([arcs, arcs[direct], np.full(3 * len(label) - 1, -1)]),
+            label=np.stack([label, np.zeros_like(label)], axis=1).ravel(),
+            levels=[0, end],
+            source=np.concatenate([sources for sources, _ in ends]),
+            target=np.concatenate([targets for _, targets in ends]),
+            origin=np.concatenate([arcs, arcs[direct], np.full(3 * len(label) - 1, -1)]),
         )

@@ -40,18 +40,18 @@ class TokenLm:
         backoff: Any,
         backoff_weight: Any,
     ) -> TokenLm:
-        """Make a model from arcs in any order, leaving out those of probability zero."""
+        """Return the model of arcs in any order, without those of probability zero."""
         order = np.lexsort((label, source))
         order = order[np.asarray(weight)[order] > -np.inf]
-        source, target, label = (np.asarray(column, np.int64)[order] for column in (source, target, label))
+        label = np.asarray(label, np.int64)[order]
         return cls(
-            num_classes,
-            source,
-            np.where(label == 0, -1, target),
-            label,
-            np.asarray(weight, np.float64)[order],
-            np.asarray(backoff, np.int64),
-            np.asarray(backoff_weight, np.float64),
+            num_classes=num_classes,
+            source=np.asarray(source, np.int64)[order],
+            target=np.where(label == 0, -1, np.asarray(target, np.int64)[order]),
+            label=label,
+            weight=np.asarray(weight, np.float64)[order],
+            backoff=np.asarray(backoff, np.int64),
+            backoff_weight=np.asarray(backoff_weight, np.float64),
         )
 
     @classmethod
@@ -74,17 +74,19 @@ class TokenLm:
     def as_bigram(self) -> np.ndarray | None:
         """Return the same model as a float32 matrix, or None if its state is more than the last token."""
         reading = self.label > 0
-        state = np.full(self.num_classes, -1)
-        state[self.label[reading]] = self.target[reading]
-        if (state[self.label[reading]] != self.target[reading]).any():
+        state_after = np.full(self.num_classes, -1)
+        state_after[self.label[reading]] = self.target[reading]
+        if (state_after[self.label[reading]] != self.target[reading]).any():
             return None
-        state[0] = 0
+        state_after[0] = 0
         bigram = np.full((self.num_classes, self.num_classes), -np.inf, np.float32)
-        for token, q in enumerate(state):
-            row, factor = np.full(self.num_classes, -np.inf), 0.0
-            while q >= 0:
-                arcs = slice(self.first_arc[q], self.first_arc[q + 1])
-                np.logaddexp.at(row, self.label[arcs], factor + self.weight[arcs])
-                q, factor = self.backoff[q], factor + self.backoff_weight[q]
+        for token, state in enumerate(state_after):
+            row = np.full(self.num_classes, -np.inf)
+            backed_off = 0.0
+            while state >= 0:
+                arcs = slice(self.first_arc[state], self.first_arc[state + 1])
+                np.logaddexp.at(row, self.label[arcs], backed_off + self.weight[arcs])
+                backed_off += self.backoff_weight[state]
+                state = self.backoff[state]
             bigram[token] = row
         return bigram

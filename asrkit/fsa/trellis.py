@@ -43,14 +43,13 @@ class Trellis:
 
     @classmethod
     def build(cls, label: Any, levels: Any, source: Any, target: Any, origin: Any) -> Trellis:
-        """Make a trellis from arcs in any order."""
+        """Return the trellis of arcs in any order."""
         order = np.argsort(target, kind="stable")
-        source, target = (np.asarray(ends, np.uint32)[order] for ends in (source, target))
         return cls(
             np.asarray(label, np.uint32),
             np.asarray(levels, np.int64),
-            source,
-            target,
+            np.asarray(source, np.uint32)[order],
+            np.asarray(target, np.uint32)[order],
             np.asarray(origin, np.int64)[order],
         )
 
@@ -65,9 +64,8 @@ class Trellis:
     @cached_property
     def by_source(self) -> tuple[np.ndarray, np.ndarray]:
         """The start of each node's outgoing arcs, and the order of arcs that groups them so."""
-        return group_starts(self.source, self.end + 1).astype(np.uint32), np.argsort(
-            self.source, kind="stable"
-        )
+        first_out = group_starts(self.source, self.end + 1).astype(np.uint32)
+        return first_out, np.argsort(self.source, kind="stable")
 
     def arc_weights(self, weights: Tensor) -> Tensor:
         """Return each arc's log weight, differentiably, given those of the original graph."""
@@ -86,20 +84,24 @@ def acceptor_trellis(num_states: int, source: np.ndarray, target: np.ndarray, la
     taking = np.flatnonzero(label >= 0)
     span = int(label.max(initial=0)) + 1
     pairs, arc_node = np.unique(target[taking].astype(np.int64) * span + label[taking], return_inverse=True)
-    node_state, node_label = np.append(0, pairs // span), np.append(0, pairs % span)
+    node_state = np.append(0, pairs // span)
+    node_label = np.append(0, pairs % span)
     emitting = len(node_state)
+
+    # The node that stands for each state: its only emitting one, or else a silent one.
     gathers = np.bincount(node_state, minlength=num_states) != 1
     end = emitting + int(gathers.sum())
     state_node = np.empty(num_states, np.int64)
     state_node[node_state] = np.arange(emitting)
     state_node[gathers] = np.arange(emitting, end)
+
     arc_target = np.full(len(label), end)
     arc_target[taking] = arc_node + 1
     gathered = np.flatnonzero(gathers[node_state])
     return Trellis.build(
-        node_label,
-        [0, emitting, end] if end > emitting else [0, emitting],
-        np.append(state_node[source], gathered),
-        np.append(arc_target, state_node[node_state[gathered]]),
-        np.append(np.arange(len(label)), np.full(len(gathered), -1)),
+        label=node_label,
+        levels=[0, emitting, end] if end > emitting else [0, emitting],
+        source=np.append(state_node[source], gathered),
+        target=np.append(arc_target, state_node[node_state[gathered]]),
+        origin=np.append(np.arange(len(label)), np.full(len(gathered), -1)),
     )

@@ -13,54 +13,79 @@ from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.token_lm import TokenLm
 
 
+def bigram_entries(graphs: TokenGraphs, classes: int) -> Tensor:
+    """Return where each arc's weight lies in a flattened matrix of log P(column | row), [arcs]."""
+    before, after = graphs.token_pairs()
+    return torch.from_numpy(before * classes + after)
+
+
 def bigram_weights(graphs: TokenGraphs, bigram: Tensor) -> Tensor:
     """Return the log weight that a matrix of log P(column | row) gives each arc, differentiably."""
-    before, after = graphs.token_pairs()
-    return bigram.take(torch.from_numpy(before * len(bigram) + after).to(bigram.device, non_blocking=True))
+    return bigram.take(bigram_entries(graphs, len(bigram)).to(bigram.device, non_blocking=True))
 
 
 @kernel
 def _intersect(graphs: Any, lm: Any) -> Any:
+    """Return the arrays of a `TokenGraphs` and its weights. Each state is a pair of a graph's state and one of P."""
     first_state, label, first_arc, source, target = graphs
     lm_first_arc, lm_label, lm_target, lm_weight, backoff, backoff_weight = lm
-    new_first_state, new_first_arc = np.zeros_like(first_state), np.zeros_like(first_arc)
-    labels, sources, targets, weights = [0][:0], [0][:0], [0][:0], [0.0][:0]
+    new_first_state = np.zeros_like(first_state)
+    new_first_arc = np.zeros_like(first_arc)
+    labels = [0][:0]
+    sources = [0][:0]
+    targets = [0][:0]
+    weights = [0.0][:0]
     for row in range(len(first_state) - 1):
-        # The pairs that share a state of the graph form a chain, from `newest` through `older`.
-        newest, lm_state, older = np.full(first_state[row + 1] - first_state[row], -1), [0], [-1]
-        newest[0] = 0
+        # The pairs that share a state of the graph form a chain, from `newest_pair` through `older_pair`.
+        newest_pair = np.full(first_state[row + 1] - first_state[row], -1)
+        newest_pair[0] = 0
+        older_pair = [-1]
+        lm_state_of_pair = [0]
         labels.append(0)
+
         for arc in range(first_arc[row], first_arc[row + 1]):
-            q, pair = target[arc], newest[source[arc]]
-            token = label[first_state[row] + q] if q >= 0 else 0
+            state = target[arc]
+            is_end = state < 0
+            token = 0 if is_end else label[first_state[row] + state]
+            pair = newest_pair[source[arc]]
             while pair >= 0:
-                history, factor = lm_state[pair], 0.0
+                history = lm_state_of_pair[pair]
+                backed_off = 0.0
                 while history >= 0:
-                    first, last = lm_first_arc[history], lm_first_arc[history + 1]
-                    at = first + np.searchsorted(lm_label[first:last], token)
-                    while at < last and lm_label[at] == token:
-                        found = newest[q] if q >= 0 else -1
-                        while found >= 0 and lm_state[found] != lm_target[at]:
-                            found = older[found]
-                        if found < 0 and q >= 0:
-                            found = len(older)
-                            lm_state.append(lm_target[at])
-                            older.append(newest[q])
+                    first = lm_first_arc[history]
+                    last = lm_first_arc[history + 1]
+                    lm_arc = first + np.searchsorted(lm_label[first:last], token)
+                    while lm_arc < last and lm_label[lm_arc] == token:
+                        next_pair = -1 if is_end else newest_pair[state]
+                        while next_pair >= 0 and lm_state_of_pair[next_pair] != lm_target[lm_arc]:
+                            next_pair = older_pair[next_pair]
+                        if next_pair < 0 and not is_end:
+                            next_pair = len(older_pair)
+                            lm_state_of_pair.append(lm_target[lm_arc])
+                            older_pair.append(newest_pair[state])
                             labels.append(token)
-                            newest[q] = found
-                        if len(sources) > new_first_arc[row] and sources[-1] == pair and targets[-1] == found:
-                            weights[-1] = np.logaddexp(weights[-1], factor + lm_weight[at])
+                            newest_pair[state] = next_pair
+
+                        # Routes of back-off between the same two pairs become one arc.
+                        weight = backed_off + lm_weight[lm_arc]
+                        if (
+                            len(sources) > new_first_arc[row]
+                            and sources[-1] == pair
+                            and targets[-1] == next_pair
+                        ):
+                            weights[-1] = np.logaddexp(weights[-1], weight)
                         else:
                             sources.append(pair)
-                            targets.append(found)
-                            weights.append(factor + lm_weight[at])
-                        at += 1
-                    history, factor = backoff[history], factor + backoff_weight[history]
-                pair = older[pair]
-        new_first_state[row + 1], new_first_arc[row + 1] = len(labels), len(sources)
-    return (new_first_state, np.array(labels), new_first_arc, np.array(sources), np.array(targets)), np.array(
-        weights
-    )
+                            targets.append(next_pair)
+                            weights.append(weight)
+                        lm_arc += 1
+                    backed_off += backoff_weight[history]
+                    history = backoff[history]
+                pair = older_pair[pair]
+        new_first_state[row + 1] = len(labels)
+        new_first_arc[row + 1] = len(sources)
+    arrays = (new_first_state, np.array(labels), new_first_arc, np.array(sources), np.array(targets))
+    return arrays, np.array(weights)
 
 
 def intersect(graphs: TokenGraphs, lm: TokenLm) -> tuple[TokenGraphs, Tensor]:
@@ -68,7 +93,6 @@ def intersect(graphs: TokenGraphs, lm: TokenLm) -> tuple[TokenGraphs, Tensor]:
 
     The arcs of `graphs` must be sorted by source and lead to later states.
     """
-    arrays, weights = _intersect(
-        tuple(graphs), (lm.first_arc, lm.label, lm.target, lm.weight, lm.backoff, lm.backoff_weight)
-    )
+    lm_arrays = (lm.first_arc, lm.label, lm.target, lm.weight, lm.backoff, lm.backoff_weight)
+    arrays, weights = _intersect(tuple(graphs), lm_arrays)
     return TokenGraphs(*arrays), torch.from_numpy(weights)

@@ -1,1 +1,7 @@
 """Using a trained model."""
+
+from asrkit.decoding.scorers.scorer import Scorer
+from asrkit.inference.scorers import ScorerContext, register_scorer
+from asrkit.inference.transcriber import Transcriber
+
+__all__ = ["Scorer", "ScorerContext", "Transcriber", "register_scorer"]

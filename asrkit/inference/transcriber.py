@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import math
 import os
-import unicodedata
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,17 +14,20 @@ import numpy as np
 
 from asrkit.data.audio.silence import without_digital_silence
 from asrkit.data.audio.stream import AudioStream
-from asrkit.decoding.alignment.forced import align_text, spell_text
-from asrkit.decoding.timed.words import Transcription, Word, placed
-from asrkit.decoding.word_finder import WordFinder
+from asrkit.decoding.alignment.text_alignment import align_text
+from asrkit.decoding.alignment.written_text import spell_text
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.timed.confidences import timed_words
+from asrkit.decoding.timed.words import Transcription, Word, placed, placed_time
 from asrkit.inference.loading.sources import open_source
-from asrkit.inference.windows import outputs_by_window, words_by_window
+from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder
+from asrkit.inference.windows import elapsed, outputs_by_window, transcribe_by_window
 
 _AnyPath = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
-def _stream(audio: Any, sampling_rate: int | None) -> AudioStream:
+def _open_audio(audio: Any, sampling_rate: int | None) -> AudioStream:
     if isinstance(audio, AudioStream):
         return audio
     if isinstance(audio, str | os.PathLike):
@@ -35,8 +37,8 @@ def _stream(audio: Any, sampling_rate: int | None) -> AudioStream:
     return AudioStream.of_samples(audio, sampling_rate)
 
 
-def _duration(stream: AudioStream) -> float:
-    return math.floor(1000 * stream.time) / 1000
+def _optional_path(path: _AnyPath | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
 
 
 class Transcriber:
@@ -48,6 +50,9 @@ class Transcriber:
         epoch, avg, data_dir: for an `exp/` folder, as in decode.py.
         runtime: "torch", or for an export "onnx" or "onnx-int8".
         lm_scale, word_penalty, blank_penalty, beam: in place of the model's own.
+        vad: whether `transcribe` skips what a voice detector does not take for speech. If not, the model hears
+            every sample as it is.
+        language: for a Hugging Face model with a vocabulary and an adapter for each, such as "spa".
 
     Bad files and models raise `asrkit.core.AsrkitError`.
     """
@@ -65,58 +70,81 @@ class Transcriber:
         word_penalty: float | None = None,
         blank_penalty: float | None = None,
         beam: float | None = None,
+        vad: bool = True,
+        language: str | None = None,
     ) -> None:
         scales = {"lm_scale": lm_scale, "word_penalty": word_penalty, "blank_penalty": blank_penalty}
-        self._scales, self._beam = {name: value for name, value in scales.items() if value is not None}, beam
+        self._scales = {name: value for name, value in scales.items() if value is not None}
         if not all(map(math.isfinite, self._scales.values())) or not (beam is None or beam > 0) or avg < 1:
             raise ValueError("the scales must be finite, and beam and avg positive")
-        lm_path, data_path = (None if path is None else Path(path).expanduser() for path in (lm, data_dir))
-        chosen = None if epoch is None else str(epoch)
-        self._source = open_source(os.fspath(model), lm_path, chosen, avg, data_path, runtime)
+        self._beam = beam
+        self._vad = vad
+        epoch_name = None if epoch is None else str(epoch)
+        self._source = open_source(
+            os.fspath(model), _optional_path(lm), epoch_name, avg, _optional_path(data_dir), runtime, language
+        )
         self._lead_seconds = self._source.table.lead * self._source.frame_seconds
-
-    @cached_property
-    def _finder(self) -> WordFinder:
-        finder = self._source.finder()
-        config = dataclasses.replace(finder.config, beam=self._beam or finder.config.beam)
-        if finder.rescoring:
-            rescorer, weights = finder.rescoring
-            weights = weights._replace(
-                rescoring_scale=self._scales.get("lm_scale", weights.rescoring_scale),
-                rescoring_penalty=self._scales.get("word_penalty", weights.rescoring_penalty),
-            )
-            finder = dataclasses.replace(finder, rescoring=(rescorer, weights))
-        return dataclasses.replace(finder, config=config, scales=finder.scales._replace(**self._scales))
-
-    def _outputs(self, samples: np.ndarray, rate: int) -> np.ndarray:
-        return self._source.network(without_digital_silence(samples, rate), rate)
+        """The length of the frames that the token table puts before the network's output."""
 
     def transcribe(self, audio: Any, sampling_rate: int | None = None) -> Transcription:
         """Return the words of a file, or of an array of samples, with their times and confidences."""
-        finder, source, stream, partial = self._finder, self._source, _stream(audio, sampling_rate), []
+        source = self._source
+        pipeline = self._pipeline
+        stream = _open_audio(audio, sampling_rate)
+        speech_finder = SpeechFinder(stream.rate, self._profile) if self._vad else None
+        unfinished_windows: list[float] = []
 
         def recognize(samples: np.ndarray) -> list[Word]:
-            words, complete = finder(
-                source.table.arrange(self._outputs(samples, stream.rate)), source.frame_seconds
-            )
-            partial.extend([] if complete else [stream.time])
+            if self._vad and not self._profile.is_padded:
+                samples = without_digital_silence(samples, stream.rate)
+            output = source.network(samples, stream.rate)
+            output = output._replace(log_probs=source.table.arrange(output.log_probs))
+            result = pipeline.decode(output, with_lattice=True)
+            if not result.complete:
+                unfinished_windows.append(stream.time)
+            words = timed_words(result, output.log_probs, pipeline, source.speller, source.frame_seconds)
             return [placed(word, -self._lead_seconds, math.inf) for word in words]
 
-        words = tuple(words_by_window(stream, recognize))
-        if partial:
+        transcription = transcribe_by_window(stream, recognize, speech_finder)
+        if unfinished_windows:
             _log.warning(
-                f"{stream.name}: the search from {partial[0]:.0f} s on reached no final state; kept the best partial "
-                "path. Try a wider beam."
+                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
+                "best partial path. Try a wider beam."
             )
-        return Transcription(words, _duration(stream))
+        return transcription
 
     def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""
-        source, stream = self._source, _stream(audio, sampling_rate)
-        words = spell_text(unicodedata.normalize("NFC", text), source.speller, stream.name)
-        x = outputs_by_window(
-            stream, lambda samples: self._outputs(samples, stream.rate), source.frame_seconds
-        )
-        timed = align_text(source.table.arrange(x), words, source.speller, source.frame_seconds, stream.name)
-        end = _duration(stream)
-        return Transcription(tuple(placed(word, -self._lead_seconds, end) for word in timed), end)
+        source = self._source
+        stream = _open_audio(audio, sampling_rate)
+        written = spell_text(text, source.speller, stream.name)
+
+        def network(samples: np.ndarray) -> np.ndarray:
+            return source.network(without_digital_silence(samples, stream.rate), stream.rate).log_probs
+
+        log_probs = source.table.arrange(outputs_by_window(stream, network, source.frame_seconds))
+        alignment = align_text(log_probs, written, source.speller, source.frame_seconds, stream.name)
+        offset = -self._lead_seconds
+        duration = elapsed(stream)
+        words = [placed(word, offset, duration) for word in alignment.words]
+        gaps = [
+            (placed_time(start, offset, duration), placed_time(end, offset, duration))
+            for start, end in alignment.gaps
+        ]
+        return Transcription(tuple(words), duration, tuple(gaps))
+
+    @cached_property
+    def _profile(self) -> AudioProfile:
+        return self._source.profile()
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        """The model's own, with the scales and the beam that were given in place of its own, in both passes."""
+        pipeline = self._source.pipeline()
+        scales = dict(self._scales)
+        if "lm_scale" in scales:
+            scales["rescoring_scale"] = scales["lm_scale"]
+        if "word_penalty" in scales:
+            scales["rescoring_penalty"] = scales["word_penalty"]
+        config = dataclasses.replace(pipeline.config, beam=self._beam or pipeline.config.beam)
+        return dataclasses.replace(pipeline.with_scales(scales), config=config)

@@ -67,21 +67,25 @@ class Lang:
     def disambiguated(self) -> list[tuple[str, Spelling]]:
         """Every word and spelling, ending in `#n` where needed. Optional silence spells epsilon."""
         entries = [(word, spelling) for word in self.words[1:] for spelling in self.lexicon[word]]
-        entries += [(symbols.EPSILON, (self.silence,))] if self.silence else []
+        if self.silence:
+            entries.append((symbols.EPSILON, (self.silence,)))
         numbers = disambiguate([spelling for _, spelling in entries])
-        return [
-            (word, (*spelling, f"#{n}") if n else spelling) for (word, spelling), n in zip(entries, numbers)
-        ]
+        marked = []
+        for (word, spelling), number in zip(entries, numbers):
+            marked.append((word, (*spelling, f"#{number}") if number else spelling))
+        return marked
 
     @cached_property
     def all_tokens(self) -> list[str]:
         """The tokens, then the disambiguation symbols from `#0`."""
-        ends = {spelling[-1] for _, spelling in self.disambiguated}
-        return [*self.tokens, *(f"#{n}" for n in range(1 + sum(map(symbols.is_disambiguation, ends))))]
+        last_symbols = {spelling[-1] for _, spelling in self.disambiguated}
+        highest = sum(map(symbols.is_disambiguation, last_symbols))
+        return [*self.tokens, *(f"#{number}" for number in range(highest + 1))]
 
     def encode(self, text: str) -> np.ndarray:
         """Return the ids of the normalised words, with `<UNK>` for those not in the lexicon."""
-        ids, unknown = self.word_ids, self.word_ids[symbols.UNKNOWN]
+        ids = self.word_ids
+        unknown = self.word_ids[symbols.UNKNOWN]
         return np.array([ids.get(word, unknown) for word in self.normalizer(text)], np.int64)
 
     def save(self, folder: Path) -> None:
@@ -110,40 +114,41 @@ class Lang:
                 f"{folder} has no tokens and lexicon yet. "
                 f"Run prepare.sh --stage 3 --tokens {folder.name.removeprefix('lang_')} first."
             )
-        tokens = [
-            token
-            for token in symbols.read_symbols(folder / "tokens.txt")
-            if not symbols.is_disambiguation(token)
-        ]
+        all_tokens = symbols.read_symbols(folder / "tokens.txt")
+        tokens = [token for token in all_tokens if not symbols.is_disambiguation(token)]
         words = symbols.read_symbols(folder / "words.txt")
-        words = words[: words.index(symbols.BACKOFF)] if symbols.BACKOFF in words else words
-        known = set(tokens[1:])
-
-        def check_tokens(path: Path, number: int, word: str, spelling: Sequence[str]) -> None:
-            if not spelling or not known.issuperset(spelling):
-                cause = next((f'the unknown token "{t}"' for t in spelling if t not in known), "no tokens")
-                raise AsrkitError(
-                    f'{path}:{number}: "{word}" is spelt with {cause}. Use those in tokens.txt.'
-                )
-
-        lexicon: Lexicon = {word: [] for word in words[1:]}
-        path = folder / "lexicon.txt"
-        for number, (word, *spelling) in read_fields(path):
-            check_tokens(path, number, word, spelling)
-            if word not in lexicon:
-                raise AsrkitError(
-                    f'{path}:{number}: "{word}" is not in words.txt. '
-                    "Add new words to the lexicon that prepare.sh reads."
-                )
-            if tuple(spelling) not in lexicon[word]:
-                lexicon[word].append(tuple(spelling))
-        for word in (symbols.UNKNOWN, *lexicon):
-            if not lexicon.get(word):
-                raise AsrkitError(
-                    f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.'
-                )
+        if symbols.BACKOFF in words:
+            words = words[: words.index(symbols.BACKOFF)]
+        known_tokens = set(tokens[1:])
+        lexicon = _read_lexicon(folder / "lexicon.txt", words, known_tokens)
         silence = None
         for number, fields in read_fields(folder / "optional_silence.txt"):
-            check_tokens(folder / "optional_silence.txt", number, "silence", fields)
+            _check_spelling(f"{folder / 'optional_silence.txt'}:{number}", "silence", fields, known_tokens)
             silence = fields[0]
         return cls(tokens, words, lexicon, silence, Normalizer.load(folder / RULES))
+
+
+def _check_spelling(place: str, word: str, spelling: Sequence[str], tokens: set[str]) -> None:
+    unknown = [token for token in spelling if token not in tokens]
+    if unknown or not spelling:
+        cause = f'the unknown token "{unknown[0]}"' if unknown else "no tokens"
+        raise AsrkitError(f'{place}: "{word}" is spelt with {cause}. Use those in tokens.txt.')
+
+
+def _read_lexicon(path: Path, words: Sequence[str], tokens: set[str]) -> Lexicon:
+    lexicon: Lexicon = {word: [] for word in words[1:]}
+    for number, (word, *spelling) in read_fields(path):
+        if not spelling or not tokens.issuperset(spelling):
+            _check_spelling(f"{path}:{number}", word, spelling, tokens)
+        if word not in lexicon:
+            raise AsrkitError(
+                f'{path}:{number}: "{word}" is not in words.txt. Add new words to the lexicon that prepare.sh reads.'
+            )
+        if tuple(spelling) not in lexicon[word]:
+            lexicon[word].append(tuple(spelling))
+    for word in (symbols.UNKNOWN, *lexicon):
+        if not lexicon.get(word):
+            raise AsrkitError(
+                f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.'
+            )
+    return lexicon

@@ -44,7 +44,8 @@ def read_symbols(path: Path) -> list[str]:
             )
         by_id[int(fields[1])] = fields[0]
         seen.add(fields[0])
-    if missing := [index for index in range(max(1, len(by_id))) if index not in by_id]:
+    missing = [index for index in range(max(1, len(by_id))) if index not in by_id]
+    if missing:
         raise AsrkitError(
             f"{path}: no symbol has the id {missing[0]}. Number the symbols from 0 without gaps."
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.textfile import read_fields
 from asrkit.lang.symbols import UNKNOWN, WORD_START
 from asrkit.lang.text.scripts import is_unspaced
+from asrkit.lang.text.trn import is_trn, read_trn
 
 Transcripts = Mapping[str, Sequence[str]]
 GAP = " "
@@ -34,7 +36,10 @@ class ErrorCounts(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return 100 * self.errors / self.words if self.words else float("inf" if self.errors else 0)
+        """In percent."""
+        if not self.words:
+            return math.inf if self.errors else 0.0
+        return 100 * self.errors / self.words
 
     def line(self, name: str, measure: str = "WER") -> str:
         """Return Kaldi's summary.
@@ -48,84 +53,102 @@ class ErrorCounts(NamedTuple):
         ).rstrip()
 
 
-def aligned(reference: Sequence[str], hypothesis: Sequence[str]) -> list[tuple[str, str]]:
-    """Return pairs of what was said and what was heard, with the fewest errors.
+def aligned(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
+    """Return pairs of a reference word and a hypothesis word, with the fewest errors.
 
     >>> aligned(["A", "B", "C"], ["B", "D"])
     [('A', ' '), ('B', 'B'), ('C', 'D')]
     """
     ids: dict[str, int] = {}
-    numbered = ([ids.setdefault(word, len(ids)) for word in side] for side in (reference, hypothesis))
-    return [
-        pair
-        for step in Levenshtein.opcodes(next(numbered), next(numbered))
-        for pair in itertools.zip_longest(
-            reference[step.src_start : step.src_end],
-            hypothesis[step.dest_start : step.dest_end],
-            fillvalue=GAP,
-        )
-    ]
+    ref_ids = [ids.setdefault(word, len(ids)) for word in ref]
+    hyp_ids = [ids.setdefault(word, len(ids)) for word in hyp]
+    pairs: list[tuple[str, str]] = []
+    for step in Levenshtein.opcodes(ref_ids, hyp_ids):
+        ref_words = ref[step.src_start : step.src_end]
+        hyp_words = hyp[step.dest_start : step.dest_end]
+        pairs += itertools.zip_longest(ref_words, hyp_words, fillvalue=GAP)
+    return pairs
 
 
 def counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
-    insertions, deletions = (sum(pair[side] == GAP for pair in pairs) for side in (0, 1))
-    wrong = sum(said != heard for said, heard in pairs)
-    return ErrorCounts(len(pairs) - insertions, insertions, deletions, wrong - insertions - deletions)
+    insertions = sum(ref == GAP for ref, _ in pairs)
+    deletions = sum(hyp == GAP for _, hyp in pairs)
+    errors = sum(ref != hyp for ref, hyp in pairs)
+    return ErrorCounts(len(pairs) - insertions, insertions, deletions, errors - insertions - deletions)
 
 
 def summed(counts: Iterable[ErrorCounts]) -> ErrorCounts:
-    return ErrorCounts(*map(sum, zip((0, 0, 0, 0), *counts)))
+    columns = zip(ErrorCounts(0, 0, 0, 0), *counts)
+    return ErrorCounts(*map(sum, columns))
 
 
-def _characters(words: Sequence[str]) -> list[str]:
-    spaced = (not (is_unspaced(before) or is_unspaced(word)) for before, word in zip(words, words[1:]))
-    return list("".join(WORD_START * space + word for space, word in zip([False, *spaced], words)))
+def characters(words: Sequence[str]) -> list[str]:
+    """Return the characters of `words`, with one for each space where the script writes spaces."""
+    letters: list[str] = []
+    for index, word in enumerate(words):
+        if index and not is_unspaced(words[index - 1]) and not is_unspaced(word):
+            letters.append(WORD_START)
+        letters += word
+    return letters
 
 
-def by_character(transcripts: Transcripts) -> dict[str, list[str]]:
-    """Return transcripts whose "words" are characters, with one for a space where the script writes spaces."""
-    return {key: _characters(words) for key, words in transcripts.items()}
+def count_pairs(refs: Iterable[Sequence[str]], hyps: Iterable[Sequence[str]]) -> ErrorCounts:
+    """Return the errors of the hypotheses, each against the reference in the same place."""
+    return summed(counted(aligned(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
 
 
-def count_errors(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
-    """Count over all references. One without a hypothesis counts as deleted."""
-    return summed(counted(aligned(words, hypotheses.get(key, ()))) for key, words in references.items())
+def count_errors(refs: Transcripts, hyps: Transcripts) -> ErrorCounts:
+    """Return the errors over all references. One without a hypothesis counts as deleted."""
+    return count_pairs(refs.values(), [hyps.get(key, ()) for key in refs])
 
 
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:
     write_lines(path, (" ".join([key, *words]) for key, words in transcripts.items()))
 
 
-def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.split) -> dict[str, list[str]]:
-    transcripts: dict[str, list[str]] = {}
-    lines: dict[str, int] = {}
+def _numbered_transcripts(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Yield each line's number, id and text."""
+    if is_trn(path):
+        yield from read_trn(path)
+        return
     for number, (key, *words) in read_fields(path):
-        if key in lines:
+        yield number, key, " ".join(words)
+
+
+def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.split) -> dict[str, list[str]]:
+    """Return the words of each id, from lines of `ID WORD WORD ...` or of NIST's `WORD WORD ... (ID)`."""
+    transcripts: dict[str, list[str]] = {}
+    line_of: dict[str, int] = {}
+    for number, key, text in _numbered_transcripts(path):
+        if key in line_of:
             raise AsrkitError(
-                f"{path}:{number}: the id {key} is also on line {lines[key]}. Keep one line for each id."
+                f"{path}:{number}: the id {key} is also on line {line_of[key]}. Keep one line for each id."
             )
-        transcripts[key], lines[key] = (
-            [UNKNOWN if w.upper() == UNKNOWN else w for w in normalize(" ".join(words))],
-            number,
-        )
+        line_of[key] = number
+        transcripts[key] = [UNKNOWN if word.upper() == UNKNOWN else word for word in normalize(text)]
     return transcripts
 
 
 def read_matched(
-    reference: Path, hypothesis: Path, normalize: Callable[[str], list[str]] = str.split
+    ref_path: Path, hyp_path: Path, normalize: Callable[[str], list[str]] = str.split
 ) -> tuple[Transcripts, Transcripts]:
-    """Read both files, and say where their ids differ."""
-    references, hypotheses = read_transcripts(reference, normalize), read_transcripts(hypothesis, normalize)
-    if not references:
-        raise AsrkitError(f"{reference}: the file has no transcripts. Write each as: ID WORD WORD ...")
-    if hypotheses and references.keys().isdisjoint(hypotheses):
+    """Return the references and the hypotheses, after saying where their ids differ."""
+    refs = read_transcripts(ref_path, normalize)
+    hyps = read_transcripts(hyp_path, normalize)
+    if not refs:
+        raise AsrkitError(f"{ref_path}: the file has no transcripts. Write each as: ID WORD WORD ...")
+    if hyps and refs.keys().isdisjoint(hyps):
         raise AsrkitError(
-            f"{reference} and {hypothesis} have no id in common. Begin each line with its utterance's id."
+            f"{ref_path} and {hyp_path} have no id in common. Begin each line with its utterance's id."
         )
-    if missing := [key for key in references if key not in hypotheses]:
-        _log.warning(f"{hypothesis} has no line for {some(missing)}; their words count as deleted")
-    if extra := [key for key in hypotheses if key not in references]:
-        _log.warning(f"{reference} has no line for {some(extra)}; they are not scored")
-    if silent := [key for key, words in references.items() if not words and hypotheses.get(key)]:
-        _log.warning(f"{reference} has no words for {some(silent)}; those heard there count as inserted")
-    return references, hypotheses
+
+    missing = [key for key in refs if key not in hyps]
+    if missing:
+        _log.warning(f"{hyp_path} has no line for {some(missing)}; their words count as deleted")
+    extra = [key for key in hyps if key not in refs]
+    if extra:
+        _log.warning(f"{ref_path} has no line for {some(extra)}; they are not scored")
+    silent = [key for key, words in refs.items() if not words and hyps.get(key)]
+    if silent:
+        _log.warning(f"{ref_path} has no words for {some(silent)}; those recognised there count as inserted")
+    return refs, hyps

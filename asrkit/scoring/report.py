@@ -5,27 +5,31 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from asrkit.scoring.error_rates import GAP, ErrorCounts, Transcripts, aligned, by_character, counted, summed
+from asrkit.scoring.error_rates import GAP, ErrorCounts, Transcripts, aligned, characters, counted, summed
 from asrkit.scoring.uncertainty import compare, interval
 
-_CONFUSIONS = 20
+_SHOWN_CONFUSIONS = 20
+
+
+def _marked(ref: str, hyp: str) -> str:
+    if ref == hyp:
+        return ref
+    return f"({ref.strip() or '*'}->{hyp.strip() or '*'})"
 
 
 class Report:
     """A reference without a hypothesis counts as deleted."""
 
-    def __init__(
-        self, name: str, references: Transcripts, hypotheses: Transcripts, speakers: Mapping[str, str]
-    ) -> None:
+    def __init__(self, name: str, refs: Transcripts, hyps: Transcripts, speakers: Mapping[str, str]) -> None:
         self.name = name
-        self.pairs = {key: aligned(words, hypotheses.get(key, ())) for key, words in references.items()}
+        self.pairs = {key: aligned(words, hyps.get(key, ())) for key, words in refs.items()}
         self.counts = {key: counted(pairs) for key, pairs in self.pairs.items()}
-        self.speaker_of = {key: speakers.get(key, "") for key in references}
-        heard = by_character(hypotheses)
-        letters = [
-            counted(aligned(said, heard.get(key, ()))) for key, said in by_character(references).items()
-        ]
-        self._measures = {"WER": list(self.counts.values()), "CER": letters}
+        self.speaker_of = {key: speakers.get(key, "") for key in refs}
+        character_counts = []
+        for key, words in refs.items():
+            pairs = aligned(characters(words), characters(hyps.get(key, ())))
+            character_counts.append(counted(pairs))
+        self._measures = {"WER": list(self.counts.values()), "CER": character_counts}
 
     def total(self, measure: str = "WER") -> ErrorCounts:
         return summed(self._measures[measure])
@@ -40,45 +44,57 @@ class Report:
 
     def speakers(self) -> list[tuple[str, ErrorCounts]]:
         """Return each speaker's counts, the highest rate first; none if no speaker is known."""
+        if not any(self.speaker_of.values()):
+            return []
         groups = defaultdict(list)
-        for key, counts in self.counts.items() if any(self.speaker_of.values()) else ():
+        for key, counts in self.counts.items():
             groups[self.speaker_of[key] or "(unknown)"].append(counts)
-        return sorted(((name, summed(group)) for name, group in groups.items()), key=lambda row: -row[1].rate)
+        totals = [(name, summed(group)) for name, group in groups.items()]
+        return sorted(totals, key=lambda row: -row[1].rate)
 
     def confusions(self) -> dict[str, list[tuple[str, int]]]:
         """Return the commonest errors of each kind, with how often they occur."""
         kinds: dict[str, Counter[str]] = {name: Counter() for name in ("Substituted", "Deleted", "Inserted")}
-        for said, heard in (pair for pairs in self.pairs.values() for pair in pairs if pair[0] != pair[1]):
-            if GAP in (said, heard):
-                kinds["Inserted" if said == GAP else "Deleted"][(said + heard).strip()] += 1
-            else:
-                kinds["Substituted"][f"{said} -> {heard}"] += 1
-        return {name: counts.most_common(_CONFUSIONS) for name, counts in kinds.items() if counts}
+        for pairs in self.pairs.values():
+            for ref, hyp in pairs:
+                if ref == GAP:
+                    kinds["Inserted"][hyp] += 1
+                elif hyp == GAP:
+                    kinds["Deleted"][ref] += 1
+                elif ref != hyp:
+                    kinds["Substituted"][f"{ref} -> {hyp}"] += 1
+        return {name: counts.most_common(_SHOWN_CONFUSIONS) for name, counts in kinds.items() if counts}
 
     def summary(self) -> Iterator[str]:
         yield from self.rates()
-        if speakers := self.speakers():
-            yield from ("", "By speaker:", *(f"  {counts.line(name)}" for name, counts in speakers))
-        for name, commonest in self.confusions().items():
-            yield from ("", f"{name} most often:", *(f"  {count:5} {what}" for what, count in commonest))
+        speakers = self.speakers()
+        if speakers:
+            yield ""
+            yield "By speaker:"
+        for name, counts in speakers:
+            yield f"  {counts.line(name)}"
+        for kind, commonest in self.confusions().items():
+            yield ""
+            yield f"{kind} most often:"
+            for words, count in commonest:
+                yield f"  {count:5} {words}"
 
     def error_lines(self) -> Iterator[str]:
-        """Yield the total, then each utterance's counts and its words, with errors as `(SAID->HEARD)`."""
+        """Yield the total, then each utterance's counts and its words, with errors as `(REF->HYP)`."""
         yield self.line()
         for key, pairs in self.pairs.items():
             yield f"\n{self.counts[key].line(key)}"
-            yield " ".join(a if a == b else f"({a.strip() or '*'}->{b.strip() or '*'})" for a, b in pairs)
+            yield " ".join(_marked(ref, hyp) for ref, hyp in pairs)
 
     def comparison(self, other: Report) -> str:
-        """Say how `other`, on the same references, differs from this."""
-        first, second = ([counts.errors for counts in each.counts.values()] for each in (self, other))
-        difference, (low, high), p = compare(first, second, [counts.words for counts in self.counts.values()])
-        verdict = (
-            "the difference may be chance"
-            if p >= 0.05
-            else f"{(self if difference > 0 else other).name} is better"
-        )
+        """Return a line on how `other`, on the same references, differs from this."""
+        own_errors = [counts.errors for counts in self.counts.values()]
+        other_errors = [counts.errors for counts in other.counts.values()]
+        sizes = [counts.words for counts in self.counts.values()]
+        difference, (low, high), p_value = compare(own_errors, other_errors, sizes)
+        better = self if difference > 0 else other
+        verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.name} is better"
         return (
             f"{other.name} less {self.name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
-            f"p = {p:.4f} in a paired permutation test: {verdict}"
+            f"p = {p_value:.4f} in a paired permutation test: {verdict}"
         )

@@ -34,36 +34,61 @@ _LEGEND = (
 )
 
 
+def _row(cells: Sequence[object], tag: str) -> str:
+    tagged = [f"<{tag}><bdi>{escape(str(cell))}</bdi></{tag}>" for cell in cells]
+    return f"<tr>{''.join(tagged)}</tr>"
+
+
 def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def row(cells: Sequence[object], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}><bdi>{escape(str(cell))}</bdi></{tag}>" for cell in cells) + "</tr>"
-
-    return f"<div><table>{row(heads, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table></div>"
+    body = "".join(_row(cells, "td") for cells in rows)
+    return f"<div><table>{_row(heads, 'th')}{body}</table></div>"
 
 
-def _word(said: str, heard: str) -> str:
-    if said == heard:
-        return f"<span>{escape(said)}</span>"
-    kind = "ins" if said == GAP else "del" if heard == GAP else "sub"
-    above, below = (escape(word.strip() or "–") for word in (said, heard))
+def _word(ref: str, hyp: str) -> str:
+    if ref == hyp:
+        return f"<span>{escape(ref)}</span>"
+    if ref == GAP:
+        kind = "ins"
+    elif hyp == GAP:
+        kind = "del"
+    else:
+        kind = "sub"
+    above = escape(ref.strip() or "–")
+    below = escape(hyp.strip() or "–")
     return f'<span class="error {kind}"><span>{above}</span><i>{below}</i></span>'
 
 
+def _utterance_lines(report: Report, key: str) -> Iterator[str]:
+    counts = report.counts[key]
+    speaker = report.speaker_of[key]
+    by_whom = f"speaker <bdi>{escape(speaker)}</bdi>, " if speaker else ""
+    words = " ".join(_word(ref, hyp) for ref, hyp in report.pairs[key])
+    yield f"<article><h3><bdi>{escape(key)}</bdi>"
+    yield f"<small>{by_whom}{counts.errors} wrong of {counts.words}</small></h3>"
+    yield f'<p class="words" dir="auto">{words}</p></article>'
+
+
 def page_lines(report: Report) -> Iterator[str]:
-    title, total = f"Errors on {escape(report.name)}", report.total()
-    yield from (_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>")
+    title = f"Errors on {escape(report.name)}"
+    total = report.total()
+    yield _HEAD
+    yield f"<title>{title}</title>"
+    yield f"<h1>{title}</h1>"
     yield f"<p><b>{'<br>'.join(report.rates())}</b></p>"
     yield (
         f"<p>{total.errors:,} errors in {total.words:,} words: {total.substitutions:,} substituted, "
         f"{total.deletions:,} deleted, {total.insertions:,} inserted.</p>"
     )
+
     yield '<section class="tables">'
-    if speakers := report.speakers():
-        yield _table(("Speaker", "WER", "Words"), ((name, f"{c.rate:.2f}", c.words) for name, c in speakers))
-    yield from (_table((name, "Times"), commonest) for name, commonest in report.confusions().items())
-    yield from ("</section>", "<h2>Utterances, the most errors first</h2>", _LEGEND)
-    for key, counts in sorted(report.counts.items(), key=lambda row: (-row[1].errors, -row[1].rate)):
-        speaker = f"speaker <bdi>{escape(report.speaker_of[key])}</bdi>, " * bool(report.speaker_of[key])
-        yield f"<article><h3><bdi>{escape(key)}</bdi>"
-        yield f"<small>{speaker}{counts.errors} wrong of {counts.words}</small></h3>"
-        yield f'<p class="words" dir="auto">{" ".join(_word(*pair) for pair in report.pairs[key])}</p></article>'
+    speakers = [(name, f"{counts.rate:.2f}", counts.words) for name, counts in report.speakers()]
+    if speakers:
+        yield _table(("Speaker", "WER", "Words"), speakers)
+    for kind, commonest in report.confusions().items():
+        yield _table((kind, "Times"), commonest)
+    yield "</section>"
+
+    yield "<h2>Utterances, the most errors first</h2>"
+    yield _LEGEND
+    for key in sorted(report.counts, key=lambda key: (-report.counts[key].errors, -report.counts[key].rate)):
+        yield from _utterance_lines(report, key)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _DRAWS = 10_000
+_DRAWS_AT_ONCE = 500
 
 
 def interval(errors: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> tuple[float, float]:
@@ -18,10 +19,13 @@ def interval(errors: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> tuple[
     """
     kinds, counts = np.unique(np.stack([errors, sizes], axis=1), axis=0, return_counts=True)
     rng = np.random.default_rng(0)
-    sums = np.vstack(
-        [rng.multinomial(len(sizes), counts / len(sizes), _DRAWS // 20) @ kinds for _ in range(20)]
-    )
-    low, high = np.percentile(100 * sums[:, 0] / np.maximum(sums[:, 1], 1), [2.5, 97.5])
+    # Utterances with the same errors and size are one kind, and a draw says only how often it takes each kind.
+    rates = []
+    for _ in range(_DRAWS // _DRAWS_AT_ONCE):
+        times_drawn = rng.multinomial(len(sizes), counts / len(sizes), _DRAWS_AT_ONCE)  # [draws, kinds]
+        total_errors, total_sizes = (times_drawn @ kinds).T
+        rates.append(100 * total_errors / np.maximum(total_sizes, 1))
+    low, high = np.percentile(np.concatenate(rates), [2.5, 97.5])
     return float(low), float(high)
 
 
@@ -33,7 +37,7 @@ class Comparison(NamedTuple):
 
 
 def compare(first: Sequence[int], second: Sequence[int], sizes: Sequence[int]) -> Comparison:
-    """Compare two systems' errors on the same utterances, by a two-sided paired permutation test."""
+    """Return how two systems' errors on the same utterances compare, by a two-sided paired permutation test."""
     differences = np.subtract(second, first)
     gaps, counts = np.unique(np.abs(differences), return_counts=True)
     kept_signs = np.random.default_rng(0).binomial(counts, 0.5, (_DRAWS, len(gaps)))

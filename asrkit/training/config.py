@@ -8,7 +8,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.experiment import SavingConfig
-from asrkit.training.optim.optimization import OptimizerConfig
+from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.sync import SyncConfig
 
 
@@ -30,7 +30,8 @@ class TrainerConfig:
     seed: int = bounded(42, 0, 2**32 - 1)
     """Decides the initial weights, the batches, the augmentation and dropout."""
     num_workers: int | None = bounded(None, 0)
-    """Processes that load batches for each rank. By default 2 beside a GPU, and none on the CPU."""
+    """Processes that load batches for each rank. By default none on the CPU, and beside a GPU the rank's
+    cores less one, from 1 to 8."""
     log_interval: int = bounded(50, 1)
     """Updates between entries in the log and in TensorBoard."""
     tensorboard: bool = True

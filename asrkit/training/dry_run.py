@@ -14,7 +14,7 @@ from asrkit.core.compute.machine import available_cores
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
 from asrkit.training.launch.placement import LaunchConfig, find_placement
-from asrkit.training.optim.optimization import learning_rate
+from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task
@@ -38,11 +38,14 @@ class ImaginedRanks(Ranks):
     gpu_bytes: int = 0
     """Of each one's GPU; 0 for ranks on the CPU."""
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         return tensor.mul_(self.world_size)
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.expand(self.world_size, *tensor.shape).clone()
+
+    add = all_reduce
+    gather = all_gather
 
 
 def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> ImaginedRanks:

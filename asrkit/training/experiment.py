@@ -16,7 +16,13 @@ from typing import Any
 import yaml
 
 from asrkit.core.atomic import atomic_path, write_lines
-from asrkit.core.checkpoint import DamagedCheckpoint, differences, load_checkpoint, save_checkpoint
+from asrkit.core.checkpoint import (
+    DamagedCheckpoint,
+    differences,
+    load_checkpoint,
+    peek_checkpoint,
+    save_checkpoint,
+)
 from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.settings import bounded
@@ -36,7 +42,7 @@ class SavingConfig:
     keep_last: int | None = bounded(None, 1)
     """Delete all but this many of the newest epochs' checkpoints. By default all are kept."""
     best_by: str = "loss"
-    """The validation figure that chooses best_model.pt: the lowest loss, wer or cer, or the highest accuracy."""
+    """The validation figure that chooses best_model.pt: loss, wer, cer or a task's own, which says its direction."""
     archive: bool = False
     """When training stops, copy last.pt and best_model.pt to archive/<date and time>/."""
 
@@ -53,7 +59,7 @@ class Progress:
     """Updates since the run began."""
     best_epoch: int = 0
     best_loss: float = math.inf
-    """The lowest value of the validation figure `best_by`, negated if that is an accuracy."""
+    """The lowest value of the validation figure `best_by`, negated if higher is better."""
     best_by: str = "loss"
     seconds: float = 0.0
     """Time spent in training and validation."""
@@ -68,10 +74,12 @@ class Experiment(ExpFolder):
     """An `exp/` folder as training writes it."""
 
     def _newest_whole(self) -> tuple[Path | None, dict[str, Any] | None]:
-        """Pass over damaged checkpoints with a warning, unless there is no other."""
-        whole, damaged = [], []
-        for paths in ([self.epoch_path(epoch) for epoch in self.epochs()[::-1]], [self.last_path]):
-            for path in filter(Path.is_file, paths):
+        """Return the checkpoint that is furthest on. Damaged ones get a warning, unless there is no other."""
+        whole = []
+        damaged = []
+        epochs_newest_first = [self.epoch_path(epoch) for epoch in reversed(self.epochs())]
+        for candidates in (epochs_newest_first, [self.last_path]):
+            for path in filter(Path.is_file, candidates):
                 try:
                     whole.append((path, load_checkpoint(path)))
                     break
@@ -102,7 +110,8 @@ class Experiment(ExpFolder):
         if checkpoint is None:
             return None, None
         stored = checkpoint["identity"]
-        if changed := differences(stored, identity):
+        changed = differences(stored, identity)
+        if changed:
             lines = "".join(f"\n  {key}: was {stored[key]}, now {identity[key]}" for key in changed)
             raise AsrkitError(
                 f"{path} belongs to a different run:{lines}\nRestore those to continue it, as --conf with its "
@@ -112,44 +121,58 @@ class Experiment(ExpFolder):
 
     def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
         """Move aside whatever lies beyond `start`, so that it is neither resumed nor averaged."""
-        later = [
-            path
-            for epoch in self._recorded_epochs()
-            if epoch >= progress.epoch
-            for path in self._files_of(epoch)
-        ]
-        best = _read_yaml(self._best_info_path)["epoch"] if self._best_info_path.is_file() else 0
-        later += [self.last_path, *([self.best_path, self._best_info_path] if best >= progress.epoch else [])]
-        if later := [path for path in later if path.exists()]:
+        later = [path for path in self._files_from(progress.epoch) if path.exists()]
+        if later:
             aside = self._dated_folder("superseded")
             for path in later:
                 path.rename(aside / path.name)
             _log.info(f"moved the later checkpoints to {aside}")
-        checkpoint, _, info = self._files_of(progress.best_epoch)
-        if not self.best_path.exists() and checkpoint.is_file() and info.is_file():
-            self._save_best(load_checkpoint(checkpoint), _read_yaml(info))
+
+        best_checkpoint = self.epoch_path(progress.best_epoch)
+        best_info = self._info_path(progress.best_epoch)
+        if not self.best_path.exists() and best_checkpoint.is_file() and best_info.is_file():
+            self._save_best(load_checkpoint(best_checkpoint), _read_yaml(best_info))
         if not self.best_path.exists():
-            progress.best_epoch, progress.best_loss = 0, math.inf
+            progress.best_epoch = 0
+            progress.best_loss = math.inf
         if start:
             save_checkpoint(self.last_path, {**start, "progress": dataclasses.asdict(progress)})
+
+    def _files_from(self, first_epoch: int) -> list[Path]:
+        """Return the paths that may hold a state from within `first_epoch` or later."""
+        paths = [self.last_path]
+        for epoch in self._recorded_epochs():
+            if epoch >= first_epoch:
+                paths += [self.epoch_path(epoch), self._script_path(epoch), self._info_path(epoch)]
+        if self._best_info_path.is_file() and _read_yaml(self._best_info_path)["epoch"] >= first_epoch:
+            paths += [self.best_path, self._best_info_path]
+        return paths
 
     def _dated_folder(self, name: str) -> Path:
         folder = self.folder / name / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
         folder.mkdir(parents=True)
         return folder
 
-    def _files_of(self, epoch: int) -> list[Path]:
-        return [self.folder / f"epoch-{epoch}{ending}" for ending in (".pt", "-script.pt", "-info")]
+    @property
+    def curves_path(self) -> Path:
+        return self.folder / "curves.png"
 
-    def _recorded_epochs(self) -> list[int]:
-        matches = (
-            re.fullmatch(r"epoch-(\d+)(-info|\.pt)", path.name) for path in self.folder.glob("epoch-*")
-        )
-        return sorted({int(match[1]) for match in matches if match})
+    def _script_path(self, epoch: int) -> Path:
+        return self.folder / f"epoch-{epoch}-script.pt"
+
+    def _info_path(self, epoch: int) -> Path:
+        return self.folder / f"epoch-{epoch}-info"
 
     @property
     def _best_info_path(self) -> Path:
         return self.folder / "best-epoch-info"
+
+    def _recorded_epochs(self) -> list[int]:
+        """Return the epochs that have a checkpoint or figures, in order."""
+        matches = (
+            re.fullmatch(r"epoch-(\d+)(-info|\.pt)", path.name) for path in self.folder.glob("epoch-*")
+        )
+        return sorted({int(match[1]) for match in matches if match})
 
     def _save_best(self, contents: Mapping[str, Any], info: Mapping[str, Any]) -> None:
         save_checkpoint(self.best_path, contents)
@@ -164,22 +187,45 @@ class Experiment(ExpFolder):
         final: bool,
     ) -> None:
         """Record where the run stands. Until a checkpoint to resume from is whole, a rerun repeats the work."""
-        contents, epoch = {**contents, "progress": dataclasses.asdict(progress)}, progress.epoch - 1
+        contents = {**contents, "progress": dataclasses.asdict(progress)}
         if progress.position == 0:
-            write_yaml(self._files_of(epoch)[2], info)
-            if progress.best_epoch == epoch:
+            ended_epoch = progress.epoch - 1
+            write_yaml(self._info_path(ended_epoch), info)
+            if progress.best_epoch == ended_epoch:
                 self._save_best(contents, info)
-            if final or epoch % config.save_every_epochs == 0:
-                save_checkpoint(self.epoch_path(epoch), contents)
+            if final or ended_epoch % config.save_every_epochs == 0:
+                save_checkpoint(self.epoch_path(ended_epoch), contents)
         save_checkpoint(self.last_path, contents)
-        for old in self.epochs()[: -config.keep_last] if config.keep_last else ():
-            for path in self._files_of(old)[:2]:
-                path.unlink(missing_ok=True)
+        if config.keep_last:
+            for epoch in self.epochs()[: -config.keep_last]:
+                self.epoch_path(epoch).unlink(missing_ok=True)
+                self._script_path(epoch).unlink(missing_ok=True)
+
+    def draw(self) -> None:
+        info_paths = [self._info_path(epoch) for epoch in self._recorded_epochs()]
+        infos = [_read_yaml(path) for path in info_paths if path.is_file()]
+        if infos:
+            draw_curves(self.curves_path, infos)
+
+    def complete(self) -> None:
+        """Write what follows a finished run's final checkpoint, if a kill or a full disk has cost it."""
+        newest = self.newest()
+        if newest is not None and newest != self.last_path and not self._last_is_at(newest):
+            with atomic_path(self.last_path) as partial:
+                shutil.copyfile(newest, partial)
+        if not self.curves_path.exists():
+            self.draw()
+
+    def _last_is_at(self, other: Path) -> bool:
+        try:
+            position = position_in_run(peek_checkpoint(self.last_path))
+        except (FileNotFoundError, DamagedCheckpoint):
+            return False
+        return position == position_in_run(peek_checkpoint(other))
 
     def finish(self, config: SavingConfig) -> None:
-        infos = (self._files_of(epoch)[2] for epoch in self._recorded_epochs())
-        if epochs := [_read_yaml(path) for path in infos if path.is_file()]:
-            draw_curves(self.folder / "curves.png", epochs)
+        """Draw the curves, and archive the checkpoints if that is asked for."""
+        self.draw()
         if config.archive:
             folder = self._dated_folder("archive")
             for path in filter(Path.exists, (self.last_path, self.best_path)):

@@ -11,9 +11,30 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.compute.processes import exit_with_parent
 from asrkit.core.errors import AsrkitError
 from asrkit.training.launch.interruptions import SIGNALS
+from asrkit.training.ranks import Ranks
+
+_MOST_WORKERS = 8
+
+
+def default_workers(ranks: Ranks) -> int:
+    """Return none on the CPU. Beside a GPU, return the rank's cores less one for itself, from 1 to 8."""
+    if ranks.device.type != "cuda":
+        return 0
+    # SLURM may confine each rank to cores of its own. These are then not to be shared out, and torch has
+    # been given a thread for each.
+    cores = max(available_cores() // ranks.local_size, min(available_cores(), torch.get_num_threads()))
+    return min(max(1, cores - 1), _MOST_WORKERS)
+
+
+def _batches_ahead(workers: int) -> int | None:
+    """Return how many batches each worker keeps ready. They lie in /dev/shm, so many workers keep few."""
+    if workers == 0:
+        return None
+    return 2 if workers < 4 else 1
 
 
 class _Fetcher(Dataset[Any]):
@@ -51,11 +72,13 @@ def load(
     batches: Sequence[Any], start: int, workers: int, device: torch.device
 ) -> Generator[Any, None, None]:
     """Yield the batches from position `start` on, without touching the earlier ones."""
+    workers = min(workers, max(0, len(batches) - start))
     loader = DataLoader(
         _Fetcher(batches),
         batch_size=None,
         sampler=range(start, len(batches)),
         num_workers=workers,
+        prefetch_factor=_batches_ahead(workers),
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         multiprocessing_context="fork" if workers else None,

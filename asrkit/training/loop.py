@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -23,10 +24,11 @@ from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
 from asrkit.training.callbacks.validation import Validation
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
-from asrkit.training.launch.faults import stack_on_stall
 from asrkit.training.launch.interruptions import Requests
-from asrkit.training.loading import load
-from asrkit.training.optim.optimization import Optimizer, learning_rate
+from asrkit.training.launch.last_words import stack_on_stall
+from asrkit.training.loading import default_workers, load
+from asrkit.training.optim.optimization import Optimizer
+from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.step import take_step
@@ -50,10 +52,14 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         """`settings` is the whole command's, for the record."""
-        self.task, self.config, self.ranks, self.settings = task, config, ranks, dict(settings)
-        self.experiment, self.requests = Experiment(config.exp_dir), Requests()
+        self.task = task
+        self.config = config
+        self.ranks = ranks
+        self.settings = task.recorded(settings) if hasattr(task, "recorded") else dict(settings)
+        self.experiment = Experiment(config.exp_dir)
+        self.requests = Requests()
         self.identity = {**task.identity, "optimizer": config.optimization.optimizer}
-        self.workers = 2 * (ranks.device.type == "cuda") if config.num_workers is None else config.num_workers
+        self.workers = default_workers(ranks) if config.num_workers is None else config.num_workers
         self.callbacks: list[Callback] = [
             Timing(),
             Metrics(config.log_interval),
@@ -63,71 +69,39 @@ class Trainer:
             RankLog(),
             ProgressBar(),
             TextLog(),
-            *([TensorBoard()] if config.tensorboard and ranks.rank == 0 else []),
         ]
+        if config.tensorboard and ranks.rank == 0:
+            self.callbacks.append(TensorBoard())
         self.plan, _ = plan_task(task, config)
         self._resume()
         self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
 
-    def _resume(self) -> None:
-        config, ranks, task = self.config, self.ranks, self.task
-        path, checkpoint = self.experiment.starting_point(
-            config.start_epoch, config.from_checkpoint, self.identity
-        )
-        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
-        if ranks.least(self.progress.step) != -ranks.least(-self.progress.step):
-            raise AsrkitError(
-                f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
-            )
-        if checkpoint:
-            if not same_shapes(checkpoint["model"], task.model.state_dict()):
-                raise AsrkitError(
-                    f"{path} holds another architecture. Continue it with its hparams.yml as --conf, or give "
-                    "another --exp-dir."
-                )
-            task.model.load_state_dict(checkpoint["model"])
-        strategy = STRATEGIES[config.syncing.sync]
-        factors = task.rate_factors() if hasattr(task, "rate_factors") else None
-        self.optimizer = Optimizer(
-            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local, factors
-        )
-        self.sync = strategy(task.model, self.optimizer, ranks, config.syncing.strategy)
-        if path and checkpoint:
-            rank_states.load_states(path.parent, checkpoint["sync"], self.sync)
-            for name, callback in self._named_callbacks().items():
-                if name in checkpoint.get("callbacks", ()):
-                    callback.load_state_dict(checkpoint["callbacks"][name])
-        if self.progress.best_by != config.saving.best_by:
-            self.progress.best_by, self.progress.best_loss = config.saving.best_by, math.inf
-        ranks.wait()  # no rank is still reading when rank 0 starts to write
-        if (
-            ranks.rank == 0
-            and (config.start_epoch or isinstance(config.from_checkpoint, Path))
-            and not self._done()
-        ):
-            self.experiment.rewind(self.progress, checkpoint)
-
     def run(self) -> None:
         """Train to the end. After a signal to stop, save and exit with that signal's status."""
-        config, progress, ranks = self.config, self.progress, self.ranks
+        config = self.config
+        progress = self.progress
+        ranks = self.ranks
         if self._done():
+            if ranks.rank == 0:
+                self.experiment.complete()
             _log.info(
                 f"{config.exp_dir} already holds {progress.epoch - 1} epochs and {progress.step} steps. "
                 "Raise --num-epochs or --max-steps to go on, or give another --exp-dir."
             )
             return
+
         self._announce()
         with ExitStack() as stack:
             stack.enter_context(self.requests.from_signals())
-            self._alive = stack.enter_context(
-                stack_on_stall(log_path(config.exp_dir, ranks.rank), 0.9 * ranks.timeout)
-            )
+            watchdog = stack_on_stall(log_path(config.exp_dir, ranks.rank), 0.9 * ranks.timeout)
+            self._still_alive = stack.enter_context(watchdog)
             stack.callback(self._call, "on_end")
             self._call("on_start")
             self._saved_at = time.monotonic()
-            while not (self._done() or self.requests.stopping):
-                self._epoch()
-            ranks.wait()  # for the last checkpoint, since a launcher ends all ranks when one exits
+            while not self._must_end():
+                self._train_epoch()
+            ranks.barrier()  # for the last checkpoint, since a launcher ends all ranks when one exits
+
         if self.requests.signalled and not self._done():
             _log.info(f"stopped at step {progress.step}, with a checkpoint. The same command continues.")
             raise SystemExit(128 + (self.requests.signal or signal.SIGTERM))
@@ -138,109 +112,206 @@ class Trainer:
             f"is {self.experiment.last_path}"
         )
 
-    def _epoch(self) -> None:
-        progress, requests, saving = self.progress, self.requests, self.config.saving
+    def _train_epoch(self) -> None:
+        """Train on the rest of the epoch, or until the run must end, and save."""
+        progress = self.progress
         batches = self.task.train_batches(progress.epoch)
         # With another batch size or number of ranks, a resumed epoch goes on from the same fraction.
         progress.position = progress.position * len(batches) // max(1, progress.batches)
         progress.batches = len(batches)
-        self.state.learning_rate = self._rate()
+        self.state.learning_rate = self._learning_rate()
         self._call("on_epoch_start")
+
         self.sync.wrapped.train()
         with closing(load(batches, progress.position, self.workers, self.ranks.device)) as stream:
-            while progress.position < len(batches) and not (self._done() or requests.stopping):
-                self._alive()
-                if time.monotonic() - self._saved_at > 60 * (saving.save_every_minutes or math.inf):
-                    requests.save = True
-                self.state.learning_rate = self._rate()
-                take_step(stream, self.state, self.sync, requests, self.config)
+            while progress.position < len(batches) and not self._must_end():
+                self._still_alive()
+                self._ask_to_save_if_overdue()
+                self.state.learning_rate = self._learning_rate()
+                take_step(stream, self.state, self.sync, self.requests, self.config)
                 self._call("on_step")
-                due = requests.saving or progress.step % (saving.save_every_steps or math.inf) == 0
-                if due and not (self._done() or requests.stopping):  # or the save below follows at once
+                if self._checkpoint_is_due() and not self._must_end():  # or the save below follows at once
                     self._save()
-        self._call("on_training_end")
-        self._save(validate=progress.position == len(batches) and not requests.stopping)
-        requests.agree(self.ranks)
 
-    def _rate(self) -> float:
+        self._call("on_training_end")
+        self._save(validate=progress.position == len(batches) and not self.requests.stopping)
+        self.requests.agree(self.ranks)
+
+    def _learning_rate(self) -> float:
         progress = self.progress
-        fraction = (progress.epoch - 1 + progress.position / progress.batches) / self.config.num_epochs
+        epochs_done = progress.epoch - 1 + progress.position / progress.batches
+        fraction = epochs_done / self.config.num_epochs
         return learning_rate(self.plan.optimization, self.task.width, progress.step, fraction)
+
+    def _done(self) -> bool:
+        """Return whether the run has all the epochs or all the steps that it was to have."""
+        progress = self.progress
+        if progress.epoch > self.config.num_epochs:
+            return True
+        awaits_validation = 0 < progress.position == progress.batches
+        return progress.step >= (self.config.max_steps or math.inf) and not awaits_validation
+
+    def _must_end(self) -> bool:
+        return self._done() or self.requests.stopping
+
+    def _ask_to_save_if_overdue(self) -> None:
+        """Ask, and do not save: the ranks' clocks differ, and they must all save after the same step."""
+        minutes = self.config.saving.save_every_minutes
+        if minutes and time.monotonic() - self._saved_at > 60 * minutes:
+            self.requests.save = True
+
+    def _checkpoint_is_due(self) -> bool:
+        every = self.config.saving.save_every_steps
+        return self.requests.saving or bool(every and self.progress.step % every == 0)
 
     def _save(self, validate: bool = False) -> None:
         """Write a checkpoint. With `validate`, end the epoch first, unless a signal comes between."""
-        self._alive()
+        self._still_alive()
         self.requests.save = False
-        entry = rank_states.save_states(self.config.exp_dir, self.sync)
+        sync_entry = rank_states.save_states(self.config.exp_dir, self.sync)
         with self.sync.agreed():
-            info = self._validate() if validate else {}
+            info = self._end_epoch() if validate else {}
             if self.ranks.rank == 0:
-                states = {name: callback.state_dict() for name, callback in self._named_callbacks().items()}
-                contents = {"model": self.task.model.state_dict(), "sync": entry, **self.task.metadata}
-                contents |= {"callbacks": {name: state for name, state in states.items() if state}}
-                contents |= {"identity": self.identity, "settings": self.settings}
+                contents = self._checkpoint(sync_entry)
                 self.experiment.save(contents, self.progress, info, self.config.saving, self._done())
-                rank_states.drop_other_states(self.config.exp_dir, entry)
+                rank_states.drop_other_states(self.config.exp_dir, sync_entry)
         self._saved_at = time.monotonic()
         _log.debug(f"saved step {self.progress.step}")
 
-    def _validate(self) -> dict[str, Any]:
-        """Return the epoch's figures, and move on to the next epoch."""
-        progress, state = self.progress, self.state
+    def _checkpoint(self, sync_entry: Mapping[str, Any]) -> dict[str, Any]:
+        states = {name: callback.state_dict() for name, callback in self._named_callbacks().items()}
+        return {
+            "model": self.task.model.state_dict(),
+            "sync": sync_entry,
+            **self.task.metadata,
+            "callbacks": {name: state for name, state in states.items() if state},
+            "identity": self.identity,
+            "settings": self.settings,
+        }
+
+    def _end_epoch(self) -> dict[str, Any]:
+        """Return the epoch's figures after validating, and move on to the next epoch."""
+        progress = self.progress
         self.task.model.eval()
-        state.valid = {}
+        self.state.valid = {}
         try:
             self._call("on_validation")
         except _Interrupted:
             return {}
-        if progress.best_by not in state.valid:
-            raise AsrkitError(f'best_by must be one of {", ".join(state.valid)}, not "{progress.best_by}".')
-        figure = state.valid[progress.best_by] * (-1 if progress.best_by.endswith("accuracy") else 1)
-        if figure < progress.best_loss:
-            progress.best_epoch, progress.best_loss = progress.epoch, figure
+        self._update_best()
         self._call("on_epoch_end")
         if self.ranks.rank == 0:
-            self.task.end_epoch(self.config.exp_dir, progress.epoch, state.valid)
-        info = {"epoch": progress.epoch, "step": progress.step}
-        figures = {f"train_{name}": value for name, value in state.epoch.items() if name != "throughput"}
-        figures |= {"learning_rate": state.learning_rate, "throughput": state.epoch["throughput"]}
-        figures |= {f"valid_{name}": value for name, value in state.valid.items()}
-        progress.epoch, progress.position, progress.sums = progress.epoch + 1, 0, {}
-        return info | {name: float(value) for name, value in figures.items()} | {"seconds": progress.seconds}
+            self.task.end_epoch(self.config.exp_dir, progress.epoch, self.state.valid)
+
+        info = self._epoch_info()
+        progress.epoch += 1
+        progress.position = 0
+        progress.sums = {}
+        return info
 
     def _before_validation_batch(self) -> None:
-        self._alive()
+        self._still_alive()
         self.requests.agree(self.ranks)
         if self.requests.signalled:
             raise _Interrupted
 
-    def _call(self, event: str) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(self.state)
-
-    def _named_callbacks(self) -> dict[str, Callback]:
-        names = [type(callback).__name__ for callback in self.callbacks]
-        return {f"{name} {names[:i].count(name)}": self.callbacks[i] for i, name in enumerate(names)}
-
-    def _done(self) -> bool:
+    def _update_best(self) -> None:
         progress = self.progress
-        unvalidated = 0 < progress.position == progress.batches
-        out_of_steps = progress.step >= (self.config.max_steps or math.inf) and not unvalidated
-        return progress.epoch > self.config.num_epochs or out_of_steps
+        valid = self.state.valid
+        name = progress.best_by
+        if name not in valid:
+            raise AsrkitError(f'best_by must be one of {", ".join(valid)}, not "{name}".')
+        higher_is_better = self.state.higher_is_better.get(name, name.endswith("accuracy"))
+        figure = -valid[name] if higher_is_better else valid[name]
+        if figure < progress.best_loss:
+            progress.best_epoch = progress.epoch
+            progress.best_loss = figure
+
+    def _epoch_info(self) -> dict[str, Any]:
+        """Return the contents of `epoch-N-info`."""
+        state = self.state
+        info: dict[str, Any] = {"epoch": self.progress.epoch, "step": self.progress.step}
+        for name, value in state.epoch.items():
+            if name != "throughput":
+                info[f"train_{name}"] = float(value)
+        info["learning_rate"] = float(state.learning_rate)
+        info["throughput"] = float(state.epoch["throughput"])
+        for name, value in state.valid.items():
+            info[f"valid_{name}"] = float(value)
+        info["seconds"] = self.progress.seconds
+        return info
+
+    def _resume(self) -> None:
+        """Set `progress`, `optimizer` and `sync`, from the checkpoint to continue if there is one."""
+        config = self.config
+        ranks = self.ranks
+        task = self.task
+        path, checkpoint = self.experiment.starting_point(
+            config.start_epoch, config.from_checkpoint, self.identity
+        )
+        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
+        if ranks.minimum(self.progress.step) != -ranks.minimum(-self.progress.step):
+            raise AsrkitError(
+                f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
+            )
+        if checkpoint:
+            if not same_shapes(checkpoint["model"], task.model.state_dict()):
+                raise AsrkitError(
+                    f"{path} holds another architecture. Continue it with its hparams.yml as --conf, or give "
+                    "another --exp-dir."
+                )
+            task.model.load_state_dict(checkpoint["model"])
+
+        strategy = STRATEGIES[config.syncing.sync]
+        rate_factors = task.rate_factors() if hasattr(task, "rate_factors") else None
+        self.optimizer = Optimizer(
+            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local, rate_factors
+        )
+        self.sync = strategy(task.model, self.optimizer, ranks, config.syncing.strategy)
+        if path and checkpoint:
+            rank_states.load_states(path.parent, checkpoint["sync"], self.sync)
+            for name, callback in self._named_callbacks().items():
+                if name in checkpoint.get("callbacks", ()):
+                    callback.load_state_dict(checkpoint["callbacks"][name])
+        if self.progress.best_by != config.saving.best_by:
+            self.progress.best_by = config.saving.best_by
+            self.progress.best_loss = math.inf
+
+        ranks.barrier()  # no rank is still reading when rank 0 starts to write
+        goes_back = config.start_epoch or isinstance(config.from_checkpoint, Path)
+        if ranks.rank == 0 and goes_back and not self._done():
+            self.experiment.rewind(self.progress, checkpoint)
 
     def _announce(self) -> None:
-        config, progress, ranks = self.config, self.progress, self.ranks
+        config = self.config
+        progress = self.progress
+        ranks = self.ranks
+        plan = self.plan
         if ranks.rank == 0:
             write_yaml(config.exp_dir / "hparams.yml", self.settings)
+        verb = "continuing" if progress.step else "starting"
+        precision = str(self.optimizer.dtype or torch.float32).removeprefix("torch.")
         _log.info(
-            f"{'continuing' if progress.step else 'starting'} at epoch {progress.epoch}, step {progress.step}, on "
-            f"{ranks.world_size} × {ranks.device.type} with {torch.get_num_threads()} thread(s) each, in "
-            f"{str(self.optimizer.dtype or torch.float32).removeprefix('torch.')}, with {config.syncing.sync}"
+            f"{verb} at epoch {progress.epoch}, step {progress.step}, on {ranks.world_size} × {ranks.device.type} "
+            f"with {torch.get_num_threads()} thread(s) each, in {precision}, with {config.syncing.sync}"
         )
-        plan = self.plan
         _log.info(f"the run has about {plan.updates:,} updates, of which {plan.warmup_updates:,} warm up")
         if plan.warmup_updates > plan.updates:
             _log.warning(
                 f"warm_step is {plan.warmup_updates}, but {config.num_epochs} epochs have only about "
                 f"{plan.updates} updates, so the learning rate never reaches its peak. Lower --warm-step."
             )
+
+    def _call(self, event: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self.state)
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        """Return the callbacks by their names in a checkpoint: the class, and a number within that class."""
+        named = {}
+        seen: Counter[str] = Counter()
+        for callback in self.callbacks:
+            kind = type(callback).__name__
+            named[f"{kind} {seen[kind]}"] = callback
+            seen[kind] += 1
+        return named

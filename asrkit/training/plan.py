@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.training.config import TrainerConfig
-from asrkit.training.optim.optimization import OptimizerConfig
+from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.task import Task
 
 _BASE_UPDATES = 1300

@@ -24,7 +24,7 @@ def save_states(folder: Path, sync: Strategy) -> dict[str, Any]:
     if sync.differs():
         name = ranks.fresh_name()
         save_checkpoint(folder / _FOLDER / name / f"{ranks.rank}.pt", sync.state_dict())
-        ranks.wait()
+        ranks.barrier()
     return {
         "optimizer": sync.optimizer.state_dict(),
         "world_size": ranks.world_size,
@@ -61,7 +61,7 @@ def _restore_own_state(folder: Path, entry: Mapping[str, Any], sync: Strategy) -
     state = None
     with suppress(OSError, AsrkitError):
         state = load_checkpoint(folder / _FOLDER / Path(entry["states"]).name / f"{ranks.rank}.pt")
-    on_every_rank = ranks.least(state is not None)
+    on_every_rank = ranks.minimum(state is not None)
     if state is None or not on_every_rank:
         return "the ranks' own states are kept only for the newest checkpoint, and these are gone or damaged"
     sync.load_state_dict(state)

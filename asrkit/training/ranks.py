@@ -23,21 +23,21 @@ class Ranks:
     timeout: float = 600.0
     """Seconds that an exchange waits for the other ranks."""
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the ranks, and return it."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Return every rank's `tensor`, stacked."""
         stacked = tensor.expand(self.world_size, *tensor.shape).clone()
         if self.world_size > 1:
             dist.all_gather(list(stacked), tensor)
         return stacked
 
-    def deal(self, rows: Tensor) -> Tensor:
-        """Send row r to rank r, and return the rows that came here."""
+    def all_to_all(self, rows: Tensor) -> Tensor:
+        """Return row `rank` of every rank's `rows`, [world_size, ...]."""
         if self.world_size == 1:
             return rows
         received = torch.empty_like(rows)
@@ -53,22 +53,30 @@ class Ranks:
         rank may leave out the last ones. `own` is read from the device at the same time, and not summed.
         """
         own = own or {}
-        parts = [
-            torch.as_tensor(value, dtype=torch.float64).detach()
-            for value in (*own.values(), *values.values())
-        ]
+        every_value = [*own.values(), *values.values()]
+        parts = [torch.as_tensor(value, dtype=torch.float64).detach() for value in every_value]
         numbers = torch.stack([part.to(self.device, non_blocking=True) for part in parts])
         numbers = torch.nn.functional.pad(numbers, [0, max(0, size - len(values))])
-        self.add(numbers[len(own) :])
+        self.all_reduce(numbers[len(own) :])
         return dict(zip((*own, *values), numbers.tolist()))
 
-    def least(self, value: float) -> float:
-        return self.gather(torch.tensor([value], dtype=torch.float64, device=self.device)).min().item()
+    def minimum(self, value: float) -> float:
+        """Return the least of all ranks' values."""
+        own = torch.tensor([value], dtype=torch.float64, device=self.device)
+        return self.all_gather(own).min().item()
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Return when all ranks have got here."""
-        self.least(0)
+        self.minimum(0)
 
     def fresh_name(self) -> str:
         """Return a name that is the same on all ranks, and new on each call."""
-        return f"{self.least(time.time_ns() // 1000):.0f}"
+        microseconds = time.time_ns() // 1000
+        return f"{self.minimum(microseconds):.0f}"
+
+    # Other public names of the same methods.
+    add = all_reduce
+    gather = all_gather
+    deal = all_to_all
+    least = minimum
+    wait = barrier

@@ -21,19 +21,24 @@ from asrkit.training.launch.interruptions import Requests
 from asrkit.training.sums import WAITING, add_loss
 from asrkit.training.sync.strategy import Strategy
 
-_NO_MEMORY, _NOT_FINITE = "ran out of memory", "had a loss or a gradient that is not finite"
+_NO_MEMORY = "ran out of memory"
+_NOT_FINITE = "had a loss or a gradient that is not finite"
 _REMEDIES = {
     _NO_MEMORY: "Make the batches smaller",
     _NOT_FINITE: "Lower the learning rate, or try --amp false",
 }
-_NORM, _MESSAGE_SIZE = "own: gradient norm", 48
+_NORM = "own: gradient norm"
+_MESSAGE_SIZE = 48
+"""Numbers in a step's one exchange. A task with more figures than fit costs a second one."""
 _log = logging.getLogger(__name__)
 
 
 def take_step(
     stream: Iterator[Any], run: Run, sync: Strategy, requests: Requests, config: TrainerConfig
 ) -> None:
-    progress, ranks = run.progress, run.ranks
+    """Train on the next `accum_grad` batches of `stream`, and bring `run` up to date."""
+    progress = run.progress
+    ranks = run.ranks
     # Seeding each step makes dropout a function of the position too: there is no generator to restore.
     _seed(ranks.device, config.seed, ranks.rank, progress.step)
     batches = min(config.accum_grad, progress.batches - progress.position)
@@ -68,12 +73,15 @@ def _exchange(
     """
     norm = sync.optimizer.unscale()
     flags = {_NO_MEMORY: not sums, _NOT_FINITE: ~(norm + total).isfinite(), **requests.asked()}
-    items, room = list(sums.items()), _MESSAGE_SIZE - len(flags)
+    items = list(sums.items())
+    room = _MESSAGE_SIZE - len(flags)
     found = sync.ranks.sum(flags | dict(items[:room]), _MESSAGE_SIZE, {_NORM: norm})
     requests.learn(found)
-    if faults := [fault for fault in _REMEDIES if found[fault]]:
+    faults = [fault for fault in _REMEDIES if found[fault]]
+    if faults:
         return faults, {"steps skipped": 1}, math.nan
-    found |= sync.ranks.sum(dict(items[room:])) if items[room:] else {}
+    if len(items) > room:
+        found |= sync.ranks.sum(dict(items[room:]))
     return [], {name: found[name] for name in sums}, found[_NORM]
 
 

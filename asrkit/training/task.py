@@ -39,10 +39,11 @@ class Loss:
 
 
 class Task(Protocol):
-    """It may also have two more methods:
+    """It may also have three more methods:
 
     - `rate_factors()` maps some parameters to a factor on their learning rate;
-    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print.
+    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print;
+    - `recorded(settings)` returns the command's settings as they took effect, for `hparams.yml`.
     """
 
     model: nn.Module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -55,16 +56,20 @@ def scores(model: nn.Module, pictures: np.ndarray, device: torch.device) -> Tens
 
 
 class Classification:
-    work_unit, width = "pictures", 256
+    work_unit = "pictures"
+    width = 256
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
-        parts = [read_digits(config.data_dir, part) for part in ("train", "extra")[: 1 + config.use_extra]]
+        parts = [read_digits(config.data_dir, "train")]
+        if config.use_extra:
+            parts.append(read_digits(config.data_dir, "extra"))
         self.digits = Digits(*map(np.concatenate, zip(*parts)))
         order = np.random.default_rng(0).permutation(len(parts[0].labels))
-        self.valid = order[: min(_MOST_HELD_OUT, -(-len(order) // 10))]
+        self.valid = order[: min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]
         self.train = np.setdiff1d(np.arange(len(self.digits.labels)), self.valid)
         torch.manual_seed(config.trainer.seed)
-        self.model, self.device = network(config.model_type).to(ranks.device), ranks.device
+        self.model = network(config.model_type).to(ranks.device)
+        self.device = ranks.device
         self.sampler = Sampler(config.sampling, config.trainer, ranks)
         self.metadata = {"model_type": config.model_type}
         self.identity = self.metadata | {
@@ -87,10 +92,8 @@ class Classification:
 
     def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
         found = scores(model, self.digits.pictures[batch.indices], self.device)
-        labels, count = (
-            torch.from_numpy(self.digits.labels[batch.indices]).to(self.device),
-            len(found) * batch.counts,
-        )
+        labels = torch.from_numpy(self.digits.labels[batch.indices]).to(self.device)
+        count = len(found) * batch.counts
         total = nn.functional.cross_entropy(found, labels, reduction="sum") * batch.counts
         right = (found.argmax(1) == labels).sum() * batch.counts
         return Loss(

@@ -11,15 +11,19 @@ from mat_files import read_digits
 
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
+from asrkit.core.compute.devices import choose_device
 from asrkit.core.errors import reported_errors
 
 if __name__ == "__main__":
-    here, parser = Path(__file__).resolve().parent, argparse.ArgumentParser(description=__doc__)
+    here = Path(__file__).resolve().parent
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=here / "data")
     parser.add_argument("--exp-dir", type=Path, default=here / "exp", help="its best_model.pt is used")
-    args, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
     with reported_errors(), torch.no_grad():
-        checkpoint, test = load_checkpoint(args.exp_dir / "best_model.pt"), read_digits(args.data_dir, "test")
+        device = choose_device()
+        checkpoint = load_checkpoint(args.exp_dir / "best_model.pt")
+        test = read_digits(args.data_dir, "test")
         if "model_type" not in checkpoint:
             raise AsrkitError(f"{args.exp_dir} was not trained by this recipe. Correct --exp-dir.")
         model = network(checkpoint["model_type"]).to(device).eval()

@@ -27,12 +27,14 @@ def read_digits(folder: Path, part: str) -> Digits:
         raise AsrkitError(f"{path} is in MATLAB's version 7.3 format. Save it with -v7.") from None
     except Exception as error:  # scipy raises many kinds for a damaged file
         raise AsrkitError(f"{path} is damaged, or no .mat file ({error}). Download it again.") from None
-    pictures, labels = contents.get("X", np.empty(0)), contents.get("y", np.empty(0)).ravel()
+    pictures = contents.get("X", np.empty(0))
+    labels = contents.get("y", np.empty(0)).ravel()
     if pictures.shape != (32, 32, 3, len(labels)) or not len(labels):
         raise AsrkitError(
             f"{path}: X has the shape {pictures.shape}, with {len(labels)} labels in y. It must be (32, 32, 3, labels)."
         )
-    if len(wrong := np.flatnonzero(~np.isin(labels, range(11)))):
+    wrong = np.flatnonzero(~np.isin(labels, range(11)))
+    if len(wrong):
         raise AsrkitError(
             f"{path}: label {wrong[0] + 1} is {labels[wrong[0]]}. Labels are 1 to 9, and 10 for zero."
         )

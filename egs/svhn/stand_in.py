@@ -11,8 +11,10 @@ from sklearn.datasets import load_digits
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Path(__file__).resolve().parent / "data")
-    folder, digits = parser.parse_args().data_dir, load_digits()
-    if found := next(folder.glob("*_32x32.mat"), None):
+    folder = parser.parse_args().data_dir
+    digits = load_digits()
+    found = next(folder.glob("*_32x32.mat"), None)
+    if found:
         parser.exit(1, f"error: {found} is already there. Delete it, or give another --data-dir.\n")
     pictures = np.kron(digits.images[:, None] * 255 / 16, np.ones((1, 3, 4, 4))).astype(np.uint8)
     for part, chosen in (("train", slice(1400)), ("test", slice(1400, None))):

@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from asrkit.core import AsrkitError
 
 Sentences = Sequence[Sequence[str]]
-_PADDING, _UNKNOWN = 0, 1
+_PADDING = 0
+_UNKNOWN = 1
 _LETTERS = 16
 """A longer word is spelt by its two ends."""
 
 
 def _repeated(items: Iterable[str]) -> list[str]:
-    """What occurs once counts as unknown, which teaches the model what to do with new words."""
+    """Return the items that occur again. The rest count as unknown, which teaches the model new words."""
     return sorted(item for item, count in Counter(items).items() if count > 1)
 
 
@@ -33,10 +34,11 @@ class LstmTagger(nn.Module):
 
     def __init__(self, description: Mapping[str, Any], tags: int) -> None:
         super().__init__()
-        self.description, width = description, description["width"]
-        self.words, self.letters = (
-            {each: i for i, each in enumerate(description[key], 2)} for key in ("words", "letters")
-        )
+        self.description = description
+        width = description["width"]
+        # Ids 0 and 1 are padding and the unknown.
+        self.words = {word: index for index, word in enumerate(description["words"], 2)}
+        self.letters = {letter: index for index, letter in enumerate(description["letters"], 2)}
         self.embed_words = nn.Embedding(len(self.words) + 2, width // 2)
         nn.init.normal_(self.embed_words.weight, std=0.3)
         self.embed_letters = nn.Embedding(len(self.letters) + 2, 24, _PADDING)
@@ -44,7 +46,8 @@ class LstmTagger(nn.Module):
         self.lstm = nn.LSTM(
             width // 2 * 2, width, description["layers"], batch_first=True, bidirectional=True
         )
-        self.dropout, self.output = nn.Dropout(0.2), nn.Linear(2 * width, tags)
+        self.dropout = nn.Dropout(0.2)
+        self.output = nn.Linear(2 * width, tags)
 
     @staticmethod
     def describe(sentences: Sentences, width: int, layers: int) -> dict[str, Any]:
@@ -61,21 +64,22 @@ class LstmTagger(nn.Module):
         return [self.letters.get(letter, _UNKNOWN) for letter in short] + [_PADDING] * (_LETTERS - len(short))
 
     def forward(self, sentences: Sentences) -> Tensor:
-        device, lengths = self.output.weight.device, [len(sentence) for sentence in sentences]
+        device = self.output.weight.device
+        lengths = [len(sentence) for sentence in sentences]
         words = [word for sentence in sentences for word in sentence]
-        known = self.embed_words(
-            torch.tensor([self.words.get(word.lower(), _UNKNOWN) for word in words], device=device)
-        )
-        spelt = self.spell(
-            self.embed_letters(torch.tensor(list(map(self._spelling, words)), device=device)).mT
-        ).amax(2)
-        inputs = pad_sequence(
-            list(self.dropout(torch.cat([known, spelt], 1)).split(lengths)), batch_first=True
-        )
-        packed = pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False)
+        word_ids = torch.tensor([self.words.get(word.lower(), _UNKNOWN) for word in words], device=device)
+        letter_ids = torch.tensor([self._spelling(word) for word in words], device=device)  # [words, letters]
+        as_wholes = self.embed_words(word_ids)
+        by_letters = self.spell(self.embed_letters(letter_ids).mT).amax(2)
+        inputs = self.dropout(torch.cat([as_wholes, by_letters], 1))  # [words, width]
+
+        padded = pad_sequence(list(inputs.split(lengths)), batch_first=True)
+        packed = pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
         with torch.autocast(device.type, enabled=False):
-            states = pad_packed_sequence(self.lstm(packed.float())[0], batch_first=True)[0]
-        return self.output(self.dropout(torch.cat([row[:length] for row, length in zip(states, lengths)])))
+            packed_states, _ = self.lstm(packed.float())
+        states, _ = pad_packed_sequence(packed_states, batch_first=True)
+        of_words = torch.cat([row[:length] for row, length in zip(states, lengths)])
+        return self.output(self.dropout(of_words))
 
 
 class BertTagger(nn.Module):
@@ -90,11 +94,12 @@ class BertTagger(nn.Module):
         self.tokenizer.no_truncation()
         config = transformers.BertConfig(**json.loads(description["config"]))
         self.bert = transformers.BertModel(config, add_pooling_layer=False)
-        self.dropout, self.output = nn.Dropout(0.1), nn.Linear(config.hidden_size, tags)
+        self.dropout = nn.Dropout(0.1)
+        self.output = nn.Linear(config.hidden_size, tags)
 
     @staticmethod
     def describe(sentences: Sentences, width: int, layers: int) -> dict[str, Any]:
-        """Describe a new BERT. Its pieces are the repeated words, their commonest endings, and the letters."""
+        """Return a new BERT's description. Its pieces are the repeated words, common endings and the letters."""
         transformers, tokenizers = _libraries()
         words = [word for sentence in sentences for word in sentence]
         letters = sorted(set("".join(words)))
@@ -117,7 +122,7 @@ class BertTagger(nn.Module):
 
     @classmethod
     def pretrained(cls, name: str, layers: int | None, tags: int) -> BertTagger:
-        """Load a Hugging Face BERT, or its first `layers` layers."""
+        """Return a Hugging Face BERT, or its first `layers` layers."""
         transformers, _ = _libraries()
         try:
             config = transformers.AutoConfig.from_pretrained(name)
@@ -138,7 +143,9 @@ class BertTagger(nn.Module):
 
     def forward(self, sentences: Sentences) -> Tensor:
         start, end, unknown = map(self.tokenizer.token_to_id, ("[CLS]", "[SEP]", "[UNK]"))
-        room, rows, firsts = self.bert.config.max_position_embeddings - 2, [], []
+        room = self.bert.config.max_position_embeddings - 2
+        rows = []
+        firsts = []  # each word's first piece, as a row and a column
         for sentence in sentences:
             rows.append([start])
             for word in sentence:
@@ -149,9 +156,8 @@ class BertTagger(nn.Module):
                 rows[-1] += pieces
         device = self.output.weight.device
         mask = _padded(([1] * (len(row) + 1) for row in rows), device)
-        states = self.bert(
-            _padded(([*row, end] for row in rows), device), attention_mask=mask
-        ).last_hidden_state
+        piece_ids = _padded(([*row, end] for row in rows), device)
+        states = self.bert(piece_ids, attention_mask=mask).last_hidden_state
         row, column = torch.tensor(firsts, device=device).T
         return self.output(self.dropout(states[row, column]))
 

@@ -50,19 +50,19 @@ class Tagging:
     work_unit = "words"
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
-        self.train, self.valid = (
-            read_part(config.data_dir, part, config.tag_set) for part in ("train", "dev")
-        )
+        self.train = read_part(config.data_dir, "train", config.tag_set)
+        self.valid = read_part(config.data_dir, "dev", config.tag_set)
         tags = sorted({tag for sentence in self.train for tag in sentence.tags})
-        self.tags, self.width = {tag: i for i, tag in enumerate(tags)}, config.width
+        self.tags = {tag: i for i, tag in enumerate(tags)}
+        self.width = config.width
         torch.manual_seed(config.trainer.seed)
-        tagger, layers = TAGGERS[config.model_type], config.num_layers or 1 + (config.model_type == "bert")
+        tagger = TAGGERS[config.model_type]
+        layers = config.num_layers or (2 if config.model_type == "bert" else 1)
         if config.pretrained:
             self.model: nn.Module = BertTagger.pretrained(config.pretrained, config.num_layers, len(tags))
         else:
-            self.model = tagger(
-                tagger.describe([each.words for each in self.train], config.width, layers), len(tags)
-            )
+            description = tagger.describe([each.words for each in self.train], config.width, layers)
+            self.model = tagger(description, len(tags))
         self.model.to(ranks.device)
         self.sampler = Sampler(config.sampling, config.trainer, ranks)
         kind = {"model_type": config.model_type, "tag_set": config.tag_set}
@@ -86,7 +86,8 @@ class Tagging:
         return self.sampler.validation(np.array([len(each.words) for each in self.valid]))
 
     def loss(self, model: nn.Module, batch: Draw, step: int | None) -> Loss:
-        sentences = [(self.valid if step is None else self.train)[index] for index in batch.indices]
+        part = self.valid if step is None else self.train
+        sentences = [part[index] for index in batch.indices]
         scores = model([sentence.words for sentence in sentences]).float()
         wanted = torch.tensor(
             [self.tags.get(tag, _UNSEEN) for each in sentences for tag in each.tags], device=scores.device
@@ -94,7 +95,8 @@ class Tagging:
         total = (
             nn.functional.cross_entropy(scores, wanted, ignore_index=_UNSEEN, reduction="sum") * batch.counts
         )
-        right, count = (scores.argmax(1) == wanted).sum() * batch.counts, len(wanted) * batch.counts
+        right = (scores.argmax(1) == wanted).sum() * batch.counts
+        count = len(wanted) * batch.counts
         return Loss(
             total,
             count,

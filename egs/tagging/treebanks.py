@@ -22,7 +22,7 @@ class Sentence(NamedTuple):
 
 
 def _fields(line: str) -> list[str]:
-    """A word may hold spaces, but editors also turn tabs into them."""
+    """Return a line of CoNLL-U in fields. A word may hold spaces, but editors also turn tabs into them."""
     by_tabs = [field.strip() for field in line.strip().split("\t")]
     return by_tabs if len(by_tabs) == 10 else line.split()
 
@@ -32,26 +32,28 @@ def _conllu(path: Path, lines: Lines, tag_set: str) -> Iterator[Sentence]:
     for number, line in lines:
         if line.lstrip().startswith("#"):
             continue
-        if len(fields := _fields(line)) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", fields[0]):
+        fields = _fields(line)
+        if len(fields) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", fields[0]):
             raise AsrkitError(
                 f"{path}:{number}: a line of CoNLL-U has a number and nine more fields. Repair this one."
             )
         if not fields[0].isdecimal():  # a contraction whose words follow, or an elided word
             continue
         if fields[0] == "1":
-            yield from [sentence] if sentence.words else []
+            yield sentence
             sentence = Sentence(f"{path}:{number}", [], [])
         if int(fields[0]) != len(sentence.words) + 1:
             raise AsrkitError(
                 f"{path}:{number}: word {fields[0]} follows word {len(sentence.words)}. Repair the sentence."
             )
-        if (tag := fields[_COLUMNS[tag_set]]) == "_":
+        tag = fields[_COLUMNS[tag_set]]
+        if tag == "_":
             raise AsrkitError(
                 f'{path}:{number}: "{fields[1]}" has no {tag_set} tag. Give it one, or change --tag-set.'
             )
         sentence.words.append(fields[1])
         sentence.tags.append(tag)
-    yield from [sentence] if sentence.words else []
+    yield sentence
 
 
 def _is_slashed(token: str) -> bool:
@@ -70,14 +72,17 @@ def _slashed(path: Path, lines: Lines) -> Iterator[Sentence]:
     ruled = any(line.startswith("=====") for _, line in lines)
     pairs: list[tuple[str, str]] = []
     for number, line in lines:
-        tokens = (
-            [] if line.startswith(("=====", "*x*")) else [each for each in line.split() if each not in "[]"]
-        )
-        if wrong := next((token for token in tokens if not _is_slashed(token)), None):
-            raise AsrkitError(f'{path}:{number}: "{wrong}" has no tag. Write each word as: word/TAG')
-        pairs += [token.rpartition("/")[::2] for token in tokens]
-        closed = [tag for _, tag in pairs if tag not in ("''", ")")][-1:] == ["."]
-        if not ruled or not tokens or closed or number == lines[-1][0]:
+        is_rule = line.startswith(("=====", "*x*"))
+        tokens = [] if is_rule else [token for token in line.split() if token not in "[]"]
+        for token in tokens:
+            if not _is_slashed(token):
+                raise AsrkitError(f'{path}:{number}: "{token}" has no tag. Write each word as: word/TAG')
+            word, _, tag = token.rpartition("/")
+            pairs.append((word, tag))
+        tags = [tag for _, tag in pairs if tag not in ("''", ")")]
+        has_stop = tags[-1:] == ["."]
+        is_last_line = number == lines[-1][0]
+        if not ruled or not tokens or has_stop or is_last_line:
             yield _sentence(f"{path}:{number}", pairs)
             pairs = []
 
@@ -87,7 +92,8 @@ def _alternating(path: Path, lines: Lines) -> Iterator[Sentence]:
     in_columns = all(len(line.split()) == 2 for _, line in lines)
     pairs: list[tuple[str, str]] = []
     for (number, line), (following, _) in zip(lines, [*lines[1:], (0, "")]):
-        if len(tokens := line.split()) % 2:
+        tokens = line.split()
+        if len(tokens) % 2:
             raise AsrkitError(
                 f"{path}:{number}: the line has {len(tokens)} items, so a word lacks its tag. Write: word TAG word TAG"
             )
@@ -101,36 +107,32 @@ def read_file(path: Path, tag_set: str = "upos") -> list[Sentence]:
     lines = [(number, line) for number, line in read_lines(path) if line.strip()]
     head = [line for _, line in lines if not line.startswith(("#", "=====", "*x*"))][:50]
     tokens = [token for line in head for token in line.split() if token not in "[]"]
-    if ".conllu" in path.name.lower() or (
-        head and _fields(head[0])[:1] in (["1"], ["1-2"]) and "_" in tokens
-    ):
+    begins_as_conllu = head and _fields(head[0])[:1] in (["1"], ["1-2"]) and "_" in tokens
+    if ".conllu" in path.name.lower() or begins_as_conllu:
         sentences = _conllu(path, lines, tag_set)
+    elif sum(map(_is_slashed, tokens)) > len(tokens) / 2:
+        sentences = _slashed(path, lines)
     else:
-        sentences = (_slashed if sum(map(_is_slashed, tokens)) > len(tokens) / 2 else _alternating)(
-            path, lines
-        )
-    if not (found := [sentence for sentence in sentences if sentence.words]):
+        sentences = _alternating(path, lines)
+    with_words = [sentence for sentence in sentences if sentence.words]
+    if not with_words:
         raise AsrkitError(f"{path} has no tagged sentences. Write it again, or remove it.")
-    return found
+    return with_words
 
 
 def read_part(folder: Path, part: str, tag_set: str) -> list[Sentence]:
-    """Read the files of `folder` that have the part in their names, and all files in folders that do."""
-    named = [
-        path
-        for path in sorted(folder.glob("[!.]*"))
-        if re.search(rf"(?<![a-z])({_NAMES[part]})(?![a-z])", path.name.lower())
-    ]
-    named = [
+    """Return the sentences of the files in `folder` that have the part in their names, and of folders that do."""
+    pattern = re.compile(rf"(?<![a-z])({_NAMES[part]})(?![a-z])")
+    named = [path for path in sorted(folder.glob("[!.]*")) if pattern.search(path.name.lower())]
+    treebanks = [
         path for path in named if ".conllu" in path.name.lower()
-    ] or named  # a treebank has plain .txt beside them
-    paths = [
-        file
-        for path in named
-        for file in (sorted(path.rglob("[!.]*")) if path.is_dir() else [path])
-        if file.is_file()
-    ]
-    if not (sentences := [sentence for path in paths for sentence in read_file(path, tag_set)]):
+    ]  # which have plain .txt beside them
+    sentences = []
+    for path in treebanks or named:
+        for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
+            if file.is_file():
+                sentences += read_file(file, tag_set)
+    if not sentences:
         raise AsrkitError(
             f'{folder} has no tagged sentences in a file or folder with "{part}" in its name. Correct --data-dir.'
         )

@@ -1,6 +1,8 @@
 import gzip
 import os
+from pathlib import Path
 
+import charset_normalizer
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.atomic import write_lines
 from asrkit.core.checkpoint import load_averaged, load_checkpoint, save_checkpoint
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.textfile import read_fields
+from asrkit.core.textfile import read_fields, read_text
 from tests.variants import every_way_of_saving, write
 
 
@@ -29,6 +31,35 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_unreadable_text_is_explained(tmp_path, content, message):
     with pytest.raises(AsrkitError, match=message):
         list(read_fields(write(tmp_path / "a.txt", content)))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "readable"),
+    [("one", "utf-16-le", True), ("two", "utf-16-le", True), ("no café\n", "latin-1", False)],
+)
+def test_short_transcripts_that_charset_normalizer_misreads_are_read_or_refused(
+    tmp_path, text, encoding, readable
+):
+    """This is why the library does not choose the encoding, even among Unicode's alone."""
+    content = text.encode(encoding)
+    guess = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16_le", "utf_16_be"]).best()
+    assert guess is not None
+    assert str(guess) != text
+    path = write(tmp_path / "a.txt", content)
+    if readable:
+        assert read_text(path) == text
+    else:
+        with pytest.raises(AsrkitError, match="this is not UTF-8"):
+            read_text(path)
+
+
+@every_way_of_saving
+def test_text_can_come_through_a_pipe(saved):
+    reading_end, writing_end = os.pipe()
+    os.write(writing_end, saved("a café\n"))
+    os.close(writing_end)
+    assert [fields for _, fields in read_fields(Path(f"/dev/fd/{reading_end}"))] == [["a", "café"]]
+    os.close(reading_end)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

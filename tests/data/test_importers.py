@@ -116,7 +116,7 @@ def test_an_open_quote_swallows_no_row(two_files, checked, mark):
 
 
 def test_what_is_ambiguous_is_named(two_files, checked):
-    with pytest.raises(AsrkitError, match=r"t\.csv:1: the table has 3 columns and no header"):
+    with pytest.raises(AsrkitError, match=r"t\.csv: the table has no header.*--columns text="):
         checked(write(two_files / "t.csv", "my wavs/a.wav,anna,hello\n"))
     with pytest.raises(AsrkitError, match=r't\.csv:2: it has 4 cells.*\n.*t\.csv:3: "soon" is no time'):
         checked(
@@ -252,7 +252,7 @@ def test_a_tier_of_words_is_joined_at_its_pauses(two_files, checked):
     )
     inventory = checked(two_files)
     assert contents(inventory) == [("one two", 0.8), ("six", 0.5)]
-    assert "b.TextGrid:2: the TextGrid is cut short" in "".join(inventory.problems.lines())
+    assert "b.TextGrid: the TextGrid is cut short" in "".join(inventory.problems.lines())
 
 
 def test_what_only_looks_like_a_table_is_not_read_as_one(two_files, checked):
@@ -265,8 +265,8 @@ def test_what_only_looks_like_a_table_is_not_read_as_one(two_files, checked):
 
 
 def test_a_json_array_is_read_with_its_lines(two_files, checked):
-    rows = [{"path": f"my wavs/{name}.wav", "text": text} for name, text in (("a", "{one}"), ("b", None))]
+    rows = [{"path": f"my wavs/{name}.wav", "text": text} for name, text in (("a", "one } two"), ("b", None))]
     inventory = checked(write(two_files / "all.json", json.dumps(rows, indent=2)))
-    assert contents(inventory) == [("{one}", 1.8)] and "all.json:6: there is no word" in "".join(
+    assert contents(inventory) == [("one } two", 1.8)] and "all.json:6: there is no word" in "".join(
         inventory.problems.lines()
     )

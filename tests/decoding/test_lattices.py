@@ -13,13 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.decoding.lattice.nbest import nbest, summed_scores
+from asrkit.decoding.lattice.nbest import nbest
 from asrkit.decoding.lattice.word_lattice import Weights
-from asrkit.decoding.scorers.ngram import Rescorer, store_lm
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
+from asrkit.decoding.scorers.summed import summed_scores
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, search_lattice
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, for_each_output
 from asrkit.decoding.search.lm_graphs import any_pieces
-from asrkit.decoding.search.prefix_search import prefix_search
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings
@@ -32,6 +34,10 @@ seeds, some_scales = (
     st.integers(0, 2**31),
     st.builds(Scales, st.floats(0.3, 2), st.floats(-1, 1), st.floats(-1, 1)),
 )
+
+
+def search_lattice(graph, x, config, scales):
+    return Pipeline(graph, config, scales._asdict()).decode(NetworkOutput(x), with_lattice=True).lattice
 
 
 def random_case(seed, frames):
@@ -80,7 +86,7 @@ def every_sentence(graph, x, scales):
 
 def listed(lattice, weights):
     found = nbest(lattice, weights, 10**5)
-    totals = found.acoustic + weights.rescoring_scale * found.lm - weights.rescoring_penalty * found.words
+    totals = found.acoustic + weights.rescoring_scale * found.lm - weights.rescoring_penalty * found.num_words
     assert len({tuple(each) for each in found.labels}) == len(totals) and (np.diff(totals) < 1e-5).all()
     return {tuple(labels): scores for labels, *scores in zip(found.labels, totals, found.acoustic, found.lm)}
 
@@ -114,7 +120,7 @@ def test_a_lattice_keeps_all_within_its_beam_and_no_arc_beyond(seed, beam):
     for words, (total, *_) in expected.items():
         assert total < floor + 1e-4 or found[words][0] == pytest.approx(total, abs=1e-4)
     through = (
-        lattice.forward(scores, False)[0][lattice.source]
+        lattice.forward(scores, False)[lattice.source]
         + scores
         + lattice.backward(scores, False)[lattice.target]
     )
@@ -130,13 +136,15 @@ def test_rescoring_gives_kenlms_scores(tmp_path_factory, seed, order):
     )
     store_lm(folder / "lm", lm)
     write_arpa(folder / "lm.arpa", lm)
-    reference, rescorer = kenlm.Model(str(folder / "lm.arpa")), Rescorer(folder / "lm", WORDS)
+    reference, rescorer = kenlm.Model(str(folder / "lm.arpa")), NgramScorer(folder / "lm", WORDS)
     lattice = search_lattice(*random_case(seed, 3), WIDE, Scales())
     found = listed(rescorer.rescore(lattice, Weights(), most=1000), Weights())
     assert found.keys() == listed(lattice, Weights()).keys()
     for words, (_, _, score) in found.items():
         expected = reference.score(" ".join(WORDS[word] for word in words)) * math.log(10)
-        assert (score, rescorer.score(np.array(words, int))) == pytest.approx((expected, expected), abs=1e-3)
+        assert (score, rescorer.log_prob(np.array(words, int))) == pytest.approx(
+            (expected, expected), abs=1e-3
+        )
     assert len(rescorer.rescore(lattice, Weights(), most=2).frame) <= 2 * len(lattice.frame)
 
 
@@ -144,7 +152,7 @@ def test_a_damaged_rescoring_lm_is_refused(tmp_path):
     store_lm(tmp_path / "lm", estimate([[0, 1, 1]], ["X", "Y"], 3))
     np.save(tmp_path / "lm" / "suffix.npy", np.arange(len(np.load(tmp_path / "lm" / "suffix.npy"))))
     with pytest.raises(AsrkitError, match="the LM is damaged"):
-        Rescorer(tmp_path / "lm", WORDS)
+        NgramScorer(tmp_path / "lm", WORDS)
 
 
 @given(seeds)
@@ -188,5 +196,36 @@ def test_a_wide_prefix_search_finds_the_likeliest_string(seed, frames, scales, w
         ].sum() - scales.word_penalty * string.count(1)
         totals[string] = np.logaddexp(totals[string], score - scales.blank_penalty * blanks + prior)
     lm = TokenLm.from_bigram(bigram) if with_p else None
-    found = prefix_search(x, lm, np.array([False, True, False]), scales, 100, 100)
-    assert totals[tuple(found)] == pytest.approx(max(totals.values()), abs=1e-4)
+    tokens = ["<blk>", "▁", "b"]
+    graph = any_pieces(tokens)
+    found = Pipeline(graph, WIDE, scales._asdict(), prefix_beam=100, token_lm=lm).decode(NetworkOutput(x))
+    string = tuple(tokens.index(graph.words[label]) for label in found.labels)
+    assert totals[string] == pytest.approx(max(totals.values()), abs=1e-4)
+
+
+@given(seeds, st.lists(st.integers(0, 12), max_size=5), st.sampled_from([0, 3]))
+def test_a_search_gives_the_same_however_its_frames_are_cut(seed, cuts, prefix_beam):
+    graph, x = random_case(seed, 12)
+    if prefix_beam:
+        graph = any_pieces(["<blk>", "▁", "b"])
+    pipeline = Pipeline(graph, SearchConfig(beam=5), prefix_beam=prefix_beam)
+    search = pipeline.new_search()
+    for chunk in np.split(x, sorted(cuts)):
+        search.advance(chunk)
+        search.partial()
+    whole, in_chunks = pipeline.decode(NetworkOutput(x)), search.finish()
+    assert in_chunks.labels.tolist() == whole.labels.tolist()
+    assert in_chunks.label_frames.tolist() == whole.label_frames.tolist()
+    assert in_chunks.complete == whole.complete
+
+
+def test_an_interruption_stops_the_queue_of_searches():
+    begun = []
+
+    def job(x):
+        begun.append(x)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for_each_output(job, [np.zeros(3)] * 200)
+    assert len(begun) <= torch.get_num_threads()

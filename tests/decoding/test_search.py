@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst
@@ -25,6 +25,10 @@ WIDE = SearchConfig(1000, 10**6)
 
 def decoding_graph(grammar):
     return DecodingGraph(compile_lg(LANG.spellings, grammar), LANG.tokens, LANG.words)
+
+
+def search(graph, every_output, config, scales):
+    return [best_path(graph, x, config, scales) for x in every_output]
 
 
 def outputs(tokens, lang=LANG):

@@ -15,7 +15,7 @@ SAID = Transcription((Word("first", 0.0, 0.25, 1.0), *WORDS), 3602.0)
 
 
 def written(format, said=SAID):
-    return list(FORMATS[format][1]("id", said))
+    return list(FORMATS[format].lines("id", said))
 
 
 def test_subtitles_break_at_pauses_and_hold_no_markup():
@@ -32,7 +32,7 @@ def test_a_subtitle_has_at_most_two_short_lines():
     lines = written(
         "vtt", Transcription(tuple(Word("abcdefghi", i / 10, i / 10 + 0.1, 1) for i in range(50)), 5)
     )
-    cues = [cue.splitlines()[1:] for cue in "\n".join(lines[2:]).split("\n\n")]
+    cues = [cue.splitlines()[2:] for cue in "\n".join(lines[2:]).split("\n\n")]
     assert all(len(cue) <= 2 and max(map(len, cue)) <= 42 for cue in cues)
     assert sum(len(line.split()) for cue in cues for line in cue) == 50
 
@@ -49,3 +49,14 @@ def test_praatio_reads_the_textgrid(tmp_path):
 def test_json_and_ctm_keep_every_word():
     assert [word["text"] for word in json.loads(written("json")[0])["words"]] == ["first", *ODD]
     assert written("ctm")[:2] == ["id 1 0.000 0.250 first 1.000", 'id 1 3599.000 0.400 "żółw" 0.500']
+
+
+def test_recognised_chinese_has_no_spaces_and_half_as_many_characters_a_line():
+    words = [Word(text, i / 10, i / 10 + 0.1, 1) for i, text in enumerate([*"今天下雨" * 6, "OK", "GO"])]
+    assert written("srt", Transcription(tuple(words), 3))[2:4] == ["今天下雨" * 5 + "今", "天下雨 OK GO"]
+
+
+def test_an_empty_recording_gives_a_textgrid_and_subtitles_without_words():
+    nothing = Transcription((), 0.0)
+    assert written("srt", nothing) == [] and written("vtt", nothing) == ["WEBVTT", ""]
+    assert written("textgrid", nothing)[0] == 'File type = "ooTextFile"'

@@ -9,22 +9,41 @@ import numpy as np
 import pytest
 import torch
 
+from asrkit.core import AsrkitError
 from asrkit.core.compute import threads
 from asrkit.fsa.gpu.backend import device_backend
+from asrkit.lang.graphs.transcript_graphs import Spellings
+from asrkit.losses.sequence import LossConfig, SequenceLoss
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.slow
-def test_the_triton_kernels_compile_for_a100_and_h100():
+def compile_triton(*flags):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, ROOT / "tools" / "compile_triton.py"], env=env, capture_output=True, text=True
-    )
+    command = [sys.executable, ROOT / "tools" / "compile_triton.py", *flags]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for kernel in ("trellis_kernel", "bigram_kernel", "counts_kernel"):
-        assert f"sm_80 {kernel}" in done.stdout and f"sm_90 {kernel}" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_a100_and_h100():
+    output = compile_triton()
+    for kernel in ("trellis", "strings", "narrow", "wide", "posterior", "counts"):
+        assert f"sm_80 {kernel}_kernel" in output
+        assert f"sm_90 {kernel}_kernel" in output
+    assert all("tensor cores" in line for line in output.splitlines() if "wide_kernel" in line)
+
+
+@pytest.mark.slow
+def test_triton_compiles_no_kernel_again_for_another_shape():
+    """A trellis has one variant for training, and one for validation."""
+    assert compile_triton("--count", "60").splitlines() == [
+        "phones: 3 compilations in 60 batches (narrow_kernel 1, posterior_kernel 1, strings_kernel 1)",
+        "BPE: 3 compilations in 60 batches (posterior_kernel 1, strings_kernel 1, wide_kernel 1)",
+        "back-off: 4 compilations in 60 batches (posterior_kernel 1, strings_kernel 1, trellis_kernel 2)",
+    ]
 
 
 @pytest.mark.slow
@@ -41,10 +60,47 @@ def test_the_cpu_kernels_pass_with_bounds_checks_and_narrow_vectors(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
-def test_without_triton_a_gpu_gets_plain_torch_and_a_notice(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.warns(UserWarning, match="Triton is not installed"):
+@pytest.fixture
+def toolchain(tmp_path, monkeypatch):
+    """Return a folder with all that Triton needs, which is the only place where any of it is found."""
+    (tmp_path / "gcc").touch(0o755)
+    (tmp_path / "Python.h").touch()
+    for variable in ("TRITON_INTERPRET", "CC", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_paths", lambda scheme: {"include": str(tmp_path)})
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+    return tmp_path
+
+
+@pytest.mark.filterwarnings("error")
+def test_with_a_compiler_and_headers_a_gpu_gets_triton(toolchain, monkeypatch):
+    assert device_backend()._fused(torch.zeros(1))
+    (toolchain / "gcc").rename(toolchain / "own-cc")
+    monkeypatch.setenv("CC", "own-cc")
+    assert device_backend()._fused(torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        ("triton", "Triton is not installed"),
+        ("gcc", "neither gcc nor clang is found"),
+        ("CC", 'CC names "no-cc"'),
+        ("Python.h", "Python.h, which is not in .*python3-dev"),
+    ],
+)
+def test_where_triton_cannot_run_a_gpu_gets_plain_operations(toolchain, monkeypatch, missing, cause):
+    if missing == "triton":
+        monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    elif missing == "CC":
+        monkeypatch.setenv("CC", "no-cc")
+    else:
+        (toolchain / missing).unlink()
+    with pytest.warns(UserWarning, match=f"{cause}.*plain torch"):
         assert not device_backend()._fused(torch.zeros(1))
+    with pytest.raises(AsrkitError, match=f"{cause}.*--fsa-backend torch"):
+        SequenceLoss(LossConfig(loss="ctc", fsa_backend="triton"), Spellings.build([[[1]]], 0), 2, None)
 
 
 @pytest.mark.parametrize("openmp", [True, False])

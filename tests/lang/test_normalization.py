@@ -1,10 +1,12 @@
 import unicodedata
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
 from asrkit.lang.text.normalization import Normalizer
-from asrkit.scoring.error_rates import by_character
+from asrkit.scoring.error_rates import characters
 from tests.variants import every_way_of_saving, write
 
 
@@ -74,4 +76,105 @@ def test_a_substitution_without_an_arrow_is_refused(tmp_path):
 
 
 def test_chinese_has_no_spaces_to_get_wrong():
-    assert by_character({"a": ["我", "用", "pc", "a"]}) == {"a": list("我用pc▁a")}
+    assert characters(["我", "用", "pc", "a"]) == list("我用pc▁a")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("La col·lecció, és nova.", "la col·lecció és nova"),
+        ("Ինչո՞ւ ես եկել, տղա՛։", "ինչու ես եկել տղա"),
+        ('קראתי את הדו״ח, "צה"ל" ג׳ורג׳ ג\'ורג\' ״שלום״', "קראתי את הדו״ח צה\"ל ג׳ורג׳ ג'ורג' שלום"),
+        ("EU:n S:t Erik: ja", "eu:n s:t erik ja"),
+        ("U.S.A., 3.5 or 1,000... _new_york_ a,b 1.x", "u.s.a 3.5 or 1,000 new_york a b 1 x"),
+        ("٣٫٥ می\u200cروم، نه؟", "٣٫٥ می\u200cروم نه"),
+        ("ᠮᠣᠩᠭᠣᠯ\u202fᠤᠨ oui\u202f! a\u202fb", "ᠮᠣᠩᠭᠣᠯ\u180eᠤᠨ oui a b"),
+        ("约翰·史密斯 · ׳ well-known/ok", "约翰 史密斯 well known ok"),
+    ],
+)
+def test_punctuation_that_unicode_counts_as_part_of_a_word_does_not_split_it(text, words):
+    normalizer = Normalizer("lower")
+    assert normalizer(text) == normalizer(words) == words.split()
+
+
+FIRST_RELEASE_RULES = """\
+# How text is normalised in transcripts, LM text, the lexicon and scoring.
+substitutions: ["և -> եւ"]
+marks: keep
+case: lower
+turkish: false
+punctuation: strip
+apostrophes: inside
+digits: keep
+unspaced: keep
+"""
+
+
+@pytest.mark.parametrize("deleted", ["nothing", "# How", "digits"])
+def test_the_first_releases_files_keep_their_words_and_fingerprints(tmp_path, deleted):
+    lines = [line for line in FIRST_RELEASE_RULES.splitlines() if not line.startswith(deleted)]
+    rules = Normalizer.load(write(tmp_path / "rules.yaml", "\n".join(lines)))
+    assert " ".join(rules("col·lecció ինչո՞ւ 3.5 ג' բարև և")) == "col lecció ինչո ւ 3 5 ג բարև եւ"
+    assert repr(rules) == (
+        "Normalizer(case='lower', punctuation='strip', substitutions=('և -> եւ',), marks='keep', "
+        "turkish=False, apostrophes='inside', digits='keep', unspaced='keep')"
+    )
+    rules.save(tmp_path / "copy.yaml")
+    assert Normalizer.load(tmp_path / "copy.yaml") == rules
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "words"),
+    [
+        ('substitutions: ["և -> եւ"]', "բարև և արևը", "բարեւ եւ արեւը"),
+        ('substitutions: ["ﬁ -> fi", "œ -> oe", "o -> oh"]', "ﬁne Œuvre o no", "fine oeuvre oh no"),
+        ('characters: ["ё -> е", "ş -> ș"]', "Ёлка ещё s\u0327i", "елка еще și"),
+        ('characters: ["ß -> sz", "ı -> e"]', "Maß MASS ılık It", "masz mass elek it"),
+        ('characters: ["- ->", ". -> U+0020", "U+200C ->"]', "e-mail a.m. a\u200cb", "email a m ab"),
+        ("characters: k -> c", "kat <unk> [knock]", "cat <UNK> [knock]"),
+        ('characters: ["ё -> е"]\nsubstitutions: ["всё -> ёж"]', "Всё все", "еж еж"),
+        ('substitutions: ["col -> x", "3 -> three"]', "col·lecció col. 3.5 3.", "col·lecció x 3.5 three"),
+    ],
+)
+def test_characters_are_replaced_inside_words_and_words_only_whole(tmp_path, rules, text, words):
+    normalizer = Normalizer.load(write(tmp_path / "rules.yaml", f"case: lower\n{rules}\n"))
+    assert normalizer(text) == words.split()
+    normalizer.save(tmp_path / "copy.yaml")
+    assert Normalizer.load(tmp_path / "copy.yaml") == normalizer
+
+
+def test_written_words_keep_their_punctuation():
+    rules = Normalizer("lower", marks="remove", unspaced="split", substitutions=("dr. no -> doctor no",))
+    written = rules.written_words(" “Dr. No’s” -- Dr.  No, [door slams] x-ray 他说：「好PC。」")
+    assert [(word.text, " ".join(word.words)) for word in written] == [
+        ("“Dr.", "dr"),
+        ("No’s”", "no's"),
+        ("--", ""),
+        ("Dr.  No,", "doctor no"),
+        ("[door slams]", ""),
+        ("x-ray", "x ray"),
+        ("他", "他"),
+        ("说：", "说"),
+        ("「好", "好"),
+        ("PC。」", "pc"),
+    ]
+
+
+@given(
+    st.text("ab e\u0301[]<>s.’-,我好「\u202fᠣ3\n", max_size=25),
+    st.builds(
+        Normalizer,
+        punctuation=st.sampled_from(["strip", "keep"]),
+        substitutions=st.sampled_from([(), ("a b -> c", "b. ->", "我好 -> d e")]),
+        marks=st.sampled_from(["keep", "remove", "unknown"]),
+        unspaced=st.sampled_from(["keep", "split"]),
+        characters=st.sampled_from([(), ("é -> a", "- ->", ". -> U+0020", "好我 -> b", "sU+0020 -> s")]),
+        word_boundaries=st.sampled_from(["unicode", "punctuation"]),
+    ),
+)
+@settings(max_examples=300)
+def test_written_words_hold_the_whole_text_and_all_of_its_words(text, rules):
+    written = rules.written_words(text)
+    assert [word for each in written for word in each.words] == rules(text)
+    assert all(text[each.start : each.end] == each.text for each in written)
+    assert "".join("".join(each.text for each in written).split()) == "".join(text.split())

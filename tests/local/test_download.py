@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import io
+import shutil
 import socket
 import tarfile
 import threading
@@ -9,7 +10,9 @@ import zipfile
 import pytest
 
 from asrkit.core import AsrkitError
+from asrkit.recipe.prepare.disk_space import readable_size
 from local import download, librispeech, mls, vctk
+from tests.programs import ROOT
 
 CONTENT = bytes(range(256)) * 400
 MD5 = hashlib.md5(CONTENT).hexdigest()
@@ -17,12 +20,18 @@ MD5 = hashlib.md5(CONTENT).hexdigest()
 
 @pytest.fixture
 def server(monkeypatch):
-    """A server on loopback that can hang up early, or ignore ranges."""
+    """A server on loopback that can hang up early, ignore ranges, or first give the answers in `refusals`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             site.asked.append((self.path, start))
+            site.agents.add(self.headers["User-Agent"])
+            if site.refusals:
+                status, retry_after = site.refusals.pop(0)
+                self.send_response(status)
+                self.send_header("Retry-After", retry_after)
+                return self.end_headers()
             body = site.files.get(self.path)
             if body is None or start >= len(body):
                 return self.send_error(404 if body is None else 416)
@@ -36,13 +45,26 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download.time, "sleep", lambda _: None)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         site.files, site.asked, site.ranges, site.most = {"/a.bin": CONTENT}, [], True, None
+        site.agents, site.refusals, site.waits = set(), [], []
+        monkeypatch.setattr(download.time, "sleep", site.waits.append)
         site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         yield site
         site.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def free_space(monkeypatch):
+    """Return a function that sets the free bytes of every disk. There are plenty at first."""
+
+    def set_to(size):
+        usage = shutil.disk_usage(ROOT)._replace(free=size)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    set_to(10**12)
+    return set_to
 
 
 def archive(files):
@@ -88,6 +110,73 @@ def test_no_connection_and_no_file_get_a_way_out(server, tmp_path):
         ):
             with pytest.raises(AsrkitError, match=f"cannot download .*{cause}.*another --mirror"):
                 download.fetch(f"{site}/b.bin", MD5, tmp_path)
+
+
+def test_a_busy_server_gets_longer_and_longer_pauses_and_our_name(server, tmp_path):
+    server.refusals = [(503, ""), (500, "soon"), (502, ""), (429, "60"), (429, "99999")]
+    assert download.fetch(f"{server.url}/a.bin", MD5, tmp_path).read_bytes() == CONTENT
+    assert server.waits == [1, 2, 4, 60, 300]
+    assert [agent.split()[0] for agent in server.agents] == ["asrkit"]
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(403, 1), (404, 1), (503, 7)])
+def test_only_what_may_pass_is_tried_again_and_not_for_ever(server, tmp_path, status, attempts):
+    server.refusals = [(status, "")] * 20
+    with pytest.raises(AsrkitError, match="cannot download"):
+        download.fetch(f"{server.url}/a.bin", MD5, tmp_path)
+    assert len(server.asked) == attempts
+
+
+def test_a_server_that_always_starts_over_and_hangs_up_is_given_up(server, tmp_path):
+    server.ranges, server.most = False, 1000
+    with pytest.raises(AsrkitError, match="closed early"):
+        download.fetch(f"{server.url}/a.bin", MD5, tmp_path)
+
+
+def test_an_archive_is_not_fetched_or_unpacked_without_room_for_it(server, tmp_path, free_space):
+    body = server.files["/c.tar.gz"] = archive({"c/d.txt": CONTENT})
+    arguments = (f"{server.url}/c.tar.gz", hashlib.md5(body).hexdigest(), tmp_path, "c")
+    free_space(2 * len(body))
+    with pytest.raises(AsrkitError, match=r"no space left .* for c\.tar\.gz, .* for its content"):
+        download.fetch_archive(*arguments)
+    assert download.bytes_downloaded(tmp_path / "c.tar.gz") == 0
+    download.fetch(*arguments[:3])
+    free_space(len(body))
+    with pytest.raises(AsrkitError, match=r"no space left .* for the content of c\.tar\.gz"):
+        download.fetch_archive(*arguments)
+    download.fetch_archive(*arguments, check_disk=False)
+    assert (tmp_path / "c" / "d.txt").read_bytes() == CONTENT
+
+
+def test_librispeech_checks_the_disk_first_and_counts_what_is_there(server, tmp_path, free_space):
+    config = librispeech.Config(download_dir=tmp_path, data_dir=tmp_path / "data", mirror=server.url)
+    free_space(20 * 10**9)
+    with pytest.raises(
+        AsrkitError, match=r"20\.0 GB free.* for downloads, .* for unpacked audio, .* for features"
+    ):
+        librispeech.download(config)
+    assert not server.asked
+    before = [need.size for need in librispeech.disk_needs(config)]
+    (tmp_path / "LibriSpeech" / "train-clean-100").mkdir(parents=True)
+    (tmp_path / "dev-clean.tar.gz.part").write_bytes(bytes(1000))
+    (tmp_path / "data" / "features" / "dev-other").mkdir(parents=True)
+    (tmp_path / "data" / "features" / "dev-other" / "shard").write_bytes(bytes(500))
+    after = [need.size for need in librispeech.disk_needs(config)]
+    assert [old - new for old, new in zip(before, after)] == [6_387_001_000, 6_706_350_000, 500]
+
+
+@pytest.mark.parametrize("size", ["mini", "100", "960"])
+def test_the_manual_states_the_disk_that_is_checked(tmp_path, size):
+    config = librispeech.Config(download_dir=tmp_path, data_dir=tmp_path, size=size, speed_perturb=True)
+    sizes = [need.size for need in librispeech.disk_needs(config)]
+    row = " | ".join(readable_size(each) for each in (*sizes, sum(sizes)))
+    assert f"| `{size}` | {row} |" in (ROOT / "docs" / "preparing.md").read_text(encoding="utf-8")
+
+
+def test_vctks_address_is_lhotses():
+    from lhotse.recipes.vctk import EDINBURGH_VCTK_URL
+
+    assert f"{vctk.Config().mirror}/VCTK-Corpus-0.92.zip" == EDINBURGH_VCTK_URL
 
 
 def test_an_archive_writes_nothing_outside_its_folder(server, tmp_path):

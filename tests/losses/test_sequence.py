@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -145,3 +147,25 @@ def test_asking_for_k2_without_it_says_so():
 
     with pytest.raises(AsrkitError, match=r"k2 cannot be imported.*--fsa-backend asrkit"):
         make_loss(token_lm(2), fsa_backend="k2")
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("order", [2, 3])
+def test_a_chosen_backend_takes_numerators_that_were_made_ahead(request, monkeypatch, backend, order):
+    if backend == "triton":
+        request.getfixturevalue("triton")
+    device = torch.device("cuda" if request.config.getoption("--gpu") else "cpu")
+    x = torch.randn(2, 5, CLASSES, generator=torch.Generator().manual_seed(0)).log_softmax(2)
+    words = [np.array([0, 1]), np.array([3])]
+    expected = run(make_loss(token_lm(order), ctc_weight=0.5), x, [5, 4], words)
+
+    loss = make_loss(token_lm(order), ctc_weight=0.5, fsa_backend=backend).to(device)
+    numerators = pickle.loads(pickle.dumps(loss.numerators(words, device)))
+    loss.spellings = None
+    monkeypatch.setattr("asrkit.fsa.path_sum.backend_for", None)
+    if backend == "triton":
+        monkeypatch.setattr("asrkit.fsa.gpu.triton_strings.pack_graphs", None)
+    x = x.to(device).requires_grad_()
+    total = loss(x, torch.tensor([5, 4]), numerators).total
+    assert_close(total, expected[0])
+    assert_close(torch.autograd.grad(total.sum(), x)[0], expected[1])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from asrkit.core.flags import parse_settings
-from asrkit.models.encoders.registry import load_plugin
+from asrkit.core.plugins import load_plugin
 from asrkit.recipe import decode_main, prepare_main
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training.program import fit

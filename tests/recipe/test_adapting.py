@@ -8,7 +8,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import collate
 from asrkit.recipe import Transcriber
-from asrkit.recipe.train.adapting import open_origin
+from asrkit.recipe.train.adapting import open_initial_model
 from tests import corpus_forms as forms
 from tests.programs import ROOT, error_counts, speak
 from tests.recipe import test_own_corpus as own
@@ -107,10 +107,10 @@ def hugging_face_model(folder, kind="Wav2Vec2", head=True):
 
 @pytest.mark.parametrize("kind", ["Wav2Vec2", "Hubert", "WavLM"])
 def test_the_encoder_computes_what_the_library_does_whatever_the_padding(tmp_path, kind):
-    theirs, origin = hugging_face_model(tmp_path, kind, head=False), open_origin(tmp_path)
-    encoder = origin.model.encoder.build(160).eval()
+    theirs, initial = hugging_face_model(tmp_path, kind, head=False), open_initial_model(tmp_path)
+    encoder = initial.model.encoder.build(160).eval()
     encoder.load_state_dict(
-        {name: origin.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
+        {name: initial.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
     )
     samples = torch.from_numpy(speak("LO"))
     found, lengths = encoder(*collate([samples.view(-1, 160).numpy(), speak("HI NO").reshape(-1, 160)]))
@@ -134,9 +134,8 @@ def test_a_hugging_face_encoder_trains_and_then_needs_no_source(recipe, tmp_path
     scales = ["--lm-scale", "0.1", "--blank-penalty", "5", "--word-penalty", "0"]
     recipe.decode(exp, *scales)
     main(["export", str(exp), str(tmp_path / "export"), *scales])
-    key, *heard = (
-        (exp / "decode" / "epoch-2-1best" / "hyp-dev-clean-2.txt").read_text().splitlines()[0].split()
-    )
+    lines = (exp / "decode" / "epoch-2-1best" / "hyp-dev-clean-2.txt").read_text().splitlines()
+    key, *heard = max((line.split() for line in lines), key=len)
     audio = next(recipe.folder.rglob(f"{key}.flac"))
     assert heard and Transcriber(tmp_path / "export").transcribe(audio).text.split() == heard
 

@@ -8,9 +8,9 @@ from asrkit.cli import main
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
-from asrkit.decoding.search.graph_search import Scales
+from asrkit.decoding.result import NetworkOutput
 from asrkit.inference.loading.trained_model import TrainedModel
-from asrkit.inference.prepared.methods import Decoder, MethodConfig
+from asrkit.inference.prepared.methods import DecodingMethod, MethodConfig
 from tests.programs import error_counts
 
 
@@ -58,7 +58,8 @@ def test_ctc_decoding_of_a_ctc_model_is_greedy(recipe, tmp_path):
     )
     x = np.random.default_rng(0).normal(size=(50, len(model.tokens)))
     best = x.argmax(1)
-    (found,) = Decoder(model, DataDir(recipe.data), MethodConfig("ctc-decoding")).search([x], Scales())
+    method = DecodingMethod(MethodConfig("ctc-decoding"), model, DataDir(recipe.data))
+    found = method.pipeline().decode(NetworkOutput(x))
     spelt = "".join(model.tokens[token] for token in best[(best > 0) & (np.diff(best, prepend=0) != 0)])
     assert found.words == spelt.replace("<unk>", "<UNK>").replace("▁", " ").split()
 
@@ -68,8 +69,8 @@ def test_batches_of_1_and_16_give_the_same_outputs_and_transcripts(recipe, train
         TrainedModel(load_checkpoint(trained / "epoch-2.pt"), ""),
         DataDir(recipe.data).utterances(["dev-clean-2"]),
     )
-    for alone, together in zip(*(model.run(utterances, BatchConfig(batch_size=size))[0] for size in (1, 16))):
-        np.testing.assert_allclose(alone, together, atol=1e-4)
+    for alone, together in zip(*(model.run(utterances, BatchConfig(batch_size=size)) for size in (1, 16))):
+        np.testing.assert_allclose(alone.log_probs, together.log_probs, atol=1e-4)
     transcripts = []
     for size in (1, 16):
         recipe.decode(trained, "--epoch", 4, "--batch-size", size)

@@ -54,6 +54,7 @@ class Waits(Callback):
         *((encoder, ()) for encoder in ENCODERS),
         ("conformer", ("--loss", "ctc", "--optimizer", "adamw", "--accum-grad", 2)),
         ("conformer", ("--learn-p", "--att-rate", 0.3)),
+        ("conformer", ("--on-the-fly-feats",)),
     ],
 )
 def test_a_step_waits_for_the_device_once(recipe, tmp_path, encoder, flags):

@@ -21,6 +21,7 @@ from asrkit.recipe.new import suggestions
 from asrkit.recipe.new.main import _settings
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
+from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.program import fit
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said
@@ -123,8 +124,8 @@ def prepared(tmp_path):
 
 
 def test_more_ranks_get_smaller_batches_and_as_many_updates(prepared):
-    config = settings(prepared, "--fewest-batches", 4)
-    alone, four = (build_task(config, Ranks(0, size)) for size in (1, 4))
+    config = settings(prepared, "--fewest-batches", 4, "--min-step-duration", 100)
+    alone, four = (build_task(config, ImaginedRanks(0, size)) for size in (1, 4))
     assert alone.batching.max_duration == pytest.approx(4 * four.batching.max_duration)
     assert 4 <= len(alone.train_batches(1)) <= len(four.train_batches(1)) <= 8
 
@@ -181,7 +182,7 @@ def test_a_stop_at_any_write_loses_nothing(prepared, monkeypatch):
 
     clean, replace = stored(), os.replace
     shutil.rmtree(prepared / "data")
-    monkeypatch.setattr("asrkit.data.checking.check.draw_histograms", lambda _, path: path.touch())
+    monkeypatch.setattr("asrkit.data.checking.report.draw_histograms", lambda _, path: path.touch())
     for allowed in itertools.count(1):
         left = itertools.count(allowed, -1)
         monkeypatch.setattr(

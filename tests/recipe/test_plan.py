@@ -13,7 +13,7 @@ from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe import train_main
 from asrkit.recipe.train.batch_size import choose_batches
 from asrkit.recipe.train.main import TrainConfig
-from asrkit.training.optim.optimization import learning_rate
+from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import make_plan
 from tests.programs import RECIPE, ROOT
 
@@ -60,7 +60,7 @@ def test_every_configuration_has_a_sound_plan_for_any_corpus_and_cluster(conf):
             parameters = sum(p.numel() for p in AcousticModel(config.speech.model, 80, 42).parameters())
         assert config.trainer.optimization.optimizer == "muon"
     if config.speech.objective.loss == "mmi":
-        assert config.speech.objective.ctc_warmup_steps is None
+        assert config.speech.objective.head.ctc_warmup_steps is None
     for hours in (5, 100, 960):
         for ranks in (1, 8, 64):
             plan = plan_of(config, hours, ranks, parameters)

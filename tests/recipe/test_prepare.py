@@ -18,9 +18,11 @@ def rebuilt(capsys):
     return [line.split(":")[0] for line in lines if not line.endswith("up to date")]
 
 
-@pytest.mark.parametrize("storage", ["numpy", "lilcom"])
-def test_plain_lhotse_loads_the_manifests_and_the_features_even_after_a_move(fresh, storage):
-    flags = ("--stop-stage", 2, "--speed-perturb", "--feature-storage", storage)
+@pytest.mark.parametrize(
+    ("storage", "copies"), [("numpy", "stored"), ("numpy", "derived"), ("lilcom", "derived")]
+)
+def test_plain_lhotse_loads_the_manifests_and_the_features_even_after_a_move(fresh, storage, copies):
+    flags = ("--stop-stage", 2, "--speed-perturb", "--feature-storage", storage, "--speed-copies", copies)
     fresh.prepare(*flags)
     fresh.data = fresh.data.rename(fresh.folder / "moved")
     data = DataDir(fresh.data)
@@ -31,10 +33,13 @@ def test_plain_lhotse_loads_the_manifests_and_the_features_even_after_a_move(fre
     )
     lhotse.validate_recordings_and_supervisions(*manifests, read_data=True)
     cuts = lhotse.load_manifest(data.cuts_path("train-clean-5")).to_eager()
-    assert len(cuts) == 3 * 41 and len(data.utterances(["dev-clean"])) == 5
+    assert len(ours) == 3 * 41 and len(data.utterances(["dev-clean"])) == 5
+    assert len(cuts) == {"stored": 3 * 41, "derived": 41}[copies]
     lhotse.validate(cuts, read_data=True)
-    assert cuts["1-7-5_sp0.9"].duration == pytest.approx(cuts["1-7-5"].duration / 0.9, abs=1e-3)
-    np.testing.assert_array_equal(cuts["1-7-5_sp0.9"].load_features(), ours["1-7-5_sp0.9"])
+    assert len(ours["1-7-5_sp0.9"]) == pytest.approx(100 * cuts["1-7-5"].duration / 0.9, abs=1)
+    for cut in cuts:
+        np.testing.assert_array_equal(cut.load_features(), ours[cut.id])
+    assert len([path for path in data.features_folder("train-clean-5").rglob("*") if path.is_file()]) == 2
     np.testing.assert_allclose(ours["1-7-5"], cuts["1-7-5"].compute_features(lhotse.Fbank()), atol=0.02)
 
 
@@ -71,6 +76,7 @@ def test_a_kill_during_parallel_extraction_loses_nothing_and_leaves_no_worker(fr
         shutil.copy(chapter / "1-7-5.flac", chapter / f"1-7-{index}.flac")
     (chapter / "more.trans.txt").write_text("".join(f"1-7-{index} HI\n" for index in range(100, 500)))
     command = [RECIPE / "prepare.sh", *fresh.inputs, "--data-dir", "data", "--num-jobs", 2]
+    command += ["--speed-copies", "stored"]
     shards, env = fresh.data / "features" / "train-clean-5", {"VIRTUAL_ENV": sys.prefix}
     with started(*command, cwd=tmp_path, env=env) as process:
         wait_for(lambda: list(shards.glob("[!.]*")), process)

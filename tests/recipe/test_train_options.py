@@ -42,25 +42,65 @@ def info(exp, epoch):
     return yaml.safe_load((exp / f"epoch-{epoch}-info").read_text())
 
 
+def stated_settings(conf):
+    """Return what a configuration and its bases say, read without asrkit."""
+    own = yaml.safe_load(conf.read_text(encoding="utf-8"))
+    bases = own.pop("base", [])
+    settings = {}
+    for base in [bases] if isinstance(bases, str) else bases:
+        settings |= stated_settings(conf.parent / base)
+    return settings | own
+
+
 @pytest.mark.parametrize("conf", TRAINING_CONFS, ids=lambda path: f"{path.parts[-3]}/{path.stem}")
-def test_every_configuration_takes_a_step_and_decodes_even_with_a_batch_of_one_40_ms_utterance(
-    recipe, tmp_path, conf
-):
+def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe, tmp_path, conf):
     """The published sizes too, on the tiny corpus, whose characters stand in for their tokens."""
-    config = parse_settings(
-        TrainConfig,
-        recipe.train_flags(tmp_path, "--tokens", "char", "--max-duration", 2, base=["--conf", conf]),
-        {},
-    )
+    flags = recipe.train_flags(tmp_path, "--tokens", "char", "--max-duration", 2, base=["--conf", conf])
+    config = parse_settings(TrainConfig, flags, {})
+    stated = {"model_type": "conformer", "ctc_weight": 0.2} | stated_settings(conf)  # the defaults
     task = SpeechTask(config.speech, Ranks(), 0)
-    shortest = task.train_batches(1)[0]._replace(
-        indices=torch.tensor([0]), features=torch.randn(1, 4, 80), lengths=torch.tensor([4])
+    assert task.metadata["model_settings"]["model_type"] == stated["model_type"]
+    if stated["model_type"] != "quartznet":  # whose last layers are wider than its blocks
+        assert task.width == stated.get("attention_dim", stated.get("width", task.width))
+
+    # One utterance of 0.24 s without words, after any warm-up.
+    targets = task.model.targets([task.train.words[0][:0]], [{}], task.ranks.device)
+    batch = task.train_batches(1)[0]._replace(
+        indices=torch.tensor([0]),
+        features=torch.randn(1, 24, 80),
+        lengths=torch.tensor([24]),
+        targets=targets,
     )
-    task.train.words = [task.train.words[0][:0]]
-    loss = task.loss(task.model, shortest, 10**6)
+    loss = task.loss(task.model, batch, 10**6)
+    assert loss.count == 24 / stated.get("subsampling", 24 / loss.count)
+
+    att_rate = stated.get("att_rate", 0)
+    shares = {stated["loss"]: 1 - att_rate}
+    if stated["loss"] == "mmi" and stated.get("ctc_weight"):
+        shares["ctc"] = (1 - att_rate) * stated["ctc_weight"]
+    if att_rate:
+        shares["attention"] = att_rate
+    parts = {
+        name: float(loss.metrics[name][0]) for name in ("mmi", "ctc", "attention") if name in loss.metrics
+    }
+    if len(shares) > 1:
+        assert parts.keys() == shares.keys()
+        assert loss.total.item() == pytest.approx(
+            sum(shares[name] * parts[name] for name in shares), rel=1e-4
+        )
+    else:
+        assert not parts
+
     loss.total.backward()
-    assert loss.count > 0 and all(p.grad.isfinite().all() for p in task.model.parameters())
-    assert task.loss(task.model.eval(), shortest, None).metrics["wer"][1] > 0
+    for name, weight in task.model.named_parameters():
+        assert weight.grad.isfinite().all(), name
+        assert weight.dim() < 2 or weight.grad.any(), name
+
+    # An utterance of 40 ms can be trained on and recognised too.
+    shortest = batch._replace(features=batch.features[:, :4], lengths=torch.tensor([4]))
+    assert task.loss(task.model, shortest, 10**6).count > 0
+    ref_words = task.loss(task.model.eval(), shortest, None).metrics["wer"].divisor
+    assert ref_words == len(task.valid.utterances[0].text.split())
 
 
 def test_a_40_ms_utterance_stops_neither_training_nor_decoding(fresh, capsys):
@@ -105,11 +145,11 @@ def test_the_alignment_model_is_added_early_in_training_only(recipe, tmp_path):
     helped, plain = task_of(recipe, *aligning), task_of(recipe)
     assert helped.model.state_dict().keys() == plain.model.state_dict().keys()
     batch = helped.train_batches(1)[0]
-    inputs = (batch.features, batch.lengths, [helped.train.words[i] for i in batch.indices])
+    inputs = (batch.features, batch.lengths, batch.targets)
     guide, frames = TrainedModel(load_checkpoint(tmp_path / "ali" / "epoch-1.pt"), "").network(*inputs[:2])
     for step, weight in ((0, 1), (1500, 0.25), (4000, 0), (None, 0)):
         expected = plain.model.loss(
-            plain.acoustic(*inputs[:2])[0] + weight * guide, frames, inputs[2], step
+            plain.acoustic(*inputs[:2])[0] + weight * guide, frames, batch.targets.head, step
         ).total
         torch.testing.assert_close(helped.model(*inputs, step).losses.total, expected)
     with pytest.raises(AsrkitError, match="another frame rate: its subsampling is 4, not 2"):
@@ -119,12 +159,12 @@ def test_the_alignment_model_is_added_early_in_training_only(recipe, tmp_path):
 
 
 def test_features_on_the_fly_are_the_stored_ones(fresh, capsys):
-    fresh.prepare("--speed-perturb")
+    fresh.prepare("--speed-perturb", "--speed-copies", "stored")
     stored = task_of(fresh).train_batches(1)
     expected = [stored[position].features for position in range(5)]
     computed = [task_of(fresh, "--on-the-fly-feats").train_batches(1)]
     fresh.prepare("--speed-perturb", "--feature-storage", "none")
-    assert not list(fresh.data.rglob("*.npy"))
+    assert not list(fresh.data.rglob("*.ark"))
     for batches in (*computed, task_of(fresh).train_batches(1)):
         torch.testing.assert_close(
             [batches[position].features for position in range(5)], expected, atol=1e-3, rtol=0
@@ -169,7 +209,9 @@ def test_output_that_stays_all_blank_gets_a_warning(recipe, tmp_path, messages):
     task = task_of(recipe, "--loss", "ctc")
     task.acoustic.output.bias.data[0] = 50
     metrics = task.loss(task.model, task.valid_batches()[0], None).metrics
-    task.end_epoch(tmp_path, 2, {name: float(total / divisor) for name, (total, divisor) in metrics.items()})
+    task.end_epoch(
+        tmp_path, 2, {name: float(total / divisor) for name, (total, divisor, _) in metrics.items()}
+    )
     assert "still all blank after 2 epochs" in messages[-1]
 
 
@@ -219,7 +261,7 @@ def test_a_second_run_compiles_no_kernel(recipe, tmp_path):
 def test_the_padding_is_reported(recipe):
     task = task_of(recipe)
     batch = task.train_batches(1)[0]
-    padded, frames = task.loss(task.model, batch, 0).metrics["padding"]
+    padded, frames, _ = task.loss(task.model, batch, 0).metrics["padding"]
     assert padded / frames == pytest.approx((batch.features == 0).all(2).float().mean()) and padded > 0
 
 

@@ -15,8 +15,9 @@ from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
-from asrkit.inference.windows import outputs_by_window, words_by_window
+from asrkit.inference.windows import outputs_by_window, transcribe_by_window
 from asrkit.recipe import Transcriber
+from tests.encoded import encode
 from tests.programs import WORDS, speak
 from tests.variants import every_way_of_saving, write
 
@@ -84,11 +85,17 @@ def test_every_format_rate_and_number_of_channels(exported, tmp_path, capsys):
     recorded(folder / "d.opus", " HI NO ", 48000, format="OGG", subtype="OPUS")
     recorded(folder / "deeper" / "e.mp3", " HI NO ", 44100)
     soundfile.write(folder / "f.wav", np.outer(speak(" HI NO "), [0, 0, 1]), 16000)
+    soundfile.write(folder / "g.wav", np.outer(speak(" HI NO "), [1, -1]), 16000)
+    encode(folder / "h.m4a", speak(" HI NO "), kind="a.m4a")
+    encode(folder / "i.webm", speak(" HI NO "), kind="a.webm").rename(folder / "i.download")
+    recorded(tmp_path / "elsewhere" / "j.wav", " HI NO ")
+    (folder / "linked").symlink_to(tmp_path / "elsewhere")
+    (folder / "deeper" / "loop").symlink_to(folder)
     write(folder / "notes.txt", "no audio")
     asrkit("transcribe", exported, folder, "--runtime", "onnx-int8")
-    assert capsys.readouterr().out.splitlines() == [
-        f"{key} HI NO" for key in ("a_b", "b", "c", "d", "e", "f")
-    ]
+    out, err = capsys.readouterr()
+    assert out.splitlines() == [f"{key} HI NO" for key in ("a_b", *"bcdefghij")]
+    assert "passed over what is hidden or is not audio: notes.txt\n" in err
 
 
 def test_words_have_their_times(transcriber):
@@ -137,6 +144,28 @@ def test_long_pauses_and_digital_silence_change_no_word(transcriber):
     assert said.text == "HI LO NO ION" and said.words[-1].start == pytest.approx(92.6, abs=0.2)
 
 
+def test_json_lists_what_was_skipped_and_vad_false_skips_nothing(exported, tmp_path, capsys):
+    soundfile.write(tmp_path / "a.wav", np.concatenate([speak(" ", pause=5), speak("HI LO ")]), 16000)
+    asrkit("transcribe", exported, tmp_path / "a.wav", "--format", "json")
+    out, err = capsys.readouterr()
+    assert json.loads(out)["skipped"] == [{"start": 0, "end": pytest.approx(4.7, abs=0.11)}]
+    assert "s without speech were skipped" in err
+    asrkit("transcribe", exported, tmp_path / "a.wav", "--format", "json", "--vad", "false")
+    assert json.loads(capsys.readouterr().out)["skipped"] == []
+
+
+def test_an_export_knows_that_its_model_is_not_of_speech(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "model")
+    description = json.loads((folder / "export.json").read_text())
+    assert description["audio"]["is_speech"] is False
+    description["audio"]["is_speech"] = True
+    write(folder / "export.json", json.dumps(description))
+    assert Transcriber(folder).transcribe(speak(" ION HI LO NO LO "), 16000).text == ""
+    assert (
+        Transcriber(folder, vad=False).transcribe(speak(" ION HI LO NO LO "), 16000).text == "ION HI LO NO LO"
+    )
+
+
 def test_a_long_recording_loses_no_word_and_takes_no_more_memory(transcriber, tmp_path):
     peaks = []
     for count in (70, 900):  # the first is nearly the longest that is taken whole
@@ -169,7 +198,9 @@ def test_windows_give_each_word_once_even_without_pauses():
             if b - a > 0.01
         ]
 
-    assert [word.text for word in words_by_window(stream, recognize)] == list(map(str, range(250)))
+    assert [word.text for word in transcribe_by_window(stream, recognize, None).words] == list(
+        map(str, range(250))
+    )
     frames = outputs_by_window(
         AudioStream.of_samples(np.arange(99_990.0), 1000), lambda x: x[::40, None], 0.04
     )
@@ -291,7 +322,7 @@ def test_a_hugging_face_model_gives_what_its_own_library_does(tmp_path):
         part.save_pretrained(tmp_path)
     samples = speak(" HI LO ION ")
     best = model(**processor(samples, sampling_rate=16000, return_tensors="pt")).logits.argmax(2)
-    expected, transcriber = processor.batch_decode(best)[0].split(), Transcriber(tmp_path)
+    expected, transcriber = processor.batch_decode(best)[0].split(), Transcriber(tmp_path, vad=False)
     said = transcriber.transcribe(samples, 16000)
     assert len(expected) > 2 and said.text.split() == expected
     first_letter = int(torch.nonzero((best[0] > 0) & (best[0] < 6))[0])
@@ -300,5 +331,4 @@ def test_a_hugging_face_model_gives_what_its_own_library_does(tmp_path):
         == transcriber.align(samples, said.text, 16000).words[0].start
         == pytest.approx(0.02 * first_letter)
     )
-    with pytest.raises(AsrkitError, match='"42" has no letter that the model knows'):
-        transcriber.align(samples, "a 42", 16000)
+    assert transcriber.align(samples, "a 42", 16000).words[1].tokens[0].text == "SPN"

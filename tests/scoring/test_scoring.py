@@ -55,7 +55,7 @@ def test_the_command_matches_by_id_and_says_what_it_did(tmp_path, capsys, saved)
     assert (
         "no line for x; their words count as deleted" in err and "no line for y; they are not scored" in err
     )
-    assert "no words for w; those heard there count as inserted" in err
+    assert "no words for w; those recognised there count as inserted" in err
 
 
 def test_the_command_can_normalise_as_the_recipe_does(tmp_path, capsys):

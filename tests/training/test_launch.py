@@ -1,6 +1,7 @@
 """Every way of starting ranks. Machines are processes on loopback."""
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
+from asrkit.core.compute import devices
+from asrkit.training.launch import placement
 from asrkit.training.launch import starting as launch
 from asrkit.training.launch.placement import LaunchConfig, Placement, find_placement, master
 from tests.programs import ROOT, TORCHRUN, marked, run, started, wait_for
@@ -40,6 +43,58 @@ def test_slurms_variables_place_a_rank_and_give_each_job_its_port(environment):
     assert master(LaunchConfig(), place) == ("gpu009", 20078)
 
 
+ONE_NODE = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_TASK_PID": "1"}
+PTY = ONE_NODE | {"SLURM_PTY_PORT": "40000"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_terminal", "launcher"),
+    [
+        pytest.param(PTY, True, "", id="typed after srun --pty bash"),
+        pytest.param(ONE_NODE | {"SLURM_STEP_ID": "4294967290"}, True, "", id="typed after salloc"),
+        pytest.param(PTY, False, "SLURM", id="srun run.sh, typed after srun --pty bash"),
+        pytest.param(PTY | {"SLURM_TASK_PID": None}, True, "SLURM", id="srun --pty python"),
+        pytest.param(ONE_NODE, False, "SLURM", id="srun run.sh"),
+    ],
+)
+def test_a_command_typed_into_slurms_shell_starts_its_own_ranks(
+    environment, monkeypatch, variables, has_terminal, launcher
+):
+    environment |= {name: value or str(os.getpid()) for name, value in variables.items()}
+    monkeypatch.setattr(placement, "_has_terminal", lambda: has_terminal)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert find_placement(LaunchConfig()) == Placement(launcher, 0, 8, 0, 8)
+
+
+def test_the_slurm_template_asks_for_cpus_where_sbatch_reads_it():
+    header = (ROOT / "tools" / "train.sbatch").read_text().partition("\nset ")[0]
+    assert int(re.search(r"^#SBATCH --cpus-per-task (\d+)$", header, re.MULTILINE)[1]) >= 4
+
+
+@pytest.mark.parametrize("variables", [{}, {"RANK": "3", "WORLD_SIZE": "8"}])
+def test_eight_gpus_with_an_old_driver_do_not_become_eight_cpu_ranks(environment, monkeypatch, variables):
+    environment |= variables
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(devices, "_ask_driver", lambda: devices._Driver(8, 535, ""))
+    with pytest.raises(AsrkitError, match=r"driver 535 is too old.*pip install"):
+        launch.launch(print, LaunchConfig())
+
+
+@pytest.mark.parametrize(
+    ("number", "on_gpus", "message"),
+    [
+        (signal.SIGABRT, True, r"rank 5 was aborted. NCCL .* --timeout \(600 s\)"),
+        (signal.SIGABRT, False, "rank 5 was killed by SIGABRT"),
+        (signal.SIGBUS, True, "enlarge /dev/shm"),
+    ],
+)
+def test_the_launcher_names_the_likely_cause_of_a_signal(number, on_gpus, message):
+    with pytest.raises(AsrkitError, match=message):
+        launch._report({4: 143, 5: -number}, on_gpus, 600.0)
+
+
 def test_the_older_convention_takes_the_local_rank_from_its_flag(environment):
     assert find_placement(LaunchConfig(4, local_rank=3))[1:] == (3, 4, 3, 4)
     environment |= {"RANK": "5", "WORLD_SIZE": "8"}
@@ -63,6 +118,7 @@ def test_contradictions_are_refused(environment, variables, settings, message):
 
 
 def test_more_ranks_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(AsrkitError, match="4 ranks were asked for on a machine with 2 GPU"):
         launch.launch(print, LaunchConfig(world_size=4))

@@ -8,7 +8,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from asrkit.core import AsrkitError
 from asrkit.training.launch.interruptions import Requests
-from asrkit.training.optim.optimization import Optimizer, OptimizerConfig
+from asrkit.training.optim.config import OptimizerConfig
+from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.step import _exchange
 from asrkit.training.sync import STRATEGIES, SyncConfig
 from asrkit.training.sync.sparse import send_significant

@@ -7,8 +7,9 @@ from asrkit.core import AsrkitError
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer
+from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.optim.muon import Muon
-from asrkit.training.optim.optimization import OptimizerConfig, learning_rate
+from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 

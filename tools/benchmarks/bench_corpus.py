@@ -28,10 +28,8 @@ _LINKS = 50_000
 
 def _measured(*command: object) -> tuple[float, float]:
     """Return the seconds and the peak megabytes of a command."""
-    started, process = (
-        time.perf_counter(),
-        subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL),
-    )
+    started = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"error: {command} failed.")
@@ -63,7 +61,8 @@ def scale(args: argparse.Namespace) -> None:
     )
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as name:
-            manifest, recipe = _write_corpus(Path(name), size), Path(name, "recipe")
+            manifest = _write_corpus(Path(name), size)
+            recipe = Path(name, "recipe")
             figures = [_measured(*_ASRKIT, "check", manifest)]
             _measured(*_ASRKIT, "new", recipe, "--from", manifest, "--tokens", "char")
             light = ("--feature-storage", "none", "--speed-perturb", "false", "--stop-stage", 3)

@@ -45,7 +45,8 @@ def main() -> None:
     seconds = {}
     for name, code in SYSTEMS.items():
         with tempfile.TemporaryDirectory() as out:
-            started, command = time.perf_counter(), [sys.executable, "-c", _ARGUMENTS + code, str(args.jobs)]
+            started = time.perf_counter()
+            command = [sys.executable, "-c", _ARGUMENTS + code, str(args.jobs)]
             subprocess.run([*command, *manifests, out], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
             seconds[name] = time.perf_counter() - started
         print(f"| {name} | {seconds[name]:.1f} | {seconds[name] / seconds['asrkit']:.2f} |", flush=True)

@@ -45,9 +45,11 @@ def _run_case(case: Case, args: argparse.Namespace, folder: Path) -> None:
     np.savez(folder / "case.npz", allow_pickle=False, **arrays)
     small = "bigram" not in arrays or arrays["bigram"].size <= _MOST_EXACT_WEIGHTS
     exact = _measure(sys.executable, "exact", folder, args, None) if small else ""
-    ours, k2_limit = np.nan, None
+    ours = np.nan
+    k2_limit = None
     for system in ("asrkit", *case.peers):
-        is_k2, started = system.startswith("k2"), time.perf_counter()
+        is_k2 = system.startswith("k2")
+        started = time.perf_counter()
         if is_k2 and not args.k2_python:
             continue
         result = _measure(

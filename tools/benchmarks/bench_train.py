@@ -23,16 +23,20 @@ from asrkit.models.encoders.conformer import ConformerConfig
 from asrkit.training.optim.optimization import autocast_type
 
 SYSTEMS = ("asrkit", "torchaudio", "SpeechBrain")
-_BINS, _CLASSES = 80, 72
+_BINS = 80
+_CLASSES = 72
 
 
 class _Peer(nn.Module):
     def __init__(self, name: str, size: ConformerConfig) -> None:
         super().__init__()
-        width, layers, kernel = size.attention_dim, size.num_encoder_layers, size.kernel_size
+        width = size.attention_dim
+        layers = size.num_encoder_layers
+        kernel = size.kernel_size
         convs = [nn.Conv2d(before, width, 3, 2, 1) for before in (1, width)]
         self.front = nn.Sequential(convs[0], nn.ReLU(), convs[1], nn.ReLU())
-        self.project, self.output = nn.Linear(width * _BINS // 4, width), nn.Linear(width, _CLASSES)
+        self.project = nn.Linear(width * _BINS // 4, width)
+        self.output = nn.Linear(width, _CLASSES)
         self.positions: nn.Module | None = None
         if name == "torchaudio":
             from torchaudio.models import Conformer
@@ -48,10 +52,8 @@ class _Peer(nn.Module):
             self.positions = RelPosEncXL(width)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x, lengths = (
-            self.project(self.front(features[:, None]).transpose(1, 2).flatten(2)),
-            (lengths + 3) // 4,
-        )
+        x = self.project(self.front(features[:, None]).transpose(1, 2).flatten(2))
+        lengths = (lengths + 3) // 4
         if self.positions is None:
             x = self.encoder(x, lengths.to(x.device))[0]
         else:
@@ -71,13 +73,13 @@ def build_step(name: str, args: argparse.Namespace) -> tuple[Callable[[], float]
         else _Peer(name, size)
     )
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=True)
-    frames, dtype = round(100 * args.seconds), autocast_type(args.amp, device)
-    features, lengths = (
-        torch.randn(args.batch, frames, _BINS, device=device),
-        torch.full([args.batch], frames),
-    )
+    frames = round(100 * args.seconds)
+    dtype = autocast_type(args.amp, device)
+    features = torch.randn(args.batch, frames, _BINS, device=device)
+    lengths = torch.full([args.batch], frames)
     targets = torch.randint(1, _CLASSES, (args.batch, frames // 10))
-    bigram, counts = torch.randn(_CLASSES, _CLASSES, device=device).log_softmax(1), lengths // 10
+    bigram = torch.randn(_CLASSES, _CLASSES, device=device).log_softmax(1)
+    counts = lengths // 10
 
     def step() -> float:
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
@@ -126,7 +128,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    args, context = parser().parse_args(), multiprocessing.get_context("spawn")
+    args = parser().parse_args()
+    context = multiprocessing.get_context("spawn")
     pipes = {}
     for name in SYSTEMS:
         pipes[name], theirs = context.Pipe()
@@ -143,7 +146,8 @@ def main() -> None:
     for name, pipe in pipes.items():
         pipe.send(False)
         parameters, peak = pipe.recv()
-        speed, ratio = args.batch * args.seconds / seconds[name], seconds[name] / seconds["asrkit"]
+        speed = args.batch * args.seconds / seconds[name]
+        ratio = seconds[name] / seconds["asrkit"]
         print(f"| {name} | {parameters / 1e6:.1f} M | {speed:,.1f} | {ratio:.2f} | {peak:,.0f} |")
 
 

@@ -6,6 +6,7 @@ Flags that are not known here go to the training script.
 """
 
 import argparse
+import contextlib
 import os
 import random
 import re
@@ -36,19 +37,23 @@ def _wait(condition: Callable[[], bool], job: subprocess.Popen[bytes]) -> None:
         time.sleep(0.0005)
 
 
-def _kill_once(command: list[str], exp: Path, number: int, draw: random.Random, longest: float) -> str:
-    before, started = [len(each) for each in _ranks(exp)], time.time()
-    job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def _half_written(exp: Path, since: float) -> list[str]:
+    """Return the names of the files that have been begun since then, and are not yet in their place."""
+    names = []
+    for folder, _, files in os.walk(exp):
+        staging = Path(folder).parent.name
+        if not staging.startswith(".partial."):
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            if any(Path(folder, file).stat().st_mtime > since for file in files):
+                names.append(staging.removeprefix(".partial."))
+    return names
 
-    def half_written() -> list[str]:
-        found = []
-        for folder, _, names in os.walk(exp):
-            for path in (Path(folder, name) for name in names if name.startswith(".partial.")):
-                try:
-                    found += [path.name.removeprefix(".partial.")] * (path.stat().st_mtime > started)
-                except FileNotFoundError:
-                    continue
-        return found
+
+def _kill_once(command: list[str], exp: Path, number: int, draw: random.Random, longest: float) -> str:
+    before = [len(each) for each in _ranks(exp)]
+    started = time.time()
+    job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     if number % 5 == 0:
         time.sleep(draw.uniform(0, 8))
@@ -60,16 +65,15 @@ def _kill_once(command: list[str], exp: Path, number: int, draw: random.Random, 
     victims = [_ranks(exp)[rank][-1] for rank in chosen]
     _wait(lambda: (exp / "last.pt").exists() and (exp / "last.pt").stat().st_mtime > started, job)
     time.sleep(draw.uniform(0, longest))
-    _wait(lambda: number % 3 > 0 or bool(half_written()), job)
+    _wait(lambda: number % 3 > 0 or bool(_half_written(exp, started)), job)
     for victim in victims:
         try:
             os.kill(victim, signal.SIGKILL)
         except ProcessLookupError:  # the launcher was quicker
             continue
     job.wait()
-    return f"rank {' and '.join(map(str, chosen))}" + "".join(
-        f", while writing {name}" for name in half_written()
-    )
+    writing = "".join(f", while writing {name}" for name in _half_written(exp, started))
+    return f"rank {' and '.join(map(str, chosen))}{writing}"
 
 
 def main() -> None:
@@ -97,7 +101,8 @@ def main() -> None:
     ]
     draw = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        killed, whole = Path(folder, "killed"), Path(folder, "whole")
+        killed = Path(folder, "killed")
+        whole = Path(folder, "whole")
         command = [sys.executable, args.script, *flags, "--exp-dir"]
         for number in range(1, args.kills + 1):
             victim = _kill_once([*command, str(killed)], killed, number, draw, args.longest)
@@ -105,7 +110,8 @@ def main() -> None:
             print(f"kill {number}: {victim}; step {step} is saved", flush=True)
         for exp in (killed, whole):
             subprocess.run([*command, str(exp)], stdout=subprocess.DEVNULL, check=True)
-        one, other = (torch.load(exp / "last.pt", weights_only=True)["model"] for exp in (killed, whole))
+        one = torch.load(killed / "last.pt", weights_only=True)["model"]
+        other = torch.load(whole / "last.pt", weights_only=True)["model"]
     differing = [name for name in other if not torch.equal(one[name], other[name])]
     print(
         f"{len(differing)} of {len(other)} tensors differ from the undisturbed run's after {args.steps} steps"

@@ -26,7 +26,7 @@ def _joined(transcripts: Sequence[Transcript], seconds: float) -> Iterator[tuple
     texts = []
     for transcript in transcripts:
         pieces.append(soundfile.read(transcript.audio, dtype="float32")[0])
-        texts.append(transcript.text)
+        texts.append(transcript.text or "")
         if sum(map(len, pieces)) >= seconds * _RATE or transcript is transcripts[-1]:
             yield transcript.speaker, np.concatenate(pieces), " ".join(texts)
             pieces = []

@@ -65,8 +65,10 @@ def _time_case(case: _Case, setting: Setting) -> Iterator[Figure]:
     (expected,) = torch.autograd.grad(loss(on_host, lengths, words).total.sum(), on_host)
     loss.to(setting.device)
 
+    numerators = loss.numerators(words, x.device)  # in training, a worker has done this
+
     def mmi(x: Tensor) -> Tensor:
-        return loss(x, lengths, words).total.sum()
+        return loss(x, lengths, numerators).total.sum()
 
     def ctc(x: Tensor) -> Tensor:
         return torch.nn.functional.ctc_loss(

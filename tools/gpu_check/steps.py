@@ -177,7 +177,7 @@ def from_features(setting: Setting) -> Iterator[Figure]:
 
 def from_audio(setting: Setting) -> Iterator[Figure]:
     """Every utterance is read as audio, and half get noise."""
-    return _measure(setting, "from-audio", 100, "--on-the-fly-feats", "--enable-musan")
+    return _measure(setting, "from-audio", 100, "--on-the-fly-feats", "--enable-musan", "--device-features")
 
 
 def with_attention(setting: Setting) -> Iterator[Figure]:

@@ -43,10 +43,11 @@ def _run_tests(setting: Setting, *selection: str) -> Iterator[Figure]:
 
 
 def kernels(setting: Setting) -> Iterator[Figure]:
-    """The losses against enumeration and k2's values, through Triton and through plain torch."""
+    """The losses against enumeration and k2's values, through Triton and through plain torch, and features."""
     if setting.cpu:
         return _run_tests(setting, "tests/losses/test_lfmmi.py::test_strides_do_not_matter[torch]")
-    return _run_tests(setting, "tests/fsa", "tests/losses", "-k", "triton or torch", "-m", "not slow")
+    files = ["tests/fsa", "tests/losses", "tests/data/test_device.py"]
+    return _run_tests(setting, *files, "-k", "triton or torch or test_device", "-m", "not slow")
 
 
 def recipe(setting: Setting) -> Iterator[Figure]:

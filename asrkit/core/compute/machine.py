@@ -8,8 +8,13 @@ import os
 import platform
 from pathlib import Path
 
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+"""Options of glibc's mallopt."""
+
 
 def _control_group(name: str) -> list[str]:
+    """Return the fields of one of the container's limits, of which the first is "max" if there is none."""
     try:
         return Path("/sys/fs/cgroup", name).read_text().split()
     except OSError:
@@ -19,7 +24,10 @@ def _control_group(name: str) -> list[str]:
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _control_group("cpu.max")
-    return cores if quota[0] == "max" else min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    if quota[0] == "max":
+        return cores
+    microseconds, period = map(int, quota)
+    return min(cores, math.ceil(microseconds / period))
 
 
 def available_memory() -> int:
@@ -30,7 +38,7 @@ def available_memory() -> int:
 
 
 def faster_in_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
-    """Whether the CPU multiplies matrices faster in bfloat16 than in float32.
+    """Return whether the CPU multiplies matrices faster in bfloat16 than in float32.
 
     Intel's do only with AMX, which a virtual machine may hide: their AVX-512 is half as fast in bfloat16.
     """
@@ -50,7 +58,6 @@ def resident_megabytes(peak: bool = False) -> float:
 def keep_freed_memory() -> None:
     """Ask glibc to reuse freed blocks. Otherwise every step's tensors go back to the kernel and fault in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -54,7 +54,8 @@ def map_in_processes(
     """
     import torch
 
-    threads, arguments = torch.get_num_threads(), iter(arguments)
+    threads = torch.get_num_threads()
+    arguments = iter(arguments)
     pool = ProcessPoolExecutor(
         max(1, jobs - 1), multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),)
     )

@@ -22,6 +22,7 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 @functools.cache
 def _openmp_parallel() -> Any:
+    """Return the function that runs a callback on each of torch's OpenMP threads, or None."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         function = library.GOMP_parallel
@@ -39,7 +40,8 @@ def for_each(job: Callable[[T], object], items: Sequence[T]) -> None:
         for item in items:
             job(item)
         return
-    if (parallel := _openmp_parallel()) is None:
+    parallel = _openmp_parallel()
+    if parallel is None:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(job, items))
         return

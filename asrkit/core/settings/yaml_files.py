@@ -23,7 +23,7 @@ def _compose(path: Path) -> yaml.Node | None:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _DEEPEST:
+            if depth > _DEEPEST and event.start_mark:
                 raise AsrkitError(f"{path}:{event.start_mark.line + 1}: settings do not nest. {_ADVICE}")
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:

@@ -57,7 +57,7 @@ _MP3_START_BYTES = 4096
 class ByteRange:
     """A seekable stream from `start` on, as a file of its own. It has no name, so its content alone counts."""
 
-    def __init__(self, stream: IO[bytes], start: int = 0) -> None:
+    def __init__(self, stream: IO[bytes] | io.BufferedIOBase, start: int = 0) -> None:
         self._stream = stream
         self._start = start
         self._position = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from asrkit.core.compute.kernels import kernel
 from asrkit.core.settings import bounded
 from asrkit.data.features import FRAME_SHIFT
 
-_DRIFT_FRAMES, _DRIFT_BANDS = 300, 7
+DRIFT_FRAMES = 300
+"""The distance between the drift's knots in time."""
+DRIFT_BANDS = 7
+"""That many of the distances between its knots span the bins."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +40,45 @@ class AugmentConfig:
     """The longest span. None is longer than a fifth of its utterance."""
 
 
-@kernel
-def _stretched(features: Any, frames: int, factor: float, knot: float, moved: float) -> Any:
-    """Interpolate to `frames` frames, reading bin b at b · `factor`. Also return each bin's mean.
+class Distortion(NamedTuple):
+    """All that was drawn for one utterance. It can be applied here, or to a whole batch on a device."""
 
-    What lies `knot` of the way through the input comes to lie `moved` of the way through the output.
-    """
-    last_frame, bins = len(features) - 1, features.shape[1]
-    positions = np.minimum(np.arange(bins) * factor, bins - 1)
+    frames: int
+    """The length afterwards."""
+    bin_factor: float
+    """Bin b is read at b · `bin_factor`."""
+    knot: float
+    moved_knot: float
+    """What lies `knot` of the way through the input comes to lie this far through the output."""
+    drift: np.ndarray | None
+    """[times, DRIFT_BANDS + 2]: values to interpolate and add."""
+    drift_time: float
+    drift_band: float
+    """Where among those values the first frame and the first bin lie."""
+    masked_bins: list[slice]
+    masked_frames: list[slice]
+
+
+@kernel
+def _stretched(features: Any, frames: int, bin_factor: float, knot: float, moved_knot: float) -> Any:
+    """Return `features` interpolated to [frames, bins], and each bin's mean. `Distortion` has the arguments."""
+    last_frame = len(features) - 1
+    bins = features.shape[1]
+    positions = np.minimum(np.arange(bins) * bin_factor, bins - 1)
     below = positions.astype(np.uint32)
-    above, upward = np.minimum(below + 1, bins - 1).astype(np.uint32), (positions - below).astype(np.float32)
-    out, row, total = np.empty((frames, bins), np.float32), np.empty(bins, np.float32), np.zeros(bins)
+    above = np.minimum(below + 1, bins - 1).astype(np.uint32)
+    upward = (positions - below).astype(np.float32)
+    out = np.empty((frames, bins), np.float32)
+    row = np.empty(bins, np.float32)
+    total = np.zeros(bins)
     for t in range(frames):
         at = t / max(1, frames - 1)
-        time = last_frame * (at * knot / moved if at < moved else 1 - (1 - at) * (1 - knot) / (1 - moved))
-        early, late, onward = (
-            features[int(time)],
-            features[min(int(time) + 1, last_frame)],
-            np.float32(time % 1),
+        time = last_frame * (
+            at * knot / moved_knot if at < moved_knot else 1 - (1 - at) * (1 - knot) / (1 - moved_knot)
         )
+        early = features[int(time)]
+        late = features[min(int(time) + 1, last_frame)]
+        onward = np.float32(time % 1)
         for b in range(bins):
             row[b] = early[b] + onward * (late[b] - early[b])
         for b in range(bins):
@@ -66,17 +89,20 @@ def _stretched(features: Any, frames: int, factor: float, knot: float, moved: fl
 
 
 @kernel
-def _add_drift(features: Any, knots: Any, first_time: float, first_bin: float) -> None:
-    """Add `knots`, interpolated: they lie `_DRIFT_FRAMES` apart in time, and `_DRIFT_BANDS` span the bins."""
+def _add_drift(features: Any, knots: Any, first_time: float, first_band: float) -> None:
+    """Add `knots`, interpolated: they lie `DRIFT_FRAMES` apart in time, and `DRIFT_BANDS` span the bins."""
     frames, bins = features.shape
     rows = np.empty((len(knots), bins), np.float32)
     for b in range(bins):
-        at = first_bin + b * _DRIFT_BANDS / max(1, bins - 1)
+        at = first_band + b * DRIFT_BANDS / max(1, bins - 1)
         for k in range(len(knots)):
             rows[k, b] = knots[k, int(at)] + at % 1 * (knots[k, int(at) + 1] - knots[k, int(at)])
     for t in range(frames):
-        at = first_time + t / _DRIFT_FRAMES
-        out, early, late, onward = features[t], rows[int(at)], rows[int(at) + 1], np.float32(at % 1)
+        at = first_time + t / DRIFT_FRAMES
+        out = features[t]
+        early = rows[int(at)]
+        late = rows[int(at) + 1]
+        onward = np.float32(at % 1)
         for b in range(bins):
             out[b] += early[b] + onward * (late[b] - early[b])
 
@@ -85,28 +111,55 @@ def draw_tempo(config: AugmentConfig, rng: np.random.Generator) -> float:
     return 1 + rng.uniform(-config.time_stretch, config.time_stretch)
 
 
+def _draw_mask(size: int, widest: int, rng: np.random.Generator) -> slice:
+    width = rng.integers(widest + 1)
+    start = rng.integers(size - width + 1)
+    return slice(start, start + width)
+
+
+def draw_distortion(
+    input_frames: int, bins: int, config: AugmentConfig, tempo: float, rng: np.random.Generator
+) -> Distortion:
+    """Return a distortion for features of [input_frames, bins].
+
+    The order of the draws is part of a run: another order would change the batches of one that is resumed.
+    """
+    frames = max(1, round(input_frames / tempo))
+    bin_factor = 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch)
+
+    knot = moved_knot = 0.5
+    reach = config.time_warp_frames / frames
+    if 0 < reach < 0.5:
+        knot = rng.uniform(reach, 1 - reach)
+        moved_knot = knot + 0.99 * rng.uniform(-reach, reach)
+
+    drift = None
+    drift_time = drift_band = 0.0
+    if config.spectral_drift:
+        drift_time, drift_band = rng.random(2)
+        times = int(drift_time + (frames - 1) / DRIFT_FRAMES) + 2
+        drift = config.spectral_drift * rng.standard_normal((times, DRIFT_BANDS + 2), np.float32)
+
+    widest = min(config.frequency_mask_bins, bins)
+    masked_bins = [_draw_mask(bins, widest, rng) for _ in range(config.frequency_masks)]
+    spans = int(config.time_masks_per_second * frames * FRAME_SHIFT + rng.random())
+    longest = min(config.time_mask_frames, frames // 5)
+    masked_frames = [_draw_mask(frames, longest, rng) for _ in range(spans)]
+    return Distortion(
+        frames, bin_factor, knot, moved_knot, drift, drift_time, drift_band, masked_bins, masked_frames
+    )
+
+
 def augment(
     features: np.ndarray, config: AugmentConfig, tempo: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Return an augmented copy of [frames, bins]. Masks hold each bin's mean, which the model subtracts."""
-    frames, bins = max(1, round(len(features) / tempo)), features.shape[1]
-    factor, knot, moved = 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch), 0.5, 0.5
-    if 0 < (reach := config.time_warp_frames / frames) < 0.5:
-        knot = rng.uniform(reach, 1 - reach)
-        moved = knot + 0.99 * rng.uniform(-reach, reach)
-    features, mean = _stretched(features, frames, factor, knot, moved)
-    if config.spectral_drift:
-        first_time, first_bin = rng.random(2)
-        shape = (int(first_time + (frames - 1) / _DRIFT_FRAMES) + 2, _DRIFT_BANDS + 2)
-        _add_drift(
-            features, config.spectral_drift * rng.standard_normal(shape, np.float32), first_time, first_bin
-        )
-    for _ in range(config.frequency_masks):
-        width = rng.integers(min(config.frequency_mask_bins, bins) + 1)
-        start = rng.integers(bins - width + 1)
-        features[:, start : start + width] = mean[start : start + width]
-    for _ in range(int(config.time_masks_per_second * frames * FRAME_SHIFT + rng.random())):
-        width = rng.integers(min(config.time_mask_frames, frames // 5) + 1)
-        start = rng.integers(frames - width + 1)
-        features[start : start + width] = mean
+    drawn = draw_distortion(len(features), features.shape[1], config, tempo, rng)
+    features, mean = _stretched(features, drawn.frames, drawn.bin_factor, drawn.knot, drawn.moved_knot)
+    if drawn.drift is not None:
+        _add_drift(features, drawn.drift, drawn.drift_time, drawn.drift_band)
+    for band in drawn.masked_bins:
+        features[:, band] = mean[band]
+    for span in drawn.masked_frames:
+        features[span] = mean
     return features

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asrkit.core.settings import bounded
-from asrkit.data.batches.augmentation import AugmentConfig, augment, draw_tempo
+from asrkit.data.batches.augmentation import AugmentConfig, augment, draw_distortion, draw_tempo
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.device.distortions import pack_distortions
+from asrkit.data.device.pending import PendingRows
+from asrkit.data.device.sounds import Sound, pack_sounds
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 
 _JITTER = 0.02
 """Lengths are sorted after scaling by up to this fraction, so that batch-mates change between epochs."""
+_FRAMES_MULTIPLE = 8
+"""Few distinct shapes mean that the math libraries find their compiled kernels cached."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +44,25 @@ class Batch(NamedTuple):
     indices: Tensor
     """The utterances' positions in their set."""
     features: Tensor
-    """[utterances, frames, bins], padded with zeros."""
+    """[utterances, frames, bins], padded with zeros. It lacks the rows that are `pending`."""
     lengths: Tensor
     counts: bool
     """False for a stand-in that only keeps a rank in step with the others."""
+    pending: PendingRows | None = None
+    """The rows that the device is to compute from audio, if the loader leaves any to it."""
+    targets: Any = None
+    """What `make_targets` gave for these utterances."""
+
+    def features_on(self, device: torch.device) -> Tensor:
+        """Return every utterance's features on `device`, [utterances, frames, bins], padded with zeros."""
+        ready = self.features.to(device, non_blocking=True)
+        return ready if self.pending is None else self.pending.complete(ready)
 
 
 def plan_batches(
     frames: np.ndarray, config: BatchConfig, world_size: int, rng: np.random.Generator | None = None
 ) -> list[np.ndarray]:
-    """Group utterances of similar length, a group for each step of all ranks; shuffled if `rng` is given.
+    """Return groups of utterances of similar length, one for each step of all ranks; shuffled if `rng` is given.
 
     Every utterance is in exactly one group. Rank r takes `group[r::world_size]`, so that ranks get
     equal work and none waits for another.
@@ -56,30 +70,42 @@ def plan_batches(
     keys = frames * (1 + rng.uniform(-_JITTER, _JITTER, len(frames))) if rng else frames
     order = np.argsort(-keys, kind="stable")
     most_frames = (config.max_duration or np.inf) / FRAME_SHIFT
-    groups, start, longest = [], 0, 0
+    most_utterances = config.batch_size or np.inf
+    groups = []
+    start = 0
+    longest = 0
     for position, length in enumerate(frames[order].tolist()):
         longest = max(longest, length)
         share = (position - start) // world_size + 1
-        if share > 1 and (share * longest > most_frames or share > (config.batch_size or share)):
+        if share > 1 and (share * longest > most_frames or share > most_utterances):
             groups.append(order[start:position])
-            start, longest = position, length
-    groups += [order[start:]] if len(order) else []
+            start = position
+            longest = length
+    if len(order):
+        groups.append(order[start:])
     return [groups[i] for i in rng.permutation(len(groups))] if rng else groups
 
 
-def collate(features: Sequence[np.ndarray], multiple: int = 1) -> tuple[Tensor, Tensor]:
-    """Pad to a common length, a multiple of `multiple`, and return that with the true lengths."""
-    lengths = [len(values) for values in features]
-    padded = np.zeros(
-        (len(features), -(-max(lengths) // multiple) * multiple, features[0].shape[1]), np.float32
-    )
+def _rounded_up(frames: int, multiple: int) -> int:
+    return -(-frames // multiple) * multiple
+
+
+def _padded(features: Sequence[np.ndarray], frames: int, bins: int) -> Tensor:
+    padded = np.zeros((len(features), frames, bins), np.float32)
     for row, values in zip(padded, features):
         row[: len(values)] = values
-    return torch.from_numpy(padded), torch.tensor(lengths)
+    return torch.from_numpy(padded)
+
+
+def collate(features: Sequence[np.ndarray], multiple: int = 1) -> tuple[Tensor, Tensor]:
+    """Return `features` padded to a common length, a multiple of `multiple`, and their true lengths."""
+    lengths = [len(values) for values in features]
+    padded = _padded(features, _rounded_up(max(lengths), multiple), features[0].shape[1])
+    return padded, torch.tensor(lengths)
 
 
 class Batches(Sequence[Batch]):
-    """One rank's share of planned groups, loaded and augmented when asked for."""
+    """One rank's share of planned groups, loaded and augmented when asked for, perhaps in a worker."""
 
     def __init__(
         self,
@@ -90,10 +116,17 @@ class Batches(Sequence[Batch]):
         world_size: int = 1,
         augmentation: AugmentConfig | None = None,
         seed: Sequence[int] = (),
+        make_targets: Callable[[list[int]], Any] | None = None,
     ) -> None:
+        """`make_targets` takes a batch's indices. Since a worker may call it, it must not use a GPU."""
+        self.utterances = utterances
         self.loader = loader
-        self.utterances, self.groups, self.rank, self.world_size = utterances, groups, rank, world_size
-        self.augmentation, self.seed = augmentation if augmentation and augmentation.augment else None, seed
+        self.groups = groups
+        self.rank = rank
+        self.world_size = world_size
+        self.augmentation = augmentation if augmentation and augmentation.augment else None
+        self.seed = seed
+        self.make_targets = make_targets
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -102,13 +135,52 @@ class Batches(Sequence[Batch]):
         group = self.groups[position]
         share = group[self.rank :: self.world_size]
         indices = share if len(share) else group[-1:]
-        if self.augmentation:
-            tempo = draw_tempo(self.augmentation, np.random.default_rng([*self.seed, 1, position]))
-            rngs = [np.random.default_rng([*self.seed, 2, index]) for index in indices]
-            features = [self.loader(self.utterances[index], rng) for index, rng in zip(indices, rngs)]
-            if self.loader.features.feature_type != "waveform":
-                features = [augment(each, self.augmentation, tempo, rng) for each, rng in zip(features, rngs)]
-        else:
-            features = [self.loader(self.utterances[index]) for index in indices]
-        # Few distinct shapes mean that the math libraries find their compiled kernels cached.
-        return Batch(torch.tensor(indices), *collate(features, multiple=8), len(share) > 0)
+        ready, pending = self._read(indices, position)
+
+        lengths = np.empty(len(indices), np.int64)
+        is_pending = np.zeros(len(indices), bool) if pending is None else pending.is_pending
+        lengths[~is_pending] = [len(values) for values in ready]
+        if pending is not None:
+            lengths[is_pending] = pending.lengths
+        frames = _rounded_up(int(lengths.max()), _FRAMES_MULTIPLE)
+        features = _padded(ready, frames, self.loader.features.size)
+        targets = self.make_targets(indices.tolist()) if self.make_targets else None
+        return Batch(
+            torch.tensor(indices), features, torch.from_numpy(lengths), len(share) > 0, pending, targets
+        )
+
+    def _read(self, indices: np.ndarray, position: int) -> tuple[list[np.ndarray], PendingRows | None]:
+        """Return the features that the host makes, augmented, and the rows that are left to the device."""
+        config = self.loader.features
+        augmentation = self.augmentation
+        tempo = 1.0
+        if augmentation:
+            tempo = draw_tempo(augmentation, np.random.default_rng([*self.seed, 1, position]))
+
+        ready = []
+        sounds = []
+        distortions = []
+        is_pending = []
+        for index in indices:
+            rng = np.random.default_rng([*self.seed, 2, index]) if augmentation else None
+            found = self.loader.read(self.utterances[index], rng)
+            is_pending.append(isinstance(found, Sound))
+            if isinstance(found, Sound):
+                sounds.append(found)
+                if augmentation and rng:
+                    distortions.append(
+                        draw_distortion(found.frames(config), config.size, augmentation, tempo, rng)
+                    )
+            elif augmentation and rng and config.feature_type != "waveform":
+                ready.append(augment(found, augmentation, tempo, rng))
+            else:
+                ready.append(found)
+        if not sounds:
+            return ready, None
+
+        packed = pack_sounds(sounds, config)
+        if not distortions:
+            return ready, PendingRows(np.array(is_pending), packed.frames, packed, None)
+        lengths = np.array([distortion.frames for distortion in distortions])
+        packed_distortions = pack_distortions(distortions, packed.frames, config.size)
+        return ready, PendingRows(np.array(is_pending), lengths, packed, packed_distortions)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.noise import NoiseConfig, add_noise
-from asrkit.data.features import FeatureConfig, compute_features, load_audio
+from asrkit.data.batches.noise import NoiseConfig, draw_noise, mix
+from asrkit.data.device.sounds import Sound, can_compute
+from asrkit.data.features import FeatureConfig, compute_features, load_audio, resample
 from asrkit.data.utterances import Utterance
 
 
@@ -21,23 +22,48 @@ class FeatureLoader:
     """Compute features even where they are stored."""
     noise_paths: Sequence[str] = ()
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    on_device: bool = False
+    """Have `read` leave features to the device, where that can compute them."""
 
     def __call__(self, utterance: Utterance, rng: np.random.Generator | None = None) -> np.ndarray:
         """Return [frames, bins]. Noise is mixed in only if there is an `rng` to draw it with."""
-        if rng and not (self.noise_paths and rng.random() < self.noise.musan_prob):
-            rng = None
-        if utterance.storage_type and not (rng or self.on_the_fly):
-            values = utterance.load_features()
-            if values.shape[1:] != (self.features.size,):
-                raise AsrkitError(
-                    f"{utterance.storage_path}: {utterance.id} has features of size {values.shape[-1]}, but "
-                    f"features/settings.json says {self.features.size}. Delete features/ and run prepare.sh again."
-                )
-            return values
+        found = self._stored_or_sound(utterance, rng)
+        return self._computed(found) if isinstance(found, Sound) else found
+
+    def read(self, utterance: Utterance, rng: np.random.Generator | None = None) -> np.ndarray | Sound:
+        """Return the same as a call, or the sound from which the device is to compute that."""
+        if self.on_device and can_compute(self.features):
+            return self._stored_or_sound(utterance, rng)
+        return self(utterance, rng)
+
+    def _stored_or_sound(self, utterance: Utterance, rng: np.random.Generator | None) -> np.ndarray | Sound:
+        if rng is not None and self.noise_paths and rng.random() < self.noise.musan_prob:
+            return self._sound(utterance, rng)
+        if self.on_the_fly or not utterance.storage_type:
+            return self._sound(utterance, None)
+        values = utterance.load_features()
+        if values.shape[1:] != (self.features.size,):
+            raise AsrkitError(
+                f"{utterance.storage_path}: {utterance.id} has features of size {values.shape[-1]}, but "
+                f"features/settings.json says {self.features.size}. Delete features/ and run prepare.sh again."
+            )
+        return values
+
+    def _sound(self, utterance: Utterance, noise_rng: np.random.Generator | None) -> Sound:
         from lhotse import MonoCut
 
         cut = MonoCut.from_dict(json.loads(utterance.audio))
         samples = load_audio(cut)
-        if rng:
-            samples = add_noise(samples, cut.sampling_rate, self.noise_paths, self.noise, rng)
-        return compute_features(samples, cut.sampling_rate, self.features)
+        noise = None
+        if noise_rng is not None:
+            noise = draw_noise(len(samples), cut.sampling_rate, self.noise_paths, self.noise, noise_rng)
+        if cut.sampling_rate == self.features.sampling_rate:
+            return Sound(samples, noise)
+        # Noise is mixed at the recording's own rate, so it cannot wait for the device.
+        if noise is not None:
+            samples = mix(samples, *noise)
+        return Sound(resample(samples, cut.sampling_rate, self.features.sampling_rate), None)
+
+    def _computed(self, sound: Sound) -> np.ndarray:
+        samples = sound.samples if sound.noise is None else mix(sound.samples, *sound.noise)
+        return compute_features(samples, self.features.sampling_rate, self.features)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -12,6 +13,9 @@ import soundfile
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.features import resample
+
+SILENT_POWER = 1e-12
+"""Noise with a mean square below this is not mixed in."""
 
 
 @dataclass(frozen=True)
@@ -40,27 +44,48 @@ def find_noise(folder: Path) -> list[Path]:
     return paths
 
 
+class Noise(NamedTuple):
+    samples: np.ndarray
+    """At the speech's rate. They are repeated or cut to its length."""
+    snr: float
+    """How far below the speech it is to be, in decibels."""
+
+
+def _power(samples: np.ndarray) -> float:
+    return float(np.square(samples, dtype=np.float64).mean())
+
+
 def mix(speech: np.ndarray, noise: np.ndarray, snr: float) -> np.ndarray:
     """Return `speech` with `noise`, repeated as needed, at `snr` decibels below it. If either is silent, `speech`."""
     noise = np.resize(noise, len(speech))
-    speech_power, noise_power = (float(np.square(each, dtype=np.float64).mean()) for each in (speech, noise))
-    if noise_power < 1e-12:
+    noise_power = _power(noise)
+    if noise_power < SILENT_POWER:
         return speech
-    return speech + np.float32((speech_power / noise_power / 10 ** (snr / 10)) ** 0.5) * noise
+    gain = (_power(speech) / noise_power / 10 ** (snr / 10)) ** 0.5
+    return speech + np.float32(gain) * noise
+
+
+def draw_noise(
+    length: int, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
+) -> Noise:
+    """Return a random stretch of a random file, for `length` samples of speech at `rate`."""
+    path = paths[int(rng.integers(len(paths)))]
+    try:
+        with soundfile.SoundFile(path) as source:
+            wanted = length * source.samplerate // rate + 1
+            source.seek(int(rng.integers(max(0, source.frames - wanted) + 1)))
+            channels = source.read(wanted, "float32", always_2d=True)
+            mono = channels[:, 0] if source.channels == 1 else channels.mean(1)
+            samples = resample(mono, source.samplerate, rate)
+    except soundfile.SoundFileError:
+        raise AsrkitError(
+            f"{path}: the noise is missing or undecodable. Run prepare.sh with --musan-dir again."
+        ) from None
+    return Noise(samples, rng.uniform(config.snr_range[0], config.snr_range[1]))
 
 
 def add_noise(
     speech: np.ndarray, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
 ) -> np.ndarray:
-    """Mix in a random stretch of a random file."""
-    path = paths[int(rng.integers(len(paths)))]
-    try:
-        with soundfile.SoundFile(path) as source:
-            wanted = len(speech) * source.samplerate // rate + 1
-            source.seek(int(rng.integers(max(0, source.frames - wanted) + 1)))
-            noise = resample(source.read(wanted, "float32", always_2d=True).mean(1), source.samplerate, rate)
-    except soundfile.SoundFileError:
-        raise AsrkitError(
-            f"{path}: the noise is missing or undecodable. Run prepare.sh with --musan-dir again."
-        ) from None
-    return mix(speech, noise, rng.uniform(config.snr_range[0], config.snr_range[1]))
+    """Return `speech` with a random stretch of a random file mixed in."""
+    return mix(speech, *draw_noise(len(speech), rate, paths, config, rng))

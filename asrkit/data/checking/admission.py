@@ -1,60 +1,75 @@
-"""Filling an inventory: each clip is checked against its audio, and then named and kept, or left out."""
+"""Checking each listed clip against its audio, and then naming and keeping it, or leaving it out."""
 
 from __future__ import annotations
 
 import html
 import itertools
-import json
+import os
 import re
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.data.checking.channels import with_channels
 from asrkit.data.checking.inventory import Checked, CheckedRecording, Inventory
 from asrkit.data.checking.probing import Probe
 from asrkit.data.checking.problems import printable
 from asrkit.data.checking.recordings import probe_all
-from asrkit.data.importers.clips import Audio, Clip
-from asrkit.lang.text.normalization import Normalizer
+from asrkit.data.checking.texts import TextSurvey
+from asrkit.data.importers.clips import LOUDEST, WHOLE, Audio, Clip
+from asrkit.data.importers.job import UNPACKED
 from asrkit.lang.text.scripts import is_unspaced
 
 _OVERRUN = 0.5
 """Seconds that a segment may reach past its recording, and be cut to it."""
-_FASTEST, _SPARE_LETTERS = 35, 8
+_FASTEST = 35
 """Nobody says more letters and spaces a second. Fast English has 20."""
-_SAMPLE = 5000
-"""Transcripts from which the text rules are chosen."""
-_PASTED = re.compile(r"(\x1b\[[\d;]*m)|&(?:nbsp|amp|quot|apos|[lr][sd]quo|#\d+|#x[\da-fA-F]+);")
+_SPARE_LETTERS = 8
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_HTML_ENTITY = re.compile(r"&(?:nbsp|amp|quot|apos|[lr][sd]quo|#\d+|#x[\da-fA-F]+);")
 _MARK = re.compile(r"<\S+>|\[\S+\]")
 
 
+class _Span(NamedTuple):
+    start: float
+    duration: float
+    """In seconds, and each a whole number of samples."""
+
+
 def _one_line(text: str) -> str:
-    """Also undo what copying from a page or a terminal leaves."""
-    text = _PASTED.sub(lambda found: "" if found[1] else html.unescape(found[0]), text)
-    words = text.encode(errors="replace").decode().replace("\0", " ").split()
-    return unicodedata.normalize("NFC", " ".join(words))
+    """Return the text with single spaces, and without what copying from a page or a terminal leaves."""
+    text = _TERMINAL_COLOUR.sub("", text)
+    text = _HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    text = text.encode(errors="replace").decode().replace("\0", " ")
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def _word(name: str) -> str:
+def _one_word(name: str) -> str:
     return _one_line(name).replace(" ", "_")
 
 
-def _letters(words: str) -> int:
-    """A mark counts as one, and an unspaced character, with the space put after it, as one and a half."""
-    return len(_MARK.sub("*", words)) - (0 if words.isascii() else sum(map(is_unspaced, words.split())) // 2)
+def _count_letters(words: str) -> int:
+    """Return the letters and spaces of normalised text.
+
+    A mark counts as one, and an unspaced character, with the space that was put after it, as one and a half.
+    """
+    count = len(_MARK.sub("*", words))
+    if words.isascii():
+        return count
+    return count - sum(map(is_unspaced, words.split())) // 2
 
 
-def _free_name(inventory: Inventory, name: str, audio: Audio, taken: str) -> str:
-    """Return `name`, or if the query `taken` finds that, one made longer by the audio's folder or a number."""
-    if not inventory.value(taken, name):
+def _free_name(inventory: Inventory, name: str, audio: Audio, taken_query: str) -> str:
+    """Return `name`, or if the query finds that, one made longer by the audio's folder or by a number."""
+    if not inventory.value(taken_query, name):
         return name
+    longer = f"{_one_word(Path(audio.path).parent.name)}-{name}"
     numbers = itertools.count(inventory.value("SELECT MAX(rowid) FROM utterances") or 0)
-    longer = itertools.chain(
-        [f"{_word(Path(audio.path).parent.name)}-{name}"], (f"{name}-{n}" for n in numbers)
-    )
-    return next(each for each in longer if not inventory.value(taken, each))
+    while inventory.value(taken_query, longer):
+        longer = f"{name}-{next(numbers)}"
+    return longer
 
 
 class _Recording:
@@ -63,99 +78,148 @@ class _Recording:
     def __init__(
         self, inventory: Inventory, number: int, version: str, probe: Probe, clips: list[Clip]
     ) -> None:
-        self.inventory, self.report, self.number, self.probe = inventory, inventory.problems, number, probe
-        self.audio, self.alone = clips[0].audio, len(clips) == 1
-        own_file = not (self.audio.size or self.audio.command or self.audio.cut)
-        name = _word(Path(self.audio.path).stem if own_file else clips[0].id)
-        self.name = _free_name(inventory, name, self.audio, "SELECT 1 FROM recordings WHERE name = ?")
-        inventory.describe(number, CheckedRecording(self.name, self.audio, version, probe))
+        self._inventory = inventory
+        self._report = inventory.problems
+        self._number = number
+        self._probe = probe
+        self._audio = clips[0].audio
+        self._has_one_clip = len(clips) == 1
+        has_own_file = not (self._audio.size or self._audio.command or self._audio.cut)
+        name = _one_word(Path(self._audio.path).stem if has_own_file else clips[0].id)
+        self._name = _free_name(inventory, name, self._audio, "SELECT 1 FROM recordings WHERE name = ?")
+        inventory.describe(number, CheckedRecording(self._name, self._audio, version, probe))
 
-    def _span(self, clip: Clip, longest: float) -> tuple[float, float] | None:
-        """Return the start and the duration, in whole samples."""
-        rate, samples = self.probe.rate, self.probe.samples
-        length = samples / rate
-        end = length if clip.end == -1 else clip.end
-        where = f"{clip.start:g} to {end:g} s of {self.audio}, which lasts {length:.2f} s"
-        first, last = (min(max(round(time * rate), 0), samples) for time in (clip.start, end))
-        if clip.channel >= self.probe.channels:
-            self.report("no such channel", clip.place, f"{self.audio} has no channel {clip.channel}, from 0.")
-        elif last <= first or clip.start < -_OVERRUN or end > length + _OVERRUN:
-            self.report("segment outside its recording", clip.place, f"it runs from {where}.")
-        elif last - first > longest * rate:
-            remedy = f"Cut it up with asrkit align, or raise --max-seconds ({longest:g})."
-            self.report("too long", clip.place, f"it runs from {where}. {remedy}")
-        else:
-            if end > length + 0.01:
-                self.report("segment past the end", clip.place, f"it ran from {where}, and is cut to that.")
-            return first / rate, (last - first) / rate
-        return None
+    @property
+    def _duration(self) -> float:
+        return self._probe.samples / self._probe.rate
 
-    def _repeated(self, clip: Clip, span: tuple[float, float]) -> str | None:
+    def _sample_at(self, time: float) -> int:
+        return min(max(round(time * self._probe.rate), 0), self._probe.samples)
+
+    def _span(self, clip: Clip, max_seconds: float) -> _Span | None:
+        """Return None after reporting why the clip has none."""
+        rate = self._probe.rate
+        end = self._duration if clip.end == WHOLE else clip.end
+        first = self._sample_at(clip.start)
+        last = self._sample_at(end)
+        extent = f"{clip.start:g} to {end:g} s of {self._audio}, which lasts {self._duration:.2f} s"
+        if last <= first or clip.start < -_OVERRUN or end > self._duration + _OVERRUN:
+            self._report("segment outside its recording", clip.place, f"it runs from {extent}.")
+            return None
+        if last - first > max_seconds * rate:
+            remedy = f"Cut it up with asrkit align, or raise --max-seconds ({max_seconds:g})."
+            self._report("too long", clip.place, f"it runs from {extent}. {remedy}")
+            return None
+        if end > self._duration + 0.01:
+            self._report("segment past the end", clip.place, f"it ran from {extent}, and is cut to that.")
+        return _Span(first / rate, (last - first) / rate)
+
+    def _place_of_twin(self, clip: Clip, span: _Span) -> str | None:
         """Return the place of an earlier clip of the same speech."""
-        query = "SELECT place FROM utterances WHERE (recording, start, duration, channel, speaker) = (?, ?, ?, ?, ?)"
-        return (
-            None
-            if self.alone
-            else self.inventory.value(query, self.number, *span, clip.channel, _word(clip.speaker))
+        if self._has_one_clip:
+            return None
+        return self._inventory.value(
+            "SELECT place FROM utterances WHERE (recording, start, duration, channel, speaker) = (?, ?, ?, ?, ?)",
+            self._number,
+            span.start,
+            span.duration,
+            clip.channel,
+            _one_word(clip.speaker),
         )
 
-    def _id(self, clip: Clip, start: float, duration: float) -> str:
-        name = _word(clip.id) or self.name
-        if not (clip.id or self.alone):
-            name += f"-{round(1000 * start):08}" * (duration < self.probe.samples / self.probe.rate)
-            name += f"-{clip.channel}" * (self.probe.channels > 1)
-        place_of = "SELECT place FROM utterances WHERE id = ?"
-        key = _free_name(self.inventory, name, self.audio, place_of)
-        if clip.id and key != name:
-            first = self.inventory.value(place_of, name)
-            self.report("duplicate id", clip.place, f"{name} is also at {first}, so {self.audio} is {key}.")
-        return key
+    def _id(self, clip: Clip, span: _Span) -> str:
+        name = _one_word(clip.id) or self._name
+        if not clip.id and not self._has_one_clip:
+            if span.duration < self._duration:
+                name += f"-{round(1000 * span.start):08}"
+            if self._probe.channels > 1:
+                name += f"-{clip.channel}"
+        place_query = "SELECT place FROM utterances WHERE id = ?"
+        free_name = _free_name(self._inventory, name, self._audio, place_query)
+        if clip.id and free_name != name:
+            first_place = self._inventory.value(place_query, name)
+            cause = f"{name} is also at {first_place}, so {self._audio} is {free_name}."
+            self._report("duplicate id", clip.place, cause)
+        return free_name
 
-    def admit(self, clip: Clip, longest: float) -> None:
-        if not (span := self._span(clip, longest)):
+    def admit(self, clip: Clip, texts: TextSurvey, max_seconds: float) -> None:
+        audio = self._audio
+        if clip.channel >= self._probe.channels:
+            self._report("no such channel", clip.place, f"{audio} has no channel {clip.channel}, from 0.")
+            return
+        span = self._span(clip, max_seconds)
+        if span is None:
             return
         text = _one_line(clip.text)
-        words = " ".join(self.inventory.normalizer(text))
-        if not words:
-            self.report("empty text", clip.place, f"there is no word for {self.audio}.")
-        elif (letters := _letters(words)) > _SPARE_LETTERS + _FASTEST * span[1]:
-            cause = f"{letters} letters cannot be said in {span[1]:.2f} s of {self.audio}."
-            self.report("text too long", clip.place, cause)
-        elif first := self._repeated(clip, span):
-            self.report(
-                "duplicate", clip.place, f"this part of {self.audio} is also at {first}, which is used."
+        if texts.is_missing_value(clip, span.duration):
+            self._report(
+                "missing value", clip.place, f'"{text}" stands for no text for {audio}. Write it in.'
             )
-        else:
-            where = (self._id(clip, *span), self.number, *span, clip.channel)
-            said = (_word(clip.speaker), text, printable(clip.place), clip.split, words, letters / span[1])
-            source = (self.probe.rate, self.probe.channels, printable(self.audio.path))
-            self.inventory.keep(Checked._make(where + said + source))
+            return
+        words = " ".join(self._inventory.normalizer(text))
+        if not words:
+            self._report("empty text", clip.place, f"there is no word for {audio}.")
+            return
+        letters = _count_letters(words)
+        if letters > _SPARE_LETTERS + _FASTEST * span.duration:
+            cause = f"{letters} letters cannot be said in {span.duration:.2f} s of {audio}."
+            self._report("text too long", clip.place, cause)
+            return
+        twin = self._place_of_twin(clip, span)
+        if twin:
+            self._report("duplicate", clip.place, f"this part of {audio} is also at {twin}, which is used.")
+            return
+
+        utterance = Checked(
+            id=self._id(clip, span),
+            recording=self._number,
+            start=span.start,
+            duration=span.duration,
+            channel=clip.channel,
+            speaker=_one_word(clip.speaker),
+            text=text,
+            place=printable(clip.place),
+            split=clip.split,
+            words=words,
+            pace=letters / span.duration,
+            rate=self._probe.rate,
+            channels=self._probe.channels,
+            path=printable(audio.path),
+            custom=clip.custom,
+        )
+        self._inventory.keep(utterance)
 
 
-def fill(
-    inventory: Inventory,
-    clips: Iterable[Clip],
-    normalizer: Normalizer | None,
-    allow_commands: bool,
-    longest: float,
-) -> None:
-    """Without a `normalizer`, one is chosen for the text."""
-    inventory.list_clips(progress(clips, "reading", unit="utterances"))
-    every = 1 + inventory.count("clips") // _SAMPLE
-    sample = inventory.database.execute("SELECT clip FROM clips WHERE rowid % ? = 0", (every,))
-    inventory.normalizer = normalizer or Normalizer.suited_to(json.loads(clip)[0] for (clip,) in sample)
+def _as_copy_if_unpacked(audio: Audio, version: str, probe: Probe, conversions: Path) -> tuple[str, Probe]:
+    """Return a version and a probe that still hold when the data folder moves with the audio unpacked in it."""
+    folder = os.path.abspath(conversions)
+    if not audio.path.startswith(os.path.join(folder, UNPACKED, "")):
+        return version, probe
+    name = os.path.relpath(audio.path, folder)
+    return fingerprint(name), probe._replace(copy=probe.copy or name)
+
+
+def admit_clips(inventory: Inventory, texts: TextSurvey, allow_commands: bool, max_seconds: float) -> None:
+    """Decode each listed recording, and keep those of its clips that are sound."""
+    report = inventory.problems
     total = inventory.count("recordings")
-    probes = probe_all(map(inventory.audio, range(1, total + 1)), inventory.conversions, allow_commands)
+    recordings = map(inventory.audio, range(1, total + 1))
+    probes = probe_all(recordings, inventory.conversions, allow_commands)
     for number, (version, probe) in enumerate(progress(probes, "audio", total, "files"), 1):
-        own = inventory.clips_of(number)
-        first = own[0]
-        for clip in ([first] if probe.samples else own) if probe.kind else ():
-            inventory.problems(probe.kind, clip.place, f"{clip.audio} {probe.cause}")
+        clips = inventory.clips_of(number)
+        first = clips[0]
         if not probe.samples:
+            for clip in clips:
+                report(probe.kind, clip.place, f"{clip.audio} {probe.cause}")
             continue
-        if probe.apart and len(own) == 1 and first.channel < 0:
+        if probe.kind:
+            report(probe.kind, first.place, f"{first.audio} {probe.cause}")
+        if probe.apart and len(clips) == 1 and first.channel == LOUDEST:
             cause = f"only channel {probe.loudest} of {first.audio} is used. Give each its text, or mix them."
-            inventory.problems("channels that differ", first.place, cause)
-        recording = _Recording(inventory, number, version, probe, own)
-        for clip in with_channels(own, probe, inventory.conversions):
-            recording.admit(clip, longest)
+            report("channels that differ", first.place, cause)
+
+        version, probe = _as_copy_if_unpacked(first.audio, version, probe, inventory.conversions)
+        clips = [texts.mended(clip) for clip in clips]
+        recording = _Recording(inventory, number, version, probe, clips)
+        for clip in with_channels(clips, probe, inventory.conversions):
+            recording.admit(clip, texts, max_seconds)

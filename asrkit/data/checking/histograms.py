@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,39 +11,47 @@ from asrkit.core.atomic import atomic_path
 from asrkit.data.checking.inventory import Inventory
 
 _TITLES = {"duration": "Duration, in seconds", "pace": "Speaking rate, in letters a second"}
-_WIDTHS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50)
-_BAR = 40
+_ROUND_WIDTHS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50)
+_LONGEST_BAR = 40
+"""Characters."""
 
 
-class Histogram(NamedTuple):
+class _Histogram(NamedTuple):
     title: str
-    width: float
+    bin_width: float
     counts: list[int]
+    """The first bin begins at 0."""
 
 
-def _histograms(inventory: Inventory, most_bins: int) -> Iterator[Histogram]:
-    for column, title in _TITLES.items():
-        top = inventory.value(f"SELECT MAX({column}) FROM utterances")
-        width = next((width for width in _WIDTHS if top < most_bins * width), top / most_bins)
-        query = f"SELECT CAST({column} / ? AS INTEGER), COUNT(*) FROM utterances GROUP BY 1"
-        counts = dict(inventory.database.execute(query, (width,)).fetchall())
-        yield Histogram(title, width, [counts.get(index, 0) for index in range(max(counts) + 1)])
+def _histogram(inventory: Inventory, column: str, most_bins: int) -> _Histogram:
+    largest = inventory.value(f"SELECT MAX({column}) FROM utterances")
+    wide_enough = [width for width in _ROUND_WIDTHS if largest < most_bins * width]
+    bin_width = wide_enough[0] if wide_enough else largest / most_bins
+    query = f"SELECT CAST({column} / ? AS INTEGER), COUNT(*) FROM utterances GROUP BY 1"
+    count_of_bin = dict(inventory.database.execute(query, (bin_width,)).fetchall())
+    counts = [count_of_bin.get(index, 0) for index in range(max(count_of_bin) + 1)]
+    return _Histogram(_TITLES[column], bin_width, counts)
 
 
 def histogram_lines(inventory: Inventory) -> Iterator[str]:
-    for title, width, counts in _histograms(inventory, 15):
-        yield title
-        for index, count in enumerate(counts):
-            bar = "#" * -(-_BAR * count // max(counts))
-            yield f"  {index * width:5g} to {(index + 1) * width:<5g} {count:9,} {bar}".rstrip()
+    for column in _TITLES:
+        histogram = _histogram(inventory, column, most_bins=15)
+        yield histogram.title
+        for index, count in enumerate(histogram.counts):
+            low = index * histogram.bin_width
+            high = low + histogram.bin_width
+            bar = "#" * math.ceil(_LONGEST_BAR * count / max(histogram.counts))
+            yield f"  {low:5g} to {high:<5g} {count:9,} {bar}".rstrip()
 
 
 def draw_histograms(inventory: Inventory, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((9, 3), layout="constrained")
-    for axes, (title, width, counts) in zip(figure.subplots(1, 2), _histograms(inventory, 60)):
-        axes.bar([index * width for index in range(len(counts))], counts, width, align="edge")
-        axes.set(xlabel=title, ylabel="Utterances")
+    for axes, column in zip(figure.subplots(1, len(_TITLES)), _TITLES):
+        histogram = _histogram(inventory, column, most_bins=60)
+        edges = [index * histogram.bin_width for index in range(len(histogram.counts))]
+        axes.bar(edges, histogram.counts, histogram.bin_width, align="edge")
+        axes.set(xlabel=histogram.title, ylabel="Utterances")
     with atomic_path(path) as partial:
         figure.savefig(partial, dpi=100)

@@ -18,7 +18,7 @@ CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version 
 CREATE TABLE clips (recording INTEGER, clip TEXT);
 CREATE TABLE utterances (
     id TEXT UNIQUE, recording INTEGER, start REAL, duration REAL, channel INTEGER, speaker TEXT, text TEXT,
-    place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT
+    place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT, custom TEXT
 );
 CREATE INDEX by_span ON utterances (recording, start);
 """
@@ -29,8 +29,10 @@ class Checked(NamedTuple):
 
     id: str
     recording: int
+    """Its number in `recordings`."""
     start: float
     duration: float
+    """In seconds."""
     channel: int
     speaker: str
     text: str
@@ -43,60 +45,82 @@ class Checked(NamedTuple):
     rate: int
     channels: int
     path: str
+    """These three are its recording's."""
+    custom: str
+    """The corpus's own further fields as a JSON object, or ""."""
 
 
 class CheckedRecording(NamedTuple):
     name: str
     audio: Audio
     version: str
+    """It changes when the audio does."""
     probe: Probe
 
 
 class Inventory:
     def __init__(self, conversions: Path) -> None:
-        self.database, self.conversions = scratch_database(), conversions
+        """`conversions` is the folder for audio that cannot be read where it lies."""
+        self.conversions = conversions
+        self.database = scratch_database()
         self.database.executescript(_SCHEMA)
-        self.problems, self.normalizer = Problems(self.database), Normalizer()
+        self.problems = Problems(self.database)
+        self.normalizer = Normalizer()
+        self.reading_lines: list[str] = []
+        """How each source was read."""
 
     def list_clips(self, clips: Iterable[Clip]) -> None:
-        """Number their recordings from 1, in the order in which they first appear."""
+        """Store the clips, and number their recordings from 1 in the order in which they first appear."""
         execute = self.database.execute
         for clip in clips:
-            key, rest = json.dumps(clip.audio), json.dumps(clip[1:])
-            execute("INSERT OR IGNORE INTO recordings (audio) VALUES (?)", (key,))
-            execute("INSERT INTO clips SELECT number, ? FROM recordings WHERE audio = ?", (rest, key))
+            audio = json.dumps(clip.audio)
+            rest = json.dumps(clip[1:])
+            execute("INSERT OR IGNORE INTO recordings (audio) VALUES (?)", (audio,))
+            execute("INSERT INTO clips SELECT number, ? FROM recordings WHERE audio = ?", (rest, audio))
         execute("CREATE INDEX by_recording ON clips (recording)")
 
     def clips_of(self, number: int) -> list[Clip]:
-        audio, rows = (
-            self.audio(number),
-            self.database.execute("SELECT clip FROM clips WHERE recording = ?", (number,)),
-        )
+        audio = self.audio(number)
+        rows = self.database.execute("SELECT clip FROM clips WHERE recording = ?", (number,))
         return [Clip(audio, *json.loads(rest)) for (rest,) in rows]
 
+    def sample_texts(self, size: int) -> Iterator[str]:
+        """Yield the texts of up to `size` clips, evenly spread."""
+        step = 1 + self.count("clips") // size
+        for (rest,) in self.database.execute("SELECT clip FROM clips WHERE rowid % ? = 0", (step,)):
+            yield Clip(Audio(), *json.loads(rest)).text
+
     def describe(self, number: int, recording: CheckedRecording) -> None:
-        update = "UPDATE recordings SET version = ?, probe = ?, name = ? WHERE number = ?"
         self.database.execute(
-            update, (recording.version, json.dumps(recording.probe), recording.name, number)
+            "UPDATE recordings SET version = ?, probe = ?, name = ? WHERE number = ?",
+            (recording.version, json.dumps(recording.probe), recording.name, number),
         )
 
     def keep(self, utterance: Checked) -> None:
-        self.database.execute(f"INSERT INTO utterances VALUES ({', '.join('?' * len(utterance))})", utterance)
+        placeholders = ", ".join("?" for _ in utterance)
+        self.database.execute(f"INSERT INTO utterances VALUES ({placeholders})", utterance)
 
     def has_copies(self) -> bool:
         """Return whether any audio is read from `conversions`."""
         probes = self.database.execute("SELECT probe FROM recordings WHERE probe IS NOT NULL")
         return any(Probe(*json.loads(probe)).copy for (probe,) in probes)
 
+    def has_split(self, split: str) -> bool:
+        return self.value("SELECT 1 FROM utterances WHERE split = ?", split) is not None
+
+    def has_speakers(self) -> bool:
+        return self.value("SELECT 1 FROM utterances WHERE speaker != ''") is not None
+
     def value(self, query: str, *arguments: Any) -> Any:
+        """Return the first value of a query's first row, or None if it has none."""
         row = self.database.execute(query, arguments).fetchone()
-        return row and row[0]
+        return row[0] if row else None
 
     def count(self, table: str = "utterances") -> int:
         return self.value(f"SELECT COUNT(*) FROM {table}")
 
     def utterances(self, condition: str = "1", *arguments: Any) -> Iterator[Checked]:
-        """Those of one recording come together."""
+        """Yield those that meet an SQL condition. Those of one recording come together."""
         query = f"SELECT * FROM utterances WHERE {condition} ORDER BY rowid"
         return map(Checked._make, self.database.execute(query, arguments))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from asrkit.core.atomic import write_json_lines
 from asrkit.core.fingerprint import fingerprint
 from asrkit.data.checking.inventory import Checked, CheckedRecording, Inventory
 
+_RESERVED_FIELDS = ("copy", "bytes")
+"""In `custom` they say how to reach the audio. A corpus's own field of such a name gets the prefix own_."""
+
 
 def recording_entry(recording: CheckedRecording, conversions: Path) -> dict[str, Any]:
-    audio, probe = recording.audio, recording.probe
-    source = str(conversions / probe.copy) if probe.copy else str(audio)
+    probe = recording.probe
+    source = str(conversions / probe.copy) if probe.copy else str(recording.audio)
     channels = list(range(probe.channels))
     return {
         "id": recording.name,
@@ -25,34 +29,49 @@ def recording_entry(recording: CheckedRecording, conversions: Path) -> dict[str,
     }
 
 
+def _custom(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
+    """Return the corpus's own fields, and the way to audio that moves with the data folder or lies in a shard."""
+    custom = {}
+    # A lone surrogate, which JSON can spell, could not be written as UTF-8.
+    own_fields = json.dumps(json.loads(utterance.custom or "{}"), ensure_ascii=False).encode(errors="replace")
+    for name, value in json.loads(own_fields).items():
+        custom[f"own_{name}" if name in _RESERVED_FIELDS else name] = value
+    if recording.probe.copy:
+        custom["copy"] = recording.probe.copy
+    elif recording.audio.size:
+        custom["bytes"] = [recording.audio.offset, recording.audio.size]
+    return custom
+
+
 def supervision_entry(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
-    """`custom` says how to reach audio that lies within a shard, or that moves with the data folder."""
-    audio, copy = recording.audio, recording.probe.copy
-    custom = {"copy": copy} if copy else {"bytes": [audio.offset, audio.size]} if audio.size else None
-    named = {key: getattr(utterance, key) for key in ("start", "duration", "channel", "text", "speaker")}
-    return {"id": utterance.id, "recording_id": recording.name, **named} | (
-        {"custom": custom} if custom else {}
-    )
+    entry = {
+        "id": utterance.id,
+        "recording_id": recording.name,
+        "start": utterance.start,
+        "duration": utterance.duration,
+        "channel": utterance.channel,
+        "text": utterance.text,
+        "speaker": utterance.speaker,
+    }
+    custom = _custom(utterance, recording)
+    if custom:
+        entry["custom"] = custom
+    return entry
 
 
-def _with_recordings(inventory: Inventory, name: str) -> Iterator[tuple[Checked, CheckedRecording]]:
-    return ((each, inventory.recording(each.recording)) for each in inventory.utterances("split = ?", name))
+def _supervisions(inventory: Inventory, split: str) -> Iterator[tuple[dict[str, Any], CheckedRecording]]:
+    for utterance in inventory.utterances("split = ?", split):
+        recording = inventory.recording(utterance.recording)
+        yield supervision_entry(utterance, recording), recording
 
 
-def set_version(inventory: Inventory, name: str) -> str:
-    """It does not depend on where the data folder is."""
-    return fingerprint(
-        [supervision_entry(*pair), pair[1].version] for pair in _with_recordings(inventory, name)
-    )
+def set_version(inventory: Inventory, split: str) -> str:
+    """Return what changes when a set's audio or supervisions do, wherever the data folder is."""
+    return fingerprint([entry, recording.version] for entry, recording in _supervisions(inventory, split))
 
 
-def write_set(inventory: Inventory, name: str, recordings_path: Path, supervisions_path: Path) -> None:
-    numbers = inventory.database.execute(
-        "SELECT DISTINCT recording FROM utterances WHERE split = ? ORDER BY 1", (name,)
-    )
-    write_json_lines(
-        recordings_path, (recording_entry(inventory.recording(n), inventory.conversions) for (n,) in numbers)
-    )
-    write_json_lines(
-        supervisions_path, (supervision_entry(*pair) for pair in _with_recordings(inventory, name))
-    )
+def write_set(inventory: Inventory, split: str, recordings_path: Path, supervisions_path: Path) -> None:
+    query = "SELECT DISTINCT recording FROM utterances WHERE split = ? ORDER BY 1"
+    recordings = (inventory.recording(number) for (number,) in inventory.database.execute(query, (split,)))
+    write_json_lines(recordings_path, (recording_entry(each, inventory.conversions) for each in recordings))
+    write_json_lines(supervisions_path, (entry for entry, _ in _supervisions(inventory, split)))

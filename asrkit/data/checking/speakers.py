@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
@@ -11,55 +12,79 @@ from asrkit.core.errors import AsrkitError
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.importers.clips import split_named
 
-_FEWEST_SPEAKERS, _FEWEST_UTTERANCES, _PARTS = 3, 3, 4
+_FEWEST_SPEAKERS = 3
+_FEWEST_UTTERANCES = 3
+_NAME_PARTS = 4
+"""So many parts of a file's name are tried."""
 _log = logging.getLogger(__name__)
 
 
-def _part(index: int) -> Callable[[str], str]:
-    return lambda path: "".join(
-        re.split("[-_ ]+", os.path.splitext(os.path.basename(path))[0])[:-1][index:][:1]
-    )
+def _name_part(index: int, path: str) -> str:
+    """Return one part of a file's name, from 0. The last part is the utterance's own, and never a speaker.
+
+    >>> _name_part(1, "wav/an251-fash-b.wav"), _name_part(2, "wav/an251-fash-b.wav")
+    ('fash', '')
+    """
+    stem = os.path.splitext(os.path.basename(path))[0]
+    parts = re.split("[-_ ]+", stem)[:-1]
+    return parts[index] if index < len(parts) else ""
 
 
-def _folder(path: str) -> str:
+def _folder_name(path: str) -> str:
     name = os.path.basename(os.path.dirname(path))
     return "" if split_named(name) else name.replace(" ", "_")
 
 
-def _assign(inventory: Inventory, speaker_of: Callable[[str], str]) -> None:
-    inventory.database.create_function("speaker_of", 1, speaker_of)
+def _assign(inventory: Inventory, speaker_of_path: Callable[[str], str]) -> None:
+    inventory.database.create_function("speaker_of", 1, speaker_of_path)
     inventory.database.execute("UPDATE utterances SET speaker = speaker_of(path)")
 
 
-def _plausible(inventory: Inventory) -> bool:
-    """There are several speakers, and nearly all utterances are by one who has several."""
+def _is_plausible(inventory: Inventory) -> bool:
+    """Return whether there are several speakers, and nearly all utterances are by one who has several."""
     sizes = "SELECT COUNT(*) AS size FROM utterances WHERE speaker != '' GROUP BY speaker"
     query = f"SELECT COUNT(*), TOTAL(size) FROM ({sizes}) WHERE size >= {_FEWEST_UTTERANCES}"
     speakers, utterances = inventory.database.execute(query).fetchone()
     return speakers >= _FEWEST_SPEAKERS and utterances >= 0.9 * inventory.count()
 
 
-def find_speakers(inventory: Inventory, pattern: str | None) -> None:
-    """`pattern` is sought in each audio path. Without it, the folders and the names' parts are tried in turn."""
-    if pattern:
-        try:
-            search = re.compile(pattern).search
-        except re.error as error:
-            raise AsrkitError(f'speaker_pattern "{pattern}" is no regular expression: {error}.') from None
-        _assign(inventory, lambda path: "_".join(m[m.lastindex or 0].split()) if (m := search(path)) else "")
-        if path := inventory.value("SELECT path FROM utterances WHERE speaker = ''"):
-            raise AsrkitError(f'speaker_pattern "{pattern}" finds nothing in {path}. Correct it.')
-        return
-    if inventory.value("SELECT 1 FROM utterances WHERE speaker != ''"):
-        return
-    guesses = {"folder": _folder} | {f"name's part {index + 1}": _part(index) for index in range(_PARTS)}
-    for name, guess in guesses.items():
+def _assign_by_pattern(inventory: Inventory, pattern: str) -> None:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise AsrkitError(f'speaker_pattern "{pattern}" is no regular expression: {error}.') from None
+
+    def speaker_of(path: str) -> str:
+        match = compiled.search(path)
+        return "_".join(match[match.lastindex or 0].split()) if match else ""
+
+    _assign(inventory, speaker_of)
+    unmatched = inventory.value("SELECT path FROM utterances WHERE speaker = ''")
+    if unmatched:
+        raise AsrkitError(f'speaker_pattern "{pattern}" finds nothing in {unmatched}. Correct it.')
+
+
+def _assign_by_guess(inventory: Inventory) -> None:
+    guesses: dict[str, Callable[[str], str]] = {"folder": _folder_name}
+    for index in range(_NAME_PARTS):
+        guesses[f"name's part {index + 1}"] = functools.partial(_name_part, index)
+    for description, guess in guesses.items():
         _assign(inventory, guess)
-        if _plausible(inventory):
-            first = next(inventory.utterances("speaker != ''"))
-            _log.info(
-                f"  the speaker is taken to be each file's {name}, such as {first.speaker} for {first.path}; "
-                "--speaker-pattern says otherwise"
+        if _is_plausible(inventory):
+            example = next(inventory.utterances("speaker != ''"))
+            line = (
+                f"the speaker is taken to be each file's {description}, such as {example.speaker} for "
+                f"{example.path}; --speaker-pattern says otherwise"
             )
+            inventory.reading_lines.append(line)
+            _log.info(line)
             return
-    _assign(inventory, lambda _: "")
+    _assign(inventory, lambda path: "")
+
+
+def find_speakers(inventory: Inventory, pattern: str | None) -> None:
+    """Seek `pattern` in each audio path. Without it, the folders and the names' parts are tried in turn."""
+    if pattern:
+        _assign_by_pattern(inventory, pattern)
+    elif not inventory.has_speakers():
+        _assign_by_guess(inventory)

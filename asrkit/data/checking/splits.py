@@ -8,53 +8,65 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.data.checking.inventory import Inventory
 
 SETS = ("train", "tuning", "test")
-_SHARE, _MOST_SECONDS = 0.08, 2 * 3600
+_HELD_OUT_SHARE = 0.08
+_MOST_HELD_OUT_SECONDS = 2 * 3600
 """What each held-out set aims at."""
-_GROUPINGS = {"speaker": "CASE speaker WHEN '' THEN words ELSE speaker END", "sentence": "words"}
+_BY_SPEAKER = "CASE speaker WHEN '' THEN words ELSE speaker END"
+_BY_SENTENCE = "words"
+"""SQL for the group that an utterance stays with."""
 _log = logging.getLogger(__name__)
 
 
-def _hold_out(inventory: Inventory, key: str, names: list[str], strict: bool) -> bool:
-    """Take whole groups, in the order of their names' hashes, which new data hardly changes.
+def _hold_out(inventory: Inventory, group_key: str, splits: list[str], strict: bool) -> bool:
+    """Move whole groups from training to `splits`, and return True; or if they are too few, do nothing.
 
-    With `strict`, a group that would make a set three times its size is passed over.
+    Groups are taken in the order of their names' hashes, which new data hardly changes. With `strict`, each set
+    must reach half of its size, and not three times its size even with its first group.
     """
-    execute, training = inventory.database.execute, "FROM utterances WHERE split = 'train'"
-    wanted = min(_SHARE * inventory.value(f"SELECT TOTAL(duration) {training}"), _MOST_SECONDS)
+    execute = inventory.database.execute
+    training = "FROM utterances WHERE split = 'train'"
+    total_seconds = inventory.value(f"SELECT TOTAL(duration) {training}")
+    wanted_seconds = min(_HELD_OUT_SHARE * total_seconds, _MOST_HELD_OUT_SECONDS)
     groups = execute(
-        f"SELECT {key} AS name, TOTAL(duration) {training} GROUP BY name ORDER BY shuffled(name)"
+        f"SELECT {group_key} AS name, TOTAL(duration) {training} GROUP BY name ORDER BY shuffled(name)"
     )
     execute("CREATE TABLE held (name TEXT PRIMARY KEY, split TEXT)")
-    taken = dict.fromkeys(names, 0.0)
+    taken_seconds = dict.fromkeys(splits, 0.0)
     for group, seconds in groups:
-        name = next((name for name in names if not taken[name]), min(names, key=taken.__getitem__))
-        if taken[name] < wanted and (taken[name] + seconds <= 3 * wanted or not (strict or taken[name])):
-            taken[name] += seconds
-            execute("INSERT INTO held VALUES (?, ?)", (group, name))
-    if enough := all(seconds > (wanted / 2 if strict else 0) for seconds in taken.values()):
-        chosen = f"(SELECT held.split FROM held WHERE held.name = {key})"
-        execute(f"UPDATE utterances SET split = COALESCE({chosen}, split) WHERE split = 'train'")
+        split = min(splits, key=taken_seconds.__getitem__)
+        taken = taken_seconds[split]
+        fits = taken + seconds <= 3 * wanted_seconds
+        must_begin = not taken and not strict
+        if taken < wanted_seconds and (fits or must_begin):
+            taken_seconds[split] += seconds
+            execute("INSERT INTO held VALUES (?, ?)", (group, split))
+
+    least_seconds = wanted_seconds / 2 if strict else 0
+    is_enough = all(seconds > least_seconds for seconds in taken_seconds.values())
+    if is_enough:
+        held_split = f"(SELECT held.split FROM held WHERE held.name = {group_key})"
+        execute(f"UPDATE utterances SET split = COALESCE({held_split}, split) WHERE split = 'train'")
     execute("DROP TABLE held")
-    return enough
+    return is_enough
 
 
 def make_splits(inventory: Inventory) -> None:
     """Hold out speakers; or if they are too few, sentences, each with all of its readings."""
     inventory.database.create_function("shuffled", 1, fingerprint)
-    has_training = inventory.value("SELECT 1 FROM utterances WHERE split IN ('', 'train')")
-    inventory.database.execute(
-        "UPDATE utterances SET split = 'train' WHERE split = '' OR ?", (not has_training,)
-    )
-    missing = [
-        name for name in SETS[:0:-1] if not inventory.value("SELECT 1 FROM utterances WHERE split = ?", name)
-    ]
+    inventory.database.execute("UPDATE utterances SET split = 'train' WHERE split = ''")
+    if not inventory.has_split("train"):
+        _log.warning("the corpus has no training set, so its other sets are divided anew")
+        inventory.database.execute("UPDATE utterances SET split = 'train'")
+    missing = [split for split in ("test", "tuning") if not inventory.has_split(split)]
     if not missing:
         return
-    known = inventory.value("SELECT 1 FROM utterances WHERE speaker != ''")
-    if known and _hold_out(inventory, _GROUPINGS["speaker"], missing, strict=True):
-        _log.info(f"  held out speakers for {' and '.join(missing)}")
-    elif _hold_out(inventory, _GROUPINGS["sentence"], missing, strict=False):
+
+    names = " and ".join(missing)
+    has_speakers = inventory.has_speakers()
+    if has_speakers and _hold_out(inventory, _BY_SPEAKER, missing, strict=True):
+        _log.info(f"held out speakers for {names}")
+    elif _hold_out(inventory, _BY_SENTENCE, missing, strict=False):
+        cause = "the speakers are too few" if has_speakers else "no speakers are known"
         _log.warning(
-            f"{'the speakers are too few' if known else 'no speakers are known'}, so sentences are held out for "
-            f"{' and '.join(missing)}. Their error rate says nothing of new voices."
+            f"{cause}, so sentences are held out for {names}. Their error rate says nothing of new voices."
         )

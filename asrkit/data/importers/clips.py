@@ -1,18 +1,32 @@
-"""What every importer yields, and how it reports what it cannot read."""
+"""What every importer yields, and the values that a clip holds."""
 
 from __future__ import annotations
 
+import json
 import math
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from asrkit.core.textfile import read_lines
+WHOLE = -1.0
+"""As a clip's end: the end of its recording."""
+LOUDEST = -1
+"""As a clip's channel: the one on which its speaker is loudest."""
 
 _CHANNELS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-_SPLITS |= dict.fromkeys(("dev", "devel", "val", "valid", "validation", "tuning"), "tuning")
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "dev": "tuning",
+    "devel": "tuning",
+    "val": "tuning",
+    "valid": "tuning",
+    "validation": "tuning",
+    "tuning": "tuning",
+    "test": "test",
+    "testing": "test",
+    "eval": "test",
+}
 
 
 class Audio(NamedTuple):
@@ -29,9 +43,13 @@ class Audio(NamedTuple):
     """The JSON of a cut that only lhotse can render, such as a mixture."""
 
     def __str__(self) -> str:
-        if self.command or self.cut:
-            return f'the output of "{self.command}"' if self.command else "the cut's audio"
-        return self.path + f"/{self.member}" * bool(self.size)
+        if self.command:
+            return f'the output of "{self.command}"'
+        if self.cut:
+            return "the cut's audio"
+        if self.size:
+            return f"{self.path}/{self.member}"
+        return self.path
 
 
 class Clip(NamedTuple):
@@ -45,54 +63,71 @@ class Clip(NamedTuple):
     """Without one it is named after its audio."""
     speaker: str = ""
     start: float = 0.0
-    end: float = -1.0
-    """In seconds; -1 is the recording's end."""
-    channel: int = -1
-    """-1 is the one on which the speaker is loudest."""
+    end: float = WHOLE
+    """In seconds."""
+    channel: int = LOUDEST
     split: str = ""
     """train, tuning or test, if the corpus says."""
+    custom: str = ""
+    """The corpus's own further fields as a JSON object, so that a clip stays hashable."""
+    reading: int = 0
+    """The number of the `Reading` that gave it."""
 
 
 Report = Callable[[str, str, str], None]
 """Takes a problem's kind, which is a key of `checking.problems.KINDS`, its place and its cause."""
 
 
-def readable_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
-    """Yield the lines that are not blank, and report those that are not text."""
-    lines = read_lines(path, lambda number, cause: report("unreadable line", f"{path}:{number}", cause))
-    return ((number, line) for number, line in lines if line.strip())
+def custom_json(fields: Mapping[str, Any]) -> str:
+    """Return `Clip.custom` for some fields. Those without a value are not kept.
+
+    >>> custom_json({"age": 31, "accent": "", "snr": float("nan")})
+    '{"age": 31}'
+    """
+    kept = {}
+    for name, value in fields.items():
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if value is not None and value != "" and not is_nan:
+            kept[name] = value
+    return json.dumps(kept, default=str) if kept else ""
 
 
 def split_named(*names: str) -> str:
-    """Return the split that the first telling name stands for.
+    """Return the split that the first telling name stands for, or "".
 
     >>> split_named("metadata", "cuts_dev-clean"), split_named("latest")
     ('tuning', '')
     """
     for name in names:
-        if found := {_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS}:
-            return "train" if "train" in found and len(found) > 1 else min(found)
+        words = re.findall("[a-z]+", name.lower())
+        splits = {_SPLITS[word] for word in words if word in _SPLITS}
+        if "train" in splits:
+            return "train"
+        if splits:
+            return min(splits)
     return ""
 
 
 def seconds(value: Any) -> float:
-    """Read a number with a decimal point or comma, or a clock's time.
+    """Return a number with a decimal point or comma, or a clock's time, in seconds.
 
     >>> seconds("1,5"), seconds("01:02:03,250")
     (1.5, 3723.25)
     """
+    parts = str(value).replace(",", ".").split(":")
+    total = 0.0
     try:
-        parts = [float(part.replace(",", ".")) for part in str(value).split(":")]
+        for part in parts:
+            total = 60 * total + float(part)
     except ValueError:
-        parts = [math.nan]
-    total = sum(part * 60**power for power, part in enumerate(reversed(parts)))
-    if not abs(total) < 1e9 or len(parts) > 3:
+        total = math.nan
+    if not abs(total) < 1e12 or len(parts) > 3:
         raise ValueError(f'"{value}" is no time. Give seconds, such as 12.5.')
     return total
 
 
 def channel_named(name: Any) -> int:
-    """Channels count from 0, or are A and B, or left and right."""
+    """Return the channel, from 0, that a number, A or B, or left or right stands for."""
     text = str(name).strip().lower()
     if text.isdecimal() and len(text) < 4:
         return int(text)

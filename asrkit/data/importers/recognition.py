@@ -1,123 +1,201 @@
-"""Telling what kind of corpus a path holds."""
+"""Reading whatever corpus a path holds: which of its listings to use, or else its audio with the text beside it."""
 
 from __future__ import annotations
 
-import logging
-from collections import Counter
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from asrkit.core.errors import AsrkitError, some
-from asrkit.data.importers.clips import Clip, Report, split_named
+from asrkit.core.errors import AsrkitError
+from asrkit.data.importers.clips import Clip, split_named
 from asrkit.data.importers.corpora.kaldi import read_kaldi
 from asrkit.data.importers.corpora.lhotse_manifests import read_cuts, read_supervisions
-from asrkit.data.importers.folders import TIMED, read_folder, walk
-from asrkit.data.importers.paths import ENDINGS
-from asrkit.data.importers.tables.delimited import find_layout, read_table
-from asrkit.data.importers.tables.json_lines import first_keys, read_json_lines
-from asrkit.data.importers.tables.names import meanings
+from asrkit.data.importers.corpora.speech_commands import read_speech_commands
+from asrkit.data.importers.corpora.stm import read_stm
+from asrkit.data.importers.files import has_audio_ending
+from asrkit.data.importers.folders import has_recording, read_folder, read_recording
+from asrkit.data.importers.hints import NotAListingError
+from asrkit.data.importers.job import ImportJob
+from asrkit.data.importers.lines import place_and_cause
+from asrkit.data.importers.listings import (
+    Kind,
+    Listing,
+    Refusal,
+    examine_file,
+    examine_folder,
+    lhotse_manifests_in,
+)
+from asrkit.data.importers.sidecars import TIMED_ENDINGS
+from asrkit.data.importers.unread import why_unread
 
-_KALDI, _CUTS, _SUPERVISIONS, _RECORDINGS = "a Kaldi directory", "lhotse's cuts", "lhotse's supervisions", ""
-_TABLE, _JSON = "a table", "JSON Lines"
 _READERS = {
-    _KALDI: read_kaldi,
-    _CUTS: read_cuts,
-    _SUPERVISIONS: None,
-    _TABLE: read_table,
-    _JSON: read_json_lines,
+    Kind.KALDI: read_kaldi,
+    Kind.CUTS: read_cuts,
+    Kind.SPEECH_COMMANDS: read_speech_commands,
+    Kind.STM: read_stm,
 }
-"""Where a corpus is there in several forms, the first is read."""
-_DEPTH = 2
-_MOST_TEXT_FILES = 20
-"""A folder with more .txt files has one for each recording, and they are not searched for tables."""
-_NOT_FOR_TRAINING = ("invalidated.tsv", "other.tsv", "reported.tsv")
-"""Common Voice's."""
-_log = logging.getLogger(__name__)
 
 
-class _Listing(NamedTuple):
-    kind: str
-    path: Path
-    split: str
+def _read_listings(listings: Sequence[Listing], recordings: Sequence[Path], job: ImportJob) -> Iterator[Clip]:
+    supervisions = []
+    for listing in listings:
+        if listing.reader:
+            yield from listing.reader.clips(listing.split)
+        elif listing.kind == Kind.SUPERVISIONS:
+            supervisions.append((listing.path, listing.split))
+        else:
+            yield from _READERS[listing.kind](listing.path, listing.split, job)
+    if supervisions:
+        yield from read_supervisions(supervisions, recordings, job)
 
 
-def _kind(path: Path, any_text: bool) -> str | None:
-    name = path.name.lower().removesuffix(".gz")
-    if name.endswith((".jsonl", ".json", ".ndjson", ".manifest")):
-        keys = first_keys(path)
-        kinds = {_CUTS: {"supervisions", "tracks"}, _SUPERVISIONS: {"recording_id"}, _RECORDINGS: {"sources"}}
-        if {"audio", "text"} <= meanings(keys).keys() and "supervisions" not in keys:
-            return _JSON
-        return next((kind for kind, telling in kinds.items() if keys & telling), None)
-    return _TABLE if (any_text or name.endswith((".csv", ".tsv", ".psv"))) and find_layout(path) else None
+def _keep(listings: list[Listing], kept: list[Listing], reason: str, job: ImportJob) -> list[Listing]:
+    """Return `kept` and pass over the rest; or return all, if it is empty."""
+    if not kept:
+        return listings
+    kept_sources = {listing.source for listing in kept}
+    for listing in listings:
+        if listing.source not in kept_sources:
+            job.readings.pass_over(listing.source, reason)
+    return kept
 
 
-def _listings(root: Path) -> Iterator[_Listing]:
-    for folder, folders, names in walk(root):
-        parts = folder.relative_to(root).parts
-        if "wav.scp" in names:
-            yield _Listing(_KALDI, folder, split_named(*reversed(parts)))
-            folders.clear()
-            continue
-        few = sum(name.lower().endswith(".txt") for name in names) <= _MOST_TEXT_FILES
-        stems = (
-            {name.rpartition(".")[0] for name in names if name.lower().endswith(ENDINGS)} if few else set()
+def _choose(listings: list[Listing], job: ImportJob) -> list[Listing]:
+    """Return the listings that together hold the corpus once."""
+    if job.hints.language:
+        in_language = [listing for listing in listings if job.is_in_language_folder(listing.path)]
+        if in_language:
+            job.used_flags.add("--language")
+        listings = _keep(listings, in_language, f"the language is not {job.hints.language}", job)
+    if job.hints.columns:
+        tables = [listing for listing in listings if listing.reader]
+        listings = _keep(listings, tables, "--columns asks for a table", job)
+
+    first_kind = min(listing.kind for listing in listings)
+    chosen = [listing for listing in listings if listing.kind == first_kind]
+    for kind in sorted({listing.kind for listing in listings}):  # train.csv may have a test.jsonl
+        splits = {listing.split for listing in chosen}
+        if "" not in splits:
+            chosen += [each for each in listings if each.kind == kind and each.split not in ("", *splits)]
+    reason = "the corpus is read in another form. To read this one, give it in place of the folder"
+    chosen = _keep(listings, chosen, reason, job)
+
+    if any(listing.split == "train" for listing in chosen):
+        reason = (
+            "it is named after no split, so it is taken to repeat them. To read it, put train in its name"
         )
-        for name in (name for name in names if name not in _NOT_FOR_TRAINING):
-            try:
-                kind = _kind(folder / name, few and name.lower().endswith(".txt") and name[:-4] not in stems)
-            except AsrkitError as error:
-                _log.warning(f"passing over {error}")
-                continue
-            if kind is not None:
-                yield _Listing(kind, folder / name, split_named(name, *reversed(parts)))
-        if len(parts) >= _DEPTH:
-            folders.clear()
+        chosen = _keep(chosen, [listing for listing in chosen if listing.split], reason, job)
+    return chosen
 
 
-def _of_file(path: Path) -> list[_Listing]:
+def _is_serious(refusal: Refusal) -> bool:
+    """Return whether the file lists audio, or may do so if it could be read."""
+    return not isinstance(refusal.error, NotAListingError)
+
+
+def _pass_over(refusals: Sequence[Refusal], job: ImportJob) -> None:
+    for refusal in refusals:
+        place, cause = place_and_cause(refusal.path, refusal.error)
+        if not _is_serious(refusal) and not why_unread(refusal.path.name):
+            cause = "it does not list audio with its text"
+        job.readings.pass_over(place, cause)
+
+
+def _raise_for_lost_parts(refusals: Sequence[Refusal], listings: Sequence[Listing]) -> None:
+    """Raise for a refused file that is plainly a part of the corpus: a split, or a namesake of one that is read."""
+    names = {listing.path.name for listing in listings}
+    endings = {listing.path.suffix for listing in listings}
+    for refusal in filter(_is_serious, refusals):
+        path = refusal.path
+        is_split = split_named(path.name) and path.suffix in endings
+        is_shard = path.suffix in endings & {".parquet", ".arrow"}
+        if is_split or is_shard or path.name in names:
+            raise refusal.error
+
+
+def _read_sidecars(refusals: Sequence[Refusal], job: ImportJob) -> Iterator[Clip]:
+    """Yield the folder's audio with its text files. If there is none, a refused file was the corpus."""
+    found_any = False
+    for clip in read_folder(job):
+        found_any = True
+        yield clip
+    serious = [refusal for refusal in refusals if _is_serious(refusal)]
+    if serious and not found_any:
+        raise min(serious, key=lambda refusal: not split_named(refusal.path.name)).error
+    _pass_over([each for each in refusals if _is_serious(each) or each.path.suffix.lower() != ".txt"], job)
+
+
+def _read_whole_folder(job: ImportJob) -> Iterator[Clip]:
+    found = list(examine_folder(job))
+    refusals = [each for each in found if isinstance(each, Refusal)]
+    all_listings = [each for each in found if isinstance(each, Listing)]
+    recordings = [listing.path for listing in all_listings if listing.kind == Kind.RECORDINGS]
+    listings = [listing for listing in all_listings if listing.kind != Kind.RECORDINGS]
+    if not listings:
+        yield from _read_sidecars(refusals, job)
+        return
+
+    chosen = _choose(listings, job)
+    _raise_for_lost_parts(refusals, chosen)
+    shards = {listing.path.parent for listing in chosen if listing.kind == Kind.CUTS}
+    _pass_over(
+        [each for each in refusals if not (each.path.suffix == ".tar" and each.path.parent in shards)], job
+    )
+    names_every_file = True
+    for clip in _read_listings(chosen, recordings, job):
+        names_every_file &= not (clip.audio.command or clip.audio.cut)
+        job.audio_index.mark_used(os.path.abspath(clip.audio.path))
+        yield clip
+    if names_every_file:
+        for path in job.audio_index.unused():
+            job.readings.pass_over(path, "no utterance that was read has this audio")
+
+
+def _read_one_file(path: Path, job: ImportJob) -> Iterator[Clip]:
+    if has_audio_ending(path.name) or path.name.lower().endswith(TIMED_ENDINGS):
+        return read_recording(path, job)
     if (path.parent / "wav.scp").is_file() and path.name in ("wav.scp", "text", "segments"):
-        return [_Listing(_KALDI, path.parent, "")]
-    if (kind := _kind(path, any_text=True)) is None:
-        raise AsrkitError(
-            f"{path} is no table, JSON Lines or manifest of audio and text. A table needs a header that names both, "
-            "such as: path,text. JSON needs such names too."
-        )
-    if kind in (_SUPERVISIONS, _RECORDINGS):
-        beside = [
-            each for each in _listings(path.parent) if each.path.parent == path.parent and each.kind != kind
-        ]
-        twin = path.name.replace("recordings", "supervisions")
-        wanted = [
-            each._replace(split="") for each in beside if each.kind == _RECORDINGS or each.path.name == twin
-        ]
-        if kind == _RECORDINGS and not wanted:
+        return read_kaldi(path.parent, "", job)
+
+    found = examine_file(path, "", job)
+    listings = [each for each in found if isinstance(each, Listing)]
+    refusals = [each for each in found if isinstance(each, Refusal)]
+    for refusal in refusals:  # each sheet of a workbook has its own
+        if _is_serious(refusal):
+            raise refusal.error
+    if not listings and has_recording(path):
+        return read_recording(path, job)
+    if not listings:
+        raise refusals[0].error
+    _pass_over(refusals, job)
+    if listings[0].kind not in (Kind.SUPERVISIONS, Kind.RECORDINGS):
+        return _read_listings(_choose(listings, job), [], job)
+
+    beside = lhotse_manifests_in(path.parent)
+    recordings = [other for other, kind in beside.items() if kind == Kind.RECORDINGS]
+    if listings[0].kind == Kind.RECORDINGS:
+        path = path.with_name(path.name.replace("recordings", "supervisions"))
+        if beside.get(path) != Kind.SUPERVISIONS:
             raise AsrkitError(
-                f"{path} holds recordings, without text. Give the supervisions, or their folder."
+                f"{job.corpus} holds recordings, without text. Give the supervisions, or their folder."
             )
-        return [_Listing(kind, path, ""), *wanted]
-    return [_Listing(kind, path, "")]
+    return read_supervisions([(path, "")], recordings, job)
 
 
-def read_corpus(path: Path, report: Report) -> Iterator[Clip]:
-    """Return the clips of a folder or of one file."""
-    if not path.exists():
-        raise AsrkitError(f"{path}: there is no such file or folder.")
-    if path.is_file() and path.name.lower().endswith((*ENDINGS, *TIMED)):
-        return read_folder(path.parent, report, only=path.stem)
-    listings = _of_file(path) if path.is_file() else list(_listings(path))
-    counts = Counter(each.kind for each in listings)
-    if (kind := next((kind for kind in _READERS if counts[kind]), None)) is None:
-        _log.info(f"  reading {path} as audio files with their text")
-        return read_folder(path, report)
-    chosen = [each for each in listings if each.kind == kind]
-    if any(each.split == "train" for each in chosen):  # the others, like validated.tsv, hold the same again
-        chosen = [each for each in chosen if each.split]
-    _log.info(f"  reading {some(each.path for each in chosen)} as {kind}")
-    if others := [each.path for each in listings if each.kind != _RECORDINGS and each not in chosen]:
-        _log.info(f"  passing over {some(others)}; to read one, give it in place of the folder")
-    if reader := _READERS[kind]:
-        return (clip for each in chosen for clip in reader(each.path, each.split, report))
-    recordings = [each.path for each in listings if each.kind == _RECORDINGS]
-    return read_supervisions([(each.path, each.split) for each in chosen], recordings, report)
+def read_corpus(job: ImportJob) -> Iterator[Clip]:
+    """Yield the clips of a folder or of one file. Afterwards `job.readings` says how they were read."""
+    if not job.corpus.exists():
+        raise AsrkitError(f"{job.corpus}: there is no such file or folder.")
+    clips = _read_whole_folder(job) if job.corpus.is_dir() else _read_one_file(job.corpus, job)
+    for clip in clips:
+        job.readings.count(clip)
+        yield clip
+
+    hints = job.hints
+    if (hints.columns or hints.unit) and "--columns" not in job.used_flags:
+        raise AsrkitError(f"{job.corpus} holds no table that --columns fits. Correct it, or leave it out.")
+    if hints.tiers and "--tiers" not in job.used_flags:
+        raise AsrkitError(f"{job.corpus} is not read from TextGrids, so --tiers does nothing. Leave it out.")
+    if hints.language and "--language" not in job.used_flags:
+        cause = "no subtitle file, folder or column has that name, so everything is read"
+        job.readings.pass_over(f"--language {hints.language}", cause)

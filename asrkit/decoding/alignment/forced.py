@@ -2,53 +2,61 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, penalized
+from asrkit.decoding.search.graph_search import Hypothesis, Scales, SearchConfig, best_path, penalized
 from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang import symbols
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
 
 _MOST_RECORDS = 50_000_000
-"""Frames × hypotheses, at 8 bytes each. Within that, about five minutes of speech, alignment is exact."""
+"""Frames × hypotheses, at 8 bytes each. Within that, about five minutes of speech, the search is exact."""
 _TRAILING_SECONDS = 0.08
 """CTC marks a token on a frame or two. A word lasts this much longer, unless the next one begins."""
-_POOR_FIT = 0.06
-_log = logging.getLogger(__name__)
+
+# Costs in natural-log units. A wildcard is a token that scores as the frame's best one does, less a cost.
+_UNSPELT_FRAME_COST = 1.0
+_GAP_FRAME_COST = 1.0
+_GAP_COST = 20.0
+"""For each stretch of speech that the text lacks, so that no misheard word is taken for one."""
+
+_NO_WORD = -1
+_GAP = -2
+"""The owners of arcs that belong to no word: silence, and speech that the text lacks."""
 
 
 class SpeltWord(NamedTuple):
     text: str
     spellings: Sequence[Spelling]
+    """If there are none, the word matches any speech."""
 
 
-def _graph(words: Sequence[SpeltWord], speller: Speller) -> tuple[DecodingGraph, np.ndarray]:
-    """Return the graph of the text, and each arc's word or -1. Word i leads from state i to state i + 1."""
-    states, arcs = len(words) + 1, []
-    for i, word in enumerate(words):
-        for spelling in speller.encode(word.spellings):
-            route = [i, *range(states, states + len(spelling) - 1), i + 1]
-            arcs += [
-                (source, target, token, i + 1) for source, target, token in zip(route, route[1:], spelling)
-            ]
-            states += len(spelling) - 1
-    if speller.silence:
-        arcs += [(i, i, speller.ids[speller.silence], 0) for i in range(len(words) + 1)]
-    source, target, token, owner = np.array(arcs).T
-    final_cost = np.where(np.arange(states) == len(words), 0, np.inf)
-    built = Fst.build(source, target, token, owner, np.zeros(len(arcs)), final_cost)
-    silent = built._replace(output=np.zeros_like(built.output))
-    return DecodingGraph(silent, speller.tokens, [symbols.EPSILON]), built.output - 1
+class Alignment(NamedTuple):
+    words: list[Word]
+    gaps: list[tuple[float, float]]
+    """The start and end of each stretch of speech that the text lacks, in seconds."""
+
+
+class _Arc(NamedTuple):
+    source: int
+    target: int
+    token: int
+    owner: int
+    """The index of its word, `_NO_WORD` or `_GAP`."""
+    cost: float = 0.0
+
+
+class _TimedToken(NamedTuple):
+    name: str
+    first_frame: int
+    end_frame: int
 
 
 def align_words(
@@ -58,82 +66,132 @@ def align_words(
     frame_seconds: float,
     blank_penalty: float = 0.0,
 ) -> list[Word] | None:
-    """Return the words with their times, or None if they do not fit.
+    """Return the words with their times in `x`, [frames, tokens], or None if it has too few frames for them.
 
     A word's confidence is how much of the best free reading's probability its own keeps, per token.
     """
     if not words:
         return []
-    graph, owners = _graph(words, speller)
-    x = penalized(x, blank_penalty)
+    alignment = _align(penalized(x, blank_penalty), words, speller, frame_seconds, with_gaps=False)
+    return alignment.words if alignment else None
+
+
+def align_with_gaps(
+    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
+) -> Alignment | None:
+    """Return what `align_words` does, and the stretches of speech that lie between the words or around them."""
+    return _align(penalized(x, 0.0), words, speller, frame_seconds, with_gaps=True)
+
+
+def _align(
+    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, with_gaps: bool
+) -> Alignment | None:
+    x = _with_wildcards(x, speller)
+    graph, owners = _text_graph(words, speller, with_gaps)
     config = SearchConfig(math.inf, max(100, _MOST_RECORDS // max(1, len(x))))
-    found = best_path(graph, x, config, Scales())
-    if not found.complete:
+    path = best_path(graph, x, config, Scales())
+    if not path.complete:
         return None
-    read = np.zeros(len(x), np.int64)
-    tokens: list[list[tuple[str, int, int]]] = [[] for _ in words]
-    for token, start, end, arc in zip(found.tokens, found.token_frames, found.token_ends, found.token_arcs):
-        read[start:end] = token
+
+    tokens: list[list[_TimedToken]] = [[] for _ in words]
+    gaps: list[tuple[float, float]] = []
+    previous_owner = _NO_WORD
+    for token, first, end, arc in zip(path.tokens, path.token_frames, path.token_ends, path.token_arcs):
+        owner = owners[arc]
+        if owner == _GAP:
+            start = gaps.pop()[0] if previous_owner == _GAP else first * frame_seconds
+            gaps.append((start, end * frame_seconds))
         # A mark that stands alone lies in the pause before its word.
-        if owners[arc] >= 0 and speller.tokens[token] != symbols.WORD_START:
-            tokens[owners[arc]].append((speller.tokens[token], start, end))
-    lost = np.append(0, np.cumsum(x.max(1) - x[np.arange(len(x)), read], dtype=np.float64))
-    timed = []
-    for word, own, following in zip(words, tokens, [*(each[0][1] for each in tokens[1:]), len(x)]):
-        names, starts, ends = zip(*own)
-        stop = min(ends[-1] * frame_seconds + _TRAILING_SECONDS, following * frame_seconds)
-        times = [*(start * frame_seconds for start in starts), stop]
-        fit = math.exp((lost[starts[0]] - lost[ends[-1]]) / len(own))
-        timed.append(Word(word.text, times[0], stop, fit, tuple(map(Token, names, times, times[1:]))))
-    return timed
+        elif owner != _NO_WORD and graph.tokens[token] != symbols.WORD_START:
+            tokens[owner].append(_TimedToken(graph.tokens[token], first, end))
+        if owner != _NO_WORD:
+            previous_owner = owner
+
+    if symbols.WORD_START in speller.ids:
+        is_mark = x.argmax(1) == speller.ids[symbols.WORD_START]
+        tokens = [own if word.spellings else _after_mark(own, is_mark) for word, own in zip(words, tokens)]
+    losses = _cumulative_losses(x, path)
+    next_frames = [*(own[0].first_frame for own in tokens[1:]), len(x)]
+    timed = [
+        _timed_word(word, own, next_frame, losses, frame_seconds)
+        for word, own, next_frame in zip(words, tokens, next_frames)
+    ]
+    return Alignment(timed, gaps)
 
 
-def spell_text(text: str, speller: Speller, place: str) -> list[SpeltWord]:
-    """Return the words of `text`, as they are written there unless normalising splits them."""
-    words, unknown = [], []
-    for field in text.split():
-        normalized = speller.normalizer(field)
-        for word in normalized:
-            spellings = speller(word) if word.strip(symbols.WORD_START) else []
-            if not spellings:
-                unknown.append(field)
-                letters = "".join(letter for letter in word if letter in speller.ids).strip(
-                    symbols.WORD_START
-                )
-                spellings = speller(letters) if speller.by_pieces and letters else speller(symbols.UNKNOWN)
-            if not spellings:
-                raise AsrkitError(
-                    f'{place}: "{field}" has no letter that the model knows. Write it out as it is spoken.'
-                )
-            words.append(SpeltWord(field if len(normalized) == 1 else word, spellings))
-    if not words:
-        raise AsrkitError(f"{place}: the text has no words to align.")
-    if unknown and not speller.by_pieces and len(unknown) == len(words):
-        raise AsrkitError(
-            f"{place}: no word of the text is in the model's lexicon: {some(unknown)}. Check its language."
-        )
-    if unknown:
-        how = "by their known letters" if speller.by_pieces else "as unknown speech"
-        _log.warning(f"{place}: the model cannot spell {some(dict.fromkeys(unknown))}; aligned {how}")
-    return words
+def _after_mark(tokens: list[_TimedToken], is_mark: np.ndarray) -> list[_TimedToken]:
+    """Return a wildcard's tokens without the first frames, on which the model hears only that a word begins."""
+    for index, token in enumerate(tokens):
+        for frame in range(token.first_frame, token.end_frame):
+            if not is_mark[frame]:
+                return [token._replace(first_frame=frame), *tokens[index + 1 :]]
+    return tokens
 
 
-def align_text(
-    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, place: str
-) -> list[Word]:
-    """Return the words with their times, or say why they cannot be had."""
-    spellings = Spellings.build([speller.encode(word.spellings) for word in words], 0)
-    if (needed := fewest_frames(spellings.graphs([np.arange(len(words))]))[0]) > len(x):
-        raise AsrkitError(
-            f"{place}: {len(words):,} words need at least {needed * frame_seconds:.2f} s, and the audio has "
-            f"{len(x) * frame_seconds:.2f} s. Check that the text belongs to it."
-        )
-    if (timed := align_words(x, words, speller, frame_seconds)) is None:
-        raise AsrkitError(
-            f"{place}: the audio ends before the text does. Remove what is not spoken, or align shorter parts."
-        )
-    if np.median([word.confidence for word in timed]) < _POOR_FIT:
-        _log.warning(
-            f"{place}: the text fits the audio poorly, so the times may be wrong. Check that it belongs to it."
-        )
-    return timed
+def _with_wildcards(x: np.ndarray, speller: Speller) -> np.ndarray:
+    """Return `x` with two more columns: for a word that has no spelling, and for speech that the text lacks."""
+    is_sound = np.arange(len(speller.tokens)) > 0
+    if speller.silence:
+        is_sound[speller.ids[speller.silence]] = False
+    best = x.max(1, where=is_sound, initial=-np.inf)
+    return np.column_stack([x, best - _UNSPELT_FRAME_COST, x[:, 1:].max(1) - _GAP_FRAME_COST])
+
+
+def _text_graph(
+    words: Sequence[SpeltWord], speller: Speller, with_gaps: bool
+) -> tuple[DecodingGraph, np.ndarray]:
+    """Return the graph of the text, and each arc's owner. Word i leads from state i to state i + 1."""
+    unspelt_token = len(speller.tokens)
+    gap_token = unspelt_token + 1
+    boundaries = range(len(words) + 1)
+    num_states = len(boundaries)
+    arcs: list[_Arc] = []
+    for index, word in enumerate(words):
+        if not word.spellings:
+            arcs.append(_Arc(index, index + 1, unspelt_token, index))
+            arcs.append(_Arc(index + 1, index + 1, unspelt_token, index))
+        for spelling in speller.encode(word.spellings):
+            route = [index, *range(num_states, num_states + len(spelling) - 1), index + 1]
+            num_states += len(spelling) - 1
+            arcs += [_Arc(*step, index) for step in zip(route, route[1:], spelling)]
+    if speller.silence:
+        arcs += [_Arc(state, state, speller.ids[speller.silence], _NO_WORD) for state in boundaries]
+    if with_gaps:
+        for state in boundaries:
+            within = num_states + state
+            arcs.append(_Arc(state, within, gap_token, _GAP, _GAP_COST))
+            arcs.append(_Arc(within, within, gap_token, _GAP))
+            arcs.append(_Arc(within, state, 0, _GAP))
+        num_states += len(boundaries)
+
+    source, target, token, owner, cost = zip(*arcs)
+    final_cost = np.where(np.arange(num_states) == len(words), 0, np.inf)
+    # Building sorts the arcs, so the owners travel as outputs.
+    fst = Fst.build(source, target, token, owner, cost, final_cost)
+    acceptor = fst._replace(output=np.zeros_like(fst.output))
+    tokens = [*speller.tokens, symbols.SPOKEN_NOISE, symbols.SPOKEN_NOISE]
+    return DecodingGraph(acceptor, tokens, [symbols.EPSILON]), fst.output
+
+
+def _cumulative_losses(x: np.ndarray, path: Hypothesis) -> np.ndarray:
+    """Return how far the path has fallen behind the best free reading before each frame, [frames + 1]."""
+    read = np.zeros(len(x), np.int64)
+    for token, first, end in zip(path.tokens, path.token_frames, path.token_ends):
+        read[first:end] = token
+    return np.append(0, np.cumsum(x.max(1) - x[np.arange(len(x)), read], dtype=np.float64))
+
+
+def _timed_word(
+    word: SpeltWord, tokens: Sequence[_TimedToken], next_frame: int, losses: np.ndarray, frame_seconds: float
+) -> Word:
+    """Return a word with times. `next_frame` is where the word after it begins."""
+    first_frame = tokens[0].first_frame
+    end_frame = tokens[-1].end_frame
+    start = first_frame * frame_seconds
+    end = min(end_frame * frame_seconds + _TRAILING_SECONDS, next_frame * frame_seconds)
+    if not word.spellings:
+        return Word(word.text, start, end, 0.0, (Token(symbols.SPOKEN_NOISE, start, end),))
+    confidence = math.exp((losses[first_frame] - losses[end_frame]) / len(tokens))
+    times = [*(token.first_frame * frame_seconds for token in tokens), end]
+    names = [token.name for token in tokens]
+    return Word(word.text, start, end, confidence, tuple(map(Token, names, times, times[1:])))

@@ -1,146 +1,260 @@
-"""From the search's links to a lattice of words."""
+"""From the search's links to a lattice of words.
+
+The links that lie on no good path are dropped. Of the rest, each that outputs a word becomes arcs, joined with
+the best routes without a word that lead up to it.
+"""
 
 from __future__ import annotations
 
 import heapq
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from asrkit.core.compute.kernels import kernel
-from asrkit.decoding.lattice.word_lattice import Lattice
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.fsa.trellis import group_starts
 
-_MOST_LINKS_A_FRAME, _MOST_LINKS_ANYWAY = 500, 20_000
+_MOST_LINKS_A_FRAME = 500
+_MOST_LINKS_ANYWAY = 20_000
 """Where the beam would keep more, as with an untrained model, it is narrowed."""
 _ROUNDING = 1e-6
 
 
+class Trellis(NamedTuple):
+    """What a finished search leaves, in the terms of `beam_search`."""
+
+    first_record: np.ndarray
+    """[steps + 1]"""
+    forward: np.ndarray
+    """Each record's best score from the start."""
+    first_link: np.ndarray
+    """Each step's first link from the step before, and its first link of an epsilon arc, [steps + 1, 2]."""
+    link_ends: np.ndarray
+    """The source record, the target record and the move, [links, 3]."""
+    link_weights: np.ndarray
+    final_scores: np.ndarray
+    """What ending adds to each record of the last step; -inf if it cannot end."""
+    final_costs: np.ndarray
+    """The graph's part of that, before scaling."""
+
+
+class _Links(NamedTuple):
+    """The links that are kept, sorted by source. Their records are renumbered, and a last one ends all paths."""
+
+    first: np.ndarray
+    """Each record's first link, [records + 1]."""
+    target: np.ndarray
+    label: np.ndarray
+    makes_arc: np.ndarray
+    """Whether it outputs a word or ends a path."""
+    score: np.ndarray
+    lm: np.ndarray
+
+
+class _Routes(NamedTuple):
+    """Each leads from a node, over links that make no arc, and through one that does."""
+
+    source: np.ndarray
+    last_link: np.ndarray
+    score: np.ndarray
+    lm: np.ndarray
+
+
 @kernel
-def _near_best(links: Any, weights: Any, blocks: Any, forward: Any, backward: Any, beam: float) -> Any:
-    """Fill in `backward` from the last frame's. Return the links within `beam`, and how far behind each is."""
-    for frame in range(len(blocks) - 2, -1, -1):
-        for first, last, repeats in (
-            (blocks[frame, 1], blocks[frame + 1, 0], True),
-            (blocks[frame, 0], blocks[frame, 1], False),
-        ):
-            again = True
-            while again:
-                again = False
-                for link in range(first, last):
-                    value = weights[link] + backward[links[link, 1]]
-                    if value > backward[links[link, 0]]:
-                        backward[links[link, 0]], again = value, repeats
-    kept, behind = [0][:0], [0.0][:0]
-    for link in range(len(links)):
-        gap = backward[0] - (forward[links[link, 0]] + weights[link] + backward[links[link, 1]])
+def _relax(ends: np.ndarray, weights: np.ndarray, first: int, last: int, backward: np.ndarray) -> bool:
+    """Return whether the links from `first` up to `last` raised any of the `backward` scores."""
+    raised = False
+    for link in range(first, last):
+        value = weights[link] + backward[ends[link, 1]]
+        if value > backward[ends[link, 0]]:
+            backward[ends[link, 0]] = value
+            raised = True
+    return raised
+
+
+@kernel
+def _near_best(trellis: Trellis, backward: np.ndarray, beam: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the links whose best path is within `beam` of the best of all, and how far behind each is.
+
+    `backward` holds each record's best score to the end. Only the last step's is given; the rest is filled in.
+    """
+    _, forward, first_link, ends, weights, _, _ = trellis
+    for step in range(len(first_link) - 2, -1, -1):
+        # Epsilon links are in no order, so they are gone over until nothing changes.
+        while _relax(ends, weights, first_link[step, 1], first_link[step + 1, 0], backward):
+            pass
+        _relax(ends, weights, first_link[step, 0], first_link[step, 1], backward)
+    kept = []
+    gaps = []
+    for link in range(len(ends)):
+        gap = backward[0] - (forward[ends[link, 0]] + weights[link] + backward[ends[link, 1]])
         if gap <= beam:
             kept.append(link)
-            behind.append(gap)
-    return np.array(kept), np.array(behind)
+            gaps.append(gap)
+    return np.array(kept), np.array(gaps)
 
 
 @kernel
-def _topological_order(first_link: Any, target: Any) -> Any:
-    waiting = np.zeros(len(first_link) - 1, np.int64)
+def _topological_order(first_link: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the records, each after all that have a link to it."""
+    links_in = np.zeros(len(first_link) - 1, np.int64)
     for record in target:
-        waiting[record] += 1
-    order, done = [record for record in range(len(waiting)) if not waiting[record]], 0
+        links_in[record] += 1
+    order = [record for record in range(len(links_in)) if not links_in[record]]
+    done = 0
     while done < len(order):
-        for record in target[first_link[order[done]] : first_link[order[done] + 1]]:
-            waiting[record] -= 1
-            if not waiting[record]:
+        source = order[done]
+        for record in target[first_link[source] : first_link[source + 1]]:
+            links_in[record] -= 1
+            if not links_in[record]:
                 order.append(record)
         done += 1
     return np.array(order)
 
 
 @kernel
-def _join(links: Any, order: Any, rank: Any, is_node: Any, forward: Any, backward: Any, floor: float) -> Any:
-    """From each node, follow the best routes without a label up to a link with one.
+def _best_routes(
+    links: _Links,
+    order: np.ndarray,
+    rank: np.ndarray,
+    is_node: np.ndarray,
+    forward: np.ndarray,
+    backward: np.ndarray,
+    floor: float,
+) -> _Routes:
+    """Return the best route from each node to each link that makes an arc, if a path through it reaches `floor`.
 
-    Return each route's node, last link, score and LM score.
+    `order` is topological, and `rank` is each record's place in it.
     """
-    first_link, target, labelled, weight, lm = links
-    score, lm_score, reached_from = np.zeros(len(rank)), np.zeros(len(rank)), np.full(len(rank), -1)
-    nodes, last_links, scores, lm_scores = [0][:0], [0][:0], [0.0][:0], [0.0][:0]
+    first_link, target, _, makes_arc, link_score, link_lm = links
+    score = np.zeros(len(rank))
+    lm = np.zeros(len(rank))
+    reached_from = np.full(len(rank), -1)
+    sources = []
+    last_links = []
+    route_scores = []
+    route_lms = []
     for node in order:
         if not is_node[node]:
             continue
-        heap, score[node], lm_score[node] = [rank[node]], 0, 0
+        score[node] = 0
+        lm[node] = 0
+        heap = [rank[node]]
         while heap:
             record = order[heapq.heappop(heap)]
             for link in range(first_link[record], first_link[record + 1]):
-                to, value = target[link], score[record] + weight[link]
-                if forward[node] + value + backward[to] < floor:
+                reached = target[link]
+                value = score[record] + link_score[link]
+                if forward[node] + value + backward[reached] < floor:
                     continue
-                if labelled[link]:
-                    nodes.append(node)
+                if makes_arc[link]:
+                    sources.append(node)
                     last_links.append(link)
-                    scores.append(value)
-                    lm_scores.append(lm_score[record] + lm[link])
-                elif reached_from[to] != node or value > score[to]:
-                    if reached_from[to] != node:
-                        heapq.heappush(heap, rank[to])
-                    reached_from[to], score[to], lm_score[to] = node, value, lm_score[record] + lm[link]
-    return np.array(nodes), np.array(last_links), np.array(scores), np.array(lm_scores)
+                    route_scores.append(value)
+                    route_lms.append(lm[record] + link_lm[link])
+                elif reached_from[reached] != node or value > score[reached]:
+                    if reached_from[reached] != node:
+                        heapq.heappush(heap, rank[reached])
+                    reached_from[reached] = node
+                    score[reached] = value
+                    lm[reached] = lm[record] + link_lm[link]
+    return _Routes(np.array(sources), np.array(last_links), np.array(route_scores), np.array(route_lms))
+
+
+def _prune(trellis: Trellis, beam: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the links to keep, each record's best score to the end, and the lowest score of a path to keep."""
+    before_last_step = np.full(trellis.first_record[-2], -np.inf)
+    backward = np.concatenate([before_last_step, trellis.final_scores, [0]])
+    kept, gaps = _near_best(trellis, backward, beam + _ROUNDING)
+    most = max(_MOST_LINKS_ANYWAY, _MOST_LINKS_A_FRAME * len(trellis.first_record))
+    if len(kept) > most:
+        beam = np.partition(gaps, most)[most]
+        kept = kept[gaps <= beam + _ROUNDING]
+    return kept, backward, backward[0] - beam - 2 * _ROUNDING
+
+
+def _kept_links(
+    graph: DecodingGraph, trellis: Trellis, kept: np.ndarray, floor: float
+) -> tuple[_Links, np.ndarray]:
+    """Return the `kept` links with those that end a path, and the old number of each of their records."""
+    end = trellis.first_record[-1]
+    last_step = np.arange(trellis.first_record[-2], end)
+    finals = np.flatnonzero(trellis.forward[last_step] + trellis.final_scores >= floor)
+
+    moves = trellis.link_ends[kept, 2]
+    arcs = np.maximum(moves, 0)
+    label = np.append(np.where(moves >= 0, graph.arcs.output[arcs], 0), np.zeros_like(finals))
+    cost = np.append(np.where(moves >= 0, graph.arcs.cost[arcs], 0), trellis.final_costs[finals])
+    score = np.append(trellis.link_weights[kept], trellis.final_scores[finals])
+    source = np.append(trellis.link_ends[kept, 0], last_step[finals])
+    target = np.append(trellis.link_ends[kept, 1], np.full_like(finals, end))
+    makes_arc = (label > 0) | (target == end)
+
+    records, renumbered = np.unique(np.append(source, target), return_inverse=True)
+    source, target = renumbered.reshape(2, -1)
+    by_source = np.argsort(source, kind="stable")
+    links = _Links(
+        first=group_starts(source[by_source], len(records)),
+        target=target[by_source],
+        label=label[by_source],
+        makes_arc=makes_arc[by_source],
+        score=score[by_source],
+        lm=-cost[by_source],
+    )
+    return links, records
+
+
+def _best_of_parallel(
+    source: np.ndarray, target: np.ndarray, label: np.ndarray, score: np.ndarray
+) -> np.ndarray:
+    """Return the index of the best arc for each source, target and label, sorted by those three."""
+    order = np.lexsort((-score, label, target, source))
+    keys = np.stack([source, target, label])[:, order]
+    return order[np.diff(keys, prepend=-1).any(0)]
 
 
 def word_lattice(
-    graph: DecodingGraph, searched: Any, complete: bool, beam: float, lm_scale: float, word_penalty: float
+    graph: DecodingGraph, trellis: Trellis, complete: bool, beam: float, weights: Weights
 ) -> Lattice:
-    """Every word sequence whose best path is within `beam` of the best of all is kept, with that path's score."""
-    links, weights, blocks, forward, bases, ending, last_cost = searched
-    end, last_frame = bases[-1], np.arange(bases[-2], bases[-1])
-    backward = np.concatenate([np.full(bases[-2], -np.inf), ending, [0]])
-    kept, behind = _near_best(links, weights, blocks, forward, backward, beam + _ROUNDING)
-    if len(kept) > (most := max(_MOST_LINKS_ANYWAY, _MOST_LINKS_A_FRAME * len(bases))):
-        beam = np.partition(behind, most)[most]
-        kept = kept[behind <= beam + _ROUNDING]
-    floor = backward[0] - beam - 2 * _ROUNDING
-    finals = np.flatnonzero(forward[last_frame] + ending >= floor)
-    arc = links[kept, 2]
-    label = np.append(np.where(arc >= 0, graph.arcs.output[np.maximum(arc, 0)], 0), np.zeros_like(finals))
-    lm = -np.append(np.where(arc >= 0, graph.arcs.cost[np.maximum(arc, 0)], 0), last_cost[finals])
-    weight = np.append(weights[kept], ending[finals])
-    ends = [links[kept, 0], last_frame[finals], links[kept, 1], np.full_like(finals, end)]
-    records, numbered = np.unique(np.concatenate(ends), return_inverse=True)
-    by_source = np.argsort(numbered[: len(label)], kind="stable")
-    source, target, label, lm, weight = (
-        column[by_source] for column in (*numbered.reshape(2, -1), label, lm, weight)
-    )
+    """Return the lattice of every word sequence whose best path is within `beam` of the best of all.
 
-    first_link, labelled = group_starts(source, len(records)), (label > 0) | (records[target] == end)
-    order = _topological_order(first_link, target)
-    order = np.append(order[records[order] != end], len(records) - 1)
+    `weights` are those of the search, which are taken out of the acoustic scores again.
+    """
+    kept, backward, floor = _prune(trellis, beam)
+    links, records = _kept_links(graph, trellis, kept, floor)
+
+    end = len(records) - 1
+    order = _topological_order(links.first, links.target)
+    order = np.append(order[order != end], end)
     is_node = np.zeros(len(records), bool)
-    is_node[target[labelled]] = is_node[0] = True
-    node, link, score, lm = _join(
-        (first_link, target, labelled, weight, lm),
-        order,
-        np.argsort(order),
-        is_node,
-        np.append(forward[records[:-1]], 0),
-        backward[records],
-        floor,
-    )
+    is_node[0] = True
+    is_node[links.target[links.makes_arc]] = True
+    forward = np.append(trellis.forward[records[:end]], 0)
+    routes = _best_routes(links, order, np.argsort(order), is_node, forward, backward[records], floor)
 
-    nodes, number = order[is_node[order]], np.zeros(len(records), np.int64)
-    number[nodes] = np.arange(len(nodes))
-    columns = np.stack([number[node], number[target[link]], label[link]])
-    best = np.lexsort((-score, *columns[::-1]))
-    best = best[np.diff(columns[:, best], prepend=-1).any(0)]
-    source, target, label = (column[best] for column in columns)
+    nodes = order[is_node[order]]
+    node_of_record = np.zeros(len(records), np.int64)
+    node_of_record[nodes] = np.arange(len(nodes))
+    steps = np.searchsorted(trellis.first_record, records[nodes], "right") - 1
+    label = links.label[routes.last_link]
     starts_word = (label > 0) & (label < graph.first_suffix)
-    acoustic = score[best] - lm_scale * lm[best] + word_penalty * starts_word
-    frame = np.maximum(np.searchsorted(bases, records[nodes], "right") - 2, 0)
-    lattice = Lattice(source, target, label, starts_word, acoustic, lm[best], frame, complete)
-    # A record's best route may not be one that ends in a label, so some arcs looked better than they are.
-    behind, ahead = (
-        lattice.forward(score[best], summing=False)[0],
-        lattice.backward(score[best], summing=False),
+    lattice = Lattice(
+        source=node_of_record[routes.source],
+        target=node_of_record[links.target[routes.last_link]],
+        label=label,
+        starts_word=starts_word,
+        acoustic=routes.score - weights.rescoring_scale * routes.lm + weights.rescoring_penalty * starts_word,
+        lm=routes.lm,
+        frame=np.maximum(steps - 1, 0),
+        complete=complete,
     )
-    near = behind[source] + score[best] + ahead[target] >= floor - _ROUNDING
-    source, target, label, starts_word, acoustic, lm = (column[near] for column in lattice[:6])
-    return Lattice(source, target, label, starts_word, acoustic, lm, frame, complete)
+    best = _best_of_parallel(lattice.source, lattice.target, label, routes.score)
+    lattice = lattice.with_arcs(best)
+
+    # A record's best route may not be one that ends in a label, so some arcs looked better than they are.
+    scores = routes.score[best]
+    before = lattice.forward(scores, summing=False)[lattice.source]
+    after = lattice.backward(scores, summing=False)[lattice.target]
+    return lattice.with_arcs(before + scores + after >= floor - _ROUNDING)

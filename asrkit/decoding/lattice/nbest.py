@@ -3,88 +3,95 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from asrkit.core.compute.kernels import kernel
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
-from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Strings
 from asrkit.fsa.trellis import group_starts
-from asrkit.lang.graphs.transcript_graphs import Spellings
 
 
 class NbestList(NamedTuple):
+    """Different label sequences, each with the scores of its best path. The arrays are [paths]."""
+
     labels: list[np.ndarray]
+    label_frames: list[np.ndarray]
     acoustic: np.ndarray
     lm: np.ndarray
-    words: np.ndarray
-    """How many each has."""
-    attention: np.ndarray
+    num_words: np.ndarray
     complete: bool
 
-    def best(self, weights: Weights) -> np.ndarray:
-        scores = self.acoustic + weights.rescoring_scale * self.lm - weights.rescoring_penalty * self.words
-        return self.labels[np.argmax(scores + weights.attention_scale * self.attention)]
+    def scores(self, weights: Weights) -> np.ndarray:
+        return self.acoustic + weights.rescoring_scale * self.lm - weights.rescoring_penalty * self.num_words
 
 
 @kernel
-def _best_first(first_arc: Any, target: Any, label: Any, score: Any, ahead: Any, wanted: int) -> Any:
-    """A*, with the exact best score `ahead` of each node. Only the first to bring a prefix to a node goes on.
+def _best_first(
+    first_arc: np.ndarray,
+    target: np.ndarray,
+    label: np.ndarray,
+    score: np.ndarray,
+    ahead: np.ndarray,
+    wanted: int,
+) -> tuple[list[int], list[int], list[int]]:
+    """Return the steps of A*, as each one's arc and the step before it, and the steps that end a sequence.
 
-    Return the steps taken, each an arc and the step before it, and those that end a sequence.
+    `ahead` is the exact best score from each node on. Only the first path to bring a prefix to a node goes on.
     """
-    nodes, labels = len(ahead), label.max() + 1
-    arcs, before, ends = [-1], [-1], [0][:0]
-    prefixes, visited = {-1: 0}, {-1: 0}
-    # Of equal scores the later node goes first, or a lattice full of ties would be searched breadth first.
+    num_nodes = len(ahead)
+    num_labels = label.max() + 1
+    step_arcs = [-1]
+    steps_before = [-1]
+    last_steps = [0][:0]
+    prefix_ids = {-1: 0}
+    step_of_visit = {-1: 0}
+    # An entry is (cost, -node, arc, step before, prefix, score so far). Of equal costs the later node goes
+    # first, or a lattice full of ties would be searched breadth first.
     heap = [(-ahead[0], 0, -1, -1, 0, 0.0)]
-    while heap and len(ends) < wanted:
+    while heap and len(last_steps) < wanted:
         _, negated_node, arc, step, prefix, so_far = heapq.heappop(heap)
         node = -negated_node
         if arc >= 0:
-            prefix = prefixes.setdefault(prefix * labels + label[arc], len(prefixes))
-            if visited.setdefault(prefix * nodes + node, len(arcs)) != len(arcs):
+            prefix = prefix_ids.setdefault(prefix * num_labels + label[arc], len(prefix_ids))
+            first_visit = step_of_visit.setdefault(prefix * num_nodes + node, len(step_arcs))
+            if first_visit != len(step_arcs):
                 continue
-            arcs.append(arc)
-            before.append(step)
-        if node == nodes - 1:
-            ends.append(len(arcs) - 1)
+            step_arcs.append(arc)
+            steps_before.append(step)
+        step = len(step_arcs) - 1
+        if node == num_nodes - 1:
+            last_steps.append(step)
         for onward in range(first_arc[node], first_arc[node + 1]):
-            value, to = so_far + score[onward], target[onward]
-            if value + ahead[to] > -np.inf:
-                heapq.heappush(
-                    heap, (-np.rint(1e6 * (value + ahead[to])), -to, onward, len(arcs) - 1, prefix, value)
-                )
-    return arcs, before, ends
+            next_node = target[onward]
+            total = so_far + score[onward]
+            if total + ahead[next_node] > -np.inf:
+                cost = -np.rint(1e6 * (total + ahead[next_node]))
+                heapq.heappush(heap, (cost, -next_node, onward, step, prefix, total))
+    return step_arcs, steps_before, last_steps
 
 
 def nbest(lattice: Lattice, weights: Weights, count: int) -> NbestList:
-    """Return up to `count` different label sequences, the best first, each with the scores of its best path."""
-    scores, first_arc = lattice.scores(weights), group_starts(lattice.source, len(lattice.frame))
+    """Return up to `count` different label sequences, the best first."""
+    scores = lattice.scores(weights)
+    first_arc = group_starts(lattice.source, lattice.num_nodes)
     ahead = lattice.backward(scores, summing=False)
-    arcs, before, ends = _best_first(first_arc, lattice.target, lattice.label, scores, ahead, count)
+    step_arcs, steps_before, last_steps = _best_first(
+        first_arc, lattice.target, lattice.label, scores, ahead, count
+    )
     paths = []
-    for step in ends:
+    for step in last_steps:
         path = []
         while step:
-            path.append(arcs[step])
-            step = before[step]
+            path.append(step_arcs[step])
+            step = steps_before[step]
         paths.append(np.array(path[::-1]))
-    acoustic, lm, words = (
-        np.array([column[path].sum() for path in paths])
-        for column in (lattice.acoustic, lattice.lm, lattice.starts_word)
+    # A path's last arc only ends it.
+    return NbestList(
+        labels=[lattice.label[path[:-1]] for path in paths],
+        label_frames=[lattice.frame[lattice.target[path[:-1]]] for path in paths],
+        acoustic=np.array([lattice.acoustic[path].sum() for path in paths]),
+        lm=np.array([lattice.lm[path].sum() for path in paths]),
+        num_words=np.array([lattice.starts_word[path].sum() for path in paths]),
+        complete=lattice.complete,
     )
-    labels = [lattice.label[path[:-1]] for path in paths]
-    return NbestList(labels, acoustic, lm, words, np.zeros(len(paths)), lattice.complete)
-
-
-def summed_scores(x: np.ndarray, transcripts: Sequence[np.ndarray], spellings: Spellings) -> np.ndarray:
-    """Return the log probability of each array of word ids, over all its pronunciations and alignments."""
-    graphs = spellings.graphs(transcripts)
-    term = Strings(graphs, torch.zeros(len(graphs.source)))
-    copies = torch.from_numpy(x).expand(len(transcripts), -1, -1)
-    return path_sum([term], copies, np.full(len(transcripts), len(x)), -np.inf)[1][0].numpy()

@@ -2,152 +2,214 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.compute.kernels import inline, kernel
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, machine_failure
 from asrkit.core.textfile import read_json
+from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
-_ARRAYS = {"key": np.int64, "suffix": np.int64, "log_prob": np.float32, "backoff": np.float32}
+EXPORTED_FOLDER = "rescoring"
+_DTYPES = {"key": np.int64, "suffix": np.int64, "log_prob": np.float32, "backoff": np.float32}
 _UNLISTED = -20.0
 """The log probability of a word that the model has neither by name nor as <UNK>, or calls impossible."""
-_MOST_HISTORIES, _HISTORY_BEAM = 32, 15.0
-"""Each node of a lattice splits into at most this many, within this of its best."""
+_MOST_HISTORIES = 32
+_HISTORY_BEAM = 15.0
+"""Each node of a lattice splits into at most that many histories, within this of its best."""
+
+
+class _Trie(NamedTuple):
+    """The arrays of an `NgramLm`, each [nodes]. A node is an n-gram, and a history is a node."""
+
+    key: np.ndarray
+    suffix: np.ndarray
+    log_prob: np.ndarray
+    backoff: np.ndarray
+    num_words: int
+    first_longest: int
+    """The first node of the highest order, which is no history."""
 
 
 @inline
-def _step(lm: Any, history: int, word: int) -> Any:
+def _step(lm: _Trie, history: int, word: int) -> tuple[float, int]:
     """Return the log probability of `word`, and the history after it."""
-    key, suffix, log_prob, backoff, size, first_longest = lm
     if word < 0:
         return _UNLISTED, 0
-    total, node = 0.0, word + 1
+    backed_off = 0.0
+    node = word + 1
     while history:
-        found = np.searchsorted(key, history * size + word)
-        if found < len(key) and key[found] == history * size + word:
+        key = history * lm.num_words + word
+        found = int(np.searchsorted(lm.key, key))
+        if found < len(lm.key) and lm.key[found] == key:
             node = found
             break
-        total, history = total + backoff[history], suffix[history]
-    value = total + log_prob[node]
-    return value if value > -np.inf else _UNLISTED, suffix[node] if node >= first_longest else node
+        backed_off += lm.backoff[history]
+        history = lm.suffix[history]
+    log_prob = backed_off + lm.log_prob[node]
+    if not log_prob > -np.inf:
+        log_prob = _UNLISTED
+    if node >= lm.first_longest:
+        node = lm.suffix[node]
+    return log_prob, node
 
 
 @kernel
-def _sentence(lm: Any, history: int, words: Any) -> float:
+def _sentence(lm: _Trie, history: int, words: np.ndarray) -> float:
     total = 0.0
     for word in words:
-        value, history = _step(lm, history, word)
-        total += value
+        log_prob, history = _step(lm, history, word)
+        total += log_prob
     return total
 
 
-@kernel
-def _compose(lm: Any, start: int, lattice: Any, lm_scale: float, most: int, beam: float) -> Any:
-    """Split each node by the histories that reach it, as they are met.
+class _LatticeArcs(NamedTuple):
+    first_arc: np.ndarray
+    """[nodes + 1]"""
+    target: np.ndarray
+    word: np.ndarray
+    """In the LM's numbering."""
+    other_score: np.ndarray
+    """All of an arc's score but the LM's."""
 
-    Return the new arcs' old arc, source, target (-1 if pruned) and LM score, and each new node's old one.
+
+@kernel
+def _compose(lm: _Trie, start: int, lattice: _LatticeArcs, lm_scale: float, most: int, beam: float) -> Any:
+    """Return the lattice in which each node is split by the histories that reach it.
+
+    That is the new arcs' old arc, source, target (-1 if pruned) and LM score, and each new node's old one.
     """
-    first_arc, target, word, fixed = lattice
-    nodes = len(first_arc) - 1
-    arcs, sources, targets, lm_scores = [0][:0], [0][:0], [0][:0], [0.0][:0]
-    histories, scores, earlier = [0][:0], [0.0][:0], [0][:0]
-    latest, origins = np.full(nodes, -1), [0][:0]
-    for node in range(nodes):
-        best = {start: 0.0}
+    num_nodes = len(lattice.first_arc) - 1
+    # numba takes a list's type from an item, hence `[0][:0]` for an empty one.
+    old_nodes = [0][:0]
+    old_arcs = [0][:0]
+    sources = [0][:0]
+    targets = [0][:0]
+    lm_scores = [0.0][:0]
+    histories = [0][:0]
+    path_scores = [0.0][:0]
+    # The new arcs into each old node are a linked list: the last one, and each one's predecessor.
+    last_entering = np.full(num_nodes, -1)
+    entering_before = [0][:0]
+
+    for node in range(num_nodes):
+        best_scores = {start: 0.0}
         if node:
-            best.clear()
-        entering = latest[node]
+            best_scores.clear()
+        entering = last_entering[node]
         while entering >= 0:
-            best[histories[entering]] = max(scores[entering], best.get(histories[entering], -np.inf))
-            entering = earlier[entering]
-        ranked, number = sorted([(-score, history) for history, score in best.items()])[:most], {-1: -1}
+            history = histories[entering]
+            best_scores[history] = max(path_scores[entering], best_scores.get(history, -np.inf))
+            entering = entering_before[entering]
+
+        ranked = sorted([(-score, history) for history, score in best_scores.items()])[:most]
+        new_node_of = {-1: -1}
         for cost, history in ranked:
             if cost > ranked[0][0] + beam:
                 break
-            number[history] = len(origins)
-            for arc in range(first_arc[node], first_arc[node + 1]):
-                value, after = _step(lm, history, word[arc])
-                earlier.append(latest[target[arc]])
-                latest[target[arc]] = len(arcs)
-                arcs.append(arc)
-                sources.append(len(origins))
+            new_node_of[history] = len(old_nodes)
+            for arc in range(lattice.first_arc[node], lattice.first_arc[node + 1]):
+                target = lattice.target[arc]
+                log_prob, next_history = _step(lm, history, lattice.word[arc])
+                entering_before.append(last_entering[target])
+                last_entering[target] = len(old_arcs)
+                old_arcs.append(arc)
+                sources.append(len(old_nodes))
                 targets.append(-1)
-                lm_scores.append(value)
-                histories.append(0 if target[arc] == nodes - 1 else after)
-                scores.append(fixed[arc] + lm_scale * value - cost)
-            origins.append(node)
-        entering = latest[node]
+                lm_scores.append(log_prob)
+                histories.append(0 if target == num_nodes - 1 else next_history)
+                path_scores.append(lattice.other_score[arc] + lm_scale * log_prob - cost)
+            old_nodes.append(node)
+
+        entering = last_entering[node]
         while entering >= 0:
-            targets[entering] = number.get(histories[entering], -1)
-            entering = earlier[entering]
-    return np.array(arcs), np.array(sources), np.array(targets), np.array(lm_scores), np.array(origins)
+            targets[entering] = new_node_of.get(histories[entering], -1)
+            entering = entering_before[entering]
+    return np.array(old_arcs), np.array(sources), np.array(targets), np.array(lm_scores), np.array(old_nodes)
 
 
 def store_lm(folder: Path, lm: NgramLm) -> None:
     with atomic_path(folder) as partial:
         partial.mkdir()
-        for name, dtype in _ARRAYS.items():
+        for name, dtype in _DTYPES.items():
             np.save(partial / f"{name}.npy", getattr(lm, name).astype(dtype, copy=False))
         write_json(partial / "lm.json", {"first_node": lm.first_node, "vocabulary": lm.vocabulary})
 
 
-class Rescorer:
-    """A model that `store_lm` wrote, for lattices whose labels index `words`."""
+def _map_trie(folder: Path, first_node: Sequence[int], num_words: int) -> _Trie:
+    """Return the stored arrays, mapped from disk. Raise ValueError unless a walk through them is safe."""
+    arrays = {}
+    for name, dtype in _DTYPES.items():
+        array = np.asarray(np.load(folder / f"{name}.npy", "r", allow_pickle=False))
+        if array.dtype != dtype or array.shape != (first_node[-1],) or len(array) <= num_words:
+            raise ValueError(name)
+        arrays[name] = array
+    # Back-off must lead to shorter n-grams, or it would never end.
+    for first, last in zip([0, *first_node[1:-1]], first_node[1:]):
+        suffixes = arrays["suffix"][first:last]
+        if suffixes.min(initial=0) < 0 or suffixes.max(initial=0) >= max(1, first):
+            raise ValueError("suffix")
+    return _Trie(**arrays, num_words=num_words, first_longest=first_node[-2])
 
-    def __init__(self, folder: Path, words: Sequence[str]) -> None:
-        self.folder = folder
+
+class NgramScorer(Scorer):
+    """A model that `store_lm` wrote, for paths whose labels index `words`."""
+
+    name = "lm"
+
+    def __init__(self, folder: Path, words: Sequence[str], takes_lattices: bool = True) -> None:
+        self.takes_lattices = takes_lattices
+        self.version = folder.name
+        self._folder = folder
         try:
             described = read_json(folder / "lm.json")
-            vocabulary, first_node = described["vocabulary"], described["first_node"]
-            arrays = [
-                np.asarray(np.load(folder / f"{name}.npy", "r", allow_pickle=False)) for name in _ARRAYS
-            ]
-            ids = {word: index for index, word in enumerate(vocabulary)}
-            start, end, suffix = ids[SENTENCE_START] + 1, ids[SENTENCE_END], arrays[1]
-            if [(a.dtype, a.shape) for a in arrays] != [(t, (first_node[-1],)) for t in _ARRAYS.values()]:
-                raise ValueError
-            # Back-off must lead to shorter n-grams, or it would never end.
-            for first, last in zip([0, *first_node[1:-1]], first_node[1:]):
-                if (
-                    not 0
-                    <= suffix[first:last].min(initial=0)
-                    <= suffix[first:last].max(initial=0)
-                    < max(1, first)
-                ):
-                    raise ValueError
-            if len(vocabulary) >= len(suffix):
-                raise ValueError
-        except (OSError, ValueError, KeyError, EOFError, TypeError, IndexError):
+            ids = {word: index for index, word in enumerate(described["vocabulary"])}
+            self._lm = _map_trie(folder, described["first_node"], len(described["vocabulary"]))
+            self._start = ids[SENTENCE_START] + 1
+            end = ids[SENTENCE_END]
+        except (OSError, ValueError, KeyError, EOFError, TypeError, IndexError) as error:
+            if machine_failure(error):
+                raise
             raise AsrkitError(f"{folder}: the LM is damaged. Delete the folder, or export again.") from None
-        self.order = len(first_node) - 2
-        self._lm, self._start = (*arrays, len(vocabulary), first_node[-2]), start
-        self._ids = np.array([end, *(ids.get(word, ids.get(UNKNOWN, -1)) for word in words[1:])], np.int64)
-        self.known = sum(word in ids for word in words[1:] if word != UNKNOWN)
+        self.order = len(described["first_node"]) - 2
+        self.num_known_words = sum(word in ids for word in words[1:] if word != UNKNOWN)
+        unknown = ids.get(UNKNOWN, -1)
+        self._word_of_label = np.array([end, *(ids.get(word, unknown) for word in words[1:])], np.int64)
 
-    def score(self, labels: np.ndarray) -> float:
+    def log_prob(self, labels: np.ndarray) -> float:
         """Return the log probability of a sentence, its end included."""
-        return _sentence(self._lm, self._start, self._ids[np.append(labels, 0)])
+        return _sentence(self._lm, self._start, self._word_of_label[np.append(labels, 0)])
+
+    def score(self, paths: NbestList, output: NetworkOutput) -> np.ndarray:
+        return np.array([self.log_prob(labels) for labels in paths.labels])
 
     def rescore(self, lattice: Lattice, weights: Weights, most: int = _MOST_HISTORIES) -> Lattice:
         """Return the lattice with this model's scores, and at most `most` times the size."""
-        fixed = lattice.scores(weights._replace(rescoring_scale=0.0))
-        arcs = (
-            group_starts(lattice.source, len(lattice.frame)),
-            lattice.target,
-            self._ids[lattice.label],
-            fixed,
+        arcs = _LatticeArcs(
+            first_arc=group_starts(lattice.source, lattice.num_nodes),
+            target=lattice.target,
+            word=self._word_of_label[lattice.label],
+            other_score=lattice.scores(weights._replace(rescoring_scale=0.0)),
         )
         beam = _HISTORY_BEAM * max(1, most / _MOST_HISTORIES)
-        *columns, origins = _compose(self._lm, self._start, arcs, float(weights.rescoring_scale), most, beam)
-        arc, source, target, lm = (column[columns[2] >= 0] for column in columns)
-        kept = (lattice.label[arc], lattice.starts_word[arc], lattice.acoustic[arc])
-        return Lattice(source, target, *kept, lm, lattice.frame[origins], lattice.complete)
+        old_arcs, source, target, lm, old_nodes = _compose(
+            self._lm, self._start, arcs, float(weights.rescoring_scale), most, beam
+        )
+        kept = target >= 0
+        return lattice.with_arcs(old_arcs[kept])._replace(
+            source=source[kept], target=target[kept], lm=lm[kept], frame=lattice.frame[old_nodes]
+        )
+
+    def save(self, export: Path) -> None:
+        shutil.copytree(self._folder, export / EXPORTED_FOLDER, dirs_exist_ok=True)

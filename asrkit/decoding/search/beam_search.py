@@ -2,265 +2,403 @@
 
 A hypothesis is a state of the graph and the token that it is inside, 0 for blank. From one frame to the
 next it may go to blank, stay in its token, or take an arc with another token. Epsilon arcs are followed
-within the frame, and keep the token. Every hypothesis of every frame gets a numbered record. For a
-lattice, each move that is nearly as good as the best into its hypothesis is kept as a link between two.
+within the frame, and keep the token.
+
+Step 0 follows the epsilon arcs from the start, and step t + 1 reads frame t. Every hypothesis of every step
+gets a numbered record. For a lattice, each move that is nearly as good as the best into its hypothesis is
+kept as a link between two records.
+
+The kernels allocate nothing that lasts. When an array is full they say which, and the caller repeats the step
+with a larger one. Indices are made unsigned in the inner loops, which spares numba's test for negative ones.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
 
-TO_BLANK, STAY = -1, -2
-"""The moves that take no arc."""
-_STATE, _TOKEN, _BUCKET, _QUEUED = range(4)
-_MOVE, _PARENT = range(2)
-_NO_ROOM_FOR_HYPOTHESES, _NO_ROOM_FOR_LINKS = -1, -2
+TO_BLANK = -1
+STAY = -2
+"""The moves that take no arc. Any other move is an arc's index."""
+
+DONE = 0
+NO_PATH = 1
+NO_ROOM_FOR_HYPS = 2
+NO_ROOM_FOR_RECORDS = 3
+NO_ROOM_FOR_LINKS = 4
+"""Why `run_steps` returned."""
+
+STATE = 0
+_TOKEN = 1
+_BUCKET = 2
+_QUEUED = 3
+"""The columns of an array of hypotheses."""
+
+_MOVE = 0
+_PARENT = 1
+"""The columns of the back-pointers."""
+
+_BINS = 256
 _BEAM_MARGIN = 1.0
 """When max_active cuts a frame, the next one's beam is this much wider than that cut."""
 
 
+class Arcs(NamedTuple):
+    """A graph with no cycle of epsilon arcs, and what a path pays on it."""
+
+    start: int
+    first_arc: np.ndarray
+    target: np.ndarray
+    input: np.ndarray
+    output: np.ndarray
+    cost: np.ndarray
+    first_suffix: int
+    """Output labels from here on continue a word, and pay no word penalty."""
+    lm_scale: float
+    word_penalty: float
+
+
+class Beams(NamedTuple):
+    beam: float
+    max_active: int
+    lattice_beam: float
+    """With 0, no links are kept."""
+
+
+class Workspace(NamedTuple):
+    """The hypotheses of the step under way."""
+
+    hyps: np.ndarray
+    """[size, 4]"""
+    scores: np.ndarray
+    table: np.ndarray
+    """A hash table from (state, token) to a row of `hyps`. It is all -1 between steps."""
+    stack: np.ndarray
+
+
+class Frontier(NamedTuple):
+    """The hypotheses of the last finished step. It has as many rows as the workspace."""
+
+    hyps: np.ndarray
+    scores: np.ndarray
+    active: np.ndarray
+    """The rows that survive pruning, the best first."""
+
+
+class Records(NamedTuple):
+    first: np.ndarray
+    """Each step's first record, [steps + 1]."""
+    back_pointers: np.ndarray
+    """Each record's best move and the record that it came from, [records, 2]."""
+    scores: np.ndarray
+    """Each record's best score. It is filled only for a lattice."""
+
+
+class Links(NamedTuple):
+    first: np.ndarray
+    """Each step's first link from the step before, and its first link of an epsilon arc, [steps + 1, 2]."""
+    ends: np.ndarray
+    """The source record, the target record and the move, [links, 3]."""
+    weights: np.ndarray
+
+
+class Cursor(NamedTuple):
+    steps: int
+    """How many are finished."""
+    num_active: int
+    beam: float
+    """For the next step."""
+
+
+def new_workspace(size: int) -> Workspace:
+    """Return room for `size` hypotheses, which must be a power of two."""
+    return Workspace(
+        hyps=np.empty((size, 4), np.int32),
+        scores=np.empty(size),
+        table=np.full(4 * size, -1, np.int32),
+        stack=np.empty(size, np.int32),
+    )
+
+
 @inline
-def _slot(table: Any, hyps: Any, count: int, state: int, token: int) -> Any:
-    """Return the place of a hypothesis, which is `count` if it is new."""
+def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, token: int) -> int:
+    """Return the row of a hypothesis, which is `count` if it is new."""
     mask = np.uint64(len(table) - 1)
-    bucket = (
-        np.uint64(state) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(token) * np.uint64(0xC2B2AE3D27D4EB4F)
-    ) >> np.uint64(36)
-    while table[bucket & mask] >= 0:
-        found = np.uint32(table[bucket & mask])
-        if hyps[found, _STATE] == state and hyps[found, _TOKEN] == token:
-            return np.int64(found)
-        bucket += np.uint64(1)
-    table[bucket & mask], hyps[count, _BUCKET] = count, bucket & mask
-    hyps[count, _STATE], hyps[count, _TOKEN], hyps[count, _QUEUED] = state, token, 0
+    mixed = np.uint64(state) * np.uint64(0x9E3779B97F4A7C15)
+    mixed += np.uint64(token) * np.uint64(0xC2B2AE3D27D4EB4F)
+    bucket = (mixed >> np.uint64(36)) & mask
+    while table[bucket] >= 0:
+        row = np.uint32(table[bucket])
+        if hyps[row, STATE] == state and hyps[row, _TOKEN] == token:
+            return np.int64(row)  # type: ignore[return-value]
+        bucket = (bucket + np.uint64(1)) & mask
+    table[bucket] = count
+    hyps[count, STATE] = state
+    hyps[count, _TOKEN] = token
+    hyps[count, _BUCKET] = bucket
+    hyps[count, _QUEUED] = 0
     return count
 
 
 @kernel
-def _advance(
-    x: Any, graph: Any, scales: Any, beam: float, old: Any, new: Any, trail: Any, base: int, lattice: Any
-) -> Any:
-    """Extend the hypotheses `old` by the frame `x`. Return how many there are, the cutoff and the links used."""
-    first_arc, target, input, output, cost, first_suffix = graph
-    lm_scale, word_penalty = scales
-    (old_hyps, old_scores, order, old_base), (hyps, scores, table, _) = old, new
-    links, weights, used, lattice_beam = lattice
-    count, cutoff, bonus, loudest = 0, -np.inf, max(0.0, -word_penalty), x[1:].max()
-    for i in order:
-        state, inside, score = np.uint32(old_hyps[i, _STATE]), old_hyps[i, _TOKEN], old_scores[i]
-        first = last = 0
+def _read_frame(
+    frame: np.ndarray,
+    arcs: Arcs,
+    lattice_beam: float,
+    cursor: Cursor,
+    frontier: Frontier,
+    workspace: Workspace,
+    records: Records,
+    links: Links,
+) -> tuple[int, int, float, int]:
+    """Return a status, the number of hypotheses, the cutoff and the number of links.
+
+    The active hypotheses of `frontier` are extended by `frame`, [tokens], into `workspace`.
+    """
+    _, first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs
+    old_hyps, old_scores, active = frontier
+    hyps, scores, table, _ = workspace
+    _, link_ends, link_weights = links
+    back_pointers = records.back_pointers
+    old_base = records.first[cursor.steps - 1]
+    base = records.first[cursor.steps]
+    num_links = links.first[cursor.steps, 0]
+    beam = cursor.beam
+
+    count = 0
+    cutoff = -np.inf
+    best_token_score = frame[1:].max()
+    word_bonus = max(0.0, -word_penalty)
+    for old in active[: cursor.num_active]:
+        state = np.uint32(old_hyps[old, STATE])
+        inside = old_hyps[old, _TOKEN]
+        score = old_scores[old]
+        first = 0
+        last = 0
         # Most frames are surely blank, and then the graph need not be touched.
-        if score + loudest + bonus > cutoff:
-            first, last = first_arc[state], first_arc[state + np.uint32(1)]
-        if count + last - first + 2 > len(hyps):
-            return _NO_ROOM_FOR_HYPOTHESES, cutoff, used
-        if lattice_beam and used + last - first + 2 > len(links):
-            return _NO_ROOM_FOR_LINKS, cutoff, used
-        for arc in range(first - (2 if inside else 1), last):
+        if score + best_token_score + word_bonus > cutoff:
+            first = first_arc[state]
+            last = first_arc[state + np.uint32(1)]
+        most_moves = last - first + 2
+        if count + most_moves > len(hyps):
+            return NO_ROOM_FOR_HYPS, count, cutoff, num_links
+        if lattice_beam and num_links + most_moves > len(link_ends):
+            return NO_ROOM_FOR_LINKS, count, cutoff, num_links
+
+        # The indices just before the state's arcs stand for the moves that take no arc.
+        for arc in range(first + (STAY if inside else TO_BLANK), last):
             if arc < first:
-                move, to, token = arc - first, np.int32(state), inside if arc - first == STAY else 0
-                value = score + x[np.uint32(token)]
+                move = arc - first
+                next_state = np.int32(state)
+                token = inside if move == STAY else 0
+                value = score + frame[np.uint32(token)]
             else:
                 at = np.uint64(arc)
                 token = input[at]
-                value = score + x[np.uint32(token)]
-                if value + bonus <= cutoff or token == 0 or token == inside:
+                value = score + frame[np.uint32(token)]
+                if value + word_bonus <= cutoff or token == 0 or token == inside:
                     continue
-                move, to = arc, target[at]
+                move = arc
+                next_state = target[at]
                 value -= lm_scale * cost[at] + (word_penalty if 0 < output[at] < first_suffix else 0.0)
-            if value > cutoff:
-                slot = np.uint64(_slot(table, hyps, count, to, token))
-                record = np.uint64(base) + slot
-                if slot == np.uint64(count) or value > scores[slot]:
-                    count += slot == np.uint64(count)
-                    scores[slot], cutoff = value, max(cutoff, value - beam)
-                    trail[record, _MOVE], trail[record, _PARENT] = move, old_base + i
-                if lattice_beam and value >= scores[slot] - lattice_beam:
-                    links[used, 0], links[used, 1], links[used, 2] = old_base + i, record, move
-                    weights[used], used = value - score, used + 1
-    return count, cutoff, used
+            if not value > cutoff:
+                continue
+            row = np.uint64(_find_or_add(table, hyps, count, next_state, token))
+            record = np.uint64(base) + row
+            is_new = row == np.uint64(count)
+            if is_new or value > scores[row]:
+                count += is_new
+                scores[row] = value
+                cutoff = max(cutoff, value - beam)
+                back_pointers[record, _MOVE] = move
+                back_pointers[record, _PARENT] = old_base + old
+            if lattice_beam and value >= scores[row] - lattice_beam:
+                link_ends[num_links, 0] = old_base + old
+                link_ends[num_links, 1] = record
+                link_ends[num_links, 2] = move
+                link_weights[num_links] = value - score
+                num_links += 1
+    return DONE, count, cutoff, num_links
 
 
 @kernel
 def _follow_epsilons(
-    graph: Any, scales: Any, cutoff: float, count: int, new: Any, trail: Any, base: int, lattice: Any
-) -> Any:
-    """Add what epsilon arcs reach. Return how many hypotheses there are then, and the links used."""
-    first_arc, target, input, output, cost, first_suffix = graph
-    (lm_scale, word_penalty), (hyps, scores, table, stack) = scales, new
-    links, weights, used, lattice_beam = lattice
+    arcs: Arcs,
+    lattice_beam: float,
+    step: int,
+    count: int,
+    cutoff: float,
+    workspace: Workspace,
+    records: Records,
+    links: Links,
+) -> tuple[int, int, int]:
+    """Return a status and the numbers of hypotheses and links, after adding what epsilon arcs reach."""
+    _, first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs
+    hyps, scores, table, stack = workspace
+    _, link_ends, link_weights = links
+    back_pointers = records.back_pointers
+    base = records.first[step]
+    num_links = links.first[step, 1]
+
     # Links are made in a second round, when no score can improve any more.
     for linking in range(2 if lattice_beam else 1):
         waiting = 0
-        for i in range(count):
-            if scores[i] > cutoff:
-                stack[waiting], hyps[i, _QUEUED] = i, 1
+        for row in range(count):
+            if scores[row] > cutoff:
+                hyps[row, _QUEUED] = 1
+                stack[waiting] = row
                 waiting += 1
         while waiting:
             waiting -= 1
-            i = stack[waiting]
-            state, hyps[i, _QUEUED] = np.uint32(hyps[i, _STATE]), 0
+            row = stack[waiting]
+            hyps[row, _QUEUED] = 0
+            state = np.uint32(hyps[row, STATE])
             for arc in range(first_arc[state], first_arc[state + np.uint32(1)]):
                 if input[arc]:
                     break
                 weight = -lm_scale * cost[arc] - (word_penalty if 0 < output[arc] < first_suffix else 0.0)
-                value = scores[i] + weight
+                value = scores[row] + weight
                 if not value > cutoff:
                     continue
                 if count == len(hyps):
-                    return _NO_ROOM_FOR_HYPOTHESES, used
-                slot = _slot(table, hyps, count, target[arc], hyps[i, _TOKEN])
+                    return NO_ROOM_FOR_HYPS, count, num_links
+                reached = _find_or_add(table, hyps, count, target[arc], hyps[row, _TOKEN])
                 if linking:
-                    if used == len(links):
-                        return _NO_ROOM_FOR_LINKS, used
-                    links[used, 0], links[used, 1], links[used, 2] = base + i, base + slot, arc
-                    weights[used], used = weight, used + 1
-                elif slot == count or value > scores[slot]:
-                    count += slot == count
-                    scores[slot], trail[base + slot, _MOVE], trail[base + slot, _PARENT] = (
-                        value,
-                        arc,
-                        base + i,
-                    )
-                    if not hyps[slot, _QUEUED]:
-                        stack[waiting], hyps[slot, _QUEUED] = slot, 1
+                    if num_links == len(link_ends):
+                        return NO_ROOM_FOR_LINKS, count, num_links
+                    link_ends[num_links, 0] = base + row
+                    link_ends[num_links, 1] = base + reached
+                    link_ends[num_links, 2] = arc
+                    link_weights[num_links] = weight
+                    num_links += 1
+                elif reached == count or value > scores[reached]:
+                    count += reached == count
+                    scores[reached] = value
+                    back_pointers[base + reached, _MOVE] = arc
+                    back_pointers[base + reached, _PARENT] = base + row
+                    if not hyps[reached, _QUEUED]:
+                        hyps[reached, _QUEUED] = 1
+                        stack[waiting] = reached
                         waiting += 1
-    for i in range(count):
-        table[hyps[i, _BUCKET]] = -1
-    return count, used
+    return DONE, count, num_links
 
 
 @kernel
-def _room(size: int) -> Any:
-    return (
-        np.empty((size, 4), np.int32),
-        np.empty(size),
-        np.full(4 * size, -1, np.int32),
-        np.empty(size, np.int32),
-    )
+def _prune(scores: np.ndarray, beam: float, max_active: int, active: np.ndarray) -> tuple[int, float]:
+    """Return how many hypotheses survive, and the next step's beam. Their rows are written to `active`.
 
-
-@kernel
-def _survivors(scores: Any, beam: float, max_active: int) -> Any:
-    """Return the hypotheses to extend, and the next frame's beam.
-
-    The best comes first, so that the cutoff is tight at once. The cut for `max_active` is read from a
+    The best comes first, so that the next cutoff is tight at once. The cut for `max_active` is read from a
     histogram, and those in its last bin stay as far as there is room.
     """
     best = np.argmax(scores)
-    top, lowest = scores[best], scores.min()
-    span, room, bins = min(beam, top - lowest), max_active - 1, 256
-    last_bin, bins_a_nat = bins, (bins - 1) / max(span, 1e-9)
+    top = scores[best]
+    span = min(beam, top - scores.min())
+    bins_per_unit = (_BINS - 1) / max(span, 1e-9)
+    room = max_active - 1
+    last_bin = _BINS
     if len(scores) > max_active:
-        counts = np.zeros(bins, np.int64)
-        for i in range(len(scores)):
-            if i != best and top - scores[i] <= span:
-                counts[int((top - scores[i]) * bins_a_nat)] += 1
+        counts = np.zeros(_BINS, np.int64)
+        for row in range(len(scores)):
+            if row != best and top - scores[row] <= span:
+                counts[int((top - scores[row]) * bins_per_unit)] += 1
         last_bin = 0
-        while last_bin < bins and counts[last_bin] <= room:
-            room, last_bin = room - counts[last_bin], last_bin + 1
-    kept, count = np.empty(len(scores), np.int64), 1
-    kept[0] = best
-    for i in range(len(scores)):
-        if i != best and top - scores[i] <= span:
-            place = int((top - scores[i]) * bins_a_nat)
-            if place < last_bin or (place == last_bin and room):
-                kept[count], count, room = i, count + 1, room - (place == last_bin)
-    return kept[:count], beam if last_bin == bins else min(beam, last_bin / bins_a_nat + _BEAM_MARGIN)
+        while last_bin < _BINS and counts[last_bin] <= room:
+            room -= counts[last_bin]
+            last_bin += 1
 
-
-@inline
-def _doubled(array: Any) -> Any:
-    larger = np.empty((2 * len(array), *array.shape[1:]), array.dtype)
-    old, new = array.ravel(), larger.ravel()
-    for i in range(len(old)):
-        new[i] = old[i]
-    return larger
+    active[0] = best
+    num_active = 1
+    for row in range(len(scores)):
+        if row != best and top - scores[row] <= span:
+            own_bin = int((top - scores[row]) * bins_per_unit)
+            if own_bin < last_bin or (own_bin == last_bin and room):
+                active[num_active] = row
+                num_active += 1
+                room -= own_bin == last_bin
+    if last_bin == _BINS:
+        return num_active, beam
+    return num_active, min(beam, last_bin / bins_per_unit + _BEAM_MARGIN)
 
 
 @kernel
-def run(
-    x: Any,
-    start: int,
-    graph: Any,
-    final_cost: Any,
-    scales: Any,
-    beam: float,
-    max_active: int,
-    lattice_beam: float,
-) -> Any:
-    """Search `x`, which is [frames, tokens] with blank first. `graph` must have no cycle of epsilon arcs.
+def run_steps(
+    frames: np.ndarray,
+    first_step: int,
+    arcs: Arcs,
+    beams: Beams,
+    cursor: Cursor,
+    frontier: Frontier,
+    workspace: Workspace,
+    records: Records,
+    links: Links,
+) -> tuple[int, Cursor]:
+    """Return why the search stopped, and where it stands. After a lack of room, the workspace must be new.
 
-    Return whether a final state was reached; the best path's moves, the frame of each, its score and its
-    final cost; and what `lattice_building` needs, which is empty if `lattice_beam` is 0.
+    `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`.
     """
-    size, frame, used, narrowed = 2048, 0, 0, beam
-    new, trail, forward = _room(size), np.empty((64 * size, 2), np.int32), np.empty(size)
-    links, weights = np.empty((size, 3), np.int32), np.empty(size)
-    # Where each frame's records begin, and its links from the frame before, and its links of epsilon arcs.
-    bases, blocks = np.zeros(len(x) + 2, np.int64), np.zeros((len(x) + 2, 2), np.int64)
-    hyps, scores, order = np.empty((0, 4), np.int32), np.empty(0), np.empty(0, np.int64)
-    while frame <= len(x):
-        base, used = bases[frame], blocks[frame, 0]
-        while base + size > len(trail):
-            trail = _doubled(trail)
-        if frame == 0:
-            count, cutoff = _slot(new[2], new[0], 0, start, 0) + 1, -np.inf
-            new[1][0], trail[0, _MOVE], trail[0, _PARENT] = 0.0, TO_BLANK, -1
+    hyps, scores, table, _ = workspace
+    old_hyps, old_scores, active = frontier
+    record_scores = records.scores
+    lattice_beam = beams.lattice_beam
+    while cursor.steps < first_step + len(frames):
+        step = cursor.steps
+        base = records.first[step]
+        if base + len(hyps) > len(records.back_pointers):
+            return NO_ROOM_FOR_RECORDS, cursor
+        if step == 0:
+            status = DONE
+            count = _find_or_add(table, hyps, 0, arcs.start, 0) + 1
+            scores[0] = 0.0
+            cutoff = -np.inf
+            num_links = 0
         else:
-            old, lattice = (hyps, scores, order, bases[frame - 1]), (links, weights, used, lattice_beam)
-            count, cutoff, used = _advance(
-                x[frame - 1], graph, scales, narrowed, old, new, trail, base, lattice
+            frame = frames[step - first_step]
+            status, count, cutoff, num_links = _read_frame(
+                frame, arcs, lattice_beam, cursor, frontier, workspace, records, links
             )
-        blocks[frame, 1] = used
-        if count > 0:
-            lattice = (links, weights, used, lattice_beam)
-            count, used = _follow_epsilons(graph, scales, cutoff, count, new, trail, base, lattice)
-        if count == _NO_ROOM_FOR_LINKS:
-            links, weights = _doubled(links), _doubled(weights)
-        if count < 0:
-            size *= 2 if count == _NO_ROOM_FOR_HYPOTHESES else 1
-            new = _room(size)
-            continue
+        if status != DONE:
+            return status, cursor
         if count == 0:
-            break
-        hyps, scores = new[0][:count].copy(), new[1][:count].copy()
-        while lattice_beam and base + count > len(forward):
-            forward = _doubled(forward)
-        for i in range(count if lattice_beam else 0):
-            forward[base + i] = scores[i]
-        order, narrowed = _survivors(scores, beam, max_active)
-        bases[frame + 1], blocks[frame + 1, 0] = base + count, used
-        frame += 1
+            return NO_PATH, cursor
+        links.first[step, 1] = num_links
+        status, count, num_links = _follow_epsilons(
+            arcs, lattice_beam, step, count, cutoff, workspace, records, links
+        )
+        if status != DONE:
+            return status, cursor
 
-    last_cost, ending, top = np.zeros(len(scores)), np.full(len(scores), -np.inf), scores.max()
-    for i in range(len(scores)):
-        if final_cost[hyps[i, _STATE]] < np.inf and scores[i] >= top - beam:
-            last_cost[i] = final_cost[hyps[i, _STATE]]
-            ending[i] = -scales[0] * last_cost[i]
-    complete = frame > len(x) and ending.max() > -np.inf
-    if not complete:
-        last_cost[:], ending[:] = 0, 0
-    best = np.argmax(scores + ending)
-    searched = (
-        links[: blocks[frame, 0]],
-        weights,
-        blocks[: frame + 1],
-        forward,
-        bases[: frame + 1],
-        ending,
-        last_cost,
-    )
-    moves, frames, record = [0][:0], [0][:0], bases[frame - 1] + best
-    while record > 0:
-        while record < bases[frame]:
-            frame -= 1
-        moves.append(trail[record, _MOVE])
-        frames.append(frame - 1)
-        record = trail[record, _PARENT]
-    path = (np.array(moves)[::-1], np.array(frames)[::-1], scores[best] + ending[best], last_cost[best])
-    return complete, path, searched
+        for row in range(np.uint64(count)):
+            table[np.uint32(hyps[row, _BUCKET])] = -1
+            old_hyps[row, STATE] = hyps[row, STATE]
+            old_hyps[row, _TOKEN] = hyps[row, _TOKEN]
+            old_scores[row] = scores[row]
+        if lattice_beam:
+            for offset in range(count):
+                record_scores[base + offset] = scores[offset]
+        records.first[step + 1] = base + count
+        links.first[step + 1, 0] = num_links
+        num_active, next_beam = _prune(scores[:count], beams.beam, beams.max_active, active)
+        cursor = Cursor(step + 1, num_active, next_beam)
+    return DONE, cursor
+
+
+@kernel
+def trace_back(records: Records, step: int, record: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the moves of the best path to a `record` of `step`, and the frame of each; -1 before the first."""
+    length = 0
+    earlier = record
+    while earlier > 0:
+        earlier = records.back_pointers[earlier, _PARENT]
+        length += 1
+    moves = np.empty(length, np.int64)
+    frames = np.empty(length, np.int64)
+    for position in range(length - 1, -1, -1):
+        while record < records.first[step]:
+            step -= 1
+        moves[position] = records.back_pointers[record, _MOVE]
+        frames[position] = step - 1
+        record = records.back_pointers[record, _PARENT]
+    return moves, frames

@@ -24,10 +24,22 @@ def _packed(symbols: Sequence[str]) -> np.ndarray:
     return np.frombuffer("\n".join(symbols).encode(), np.uint8)
 
 
+def _unpacked(packed: np.ndarray) -> list[str]:
+    return packed.tobytes().decode().split("\n")
+
+
 def word_starts(tokens: Sequence[str]) -> np.ndarray:
-    """Tell for each token whether it begins a word. Where none has the mark, as in Chinese, each is a word."""
+    """Return whether each token begins a word, [tokens]. Where none has the mark, as in Chinese, each does."""
     starts = np.array([token.startswith(WORD_START) for token in tokens])
     return starts if starts.any() else np.arange(len(tokens)) > 0
+
+
+def piece_labels(tokens: Sequence[str], first_piece: int) -> np.ndarray:
+    """Return each token's label as a piece, [tokens]: from `first_piece` on, those that begin a word first."""
+    order = 1 + np.argsort(~word_starts(tokens)[1:], kind="stable")
+    labels = np.zeros(len(tokens), np.int32)
+    labels[order] = first_piece + np.arange(len(order))
+    return labels
 
 
 class Group(NamedTuple):
@@ -64,17 +76,20 @@ class DecodingGraph:
     @cached_property
     def first_suffix(self) -> int:
         """Labels from here on continue the word before them."""
-        return self.first_piece + int(word_starts(self.tokens).sum()) if self.first_piece else len(self.words)
+        if not self.first_piece:
+            return len(self.words)
+        return self.first_piece + int(word_starts(self.tokens).sum())
 
     def group(self, labels: Sequence[int] | np.ndarray) -> list[Group]:
+        """Return the words that a path's labels spell."""
         starts = [i for i, label in enumerate(labels) if i == 0 or label < self.first_suffix]
         groups = []
         for first, last in zip(starts, [*starts[1:], len(labels)]):
             names = tuple(self.words[label] for label in labels[first:last])
-            if not 0 < self.first_piece <= labels[first]:
-                groups.append(Group(names[0], slice(first, last), ()))
-            elif text := "".join(join_pieces(names)):
-                groups.append(Group(text, slice(first, last), names))
+            in_pieces = 0 < self.first_piece <= labels[first]
+            text = "".join(join_pieces(names)) if in_pieces else names[0]
+            if text:
+                groups.append(Group(text, slice(first, last), names if in_pieces else ()))
         return groups
 
     def spell(self, labels: Sequence[int] | np.ndarray) -> list[str]:
@@ -102,7 +117,8 @@ class DecodingGraph:
                         f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
                     )
                 arcs = Fst(int(stored["start"]), *(stored[name] for name in Fst._fields[1:]))
-                tokens, words = (stored[name].tobytes().decode().split("\n") for name in ("tokens", "words"))
+                tokens = _unpacked(stored["tokens"])
+                words = _unpacked(stored["words"])
                 return cls(arcs, tokens, words, int(stored.get("first_piece", 0)))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise AsrkitError(f"{path}: the graph is damaged. Delete it and make it again.") from None

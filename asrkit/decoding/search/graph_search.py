@@ -1,21 +1,26 @@
-"""From network outputs to best paths and lattices."""
+"""The search over a decoding graph, which takes the network's output a few frames or a whole file at a time."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from asrkit.core.compute.threads import for_each
 from asrkit.core.settings import bounded
-from asrkit.decoding.lattice.building import word_lattice
-from asrkit.decoding.lattice.word_lattice import Lattice
+from asrkit.decoding.lattice.building import Trellis, word_lattice
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search import beam_search
 from asrkit.decoding.search.graph import DecodingGraph
 
 T = TypeVar("T")
+_FIRST_HYPS = 2048
+_FIRST_RECORDS = 64 * _FIRST_HYPS
+"""The room that a search begins with. It doubles as needed."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,22 @@ class Scales(NamedTuple):
     word_penalty: float = 0.0
 
 
+class Search(Protocol):
+    """The search of one utterance. How its frames are cut into calls of `advance` changes nothing."""
+
+    def advance(self, frames: np.ndarray) -> None:
+        """Read the next log probabilities, [frames, tokens]. There may be none."""
+
+    def partial(self) -> DecodeResult:
+        """Return the best path so far, which later frames may revise."""
+
+    def finish(self) -> DecodeResult:
+        """Return the best path that ends with the frames read so far."""
+
+
 class Hypothesis(NamedTuple):
+    """A best path, token by token."""
+
     words: list[str]
     tokens: list[int]
     token_frames: list[int]
@@ -53,65 +73,237 @@ class Hypothesis(NamedTuple):
     """False if no path reached a final state, and this is the best partial one."""
 
 
-def penalized(x: np.ndarray, blank_penalty: float) -> np.ndarray:
-    """Return a float32 copy with the penalty taken from blank, and with -inf for NaN."""
-    x = np.array(x, np.float32, order="C")
-    x[:, 0] -= blank_penalty
-    x[~(x < np.inf)] = -np.inf
-    return x
+class _Ending(NamedTuple):
+    """How the last step's hypotheses end. A path that may stop anywhere has no costs."""
+
+    costs: np.ndarray
+    """The graph's final cost for each, before scaling."""
+    scores: np.ndarray
+    """What ending adds to each one's score; -inf if it cannot end."""
+    complete: bool
+
+
+def penalized(log_probs: np.ndarray, blank_penalty: float) -> np.ndarray:
+    """Return a float32 copy of [frames, tokens] with the penalty taken from blank, and with -inf for NaN."""
+    log_probs = np.array(log_probs, np.float32, order="C")
+    log_probs[:, 0] -= blank_penalty
+    log_probs[~(log_probs < np.inf)] = -np.inf
+    return log_probs
+
+
+def check_shape(log_probs: np.ndarray, graph: DecodingGraph) -> None:
+    if log_probs.ndim != 2 or log_probs.shape[1] != len(graph.tokens):
+        raise ValueError(
+            f"outputs must each have shape [frames, {len(graph.tokens)}], not {list(log_probs.shape)}"
+        )
+
+
+def grown(array: np.ndarray, rows: int = 0) -> np.ndarray:
+    """Return an array that begins with `array`, and has twice its rows, or `rows` if that is more."""
+    larger = np.empty((max(rows, 2 * len(array)), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+class GraphSearch:
+    """A `Search` for the best path through H∘`graph`, and if asked for the lattice around it."""
+
+    def __init__(
+        self, graph: DecodingGraph, config: SearchConfig, scales: Scales, with_lattice: bool = False
+    ) -> None:
+        self._graph = graph
+        self._scales = scales
+        fst = graph.arcs
+        self._arcs = beam_search.Arcs(
+            start=int(fst.start),
+            first_arc=fst.first_arc,
+            target=fst.target,
+            input=fst.input,
+            output=fst.output,
+            cost=fst.cost,
+            first_suffix=graph.first_suffix,
+            lm_scale=float(scales.lm_scale),
+            word_penalty=float(scales.word_penalty),
+        )
+        lattice_beam = float(config.lattice_beam) if with_lattice else 0.0
+        self._beams = beam_search.Beams(float(config.beam), int(config.max_active), lattice_beam)
+        self._cursor = beam_search.Cursor(steps=0, num_active=0, beam=float(config.beam))
+        self._workspace = beam_search.new_workspace(_FIRST_HYPS)
+        self._frontier = beam_search.Frontier(
+            hyps=np.empty((_FIRST_HYPS, 4), np.int32),
+            scores=np.empty(_FIRST_HYPS),
+            active=np.empty(_FIRST_HYPS, np.int64),
+        )
+        self._records = beam_search.Records(
+            first=np.zeros(1, np.int64),
+            back_pointers=np.empty((_FIRST_RECORDS, 2), np.int32),
+            scores=np.empty(_FIRST_RECORDS if with_lattice else 0),
+        )
+        num_links = _FIRST_RECORDS if with_lattice else 0
+        self._links = beam_search.Links(
+            first=np.zeros((1, 2), np.int64),
+            ends=np.empty((num_links, 3), np.int32),
+            weights=np.empty(num_links),
+        )
+        self._has_paths = True
+        self.advance(np.empty((0, len(graph.tokens)), np.float32))
+
+    def advance(self, frames: np.ndarray) -> None:
+        """Read the next log probabilities, [frames, tokens]. After a frame that no path can read, none count."""
+        check_shape(frames, self._graph)
+        frames = penalized(frames, self._scales.blank_penalty)
+        first_step = max(1, self._cursor.steps)
+        boundaries = first_step + len(frames) + 1
+        if boundaries > len(self._records.first):
+            self._records = self._records._replace(first=grown(self._records.first, boundaries))
+            self._links = self._links._replace(first=grown(self._links.first, boundaries))
+        while self._has_paths:
+            status, self._cursor = beam_search.run_steps(
+                frames,
+                first_step,
+                self._arcs,
+                self._beams,
+                self._cursor,
+                self._frontier,
+                self._workspace,
+                self._records,
+                self._links,
+            )
+            if status == beam_search.DONE:
+                return
+            if status == beam_search.NO_PATH:
+                self._has_paths = False
+            else:
+                self._make_room(status)
+
+    def _make_room(self, status: int) -> None:
+        if status == beam_search.NO_ROOM_FOR_HYPS:
+            self._frontier = beam_search.Frontier(*map(grown, self._frontier))
+        elif status == beam_search.NO_ROOM_FOR_RECORDS:
+            first, back_pointers, scores = self._records
+            self._records = beam_search.Records(first, grown(back_pointers), grown(scores))
+        else:
+            first, ends, weights = self._links
+            self._links = beam_search.Links(first, grown(ends), grown(weights))
+        self._workspace = beam_search.new_workspace(len(self._frontier.scores))
+
+    def partial(self) -> DecodeResult:
+        """Return the best path so far, in whatever state it is."""
+        return self._result(self._open_ending(), None)
+
+    def finish(self) -> DecodeResult:
+        """Return the best path to a final state, or the best partial one if none is within the beam."""
+        ending = self._final_ending()
+        lattice = self._lattice(ending) if self._beams.lattice_beam else None
+        return self._result(ending, lattice)
+
+    def hypothesis(self) -> Hypothesis:
+        """Return the path of `finish`, with its tokens' frames and its scores."""
+        fst = self._graph.arcs
+        ending = self._final_ending()
+        row, moves, frames = self._trace_back(ending)
+        takes_arc = moves >= 0
+        path = moves[takes_arc]
+        reads_token = np.zeros(len(moves), bool)
+        reads_token[takes_arc] = fst.input[path] > 0
+        token_arcs = moves[reads_token]
+        token_frames = frames[reads_token]
+
+        # A token lasts until the next one, until a blank, or until the last frame.
+        changes = frames[reads_token | (moves == beam_search.TO_BLANK)]
+        changes = np.append(changes, frames.max(initial=0) + 1)
+        token_ends = changes[np.searchsorted(changes, token_frames, "right")]
+
+        labels = fst.output[path][fst.output[path] > 0]
+        num_words = int((labels < self._graph.first_suffix).sum())
+        lm_score = -float(fst.cost[path].sum(dtype=np.float64) + ending.costs[row])
+        total = float(self._frontier.scores[row] + ending.scores[row])
+        return Hypothesis(
+            words=self._graph.spell(labels),
+            tokens=fst.input[token_arcs].tolist(),
+            token_frames=token_frames.tolist(),
+            token_ends=token_ends.tolist(),
+            token_arcs=token_arcs.tolist(),
+            acoustic_score=total - self._scales.lm_scale * lm_score + self._scales.word_penalty * num_words,
+            lm_score=lm_score,
+            complete=ending.complete,
+        )
+
+    def _last_scores(self) -> np.ndarray:
+        steps = self._cursor.steps
+        return self._frontier.scores[: self._records.first[steps] - self._records.first[steps - 1]]
+
+    def _open_ending(self) -> _Ending:
+        zeros = np.zeros(len(self._last_scores()))
+        return _Ending(zeros, zeros, complete=False)
+
+    def _final_ending(self) -> _Ending:
+        scores = self._last_scores()
+        states = self._frontier.hyps[: len(scores), beam_search.STATE]
+        costs = self._graph.arcs.final_cost[states].astype(np.float64)
+        can_end = (costs < np.inf) & (scores >= scores.max() - self._beams.beam)
+        if not (self._has_paths and can_end.any()):
+            return self._open_ending()
+        costs[~can_end] = 0
+        return _Ending(costs, np.where(can_end, -self._scales.lm_scale * costs, -np.inf), complete=True)
+
+    def _trace_back(self, ending: _Ending) -> tuple[int, np.ndarray, np.ndarray]:
+        """Return the best hypothesis's row in the frontier, its moves, and the frame of each."""
+        last_step = self._cursor.steps - 1
+        row = int(np.argmax(self._last_scores() + ending.scores))
+        record = int(self._records.first[last_step]) + row
+        moves, frames = beam_search.trace_back(self._records, last_step, record)
+        return row, moves, frames
+
+    def _result(self, ending: _Ending, lattice: Lattice | None) -> DecodeResult:
+        _, moves, frames = self._trace_back(ending)
+        takes_arc = moves >= 0
+        outputs = self._graph.arcs.output[moves[takes_arc]]
+        labels = outputs[outputs > 0]
+        label_frames = np.maximum(frames[takes_arc][outputs > 0], 0)
+        return DecodeResult(self._graph.spell(labels), labels, label_frames, ending.complete, lattice)
+
+    def _lattice(self, ending: _Ending) -> Lattice:
+        steps = self._cursor.steps
+        num_links = self._links.first[steps, 0]
+        trellis = Trellis(
+            first_record=self._records.first[: steps + 1],
+            forward=self._records.scores,
+            first_link=self._links.first[: steps + 1],
+            link_ends=self._links.ends[:num_links],
+            link_weights=self._links.weights[:num_links],
+            final_scores=ending.scores,
+            final_costs=ending.costs,
+        )
+        weights = Weights(self._scales.lm_scale, self._scales.word_penalty)
+        return word_lattice(self._graph, trellis, ending.complete, self._beams.lattice_beam, weights)
+
+
+def best_path(
+    graph: DecodingGraph, log_probs: np.ndarray, config: SearchConfig, scales: Scales
+) -> Hypothesis:
+    """Return the best path for [frames, tokens] log probabilities, whose columns are the graph's tokens."""
+    search = GraphSearch(graph, config, scales)
+    search.advance(log_probs)
+    return search.hypothesis()
 
 
 def for_each_output(job: Callable[[np.ndarray], T], outputs: Sequence[np.ndarray]) -> list[T]:
-    """Return `job` of each output, computed on torch's threads, the longest first."""
+    """Return `job` of each output, computed on torch's threads, the longest first.
+
+    After an error or Ctrl-C in one thread, the others begin no further job.
+    """
     results: dict[int, T] = {}
-    longest_first = sorted(range(len(outputs)), key=lambda row: -len(outputs[row]))
-    for_each(lambda row: results.__setitem__(row, job(outputs[row])), longest_first)
-    return [results[row] for row in range(len(outputs))]
+    stopped = threading.Event()
 
+    def run(index: int) -> None:
+        try:
+            if not stopped.is_set():
+                results[index] = job(outputs[index])
+        except BaseException:
+            stopped.set()
+            raise
 
-def _run(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales, lattice: bool) -> Any:
-    if x.ndim != 2 or x.shape[1] != len(graph.tokens):
-        raise ValueError(f"outputs must each have shape [frames, {len(graph.tokens)}], not {list(x.shape)}")
-    arcs = graph.arcs
-    return beam_search.run(
-        penalized(x, scales.blank_penalty),
-        arcs.start,
-        (arcs.first_arc, arcs.target, arcs.input, arcs.output, arcs.cost, graph.first_suffix),
-        arcs.final_cost,
-        (float(scales.lm_scale), float(scales.word_penalty)),
-        float(config.beam),
-        config.max_active,
-        float(config.lattice_beam * lattice),
-    )
-
-
-def best_path(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales) -> Hypothesis:
-    """Search [frames, tokens] log probabilities, whose columns are the graph's tokens."""
-    complete, (moves, frames, score, final_cost), _ = _run(graph, x, config, scales, lattice=False)
-    arcs, taken = graph.arcs, moves >= 0
-    path, reads = moves[taken], np.zeros(len(moves), bool)
-    reads[taken] = arcs.input[path] > 0
-    breaks = np.append(frames[reads | (moves == beam_search.TO_BLANK)], frames.max(initial=0) + 1)
-    labels = arcs.output[path][arcs.output[path] > 0]
-    lm_score = -float(arcs.cost[path].sum(dtype=np.float64) + final_cost)
-    return Hypothesis(
-        graph.spell(labels),
-        arcs.input[moves[reads]].tolist(),
-        frames[reads].tolist(),
-        breaks[np.searchsorted(breaks, frames[reads], "right")].tolist(),
-        moves[reads].tolist(),
-        score - scales.lm_scale * lm_score + scales.word_penalty * int((labels < graph.first_suffix).sum()),
-        lm_score,
-        complete,
-    )
-
-
-def search(
-    graph: DecodingGraph, outputs: Sequence[np.ndarray], config: SearchConfig, scales: Scales
-) -> list[Hypothesis]:
-    return for_each_output(lambda x: best_path(graph, x, config, scales), outputs)
-
-
-def search_lattice(graph: DecodingGraph, x: np.ndarray, config: SearchConfig, scales: Scales) -> Lattice:
-    complete, _, searched = _run(graph, x, config, scales, lattice=True)
-    return word_lattice(graph, searched, complete, config.lattice_beam, scales.lm_scale, scales.word_penalty)
+    indices = range(len(outputs))
+    for_each(run, sorted(indices, key=lambda index: -len(outputs[index])))
+    return [results[index] for index in indices]

@@ -2,84 +2,252 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
-from asrkit.decoding.search.graph_search import Scales, penalized
+from asrkit.decoding.result import DecodeResult
+from asrkit.decoding.search.graph import DecodingGraph, piece_labels, word_starts
+from asrkit.decoding.search.graph_search import Scales, check_shape, grown, penalized
 from asrkit.fsa.token_lm import TokenLm
 
+_FIRST_NODES = 4096
+_END = 0
+"""The label of the LM's arcs that end a string."""
+
+
+class _Prior(NamedTuple):
+    """What a string scores besides its alignments: the arrays of a `TokenLm`, its scale, and the word penalty."""
+
+    first_arc: np.ndarray
+    label: np.ndarray
+    target: np.ndarray
+    weight: np.ndarray
+    backoff: np.ndarray
+    backoff_weight: np.ndarray
+    lm_scale: float
+    penalties: np.ndarray
+    """[tokens]"""
+
+
+class _Trie(NamedTuple):
+    """Every prefix met so far, as a node. Node 0 is the empty prefix. All arrays are [nodes]."""
+
+    parent: np.ndarray
+    token: np.ndarray
+    frame: np.ndarray
+    """On which the prefix was first met."""
+    lm_state: np.ndarray
+    prior: np.ndarray
+    row: np.ndarray
+    """Its row among the present frame's candidates. It is -1 between frames."""
+
+
+class _Beam(NamedTuple):
+    """Prefixes, with the log probabilities of their alignments that end in blank and in their last token."""
+
+    node: np.ndarray
+    in_blank: np.ndarray
+    in_token: np.ndarray
+
 
 @inline
-def _step(lm: Any, state: int, token: int) -> Any:
+def _lm_step(prior: _Prior, state: int, token: int) -> tuple[float, int]:
     """Return the log probability of `token` over all routes of back-off, and the longest history after it."""
-    first_arc, label, target, weight, backoff, backoff_weight = lm
-    total, factor, after = -np.inf, 0.0, -1
+    total = -np.inf
+    backed_off = 0.0
+    next_state = -1
     while state >= 0:
-        first, last = first_arc[state], first_arc[state + 1]
-        arc = first + np.searchsorted(label[first:last], token)
-        if arc < last and label[arc] == token:
-            total, after = np.logaddexp(total, factor + weight[arc]), target[arc] if after < 0 else after
-        factor, state = factor + backoff_weight[state], backoff[state]
-    return total, after
-
-
-@inline
-def _mass(masses: Any, prefix: int) -> float:
-    return masses[prefix] if prefix in masses else -np.inf  # noqa: SIM401 (numba's get gives an optional type)
+        first = prior.first_arc[state]
+        last = prior.first_arc[state + 1]
+        arc = first + np.searchsorted(prior.label[first:last], token)
+        if arc < last and prior.label[arc] == token:
+            total = np.logaddexp(total, backed_off + prior.weight[arc])
+            if next_state < 0:
+                next_state = prior.target[arc]
+        backed_off += prior.backoff_weight[state]
+        state = prior.backoff[state]
+    return total, next_state
 
 
 @kernel
-def _search(x: Any, lm: Any, lm_scale: float, penalty: Any, width: int, beam: float) -> Any:
-    # A prefix is a node of a trie. A live one has a probability of ending in blank, and one of ending in its token.
-    parent, last, state, prior = [-1], [0], [0], [0.0]
-    children, live, classes = {-1: 0}, [(0.0, 0, 0.0, -np.inf)], x.shape[1]
-    for frame in x:
-        in_blank, in_token = {0: 0.0}, {0: 0.0}
-        in_blank.clear()
-        in_token.clear()
-        likely = sorted([(-frame[c], c) for c in range(1, classes) if frame[c] > frame.max() - beam])[:width]
-        for _, prefix, blank, token in live:
-            either = np.logaddexp(blank, token)
-            in_blank[prefix] = either + frame[0]
-            in_token[prefix] = np.logaddexp(_mass(in_token, prefix), token + frame[last[prefix]])
-            for _, c in likely:
-                child = children.setdefault(prefix * classes + c, len(parent))
-                if child == len(parent):
-                    value, after = _step(lm, state[prefix], c)
-                    parent.append(prefix)
-                    last.append(c)
-                    state.append(after)
-                    prior.append(prior[prefix] + lm_scale * value - penalty[c] if after >= 0 else -np.inf)
-                value = (blank if c == last[prefix] else either) + frame[c]
-                in_token[child] = np.logaddexp(_mass(in_token, child), value)
-        ranked = live[:0]
-        for prefix, token in in_token.items():
-            blank = _mass(in_blank, prefix)
-            ranked.append((-np.logaddexp(blank, token) - prior[prefix], prefix, blank, token))
-        live = sorted(ranked)[:width]
-    best, tokens = live[0][1], [0][:0]
-    lowest = np.inf
-    for cost, prefix, _, _ in live:
-        cost -= lm_scale * _step(lm, state[prefix], 0)[0]
-        if cost < lowest:
-            lowest, best = cost, prefix
-    while best:
-        tokens.append(last[best])
-        best = parent[best]
-    return tokens[::-1]
+def _no_children() -> dict[int, int]:
+    """Return a table from `parent · tokens + token` to a node. It holds the root, so its length counts nodes."""
+    return {-1: 0}
 
 
-def prefix_search(
-    x: np.ndarray, lm: TokenLm | None, starts_word: np.ndarray, scales: Scales, width: int, beam: float
-) -> list[int]:
-    """Keep `width` prefixes, and extend them by a frame's `width` best tokens within `beam` of its very best."""
-    if lm is None:
-        classes = np.arange(x.shape[1])
-        lm = TokenLm.build(len(classes), 0 * classes, 0 * classes, classes, 0.0 * classes, [-1], [0])
-    arrays = (lm.first_arc, lm.label, lm.target, lm.weight, lm.backoff, lm.backoff_weight)
-    penalty = float(scales.word_penalty) * starts_word
-    return _search(
-        penalized(x, scales.blank_penalty), arrays, float(scales.lm_scale), penalty, width, float(beam)
-    )
+@kernel
+def _highest(scores: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of the `count` highest scores, the highest first."""
+    return np.argsort(-scores, kind="mergesort")[:count]
+
+
+@inline
+def _row_of(node: int, rows: np.ndarray, nodes: np.ndarray, count: int) -> tuple[int, int]:
+    """Return the row of `node` among the `count` candidates `nodes`, where it is added if new, and their count."""
+    if rows[node] >= 0:
+        return rows[node], count
+    rows[node] = count
+    nodes[count] = node
+    return count, count + 1
+
+
+@kernel
+def _read_frames(
+    frames: np.ndarray,
+    first_frame: int,
+    prior: _Prior,
+    width: int,
+    token_beam: float,
+    trie: _Trie,
+    children: dict[int, int],
+    beam: _Beam,
+) -> tuple[int, _Beam]:
+    """Return how many of `frames` were read before the trie was full, and the beam after those."""
+    num_tokens = frames.shape[1]
+    rows = trie.row
+    for done in range(len(frames)):
+        frame = frames[done]
+        tokens = 1 + np.nonzero(frame[1:] > frame.max() - token_beam)[0]
+        tokens = tokens[_highest(frame[tokens].astype(np.float64), width)]
+        most = len(beam.node) * (1 + len(tokens))
+        if len(children) + most > len(rows):
+            return done, beam
+
+        nodes = np.empty(most, np.int64)
+        in_blank = np.full(most, -np.inf)
+        in_token = np.full(most, -np.inf)
+        count = 0
+        for old in range(len(beam.node)):
+            node = beam.node[old]
+            last_token = trie.token[node]
+            in_either = np.logaddexp(beam.in_blank[old], beam.in_token[old])
+            row, count = _row_of(node, rows, nodes, count)
+            in_blank[row] = in_either + frame[0]
+            in_token[row] = np.logaddexp(in_token[row], beam.in_token[old] + frame[last_token])
+            for token in tokens:
+                num_nodes = len(children)
+                child = children.setdefault(node * num_tokens + token, num_nodes)
+                if child == num_nodes:
+                    log_prob, lm_state = _lm_step(prior, trie.lm_state[node], token)
+                    score = trie.prior[node] + prior.lm_scale * log_prob - prior.penalties[token]
+                    trie.parent[child] = node
+                    trie.token[child] = token
+                    trie.frame[child] = first_frame + done
+                    trie.lm_state[child] = lm_state
+                    trie.prior[child] = score if lm_state >= 0 else -np.inf
+                    rows[child] = -1
+                # A token is read twice only with a blank in between.
+                before = beam.in_blank[old] if token == last_token else in_either
+                row, count = _row_of(child, rows, nodes, count)
+                in_token[row] = np.logaddexp(in_token[row], before + frame[token])
+
+        totals = np.empty(count)
+        for row in range(count):
+            totals[row] = np.logaddexp(in_blank[row], in_token[row]) + trie.prior[nodes[row]]
+            rows[nodes[row]] = -1
+        best = _highest(totals, width)
+        beam = _Beam(nodes[best], in_blank[best], in_token[best])
+    return len(frames), beam
+
+
+@kernel
+def _best_to_end(prior: _Prior, trie: _Trie, beam: _Beam) -> int:
+    """Return the node of the best prefix with its end scored, or -1 if the LM lets none end."""
+    best = -1
+    highest = -np.inf
+    for row in range(len(beam.node)):
+        node = beam.node[row]
+        log_prob, _ = _lm_step(prior, trie.lm_state[node], _END)
+        total = np.logaddexp(beam.in_blank[row], beam.in_token[row]) + trie.prior[node]
+        total += prior.lm_scale * log_prob
+        if total > highest:
+            highest = total
+            best = node
+    return best
+
+
+def _any_string(num_tokens: int) -> TokenLm:
+    """Return the LM that gives every string the score 0."""
+    zeros = np.zeros(num_tokens)
+    return TokenLm.build(num_tokens, zeros, zeros.astype(np.int64), np.arange(num_tokens), zeros, [-1], [0])
+
+
+class PrefixSearch:
+    """A `Search` that keeps `width` prefixes, and extends them by a frame's `width` best tokens.
+
+    Args:
+        graph: one that outputs its tokens as pieces. Only its names are used.
+        lm: the P that the model was trained with, if any.
+        token_beam: tokens this far below a frame's best one are not tried, in natural-log units.
+    """
+
+    def __init__(
+        self, graph: DecodingGraph, lm: TokenLm | None, scales: Scales, width: int, token_beam: float
+    ) -> None:
+        self._graph = graph
+        self._piece_labels = piece_labels(graph.tokens, graph.first_piece)
+        self._blank_penalty = scales.blank_penalty
+        self._width = int(width)
+        self._token_beam = float(token_beam)
+        lm = lm or _any_string(len(graph.tokens))
+        self._prior = _Prior(
+            first_arc=lm.first_arc,
+            label=lm.label,
+            target=lm.target,
+            weight=lm.weight,
+            backoff=lm.backoff,
+            backoff_weight=lm.backoff_weight,
+            lm_scale=float(scales.lm_scale),
+            penalties=float(scales.word_penalty) * word_starts(graph.tokens),
+        )
+        self._trie = _Trie(
+            parent=np.zeros(_FIRST_NODES, np.int64),
+            token=np.zeros(_FIRST_NODES, np.int64),
+            frame=np.zeros(_FIRST_NODES, np.int64),
+            lm_state=np.zeros(_FIRST_NODES, np.int64),
+            prior=np.zeros(_FIRST_NODES),
+            row=np.full(_FIRST_NODES, -1),
+        )
+        self._children = _no_children()
+        self._beam = _Beam(node=np.array([0]), in_blank=np.array([0.0]), in_token=np.array([-np.inf]))
+        self._num_frames = 0
+
+    def advance(self, frames: np.ndarray) -> None:
+        """Read the next log probabilities, [frames, tokens]."""
+        check_shape(frames, self._graph)
+        frames = penalized(frames, self._blank_penalty)
+        while len(frames):
+            done, self._beam = _read_frames(
+                frames,
+                self._num_frames,
+                self._prior,
+                self._width,
+                self._token_beam,
+                self._trie,
+                self._children,
+                self._beam,
+            )
+            self._num_frames += done
+            frames = frames[done:]
+            if len(frames):
+                self._trie = _Trie(*map(grown, self._trie))
+
+    def partial(self) -> DecodeResult:
+        """Return the best prefix so far."""
+        return self._result(self._beam.node[0], complete=False)
+
+    def finish(self) -> DecodeResult:
+        """Return the best string, or the best prefix if the LM lets none of those kept end."""
+        node = _best_to_end(self._prior, self._trie, self._beam)
+        return self._result(node, complete=True) if node >= 0 else self.partial()
+
+    def _result(self, node: int, complete: bool) -> DecodeResult:
+        path = []
+        while node:
+            path.append(node)
+            node = self._trie.parent[node]
+        nodes = np.array(path[::-1], np.int64)
+        labels = self._piece_labels[self._trie.token[nodes]]
+        return DecodeResult(self._graph.spell(labels), labels, self._trie.frame[nodes], complete)

@@ -17,31 +17,45 @@ class Token:
 
 @dataclass(frozen=True)
 class Word:
+    """A spoken word. One that was aligned also carries what its text has around it, which is not spoken."""
+
     text: str
     start: float
     end: float
     confidence: float
     """From 0 to 1. It ranks words by how likely they are to be right, and is no calibrated probability."""
     tokens: tuple[Token, ...] = ()
+    before: str = dataclasses.field(default="", repr=False)
+    """What leads up to it, such as a dash that opens its line."""
+    after: str | None = dataclasses.field(default=None, repr=False)
+    """What follows it, such as " [laughs] ", a space, or nothing in Chinese. None if it was recognised."""
 
 
 @dataclass(frozen=True)
 class Transcription:
     words: tuple[Word, ...]
     duration: float
+    skipped: tuple[tuple[float, float], ...] = ()
+    """The start and end of each stretch that has no words because it was left out: when transcribing, what was
+    not taken for speech; when aligning, speech that is not in the text."""
 
     @property
     def text(self) -> str:
-        return " ".join(word.text for word in self.words)
+        """The words with spaces between them, or an aligned text as it was written, on one line."""
+        parts = [word.before + word.text + (" " if word.after is None else word.after) for word in self.words]
+        return "".join(parts).strip()
+
+
+def placed_time(time: float, offset: float, end: float) -> float:
+    """Return the time `offset` seconds later, but between 0 and `end`, to the millisecond."""
+    return min(round(max(time + offset, 0.0), 3), end)
 
 
 def placed(word: Word, offset: float, end: float) -> Word:
-    """Return the word `offset` seconds later, but between 0 and `end`, to the millisecond."""
+    """Return the word with `placed_time` of all its times."""
 
-    def times(part: Word | Token) -> tuple[float, float]:
-        start, stop = (min(round(max(time + offset, 0.0), 3), end) for time in (part.start, part.end))
-        return start, stop
+    def moved(time: float) -> float:
+        return placed_time(time, offset, end)
 
-    start, stop = times(word)
-    tokens = tuple(Token(token.text, *times(token)) for token in word.tokens)
-    return dataclasses.replace(word, start=start, end=stop, tokens=tokens)
+    tokens = tuple(Token(token.text, moved(token.start), moved(token.end)) for token in word.tokens)
+    return dataclasses.replace(word, start=moved(word.start), end=moved(word.end), tokens=tokens)

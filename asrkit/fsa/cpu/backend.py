@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,11 +40,12 @@ class _Batch(NamedTuple):
 
 
 @kernel
-def _spoilt(x: Any, lengths: Any) -> Any:
-    """Tell for each utterance whether its frames hold NaN or +inf."""
+def _spoilt(x: np.ndarray, lengths: np.ndarray) -> Any:
+    """Return whether each utterance's frames hold NaN or +inf, [batch]."""
     spoilt = np.zeros(len(x), np.bool_)
     for row in range(len(x)):
-        values, count = x[row, : lengths[row]].ravel(), np.int32(0)
+        values = x[row, : lengths[row]].ravel()
+        count = np.int32(0)
         for i in range(len(values)):
             count |= np.int32(not values[i] < x.dtype.type(np.inf))
         spoilt[row] = count != 0
@@ -55,15 +57,18 @@ def _array(weights: Tensor) -> np.ndarray:
 
 
 def _strings(term: Strings, batch: _Batch) -> Sums:
-    weights, graphs = _array(term.weights), tuple(term.graphs)
-    totals, counts = np.empty(len(batch.x)), np.zeros(len(weights), np.float32)
+    weights = _array(term.weights)
+    graphs = tuple(term.graphs)
+    totals = np.empty(len(batch.x))
+    counts = np.zeros(len(weights), np.float32)
     threads = torch.get_num_threads()
-    for_each(
-        lambda rows: numerator.forward_backward(
+
+    def job(rows: np.ndarray) -> None:
+        numerator.forward_backward(
             rows, batch.x, batch.lengths, graphs, weights, term.scale, totals, batch.grad, counts
-        ),
-        [batch.order[i::threads].copy() for i in range(min(threads, len(batch.x)))],
-    )
+        )
+
+    for_each(job, [batch.order[first::threads].copy() for first in range(min(threads, len(batch.x)))])
     return Sums(torch.from_numpy(totals), per_arc(torch.from_numpy(counts), np.diff(term.graphs.first_arc)))
 
 
@@ -103,13 +108,15 @@ def _forget_untrusted(batch: _Batch, totals: np.ndarray) -> None:
 
 
 def _bigram(term: Bigram, batch: _Batch) -> Sums:
-    matrix, counting = _array(term.weights), term.weights.requires_grad and len(batch.grad) > 0
+    matrix = _array(term.weights)
+    counting = term.weights.requires_grad and len(batch.grad) > 0
     classes = len(matrix)
-    width = -(-classes // LANES) * LANES
+    width = math.ceil(classes / LANES) * LANES
     panels = torch.empty(2, width // LANES, classes + classes % 2, LANES, dtype=torch.float32).numpy()
     for_each(lambda side: bigram.pack(matrix, panels[side], side == 1), [0, 1])
     repeat, end = np.zeros((2, width), np.float32)
-    repeat[1:classes], end[:classes] = np.exp(matrix.diagonal()[1:]), np.exp(matrix[:, 0])
+    repeat[1:classes] = np.exp(matrix.diagonal()[1:])
+    end[:classes] = np.exp(matrix[:, 0])
     totals = np.empty(len(batch.x))
     tapes: list[tuple[int, np.ndarray]] = []
 
@@ -122,7 +129,9 @@ def _bigram(term: Bigram, batch: _Batch) -> Sums:
         if counting:
             tapes.extend(zip(rows, tape))
 
-    blocks = 1 if classes <= _CACHED_MATRIX else -(-len(batch.x) // (bigram.ROWS * torch.get_num_threads()))
+    blocks = 1
+    if classes > _CACHED_MATRIX:  # one group a thread, so that each reads the matrix once a frame
+        blocks = math.ceil(len(batch.x) / (bigram.ROWS * torch.get_num_threads()))
     for_each(job, batch.groups(blocks * bigram.ROWS))
     redone: dict[int, np.ndarray] = {}
     if np.isnan(totals).any():
@@ -153,8 +162,9 @@ def _bigram(term: Bigram, batch: _Batch) -> Sums:
 
 
 def _shared(term: Trellises, batch: _Batch) -> Sums:
-    """Sum over one fixed graph for all: within a beam if there is one, else eight utterances at a time."""
-    (graph,), weights = term.graphs, _array(term.weights)
+    """Return the sums over one fixed graph for all: within a beam if there is one, else eight utterances at a time."""
+    (graph,) = term.graphs
+    weights = _array(term.weights)
     first_out, order = graph.by_source
     probabilities = np.exp(weights)
     totals = np.empty(len(batch.x))
@@ -186,7 +196,8 @@ def _shared(term: Trellises, batch: _Batch) -> Sums:
 def _trellises(term: Trellises, batch: _Batch) -> Sums:
     arcs = np.array([len(graph.source) for graph in term.graphs])
     weights = np.split(_array(term.weights), np.cumsum(arcs)[:-1])
-    totals, counts = np.empty(len(batch.x)), [np.empty(0)] * len(batch.x)
+    totals = np.empty(len(batch.x))
+    counts = [np.empty(0)] * len(batch.x)
 
     def job(row: int) -> None:
         which = row % len(term.graphs)
@@ -202,6 +213,11 @@ def _trellises(term: Trellises, batch: _Batch) -> Sums:
 
 def _moderate(weights: Tensor) -> bool:
     return weights.dtype == torch.float32 and _array(weights).max(initial=0) <= _LARGEST_WEIGHT
+
+
+def _is_worth_sharing(term: Trellises, batch_size: int) -> bool:
+    is_fixed = len(term.graphs) == 1 and not term.weights.requires_grad
+    return is_fixed and (batch_size > 1 or term.beam is not None) and _moderate(term.weights)
 
 
 class CpuBackend:
@@ -231,13 +247,7 @@ class CpuBackend:
             elif isinstance(term, Bigram):
                 assert term is terms[0]
                 sums = _bigram(term, batch)
-            elif (
-                term is terms[0]
-                and len(term.graphs) == 1
-                and (len(x) > 1 or term.beam is not None)
-                and not term.weights.requires_grad
-                and _moderate(term.weights)
-            ):
+            elif term is terms[0] and _is_worth_sharing(term, len(x)):
                 sums = _shared(term, batch)
             else:
                 sums = _trellises(term, batch)

@@ -25,13 +25,17 @@ from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, load, splat, st
 FLOOR = 1e-30
 TRUSTED = 1e-20
 """The least Σαβ / max(1, Σα, Σβ): the floors then change Z by about 1e-10 a frame at most."""
+NEGLIGIBLE = 1e-12
+"""Posteriors below this are dropped."""
+TINY = 1e-37
+"""Sums begin with this, which keeps them out of the slow subnormal range."""
 ROWS = 4
 """Utterances that share each load of the matrix."""
 _LANE = np.arange(LANES, dtype=np.float32)
 
 
 @kernel
-def pack(bigram: Any, panels: Any, transposed: bool) -> None:
+def pack(bigram: np.ndarray, panels: np.ndarray, transposed: bool) -> None:
     """Store P without its diagonal and its end column as `panels[column // LANES, row, lane]`."""
     classes = len(bigram)
     for panel in range(len(panels)):
@@ -46,17 +50,16 @@ def pack(bigram: Any, panels: Any, transposed: bool) -> None:
 
 
 @inline
-def _multiply(rows: Any, panels: Any, out: Any) -> None:
+def _multiply(rows: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     """Set `out` to `rows` times the packed matrix, in eight independent accumulators."""
-    depth, width = panels.shape[1], rows.shape[1]
+    depth = panels.shape[1]
+    width = rows.shape[1]
     for column in range(0, width, LANES):
         for r in range(0, rows.size, ROWS * width):
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(FLOOR)
             for k in range(0, depth, 2):
-                even, odd = (
-                    load(panels, column * depth + k * LANES),
-                    load(panels, column * depth + (k + 1) * LANES),
-                )
+                even = load(panels, column * depth + k * LANES)
+                odd = load(panels, column * depth + (k + 1) * LANES)
                 a0 = fma(even, element(rows, r + k), a0)
                 a1 = fma(even, element(rows, r + width + k), a1)
                 a2 = fma(even, element(rows, r + 2 * width + k), a2)
@@ -72,8 +75,8 @@ def _multiply(rows: Any, panels: Any, out: Any) -> None:
 
 
 @inline
-def exponentiate(x: Any, start: int, classes: int, out: Any, at: int) -> float:
-    """Write exp(frame − its maximum), padded with zeros to whole vectors, and return the maximum."""
+def exponentiate(x: np.ndarray, start: int, classes: int, out: np.ndarray, at: int) -> float:
+    """Return a frame's maximum, after writing exp(frame − maximum), padded with zeros to whole vectors."""
     top = splat(IMPOSSIBLE)
     for c in range(0, classes, LANES):
         if start + c + LANES <= x.size:
@@ -93,7 +96,7 @@ def exponentiate(x: Any, start: int, classes: int, out: Any, at: int) -> float:
 
 
 @inline
-def _add_posteriors(grad: Any, start: int, limit: int, values: Any) -> None:
+def _add_posteriors(grad: np.ndarray, start: int, limit: int, values: Any) -> None:
     """Add a vector to `grad` without touching anything from `limit` on, which is another thread's."""
     if start + LANES <= limit:
         store(grad, start, load(grad, start) + values)
@@ -106,14 +109,14 @@ def _add_posteriors(grad: Any, start: int, limit: int, values: Any) -> None:
 
 @kernel
 def forward_backward(
-    rows: Any,
-    x: Any,
-    lengths: Any,
+    rows: np.ndarray,
+    x: np.ndarray,
+    lengths: np.ndarray,
     matrices: Any,
     scale: float,
-    tape: Any,
-    totals: Any,
-    grad: Any,
+    tape: np.ndarray,
+    totals: np.ndarray,
+    grad: np.ndarray,
     counting: bool,
 ) -> None:
     """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
@@ -124,16 +127,21 @@ def forward_backward(
     such that s(a)·P(end|a)·u(a) is the posterior of ending in a. An empty `grad` is left alone.
     """
     forward, backward, repeat, end = matrices
-    span, classes, width = x.shape[1], x.shape[2], len(end)
-    padded = -(-len(rows) // ROWS) * ROWS
-    operand, product = np.zeros((padded, width), np.float32), np.zeros((padded, width), np.float32)
+    span = x.shape[1]
+    classes = x.shape[2]
+    width = len(end)
+    padded = (len(rows) + ROWS - 1) // ROWS * ROWS
+    operand = np.zeros((padded, width), np.float32)
+    product = np.zeros((padded, width), np.float32)
     sums = np.ones((len(rows), tape.shape[1]), np.float32)
-    frame_size, longest = 3 * width, tape.shape[1] - 1
+    frame_size = 3 * width
+    longest = tape.shape[1] - 1
     for i, row in enumerate(rows):
         tape[i, 0] = 0
         tape[i, 0, 1, 0] = operand[i, 0] = 1
         totals[row] = 0
 
+    # Forward. `operand` holds s, so that `product` is the sum over a ≠ c. Each frame is divided by the last one's sum.
     for t in range(longest):
         _multiply(operand, forward, product)
         for i, row in enumerate(rows):
@@ -143,65 +151,75 @@ def forward_backward(
             largest = exponentiate(x, (row * span + t) * classes, classes, tape, at + 2 * width)
             totals[row] += largest + math.log(sums[i, t])
             inverse = np.float32(1) / sums[i, t]
-            blank, mass = element(tape, at + 2 * width) * inverse, splat(0.0)
+            blank = element(tape, at + 2 * width) * inverse
+            mass = splat(0.0)
             for c in range(0, width, LANES):
-                n, b = load(tape, at + c), load(tape, at + width + c)
+                n = load(tape, at + c)
+                b = load(tape, at + width + c)
                 entering = (fma(b, load(repeat, c), n) + load(product, i * width + c)) * inverse
                 # Class 0 is blank, not a token that a path can be inside.
                 token = where_above(load(_LANE, 0), -c, load(tape, at + 2 * width + c), 0.0)
-                n, b = fma(entering, token, FLOOR), fma(n + b, blank, FLOOR)
+                b = fma(n + b, blank, FLOOR)
+                n = fma(entering, token, FLOOR)
                 store(tape, at + frame_size + c, n)
                 store(tape, at + frame_size + width + c, b)
                 store(operand, i * width + c, n + b)
                 mass = mass + n + b
             sums[i, t + 1] = simd.lane_sum(mass)
 
-    # From here `operand` holds x·β inside each token, and `held` x·β in blank, one frame later.
-    held, beta = np.zeros((padded, width), np.float32), np.empty((2, width), np.float32)
+    # Backward. From here `operand` holds x·β inside each token, and `held` x·β in blank, one frame later.
+    held = np.zeros((padded, width), np.float32)
+    beta = np.empty((2, width), np.float32)
     for t in range(longest, -1, -1):
         _multiply(operand, backward, product)
         for i, row in enumerate(rows):
             if t > lengths[row]:
                 continue
-            at, last = (i * (longest + 1) + t) * frame_size, t == lengths[row]
-            overlap, mass = splat(1e-37), splat(0.0)
+            at = (i * (longest + 1) + t) * frame_size
+            last = t == lengths[row]
+            overlap = splat(TINY)
+            mass = splat(0.0)
             for c in range(0, width, LANES):
                 if last:
                     beta_n = beta_b = load(end, c) + FLOOR
                 else:
-                    onward, u = (
-                        load(product, i * width + c) + load(held, i * width + c),
-                        load(operand, i * width + c),
-                    )
-                    beta_n, beta_b = onward + u, fma(u, load(repeat, c), onward)
+                    onward = load(product, i * width + c) + load(held, i * width + c)
+                    u = load(operand, i * width + c)
+                    beta_n = onward + u
+                    beta_b = fma(u, load(repeat, c), onward)
                 store(beta, c, beta_n)
                 store(beta, width + c, beta_b)
                 overlap = fma(beta_n, load(tape, at + c), fma(beta_b, load(tape, at + width + c), overlap))
                 mass = mass + beta_n + beta_b
-            z, beta_sum = simd.lane_sum(overlap), simd.lane_sum(mass)
+
+            # z = Σαβ, in this frame's scale.
+            z = simd.lane_sum(overlap)
+            beta_sum = simd.lane_sum(mass)
             if last:
                 totals[row] += math.log(z)
             if not TRUSTED * max(1.0, sums[i, t], beta_sum) < z < 1e30:
                 totals[row] = np.nan
             normaliser = np.float32(1) / z
-            if t > 0 and len(grad):
-                start, blanks = (row * span + t - 1) * classes, splat(1e-37)
+
+            if t > 0 and len(grad):  # the posteriors are αβ / z
+                start = (row * span + t - 1) * classes
+                blanks = splat(TINY)
                 for c in range(0, width, LANES):
-                    inside = fma(load(beta, c) * normaliser, load(tape, at + c), 1e-37)
+                    inside = fma(load(beta, c) * normaliser, load(tape, at + c), TINY)
                     blanks = fma(load(beta, width + c), load(tape, at + width + c), blanks)
-                    inside = where_above(
-                        load(_LANE, 0), classes - c - 1, 0.0, where_above(inside, 1e-12, inside, 0.0)
-                    )
+                    inside = where_above(inside, NEGLIGIBLE, inside, 0.0)
+                    inside = where_above(load(_LANE, 0), classes - c - 1, 0.0, inside)  # padding
                     _add_posteriors(grad, start + c, (row + 1) * span * classes, inside * scale)
                 posterior = simd.lane_sum(blanks) * normaliser
-                grad[row, t - 1, 0] += scale * posterior if posterior > 1e-12 else 0.0
+                grad[row, t - 1, 0] += scale * posterior if posterior > NEGLIGIBLE else 0.0
             if counting:
                 for c in range(0, width, LANES):
                     store(tape, at + c, load(tape, at + c) + load(tape, at + width + c))
                     u = splat(1.0) if last else load(operand, i * width + c)
                     store(tape, at + 2 * width + c, u * normaliser)
-            if t > 0:
-                frame, inverse = at - frame_size + 2 * width, np.float32(1) / beta_sum
+            if t > 0:  # x·β for the frame before
+                frame = at - frame_size + 2 * width
+                inverse = np.float32(1) / beta_sum
                 blank = element(tape, frame) * inverse
                 for c in range(0, width, LANES):
                     token = where_above(load(_LANE, 0), -c, load(tape, frame + c), 0.0)

@@ -42,6 +42,6 @@ def normalised(m: float, e: float) -> tuple[float, float]:
     if m == 0:
         return 1.0, ZERO_EXPONENT
     bits = np.float64(m).view(np.int64)
-    return np.int64(bits & 0x000FFFFFFFFFFFFF | 0x3FF0000000000000).view(np.float64), e + (
-        (bits >> 52) - 1023
-    )
+    mantissa = np.int64(bits & 0x000FFFFFFFFFFFFF | 0x3FF0000000000000).view(np.float64)
+    exponent = (bits >> 52) - 1023
+    return mantissa, e + exponent

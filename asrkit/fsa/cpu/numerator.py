@@ -33,45 +33,74 @@ _NEGLIGIBLE = 1e-12
 
 @inline
 def _shifted(e: Any, top: Any) -> Any:
+    """Return 2^(e − top) in each lane, or 0 where that is negligible."""
     gap = e - top
     return where_above(gap, -60.0, simd.power_of_two(gap), 0.0)
 
 
 @inline
-def _sort_arcs(label: Any, source: Any, target: Any, weight: Any, width: int) -> Any:
-    """Split the arcs into the chain and the jumps. A jump's source indexes the array [s, b]."""
+def _sort_arcs(
+    label: np.ndarray, source: np.ndarray, target: np.ndarray, weight: np.ndarray, width: int
+) -> Any:
+    """Return the chain, as each state's arc with its weight's mantissa and exponent, and the jumps.
+
+    Those are [jumps, 3] of source, target and arc, and [jumps, 2] of mantissa and exponent. A jump's source
+    indexes the array [0, s, b].
+    """
     chain_arc = np.full(width, -1, np.int32)
-    chain_m, chain_e = np.ones(width, np.float32), np.full(width, ZERO_EXPONENT, np.float32)
+    chain_m = np.ones(width, np.float32)
+    chain_e = np.full(width, ZERO_EXPONENT, np.float32)
     ends = np.empty((len(source), 3), np.uint32)
     weights = np.empty((len(source), 2), np.float32)
     count = 0
     for arc in range(len(source)):
-        p, q = source[arc], target[arc]
+        p = source[arc]
+        q = target[arc]
         if q < 0:
             continue
         m, e = from_log(weight[arc])
         if q == p + 1 and label[p] != label[q] and chain_arc[q] < 0:
-            chain_arc[q], chain_m[q], chain_e[q] = arc, m, e
+            chain_arc[q] = arc
+            chain_m[q] = m
+            chain_e[q] = e
         else:
             ends[count, 0] = 1 + p + (width if label[p] == label[q] else 0)
-            ends[count, 1], ends[count, 2] = q, arc
-            weights[count, 0], weights[count, 1] = m, e
+            ends[count, 1] = q
+            ends[count, 2] = arc
+            weights[count, 0] = m
+            weights[count, 1] = e
             count += 1
     return (chain_arc, chain_m, chain_e), (ends[:count], weights[:count])
 
 
 @inline
-def _forward(x: Any, frames: int, tokens: Any, chain: Any, jumps: Any, shares: Any, terms: Any) -> Any:
+def _forward(
+    x: np.ndarray,
+    frames: int,
+    tokens: np.ndarray,
+    chain: Any,
+    jumps: Any,
+    shares: np.ndarray,
+    terms: np.ndarray,
+) -> Any:
     """Return the mantissas and exponents of [0, s, b, n] after the last frame."""
-    width, classes = len(tokens), x.shape[1]
-    (_, chain_m, chain_e), (ends, weights) = chain, jumps
+    width = len(tokens)
+    classes = x.shape[1]
+    _, chain_m, chain_e = chain
+    ends, weights = jumps
     count = len(ends)
-    s, b, n = 1, 1 + width, 1 + 2 * width
-    m, e = np.ones(1 + 3 * width, np.float32), np.full(1 + 3 * width, ZERO_EXPONENT, np.float32)
+    # Where each of the three begins in `m` and `e`. The first entry is the chain's left neighbour of state 0.
+    s = 1
+    b = 1 + width
+    n = 1 + 2 * width
+    m = np.ones(1 + 3 * width, np.float32)
+    e = np.full(1 + 3 * width, ZERO_EXPONENT, np.float32)
     e[s] = e[b] = 0
-    jump_m, jump_e = np.zeros(width, np.float32), np.full(width, ZERO_EXPONENT, np.float32)
+    jump_m = np.zeros(width, np.float32)
+    jump_e = np.full(width, ZERO_EXPONENT, np.float32)
     arriving = np.empty(count, np.float32)
     for t in range(frames):
+        # Sum the jumps into each state: first the largest exponent, then the terms shifted to it.
         for j in range(count):
             arriving[j] = e[ends[j, 0]] + weights[j, 1]
             jump_e[ends[j, 1]] = max(jump_e[ends[j, 1]], arriving[j])
@@ -80,10 +109,13 @@ def _forward(x: Any, frames: int, tokens: Any, chain: Any, jumps: Any, shares: A
             term = np.float32(m[ends[j, 0]] * weights[j, 0] * shift_down(gap if gap < 60 else 127))
             terms[np.uint64(t * count + j)] = term
             jump_m[ends[j, 1]] += term
+
         blank_m, blank_e = simd.split_exp(splat(x[t, 0]))
         # Downwards, so that each state still finds the previous frame's value to its left.
         for q in range(width - LANES, -1, -LANES):
-            stay_e, from_jumps_e = load(e, n + q), load(jump_e, q)
+            # The bracket of n'(q).
+            stay_e = load(e, n + q)
+            from_jumps_e = load(jump_e, q)
             left_e = load(e, s + q - 1) + load(chain_e, q)
             top = simd.maximum(simd.maximum(stay_e, left_e), from_jumps_e)
             stay = load(m, n + q) * _shifted(stay_e, top)
@@ -98,12 +130,16 @@ def _forward(x: Any, frames: int, tokens: Any, chain: Any, jumps: Any, shares: A
             store(shares, at + _CHAIN * LANES, left * inverse)
             store(shares, at + _JUMP * LANES, jump_shift * inverse)
 
+            # n'(q), b'(q) and their sum s'(q).
             token_m, token_e = simd.split_exp(simd.gather(x, t * classes, tokens, q))
             total = total * token_m
-            n_m, n_e = simd.mantissa(total), top + token_e + simd.exponent(total)
-            b_m, b_e = load(m, s + q) * blank_m, load(e, s + q) + blank_e
+            n_m = simd.mantissa(total)
+            n_e = top + token_e + simd.exponent(total)
+            b_m = load(m, s + q) * blank_m
+            b_e = load(e, s + q) + blank_e
             top = simd.maximum(n_e, b_e)
-            inside, blank = n_m * _shifted(n_e, top), b_m * _shifted(b_e, top)
+            inside = n_m * _shifted(n_e, top)
+            blank = b_m * _shifted(b_e, top)
             total = inside + blank
             inverse = splat(1.0) / total
             store(shares, at + _INSIDE * LANES, inside * inverse)
@@ -119,25 +155,29 @@ def _forward(x: Any, frames: int, tokens: Any, chain: Any, jumps: Any, shares: A
 
 @inline
 def _backward(
-    grad: Any,
+    grad: np.ndarray,
     scale: float,
     frames: int,
-    tokens: Any,
+    tokens: np.ndarray,
     jumps: Any,
-    shares: Any,
-    terms: Any,
-    back: Any,
-    counts: Any,
+    shares: np.ndarray,
+    terms: np.ndarray,
+    back: np.ndarray,
+    counts: np.ndarray,
 ) -> Any:
-    """Add posteriors to `grad` and the jumps' counts to `counts`, and return the chain's counts.
+    """Return the chain's counts, after adding posteriors to `grad` and the jumps' counts to `counts`.
 
     `back` is laid out as [0, s, b]: the posteriors that the next frame hands to s and to b.
     """
-    width, ends = len(tokens), jumps[0]
+    width = len(tokens)
+    ends = jumps[0]
     count = len(ends)
-    s, b = 1, 1 + width
-    stayed, jumped = np.zeros(width, np.float32), np.zeros(width, np.float32)
-    chained, chain_counts = np.zeros(width + 1, np.float32), np.zeros(width, np.float32)
+    s = 1
+    b = 1 + width
+    stayed = np.zeros(width, np.float32)
+    jumped = np.zeros(width, np.float32)
+    chained = np.zeros(width + 1, np.float32)
+    chain_counts = np.zeros(width, np.float32)
     scaled = np.empty(LANES, np.float32)
     for t in range(frames - 1, -1, -1):
         blanks = splat(0.0)
@@ -171,27 +211,32 @@ def _backward(
 
 @kernel
 def forward_backward(
-    rows: Any,
-    x: Any,
-    lengths: Any,
+    rows: np.ndarray,
+    x: np.ndarray,
+    lengths: np.ndarray,
     graphs: Any,
-    weights: Any,
+    weights: np.ndarray,
     scale: float,
-    totals: Any,
-    grad: Any,
-    counts: Any,
+    totals: np.ndarray,
+    grad: np.ndarray,
+    counts: np.ndarray,
 ) -> None:
     """For each utterance in `rows`, set its total and its arcs' counts, and add `scale`·posteriors to `grad`.
 
     `graphs` holds the arrays of a `TokenGraphs`. An empty `grad` skips the backward pass.
     """
     first_state, label, first_arc, sources, targets = graphs
-    shares, terms = np.empty(0, np.float32), np.empty(0, np.float32)
+    shares = np.empty(0, np.float32)
+    terms = np.empty(0, np.float32)
     for row in rows:
-        frames, arcs = lengths[row], slice(first_arc[row], first_arc[row + 1])
-        source, target, weight, count = sources[arcs], targets[arcs], weights[arcs], counts[arcs]
+        frames = lengths[row]
+        arcs = slice(first_arc[row], first_arc[row + 1])
+        source = sources[arcs]
+        target = targets[arcs]
+        weight = weights[arcs]
+        count = counts[arcs]
         states = first_state[row + 1] - first_state[row]
-        width = -(-states // LANES) * LANES
+        width = (states + LANES - 1) // LANES * LANES
         tokens = np.zeros(width, np.uint32)
         for q in range(states):
             tokens[q] = label[first_state[row] + q]
@@ -202,6 +247,7 @@ def forward_backward(
             terms = np.empty(frames * len(jumps[0]), np.float32)
         m, e = _forward(x[row], frames, tokens, chain, jumps, shares, terms)
 
+        # The total is the sum over the arcs that end a string.
         final = np.flatnonzero(target < 0)
         scores = np.empty(len(final))
         total = -np.inf
@@ -212,11 +258,13 @@ def forward_backward(
         totals[row] = total
         if total == -np.inf or len(grad) == 0:
             continue
+
         back = np.zeros(1 + 2 * width, np.float32)
         for i, arc in enumerate(final):
             count[arc] = np.exp(scores[i] - total)
             back[1 + source[arc]] += count[arc]
         chain_counts = _backward(grad[row], scale, frames, tokens, jumps, shares, terms, back, count)
+        chain_arc = chain[0]
         for q in range(states):
-            if chain[0][q] >= 0:
-                count[chain[0][q]] = chain_counts[q]
+            if chain_arc[q] >= 0:
+                count[chain_arc[q]] = chain_counts[q]

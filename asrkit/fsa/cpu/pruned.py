@@ -16,11 +16,20 @@ from asrkit.fsa.cpu.simd import IMPOSSIBLE
 
 
 @inline
-def _spread(node: Any, value: float, out_of: Any, depth: Any, mass: Any, queue: Any, queued: Any) -> None:
+def _spread(
+    node: Any,
+    value: float,
+    out_of: Any,
+    depth: np.ndarray,
+    mass: np.ndarray,
+    queue: np.ndarray,
+    queued: np.ndarray,
+) -> None:
     """Push `value` along the arcs out of `node`, and queue by depth the nodes that it reaches first."""
     first_arc, target, weight = out_of
     for arc in range(first_arc[node], first_arc[node + 1]):
-        q, flow = target[arc], value * weight[arc]
+        q = target[arc]
+        flow = value * weight[arc]
         if mass[q] == 0 and flow > 0:
             queue[queued[depth[q]]] = q
             queued[depth[q]] += 1
@@ -29,7 +38,13 @@ def _spread(node: Any, value: float, out_of: Any, depth: Any, mass: Any, queue: 
 
 @kernel
 def forward_backward(
-    x: Any, label: Any, levels: Any, out_of: Any, beam: float, scale: float, grad: Any
+    x: np.ndarray,
+    label: np.ndarray,
+    levels: np.ndarray,
+    out_of: Any,
+    beam: float,
+    scale: float,
+    grad: np.ndarray,
 ) -> float:
     """Return one utterance's pruned total, and add `scale`·posteriors to `grad` unless that is empty.
 
@@ -37,19 +52,27 @@ def forward_backward(
     weights as probabilities. Returns -inf, and leaves `grad` alone, if no path survives.
     """
     first_arc, target, weight = out_of
-    frames, emitting, end = len(x), len(label), levels[-1]
+    frames = len(x)
+    emitting = len(label)
+    end = levels[-1]
     depth = np.full(end + 1, len(levels) - 1, np.uint8)
     for level in range(len(levels) - 1):
         depth[levels[level] : levels[level + 1]] = level
-    mass, queue, queued = np.zeros(end + 1), np.empty(end + 1, np.uint32), levels.astype(np.uint32)
+    mass = np.zeros(end + 1)
+    queue = np.empty(end + 1, np.uint32)
+    queued = levels.astype(np.uint32)
     output = np.empty((frames, x.shape[1]))
-    nodes, alphas = [np.int64(0)], [1.0]
+    # The survivors of all frames, end to end: those of frame t begin at `first_kept[t]`.
+    nodes = [np.int64(0)]
+    alphas = [1.0]
     first_kept = np.zeros(frames + 2, np.int64)
-    total, threshold = 0.0, math.exp(-beam)
+    total = 0.0
+    threshold = math.exp(-beam)
 
     for t in range(frames + 1):
-        if t > 0:
-            largest, best = max(np.float64(x[t - 1].max()), IMPOSSIBLE), 0.0
+        if t > 0:  # read the frame, rescale, and keep what is within the beam
+            largest = max(np.float64(x[t - 1].max()), IMPOSSIBLE)
+            best = 0.0
             for c in range(x.shape[1]):
                 output[t - 1, c] = math.exp(x[t - 1, c] - largest)
             for q in queue[: queued[0]]:
@@ -59,7 +82,8 @@ def forward_backward(
             total += largest + math.log(best)
             output[t - 1] /= best
             for q in queue[: queued[0]]:
-                value, mass[q] = mass[q] * output[t - 1, label[q]], 0.0
+                value = mass[q] * output[t - 1, label[q]]
+                mass[q] = 0.0
                 if value > threshold:
                     nodes.append(np.int64(q))
                     alphas.append(value)
@@ -87,7 +111,8 @@ def forward_backward(
     beta = np.empty(end)
     for t in range(frames, 0, -1):
         for i in range(first_kept[t + 1] - 1, first_kept[t] - 1, -1):
-            q, value = nodes[i], 0.0
+            q = nodes[i]
+            value = 0.0
             for arc in range(first_arc[q], first_arc[q + 1]):
                 value += weight[arc] * mass[target[arc]]
             if q < emitting:

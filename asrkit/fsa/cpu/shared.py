@@ -13,7 +13,7 @@ import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
-from asrkit.fsa.cpu.bigram import FLOOR, TRUSTED, exponentiate
+from asrkit.fsa.cpu.bigram import FLOOR, NEGLIGIBLE, TINY, TRUSTED, exponentiate
 from asrkit.fsa.cpu.simd import LANES, element, fma, load8, splat8, store, where_above
 
 ROWS = 8
@@ -21,8 +21,10 @@ ROWS = 8
 
 @inline
 def _sum(values: Any, node: int, arcs: Any) -> Any:
+    """Return Σ weight · value at the other end, over the arcs of `node`, in two independent accumulators."""
     first_arc, other, weight = arcs
-    first, last = np.int64(element(first_arc, node)), np.int64(element(first_arc, node + 1))
+    first = np.int64(element(first_arc, node))
+    last = np.int64(element(first_arc, node + 1))
     even = odd = splat8(FLOOR)
     for arc in range(first, last - 1, 2):
         even = fma(load8(values, element(other, arc) * ROWS), element(weight, arc), even)
@@ -34,25 +36,29 @@ def _sum(values: Any, node: int, arcs: Any) -> Any:
 
 @kernel
 def forward_backward(
-    rows: Any,
-    x: Any,
-    lengths: Any,
-    label: Any,
+    rows: np.ndarray,
+    x: np.ndarray,
+    lengths: np.ndarray,
+    label: np.ndarray,
     into: Any,
     out_of: Any,
     scale: float,
-    tape: Any,
-    totals: Any,
-    grad: Any,
+    tape: np.ndarray,
+    totals: np.ndarray,
+    grad: np.ndarray,
 ) -> None:
     """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
 
     `into` and `out_of` hold the arcs by destination and by source, with weights as probabilities.
     `tape` is room for [frames + 1, emitting nodes, ROWS] values. An empty `grad` is left alone.
     """
-    span, classes = x.shape[1], x.shape[2]
-    longest, emitting, end = len(tape) - 1, len(label), len(into[0]) - 2
-    output, frame = np.ones((longest, classes, ROWS), np.float32), np.empty(classes + LANES, np.float32)
+    span = x.shape[1]
+    classes = x.shape[2]
+    longest = len(tape) - 1
+    emitting = len(label)
+    end = len(into[0]) - 2
+    output = np.ones((longest, classes, ROWS), np.float32)
+    frame = np.empty(classes + LANES, np.float32)
     for i, row in enumerate(rows):
         totals[row] = 0
         for t in range(lengths[row]):
@@ -60,14 +66,18 @@ def forward_backward(
             for c in range(classes):
                 output[t, c, i] = frame[c]
 
-    now, then = np.zeros((end + 1, ROWS), np.float32), np.zeros((end + 1, ROWS), np.float32)
-    sums, lanes = np.ones((longest + 1, ROWS), np.float32), np.empty((2, ROWS), np.float32)
+    # Forward. `now` and `then` hold α for this frame and the one before.
+    now = np.zeros((end + 1, ROWS), np.float32)
+    then = np.zeros((end + 1, ROWS), np.float32)
+    sums = np.ones((longest + 1, ROWS), np.float32)
+    lanes = np.empty((2, ROWS), np.float32)
     now[0] = 1
     tape[0] = now[:emitting]
     for t in range(longest + 1):
         if t > 0:
             now, then = then, now
-            inverse, mass = splat8(1.0) / load8(sums, (t - 1) * ROWS), splat8(0.0)
+            inverse = splat8(1.0) / load8(sums, (t - 1) * ROWS)
+            mass = splat8(0.0)
             for q in range(emitting):
                 token = load8(output, ((t - 1) * classes + element(label, q)) * ROWS)
                 alpha = fma(_sum(then, q, into) * inverse, token, FLOOR)
@@ -78,27 +88,29 @@ def forward_backward(
         for q in range(emitting, end):
             store(now, q * ROWS, _sum(now, q, into))
 
-    # `now` holds what an arc finds at its destination: β if that is silent, x·β a frame later if not.
+    # Backward. `now` holds what an arc finds at its destination: β if that is silent, x·β a frame later if not.
     now[:] = 0
-    beta, posterior = then, np.empty((classes, ROWS), np.float32)
+    beta = then
+    posterior = np.empty((classes, ROWS), np.float32)
     for t in range(longest, -1, -1):
         now[end] = 0
         for i, row in enumerate(rows):
             if t == lengths[row]:
                 now[:, i] = 0
                 now[end, i] = 1
-        mass, overlap = splat8(0.0), splat8(1e-37)
+        mass = splat8(0.0)
+        overlap = splat8(TINY)
         for q in range(end - 1, emitting - 1, -1):
             value = _sum(now, q, out_of)
             store(now, q * ROWS, value)
             mass = mass + value
-        posterior[:] = 1e-37
+
+        # Each class's posterior is its Σαβ, divided by that of all classes.
+        posterior[:] = TINY
         for q in range(emitting):
-            value, alpha, at = (
-                _sum(now, q, out_of),
-                load8(tape, (t * emitting + q) * ROWS),
-                element(label, q) * ROWS,
-            )
+            value = _sum(now, q, out_of)
+            alpha = load8(tape, (t * emitting + q) * ROWS)
+            at = element(label, q) * ROWS
             store(beta, q * ROWS, value)
             store(posterior, at, fma(value, alpha, load8(posterior, at)))
             mass = mass + value
@@ -108,7 +120,8 @@ def forward_backward(
         store(lanes, ROWS, mass)
         for c in range(classes):
             share = load8(posterior, c * ROWS) / overlap
-            store(posterior, c * ROWS, where_above(share, 1e-12, share, 0.0) * scale)
+            store(posterior, c * ROWS, where_above(share, NEGLIGIBLE, share, 0.0) * scale)
+
         for i, row in enumerate(rows):
             if t > lengths[row]:
                 continue

@@ -38,7 +38,8 @@ IMPOSSIBLE = -1e12
 ZERO_EXPONENT = -1e30
 """The binary exponent that stands for probability zero."""
 
-_F32, _I32 = ir.FloatType(), ir.IntType(32)
+_F32 = ir.FloatType()
+_I32 = ir.IntType(32)
 
 
 class _Vector(types.Type):
@@ -128,7 +129,8 @@ def gather(_: Any, array: Any, offset: Any, indices: Any, first: Any) -> Any:
     """Return `array[offset + indices[first + lane]]` in each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        row, index = (_address(context, builder, signature, values, at) for at in (0, 2))
+        row = _address(context, builder, signature, values, 0)
+        index = _address(context, builder, signature, values, 2)
         vector = ir.VectorType(_F32, LANES)(ir.Undefined)
         for lane in map(_I32, range(LANES)):
             value = builder.load(builder.gep(row, [builder.load(builder.gep(index, [lane]))]))
@@ -174,9 +176,11 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _reduce(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
-    while (half := vector.type.count // 2) > 0:
-        halves = (_shuffle(builder, vector, list(range(start, start + half))) for start in (0, half))
-        vector = combine(builder, *halves)
+    while vector.type.count > 1:
+        half = vector.type.count // 2
+        low = _shuffle(builder, vector, list(range(half)))
+        high = _shuffle(builder, vector, list(range(half, 2 * half)))
+        vector = combine(builder, low, high)
     return builder.extract_element(vector, _I32(0))
 
 

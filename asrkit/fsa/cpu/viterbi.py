@@ -11,14 +11,22 @@ from asrkit.fsa.cpu.simd import IMPOSSIBLE
 
 
 @kernel
-def best_path(x: Any, num_states: int, source: Any, target: Any, label: Any, score: Any) -> Any:
+def best_path(
+    x: np.ndarray,
+    num_states: int,
+    source: np.ndarray,
+    target: np.ndarray,
+    label: np.ndarray,
+    score: np.ndarray,
+) -> Any:
     """Return the arcs of the best path, one a frame and then the final one; none if there is no path.
 
     Of equally good arcs into a state, the first wins.
     """
     frames = len(x)
     came_by = np.empty((frames + 1, num_states), np.int32)
-    best, new = np.full(num_states, -np.inf), np.empty(num_states)
+    best = np.full(num_states, -np.inf)
+    new = np.empty(num_states)
     best[0] = 0
     for t in range(frames + 1):
         new[:] = -np.inf
@@ -27,7 +35,8 @@ def best_path(x: Any, num_states: int, source: Any, target: Any, label: Any, sco
                 output = x[t, label[arc]] if t < frames else 0.0
                 value = best[source[arc]] + score[arc] + output
                 if value > new[target[arc]] and output > IMPOSSIBLE:
-                    new[target[arc]], came_by[t, target[arc]] = value, arc
+                    new[target[arc]] = value
+                    came_by[t, target[arc]] = arc
         best, new = new, best
     state = np.argmax(best)
     if best[state] == -np.inf:

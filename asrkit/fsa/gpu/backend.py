@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.gpu import plain
+from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
 from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, cleaned, per_arc
 from asrkit.fsa.trellis import Trellis
 
@@ -20,6 +20,31 @@ from asrkit.fsa.trellis import Trellis
 @functools.lru_cache(maxsize=2)
 def _full_bigram(classes: int) -> Trellis:
     return bigram_trellis(np.ones((classes, classes), bool))
+
+
+@functools.cache
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _side_by_side(job: Callable[[Term], Sums], terms: Sequence[Term], device: torch.device) -> list[Sums]:
+    """Return `job` of each term, each run on a stream of its own. No term alone fills the GPU.
+
+    The streams start after all that is queued, and all that follows waits for them. So memory that one
+    stream has freed is never reused while another still needs it.
+    """
+    main = torch.cuda.current_stream(device)
+    streams = [_side_stream(device, number) for number in range(len(terms))]
+    results = []
+    try:
+        for term, stream in zip(terms, streams):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                results.append(job(term))
+    finally:  # also when memory has run out, after which training goes on
+        for stream in streams:
+            main.wait_stream(stream)
+    return results
 
 
 class DeviceBackend:
@@ -33,9 +58,11 @@ class DeviceBackend:
         return self._triton and x.dtype == torch.float32
 
     def adapt(self, term: Term, x: Tensor) -> Term:
+        if self._fused(x):
+            return term
         if isinstance(term, Strings):
             return as_trellises(term)
-        if isinstance(term, Bigram) and not self._fused(x):
+        if isinstance(term, Bigram):
             graph = _full_bigram(len(term.weights))
             return Trellises([graph], graph.arc_weights(term.weights), term.scale)
         return term
@@ -43,20 +70,32 @@ class DeviceBackend:
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
         frames = torch.from_numpy(lengths).to(x.device, non_blocking=True)
         x, spoilt = cleaned(x, frames)
-        results = []
-        for term in terms:
-            if isinstance(term, Bigram):
-                from asrkit.fsa.gpu import triton_bigram
 
-                sums = triton_bigram.forward_backward(term, x, frames, grad)
-            else:
-                assert isinstance(term, Trellises)
-                sums = self._trellises(term, x, frames, grad)
-            results.append(sums._replace(totals=sums.totals.masked_fill(spoilt, torch.nan)))
-        return results
+        def job(term: Term) -> Sums:
+            sums = self._sum(term, x, frames, int(lengths.max()), grad)
+            # The kernels' maxima would pass over NaN among the weights.
+            usable = (term.weights.detach() < torch.inf).all()
+            return sums._replace(totals=sums.totals.masked_fill(spoilt | ~usable, torch.nan))
+
+        with torch.cuda.device_of(x):
+            if x.is_cuda and self._fused(x) and len(terms) > 1:
+                return _side_by_side(job, terms, x.device)
+            return [job(term) for term in terms]
+
+    def _sum(self, term: Term, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
+        if isinstance(term, Bigram):
+            from asrkit.fsa.gpu import triton_bigram
+
+            return triton_bigram.forward_backward(term, x, frames, longest, grad)
+        if isinstance(term, Strings):
+            from asrkit.fsa.gpu import triton_strings
+
+            return triton_strings.forward_backward(term, x, frames, grad)
+        return self._trellises(term, x, frames, grad)
 
     def _trellises(self, term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:
-        shared, arcs = len(term.graphs) == 1, np.array([len(graph.source) for graph in term.graphs])
+        shared = len(term.graphs) == 1
+        arcs = np.array([len(graph.source) for graph in term.graphs])
         counts = None
         if grad is not None and term.weights.requires_grad:
             counts = x.new_zeros(len(x) if shared else 1, int(arcs.sum()), dtype=torch.float64)
@@ -68,14 +107,17 @@ class DeviceBackend:
             totals = plain.forward_backward(term, x, frames, grad, counts)
         if counts is None:
             return Sums(totals)
-        return Sums(totals, (lambda factors: factors @ counts) if shared else per_arc(counts[0], arcs))
+        if shared:
+            return Sums(totals, lambda factors: factors @ counts)
+        return Sums(totals, per_arc(counts[0], arcs))
 
 
 def device_backend() -> DeviceBackend:
-    triton = importlib.util.find_spec("triton") is not None
-    if not triton:
+    """Return the Triton kernels if they can run, and otherwise plain torch, with a warning."""
+    cause = why_triton_cannot_run()
+    if cause:
         warnings.warn(
-            "Triton is not installed, so sequence losses on the GPU use plain torch operations, which are much slower.",
+            f"{cause}. Until then, sequence losses on the GPU use plain torch operations, which are much slower.",
             stacklevel=2,
         )
-    return DeviceBackend(triton)
+    return DeviceBackend(triton=not cause)

@@ -25,15 +25,15 @@ def to_log(top, total):
 @triton.jit
 def log_add(a, b):
     top = tl.maximum(a, b)
-    return to_log(top, exp32(a - finite_or_zero(top)) + exp32(b - finite_or_zero(top)))
+    return top + tl.log(1 + exp32(tl.minimum(a, b) - finite_or_zero(top))).to(tl.float64)
 
 
 @triton.jit
 def accumulate(top, total, terms):
-    """Add each row of `terms` to a running sum, total · exp(top), and return the new pair."""
-    new = tl.maximum(top, tl.max(terms, 1))
+    """Add `terms`, along their last axis, to a running sum total · exp(top), and return the new pair."""
+    new = tl.maximum(top, tl.max(terms, -1))
     shift = finite_or_zero(new)
-    return new, total * exp32(top - shift) + tl.sum(exp32(terms - shift[:, None]), 1)
+    return new, total * exp32(top - shift) + tl.sum(exp32(terms - tl.expand_dims(shift, -1)), -1)
 
 
 @triton.jit

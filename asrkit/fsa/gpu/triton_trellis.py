@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Forward-backward over trellises, numerators included: one launch, one program an utterance.
+"""Forward-backward over trellises, the most general graphs: one launch, one program an utterance.
 
 A program walks all frames and levels itself. Its threads exchange values through global memory, with a
 barrier after each level. The loops are `while` loops, which the compiler does not pipeline across barriers.
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from asrkit.fsa.gpu.triton_jit import kernel
 from asrkit.fsa.gpu.triton_log import accumulate, exp32, normaliser, to_log
 from asrkit.fsa.terms import Trellises
 from asrkit.fsa.trellis import Trellis
@@ -32,8 +33,10 @@ def _sweep(
     """
     first = tl.load(first_arc + nodes, wanted, 0)
     last = tl.load(first_arc + nodes + 1, wanted, 0)
-    top, total = tl.full([NODES], float("-inf"), tl.float64), tl.zeros([NODES], tl.float32)
-    done, most = 0, tl.max(last - first)
+    top = tl.full([NODES], float("-inf"), tl.float64)
+    total = tl.zeros([NODES], tl.float32)
+    done = 0
+    most = tl.max(last - first)
     while done < most:
         at = first[:, None] + done + tl.arange(0, ARCS)[None, :]
         real = at < last[:, None]
@@ -47,7 +50,7 @@ def _sweep(
     return to_log(top, total)
 
 
-@triton.jit
+@kernel
 def trellis_kernel(
     x, frames, weights, layout, labels, first_in, sources, in_ids, first_out, targets, out_ids,
     alpha, onward, totals, grad, counts, scale, span, classes, width, depth, layout_stride, counts_stride,
@@ -81,7 +84,8 @@ def trellis_kernel(
     while t <= length:
         level = tl.where(t == 0, 1, 0)
         while level < tl.where(t == length, depth, depth - 1):
-            start, stop = tl.load(levels + level), tl.load(levels + level + 1)
+            start = tl.load(levels + level)
+            stop = tl.load(levels + level + 1)
             before = alpha + tl.where(level == 0, t - 1, t) * width
             while start < stop:
                 nodes = start + lane
@@ -101,9 +105,8 @@ def trellis_kernel(
                     ARCS,
                 )
                 emits = wanted & (level == 0)
-                value += tl.load(x + (t - 1) * classes + tl.load(labels + nodes, emits, 0), emits, 0.0).to(
-                    tl.float64
-                )
+                read = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
+                value += tl.load(x + read, emits, 0.0).to(tl.float64)
                 tl.store(alpha + t * width + nodes, value, wanted)
                 start += NODES
             tl.debug_barrier()
@@ -116,12 +119,14 @@ def trellis_kernel(
         # `onward` holds what an arc finds at its target: β if that is silent, x·β a frame later if not.
         t = length
         while t >= 0:
-            now, earlier = onward + t % 2 * width, onward + (t + 1) % 2 * width
+            now = onward + t % 2 * width
+            earlier = onward + (t + 1) % 2 * width
             tl.store(now + end, tl.where(t == length, 0.0, float("-inf")).to(tl.float64))
             tl.debug_barrier()
             back = depth - 2
             while back >= 0:
-                start, stop = tl.load(levels + back), tl.load(levels + back + 1)
+                start = tl.load(levels + back)
+                stop = tl.load(levels + back + 1)
                 while start < stop:
                     nodes = start + lane
                     wanted = nodes < stop
@@ -157,19 +162,21 @@ def _packed(graphs: Sequence[Trellis], device: torch.device) -> list[Tensor]:
     if len(graphs) == 1 and ("triton", device) in graphs[0].cache:
         return graphs[0].cache["triton", device]
     depth = max(len(graph.levels) for graph in graphs)
-    rows, nodes, arcs = [], 0, 0
+    rows = []
+    nodes = 0
+    arcs = 0
     for graph in graphs:
         first_out, order = graph.by_source
         layout = [nodes, *graph.levels, *[graph.end] * (depth - len(graph.levels)), graph.end + 1]
         labels = np.pad(graph.label, (0, graph.end + 2 - len(graph.label)))
         into = (graph.first_arc + arcs, graph.source, np.arange(len(order)) + arcs)
         rows.append((layout, labels, *into, first_out + arcs, graph.target[order], order + arcs))
-        nodes, arcs = nodes + graph.end + 2, arcs + len(order)
+        nodes = nodes + graph.end + 2
+        arcs = arcs + len(order)
     # A spare element keeps every array from being empty, which would give it no address.
     columns = [np.concatenate([*column, [0]]).astype(np.int32) for column in zip(*rows)]
-    packed = list(
-        torch.from_numpy(np.concatenate(columns)).to(device, non_blocking=True).split(list(map(len, columns)))
-    )
+    in_one_piece = torch.from_numpy(np.concatenate(columns)).to(device, non_blocking=True)
+    packed = list(in_one_piece.split([len(column) for column in columns]))
     if len(graphs) == 1:
         graphs[0].cache["triton", device] = packed
     return packed
@@ -179,11 +186,12 @@ def forward_backward(
     term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
 ) -> Tensor:
     """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
-    (batch, span, classes), graphs = x.shape, term.graphs
-    depth, width = max(len(graph.levels) for graph in graphs), max(graph.end for graph in graphs) + 1
-    alpha, onward = (
-        x.new_full((batch, size, width), -torch.inf, dtype=torch.float64) for size in (span + 1, 2)
-    )
+    batch, span, classes = x.shape
+    graphs = term.graphs
+    depth = max(len(graph.levels) for graph in graphs)
+    width = max(graph.end for graph in graphs) + 1
+    alpha = x.new_full((batch, span + 1, width), -torch.inf, dtype=torch.float64)
+    onward = x.new_full((batch, 2, width), -torch.inf, dtype=torch.float64)
     totals = x.new_empty(batch, dtype=torch.float64)
     dense = len(term.weights) > 4 * sum(graph.end for graph in graphs)
     with torch.cuda.device_of(x):

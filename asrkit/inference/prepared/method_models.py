@@ -6,10 +6,10 @@ import logging
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.fingerprint import named_fingerprint
 from asrkit.core.textfile import read_json
-from asrkit.data.data_dir import LM_SOURCE, DataDir
-from asrkit.decoding.scorers.ngram import Rescorer, store_lm
+from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, DataDir
+from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.lm_graphs import any_pieces, piece_graph
 from asrkit.inference.loading.trained_model import TrainedModel
@@ -18,7 +18,7 @@ from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import lm_files
-from asrkit.lang.lm.lm_files import LmSource
+from asrkit.lang.lm.lm_files import Additions, LmSource
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 _log = logging.getLogger(__name__)
@@ -54,33 +54,45 @@ def lm_source(data: DataDir, folder: Path, given: Path | None) -> LmSource | Non
     return Path(recorded["text"]) if recorded["text"] else data.texts(data.sets().train)
 
 
-def _cached(folder: Path, name: str, source: LmSource, *inputs: object) -> Path:
+def _additions(folder: Path) -> Additions:
+    """Return what `--add-text` and `--add-words` added to G, which any other LM of the folder needs too."""
+    recorded = read_json(folder / LM_SOURCE) if (folder / LM_SOURCE).is_file() else {}
+    text = folder / ADDED_TEXT if recorded.get("has_added_text") else None
+    return Additions(text, recorded.get("added_words", []))
+
+
+def _cache_path(folder: Path, name: str, source: LmSource, additions: Additions, **inputs: object) -> Path:
     if isinstance(source, Path) and not source.is_file():
         raise AsrkitError(f"{source}: there is no such file. Give the LM, or its text, as --lm.")
-    path = folder / "cache" / name.format(fingerprint(source, folder / RULES, *inputs))
+    version = named_fingerprint(
+        source=source, added_text=additions.text, added_words=additions.words, rules=folder / RULES, **inputs
+    )
+    path = folder / "cache" / name.format(version)
     if not path.exists():
-        _log.info(
-            f"making an LM from {source if isinstance(source, Path) else 'the transcripts'}, once, in {path}"
-        )
+        _log.info(f"making an LM from {lm_files.source_name(source)}, once, in {path}")
     return path
 
 
 def token_lm_graph(model: TrainedModel, folder: Path, source: LmSource, order: int) -> DecodingGraph:
     speller = Speller.load(folder, model.token_set)
     model.check_tokens(speller.tokens, folder / "tokens.txt")
-    path = _cached(folder, "token-lm-{}.npz", source, order, model.tokens)
+    additions = _additions(folder)
+    path = _cache_path(folder, "token-lm-{}.npz", source, additions, order=order, tokens=model.tokens)
     if not path.exists():
-        arcs = graphs.ngram_token_graph(lm_files.token_ngram(source, speller, order), model.tokens)
-        piece_graph(arcs, model.tokens).save(path)
+        lm = lm_files.token_ngram(source, speller, order, additions)
+        piece_graph(graphs.ngram_token_graph(lm, model.tokens), model.tokens).save(path)
     return DecodingGraph.load(path)
 
 
-def rescorer(graph: DecodingGraph, folder: Path, source: LmSource, order: int) -> Rescorer:
-    path = _cached(folder, "rescoring-{}", source, order)
+def ngram_scorer(graph: DecodingGraph, folder: Path, source: LmSource, order: int) -> NgramScorer:
+    additions = _additions(folder)
+    path = _cache_path(folder, "rescoring-{}", source, additions, order=order)
     if not path.exists():
-        store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order))
-    stored = Rescorer(path, graph.words)
-    if not stored.known:
-        raise AsrkitError(f"{source} has no word in common with the graph. Give an LM in the same language.")
-    _log.info(f"rescoring with a {stored.order}-gram")
-    return stored
+        store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order, additions=additions))
+    scorer = NgramScorer(path, graph.words)
+    if not scorer.num_known_words:
+        raise AsrkitError(
+            f"{lm_files.source_name(source)} has no word in common with the graph. Give an LM in the same language."
+        )
+    _log.info(f"rescoring with a {scorer.order}-gram")
+    return scorer

@@ -39,7 +39,7 @@ def _first_arcs(body: Any, num_states: int) -> Any:
     for state in range(num_states):
         if at + _STATE_FIELDS > len(body) or body[at + 1] < 0:
             return first_arc[:0]
-        num_arcs = np.int64(body[at + 1])
+        num_arcs: Any = np.int64(body[at + 1])
         first_arc[state + 1] = first_arc[state] + num_arcs
         at += _STATE_FIELDS + _ARC_FIELDS * num_arcs
     return first_arc if at == len(body) else first_arc[:0]

@@ -8,7 +8,7 @@ same state of G. So a word's label always lies on one of its own tokens.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,83 +18,147 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings
 
 _FIRST, _LAST, _DEPTH = range(3)
+"""A state of a tree stands for the entries from FIRST up to LAST, of which DEPTH tokens have been read."""
 _TAIL = -1
+"""In place of LAST: the state has one entry, whose word has been output."""
+
+
+class _Entries(NamedTuple):
+    """One for each word arc of G and each spelling of its word, in alphabetical order within a state of G."""
+
+    first: np.ndarray
+    """[states of G + 1]"""
+    arc: np.ndarray
+    spelling: np.ndarray
 
 
 @kernel
-def _entries(first_arc: Any, word: Any, first_spelling: Any, rank: Any) -> Any:
-    """Return an entry for each word arc and spelling, in alphabetical order within each state."""
+def _list_entries(
+    first_arc: np.ndarray, word: np.ndarray, first_spelling: np.ndarray, rank: np.ndarray
+) -> _Entries:
+    """Return the entries of G. `rank` is each spelling's place in alphabetical order."""
     size = 0
     for each in word:
         size += first_spelling[each + 1] - first_spelling[each]
-    first_entry, arcs, spellings = (
-        np.zeros_like(first_arc),
-        np.empty(size, np.int32),
-        np.empty(size, np.int32),
-    )
+    first_entry = np.zeros_like(first_arc)
+    arcs = np.empty(size, np.int32)
+    spellings = np.empty(size, np.int32)
     for state in range(len(first_arc) - 1):
-        first = last = first_entry[state]
+        first = first_entry[state]
+        last = first
         for arc in range(first_arc[state], first_arc[state + 1]):
             for spelling in range(first_spelling[word[arc]], first_spelling[word[arc] + 1]):
-                arcs[last], spellings[last] = arc, spelling
+                arcs[last] = arc
+                spellings[last] = spelling
                 last += 1
         first_entry[state + 1] = last
         if last - first > 1:
             order = first + np.argsort(rank[spellings[first:last]])
             for column in (arcs, spellings):
-                for i, value in enumerate(column[order]):
-                    column[first + i] = value
-    return first_entry, arcs, spellings
+                for offset, value in enumerate(column[order]):
+                    column[first + offset] = value
+    return _Entries(first_entry, arcs, spellings)
 
 
 @kernel
-def _trees(grammar: Any, entries: Any, first_token: Any, token: Any, silence: int, room: int) -> Any:
-    """Return the first arc of each state, and the target, input, output and cost of each arc."""
-    g_first, g_target, g_word, g_cost = grammar
-    first_entry, entry_arc, entry_spelling = entries
-    roots = states = len(g_first) - 1
+def _grow_trees(grammar: Fst, entries: _Entries, spellings: Spellings, room: int) -> Any:
+    """Return the first arc of each state, and the target, input, output and cost of each arc.
+
+    States are expanded in the order of their numbers, those of G first. `room` bounds the states and the arcs.
+    """
+    first_token = spellings.first_token
+    token = spellings.token
+    num_roots = len(grammar.first_arc) - 1
     # Pages that are never written take no memory.
-    subtree, paid = np.empty((room, 3), np.int32), np.empty(room, np.float32)
-    first_arc, cost = np.empty(room + 1, np.int64), np.empty(room, np.float32)
-    target, input, output = np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room, np.int32)
-    tails = {-1: np.int32(0)}
-    state = arcs = 0
-    while state < states:
-        first_arc[state] = arcs
-        if state < roots:
-            first, last, depth, so_far = first_entry[state], first_entry[state + 1], 0, np.float32(0)
-            for arc in range(g_first[state], g_first[state + 1]):
-                if not g_word[arc]:
-                    target[arcs], input[arcs], output[arcs], cost[arcs] = g_target[arc], 0, 0, g_cost[arc]
-                    arcs += 1
-            if silence:
-                target[arcs], input[arcs], output[arcs], cost[arcs] = state, silence, 0, 0
-                arcs += 1
+    subtree = np.empty((room, 3), np.int32)
+    paid = np.empty(room, np.float32)  # on the way from the root to each state
+    first_arc = np.empty(room + 1, np.int64)
+    target = np.empty(room, np.int32)
+    input = np.empty(room, np.int32)
+    output = np.empty(room, np.int32)
+    cost = np.empty(room, np.float32)
+    tails = {-1: np.int32(0)}  # by a place in a spelling and the state of G that the word leads to
+
+    num_states = num_roots
+    num_arcs = 0
+    state = 0
+    while state < num_states:
+        first_arc[state] = num_arcs
+        if state < num_roots:
+            first = entries.first[state]
+            last = entries.first[state + 1]
+            depth = 0
+            paid_so_far = np.float32(0)
+            for arc in range(grammar.first_arc[state], grammar.first_arc[state + 1]):
+                if not grammar.output[arc]:  # back-off
+                    target[num_arcs] = grammar.target[arc]
+                    input[num_arcs] = 0
+                    output[num_arcs] = 0
+                    cost[num_arcs] = grammar.cost[arc]
+                    num_arcs += 1
+            if spellings.silence:
+                target[num_arcs] = state
+                input[num_arcs] = spellings.silence
+                output[num_arcs] = 0
+                cost[num_arcs] = 0
+                num_arcs += 1
         else:
-            first, last, depth = subtree[state, _FIRST], subtree[state, _LAST], subtree[state, _DEPTH]
-            so_far = paid[state]
+            first = subtree[state, _FIRST]
+            last = subtree[state, _LAST]
+            depth = subtree[state, _DEPTH]
+            paid_so_far = paid[state]
         in_tail = last == _TAIL
-        last = first + 1 if in_tail else last
+        if in_tail:
+            last = first + 1
+
+        # Each run of entries with the same next token gets one arc. A spelling that ends gets its own.
         while first < last:
-            arc, at = entry_arc[first], first_token[entry_spelling[first]] + depth
-            ends, stop, cheapest = at + 1 == first_token[entry_spelling[first] + 1], first + 1, g_cost[arc]
-            while not ends and stop < last and token[first_token[entry_spelling[stop]] + depth] == token[at]:
-                stop, cheapest = stop + 1, min(cheapest, g_cost[entry_arc[stop]])
-            alone = stop == first + 1
-            if ends:
-                to = g_target[arc]
+            arc = entries.arc[first]
+            place = first_token[entries.spelling[first]] + depth
+            word_ends = place + 1 == first_token[entries.spelling[first] + 1]
+            stop = first + 1
+            cheapest = grammar.cost[arc]
+            while not word_ends and stop < last:
+                if token[first_token[entries.spelling[stop]] + depth] != token[place]:
+                    break
+                cheapest = min(cheapest, grammar.cost[entries.arc[stop]])
+                stop += 1
+            is_alone = stop == first + 1
+
+            if word_ends:
+                next_state = grammar.target[arc]
+            elif is_alone:
+                next_state = tails.setdefault(place * num_roots + grammar.target[arc], np.int32(num_states))
             else:
-                to = tails.setdefault(at * roots + g_target[arc], np.int32(states)) if alone else states
-            if to == states:
-                subtree[to, _FIRST], subtree[to, _LAST] = first, _TAIL if alone else stop
-                subtree[to, _DEPTH], paid[to] = depth + 1, cheapest
-                states += 1
-            target[arcs], input[arcs], cost[arcs] = to, token[at], cheapest - so_far
-            output[arcs] = g_word[arc] if alone and not in_tail else 0
-            first, arcs = stop, arcs + 1
+                next_state = num_states
+            if next_state == num_states:
+                subtree[next_state, _FIRST] = first
+                subtree[next_state, _LAST] = _TAIL if is_alone else stop
+                subtree[next_state, _DEPTH] = depth + 1
+                paid[next_state] = cheapest
+                num_states += 1
+            target[num_arcs] = next_state
+            input[num_arcs] = token[place]
+            output[num_arcs] = grammar.output[arc] if is_alone and not in_tail else 0
+            cost[num_arcs] = cheapest - paid_so_far
+            num_arcs += 1
+            first = stop
         state += 1
-    first_arc[states] = arcs
-    return first_arc[: states + 1], target[:arcs], input[:arcs], output[:arcs], cost[:arcs]
+    first_arc[num_states] = num_arcs
+    return (
+        first_arc[: num_states + 1],
+        target[:num_arcs],
+        input[:num_arcs],
+        output[:num_arcs],
+        cost[:num_arcs],
+    )
+
+
+def _alphabetical_ranks(spellings: Spellings) -> np.ndarray:
+    tokens = spellings.token.tolist()
+    bounds = spellings.first_token.tolist()
+    in_order = sorted(range(len(bounds) - 1), key=lambda index: tokens[bounds[index] : bounds[index + 1]])
+    return np.argsort(in_order)
 
 
 def compile_lg(spellings: Spellings, grammar: Fst) -> Fst:
@@ -104,21 +168,16 @@ def compile_lg(spellings: Spellings, grammar: Fst) -> Fst:
     """
     if grammar.output.max(initial=0) >= len(spellings.first_spelling) - 1:
         raise ValueError("grammar has a word that is not in spellings")
-    tokens, bounds = spellings.token.tolist(), spellings.first_token.tolist()
-    rank = np.argsort(sorted(range(len(bounds) - 1), key=lambda s: tokens[bounds[s] : bounds[s + 1]]))
-    entries = _entries(grammar.first_arc, grammar.output, spellings.first_spelling, rank)
-    if not len(entries[1]) or not (grammar.final_cost < np.inf).any():
+    ranks = _alphabetical_ranks(spellings)
+    entries = _list_entries(grammar.first_arc, grammar.output, spellings.first_spelling, ranks)
+    if not len(entries.arc) or not (grammar.final_cost < np.inf).any():
         raise AsrkitError(
             "the decoding graph is empty: the LM allows no sentence made of words in the lexicon. "
             "Check that they are in the same language and that the LM can end a sentence."
         )
-    room = int(np.diff(spellings.first_token) @ np.bincount(entries[2], minlength=len(rank)))
-    room += len(grammar.target) + len(grammar.final_cost)
-    arrays = (grammar.first_arc, grammar.target, grammar.output, grammar.cost)
-    first_arc, *columns = _trees(
-        arrays, entries, spellings.first_token, spellings.token, spellings.silence, room
-    )
+    tokens_of_entries = np.diff(spellings.first_token) @ np.bincount(entries.spelling, minlength=len(ranks))
+    room = int(tokens_of_entries) + len(grammar.target) + len(grammar.final_cost)
+    first_arc, target, input, output, cost = _grow_trees(grammar, entries, spellings, room)
     final_cost = np.full(len(first_arc) - 1, np.inf, np.float32)
     final_cost[: len(grammar.final_cost)] = grammar.final_cost
-    target, input, output, cost = columns
     return Fst(grammar.start, first_arc, target, input, output, cost, final_cost)

@@ -39,143 +39,192 @@ class Spellings(NamedTuple):
 
     def first(self, words: np.ndarray) -> np.ndarray:
         """Return the tokens of each word's first spelling, end to end."""
-        bounds = ((self.first_token[at], self.first_token[at + 1]) for at in self.first_spelling[words])
-        return np.concatenate([self.token[:0], *(self.token[start:stop] for start, stop in bounds)])
+        parts = [self.token[:0]]
+        for spelling in self.first_spelling[words]:
+            parts.append(self.token[self.first_token[spelling] : self.first_token[spelling + 1]])
+        return np.concatenate(parts)
 
     def graphs(self, transcripts: Sequence[np.ndarray]) -> TokenGraphs:
         """Return the graph of each array of word ids. Every arc leads to a later state."""
         words = np.concatenate([*transcripts, np.empty(0, np.int64)]).astype(np.int64)
         if len(words) and not 0 <= words.min() <= words.max() < len(self.first_spelling) - 1:
             raise ValueError("transcripts hold a word id that is not in the lexicon")
-        return TokenGraphs(
-            *_compile(words, np.cumsum([0, *map(len, transcripts)], dtype=np.int64), tuple(self))
-        )
+        first_word = np.cumsum([0, *map(len, transcripts)], dtype=np.int64)
+        return TokenGraphs(*_compile(words, first_word, tuple(self)))
 
 
-@inline
-def _positions(words: Any, spellings: Any) -> Any:
-    """Lay out the start, then for each word its optional silence and all of its spellings.
+class _Positions(NamedTuple):
+    """One transcript laid out: the start, then for each word its optional silence and all of its spellings.
 
     Position p may be followed by `choices[follow[p, 0]:follow[p, 1]]`, where -1 is the end, or by p + 1
     if that range is empty.
     """
-    first_spelling, first_token, token, silence = spellings
-    size = 2
-    for word in words:
-        size += 1 + first_token[first_spelling[word + 1]] - first_token[first_spelling[word]]
-    label, follow = np.zeros(size, np.int64), np.zeros((size, 2), np.int64)
-    choices, word_ends = np.empty(size + 1, np.int64), np.zeros(size, np.int64)
-    used, chosen, ends = 1, 0, 1
-    for i in range(len(words) + 1):
-        first, pause = chosen, used
-        if silence:
-            label[pause], choices[chosen] = silence, pause
-            used, chosen = used + 1, chosen + 1
-        variants = first_spelling[words[i] + 1] - first_spelling[words[i]] if i < len(words) else 1
-        for p in word_ends[:ends]:
-            follow[p, 0], follow[p, 1] = first, chosen + variants
-        if silence:
-            follow[pause, 0], follow[pause, 1] = chosen, chosen + variants
-        if i == len(words):
-            choices[chosen] = -1
-            break
-        ends = 0
-        for spelling in range(first_spelling[words[i]], first_spelling[words[i] + 1]):
-            choices[chosen] = used
-            for at in range(first_token[spelling], first_token[spelling + 1]):
-                label[used] = token[at]
-                used += 1
-            word_ends[ends] = used - 1
-            chosen, ends = chosen + 1, ends + 1
-    return label[:used], follow, choices
+
+    label: np.ndarray
+    follow: np.ndarray
+    choices: np.ndarray
 
 
 @inline
-def _successors(members: Any, first: int, last: int, label: Any, follow: Any, choices: Any, out: Any) -> int:
-    """Write the distinct successors of a subset to `out` in order, as label·positions + position, or -1."""
+def _positions(words: np.ndarray, spellings: Any) -> _Positions:
+    first_spelling, first_token, token, silence = spellings
+    room = 2
+    for word in words:
+        room += 1 + first_token[first_spelling[word + 1]] - first_token[first_spelling[word]]
+    label = np.zeros(room, np.int64)
+    follow = np.zeros((room, 2), np.int64)
+    choices = np.empty(room + 1, np.int64)
+    word_ends = np.zeros(room, np.int64)  # the last positions of the word before; at first, the start
+    num_positions = 1
+    num_choices = 0
+    num_ends = 1
+    for index in range(len(words) + 1):
+        is_end = index == len(words)
+        num_variants = 1 if is_end else first_spelling[words[index] + 1] - first_spelling[words[index]]
+        first_choice = num_choices
+        if silence:
+            pause = num_positions
+            label[pause] = silence
+            choices[num_choices] = pause
+            num_positions += 1
+            num_choices += 1
+            follow[pause, 0] = num_choices
+            follow[pause, 1] = num_choices + num_variants
+        for position in word_ends[:num_ends]:
+            follow[position, 0] = first_choice
+            follow[position, 1] = num_choices + num_variants
+        if is_end:
+            choices[num_choices] = -1
+            break
+
+        num_ends = num_variants
+        for variant in range(num_variants):
+            spelling = first_spelling[words[index]] + variant
+            choices[num_choices] = num_positions
+            num_choices += 1
+            for place in range(first_token[spelling], first_token[spelling + 1]):
+                label[num_positions] = token[place]
+                num_positions += 1
+            word_ends[variant] = num_positions - 1
+    return _Positions(label[:num_positions], follow, choices)
+
+
+@inline
+def _successors(members: list[int], first: int, last: int, positions: _Positions, keys: np.ndarray) -> int:
+    """Return how many distinct successors the subset `members[first:last]` has, after sorting them into `keys`.
+
+    A key is label · positions + position, so that equal labels are neighbours, or -1 for the end.
+    """
+    label, follow, choices = positions
     count = 0
-    for i in range(first, last):
-        p = members[i]
-        inside_word = follow[p, 0] == follow[p, 1]
-        for choice in range(follow[p, 0], follow[p, 1] + inside_word):
-            q = p + 1 if inside_word else choices[choice]
-            key = -1 if q < 0 else label[q] * len(label) + q
-            at = count
-            while at and out[at - 1] > key:
-                at -= 1
-            if at == 0 or out[at - 1] != key:
-                for j in range(count, at, -1):
-                    out[j] = out[j - 1]
-                out[at] = key
+    for index in range(first, last):
+        position = members[index]
+        inside_word = follow[position, 0] == follow[position, 1]
+        for choice in range(follow[position, 0], follow[position, 1] + inside_word):
+            successor = position + 1 if inside_word else choices[choice]
+            key = -1 if successor < 0 else label[successor] * len(label) + successor
+            place = count
+            while place and keys[place - 1] > key:
+                place -= 1
+            if place == 0 or keys[place - 1] != key:
+                for later in range(count, place, -1):
+                    keys[later] = keys[later - 1]
+                keys[place] = key
                 count += 1
     return count
 
 
+@inline
+def _holds(
+    members: list[int], first: int, last: int, keys: np.ndarray, start: int, stop: int, size: int
+) -> bool:
+    """Return whether `members[first:last]` are the positions of `keys[start:stop]`."""
+    same = last - first == stop - start
+    for offset in range(stop - start):
+        same = same and members[first + offset] == keys[start + offset] % size
+    return same
+
+
 @kernel
-def _compile(words: Any, first_word: Any, spellings: Any) -> Any:
-    first_state, first_arc = np.zeros(len(first_word), np.int64), np.zeros(len(first_word), np.int64)
-    labels, sources, targets = [0][:0], [0][:0], [0][:0]
+def _compile(words: np.ndarray, first_word: np.ndarray, spellings: Any) -> Any:
+    """Return the arrays of a `TokenGraphs`, whose states are the subsets of positions that a string can reach."""
+    first_state = np.zeros(len(first_word), np.int64)
+    first_arc = np.zeros(len(first_word), np.int64)
+    labels = [0][:0]
+    sources = [0][:0]
+    targets = [0][:0]
     for row in range(len(first_word) - 1):
-        label, follow, choices = _positions(words[first_word[row] : first_word[row + 1]], spellings)
-        size = len(label)
+        positions = _positions(words[first_word[row] : first_word[row + 1]], spellings)
+        size = len(positions.label)
+        keys = np.empty(size + 1, np.int64)
+        # Subset s has `members[first_member[s]:first_member[s + 1]]`. Subset 0 is the start.
+        members = [0]
+        first_member = [0, 1]
+        state_of_subset = [0]
         # Subsets are chained by their lowest position and visited in its order, which is topological.
-        members, first_member, next_subset, number = [0], [0, 1], [-1], [0]
-        chain, keys = np.full(size, -1), np.empty(size + 1, np.int64)
+        chain = np.full(size, -1)
         chain[0] = 0
+        next_in_chain = [-1]
+
         for lowest in range(size):
             subset = chain[lowest]
             while subset >= 0:
-                number[subset] = len(labels) - first_state[row]
-                labels.append(label[lowest])
-                count = _successors(
-                    members, first_member[subset], first_member[subset + 1], label, follow, choices, keys
-                )
+                state_of_subset[subset] = len(labels) - first_state[row]
+                labels.append(positions.label[lowest])
+                count = _successors(members, first_member[subset], first_member[subset + 1], positions, keys)
                 start = 0
-                while start < count:
+                while start < count:  # one arc for each run of keys with the same label
                     stop = start + 1
                     while stop < count and keys[stop] // size == keys[start] // size:
                         stop += 1
-                    found = -1 if keys[start] < 0 else chain[keys[start] % size]
+                    is_end = keys[start] < 0
+                    found = -1 if is_end else chain[keys[start] % size]
                     while found >= 0:
-                        same = first_member[found + 1] - first_member[found] == stop - start
-                        for i in range(stop - start):
-                            same = same and members[first_member[found] + i] == keys[start + i] % size
-                        if same:
+                        if _holds(
+                            members, first_member[found], first_member[found + 1], keys, start, stop, size
+                        ):
                             break
-                        found = next_subset[found]
-                    if found < 0 and keys[start] >= 0:
-                        found = len(number)
-                        for i in range(start, stop):
-                            members.append(keys[i] % size)
+                        found = next_in_chain[found]
+                    if found < 0 and not is_end:
+                        found = len(state_of_subset)
+                        for index in range(start, stop):
+                            members.append(keys[index] % size)
                         first_member.append(len(members))
-                        number.append(0)
-                        next_subset.append(chain[keys[start] % size])
+                        state_of_subset.append(0)
+                        next_in_chain.append(chain[keys[start] % size])
                         chain[keys[start] % size] = found
-                    sources.append(number[subset])
+                    sources.append(state_of_subset[subset])
                     targets.append(found)
                     start = stop
-                subset = next_subset[subset]
+                subset = next_in_chain[subset]
+
         for arc in range(first_arc[row], len(targets)):
             if targets[arc] >= 0:
-                targets[arc] = number[targets[arc]]
-        first_state[row + 1], first_arc[row + 1] = len(labels), len(sources)
+                targets[arc] = state_of_subset[targets[arc]]
+        first_state[row + 1] = len(labels)
+        first_arc[row + 1] = len(sources)
     return first_state, np.array(labels), first_arc, np.array(sources), np.array(targets)
 
 
 @kernel
-def _fewest_frames(first_state: Any, label: Any, first_arc: Any, source: Any, target: Any) -> Any:
+def _fewest_frames(
+    first_state: np.ndarray, label: np.ndarray, first_arc: np.ndarray, source: np.ndarray, target: np.ndarray
+) -> np.ndarray:
     never = 2**40
-    result, frames = np.full(len(first_state) - 1, never), np.full(len(label), never)
-    for row in range(len(result)):
+    to_end = np.full(len(first_state) - 1, never)
+    to_state = np.full(len(label), never)
+    for row in range(len(to_end)):
         offset = first_state[row]
-        frames[offset] = 0
+        to_state[offset] = 0
         for arc in range(first_arc[row], first_arc[row + 1]):
-            p, q = offset + source[arc], offset + target[arc]
+            before = offset + source[arc]
+            after = offset + target[arc]
             if target[arc] < 0:
-                result[row] = min(result[row], frames[p])
+                to_end[row] = min(to_end[row], to_state[before])
             else:
-                frames[q] = min(frames[q], frames[p] + 1 + (label[p] == label[q]))
-    return result
+                frames = 2 if label[before] == label[after] else 1
+                to_state[after] = min(to_state[after], to_state[before] + frames)
+    return to_end
 
 
 def fewest_frames(graphs: TokenGraphs) -> np.ndarray:

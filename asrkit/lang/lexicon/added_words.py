@@ -12,26 +12,39 @@ from asrkit.lang.text.normalization import Normalizer
 
 
 def read_added_words(path: Path, normalizer: Normalizer) -> dict[str, int]:
-    """Return the normalised first field of each line, with the line's number."""
-    lines = (
-        (number, fields[0]) for number, fields in read_fields(path) if not fields[0].startswith(("#", ";;;"))
-    )
-    return {word: number for number, written in lines for word in normalizer(written.split("(")[0])}
+    """Return the normalised words of each line's first field, each with the number of its line."""
+    line_of = {}
+    for number, (written, *_) in read_fields(path):
+        if written.startswith(("#", ";;;")):
+            continue
+        without_variant, _, _ = written.partition("(")
+        words = normalizer(without_variant)
+        if not words:
+            raise AsrkitError(f'{path}:{number}: "{written}" is no word once normalised. Spell it out.')
+        for word in words:
+            line_of[word] = number
+    return line_of
 
 
 def with_added_words(lang: Lang, path: Path, by_phones: bool, keep_stress: bool) -> Lang:
-    """Characters and BPE pieces have spelt the words already, if they could."""
-    entries = read_lexicon(path, lang.normalizer, keep_stress) if by_phones else {}
+    """Return `lang` with the pronunciations in `path`, after checking that all of its words can be spelt.
+
+    Characters and BPE pieces have spelt the words already, if they could.
+    """
+    added = read_lexicon(path, lang.normalizer, keep_stress) if by_phones else {}
     for word, number in read_added_words(path, lang.normalizer).items():
-        if unknown := {phone for spelling in entries.get(word, ()) for phone in spelling} - set(lang.tokens):
+        phones = {phone for spelling in added.get(word, ()) for phone in spelling}
+        unknown = phones - set(lang.tokens)
+        if unknown:
             raise AsrkitError(
                 f'{path}:{number}: "{word}" has the phone {min(unknown)}, which is not in tokens.txt. Use those.'
             )
-        if word not in entries and word not in lang.lexicon:
+        if word not in added and word not in lang.lexicon:
             raise AsrkitError(
                 f'{path}:{number}: "{word}" cannot be spelt in the tokens of the transcripts. Respell it.'
             )
-    merged = {
-        word: list(dict.fromkeys([*lang.lexicon.get(word, ()), *more])) for word, more in entries.items()
-    }
-    return Lang.create(lang.tokens[1:], lang.lexicon | merged, lang.silence, lang.normalizer)
+
+    lexicon = dict(lang.lexicon)
+    for word, spellings in added.items():
+        lexicon[word] = list(dict.fromkeys([*lexicon.get(word, ()), *spellings]))
+    return Lang.create(lang.tokens[1:], lexicon, lang.silence, lang.normalizer)

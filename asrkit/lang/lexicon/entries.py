@@ -1,16 +1,18 @@
-"""Reading pronunciation lexicons, and telling their entries apart."""
+"""Pronunciation lexicons over normalised words, and telling their entries apart."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.textfile import read_fields
-from asrkit.lang.symbols import BLANK, EPSILON, is_disambiguation
+from asrkit.lang.bad_lines import BadLines
+from asrkit.lang.lexicon.reading import FORM, Entry, read_entries
+from asrkit.lang.symbols import BLANK, EPSILON, SILENCE, SPOKEN_NOISE, is_disambiguation
 from asrkit.lang.text.normalization import Normalizer
 
 Spelling = tuple[str, ...]
@@ -19,68 +21,108 @@ Lexicon = dict[str, list[Spelling]]
 
 _VARIANT = re.compile(r"(?<=.)\(\d+\)$")
 _STRESSED = re.compile(r"(A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HWX])[012]", re.IGNORECASE)
-_PROBABILITY = re.compile(r"\d*[.,]\d+([eE]-?\d+)?|\d+[eE]-\d+")
+_ENTRIES_PER_PHONE = 20
+"""In a lexicon with this many entries for each phone, a phone that only one of them has is suspect."""
 _log = logging.getLogger(__name__)
 
 
-def _entries(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    rows = [
-        (number, fields)
-        for number, fields in read_fields(path)
-        if not fields[0].startswith(";;;") and fields[0].strip("#")
-    ]
-    weighted = any(len(fields) > 2 and _PROBABILITY.fullmatch(fields[1]) for _, fields in rows)
-    for number, (word, *phones) in rows:
-        if "#" in phones:
-            del phones[phones.index("#") :]
-        while weighted and phones and (phones[0] in ("0", "1") or _PROBABILITY.fullmatch(phones[0])):
-            del phones[0]
-        if not phones:
-            raise AsrkitError(
-                f'{path}:{number}: "{word}" has no phones. Write each entry as: WORD PHONE PHONE ...'
+def _fault(entry: Entry, inventory: Collection[str] | None) -> str | None:
+    """Return why an entry cannot be used, with the way out."""
+    if not entry.phones:
+        return f'"{entry.word}" has no phones. {FORM}'
+    for phone in entry.phones:
+        if phone in (BLANK, EPSILON) or is_disambiguation(phone):
+            return f'"{entry.word}" uses the reserved symbol {phone}. Rename that phone.'
+        if inventory is not None and phone not in inventory:
+            return (
+                f'"{entry.word}" is spelt with the unknown token "{phone}". '
+                "Correct the entry, or add the token to the phone list."
             )
-        yield number, word, phones
+    return None
+
+
+def _sound_entries(path: Path, inventory: Collection[str] | None) -> list[Entry]:
+    bad = BadLines(path)
+    entries = []
+    for entry in read_entries(path, bad):
+        fault = _fault(entry, inventory)
+        if fault:
+            bad.add(entry.number, fault)
+        else:
+            entries.append(entry)
+    bad.report(good=len(entries))
+    return entries
+
+
+@functools.cache
+def _without_stress(phone: str) -> str:
+    return phone[:-1] if _STRESSED.fullmatch(phone) else phone
+
+
+def _named(entries: Sequence[Entry]) -> str:
+    return some(f'"{entry.word}" (line {entry.number})' for entry in entries)
+
+
+def _warn_of_lone_phones(path: Path, entries: Sequence[Entry]) -> None:
+    """A typing error or a stray column makes a phone that no model could learn."""
+    counts = Counter(phone for entry in entries for phone in set(map(_without_stress, entry.phones)))
+    if len(entries) < _ENTRIES_PER_PHONE * len(counts):
+        return
+    lone = []
+    for entry in entries:
+        for phone in dict.fromkeys(entry.phones):
+            if counts[_without_stress(phone)] == 1 and phone.upper() not in (SILENCE, SPOKEN_NOISE, "NSN"):
+                lone.append(f'"{phone}" (line {entry.number})')
+    if lone:
+        _log.warning(f"{path}: {len(lone):,} phone(s) are in only one entry: {some(lone)}. Are they phones?")
 
 
 def read_lexicon(
     path: Path, normalizer: Normalizer, keep_stress: bool = True, inventory: Collection[str] | None = None
 ) -> Lexicon:
-    """Read `WORD PHONE ...` lines, with CMUdict's comments and `WORD(2)`; probabilities are passed over.
+    """Return the lexicon of `WORD PHONE ...` lines, and name what is left out of it.
 
-    An entry that loses punctuation to `normalizer` counts only if the plain word has none of its own,
-    so that "in." (inch) is no way to say "in". One that becomes several words cannot occur in
-    normalised text, and is left out.
+    CMUdict's comments and `WORD(2)` are understood, and probabilities are passed over. An entry that
+    loses punctuation to `normalizer` counts only if the plain word has none of its own, so that "in."
+    (inch) is no way to say "in". One that becomes several words cannot occur in normalised text.
     """
-    plain: Lexicon = {}
-    stripped: Lexicon = {}
-    unusable = []
-    for number, written, phones in _entries(path):
-        for phone in phones:
-            if phone in (BLANK, EPSILON) or is_disambiguation(phone):
-                raise AsrkitError(
-                    f'{path}:{number}: "{written}" uses the reserved symbol {phone}. Rename that phone.'
-                )
-            if inventory is not None and phone not in inventory:
-                raise AsrkitError(
-                    f'{path}:{number}: "{written}" is spelt with the unknown token "{phone}". '
-                    "Correct the entry, or add the token to the phone list."
-                )
-        written = _VARIANT.sub("", written)
+    entries = _sound_entries(path, inventory)
+    plain: dict[str, list[Entry]] = {}
+    punctuated: dict[str, list[Entry]] = {}
+    not_one_word = []
+    for entry in entries:
+        written = _VARIANT.sub("", entry.word)
         words = normalizer(written)
         if len(words) != 1:
-            unusable.append(written)
-            continue
-        spelling = tuple(
-            phone if keep_stress or not _STRESSED.fullmatch(phone) else phone[:-1] for phone in phones
+            not_one_word.append(entry)
+        elif words[0] == normalizer.recase(written):
+            plain.setdefault(words[0], []).append(entry)
+        else:
+            punctuated.setdefault(words[0], []).append(entry)
+
+    if not plain and not punctuated:
+        cause = f" These entries are not one word: {_named(not_one_word)}." if not_one_word else ""
+        raise AsrkitError(f"{path}: the lexicon has no words.{cause} {FORM}")
+    if not_one_word:
+        _log.warning(
+            f"{path}: {len(not_one_word):,} of {len(entries):,} entries are not one word once normalised, "
+            f"and are left out: {_named(not_one_word)}"
         )
-        known = (plain if words[0] == normalizer.recase(written) else stripped).setdefault(words[0], [])
-        if spelling not in known:
-            known.append(spelling)
-    if not plain and not stripped:
-        raise AsrkitError(f"{path}: the lexicon has no words. Write each entry as: WORD PHONE PHONE ...")
-    if unusable:
-        _log.info(f"{path.name}: left out entries that are not one word once normalised: {some(unusable, 3)}")
-    return stripped | plain
+    outranked = [entry for word in punctuated if word in plain for entry in punctuated[word]]
+    if outranked:
+        _log.info(
+            f"    {path.name}: {len(outranked):,} entries are left out, as they normalise to a word that has "
+            f"its own: {_named(outranked)}"
+        )
+    _warn_of_lone_phones(path, entries)
+
+    lexicon: Lexicon = {}
+    for word, variants in (punctuated | plain).items():
+        spellings = [
+            entry.phones if keep_stress else map(_without_stress, entry.phones) for entry in variants
+        ]
+        lexicon[word] = list(dict.fromkeys(map(tuple, spellings)))
+    return lexicon
 
 
 def disambiguate(spellings: Sequence[Spelling]) -> list[int]:
@@ -93,9 +135,10 @@ def disambiguate(spellings: Sequence[Spelling]) -> list[int]:
     """
     counts = Counter(spellings)
     prefixes = {spelling[:end] for spelling in counts for end in range(1, len(spelling))}
-    used: Counter[Spelling] = Counter()
+    last_number: Counter[Spelling] = Counter()
     numbers = []
     for spelling in spellings:
-        used[spelling] += counts[spelling] > 1 or spelling in prefixes
-        numbers.append(used[spelling])
+        if counts[spelling] > 1 or spelling in prefixes:
+            last_number[spelling] += 1
+        numbers.append(last_number[spelling])
     return numbers

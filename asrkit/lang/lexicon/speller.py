@@ -33,7 +33,8 @@ class Speller:
 
     @classmethod
     def load(cls, folder: Path, token_set: str) -> Speller:
-        lang, bpe = Lang.load(folder), None
+        lang = Lang.load(folder)
+        bpe = None
         if token_set.startswith("bpe"):
             try:
                 bpe = sentencepiece.SentencePieceProcessor(model_proto=(folder / BPE_MODEL).read_bytes())
@@ -56,9 +57,11 @@ class Speller:
     def _longest_first(self, text: str) -> Spelling:
         pieces = []
         while text:
-            sizes = range(min(len(text), self._longest), 1, -1)
-            pieces.append(text[: next((size for size in sizes if text[:size] in self.ids), 1)])
-            text = text[len(pieces[-1]) :]
+            size = min(len(text), self._longest)
+            while size > 1 and text[:size] not in self.ids:
+                size -= 1
+            pieces.append(text[:size])
+            text = text[size:]
         return tuple(pieces)
 
     def __call__(self, word: str) -> list[Spelling]:
@@ -69,9 +72,10 @@ class Speller:
         """
         if word in self.lexicon or not self.by_pieces:
             return self.lexicon.get(word, [])
-        pieces = (
-            tuple(self.bpe.encode(word, out_type=str)) if self.bpe else self._longest_first(self._mark + word)
-        )
+        if self.bpe:
+            pieces = tuple(self.bpe.encode(word, out_type=str))
+        else:
+            pieces = self._longest_first(self._mark + word)
         return [pieces] if all(piece in self.ids for piece in pieces) else []
 
     def encode(self, spellings: Sequence[Spelling]) -> list[list[int]]:

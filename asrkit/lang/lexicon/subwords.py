@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-import re
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -14,32 +14,37 @@ from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.symbols import UNKNOWN, WORD_START
 
 UNKNOWN_PIECE = "<unk>"
+_UNLIMITED_PIECES = 100_000
 
 
-def _alphabet(counts: Counter[str]) -> set[str]:
-    return {letter for word in counts if word != UNKNOWN for letter in word}
+def alphabet(words: Iterable[str]) -> set[str]:
+    """Return the letters of the transcripts' words. A word with any other could never be recognised."""
+    return {letter for word in words if word != UNKNOWN for letter in word}
 
 
 def _spellable(counts: Counter[str], more_words: Iterable[str]) -> list[str]:
-    """Words with a letter that no transcript has could never be recognised."""
-    alphabet = _alphabet(counts)
-    return sorted(word for word in {*counts, *more_words} if word != UNKNOWN and alphabet.issuperset(word))
+    letters = alphabet(counts)
+    words = {*counts, *more_words} - {UNKNOWN}
+    return sorted(filter(letters.issuperset, words))
 
 
 def character_lexicon(counts: Counter[str], more_words: Iterable[str]) -> tuple[list[str], Lexicon]:
     """Return the tokens and the lexicon, given the transcripts' word counts and further words."""
     lexicon: Lexicon = {word: [(WORD_START, *word)] for word in _spellable(counts, more_words)}
     lexicon[UNKNOWN] = [(WORD_START, UNKNOWN_PIECE)]
-    return [UNKNOWN_PIECE, WORD_START, *sorted(_alphabet(counts) - {WORD_START})], lexicon
+    letters = sorted(alphabet(counts) - {WORD_START})
+    return [UNKNOWN_PIECE, WORD_START, *letters], lexicon
 
 
-def _train_bpe(counts: Counter[str], pieces: int) -> bytes:
+def _train_bpe(counts: Counter[str], num_pieces: int) -> bytes:
+    """Return a sentencepiece model of at most `num_pieces`."""
+    repeated = (itertools.repeat(word, counts[word]) for word in sorted(counts) if word != UNKNOWN)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(word for word in sorted(counts) if word != UNKNOWN for _ in range(counts[word])),
+        sentence_iterator=itertools.chain.from_iterable(repeated),
         model_writer=model,
         model_type="bpe",
-        vocab_size=pieces,
+        vocab_size=num_pieces,
         hard_vocab_limit=False,
         character_coverage=1.0,
         normalization_rule_name="identity",
@@ -56,19 +61,20 @@ def bpe_lexicon(
     counts: Counter[str], more_words: Iterable[str], classes: int
 ) -> tuple[list[str], Lexicon, bytes]:
     """Return the tokens, the lexicon and the sentencepiece model. `classes` counts blank too."""
-    fewest = len(_alphabet(counts) | {WORD_START}) + 2
-    model = _train_bpe(counts, classes - 1 if classes >= fewest else 100_000)
+    fewest_classes = len(alphabet(counts) | {WORD_START}) + 2  # with blank and <unk>
+    # If too few are asked for, a model without a limit finds the most that there can be, for the message.
+    model = _train_bpe(counts, classes - 1 if classes >= fewest_classes else _UNLIMITED_PIECES)
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     tokens = [processor.id_to_piece(piece) for piece in range(processor.get_piece_size())]
     if classes != len(tokens) + 1:
         raise AsrkitError(
             f"the training transcripts cannot give {classes} BPE tokens. "
-            f"Choose from bpe_{fewest} to bpe_{len(tokens) + 1}."
+            f"Choose from bpe_{fewest_classes} to bpe_{len(tokens) + 1}."
         )
+
     words = _spellable(counts, more_words)
-    lexicon: Lexicon = {
-        word: [tuple(pieces)] for word, pieces in zip(words, processor.encode(words, out_type=str))
-    }
+    spellings = processor.encode(words, out_type=str)
+    lexicon: Lexicon = {word: [tuple(pieces)] for word, pieces in zip(words, spellings)}
     lexicon[UNKNOWN] = [(WORD_START, UNKNOWN_PIECE)]
     return tokens, lexicon, model
 
@@ -79,4 +85,5 @@ def join_pieces(pieces: Sequence[str]) -> list[str]:
     >>> join_pieces(["▁TH", "E", "▁", "<unk>", "▁C", "AT"])
     ['THE', '<UNK>', 'CAT']
     """
-    return re.sub(UNKNOWN_PIECE, f" {UNKNOWN} ", "".join(pieces)).replace(WORD_START, " ").split()
+    text = "".join(pieces).replace(UNKNOWN_PIECE, f" {UNKNOWN} ")
+    return text.replace(WORD_START, " ").split()

@@ -40,7 +40,7 @@ class WordTable(NamedTuple):
 def _hash(text: Any, start: int, stop: int) -> int:
     value = 1
     for at in range(start, stop):
-        value = ((value ^ np.int64(text[at])) * _FNV_PRIME) & 0xFFFFFFFF
+        value = ((value ^ int(text[at])) * _FNV_PRIME) & 0xFFFFFFFF
     return value ^ (value >> 15)
 
 

@@ -20,7 +20,8 @@ from asrkit.lang.lm.ngram import MOST_NGRAMS, Level, NgramLm, whole_histories
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START
 
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
-_START, _END = -2, -1
+_START = -2
+_END = -1
 """The sentence marks follow the words in the vocabulary, so they are indexed from its end."""
 _PASSES = 16
 """A long text's n-grams of one length are sorted in about this many shares."""
@@ -31,7 +32,7 @@ class _Counts(NamedTuple):
     """The n-grams of one length. `key` and `suffix` are as in `Level`."""
 
     key: np.ndarray
-    count: np.ndarray
+    times: np.ndarray
     suffix: np.ndarray
 
 
@@ -65,7 +66,7 @@ def _count_longer(
     longer_ending_at = np.full(len(text), -1, np.int32)
     history = ending_at[:-1]
     in_sentence = text[1:] != size + _START
-    for share in weighted_chunks(shorter.count, len(text) // _PASSES):
+    for share in weighted_chunks(shorter.times, len(text) // _PASSES):
         where = 1 + np.flatnonzero(in_sentence & (history >= share.start) & (history < share.stop))
         occurrences = ending_at[where - 1].astype(np.int64) * size + text[where]
         key, index, count = np.unique(occurrences, return_inverse=True, return_counts=True)
@@ -93,9 +94,9 @@ def _count(text: np.ndarray, size: int, order: int) -> Iterator[tuple[_Counts, n
         if len(longer.key) == 0:
             break
         preceded = np.bincount(longer.suffix, minlength=len(counts.key)).astype(np.int32)
-        yield counts, np.where(preceded > 0, preceded, counts.count)
+        yield counts, np.where(preceded > 0, preceded, counts.times)
         counts = longer
-    yield counts, counts.count.copy()
+    yield counts, counts.times.copy()
 
 
 def _discounts(adjusted: np.ndarray) -> np.ndarray | None:
@@ -171,7 +172,7 @@ def _estimate_levels(
         if length == 1:
             adjusted[_START] = 0
         elif prune:
-            kept = counts.count > prune[min(length, len(prune)) - 1]
+            kept = counts.times > prune[min(length, len(prune)) - 1]
 
         discounts = _discounts(adjusted)
         if discounts is None:

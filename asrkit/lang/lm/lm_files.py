@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
@@ -23,6 +25,21 @@ _TOKEN_PRUNING = (0, 0, 0, 1)
 _MARKS = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN)
 
 
+class Additions(NamedTuple):
+    """What the user has added to an LM."""
+
+    text: Path | None = None
+    words: Sequence[str] = ()
+    """Normalised."""
+
+    def lines(self) -> Iterable[str]:
+        """Return it as sentences. An added word is one."""
+        return itertools.chain(lm_lines(self.text or ()), self.words)
+
+
+_NOTHING_ADDED = Additions()
+
+
 def numbered_lm_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the lines of an LM's text with their numbers. A few that are not text are named and left out."""
     bad = BadLines(path)
@@ -40,7 +57,7 @@ def lm_lines(source: LmSource) -> Iterable[str]:
     return source
 
 
-def _name(source: LmSource) -> str:
+def source_name(source: LmSource) -> str:
     return str(source) if isinstance(source, Path) else "the transcripts"
 
 
@@ -53,7 +70,7 @@ def _not_empty(sentences: Iterable[list[int]], source: LmSource) -> Iterator[lis
             yield sentence
     if not found:
         raise AsrkitError(
-            f"{_name(source)}: there is no word that the model can spell. Give text in its language."
+            f"{source_name(source)}: there is no word that the model can spell. Give text in its language."
         )
 
 
@@ -77,17 +94,27 @@ def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str
     return lm
 
 
-def word_lm(source: LmSource, normalizer: Normalizer, order: int, prune: Sequence[int] = ()) -> NgramLm:
-    """Return the model in an ARPA file, or one estimated over all words of a text."""
+def word_lm(
+    source: LmSource,
+    normalizer: Normalizer,
+    order: int,
+    prune: Sequence[int] = (),
+    additions: Additions = _NOTHING_ADDED,
+) -> NgramLm:
+    """Return the model in an ARPA file, or one estimated over all words of a text.
+
+    Of `additions`, an ARPA file gets each word that it lacks as a unigram.
+    """
     if isinstance(source, Path) and is_arpa(source):
-        return read_normalized_arpa(source, normalizer)
+        added_words = dict.fromkeys(word for line in additions.lines() for word in normalizer(line))
+        return read_normalized_arpa(source, normalizer, list(added_words))
     ids = {symbols.UNKNOWN: 0}
 
     def sentences() -> Iterator[list[int]]:
-        for line in lm_lines(source):
+        for line in itertools.chain(lm_lines(source), additions.lines()):
             yield [ids.setdefault(word, len(ids)) for word in normalizer(line)]
 
-    return kneser_ney.estimate(_not_empty(sentences(), source), ids, order, prune, _name(source))
+    return kneser_ney.estimate(_not_empty(sentences(), source), ids, order, prune, source_name(source))
 
 
 def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
@@ -100,7 +127,9 @@ def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
     return lm
 
 
-def token_ngram(source: LmSource, speller: Speller, order: int) -> NgramLm:
+def token_ngram(
+    source: LmSource, speller: Speller, order: int, additions: Additions = _NOTHING_ADDED
+) -> NgramLm:
     """Return the model in an ARPA file over tokens, or one estimated from a text's spelling."""
     if isinstance(source, Path) and is_arpa(source):
         return _read_token_arpa(source, speller)
@@ -114,10 +143,10 @@ def token_ngram(source: LmSource, speller: Speller, order: int) -> NgramLm:
         return spelt[word]
 
     def sentences() -> Iterator[list[int]]:
-        for line in lm_lines(source):
+        for line in itertools.chain(lm_lines(source), additions.lines()):
             yield [token for word in speller.normalizer(line) for token in spell(word)]
 
-    name = _name(source)
+    name = source_name(source)
     lm = kneser_ney.estimate(_not_empty(sentences(), source), speller.tokens[1:], order, _TOKEN_PRUNING, name)
     unspelt = [word for word, tokens in spelt.items() if not tokens]
     warn_of_words(unspelt, len(spelt), name, "cannot be spelt and are left out")

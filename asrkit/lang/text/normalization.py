@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,31 +16,41 @@ from typing import Literal
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import build_settings, flatten, read_yaml_settings
+from asrkit.core.textfile import read_text
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
+from asrkit.lang.text import replacements, word_boundaries
+from asrkit.lang.text.replacements import APOSTROPHES, ARROW, MARK, Replacement
 from asrkit.lang.text.scripts import characters_apart, is_unspaced, without_invisibles
+from asrkit.lang.text.written_words import TracedText, WrittenWord
 
 RULES = "normalization.yaml"
 _TEMPLATE = """\
-# How text is normalised in transcripts, LM text, the lexicon and scoring.
+# The rules for the text of transcripts, the LM, the lexicon and scoring.
 # After a change, run prepare.sh again.
 
-# First, whole words or phrases are replaced, whatever their case: ["Mr. -> mister", "& -> and", "uh ->"]
+# First, characters are replaced, even inside words: ["ё -> е", "ﬁ -> fi", "_ -> U+0020"]
+characters: {characters}
+# Then whole words or phrases are replaced, whatever their case: ["Mr. -> mister", "& -> and", "uh ->"]
 substitutions: {substitutions}
 marks: {marks}  # such as [noise] and <laugh>: keep (as words), remove or unknown (<UNK>)
 case: {case}  # upper, lower or keep
 turkish: {turkish}  # true pairs I with ı and İ with i
 punctuation: {punctuation}  # strip (it becomes a space) or keep
+word_boundaries: {word_boundaries}  # when stripping: unicode (col·lecció and 3.5 are words) or punctuation
 apostrophes: {apostrophes}  # when stripping: inside (keep those within words), keep, remove or split
 digits: {digits}  # keep, or unknown: a word with a digit becomes <UNK>
 unspaced: {unspaced}  # split makes each character of Chinese, Japanese or Thai a word; or keep"""
 
-_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
-_APOSTROPHES = str.maketrans("’ʼ‘", "'''")
+_FIRST_RELEASE_TITLE = "# How text is normalised in transcripts, LM text, the lexicon and scoring."
+_LATER_RULES = {"characters": (), "word_boundaries": "punctuation"}
+"""The rules that the first release lacked, with the values that do what it did."""
+_DROPPED = (SENTENCE_START, SENTENCE_END, EPSILON)
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _TURKISH = {"upper": str.maketrans("i", "İ"), "lower": str.maketrans("Iİ", "ıi"), "keep": {}}
-_ARROW = "->"
+_CACHED_FIELDS = 2**17
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Normalizer:
     """Turns a line of text into words.
 
@@ -57,100 +68,197 @@ class Normalizer:
     apostrophes: Literal["inside", "keep", "remove", "split"] = "inside"
     digits: Literal["keep", "unknown"] = "keep"
     unspaced: Literal["keep", "split"] = "keep"
+    characters: tuple[str, ...] = ()
+    word_boundaries: Literal["unicode", "punctuation"] = "unicode"
+
+    def __repr__(self) -> str:
+        """Stored fingerprints include this, so the first release's rules must read as they did there."""
+        shown = []
+        for name, value in dataclasses.asdict(self).items():
+            if name not in _LATER_RULES or value != _LATER_RULES[name]:
+                shown.append(f"{name}={value!r}")
+        return f"Normalizer({', '.join(shown)})"
 
     @classmethod
     def load(cls, path: Path) -> Normalizer:
+        """Return the rules in a file. One that the first release wrote keeps that release's word boundaries."""
         given = read_yaml_settings(path)
-        if (rules := given.get("substitutions")) and isinstance(rules.value, str):
-            given["substitutions"] = rules._replace(value=[rules.value])
+        for name in ("characters", "substitutions"):
+            if name in given and isinstance(given[name].value, str):
+                given[name] = given[name]._replace(value=[given[name].value])
         normalizer = build_settings(cls, given)
-        for rule in normalizer.substitutions:
-            if _ARROW not in rule or not rule.partition(_ARROW)[0].strip():
-                raise AsrkitError(
-                    f'{given["substitutions"].place}: cannot read "{rule}". Write each substitution as: "OLD -> NEW"'
-                )
+
+        for name in ("characters", "substitutions"):
+            for rule in getattr(normalizer, name):
+                old, _ = replacements.split_rule(rule)
+                if ARROW not in rule or not old:
+                    raise AsrkitError(
+                        f'{given[name].place}: cannot read "{rule}". Write each of the {name} as: "OLD -> NEW"'
+                    )
+        if _is_from_first_release(path, given):
+            return dataclasses.replace(normalizer, word_boundaries="punctuation")
         return normalizer
 
     @classmethod
     def suited_to(cls, texts: Iterable[str]) -> Normalizer:
         """Return rules for a corpus's script and habits."""
-        counts = Counter(letter for text in texts for letter in _MARK.sub("", text) if letter.isalpha())
+        counts: Counter[str] = Counter()
+        for text in texts:
+            counts.update(filter(str.isalpha, MARK.sub("", text)))
 
         def share(test: Callable[[str], bool]) -> float:
-            return sum(count for letter, count in counts.items() if test(letter)) / max(1, counts.total())
+            matching = sum(count for letter, count in counts.items() if test(letter))
+            return matching / max(1, counts.total())
 
         return cls(
-            "upper" if share(str.isupper) > share(str.islower) else "lower",
+            case="upper" if share(str.isupper) > share(str.islower) else "lower",
             marks="remove",
-            turkish=share("ıİ".__contains__) > 0.005,
+            turkish=share(lambda letter: letter in "ıİ") > 0.005,
             unspaced="split" if share(is_unspaced) > 0.1 else "keep",
         )
 
     def save(self, path: Path) -> None:
-        values = {
-            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for key, value in flatten(self).items()
-        }
+        values = {}
+        for name, value in flatten(self).items():
+            values[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         write_lines(path, [_TEMPLATE.format(**values)])
 
     def __call__(self, text: str) -> list[str]:
-        words_of = _cached(self)
+        """Return the normalised words of a text."""
+        words_of = _cached_words_of(self)
         return [word for field in self.substituted(text).split() for word in words_of(field)]
+
+    def written_words(self, text: str) -> list[WrittenWord]:
+        """Return each word of a text as it is written, beside the normalised words that it became.
+
+        Together they hold all of the text but its white space, and all of `self(text)`, in order.
+
+        >>> rules = Normalizer(marks="remove", substitutions=("New York -> NYC",))
+        >>> [(word.text, word.words) for word in rules.written_words("Well-known, [a cough] New York!")]
+        [('Well-known,', ('WELL', 'KNOWN')), ('[a cough]', ()), ('New York!', ('NYC',))]
+        """
+        traced = TracedText(text, by_character=self.unspaced == "split")
+        for step in _steps(self):
+            if isinstance(step, Replacement):
+                traced.replace(step)
+            else:
+                traced.transform(step)
+        return traced.written_words(_cached_words_of(self))
 
     def substituted(self, text: str) -> str:
         """Return the text after the rules that may span several words."""
-        text = _substituter(self)(text) if self.substitutions else text
-        return text if self.marks == "keep" else _MARK.sub(self._unmarked, text)
+        for step in _steps(self):
+            text = step.apply(text) if isinstance(step, Replacement) else step(text)
+        return text
 
     def recase(self, word: str) -> str:
-        word = unicodedata.normalize("NFC", word).translate(_TURKISH[self.case]) if self.turkish else word
-        cased = word.upper() if self.case == "upper" else word.lower() if self.case == "lower" else word
-        return unicodedata.normalize("NFC", cased)
+        """Return the word in the rules' case and in Unicode's composed form."""
+        if self.turkish:
+            word = _composed(word).translate(_TURKISH[self.case])
+        if self.case == "upper":
+            word = word.upper()
+        elif self.case == "lower":
+            word = word.lower()
+        return _composed(word)
 
     def _unmarked(self, mark: re.Match[str]) -> str:
-        if mark[0].lower() in (SENTENCE_START, SENTENCE_END, EPSILON, UNKNOWN.lower()):
+        if mark[0].lower() in (*_DROPPED, UNKNOWN.lower()):
             return f" {mark[0]} "
         return " " if self.marks == "remove" else f" {UNKNOWN} "
 
     def _words_of(self, field: str) -> tuple[str, ...]:
-        if field.lower() in (SENTENCE_START, SENTENCE_END, EPSILON):
+        """Return the words of a run of text without spaces."""
+        if field.lower() in _DROPPED:
             return ()
         if field.upper() == UNKNOWN or is_disambiguation(field):
             return (UNKNOWN,)
         text = self.recase(without_invisibles(field))
-        if _MARK.fullmatch(text):
+        if MARK.fullmatch(text):
             return tuple(text.split())
+
         if self.punctuation == "strip":
-            text = text.translate(_APOSTROPHES)
-            text = "".join(" " if c != "'" and unicodedata.category(c)[0] in "PS" else c for c in text)
-            text = text.replace("'", {"remove": "", "split": " "}.get(self.apostrophes, "'"))
-        words = (characters_apart(text) if self.unspaced == "split" else text).split()
+            text = self._without_punctuation(text)
+        if self.unspaced == "split":
+            text = characters_apart(text)
+        words = text.split()
         if self.punctuation == "strip":
-            words = [
-                w if self.apostrophes == "keep" else w.strip("'") for w in words if w.strip("'\u200c\u200d")
-            ]
-        return tuple(UNKNOWN if self.digits == "unknown" and any(map(str.isdigit, w)) else w for w in words)
+            words = [self._trimmed(word) for word in words if self._is_word(word)]
+        if self.digits == "unknown":
+            words = [UNKNOWN if any(map(str.isdigit, word)) else word for word in words]
+        return tuple(words)
+
+    def _without_punctuation(self, text: str) -> str:
+        text = text.translate(APOSTROPHES)
+        if self.word_boundaries == "unicode":
+            text = word_boundaries.without_outer_punctuation(text)
+        else:
+            text = word_boundaries.without_any_punctuation(text)
+        if self.apostrophes == "remove":
+            return text.replace("'", "")
+        if self.apostrophes == "split":
+            return text.replace("'", " ")
+        return text
+
+    def _is_word(self, word: str) -> bool:
+        if self.word_boundaries == "unicode" and word_boundaries.is_only_punctuation(word):
+            return False
+        return bool(word.strip("'" + _JOINERS))
+
+    def _trimmed(self, word: str) -> str:
+        if self.apostrophes == "keep":
+            return word
+        if self.word_boundaries == "unicode":
+            return word_boundaries.without_outer_apostrophes(word)
+        return word.strip("'")
+
+
+def _is_from_first_release(path: Path, given: Collection[str]) -> bool:
+    """Return whether a file has that release's title or all of its rules, and names no word boundaries."""
+    if "word_boundaries" in given:
+        return False
+    first_rules = [field.name for field in dataclasses.fields(Normalizer) if field.name not in _LATER_RULES]
+    return all(name in given for name in first_rules) or _FIRST_RELEASE_TITLE in read_text(path)
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _with_plain_apostrophes(text: str) -> str:
+    return text.translate(APOSTROPHES)
 
 
 @functools.cache
-def _cached(normalizer: Normalizer) -> Callable[[str], tuple[str, ...]]:
-    return functools.lru_cache(maxsize=2**17)(normalizer._words_of)
+def _cached_words_of(normalizer: Normalizer) -> Callable[[str], tuple[str, ...]]:
+    return functools.lru_cache(maxsize=_CACHED_FIELDS)(normalizer._words_of)
 
 
 @functools.cache
-def _substituter(normalizer: Normalizer) -> Callable[[str], str]:
-    """The longest rule that fits wins, and what a rule wrote is not replaced again."""
-    rules = sorted(
-        (rule.partition(_ARROW)[::2] for rule in normalizer.substitutions), key=lambda r: -len(r[0].strip())
-    )
-    inner = r"[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff\u200c\u200d]"  # \w lacks the combining marks
+def _steps(normalizer: Normalizer) -> list[Replacement | Callable[[str], str]]:
+    """Return what is done to a whole text before it is split at spaces."""
+    steps: list[Replacement | Callable[[str], str]] = []
+    by_unicode = normalizer.word_boundaries == "unicode"
+    character_rules = list(normalizer.characters)
+    word_rules = []
+    for rule in normalizer.substitutions:
+        if by_unicode and replacements.is_respelling(rule):
+            character_rules.append(rule)
+        else:
+            word_rules.append(replacements.split_rule(rule))
 
-    def pattern(old: str) -> str:
-        before, after = (c.isalnum() and not is_unspaced(c) for c in (old[0], old[-1]))
-        words = r"\s+".join(map(re.escape, old.translate(_APOSTROPHES).split()))
-        return rf"(?<!{inner})(?<!\w')" * before + f"({words})" + rf"(?!'?{inner})" * after
-
-    search = re.compile("|".join(pattern(old.strip()) for old, _ in rules), re.IGNORECASE)
-    return lambda text: search.sub(
-        lambda m: f" {rules[(m.lastindex or 1) - 1][1]} ", text.translate(_APOSTROPHES)
-    )
+    if by_unicode:
+        steps.append(Replacement(word_boundaries.SUFFIX_SPACE, lambda _: word_boundaries.SUFFIX_JOINER))
+    if character_rules or (by_unicode and word_rules):
+        steps.append(_composed)
+    if character_rules:
+        characters = replacements.character_replacement(character_rules)
+        steps.append(characters)
+        # A substitution finds its words however their characters were written, unless none are left.
+        respelt = [(characters.apply(old).strip(), new) for old, new in word_rules]
+        word_rules = [(old, characters.apply(new)) for old, new in respelt if old]
+    if word_rules:
+        steps.append(_with_plain_apostrophes)
+        steps.append(replacements.word_replacement(word_rules, by_unicode))
+    if normalizer.marks != "keep":
+        steps.append(Replacement(MARK, normalizer._unmarked))
+    return steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
@@ -12,7 +13,9 @@ _UNSPACED = re.compile(
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
 )
-_NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_OPENING = ("Ps", "Pi")
+"""Unicode's categories of opening brackets and quotation marks."""
 
 
 def is_unspaced(word: str) -> bool:
@@ -21,20 +24,44 @@ def is_unspaced(word: str) -> bool:
 
 
 def without_invisibles(text: str) -> str:
-    """Drop soft hyphens, direction marks and the like. The joiners stay: they change an Indic or Persian word."""
-    return _INVISIBLE.sub("", text).replace("\u200b", " ")
+    """Return the text without soft hyphens, direction marks and the like.
+
+    The joiners stay, since they change an Indic or Persian word.
+    """
+    return _INVISIBLE.sub("", text).replace("\N{ZERO WIDTH SPACE}", " ")
 
 
 def characters_apart(text: str) -> str:
-    """Put spaces around each character of an unspaced script, with its combining marks.
+    """Return the text with spaces around each character of an unspaced script, with its combining marks.
 
     >>> characters_apart("我用ＰＣ工作").split()
     ['我', '用', 'PC', '工', '作']
     """
-    parts, open_ended = [], False
-    for letter in text.translate(_NARROWED):
-        if unicodedata.category(letter)[0] != "M":
-            parts.append(" " * (open_ended or is_unspaced(letter)))
-            open_ended = is_unspaced(letter)
-        parts.append(letter)
+    parts = []
+    after_unspaced = False
+    for character in text.translate(_FULL_WIDTH_TO_ASCII):
+        is_combining = unicodedata.category(character).startswith("M")
+        if not is_combining:
+            if after_unspaced or is_unspaced(character):
+                parts.append(" ")
+            after_unspaced = is_unspaced(character)
+        parts.append(character)
     return "".join(parts)
+
+
+def character_cuts(field: str) -> Iterator[int]:
+    """Yield where to cut a run of text so that each unspaced character stands with its own punctuation.
+
+    >>> list(character_cuts("好，「我」用PC。"))
+    [2, 5, 6]
+    """
+    previous_letter = ""
+    for index, character in enumerate(field):
+        if not character.isalnum():
+            continue
+        if previous_letter and (is_unspaced(previous_letter) or is_unspaced(character)):
+            cut = index
+            while unicodedata.category(field[cut - 1]) in _OPENING:
+                cut -= 1
+            yield cut
+        previous_letter = character

@@ -93,7 +93,7 @@ class _Block(nn.Module):
             if name.endswith("depthwise.conv.weight"):
                 weight[:, 0, _KERNEL_SIZE // 2] += 0.5
             if name == f"{self.last_layer}.norm.weight" and self.identity:
-                weight *= 0.1
+                weight.mul_(0.1)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         mask = frame_mask(lengths, x)

@@ -1,9 +1,6 @@
 """The encoders that `--model-type` can name, the user's own among them."""
 
 import dataclasses
-import importlib.util
-import sys
-from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.models.encoders.conformer import ConformerConfig
@@ -45,19 +42,3 @@ def register_encoder(name: str, settings: type) -> None:
         )
     if ENCODERS.setdefault(name.lower(), settings) is not settings:
         raise AsrkitError(f'there is already an encoder called "{name}". Register yours under another name.')
-
-
-def load_plugin(path: Path) -> None:
-    """Run a Python file that registers parts of its own. Only the command line may name one: data files never do."""
-    path = path.resolve()
-    name = f"asrkit_plugin_{path.stem}"
-    while name in sys.modules:
-        if sys.modules[name].__file__ == str(path):
-            return
-        name += "_"  # another folder's file of the same name
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise AsrkitError(f"{path}: there is no such Python file. Correct --plugin.")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)

@@ -91,7 +91,7 @@ class AttendingConfig:
         """Apply `residual_init` to the linear layers that end a block's modules."""
         for layer in last_layers:
             for parameter in layer.parameters():
-                parameter *= self.residual_init
+                parameter.mul_(self.residual_init)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.encoders.transformer import with_positions
+from asrkit.models.heads.head import Head, ModelOutput
 from asrkit.models.layers.attention import Attention
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
@@ -54,7 +55,7 @@ class _Block(nn.Module):
         return x + self.dropout(self.feed_forward(x))
 
 
-class AttentionDecoder(nn.Module):
+class AttentionDecoder(Head):
     """Class 0, which is blank elsewhere, begins and ends a sentence here."""
 
     def __init__(self, config: DecoderConfig, width: int, num_classes: int) -> None:
@@ -77,6 +78,12 @@ class AttentionDecoder(nn.Module):
         for block in self.blocks:
             x = block(x, encoded, valid)
         return self.output(self.norm(x)).float()
+
+    def losses(
+        self, output: ModelOutput, targets: Sequence[np.ndarray], step: int | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = self.loss(output.encoded, output.lengths, targets)
+        return losses, {"attention": losses.detach()}
 
     def loss(
         self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray], smoothed: bool = True

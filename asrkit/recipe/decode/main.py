@@ -7,18 +7,24 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
-from asrkit.core.atomic import atomic_path, write_json, write_lines
+import torch
+
+from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
+from asrkit.core.file_names import file_name_for
+from asrkit.core.fingerprint import named_fingerprint
 from asrkit.core.flags import parse_settings
+from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
-from asrkit.core.settings import flatten
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
-from asrkit.inference.prepared.evaluation import Evaluation, System, SystemConfig
+from asrkit.core.settings import bounded, flatten
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import DecodeResult
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.symbols import write_symbols
-from asrkit.models.encoders.registry import load_plugin
+from asrkit.recipe.decode.results_folder import results_folder
 from asrkit.scoring.error_rates import write_transcripts
 from asrkit.scoring.report import Report
 from asrkit.scoring.report_page import page_lines
@@ -40,71 +46,89 @@ class DecodeConfig(SystemConfig):
     """Also print a line for the character error rate, which counts the spaces between words."""
     write_lattices: bool = False
     """Write each utterance's lattice in OpenFst's text form."""
+    num_threads: int | None = bounded(None, 1, 4096)
+    """For the network and the search. By default, one for each core."""
+
+    def __post_init__(self) -> None:
+        if self.write_lattices and self.decoding.prefix_beam:
+            raise AsrkitError(
+                "a prefix search makes no lattice. Leave out --write-lattices or --prefix-beam."
+            )
 
 
-def _write_lattices(
-    folder: Path, lattices: Mapping[str, Lattice], weights: Weights, words: Sequence[str]
-) -> None:
+def _write_lattices(folder: Path, results: Mapping[str, DecodeResult], pipeline: Pipeline) -> None:
     with atomic_path(folder) as partial:
         partial.mkdir()
-        write_symbols(partial / "words.txt", words)
-        for key, lattice in lattices.items():
-            text = "".join(f"{line}\n" for line in lattice.text_lines(weights))
-            (partial / f"{quote(key, safe='')}.fst.txt").write_text(text)
+        write_symbols(partial / "words.txt", pipeline.graph.words)
+        for key, result in results.items():
+            assert result.lattice is not None
+            lines = result.lattice.text_lines(pipeline.lattice_weights)
+            (partial / file_name_for(key, ".fst.txt")).write_text("".join(f"{line}\n" for line in lines))
 
 
-def _decode_set(system: System, name: str, config: DecodeConfig) -> Report:
-    decoder, folder, (scales, weights) = system.decoder, system.folder, system.scales
+def _settings(system: System) -> dict[str, Any]:
+    """Return the contents of `settings.json`."""
+    scales = system.pipeline.scales
+    version = named_fingerprint(
+        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}
+    )
+    return flatten(system.config) | scales | {"method": system.method.name, "version": version}
+
+
+def _decode_set(system: System, name: str, write_lattices: bool) -> Report:
+    """Return the errors on one set, after writing its transcripts and reports."""
     utterances = system.utterances([name])
-    test = Evaluation(utterances, decoder, config)
-    lattices = decoder.lattices(test.outputs, scales) if decoder.two_passes or config.write_lattices else []
-    if decoder.two_passes:
-        heard = decoder.choose(test.candidates(lattices, scales), weights)
-    else:
-        heard = decoder.search(test.outputs, scales)
-    if config.write_lattices:
-        if config.decoding.method != "whole-lattice-rescoring":
-            weights = Weights(scales.lm_scale, scales.word_penalty)
-        _write_lattices(
-            folder / f"lattices-{name}", dict(zip(test.references, lattices)), weights, decoder.graph.words
-        )
-    if partial := [key for key, each in zip(test.references, heard) if not each.complete]:
+    ids = [utterance.id for utterance in utterances]
+    outputs = system.outputs(utterances)
+    results = dict(zip(ids, system.pipeline.decode_all(outputs, with_lattice=write_lattices)))
+    unfinished = [key for key, result in results.items() if not result.complete]
+    if unfinished:
         _log.warning(
-            f"no path reached a final state for {some(partial)}; kept the best partial ones. Try a wider --beam."
+            f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."
         )
-    hypotheses = {key: each.words for key, each in zip(test.references, heard)}
-    write_transcripts(folder / f"ref-{name}.txt", test.references)
-    write_transcripts(folder / f"hyp-{name}.txt", hypotheses)
-    return Report(name, test.references, hypotheses, {each.id: each.speaker for each in utterances})
 
-
-def decode(config: DecodeConfig) -> None:
-    system = System(config)
-    sets, folder = system.data.sets(), system.folder
-    for name in config.test_sets:
-        if name not in sets.names:
-            raise AsrkitError(
-                f'{config.data_dir} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
-            )
-    scales, weights = system.scales
-    write_json(folder / "settings.json", flatten(config) | scales._asdict() | weights._asdict())
-    _log.info(f"writing transcripts and reports to {folder}")
-    if system.decoder.normalizer.unspaced == "split":
-        _log.info("each character counts as a word, so the WER is the character error rate")
-    if config.decoding.method == "nbest-oracle":
-        _log.info("nbest-oracle reads the references, so its rate is a bound on rescoring, not a result")
-    for name in config.test_sets or sets.test:
-        if name not in sets.test:
-            _log.warning(
-                f"{name} is a {'tuning' if name in sets.tuning else 'training'} set, so its rate is optimistic"
-            )
-        report = _decode_set(system, name, config)
+    refs = {key: output.ref or [] for key, output in zip(ids, outputs)}
+    hyps = {key: result.words for key, result in results.items()}
+    report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
+    folder = system.folder
+    with results_folder(folder, _settings(system)):
+        write_transcripts(folder / f"ref-{name}.txt", refs)
+        write_transcripts(folder / f"hyp-{name}.txt", hyps)
         write_lines(folder / f"errors-{name}.txt", report.error_lines())
         write_lines(folder / f"summary-{name}.txt", report.summary())
         write_lines(folder / f"report-{name}.html", page_lines(report))
+        if write_lattices:
+            _write_lattices(folder / f"lattices-{name}", results, system.pipeline)
+    return report
+
+
+def decode(config: DecodeConfig) -> None:
+    if config.num_threads:
+        torch.set_num_threads(config.num_threads)
+    system = System(config, strict_device=True)
+    sets = system.sets
+    for name in config.test_sets:
+        if name not in sets.names:
+            raise AsrkitError(
+                f'{system.data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
+            )
+    if any(scorer.needs_ref for scorer in system.pipeline.scorers):
+        _log.info(
+            f"{system.method.name} reads the references, so its rate is a bound on rescoring, not a result"
+        )
+    if system.normalizer.unspaced == "split":
+        _log.info("each character counts as a word, so the WER is the character error rate")
+    _log.info(f"writing transcripts and reports to {system.folder}")
+
+    for name in config.test_sets or sets.test:
+        if name not in sets.test:
+            role = "tuning" if name in sets.tuning else "training"
+            _log.warning(f"{name} is a {role} set, so its rate is optimistic")
+        report = _decode_set(system, name, config.write_lattices)
         _log.info(f"{name}: {', '.join(report.rates())}")
-        for measure in ("WER", "CER")[: 1 + config.cer]:
-            print(report.line(measure), flush=True)
+        print(report.line("WER"), flush=True)
+        if config.cer:
+            print(report.line("CER"), flush=True)
 
 
 def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:

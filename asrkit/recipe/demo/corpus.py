@@ -62,9 +62,9 @@ def _sentences(count: int) -> list[str]:
     draw = random.Random(0)
     sentences: dict[str, None] = {}
     while len(sentences) < count:
-        sentences[
-            re.sub(r"{(\w+)}", lambda slot: draw.choice(_WORDS[slot[1]].split()), draw.choice(_TEMPLATES))
-        ] = None
+        template = draw.choice(_TEMPLATES)
+        sentence = re.sub(r"{(\w+)}", lambda slot: draw.choice(_WORDS[slot[1]].split()), template)
+        sentences[sentence] = None
     return list(sentences)
 
 
@@ -78,33 +78,40 @@ def download(config: Config) -> None:
     _log.info("  nothing to download: synthesising speech with eSpeak NG")
     held_out = max(4, config.num_sentences // 10)
     names = ["tuning"] * held_out + ["test"] * held_out + ["train"] * config.num_sentences
-    sentences, synthesizer, rng = _sentences(len(names)), Synthesizer(), np.random.default_rng(0)
+    sentences = _sentences(len(names))
+    synthesizer = Synthesizer()
+    rng = np.random.default_rng(0)
     with atomic_path(_folder(config)) as folder:
         folder.mkdir()
         lines = []
-        for index, (name, sentence) in enumerate(
-            progress(zip(names, sentences), "synthesis", len(names), "sentences")
-        ):
-            voice = _VOICES[name][index % len(_VOICES[name])]
-            samples = synthesizer.speak(
-                sentence, f"{_ACCENT}+{voice}", int(rng.integers(140, 190)), int(rng.integers(30, 70))
-            )
+        for index in progress(range(len(names)), "synthesis", unit="sentences"):
+            voices = _VOICES[names[index]]
+            voice = voices[index % len(voices)]
+            words_a_minute = int(rng.integers(140, 190))
+            pitch = int(rng.integers(30, 70))
+            samples = synthesizer.speak(sentences[index], f"{_ACCENT}+{voice}", words_a_minute, pitch)
             noisy = 0.7 * samples + rng.normal(0, 0.003, len(samples))
-            soundfile.write(folder / f"{voice}-{index:05}.wav", noisy, synthesizer.sampling_rate)
-            lines.append(f"{name} {voice}-{index:05} {sentence}")
+            key = f"{voice}-{index:05}"
+            soundfile.write(folder / f"{key}.wav", noisy, synthesizer.sampling_rate)
+            lines.append(f"{names[index]} {key} {sentences[index]}")
         write_lines(folder / "transcripts.txt", lines)
+
         words = sorted({word for sentence in sentences for word in sentence.split()})
-        write_lines(
-            folder / "lexicon.txt", (" ".join([word, *synthesizer.phones(word, _ACCENT)]) for word in words)
-        )
+        entries = [" ".join([word, *synthesizer.phones(word, _ACCENT)]) for word in words]
+        write_lines(folder / "lexicon.txt", entries)
 
 
 def read(folder: Path, config: Config) -> Corpus:
     path = _folder(config) / "transcripts.txt"
     sets: dict[str, list[Transcript]] = {name: [] for name in _VOICES}
     for number, (name, key, *words) in read_fields(path):
+        voice = key.partition("-")[0]
         sets[name].append(
-            Transcript(key, path.with_name(f"{key}.wav"), key[:2], " ".join(words), f"{path}:{number}")
+            Transcript(key, path.with_name(f"{key}.wav"), voice, " ".join(words), f"{path}:{number}")
         )
-    train, tuning, test = ({name: transcripts} for name, transcripts in sets.items())
-    return Corpus(train, tuning, test, lexicon=path.with_name("lexicon.txt"))
+    return Corpus(
+        {"train": sets["train"]},
+        {"tuning": sets["tuning"]},
+        {"test": sets["test"]},
+        lexicon=path.with_name("lexicon.txt"),
+    )

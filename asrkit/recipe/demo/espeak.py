@@ -10,8 +10,14 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 
-_SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _BY_CHARACTER, _PAUSE_AT_END = 2, 0x8000, 1, 1, 0x1000
-_RATE, _PITCH = 1, 3
+# The constants of speak_lib.h.
+_SYNCHRONOUS = 2
+_DO_NOT_EXIT = 0x8000
+_UTF8 = 1
+_BY_CHARACTER = 1
+_PAUSE_AT_END = 0x1000
+_RATE = 1
+_PITCH = 3
 _IPA_WITH_SPACES = 2 | ord(" ") << 8
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p)
 
@@ -47,7 +53,8 @@ class Synthesizer:
         self._choose(voice)
         self._library.espeak_SetParameter(_RATE, words_a_minute, 0)
         self._library.espeak_SetParameter(_PITCH, pitch, 0)
-        self._chunks, data = [np.empty(0, np.int16)], text.encode()
+        self._chunks = [np.empty(0, np.int16)]
+        data = text.encode()
         size = ctypes.c_size_t(len(data) + 1)
         self._library.espeak_Synth(data, size, 0, _BY_CHARACTER, 0, _UTF8 | _PAUSE_AT_END, None, None)
         return np.concatenate(self._chunks).astype(np.float32) / 2**15

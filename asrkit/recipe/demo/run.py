@@ -13,6 +13,7 @@ import torch
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
+from asrkit.core.locking import locked_folder
 from asrkit.recipe.decode.main import DecodeConfig, decode
 from asrkit.recipe.demo import corpus
 from asrkit.recipe.prepare.stages import prepare
@@ -49,36 +50,42 @@ time_mask_frames: 15"""
 _log = logging.getLogger(__name__)
 
 
-def run_demo(folder: Path, num_sentences: int, num_epochs: int) -> None:
-    folder, started = folder.absolute(), time.perf_counter()
-    _log.info(
-        f"This demo trains on synthetic speech, which is far easier than real speech. It works in {folder}."
-    )
-    _log.info("\n== Prepare ==")
-    prepare(
-        corpus.Config(
-            download_dir=folder / "download", data_dir=folder / "data", num_sentences=num_sentences
-        ),
-        corpus,
-    )
-
-    _log.info("\n== Train with LF-MMI on two ranks ==")
+def _train(folder: Path, num_epochs: int) -> None:
     for name, text in (("train.py", _TRAIN_SCRIPT), ("train.yaml", _SETTINGS)):
         if not (folder / name).exists():
             write_lines(folder / name, [text])
-    no_gpu = (
-        {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() == 1 else {}
-    )  # two ranks cannot share one
+    environment = os.environ | {"ASRKIT_PARENT": str(os.getpid())}
+    if torch.cuda.device_count() == 1:  # two ranks cannot share one
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, str(folder / "train.py"), "--world-size", "2", "--num-epochs", str(num_epochs)]
-    if subprocess.run(
-        command, env=os.environ | no_gpu | {"ASRKIT_PARENT": str(os.getpid())}, check=False
-    ).returncode:
+    if subprocess.run(command, env=environment, check=False).returncode:
         raise AsrkitError(f"training stopped. To start afresh, delete {folder} or give another --work-dir.")
 
-    _log.info("\n== Decode sentences and voices that training never had ==")
-    decode(DecodeConfig(epoch=str(num_epochs), data_dir=folder / "data", exp_dir=folder / "exp"))
-    results = folder / "exp" / "decode" / f"epoch-{num_epochs}-1best"
-    said, heard = (read_transcripts(results / f"{kind}-test.txt") for kind in ("ref", "hyp"))
-    for key in list(said)[:3]:
-        _log.info(f"\n said: {' '.join(said[key])}\nheard: {' '.join(heard[key])}")
-    _log.info(f"\nThat took {(time.perf_counter() - started) / 60:.1f} minutes. The speech was synthetic.")
+
+def _decode(folder: Path, epoch: int) -> None:
+    decode(DecodeConfig(epoch=str(epoch), data_dir=folder / "data", exp_dir=folder / "exp"))
+    results = folder / "exp" / "decode" / f"epoch-{epoch}-1best"
+    refs = read_transcripts(results / "ref-test.txt")
+    hyps = read_transcripts(results / "hyp-test.txt")
+    for key in list(refs)[:3]:
+        _log.info(f"\n said: {' '.join(refs[key])}\nheard: {' '.join(hyps[key])}")
+
+
+def run_demo(folder: Path, num_sentences: int, num_epochs: int) -> None:
+    folder = folder.absolute()
+    started = time.perf_counter()
+    _log.info(
+        f"This demo trains on synthetic speech, which is far easier than real speech. It works in {folder}."
+    )
+    with locked_folder(folder, "--work-dir"):
+        _log.info("\n== Prepare ==")
+        config = corpus.Config(
+            download_dir=folder / "download", data_dir=folder / "data", num_sentences=num_sentences
+        )
+        prepare(config, corpus)
+        _log.info("\n== Train with LF-MMI on two ranks ==")
+        _train(folder, num_epochs)
+        _log.info("\n== Decode sentences and voices that training never had ==")
+        _decode(folder, num_epochs)
+    minutes = (time.perf_counter() - started) / 60
+    _log.info(f"\nThat took {minutes:.1f} minutes. The speech was synthetic.")

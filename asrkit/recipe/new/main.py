@@ -14,10 +14,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
+from asrkit.core.locking import locked_folder
 from asrkit.core.settings import flatten
-from asrkit.data.checking.check import ImportConfig, check_corpus, short_lines
+from asrkit.data.checking.check import ImportConfig, check_corpus
+from asrkit.data.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES
@@ -25,7 +29,8 @@ from asrkit.recipe.new import suggestions
 from asrkit.recipe.new.suggestions import Choice, Facts
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
-from asrkit.recipe.train.adapting import Origin, open_origin
+from asrkit.recipe.train.adapting import InitialModel, open_initial_model
+from asrkit.recipe.train.defaults import REVISION
 
 _PREPARE = """\
 #!/usr/bin/env bash
@@ -54,6 +59,8 @@ _README = """\
 
 `conf/` holds the settings that were chosen for this corpus, and the rules for its text. After a change, run
 the same commands: only what is stale is rebuilt. `data/check/report.txt` lists what was left out, and why."""
+_PLAIN_WORD = re.compile(r"[\w./][\w./-]*")
+_PARTIAL = ".partial."
 _log = logging.getLogger(__name__)
 
 
@@ -67,28 +74,38 @@ class Inputs(NamedTuple):
 
 
 def _yaml(value: Any) -> str:
-    """JSON's quoting is YAML's too."""
-    text = json.dumps(str(value) if isinstance(value, Path) else value, ensure_ascii=False)
-    return text.strip('"') if re.fullmatch(r'"(?!null")[\w./][\w./-]*"', text, re.I) else text
+    """Return a value as YAML, without quotes where it means the same so. JSON's quoting is YAML's too.
+
+    >>> _yaml(Path("/data/a.csv")), _yaml("no"), _yaml("007")
+    ('/data/a.csv', '"no"', '"007"')
+    """
+    if isinstance(value, Path):
+        value = str(value)
+    if isinstance(value, str) and _PLAIN_WORD.fullmatch(value) and yaml.safe_load(value) == value:
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _settings(title: str, paragraphs: Iterable[Sequence[Choice]]) -> list[str]:
+    """Return the lines of a YAML file, in which each choice has its reason as a comment."""
     lines = [f"# {title}"]
-    for choices in filter(None, paragraphs):
-        lines += [
-            "",
-            *(f"{key}: {_yaml(value)}" + f"  # {reason}" * bool(reason) for key, value, reason in choices),
-        ]
+    for choices in paragraphs:
+        if choices:
+            lines.append("")
+        for choice in choices:
+            comment = f"  # {choice.reason}" if choice.reason else ""
+            lines.append(f"{choice.key}: {_yaml(choice.value)}{comment}")
     return lines
 
 
 def _write_scripts(folder: Path) -> None:
-    """They name this Python by its path only if it is not the one on PATH."""
-    found = shutil.which("python3")
-    usual = found is not None and Path(found).parent == Path(sys.executable).parent
-    shebang = "/usr/bin/env python3" if usual or len(sys.executable.split()) > 1 else sys.executable
+    """Write the three scripts. They name this Python by its path only if it is not the one on PATH."""
+    on_path = shutil.which("python3")
+    is_on_path = on_path is not None and Path(on_path).parent == Path(sys.executable).parent
+    fits_a_shebang = len(sys.executable.split()) == 1
+    shebang = sys.executable if fits_a_shebang and not is_on_path else "/usr/bin/env python3"
     scripts = {
-        "prepare.sh": _PREPARE.format(python="python3" if usual else shlex.quote(sys.executable)),
+        "prepare.sh": _PREPARE.format(python="python3" if is_on_path else shlex.quote(sys.executable)),
         "train.py": _SCRIPT.format(
             python=shebang,
             purpose="Train the model of conf/train.yaml.",
@@ -101,64 +118,92 @@ def _write_scripts(folder: Path) -> None:
         write_lines(folder / name, [text])
         (folder / name).chmod(0o755)
     write_lines(folder / "README.md", [_README])
-    write_lines(folder / ".gitignore", ["/data/", "/exp*/"])
+    write_lines(folder / ".gitignore", ["/data/", "/exp*/", "/.lock"])
 
 
-def _write_settings(conf: Path, inputs: Inputs, facts: Facts, origin: Origin | None) -> None:
-    tokens = (
-        Choice("tokens", inputs.tokens) if inputs.tokens else suggestions.choose_tokens(facts, inputs.lexicon)
+def _input_choices(inputs: Inputs) -> list[Choice]:
+    """Return the settings that say which files are read, and how."""
+    choices = [Choice("corpus", inputs.corpus.absolute()), Choice("normalization", RULES)]
+    defaults = flatten(ImportConfig())
+    for key, value in flatten(inputs.importing).items():
+        if value != defaults[key]:
+            choices.append(Choice(key, value))
+    if inputs.lexicon:
+        choices.append(Choice("lexicon", inputs.lexicon.absolute()))
+    if inputs.lm:
+        choices.append(Choice("lm_arpa" if is_arpa(inputs.lm) else "lm_text", inputs.lm.absolute()))
+    return choices
+
+
+def _write_settings(conf: Path, inputs: Inputs, facts: Facts, initial: InitialModel | None) -> None:
+    if inputs.tokens:
+        tokens = Choice("tokens", inputs.tokens)
+    else:
+        tokens = suggestions.choose_tokens(facts, inputs.lexicon)
+    preparing = [_input_choices(inputs), [tokens, *suggestions.preparing(facts, initial)]]
+    write_lines(conf / "prepare.yaml", _settings("The settings of prepare.sh.", preparing))
+
+    start = [Choice("revision", REVISION)]
+    if initial:
+        is_on_disk = os.path.exists(initial.name)
+        start.append(Choice("init_from", inputs.init_from if is_on_disk else initial.name))
+    training = [[*start, tokens], *suggestions.training(facts, tokens.value, initial)]
+    title = (
+        "The settings of train.py. `train.py --dry-run` shows what it plans for those that are left unset."
     )
-    files = [Choice("corpus", inputs.corpus.absolute()), Choice("normalization", RULES)]
-    usual = flatten(ImportConfig())
-    files += [Choice(key, value) for key, value in flatten(inputs.importing).items() if value != usual[key]]
-    files += [Choice("lexicon", inputs.lexicon.absolute())] if inputs.lexicon else []
-    files += (
-        [Choice("lm_arpa" if is_arpa(inputs.lm) else "lm_text", inputs.lm.absolute())] if inputs.lm else []
-    )
-    start = (
-        [Choice("init_from", origin.name if not os.path.exists(origin.name) else inputs.init_from)]
-        if origin
-        else []
-    )
-    prepare = _settings(
-        "The settings of prepare.sh.", [files, [tokens, *suggestions.preparing(facts, origin)]]
-    )
-    train = _settings(
-        "The settings of train.py.", [[*start, tokens], *suggestions.training(facts, tokens.value, origin)]
-    )
-    write_lines(conf / "prepare.yaml", prepare)
-    write_lines(conf / "train.yaml", train)
+    write_lines(conf / "train.yaml", _settings(title, training))
+
+
+def _require_unused(folder: Path) -> None:
+    """Raise unless the folder is absent, or holds no more than a run that failed has left."""
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        names = [path.name for path in folder.iterdir()]
+        if all(name == ".lock" or name.startswith(_PARTIAL) for name in names):
+            return
+    raise AsrkitError(f"{folder} exists already. Give a new folder.")
+
+
+def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) -> None:
+    work = DataDir(folder / "data").conversions
+    corpus = inputs.corpus.absolute()
+    inventory = check_corpus(corpus, inputs.importing, work, None, inputs.lexicon, inputs.lm)
+    _log.info("\n".join(short_lines(inventory)))
+    require_sets(inventory, inputs.corpus)
+    _write_settings(folder / "conf", inputs, Facts.of(inventory), initial)
+    inventory.normalizer.save(folder / "conf" / RULES)
+    _write_scripts(folder)
+
+
+def _next_commands(folder: Path) -> str:
+    def script(name: str) -> str:
+        return shlex.quote(os.path.join(folder, name))
+
+    return f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')} --epoch best"
 
 
 def new_recipe(folder: Path, inputs: Inputs) -> None:
-    if folder.exists() and (
-        not folder.is_dir() or any(not p.name.startswith(".partial.") for p in folder.iterdir())
-    ):
-        raise AsrkitError(f"{folder} exists already. Give a new folder.")
+    """Check the corpus and write a recipe for it. Nothing appears in `folder` until all of it is ready."""
+    _require_unused(folder)
     if inputs.tokens:
         check_token_set(inputs.tokens)
     if inputs.tokens == "phone" and not inputs.lexicon:
         raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
-    inputs = inputs._replace(init_from=inputs.init_from and inputs.init_from.absolute())
-    origin = open_origin(inputs.init_from) if inputs.init_from else None
-    folder.mkdir(parents=True, exist_ok=True)
-    # Hidden, so that a recipe within its corpus is not read as part of it.
-    with tempfile.TemporaryDirectory(prefix=".partial.", dir=folder) as name:
-        partial = Path(name)
-        work = DataDir(partial / "data").conversions
-        inventory = check_corpus(
-            inputs.corpus.absolute(), inputs.importing, work, None, inputs.lexicon, inputs.lm
-        )
-        _log.info("\n".join(short_lines(inventory)))
-        require_sets(inventory, inputs.corpus)
-        _write_settings(partial / "conf", inputs, Facts.of(inventory), origin)
-        inventory.normalizer.save(partial / "conf" / RULES)
-        _write_scripts(partial)
-        for path in partial.iterdir():
-            path.rename(folder / path.name)
-    prepare, train, decode = (
-        shlex.quote(os.path.join(folder, name)) for name in ("prepare.sh", "train.py", "decode.py")
-    )
-    _log.info(
-        f"wrote {folder}, with its settings in conf/. Next:\n  {prepare} && torchrun {train} && {decode} --epoch best"
-    )
+    initial = None
+    if inputs.init_from:
+        init_from = inputs.init_from.absolute()
+        inputs = inputs._replace(init_from=init_from)
+        initial = open_initial_model(init_from)
+
+    with locked_folder(folder):
+        _require_unused(folder)  # another command may have filled it meanwhile
+        for leftover in folder.glob(f"{_PARTIAL}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        # Hidden, so that a recipe within its corpus is not read as part of it.
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as name:
+            partial = Path(name)
+            _write_recipe(partial, inputs, initial)
+            for path in list(partial.iterdir()):
+                path.rename(folder / path.name)
+    _log.info(f"wrote {folder}, with its settings in conf/. Next:\n  {_next_commands(folder)}")

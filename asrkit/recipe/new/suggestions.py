@@ -1,4 +1,8 @@
-"""Choosing a new recipe's settings from its corpus and this machine's device."""
+"""Choosing a new recipe's settings from its corpus and this machine's device.
+
+The batch, the warm-up, the rate and the start on CTC are left to the trainer's plan, which knows the number of
+ranks and of updates. Only fine-tuning sets some of them.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,24 @@ from asrkit.core.settings import flatten
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.survey import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.recipe.train.adapting import Origin
+from asrkit.recipe.train.adapting import InitialModel
 
 _MOST_MMI_TOKENS = 600
 """The denominator's time grows with the square of the tokens."""
-_BPE_HOURS, _CONFORMER_HOURS, _PERTURBED_HOURS, _STORED_HOURS = 20, 30, 50, 200
+_MOST_BPE_LETTERS = 250
+_SMALL_HOURS = 2
+_BPE_HOURS = 20
+_CONFORMER_HOURS = 30
+_PERTURBED_HOURS = 50
+_STORED_HOURS = 200
+_LARGE_HOURS = 500
+_SPEEDS = 3
+"""Speed perturbation gives an epoch so many copies of each utterance."""
+_FEWEST_UPDATES = 60
+"""In an epoch of a small corpus."""
+_FRAMES_PER_LETTER = {"char": 1.25, "phone": 1.25}
+"""The frames that a letter needs: every token needs one, and a doubled letter three."""
+_BPE_FRAMES_PER_LETTER = 0.6
 
 
 class Choice(NamedTuple):
@@ -32,74 +49,96 @@ class Facts(NamedTuple):
     pace: float
     """Letters and spaces a second, in fast utterances."""
     rate: int
+    """The commonest sampling rate, in Hz."""
     sharded: bool
     gpu: bool
 
     @classmethod
     def of(cls, inventory: Inventory) -> Facts:
-        letters = {letter for each in inventory.utterances("split = 'train'") for letter in each.words}
+        letters: set[str] = set()
+        for utterance in inventory.utterances("split = 'train'"):
+            letters.update(utterance.words)
+        seconds = inventory.value("SELECT TOTAL(duration) FROM utterances WHERE split = 'train'")
+        first_recording = inventory.recording(next(inventory.utterances()).recording)
         return cls(
-            inventory.value("SELECT TOTAL(duration) FROM utterances WHERE split = 'train'") / 3600,
-            len(letters),
-            quantile(inventory, "pace", 0.98),
-            commonest(inventory, "rate"),
-            bool(inventory.recording(next(inventory.utterances()).recording).audio.size),
-            torch.cuda.is_available(),
+            hours=seconds / 3600,
+            letters=len(letters),
+            pace=quantile(inventory, "pace", 0.98),
+            rate=commonest(inventory, "rate"),
+            sharded=bool(first_recording.audio.size),
+            gpu=torch.cuda.is_available(),
         )
 
 
 def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
+    """Return the setting `tokens`: phones, characters or BPE."""
     if lexicon:
         return Choice("tokens", "phone", "there is a lexicon")
-    if facts.letters > 250:
+    if facts.letters > _MOST_BPE_LETTERS:
         return Choice("tokens", "char", f"the text has {facts.letters:,} characters")
     if facts.hours < _BPE_HOURS:
         return Choice("tokens", "char", f"BPE pays from about {_BPE_HOURS} hours")
     return Choice("tokens", "bpe_500", f"there are over {_BPE_HOURS} hours")
 
 
-def preparing(facts: Facts, origin: Origin | None) -> list[Choice]:
-    waveform = origin is not None and origin.features.feature_type == "waveform"
-    if origin:
-        changed = flatten(origin.features).items() - flatten(FeatureConfig()).items()
-        choices = [Choice(key, value, "as the initial model takes it") for key, value in sorted(changed)]
+def preparing(facts: Facts, initial: InitialModel | None) -> list[Choice]:
+    """Return the settings of the features. `initial` is the model to fine-tune, if there is one."""
+    choices = []
+    if initial:
+        changed = flatten(initial.features).items() - flatten(FeatureConfig()).items()
+        choices += [Choice(key, value, "as the initial model takes it") for key, value in sorted(changed)]
     elif facts.rate <= 8000:
-        choices = [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
+        choices += [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
+
+    takes_waveform = initial is not None and initial.features.feature_type == "waveform"
+    if facts.hours < _PERTURBED_HOURS and not takes_waveform:
+        reason = f"it pays with under {_PERTURBED_HOURS} hours, from scratch"
+        choices.append(Choice("speed_perturb", True, reason))
     else:
-        choices = []
-    perturb = facts.hours < _PERTURBED_HOURS and not waveform
-    choices += [
-        Choice(
-            "speed_perturb", perturb, f"it pays with under {_PERTURBED_HOURS} hours, from scratch" * perturb
-        )
-    ]
-    if facts.sharded or waveform:
-        choices += [Choice("feature_storage", "none", "training reads the audio where it lies")]
+        choices.append(Choice("speed_perturb", False))
+
+    if facts.sharded or takes_waveform:
+        choices.append(Choice("feature_storage", "none", "training reads the audio where it lies"))
     elif facts.hours > _STORED_HOURS:
-        choices += [Choice("feature_storage", "lilcom", "a third of the size")]
+        choices.append(Choice("feature_storage", "lilcom", "a third of the size"))
     return choices
 
 
-def _model(facts: Facts, tokens: str) -> list[Choice]:
-    """Every token needs a frame, and a doubled letter three."""
-    frames = facts.pace * (1.25 if tokens in ("char", "phone") else 0.6)
-    subsampling = next((each for each in (4, 3) if each * FRAME_SHIFT * frames <= 1), 2)
-    size = f"{facts.hours:.2g} hours on a {'GPU' if facts.gpu else 'CPU'}" if facts.hours < 10 else ""
-    size = size or f"{facts.hours:,.0f} hours on a {'GPU' if facts.gpu else 'CPU'}"
-    if facts.gpu and facts.hours >= _CONFORMER_HOURS and subsampling == 4:
-        width, heads = (256, 4) if facts.hours < 500 else (512, 8)
-        values = {
-            "attention_dim": width,
-            "nhead": heads,
-            "feedforward_dim": 4 * width,
-            "num_encoder_layers": 12,
-        }
-        return [Choice("model_type", "conformer", size), *(Choice(*pair) for pair in values.items())]
-    width = 128 if facts.hours < 2 else 256 if facts.gpu or facts.hours >= _BPE_HOURS else 160
-    if tokens in ("char", "phone"):
-        subsampling = min(subsampling, 3)  # such short tokens gain from it, even where 4 would hold them
+def _subsampling(facts: Facts, tokens: str) -> int:
+    """Return the largest factor that leaves a fast utterance enough frames for its tokens."""
+    frames_per_second = facts.pace * _FRAMES_PER_LETTER.get(tokens, _BPE_FRAMES_PER_LETTER)
+    for factor in (4, 3):
+        if factor * FRAME_SHIFT * frames_per_second <= 1:
+            return factor
+    return 2
+
+
+def _size_of_job(facts: Facts) -> str:
+    hours = f"{facts.hours:.2g}" if facts.hours < 10 else f"{facts.hours:,.0f}"
+    device = "GPU" if facts.gpu else "CPU"
+    return f"{hours} hours on a {device}"
+
+
+def _conformer(facts: Facts) -> list[Choice]:
+    width = 256 if facts.hours < _LARGE_HOURS else 512
     return [
-        Choice("model_type", "convnet", size),
+        Choice("model_type", "conformer", _size_of_job(facts)),
+        Choice("attention_dim", width),
+        Choice("nhead", width // 64),
+        Choice("feedforward_dim", 4 * width),
+        Choice("num_encoder_layers", 12),
+    ]
+
+
+def _convnet(facts: Facts, subsampling: int) -> list[Choice]:
+    if facts.hours < _SMALL_HOURS:
+        width = 128
+    elif facts.gpu or facts.hours >= _BPE_HOURS:
+        width = 256
+    else:
+        width = 160
+    return [
+        Choice("model_type", "convnet", _size_of_job(facts)),
         Choice("spectral_channels", 32),
         Choice("width", width),
         Choice("num_encoder_layers", 8 if width < 256 else 12),
@@ -110,67 +149,97 @@ def _model(facts: Facts, tokens: str) -> list[Choice]:
     ]
 
 
-def _loss(facts: Facts, tokens: str, fresh_tokens: bool) -> list[Choice]:
+def _model(facts: Facts, tokens: str) -> list[Choice]:
+    subsampling = _subsampling(facts, tokens)
+    if facts.gpu and facts.hours >= _CONFORMER_HOURS and subsampling == 4:
+        return _conformer(facts)
+    if tokens in ("char", "phone"):
+        subsampling = min(subsampling, 3)  # such short tokens gain from it, even where 4 would hold them
+    return _convnet(facts, subsampling)
+
+
+def _loss(facts: Facts, tokens: str, tokens_are_trained: bool) -> list[Choice]:
     if tokens == "char" and facts.letters > _MOST_MMI_TOKENS:
         return [Choice("loss", "ctc", f"LF-MMI is slow with over {_MOST_MMI_TOKENS} tokens")]
-    return [Choice("loss", "mmi"), Choice("ctc_weight", 0.5), Choice("ctc_warmup_steps", 200 * fresh_tokens)]
+    choices = [Choice("loss", "mmi"), Choice("ctc_weight", 0.5)]
+    if tokens_are_trained:
+        choices.append(Choice("ctc_warmup_steps", 0, "the initial model knows these tokens"))
+    return choices
 
 
 def _epochs(facts: Facts, at_one_hour: float, fewest: int) -> Choice:
-    """Less speech needs more passes, but the time still grows with the hours."""
-    epochs = at_one_hour * (2 if facts.gpu else 1) / max(facts.hours, 0.02) ** 0.25
+    """Return `num_epochs`. Less speech needs more passes, but the time still grows with the hours."""
+    epochs = at_one_hour / max(facts.hours, 0.02) ** 0.25
+    if facts.gpu:
+        epochs *= 2
     return Choice("num_epochs", max(fewest, round(epochs)), "more are better, and take longer")
 
 
-def _batches(facts: Facts, on_cpu: float) -> list[Choice]:
-    return [
-        Choice("max_duration", None, "seconds in a rank's batch: as many as its GPU holds")
-        if facts.gpu
-        else Choice("max_duration", on_cpu, "seconds in a rank's batch"),
-        Choice("fewest_batches", 60, "in an epoch; with more ranks, each one's batch shrinks to keep to it"),
-        Choice("warm_share", 0.03, "of the run, however many updates that has"),
-        Choice("schedule", "linear"),
-    ]
+def _smallest_update(facts: Facts) -> list[Choice]:
+    """Return a lower floor for the plan's batches, where its own would leave an epoch few updates."""
+    if facts.hours >= _SMALL_HOURS:
+        return []
+    epoch_seconds = 3600 * _SPEEDS * facts.hours
+    seconds = min(60, max(5, round(epoch_seconds / _FEWEST_UPDATES)))
+    return [Choice("min_step_duration", seconds, "seconds in an update; little speech needs small ones")]
 
 
-def _augmentation(facts: Facts, origin: Origin | None) -> list[Choice]:
-    if origin and origin.features.feature_type == "mfcc":
+def _augmentation(facts: Facts, initial: InitialModel | None) -> list[Choice]:
+    if initial and initial.features.feature_type == "mfcc":
         return [Choice("frequency_mask_bins", 2), Choice("time_mask_frames", 20)]
     if facts.hours >= _PERTURBED_HOURS:
         return [Choice("time_warp_frames", 80, "with the default masks, this is SpecAugment")]
-    values = {"frequency_stretch": 0.12, "spectral_drift": 1.0, "frequency_mask_bins": 18}
-    values |= {"time_masks_per_second": 2, "time_mask_frames": 10}
     return [
         Choice("time_stretch", 0.15, "little speech needs much augmentation"),
-        *(Choice(*p) for p in values.items()),
+        Choice("frequency_stretch", 0.12),
+        Choice("spectral_drift", 1.0),
+        Choice("frequency_mask_bins", 18),
+        Choice("time_masks_per_second", 2),
+        Choice("time_mask_frames", 10),
     ]
 
 
-def training(facts: Facts, tokens: str, origin: Origin | None) -> list[list[Choice]]:
-    """Return paragraphs of choices."""
-    if origin and origin.model.model_type == "huggingface":
-        frozen = [] if facts.gpu else ["feature_projection", "pos_conv_embed", "layer_norm", "layers.0-3"]
-        model = [
-            Choice("model_type", "huggingface"),
-            Choice("freeze", frozen, "" if facts.gpu else "to spare a CPU"),
-        ]
-        rates = [Choice("optimizer", "adamw"), Choice("learning_rate", 1e-4), Choice("output_lr_factor", 50)]
-        return [
-            model,
-            _loss(facts, tokens, True),
-            [*rates, *_batches(facts, 10), _epochs(facts, 8 if facts.gpu else 1, 1)],
-        ]
-    rates = [
-        Choice("optimizer", "muon"),
-        Choice("learning_rate", 0.002 if origin or facts.hours >= _CONFORMER_HOURS else 0.008),
+def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
+    schedule = [
         Choice("weight_decay", 0.1),
-        *_batches(facts, 60 if facts.hours < 2 else 100),
-        _epochs(facts, 8, 4) if origin else _epochs(facts, 22, 20 if facts.gpu else 10),
+        *_smallest_update(facts),
+        _epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
     ]
-    model = [] if origin else _model(facts, tokens)
-    return [
-        model,
-        _loss(facts, tokens, origin is None or origin.token_set != tokens),
-        rates,
-        _augmentation(facts, origin),
+    loss = _loss(facts, tokens, tokens_are_trained=False)
+    return [_model(facts, tokens), loss, schedule, _augmentation(facts, None)]
+
+
+def _from_own_model(facts: Facts, tokens: str, initial: InitialModel) -> list[list[Choice]]:
+    schedule = [
+        Choice("optimizer", "muon"),
+        Choice("base_rate", 0.002, "lower than from scratch, to keep what the model has learnt"),
+        Choice("weight_decay", 0.1),
+        *_smallest_update(facts),
+        _epochs(facts, at_one_hour=8, fewest=4),
     ]
+    loss = _loss(facts, tokens, tokens_are_trained=initial.token_set == tokens)
+    return [loss, schedule, _augmentation(facts, initial)]
+
+
+def _from_hugging_face(facts: Facts, tokens: str) -> list[list[Choice]]:
+    model = [Choice("model_type", "huggingface")]
+    if not facts.gpu:
+        frozen = ["feature_projection", "pos_conv_embed", "layer_norm", "layers.0-3"]
+        model.append(Choice("freeze", frozen, "to spare a CPU"))
+    schedule = [
+        Choice("optimizer", "adamw"),
+        Choice("learning_rate", 1e-4, "a pretrained encoder bears little more"),
+        Choice("output_lr_factor", 50, "the new output layer has to catch up"),
+        Choice("min_step_duration", 10, "seconds in an update; few epochs need small ones"),
+        _epochs(facts, at_one_hour=8 if facts.gpu else 1, fewest=1),
+    ]
+    return [model, _loss(facts, tokens, tokens_are_trained=False), schedule]
+
+
+def training(facts: Facts, tokens: str, initial: InitialModel | None) -> list[list[Choice]]:
+    """Return the settings of train.py, in paragraphs. `initial` is the model to fine-tune, if there is one."""
+    if initial is None:
+        return _from_scratch(facts, tokens)
+    if initial.model.model_type == "huggingface":
+        return _from_hugging_face(facts, tokens)
+    return _from_own_model(facts, tokens, initial)

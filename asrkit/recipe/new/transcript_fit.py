@@ -32,41 +32,58 @@ class TranscriptFit:
     """The misfit is the model's own training loss, for each token of the transcript."""
 
     def __init__(self, model: str) -> None:
-        self._source = source = open_source(model, None, None, 1, None, "torch")
+        source = open_source(model)
+        self._source = source
         self._silence = source.speller.ids[source.speller.silence] if source.speller.silence else 0
-        config, nothing = LossConfig("mmi" if source.token_lm else "ctc"), Spellings.build([[[1]]], 0)
-        self._loss = SequenceLoss(config, nothing, len(source.table.tokens), source.token_lm)
+        config = LossConfig(loss="mmi" if source.token_lm else "ctc")
+        placeholder = Spellings.build([[[1]]], 0)  # each utterance brings its own
+        self._loss = SequenceLoss(config, placeholder, len(source.table.tokens), source.token_lm)
 
-    def _spelt(self, word: str) -> list[Spelling]:
+    def _spellings(self, word: str) -> list[Spelling]:
+        """Return a word's spellings; or those of its letters that the model has; or the unknown word's."""
         speller = self._source.speller
-        known = "".join(letter for letter in word if letter in speller.ids) if speller.by_pieces else ""
-        return speller(word) or (known and speller(known)) or speller.lexicon.get(UNKNOWN, [])
+        spellings = speller(word)
+        if not spellings and speller.by_pieces:
+            known_letters = "".join(letter for letter in word if letter in speller.ids)
+            if known_letters:
+                spellings = speller(known_letters)
+        return spellings or speller.lexicon.get(UNKNOWN, [])
+
+    def _log_probs(self, utterance: Checked, inventory: Inventory) -> torch.Tensor:
+        """Return the model's output, [frames, tokens]."""
+        recording = inventory.recording(utterance.recording)
+        supervision = supervision_entry(utterance, recording)
+        cut = cut_of(recording_entry(recording, inventory.conversions), supervision)
+        output = self._source.network(load_audio(cut), cut.sampling_rate)
+        return torch.from_numpy(self._source.table.arrange(output.log_probs))
 
     @torch.inference_mode()
     def _misfit(self, utterance: Checked, inventory: Inventory) -> float:
-        source, recording = self._source, inventory.recording(utterance.recording)
-        cut = cut_of(
-            recording_entry(recording, inventory.conversions), supervision_entry(utterance, recording)
-        )
-        x = torch.from_numpy(source.table.arrange(source.network(load_audio(cut), cut.sampling_rate)))
-        text = inventory.normalizer.substituted(utterance.text)
-        spellings = [
-            source.speller.encode(each) for each in map(self._spelt, source.speller.normalizer(text)) if each
-        ]
-        self._loss.spellings = Spellings.build(spellings, self._silence)
-        loss = self._loss(x[None], torch.tensor([len(x)]), [np.arange(len(spellings))]).total.item()
-        tokens = sum(len(each[0]) for each in spellings)
-        return loss / (tokens + _SPARE_TOKENS) if math.isfinite(loss) else math.inf
+        """Return the loss for each token, in nats, or infinity if the audio is too short for the text."""
+        speller = self._source.speller
+        encoded_words = []
+        for word in speller.normalizer(inventory.normalizer.substituted(utterance.text)):
+            spellings = self._spellings(word)
+            if spellings:
+                encoded_words.append(speller.encode(spellings))
+        self._loss.spellings = Spellings.build(encoded_words, self._silence)
+
+        log_probs = self._log_probs(utterance, inventory)
+        lengths = torch.tensor([len(log_probs)])
+        loss = self._loss(log_probs[None], lengths, [np.arange(len(encoded_words))]).total.item()
+        if not math.isfinite(loss):
+            return math.inf
+        num_tokens = sum(len(spellings[0]) for spellings in encoded_words)
+        return loss / (num_tokens + _SPARE_TOKENS)
 
     def ranking(self, inventory: Inventory, shown: int | None, folder: Path | None) -> Iterator[str]:
-        """Yield lines for the worst, and write all to `folder`."""
-        execute, total = inventory.database.execute, inventory.count()
+        """Yield lines for the `shown` worst, and write all to `folder`."""
+        execute = inventory.database.execute
+        total = inventory.count()
         execute("CREATE TABLE fits (misfit REAL, id TEXT, place TEXT, text TEXT)")
-        for each in progress(inventory.utterances(), "scoring", total, "utterances"):
-            execute(
-                "INSERT INTO fits VALUES (?, ?, ?, ?)",
-                (self._misfit(each, inventory), each.id, each.place, each.text),
-            )
+        for utterance in progress(inventory.utterances(), "scoring", total, "utterances"):
+            row = (self._misfit(utterance, inventory), utterance.id, utterance.place, utterance.text)
+            execute("INSERT INTO fits VALUES (?, ?, ?, ?)", row)
 
         def lines() -> Iterator[str]:
             for misfit, key, place, text in execute("SELECT * FROM fits ORDER BY misfit DESC, rowid"):
@@ -75,6 +92,6 @@ class TranscriptFit:
         if folder:
             write_lines(folder / "ranking.txt", lines())
         shown = min(total, shown or math.ceil(_SHOWN_SHARE * total))
-        usual = inventory.value("SELECT misfit FROM fits ORDER BY misfit LIMIT 1 OFFSET ?", total // 2)
-        yield f"the {shown:,} transcripts that fit worst, by their loss a token (the median is {usual:.2f}):"
+        median = inventory.value("SELECT misfit FROM fits ORDER BY misfit LIMIT 1 OFFSET ?", total // 2)
+        yield f"the {shown:,} transcripts that fit worst, by their loss a token (the median is {median:.2f}):"
         yield from itertools.islice(lines(), shown)

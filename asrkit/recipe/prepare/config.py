@@ -77,6 +77,12 @@ class PrepareConfig:
     feature_job: str | None = None
     """K/N: extract only the K-th of N shares of the features, from 1, as one task of a job array. A later
     run without this joins them."""
+    speed_copies: Literal["derived", "stored"] | None = field(default=None, kw_only=True)
+    """How speed_perturb's copies are had. derived stretches the original's features as they are read, and takes
+    no disk. stored computes them from resampled audio, and triples the disk. By default they are derived,
+    unless the set has stored ones already."""
+    check_disk: bool = field(default=True, kw_only=True)
+    """Stop before downloading or extracting what the disk has no room for."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:
@@ -87,7 +93,8 @@ class PrepareConfig:
             raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
         if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):
             raise AsrkitError("lm_prune must start with 0 and never fall, such as 0,0,1.")
-        if self.feature_job and not (self.stage == self.stop_stage == 2 and 0 <= self.job[0] < self.job[1]):
+        job, jobs = self.job
+        if self.feature_job and not (self.stage == self.stop_stage == 2 and 0 <= job < jobs):
             raise AsrkitError("feature_job must be K/N, from 1/N to N/N, and needs --stage 2 --stop-stage 2.")
         for name in self.tokens or [""]:
             check_token_set(name)
@@ -96,4 +103,6 @@ class PrepareConfig:
     def job(self) -> tuple[int, int]:
         """`feature_job`'s K, from 0, and N."""
         found = re.fullmatch(r"(\d+)/(\d+)", self.feature_job or "")
-        return (int(found[1]) - 1, int(found[2])) if found else (0, 0)
+        if not found:
+            return 0, 0
+        return int(found[1]) - 1, int(found[2])

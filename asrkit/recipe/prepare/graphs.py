@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from asrkit.core.atomic import write_json
+from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.data_dir import LM_SOURCE
+from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
@@ -18,7 +18,7 @@ from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.left_out import warn_of_words
-from asrkit.lang.lm.lm_files import read_normalized_arpa
+from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.recipe.prepare.lang_sources import LangSources
 
@@ -97,11 +97,25 @@ def build_grammar(sources: LangSources) -> None:
         inputs = [config.lm_text or sources.transcripts, config.lm_order, config.lm_prune]
         outputs.append(sources.folder / "lm.arpa")
     # Stage 5 tells from the first half whether G numbers the words as words.txt does.
-    version = fingerprint(words) + fingerprint(rules, *inputs, *sources.added_files)
+    version = fingerprint(words) + fingerprint(rules, *inputs, *sources.added_inputs)
     sources.data.refresh(f"{sources.folder.name}/G", version, outputs, build)
+    _record_source(sources)
 
-    source = {"arpa": arpa and str(arpa), "text": config.lm_text and str(config.lm_text)}
-    write_json(sources.folder / LM_SOURCE, source)
+
+def _record_source(sources: LangSources) -> None:
+    """Write down what G was made from, for the larger LMs that decoding makes."""
+    config = sources.config
+    if config.add_text:
+        write_lines(sources.folder / ADDED_TEXT, lm_lines(config.add_text))
+    record = {
+        "arpa": sources.arpa and str(sources.arpa),
+        "text": config.lm_text and str(config.lm_text),
+        "has_added_text": bool(config.add_text),
+        "added_words": sources.added_words,
+    }
+    write_json(sources.folder / LM_SOURCE, record)
+    if not config.add_text:
+        (sources.folder / ADDED_TEXT).unlink(missing_ok=True)
 
 
 def build_decoding_graph(sources: LangSources) -> None:

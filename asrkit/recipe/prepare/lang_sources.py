@@ -61,8 +61,14 @@ class LangSources:
         return str(self.arpa or self.config.lm_text or "the training transcripts")
 
     @property
-    def added_files(self) -> list[Path]:
-        return [path for path in (self.config.add_words, self.config.add_text) if path]
+    def added_inputs(self) -> list[Path | str]:
+        """The files of added words and text, for a fingerprint. The same file is another input as text."""
+        inputs: list[Path | str] = []
+        if self.config.add_words:
+            inputs.append(self.config.add_words)
+        if self.config.add_text:
+            inputs += ["add_text", self.config.add_text]
+        return inputs
 
     @cached_property
     def added_words(self) -> list[str]:

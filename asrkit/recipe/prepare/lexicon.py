@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from asrkit.core.atomic import atomic_path, write_lines
@@ -19,6 +20,7 @@ from asrkit.lang.lexicon.added_words import with_added_words
 from asrkit.lang.lexicon.entries import read_lexicon
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.lm.arpa import read_arpa_words
+from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
@@ -28,120 +30,167 @@ _MOST_LM_WORDS = 200_000
 _log = logging.getLogger(__name__)
 
 
-def _copy_rules(source: Path, target: Path) -> str:
-    Normalizer.load(source).save(target)
-    return f"from {source}"
+def _count_words(lines: Iterable[str], normalizer: Normalizer) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for line in lines:
+        counts.update(normalizer(line))
+    return counts
+
+
+def _build_rules(sources: LangSources) -> Normalizer:
+    """Return the folder's rules. They are copied from `--normalization`, or else written only once."""
+    stored = sources.folder / RULES
+    given = sources.config.normalization
+    if given:
+
+        def copy() -> str:
+            Normalizer.load(given).save(stored)
+            return f"from {given}"
+
+        sources.data.refresh(f"{sources.folder.name}/rules", fingerprint(given), [stored], copy)
+    elif not stored.exists():
+        Normalizer(sources.config.initial_case).save(stored)
+    return Normalizer.load(stored)
+
+
+def _warn_of_unspellable(counts: Counter[str], letters: set[str], source: object) -> None:
+    words = [word for word, _ in counts.most_common() if word != symbols.UNKNOWN]
+    unspellable = [word for word in words if not letters.issuperset(word)]
+    fate = "cannot be spelt in the letters of the training transcripts, and are left out"
+    warn_of_words(unspellable, len(words), source, fate)
+
+
+def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[str]) -> list[str]:
+    """Return the words that the LM offers to a lexicon of characters or pieces, and name those it cannot take."""
+    letters = subwords.alphabet(spoken)
+    if sources.arpa:
+        counts = _count_words(read_arpa_words(sources.arpa), normalizer)
+        words = list(counts)
+    else:
+        counts = _count_words(sources.lm_lines(with_added=False), normalizer)
+        commonest_first = [word for word, _ in counts.most_common()]
+        words = commonest_first[:_MOST_LM_WORDS]
+        too_rare = [word for word in commonest_first[_MOST_LM_WORDS:] if word not in spoken]
+        fate = f"are not among its {_MOST_LM_WORDS:,} commonest, and are left out"
+        warn_of_words(too_rare, len(counts), sources.lm_name, fate)
+    _warn_of_unspellable(counts, letters, sources.lm_name)
+
+    added_text = sources.config.add_text
+    if added_text:
+        added = _count_words(lm_lines(added_text), normalizer)
+        _warn_of_unspellable(added, letters, added_text)
+        words += added
+    return words + sources.added_words
 
 
 def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
-    counts = Counter(word for text in sources.transcripts for word in normalizer(text))
+    counts = _count_words(sources.transcripts, normalizer)
     if not counts.keys() - {symbols.UNKNOWN}:
         raise AsrkitError("the training transcripts hold no words. Check the corpus.")
-    if sources.arpa:
-        more = [word for written in read_arpa_words(sources.arpa) for word in normalizer(written)]
-    else:
-        in_text = Counter(word for line in sources.lm_lines(with_added=False) for word in normalizer(line))
-        more = [word for word, _ in in_text.most_common(_MOST_LM_WORDS)]
-    more += [word for line in lm_lines(sources.config.add_text or ()) for word in normalizer(line)]
-    more += sources.added_words
+    more_words = _lm_words(sources, normalizer, counts)
     if sources.tokens == "char":
-        return Lang.create(*subwords.character_lexicon(counts, more), None, normalizer)
-    tokens, lexicon, model = subwords.bpe_lexicon(counts, more, int(sources.tokens.removeprefix("bpe_")))
-    with atomic_path(sources.folder / BPE_MODEL) as partial:
-        partial.write_bytes(model)
+        tokens, lexicon = subwords.character_lexicon(counts, more_words)
+    else:
+        classes = int(sources.tokens.removeprefix("bpe_"))
+        tokens, lexicon, model = subwords.bpe_lexicon(counts, more_words, classes)
+        with atomic_path(sources.folder / BPE_MODEL) as partial:
+            partial.write_bytes(model)
     return Lang.create(tokens, lexicon, None, normalizer)
 
 
-def _lexicon(sources: LangSources) -> None:
-    config, rules = sources.config, sources.folder / RULES
-    if own := config.normalization:
-        sources.data.refresh(
-            f"{sources.folder.name}/rules", fingerprint(own), [rules], lambda: _copy_rules(own, rules)
-        )
-    elif not rules.exists():
-        Normalizer(config.initial_case).save(rules)
-    normalizer = Normalizer.load(rules)
-    source = phones = None
-    if sources.tokens == "phone":
-        if (source := config.lexicon or own_file(sources.sets.lexicon, "--lexicon")) is None:
-            raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
-        phones = None if config.lexicon else own_file(sources.sets.phones, "--lexicon")
-        version = fingerprint(repr(normalizer), source, phones, config.keep_stress, config.optional_silence)
-    else:
-        version = fingerprint(repr(normalizer), sources.transcripts, sources.arpa, config.lm_text)
-    version = fingerprint(version, *sources.added_files) if sources.added_files else version
+def _phone_files(sources: LangSources) -> tuple[Path, Path | None]:
+    """Return the lexicon, and the list of its phones if the corpus came with one."""
+    if sources.config.lexicon:
+        return sources.config.lexicon, None
+    lexicon = own_file(sources.sets.lexicon, "--lexicon")
+    if lexicon is None:
+        raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
+    return lexicon, own_file(sources.sets.phones, "--lexicon")
+
+
+def _phone_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
+    lexicon_path, phones_path = _phone_files(sources)
+    inventory = {fields[0] for _, fields in read_fields(phones_path)} if phones_path else None
+    lexicon = read_lexicon(lexicon_path, normalizer, sources.config.keep_stress, inventory)
+    return Lang.for_phones(lexicon, sources.config.optional_silence, normalizer)
+
+
+def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
+    config = sources.config
+    by_phones = sources.tokens == "phone"
 
     def build() -> str:
-        if source:
-            inventory = {fields[0] for _, fields in read_fields(phones)} if phones else None
-            entries = read_lexicon(source, normalizer, config.keep_stress, inventory)
-            lang = Lang.for_phones(entries, config.optional_silence, normalizer)
-        else:
-            lang = _subword_lang(sources, normalizer)
+        lang = _phone_lang(sources, normalizer) if by_phones else _subword_lang(sources, normalizer)
         if config.add_words:
-            lang = with_added_words(
-                lang, config.add_words, by_phones=bool(source), keep_stress=config.keep_stress
-            )
+            lang = with_added_words(lang, config.add_words, by_phones, config.keep_stress)
         lang.save(sources.folder)
         return f"{len(lang.words) - 1:,} words, {len(lang.tokens)} tokens with blank"
 
-    sources.data.refresh(
-        sources.folder.name, version, [sources.folder / name for name in directory.FILES], build
-    )
+    inputs: list[object]
+    if by_phones:
+        inputs = [*_phone_files(sources), config.keep_stress, config.optional_silence]
+    else:
+        inputs = [sources.transcripts, sources.arpa, config.lm_text]
+    version = fingerprint(repr(normalizer), *inputs)
+    if sources.added_inputs:
+        version = fingerprint(version, *sources.added_inputs)
+    outputs = [sources.folder / name for name in directory.FILES]
+    sources.data.refresh(sources.folder.name, version, outputs, build)
 
 
 def _report_unknown_words(sources: LangSources) -> None:
+    lang = sources.lang
     for name in sources.sets.names:
-        counts = Counter(
-            word for text in sources.data.texts([name]) for word in sources.lang.normalizer(text)
-        )
-        unknown = Counter({word: count for word, count in counts.items() if word not in sources.lang.lexicon})
+        counts = _count_words(sources.data.texts([name]), lang.normalizer)
+        unknown = Counter({word: count for word, count in counts.items() if word not in lang.lexicon})
         if name in sources.sets.train and unknown.total() == counts.total():
             raise AsrkitError(
                 f"no word of {name} is in the lexicon. Check that it is for this language and corpus."
             )
-        examples = f": {some((word for word, _ in unknown.most_common()), 3)}" if unknown else ""
         rate = unknown.total() / max(1, counts.total())
-        _log.info(
-            f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,}){examples}"
-        )
+        line = f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,})"
+        if unknown:
+            commonest_first = [word for word, _ in unknown.most_common()]
+            line += f": {some(commonest_first, 3)}"
+        _log.info(line)
 
 
-def _lexicon_graphs(sources: LangSources) -> None:
-    paths = [sources.folder / "L.fst.txt", sources.folder / "L_disambig.fst.txt"]
+def _build_lexicon_graphs(sources: LangSources) -> None:
+    plain = sources.folder / "L.fst.txt"
+    disambiguated = sources.folder / "L_disambig.fst.txt"
 
     def build() -> str:
-        for path, disambiguated in zip(paths, (False, True)):
-            write_lines(path, graphs.lexicon_graph(sources.lang, disambiguated).text_lines())
-        return f"{len(sources.lang.all_tokens) - len(sources.lang.tokens)} disambiguation symbols"
+        lang = sources.lang
+        write_lines(plain, graphs.lexicon_graph(lang, disambiguated=False).text_lines())
+        write_lines(disambiguated, graphs.lexicon_graph(lang, disambiguated=True).text_lines())
+        return f"{len(lang.all_tokens) - len(lang.tokens)} disambiguation symbols"
 
-    sources.data.refresh(f"{sources.folder.name}/L", fingerprint(*sources.lang_files()), paths, build)
+    version = fingerprint(*sources.lang_files())
+    sources.data.refresh(f"{sources.folder.name}/L", version, [plain, disambiguated], build)
 
 
-def _token_lm(sources: LangSources) -> None:
+def _build_token_lm(sources: LangSources) -> None:
+    lang = sources.lang
+    order = sources.config.p_order
+    path = sources.folder / "P.fst.txt"
+
     def build() -> str:
-        lm = estimate_token_lm(sources.lang, sources.transcripts, sources.config.p_order)
-        write_token_lm(sources.folder / "P.fst.txt", lm)
-        return f"order {sources.config.p_order}, {lm.num_states:,} states, {len(lm.label):,} arcs"
+        lm = estimate_token_lm(lang, sources.transcripts, order)
+        write_token_lm(path, lm)
+        return f"order {order}, {lm.num_states:,} states, {len(lm.label):,} arcs"
 
-    lang = sources.lang  # P depends only on the words that training has
-    words = sorted(
-        {word for text in sources.transcripts for word in lang.normalizer(text)} | {symbols.UNKNOWN}
-    )
-    spellings = [(word, lang.lexicon.get(word)) for word in words]
-    version = fingerprint(
-        sources.folder / RULES,
-        lang.tokens,
-        lang.silence,
-        spellings,
-        sources.transcripts,
-        sources.config.p_order,
-    )
-    sources.data.refresh(f"{sources.folder.name}/P", version, [sources.folder / "P.fst.txt"], build)
+    # P depends only on the words that training has, so adding others leaves it as it is.
+    spoken = {symbols.UNKNOWN, *_count_words(sources.transcripts, lang.normalizer)}
+    spellings = [(word, lang.lexicon.get(word)) for word in sorted(spoken)]
+    rules = sources.folder / RULES
+    version = fingerprint(rules, lang.tokens, lang.silence, spellings, sources.transcripts, order)
+    sources.data.refresh(f"{sources.folder.name}/P", version, [path], build)
 
 
 def build_lexicon(sources: LangSources) -> None:
-    _lexicon(sources)
+    """Make the rules, the tables of tokens and words, the lexicon, L and P."""
+    normalizer = _build_rules(sources)
+    _build_lang(sources, normalizer)
     _report_unknown_words(sources)
-    _lexicon_graphs(sources)
-    _token_lm(sources)
+    _build_lexicon_graphs(sources)
+    _build_token_lm(sources)

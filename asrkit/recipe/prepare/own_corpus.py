@@ -9,9 +9,10 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.checking.check import ImportConfig, check_corpus, write_report
+from asrkit.data.checking.check import ImportConfig, check_corpus
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.manifests import set_version, write_set
+from asrkit.data.checking.report import write_report
 from asrkit.data.checking.splits import SETS
 from asrkit.data.data_dir import DataDir, Sets
 from asrkit.lang.text.normalization import Normalizer
@@ -34,7 +35,8 @@ class OwnCorpusConfig(PrepareConfig):
 
 
 def require_sets(inventory: Inventory, corpus: Path) -> None:
-    if not all(inventory.value("SELECT 1 FROM utterances WHERE split = ?", name) for name in SETS):
+    """Raise unless there is speech for training, for tuning and for testing."""
+    if not all(inventory.has_split(name) for name in SETS):
         raise AsrkitError(
             f"{corpus} has too few different sentences for training, tuning and testing. Add more."
         )
@@ -46,21 +48,26 @@ def _write(inventory: Inventory, data: DataDir, name: str) -> str:
 
 
 def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
-    if (corpus := config.corpus_dir or config.corpus) is None:
+    """Return the names of the three sets, after writing the report and those manifests that are stale."""
+    corpus = config.corpus_dir or config.corpus
+    if corpus is None:
         raise AsrkitError("say which corpus to read, with --corpus PATH or in conf/prepare.yaml.")
-    normalizer = (
-        Normalizer.load(config.normalization) if config.normalization else Normalizer(config.initial_case)
-    )
+    if config.normalization:
+        normalizer = Normalizer.load(config.normalization)
+    else:
+        normalizer = Normalizer(config.initial_case)
     lm = config.lm_arpa or config.lm_text
     inventory = check_corpus(corpus, config.importing, data.conversions, normalizer, config.lexicon, lm)
     for line in write_report(inventory, data.folder / "check"):
         _log.info(f"  {line}")
     require_sets(inventory, corpus)
-    copied = inventory.has_copies()
+
+    # The manifests name copies of audio by their absolute paths, which change when the data folder moves.
+    place = f"-{fingerprint(str(data.folder))}" if inventory.has_copies() else ""
     for name in SETS:
         data.refresh(
             f"manifests/{name}",
-            set_version(inventory, name) + f"-{fingerprint(str(data.folder))}" * copied,
+            set_version(inventory, name) + place,
             [data.recordings_path(name), data.supervisions_path(name)],
             functools.partial(_write, inventory, data, name),
         )

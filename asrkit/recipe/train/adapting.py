@@ -5,42 +5,49 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.settings import bounded
+from asrkit.core.settings import bounded, flatten
 from asrkit.data.features import FeatureConfig
-from asrkit.inference.loading.pretrained import is_hub_name, load_pretrained
+from asrkit.inference.loading.locating import choose_checkpoint, locate_model
+from asrkit.inference.loading.pretrained import load_pretrained
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
-from asrkit.training.experiment import Experiment
 
 _OUTPUT = "acoustic.output."
 _BY_TOKEN = (_OUTPUT, "decoder.embed.", "decoder.output.", "loss.")
+"""The weights whose rows stand for tokens."""
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AdaptConfig:
     init_from: Path | None = None
-    """Start from a checkpoint, an exp/ folder, an export or a Hugging Face wav2vec2-family model. The
-    architecture and the features are that model's; the tokens may be new."""
+    """Start from a checkpoint, an exp/ folder's best model, an export or a Hugging Face wav2vec2-family model.
+    The architecture and the features are that model's; the tokens may be new."""
+    init_language: str | None = None
+    """For a Hugging Face model with a vocabulary for each language: the one to start from, such as spa."""
+    init_overrides: tuple[str, ...] = ()
+    """A record of the model's settings that were given for the --init-from model itself. Those that leave its
+    weights' meaning alone, such as dropout, replace its own."""
     freeze: tuple[str, ...] = ()
     """Parts that are not trained, such as embed,blocks.0-3. A wrong name lists the right ones."""
     output_lr_factor: float = bounded(1.0, 0, above=True)
     """The output layer learns this many times as fast as the rest, which suits new tokens."""
 
 
-class Origin(NamedTuple):
+class InitialModel(NamedTuple):
     """A model to start from."""
 
     name: str
@@ -51,45 +58,66 @@ class Origin(NamedTuple):
     weights: Mapping[str, Tensor]
 
     def version(self) -> str:
-        return fingerprint(*(weight.reshape(-1)[:1000].float().numpy() for weight in self.weights.values()))
+        """Return a fingerprint of the weights."""
+        samples = [weight.reshape(-1)[:1000].float().numpy() for weight in self.weights.values()]
+        return fingerprint(*samples)
 
-    def model_with(self, asked: ModelConfig) -> ModelConfig:
-        """Return this architecture, with those of the `asked` settings that leave the weights' meaning alone."""
+    def model_with(self, asked: ModelConfig, overrides: Collection[str] = ()) -> ModelConfig:
+        """Return this architecture, with those of the `asked` settings that leave the weights' meaning alone.
+
+        If `asked` is of another encoder, only its `overrides` count. Overrides that cannot apply get a warning.
+        """
+        own = flatten(self.model)
+        wanted = flatten(asked)
+        free_keys = {"dropout", "mask_share"}
+        if self.model.model_type == "huggingface":
+            free_keys.add("num_encoder_layers")
         if asked.model_type != self.model.model_type:
-            return self.model
-        names = ("dropout", "mask_share", *["num_encoder_layers"] * (asked.model_type == "huggingface"))
-        free = {name: value for name in names if (value := getattr(asked.encoder, name, None)) is not None}
-        return ModelConfig(asked.model_type, dataclasses.replace(self.model.encoder, **free))
+            free_keys &= set(overrides)
+        changes = {key: wanted[key] for key in free_keys if key in own and wanted.get(key) is not None}
+
+        for key in overrides:
+            if key not in changes and wanted.get(key) not in (None, own.get(key)):
+                kept = f"its {key} is {own[key]}" if key in own else f"it has no {key}"
+                _log.warning(f"{key} {wanted[key]} is not used: the model is that of {self.name}, and {kept}")
+        return dataclasses.replace(self.model, encoder=dataclasses.replace(self.model.encoder, **changes))
 
     def fill(self, model: nn.Module, tokens: Sequence[str]) -> None:
         """Copy the weights into a training model. A token keeps its output row if it has the same name."""
-        own, same = model.state_dict(), list(tokens) == list(self.tokens)
-        for name, weight in own.items():
-            theirs = self.weights.get(name)
-            if name.startswith("acoustic.encoder.") and (theirs is None or theirs.shape != weight.shape):
+        new_weights = model.state_dict()
+        same_tokens = list(tokens) == list(self.tokens)
+        for name, weight in new_weights.items():
+            stored = self.weights.get(name)
+            if stored is not None and stored.shape == weight.shape:
+                if same_tokens or not name.startswith(_BY_TOKEN):
+                    weight.copy_(stored)
+            elif name.startswith("acoustic.encoder."):
                 raise AsrkitError(f"{self.name} has no weight {name} of that size. Start from another model.")
-            if (
-                theirs is not None
-                and theirs.shape == weight.shape
-                and (same or not name.startswith(_BY_TOKEN))
-            ):
-                weight.copy_(theirs)
-        rows = {token.casefold(): row for row, token in enumerate(self.tokens)}
-        rows |= {token: row for row, token in enumerate(self.tokens)}
-        found = {
-            i: row for i, t in enumerate(tokens) if (row := rows.get(t, rows.get(t.casefold()))) is not None
-        }
-        for name in (f"{_OUTPUT}weight", f"{_OUTPUT}bias") if found else ():
-            own[name][list(found)] = self.weights[name][list(found.values())].to(own[name])
-        new = [token for index, token in enumerate(tokens) if index not in found]
-        _log.info(
-            f"starting from {self.name}, a {self.model.model_type} model, with "
-            + (f"{len(new)} new tokens: {some(new)}" if new else "no new token")
-        )
+
+        old_rows = self._rows_of(tokens)
+        if old_rows:
+            for name in (f"{_OUTPUT}weight", f"{_OUTPUT}bias"):
+                kept_rows = self.weights[name][list(old_rows.values())]
+                new_weights[name][list(old_rows)] = kept_rows.to(new_weights[name])
+        new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
+        news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
+        _log.info(f"starting from {self.name}, a {self.model.model_type} model, with {news}")
+
+    def _rows_of(self, tokens: Sequence[str]) -> dict[int, int]:
+        """Return this model's row for each row of `tokens` that it has, by name or else by name in any case."""
+        row_of = {token.casefold(): row for row, token in enumerate(self.tokens)}
+        row_of |= {token: row for row, token in enumerate(self.tokens)}
+        found = {}
+        for new_row, token in enumerate(tokens):
+            old_row = row_of.get(token, row_of.get(token.casefold()))
+            if old_row is not None:
+                found[new_row] = old_row
+        return found
 
 
-def _from_hugging_face(name: str) -> Origin:
-    model, extractor, tokenizer = load_pretrained(name, f"{name} is no checkpoint, exp/ folder or export")
+def _from_hugging_face(name: str, language: str | None) -> InitialModel:
+    not_found = f"{name} is no checkpoint, exp/ folder or export"
+    model, extractor, tokenizer = load_pretrained(name, not_found, language, "--init-language")
     architecture = model.config.to_dict() | {"do_normalize": getattr(extractor, "do_normalize", False)}
     encoder = HuggingFaceConfig(architecture=json.dumps(architecture, sort_keys=True))
     weights = {f"acoustic.encoder.{key}": value for key, value in model.base_model.state_dict().items()}
@@ -103,24 +131,29 @@ def _from_hugging_face(name: str) -> Origin:
         names[model.config.pad_token_id] = BLANK
         tokens = [names.get(row, "") for row in range(model.config.vocab_size)]
     features = FeatureConfig("waveform", extractor.sampling_rate)
-    return Origin(name, ModelConfig("huggingface", encoder), features, "char", tokens, weights)
+    return InitialModel(name, ModelConfig("huggingface", encoder), features, "char", tokens, weights)
 
 
-def open_origin(path: Path) -> Origin:
-    """A flag makes every path absolute, so a hub's OWNER/NAME is known by there being no folder OWNER."""
-    if (path / "config.json").is_file():
-        return _from_hugging_face(str(path))
-    if path.parent.parent.is_dir() and is_hub_name(name := "/".join(path.parts[-2:]), path):
-        return _from_hugging_face(name)
-    if (
-        file := next(filter(Path.is_file, (path, path / "model.pt", Experiment(path).best_path)), None)
-    ) is None:
+def open_initial_model(path: Path, language: str | None = None) -> InitialModel:
+    """Return the model that `--init-from` names. Of an exp/ folder that is the best one."""
+    location = locate_model(path)
+    if location is None:
         raise AsrkitError(
             f"{path} is no checkpoint, no export, no exp/ folder with a best_model.pt and no Hugging Face model. "
             "Correct --init-from."
         )
+    if location.kind == "huggingface":
+        return _from_hugging_face(location.name, language)
+    if language:
+        raise AsrkitError(f"init_language applies to a Hugging Face model, and {path} is none. Leave it out.")
+    if location.kind == "run":
+        file = choose_checkpoint(location.path, "best")
+    elif location.kind == "export":
+        file = location.path / "model.pt"
+    else:
+        file = location.path
     checkpoint = load_checkpoint(file)
     if "tokens" not in checkpoint:
         raise AsrkitError(f"{file} holds no speech model. Correct --init-from.")
-    model = TrainedModel(checkpoint, str(file))
-    return Origin(str(file), model.config, model.features, model.token_set, model.tokens, model.weights)
+    model = TrainedModel(checkpoint, str(file), torch.device("cpu"))
+    return InitialModel(str(file), model.config, model.features, model.token_set, model.tokens, model.weights)

@@ -13,6 +13,7 @@ from asrkit.core.compute.machine import available_memory
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.train.examples import Examples
+from asrkit.recipe.train.training_model import Targets, TrainingModel
 from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.ranks import Ranks
 
@@ -24,7 +25,7 @@ _LARGEST = {"cpu": 200.0, "cuda": 600.0}
 
 
 def _kept_for_backward(
-    model: nn.Module, frames: int, bins: int, words: np.ndarray, device: torch.device
+    model: nn.Module, frames: int, bins: int, targets: Targets, device: torch.device
 ) -> int:
     """Return the bytes that one utterance's forward pass keeps, in float32."""
     storages: dict[int, Tensor] = {}
@@ -36,7 +37,7 @@ def _kept_for_backward(
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor),
     ):
-        model(torch.zeros(1, frames, bins, device=device), torch.tensor([frames]), [words], None)
+        model(torch.zeros(1, frames, bins, device=device), torch.tensor([frames]), targets, None)
     for parameter in model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
@@ -51,17 +52,18 @@ def _memory(ranks: Ranks) -> tuple[str, int]:
     return "cpu", available_memory() // ranks.local_size
 
 
-def affordable_duration(model: nn.Module, bins: int, examples: Examples, ranks: Ranks) -> float:
+def affordable_duration(model: TrainingModel, bins: int, examples: Examples, ranks: Ranks) -> float:
     """Return seconds a batch, the same on all ranks, from what a long utterance costs this model."""
     long = np.argsort(examples.frames)[len(examples.frames) * 19 // 20]
     frames = int(examples.frames[long])
-    kept = _kept_for_backward(model, frames, bins, examples.words[long], ranks.device)
+    targets = model.targets([examples.words[long]], [examples.utterances[long].custom], ranks.device)
+    kept = _kept_for_backward(model, frames, bins, targets, ranks.device)
     kind, memory = _memory(ranks)
     parameters = sum(p.numel() for p in model.parameters())
     free = 0.8 * memory - _PROCESS_BYTES - _BYTES_A_PARAMETER * parameters
     # The backward pass and the allocator's gaps take about half as much again.
     seconds = free / (1.5 * kept) * frames * FRAME_SHIFT
-    return ranks.least(min(max(10.0, seconds // 10 * 10), _LARGEST[kind]))
+    return ranks.minimum(min(max(10.0, seconds // 10 * 10), _LARGEST[kind]))
 
 
 def choose_batches(

@@ -7,18 +7,19 @@ are laid over those for a new run, and a run of an older revision goes on with t
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from asrkit.core.checkpoint import load_checkpoint
+from asrkit.core.checkpoint import peek_checkpoint
 from asrkit.core.settings import Given, as_path, read_yaml_settings
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.models.acoustic import MODEL_TYPES
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.training.experiment import Experiment
-from asrkit.training.optim.optimization import OptimizerConfig
+from asrkit.training.optim.config import OptimizerConfig
 
 REVISION = 2
 _PLACE = "train.py's defaults"
@@ -64,18 +65,36 @@ def _present_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
     return defaults
 
 
+def _init_overrides(given: Mapping[str, Given]) -> dict[str, Given]:
+    """Return the record of which model keys were meant for the `--init-from` model, whatever its encoder.
+
+    Those are the flags, and the keys of a YAML file that does not itself choose an encoder.
+    """
+    if not _word(given, "init_from"):
+        return {}
+    encoder_keys = {field.name for part in MODEL_TYPES.values() for field in dataclasses.fields(part)}
+    chosen_at = given["model_type"].depth if "model_type" in given else math.inf
+    keys = [
+        key
+        for key, each in given.items()
+        if key in (*encoder_keys, "model_type", "feature_norm")
+        and (each.depth == 0 or each.depth < chosen_at)
+    ]
+    return {"init_overrides": Given(keys, _PLACE)}
+
+
 def _stored_settings(given: Mapping[str, Given]) -> dict[str, Any]:
     """Return the settings of the run that this command continues, or nothing if it starts one."""
     start = as_path(given["from_checkpoint"]) if "from_checkpoint" in given else None
     if start is not None and start.is_file():
-        return load_checkpoint(start)["settings"]
+        return peek_checkpoint(start)["settings"]
     folder = as_path(given["exp_dir"]) if "exp_dir" in given else Path("exp")
     if folder is None or not Experiment(folder).has_checkpoint():
         return {}
     if (folder / "hparams.yml").is_file():
         return {key: each.value for key, each in read_yaml_settings(folder / "hparams.yml").items()}
     newest = Experiment(folder).newest()
-    return load_checkpoint(newest)["settings"] if newest else {}
+    return peek_checkpoint(newest)["settings"] if newest else {}
 
 
 def _revised_keys(*model_types: str) -> set[str]:
@@ -92,7 +111,7 @@ def with_defaults(given: Mapping[str, Given]) -> dict[str, Given]:
     revision = int(stored.get("defaults_revision", 1)) if stored else REVISION
     if revision >= REVISION:
         defaults = {key: Given(value, _PLACE) for key, value in _present_defaults(given).items()}
-        return defaults | dict(given)
+        return defaults | _init_overrides(given) | dict(given)
     model_type = _word(given, "model_type") or "conformer"
     revised = _revised_keys(model_type)
     # Another encoder's keys would hide the message that this is not the same run.

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.fingerprint import fingerprint
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
-from asrkit.lang.graphs.transcript_graphs import fewest_frames
+from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
 T = TypeVar("T")
-_MANY, _AT_ONCE = 0.02, 1000
+_FrameRule = Callable[[np.ndarray], np.ndarray]
+_MANY = 0.02
+"""The share of a set that subsampling may cost without a warning."""
 _log = logging.getLogger(__name__)
 
 
 class _View(Sequence[T]):
+    """A sequence whose items are made when they are asked for."""
+
     def __init__(self, size: int, item: Callable[[int], T]) -> None:
-        self._size, self._item = size, item
+        self._size = size
+        self._item = item
 
     def __len__(self) -> int:
         return self._size
@@ -33,54 +36,67 @@ class _View(Sequence[T]):
 
 
 class Examples:
-    """Those of `utterances` that are long enough for their transcripts. The others are counted and logged.
+    """Those of `utterances` that have a transcript and are long enough for it. The others are counted and logged.
 
     Only a few numbers of each are held: `utterances` may lie on disk, and words are encoded when asked for.
     """
 
-    def __init__(self, title: str, utterances: Sequence[Utterance], lang: Lang, subsampling: int) -> None:
-        frames, needed = np.empty((2, len(utterances)), np.int64)
-        self.spoken = np.zeros(len(lang.words), bool)
-        """For each word, whether an utterance that is kept has it."""
+    def __init__(
+        self,
+        title: str,
+        utterances: Sequence[Utterance],
+        lang: Lang,
+        subsampling: int,
+        output_frames: _FrameRule | None = None,
+        fewest_frames: _FrameRule | None = None,
+    ) -> None:
+        """`output_frames` is the encoder's rule, and `fewest_frames` the head's. By default they are CTC's."""
+        measures = measure_transcripts(utterances, lang)
+        transcribed = measures.transcribed
+        if not transcribed.any():
+            raise AsrkitError(f"no utterance of {title} has a transcript. Give it text, or use another set.")
+        if not transcribed.all():
+            ids = [utterances[index].id for index in np.flatnonzero(~transcribed).tolist()]
+            _log.warning(f"left out {len(ids)} utterance(s) of {title}, which have no text: {some(ids)}")
 
-        def measured() -> Iterator[tuple[str, int, list[str]]]:
-            for first in range(0, len(utterances), _AT_ONCE):
-                part, chunk = slice(first, first + _AT_ONCE), utterances[first : first + _AT_ONCE]
-                words = [lang.encode(each.text) for each in chunk]
-                frames[part], needed[part] = (
-                    [each.frames for each in chunk],
-                    fewest_frames(lang.spellings.graphs(words)),
-                )
-                for ids in itertools.compress(words, needed[part] <= -(-frames[part] // subsampling)):
-                    self.spoken[ids] = True
-                yield from ((each.id, each.frames, lang.normalizer(each.text)) for each in chunk)
-
-        version = fingerprint(measured())
-        available = -(-frames // subsampling)
-        fits = needed <= available
-        if not fits.any():
+        available = output_frames(measures.frames) if output_frames else -(-measures.frames // subsampling)
+        needed = fewest_frames(measures.needed) if fewest_frames else measures.needed
+        too_short = transcribed & (available < needed)
+        kept = np.flatnonzero(transcribed & ~too_short)
+        if not len(kept):
             raise AsrkitError(
                 f"every utterance of {title} is too short for its transcript after subsampling by {subsampling}. "
                 "Check the text and the audio, or subsample less."
             )
-        if short := np.flatnonzero(~fits).tolist():
-            ids = (utterances[i].id for i in short)
-            _log.warning(
-                f"left out {len(short)} utterance(s) of {title}, too short for their transcripts: {some(ids)}"
-            )
-        for i in short:
+        word_counts = measures.word_counts.copy()
+        short_ids = []
+        for index in np.flatnonzero(too_short).tolist():
+            short = utterances[index]
+            short_ids.append(short.id)
+            np.subtract.at(word_counts, lang.encode(short.text), 1)
             _log.debug(
-                f"{utterances[i].id} has {available[i]} output frames, and its transcript needs {needed[i]}"
+                f"{short.id} has {available[index]} output frames, and its transcript needs {needed[index]}"
             )
-        if (lost := (~fits & (needed <= frames)).mean()) > _MANY:
+        if short_ids:
             _log.warning(
-                f"subsampling by {subsampling} costs {lost:.0%} of {title}. "
+                f"left out {len(short_ids)} utterance(s) of {title}, too short for their transcripts: "
+                f"{some(short_ids)}"
+            )
+        lost_to_subsampling = (too_short & (needed <= measures.frames)).mean()
+        if lost_to_subsampling > _MANY:
+            _log.warning(
+                f"subsampling by {subsampling} costs {lost_to_subsampling:.0%} of {title}. "
                 "Subsample less, or use longer tokens such as BPE."
             )
-        kept, self.frames = np.flatnonzero(fits), frames[fits]
+
         self.utterances = _View(len(kept), lambda index: utterances[kept[index]])
         self.words: Sequence[np.ndarray] = _View(
-            len(kept), lambda index: lang.encode(utterances[kept[index]].text)
+            len(kept), lambda index: lang.encode(self.utterances[index].text)
         )
-        hours = frames.sum() * FRAME_SHIFT / 3600
-        self.description = f"{title}: {len(utterances):,} utterances, {hours:.2f} h ({version})"
+        self.frames = measures.frames[kept]
+        """[kept utterances], before subsampling."""
+        self.spoken = word_counts > 0
+        """For each word, whether an utterance that is kept has it."""
+        hours = measures.frames.sum() * FRAME_SHIFT / 3600
+        self.description = f"{title}: {len(utterances):,} utterances, {hours:.2f} h ({measures.version})"
+        """Checkpoints hold it, and a run continues only on data with the same."""

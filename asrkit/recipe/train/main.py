@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.plugins import load_plugin
 from asrkit.core.settings import Given, bounded
-from asrkit.models.encoders.registry import load_plugin
 from asrkit.recipe.train.defaults import REVISION, with_defaults
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.speech_task import SpeechTask
@@ -32,21 +32,23 @@ class TrainConfig(RunConfig):
         return with_defaults(given)
 
 
-def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
-    if (origin := config.speech.adaptation.init_from) and config.trainer.exp_dir.resolve() in (
-        origin.resolve(),
-        origin.resolve().parent,
-    ):
+def _check_initial_model_is_kept(config: TrainConfig) -> None:
+    initial = config.speech.adaptation.init_from
+    if initial and config.trainer.exp_dir.resolve() in (initial.resolve(), initial.resolve().parent):
         raise AsrkitError(
-            f"{origin} belongs to the run that this one would write over. Give another --exp-dir."
+            f"{initial} belongs to the run that this one would write over. Give another --exp-dir."
         )
+
+
+def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
+    _check_initial_model_is_kept(config)
     if config.defaults_revision < REVISION:
         _log.info(
             "this run began under earlier defaults, and keeps the model, the batches and the schedule of its "
             "hparams.yml. Flags change them; YAML files of a later revision do not."
         )
     task = SpeechTask(config.speech, ranks, config.trainer.seed, config.trainer.num_epochs)
-    best_by = config.trainer.saving.best_by
+
     optimization = config.trainer.optimization
     rate = optimization.base_rate if optimization.learning_rate is None else optimization.learning_rate
     if task.acoustic.takes_waveform and rate > _HIGHEST_PRETRAINED_RATE:
@@ -54,7 +56,8 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
             f"a learning rate of {rate:g} may undo the pretraining. Try --optimizer adamw --learning-rate 1e-4 "
             "--output-lr-factor 50, as asrkit new --init-from chooses."
         )
-    if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.graph):
+    best_by = config.trainer.saving.best_by
+    if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.pipeline):
         raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
     return task
 

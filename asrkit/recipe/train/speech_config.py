@@ -10,12 +10,12 @@ from asrkit.core.settings import bounded
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
-from asrkit.losses.sequence import LossConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
+from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.train.adapting import AdaptConfig
-from asrkit.recipe.train.training_model import AlignmentConfig
+from asrkit.recipe.train.alignment_model import AlignmentConfig
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class SpeechConfig:
     """What prepare.sh made."""
     tokens: str = "phone"
     """The token set, which prepare.sh must have made: phone, char or bpe_N."""
-    p_file: Path | None = None
-    """P, as an ARPA file over tokens or as OpenFst text. By default lang_*/P.fst.txt."""
     on_the_fly_feats: bool = False
     """Compute features from the audio even where prepare.sh has stored them."""
+    device_features: bool | None = None
+    """Where fbank or MFCC features come from audio, mix the noise, compute them and augment them a batch at a
+    time on the device that trains, not in the loader's workers. By default on a GPU, and not on the CPU."""
     valid_wer: bool = True
     """Also recognise the validation set after each epoch, for its WER and CER."""
     torchscript: bool = False
@@ -38,7 +39,7 @@ class SpeechConfig:
     """Run the encoder through torch.compile."""
     model: ModelConfig = field(default_factory=ModelConfig)
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
-    objective: LossConfig = field(default_factory=LossConfig)
+    objective: HeadConfig = field(default_factory=HeadConfig)
     alignment: AlignmentConfig = field(default_factory=AlignmentConfig)
     batching: BatchConfig = field(default_factory=BatchConfig)
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
@@ -47,7 +48,5 @@ class SpeechConfig:
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
-        if self.p_file and self.objective.learn_p:
-            raise AsrkitError("p_file and learn_p both give P. Keep one.")
         if self.torchscript and self.compile:
             raise AsrkitError("torchscript and compile cannot be combined. Keep one.")

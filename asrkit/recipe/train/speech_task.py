@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,200 +20,301 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import DataDir
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.fsa.token_lm import TokenLm
+from asrkit.data.features import FRAME_SHIFT
 from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
-from asrkit.lang.graphs.token_lm_files import read_token_lm
-from asrkit.losses.sequence import SequenceLoss
-from asrkit.models.acoustic import AcousticModel, check_encoder
+from asrkit.models.acoustic import AcousticModel, check_encoder, output_lengths
+from asrkit.models.heads.head import Head, HeadContext
 from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
-from asrkit.recipe.train.adapting import Origin, open_origin
+from asrkit.recipe.train.adapting import InitialModel, open_initial_model
 from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.freezing import freeze
 from asrkit.recipe.train.speech_config import SpeechConfig
-from asrkit.recipe.train.training_model import Step, TrainingModel
+from asrkit.recipe.train.training_model import Step, Targets, TrainingModel
 from asrkit.recipe.train.validation import Recognizer
 from asrkit.training.dry_run import ImaginedRanks
 from asrkit.training.plan import Plan, suitable_warm_up
 from asrkit.training.ranks import Ranks
-from asrkit.training.task import Loss
+from asrkit.training.task import Loss, Metric
 
+_OUTER_WEIGHTS = ("acoustic.encoder.embed.", "acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
+"""They take features or give classes, and so do not lie between hidden layers."""
+_NORM_UTTERANCES = 200
+"""How many a feature normalisation with statistics of its own is fitted to."""
 _log = logging.getLogger(__name__)
-_OBJECTIVE = ("loss", "den_scale", "ctc_weight", "ctc_warmup_steps", "learn_p")
-"""The settings that say what is minimised, as opposed to how it is computed."""
 
 
 class SpeechTask:
     work_unit = "audio-s"
 
     def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int, epochs: int = 20) -> None:
-        self.config, self.ranks, self.seed = config, ranks, seed
-        self.epochs = epochs
+        self.config = config
+        self.ranks = ranks
+        self.seed = seed
+        self._asked_model = config.model
         data = DataDir(config.data_dir)
         data.sets()  # if several stages are missing, the first is named
-        self.features, folder = data.feature_config(), data.lang_folder(config.tokens)
-        self.lang, lm = Lang.load(folder), None
-        if config.objective.loss == "mmi" and not config.objective.learn_p:
-            lm = read_token_lm(config.p_file or data.require(folder / "P.fst.txt", 3), self.lang.tokens)
-        origin = open_origin(config.adaptation.init_from) if config.adaptation.init_from else None
-        self.own_features = origin is not None and origin.features != self.features
-        if origin:
-            self.config = config = _adapted(config, origin, self.own_features)
-            self.features = origin.features
-        self._build_model(lm, origin)
+        self.features = data.feature_config()
+        self.own_features = False
+        lang_dir = data.lang_folder(config.tokens)
+        self.lang = Lang.load(lang_dir)
+
+        initial = None
+        if config.adaptation.init_from:
+            initial = open_initial_model(config.adaptation.init_from, config.adaptation.init_language)
+            self._adopt(initial)
+        self._build_model(lang_dir, initial)
         self._read_data(data)
-        self.recognizer = Recognizer(self.lang, folder) if config.valid_wer else None
-        self.metadata = describe_model(
-            config.model, config.decoder, self.features, config.tokens, self.lang.tokens, lm
-        )
-        self.metadata |= {"own_features": self.own_features}
-        self.identity = self._identity(lm) | {"init_from": origin and origin.version()}
+        if not isinstance(ranks, ImaginedRanks):
+            self._try_data(fit_norm=initial is None)
+        self._choose_batches(epochs)
+
+        self.recognizer = Recognizer(self.lang, lang_dir) if config.valid_wer else None
+        self.metadata = self._metadata()
+        self.identity = self._identity(initial)
         if config.torchscript or config.torchscript_epoch:
-            module = scripted(self.acoustic)
-            self.model.acoustic = module if config.torchscript else self.acoustic
+            module = scripted(self.acoustic)  # a model that cannot be scripted fails now, not epochs later
+            if config.torchscript:
+                self.model.acoustic = module
         if config.compile:
             self.acoustic.encoder.compile(dynamic=True)
 
-    def _build_model(self, lm: TokenLm | None, origin: Origin | None) -> None:
-        config, tokens = self.config, self.lang.tokens
+    def _adopt(self, initial: InitialModel) -> None:
+        """Take the architecture and the features of the model to start from."""
+        config = self.config
+        self.own_features = initial.features != self.features
+        self.features = initial.features
+        if self.own_features and initial.features.feature_type != "waveform":
+            _log.warning(
+                f"{initial.name} takes other features than the prepared ones, so they are computed from the audio. "
+                f"It is quicker to prepare with {flatten(initial.features)}."
+            )
+        self.config = dataclasses.replace(
+            config,
+            model=initial.model_with(config.model, config.adaptation.init_overrides),
+            on_the_fly_feats=config.on_the_fly_feats or self.own_features,
+        )
+
+    def _build_model(self, lang_dir: Path, initial: InitialModel | None) -> None:
+        config = self.config
+        tokens = self.lang.tokens
+        device = self.ranks.device
         torch.manual_seed(self.seed)
         self.acoustic = AcousticModel(config.model, self.features.size, len(tokens))
-        check_encoder(self.acoustic.encoder, self.features.size, config.model.model_type)
-        self.width = self.acoustic.encoder.output_dim
-        loss = SequenceLoss(config.objective, self.lang.spellings, len(tokens), lm)
+        encoder = self.acoustic.encoder
+        check_encoder(encoder, self.features.size, config.model.model_type)
+        self.width = encoder.output_dim
+
+        context = HeadContext(self.width, self.lang, lang_dir)
+        self.head = config.objective.head.build(context)
+        if not isinstance(self.head, Head):
+            raise AsrkitError(
+                f'build() of the head "{config.objective.loss}" must return an asrkit.models.Head.'
+            )
         with torch.random.fork_rng([]):
-            aligner = config.alignment.load(tokens, self.features, self.acoustic.encoder.subsampling)
-        self.model: Any = TrainingModel(self.acoustic, loss, config.decoder, aligner).to(self.ranks.device)
-        if origin:
-            origin.fill(self.model, tokens)
+            aligner = config.alignment.load(tokens, self.features, encoder.subsampling, device)
+        self.model: Any = TrainingModel(self.acoustic, self.head, context, config.decoder, aligner).to(device)
+        if initial:
+            initial.fill(self.model, tokens)
         freeze(self.acoustic, config.adaptation.freeze)
-        frozen = sum(p.numel() for p in self.model.parameters() if not p.requires_grad)
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        _log.info(
-            f"{parameters:,} parameters: {config.model.model_type}, {len(tokens)} tokens, {config.objective.loss}"
-            + f"; {frozen:,} are frozen" * bool(frozen)
-        )
-        if note := loss.note(self.ranks.device):
+
+        parameters = sum(weight.numel() for weight in self.model.parameters())
+        frozen = sum(weight.numel() for weight in self.model.parameters() if not weight.requires_grad)
+        line = f"{parameters:,} parameters: {config.model.model_type}, {len(tokens)} tokens, {config.objective.loss}"
+        _log.info(f"{line}; {frozen:,} are frozen" if frozen else line)
+        note = self.head.note(device)
+        if note:
             _log.info(note)
 
     def _read_data(self, data: DataDir) -> None:
-        config, sets = self.config, data.sets()
-        _check_augmentation(config.augmentation, self.features)
+        config = self.config
+        augmentation = config.augmentation
+        if augmentation.augment and augmentation.frequency_stretch and self.features.feature_type == "mfcc":
+            raise AsrkitError(
+                "frequency_stretch needs features along a frequency axis, and these are MFCCs. Set it to 0."
+            )
         noise = data.noise_paths() if config.noise.enable_musan else []
-        self.loader = FeatureLoader(self.features, config.on_the_fly_feats, noise, config.noise)
-        with_audio, subsampling = config.on_the_fly_feats or bool(noise), self.acoustic.encoder.subsampling
-        self.train, self.valid = (
-            Examples(", ".join(names), data.utterances(names, with_audio), self.lang, subsampling)
-            for names in (sets.train, sets.tuning)
-        )
+        on_device = config.device_features
+        if on_device is None:
+            on_device = self.ranks.device.type == "cuda"
+        self.loader = FeatureLoader(self.features, config.on_the_fly_feats, noise, config.noise, on_device)
+
+        sets = data.sets()
+        with_audio = config.on_the_fly_feats or bool(noise)
+        self.train = self._examples(data, sets.train, with_audio)
+        self.valid = self._examples(data, sets.tuning, with_audio)
         _log.info(f"training on {self.train.description}")
         _log.info(f"validating on {self.valid.description}")
-        if not isinstance(self.ranks, ImaginedRanks):
-            self.loader(self.train.utterances[0])  # fails now if the features cannot be had
+
+    def _examples(self, data: DataDir, names: Sequence[str], with_audio: bool) -> Examples:
+        encoder = self.acoustic.encoder
+        return Examples(
+            ", ".join(names),
+            data.utterances(names, with_audio),
+            self.lang,
+            encoder.subsampling,
+            lambda frames: output_lengths(encoder, torch.tensor(frames)).numpy(),
+            self.head.fewest_frames,
+        )
+
+    def _try_data(self, fit_norm: bool) -> None:
+        """Fail now if the features cannot be had, and fit the normalisation to some of them."""
+        utterances = self.train.utterances
+        self.loader(utterances[0])
+        # This loads the compiled kernels once, which each epoch's workers would otherwise do.
+        self._batches(self.train, [np.array([0])], self.config.augmentation)[0]
+        norm: Any = self.acoustic.feature_norm
+        if fit_norm and hasattr(norm, "fit"):
+            every = -(-len(utterances) // _NORM_UTTERANCES)
+            norm.fit(self.loader(utterances[index]) for index in range(0, len(utterances), every))
+
+    def _choose_batches(self, epochs: int) -> None:
         self.epoch_seconds = float(self.train.frames.sum()) * FRAME_SHIFT
         self.batching = choose_batches(
-            config.batching,
+            self.config.batching,
             self.epoch_seconds,
-            self.epochs,
+            epochs,
             self.ranks.world_size,
             lambda: affordable_duration(self.model, self.features.size, self.train, self.ranks),
         )
-        if self.batching != config.batching:
-            _log.info(
-                f"batches of up to {self.batching.max_duration:.3g} s a rank; --max-duration sets another size"
-            )
+        if self.batching != self.config.batching:
+            seconds = self.batching.max_duration
+            _log.info(f"batches of up to {seconds:.3g} s a rank; --max-duration sets another size")
 
-    def follow(self, plan: Plan) -> dict[str, Any]:
-        """Return the task's part of the plan, after fitting the start on CTC to it."""
-        objective = self.config.objective
-        if objective.ctc_warmup_steps is None:
-            self.model.loss.ctc_warmup_steps = 3 * suitable_warm_up(plan.updates)
-        choices: dict[str, Any] = {
-            "hours_per_epoch": round(self.epoch_seconds / 3600, 1),
-            "max_duration": self.batching.max_duration and round(self.batching.max_duration, 1),
-            "seconds_per_update": round(self.epoch_seconds / plan.updates_per_epoch, 1),
-            "loss": objective.loss,
-        }
-        if objective.loss == "mmi":
-            choices["ctc_warmup_updates"] = self.model.loss.ctc_warmup_steps
-        return choices
+    def _metadata(self) -> dict[str, Any]:
+        config = self.config
+        metadata = describe_model(
+            config.model, config.decoder, self.features, config.tokens, self.lang.tokens, self.head.token_lm
+        )
+        return metadata | {"own_features": self.own_features, "default_method": self.head.default_method}
 
-    def _identity(self, lm: TokenLm | None) -> dict[str, Any]:
-        config, lang = self.config, self.lang
-        spoken = np.flatnonzero(self.train.spoken)
+    def _identity(self, initial: InitialModel | None) -> dict[str, Any]:
+        config = self.config
+        lang = self.lang
+        pronunciations = [lang.lexicon[lang.words[word]] for word in np.flatnonzero(self.train.spoken)]
         return {
             **flatten(config.model),
             **(flatten(config.decoder) if config.decoder.att_rate else {"att_rate": 0.0}),
             **flatten(self.features),
-            **{key: getattr(config.objective, key) for key in _OBJECTIVE},
+            "loss": config.objective.loss,
+            **self.head.identity(flatten(config.objective.head)),
             "freeze": list(config.adaptation.freeze),
             "own output rate": config.adaptation.output_lr_factor != 1,
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
-            "P": fingerprint(*(array.tolist() for array in (lm.label, lm.target, lm.weight))) if lm else None,
-            "pronunciations": fingerprint(lang.silence, [lang.lexicon[lang.words[word]] for word in spoken]),
+            "pronunciations": fingerprint(lang.silence, pronunciations),
             "training data": self.train.description,
             "validation data": self.valid.description,
+            "init_from": initial.version() if initial else None,
+        }
+
+    def recorded(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `settings` with those of the model that is trained, which `--init-from` may have decided."""
+        used = flatten(self.config.model)
+        unused = flatten(self._asked_model).keys() - used.keys()
+        return {key: value for key, value in settings.items() if key not in unused} | used
+
+    def follow(self, plan: Plan) -> dict[str, Any]:
+        """Return the task's part of the plan, after fitting the head to it."""
+        return {
+            "hours_per_epoch": round(self.epoch_seconds / 3600, 1),
+            "max_duration": self.batching.max_duration and round(self.batching.max_duration, 1),
+            "seconds_per_update": round(self.epoch_seconds / plan.updates_per_epoch, 1),
+            "loss": self.config.objective.loss,
+            **self.head.follow(plan.updates, suitable_warm_up(plan.updates)),
         }
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        outer = ("acoustic.encoder.embed.", "acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
-        return [p for name, p in self.model.named_parameters() if p.dim() == 2 and not name.startswith(outer)]
+        weights = self.model.named_parameters()
+        return [
+            weight for name, weight in weights if weight.dim() == 2 and not name.startswith(_OUTER_WEIGHTS)
+        ]
 
     def rate_factors(self) -> dict[nn.Parameter, float]:
         factor = self.config.adaptation.output_lr_factor
-        return dict.fromkeys(self.model.acoustic.output.parameters(), factor) if factor != 1 else {}
+        if factor == 1:
+            return {}
+        return dict.fromkeys(self.model.acoustic.output.parameters(), factor)
 
     def train_batches(self, epoch: int) -> Batches:
-        rank, size, seed = self.ranks.rank, self.ranks.world_size, (self.seed, epoch)
-        groups = plan_batches(self.train.frames, self.batching, size, np.random.default_rng(seed))
-        return Batches(self.train.utterances, self.loader, groups, rank, size, self.config.augmentation, seed)
+        seed = (self.seed, epoch)
+        rng = np.random.default_rng(seed)
+        groups = plan_batches(self.train.frames, self.batching, self.ranks.world_size, rng)
+        return self._batches(self.train, groups, self.config.augmentation, seed)
 
     def valid_batches(self) -> Batches:
         groups = plan_batches(self.valid.frames, self.batching, self.ranks.world_size)
-        return Batches(self.valid.utterances, self.loader, groups, self.ranks.rank, self.ranks.world_size)
+        return self._batches(self.valid, groups)
+
+    def _batches(
+        self,
+        examples: Examples,
+        groups: Sequence[np.ndarray],
+        augmentation: AugmentConfig | None = None,
+        seed: Sequence[int] = (),
+    ) -> Batches:
+        ranks = self.ranks
+
+        def make_targets(indices: list[int]) -> Targets:
+            utterances = [examples.utterances[index] for index in indices]
+            words = [self.lang.encode(utterance.text) for utterance in utterances]
+            return self.model.targets(words, [utterance.custom for utterance in utterances], ranks.device)
+
+        return Batches(
+            examples.utterances,
+            self.loader,
+            groups,
+            ranks.rank,
+            ranks.world_size,
+            augmentation,
+            seed,
+            make_targets,
+        )
 
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
-        examples, device = self.valid if step is None else self.train, self.ranks.device
-        words = [examples.words[index] for index in batch.indices.tolist()]
-        result: Step = model(batch.features.to(device, non_blocking=True), batch.lengths, words, step)
-        total, parts = result.losses
+        examples = self.valid if step is None else self.train
+        device = self.ranks.device
+        features = batch.features_on(device)
+        result: Step = model(features, batch.lengths, batch.targets, step)
+        losses, parts = result.losses
+
         # Stretching can leave too few frames for a transcript, and a P without back-off can forbid one.
-        impossible, kept = total.isinf() & batch.counts, total.isfinite() & batch.counts
+        impossible = losses.isinf() & batch.counts
+        kept = losses.isfinite() & batch.counts
         if device.type == "cpu" and impossible.any():
-            _log.debug(
-                f"no path for {some(examples.utterances[index].id for index in batch.indices[impossible])}"
-            )
+            ids = [examples.utterances[index].id for index in batch.indices[impossible]]
+            _log.debug(f"no path for {some(ids)}")
 
         def summed(values: Tensor) -> Tensor:
             return torch.where(kept, values, 0).sum()
 
-        count = summed(result.lengths.to(device, non_blocking=True))
+        frames = summed(result.lengths.to(device, non_blocking=True))
+        seconds = float(examples.frames[batch.indices.numpy()].sum()) * FRAME_SHIFT
         tallies: dict[str, Any] = {
-            self.work_unit: float(examples.frames[batch.indices.numpy()].sum()) * FRAME_SHIFT * batch.counts,
+            self.work_unit: seconds if batch.counts else 0.0,
             "utterances without a path left out": impossible.sum(),
-            "utterances with NaN outputs left out": (total.isnan() & batch.counts).sum(),
+            "utterances with NaN outputs left out": (losses.isnan() & batch.counts).sum(),
         }
         if device.type == "cpu":  # on a GPU, the host's clock would time only the launches
             tallies["time: in the loss"] = result.loss_seconds
-        metrics: dict[str, Any] = {
-            name: (summed(values), count) for name, values in parts.items() if len(parts) > 1
-        }
+        metrics = {}
+        if len(parts) > 1:
+            metrics = {name: Metric(summed(values), frames) for name, values in parts.items()}
+
         if step is not None:
-            room = batch.features.shape[:2].numel() * batch.counts
-            metrics["padding"] = (room - int(batch.lengths.sum()) * batch.counts, room)
-            return Loss(
-                summed(total), count, metrics, tallies, {"features": batch.features[0, : batch.lengths[0]].T}
-            )
-        blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
-        texts = [examples.utterances[index].text for index in batch.indices] if batch.counts else []
-        rates, shown = (
-            self.recognizer.score(result.log_probs, result.lengths, texts) if self.recognizer else ({}, "")
-        )
-        metrics |= rates | {"blank": (summed(blank.sum(1)), count)}
-        return Loss(summed(total), count, metrics, tallies, {"transcripts": shown} if shown else {})
+            metrics["padding"] = _padding(features, batch)
+            picture = features[0, : batch.lengths[0]].T
+            return Loss(summed(losses), frames, metrics, tallies, {"features": picture})
+
+        shown = ""
+        if self.recognizer:
+            texts = [examples.utterances[index].text for index in batch.indices] if batch.counts else []
+            error_rates, shown = self.recognizer.score(result.log_probs, result.lengths, texts)
+            metrics |= error_rates
+        is_blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
+        metrics["blank"] = Metric(summed(is_blank.sum(1)), frames)
+        return Loss(summed(losses), frames, metrics, tallies, {"transcripts": shown} if shown else {})
 
     def describe(self, batch: Batch) -> str:
         return ", ".join(self.train.utterances[index].id for index in batch.indices)
@@ -233,21 +334,9 @@ class SpeechTask:
                 save_scripted(partial, copy.eval(), self.lang.tokens)
 
 
-def _adapted(config: SpeechConfig, origin: Origin, own_features: bool) -> SpeechConfig:
-    if own_features and origin.features.feature_type != "waveform":
-        _log.warning(
-            f"{origin.name} takes other features than the prepared ones, so they are computed from the audio. "
-            f"It is quicker to prepare with {flatten(origin.features)}."
-        )
-    return dataclasses.replace(
-        config,
-        model=origin.model_with(config.model),
-        on_the_fly_feats=config.on_the_fly_feats or own_features,
-    )
-
-
-def _check_augmentation(config: AugmentConfig, features: FeatureConfig) -> None:
-    if config.augment and config.frequency_stretch and features.feature_type == "mfcc":
-        raise AsrkitError(
-            "frequency_stretch needs features along a frequency axis, and these are MFCCs. Set it to 0."
-        )
+def _padding(features: Tensor, batch: Batch) -> Metric:
+    """Return the share of the frames of `features`, [batch, frames, bins], that hold no audio."""
+    if not batch.counts:
+        return Metric(0, 0)
+    room = features.shape[0] * features.shape[1]
+    return Metric(room - int(batch.lengths.sum()), room)

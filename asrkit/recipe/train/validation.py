@@ -9,51 +9,53 @@ from pathlib import Path
 
 from torch import Tensor
 
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.lang.directory import Lang
-from asrkit.scoring.error_rates import by_character, count_errors
+from asrkit.scoring.error_rates import characters, count_pairs
+from asrkit.training.task import Metric
 
 _SEARCH = SearchConfig(beam=8, max_active=200)
-_SHOWN = 3
+_SHOWN_UTTERANCES = 3
 _log = logging.getLogger(__name__)
 
 
 class Recognizer:
-    def __init__(self, lang: Lang, folder: Path) -> None:
-        self._lang, self._path = lang, folder / "LG.npz"
+    def __init__(self, lang: Lang, lang_dir: Path) -> None:
+        self._lang = lang
+        self._graph_path = lang_dir / "LG.npz"
 
     @cached_property
-    def graph(self) -> DecodingGraph | None:
-        graph = DecodingGraph.load(self._path) if self._path.exists() else None
+    def pipeline(self) -> Pipeline | None:
+        path = self._graph_path
+        graph = DecodingGraph.load(path) if path.exists() else None
         if graph is None or graph.tokens != self._lang.tokens:
             _log.warning(
-                f"validation has no WER: {self._path} is missing or stale. Stage 5 of prepare.sh makes it."
+                f"validation has no WER: {path} is missing or stale. Stage 5 of prepare.sh makes it."
             )
             return None
-        return graph
+        return Pipeline(graph, _SEARCH)
 
     def score(
         self, log_probs: Tensor, lengths: Tensor, texts: Sequence[str]
-    ) -> tuple[dict[str, tuple[float, float]], str]:
-        """Return the WER and the CER as sums to divide, and some transcripts beside their references.
+    ) -> tuple[dict[str, Metric], str]:
+        """Return the WER and the CER, and some hypotheses beside their references.
 
-        Only as many utterances are searched as there are `texts`.
+        `log_probs` is [batch, frames, classes]. Only as many utterances are searched as there are `texts`.
         """
-        if self.graph is None:
+        if self.pipeline is None:
             return {}, ""
-        outputs = [
-            values[:length]
-            for values, length, _ in zip(log_probs.detach().cpu().numpy(), lengths.tolist(), texts)
-        ]
-        said = {str(row): self._lang.normalizer(text) for row, text in enumerate(texts)}
-        heard = {key: found.words for key, found in zip(said, search(self.graph, outputs, _SEARCH, Scales()))}
+        padded = log_probs.detach().cpu().numpy()
+        outputs = [NetworkOutput(padded[row, : int(lengths[row])]) for row in range(len(texts))]
+        refs = [self._lang.normalizer(text) for text in texts]
+        hyps = [result.words for result in self.pipeline.decode_all(outputs)]
+
         counts = {
-            "wer": count_errors(said, heard),
-            "cer": count_errors(by_character(said), by_character(heard)),
+            "wer": count_pairs(refs, hyps),
+            "cer": count_pairs(map(characters, refs), map(characters, hyps)),
         }
-        shown = "\n\n".join(
-            f"reference: {' '.join(said[key])}\npredicted: {' '.join(heard[key])}"
-            for key in list(said)[:_SHOWN]
-        )
-        return {name: (100.0 * each.errors, float(each.words)) for name, each in counts.items()}, shown
+        metrics = {name: Metric(100.0 * each.errors, float(each.words)) for name, each in counts.items()}
+        shown = [f"reference: {' '.join(ref)}\npredicted: {' '.join(hyp)}" for ref, hyp in zip(refs, hyps)]
+        return metrics, "\n\n".join(shown[:_SHOWN_UTTERANCES])

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import errno
-import faulthandler
-import fcntl
-import logging
-import os
 import re
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from asrkit.core.errors import AsrkitError, some
+from asrkit.core.locking import FolderInUse, locked_folder
+from asrkit.training.launch.shared_memory import loader_failure
 from asrkit.training.ranks import Ranks
 
 GRACE_SECONDS = 10
 """How long a rank whose parent has died may take to save. A new run waits as long for the folder."""
 _ROLL_CALL_SECONDS = 3
-_log = logging.getLogger(__name__)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -32,70 +27,59 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def sole_use(folder: Path, ranks: Ranks) -> Iterator[None]:
-    """Keep other runs out of `folder`. The system drops the lock however rank 0 ends."""
+    """Keep other runs out of `folder`. Rank 0 holds the lock, and all ranks learn whether it got it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a+", encoding="utf-8") as lock:
-        taken = ranks.rank == 0 and not _acquire(lock.fileno())
-        if ranks.least(not taken) == 0:
-            lock.seek(0)
-            raise AsrkitError(
-                f"another run is training in {folder} ({lock.read().strip()}). Stop it, or give another --exp-dir."
-            )
+    with ExitStack() as stack:
+        holder = ""
         if ranks.rank == 0:
-            lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+            try:
+                stack.enter_context(locked_folder(folder, wait_seconds=GRACE_SECONDS))
+            except FolderInUse as error:
+                holder = f" ({error.holder})"
+        refused = ranks.minimum(0 if holder else 1) == 0
+        if refused:
+            if ranks.rank > 0:  # let rank 0, which can name the other run, speak first
+                time.sleep(1)
+            raise AsrkitError(
+                f"another run is training in {folder}{holder}. Stop it, or give another --exp-dir."
+            )
         yield
 
 
-def _acquire(descriptor: int) -> bool:
-    deadline = time.monotonic() + GRACE_SECONDS
-    while True:
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                _log.warning(
-                    "this file system has no locks, so a second run in the same folder would go unnoticed"
-                )
-                return True
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
+def _is_failed_exchange(error: RuntimeError) -> bool:
+    if loader_failure(error):
+        return False
+    return isinstance(error, dist.DistError) or re.search(r"gloo[/\\]transport", str(error)) is not None
 
 
-@contextmanager
-def stack_on_stall(log: Path, seconds: float) -> Iterator[Callable[[], None]]:
-    """Yield a function to call on every sign of life. After `seconds` without one, `log` gets the stack."""
-    log.parent.mkdir(exist_ok=True)
-    with log.open("a") as stream:
-        try:
-            yield lambda: faulthandler.dump_traceback_later(seconds, file=stream)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+def _absent_ranks(logs: Path, roll_call: str, ranks: Ranks) -> list[int]:
+    """Return the ranks that do not get here too. They cannot exchange messages, so each leaves a file."""
+    marks = [logs / f".waited-{roll_call}-{rank}" for rank in range(ranks.world_size)]
+    with suppress(OSError):
+        marks[ranks.rank].touch()
+    time.sleep(_ROLL_CALL_SECONDS)
+    return [rank for rank, mark in enumerate(marks) if not mark.exists()]
+
+
+def _cause(error: RuntimeError, absent: list[int], logs: Path, timeout: float) -> str:
+    if not absent:
+        first_line = str(error).partition("\n")[0]
+        return f"the ranks are alive, but cannot reach each other ({first_line}). Check the network"
+    log = logs / f"log-train-{absent[0]}"
+    if "timed out" in str(error).lower():
+        return f"rank {some(absent)} has stalled for {timeout:g} s. See {log} for where, or raise --timeout"
+    return f"rank {some(absent)} has died, or its machine has. See {log}"
 
 
 @contextmanager
 def lost_ranks_named(folder: Path, ranks: Ranks) -> Iterator[None]:
     """Turn a failed exchange into an error that names the ranks that did not take part in it."""
-    name = ranks.fresh_name()
+    roll_call = ranks.fresh_name()
     try:
         yield
     except RuntimeError as error:
-        text = str(error)
-        in_transport = isinstance(error, dist.DistError) or re.search(r"gloo[/\\]transport", text)
-        if not in_transport:
+        if not _is_failed_exchange(error):
             raise
-        marks = [folder / "log" / f".waited-{name}-{rank}" for rank in range(ranks.world_size)]
-        with suppress(OSError):
-            marks[ranks.rank].touch()
-        time.sleep(_ROLL_CALL_SECONDS)
-        absent = [rank for rank, mark in enumerate(marks) if not mark.exists()]
-        who, logs = f"rank {some(absent)}", f"See {folder / 'log'}/log-train-{absent[0] if absent else '*'}"
-        if not absent:
-            cause = f"the ranks are alive, but cannot reach each other ({text.splitlines()[0]}). Check the network"
-        elif "timed out" in text.lower():
-            cause = f"{who} has stalled for {ranks.timeout:g} s. {logs} for where, or raise --timeout"
-        else:
-            cause = f"{who} has died, or its machine has. {logs}"
+        logs = folder / "log"
+        cause = _cause(error, _absent_ranks(logs, roll_call, ranks), logs, ranks.timeout)
         raise AsrkitError(f"{cause}. The same command continues from the last checkpoint.") from None

@@ -30,8 +30,9 @@ class Requests:
         return {"request: save": self.save, "request: stop": self.stop, "request: signal": self.signal}
 
     def learn(self, sums: Mapping[str, float]) -> None:
-        self.saving, stop, self.signalled = (sums[name] > 0 for name in self.asked())
-        self.stopping = stop or self.signalled
+        self.saving = sums["request: save"] > 0
+        self.signalled = sums["request: signal"] > 0
+        self.stopping = sums["request: stop"] > 0 or self.signalled
 
     def agree(self, ranks: Ranks) -> None:
         """Learn what any rank has asked for."""

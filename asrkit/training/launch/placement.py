@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from asrkit.core.settings import bounded
 OWN_FOLDER = "ASRKIT_MEETING_PLACE"
 """Set for ranks that asrkit starts: a folder where they leave their errors, and meet if all are here."""
 _DEFAULT_PORT = 29500
+_INTERACTIVE_STEP = ("4294967290", "-6")
+"""The number of the step that salloc's shell runs in, unsigned and signed."""
 
 
 @dataclass(frozen=True)
@@ -63,33 +66,77 @@ def tasks_by_node(counts: str) -> list[int]:
     >>> tasks_by_node("8(x2),4")
     [8, 8, 4]
     """
-    return [
-        int(tasks)
-        for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-        for _ in range(int(nodes or 1))
-    ]
+    tasks = []
+    for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        tasks += [int(count)] * int(nodes or 1)
+    return tasks
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _typed_in_a_slurm_shell() -> bool:
+    """Return whether SLURM's variables describe a shell from `srun --pty` or `salloc`, and not this process.
+
+    Such a shell is task 0 of its step, but no other task runs the commands that are typed into it.
+    """
+    env = os.environ
+    if env.get("SLURM_STEP_ID") in _INTERACTIVE_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":
+        return False
+    is_the_task_itself = env.get("SLURM_TASK_PID") == str(os.getpid())
+    # The tasks of an srun that is typed into the shell inherit its variables, but not its terminal.
+    return not is_the_task_itself and _has_terminal()
+
+
+def _from_rank_variables(config: LaunchConfig) -> Placement:
+    env = os.environ
+    rank = int(env["RANK"])
+    world_size = int(env["WORLD_SIZE"])
+    default_local_rank = rank if config.local_rank is None else config.local_rank
+    default_local_size = config.num_proc or world_size // (config.nodes or 1)
+    return Placement(
+        launcher="asrkit" if OWN_FOLDER in env else "torchrun",
+        rank=rank,
+        world_size=world_size,
+        local_rank=int(env.get("LOCAL_RANK", default_local_rank)),
+        local_size=int(env.get("LOCAL_WORLD_SIZE", default_local_size)),
+    )
+
+
+def _from_slurm() -> Placement:
+    env = os.environ
+    world_size = int(env["SLURM_STEP_NUM_TASKS"])
+    local_sizes = tasks_by_node(env.get("SLURM_STEP_TASKS_PER_NODE", str(world_size)))
+    return Placement(
+        launcher="SLURM",
+        rank=int(env["SLURM_PROCID"]),
+        world_size=world_size,
+        local_rank=int(env.get("SLURM_LOCALID", 0)),
+        local_size=local_sizes[int(env.get("SLURM_NODEID", 0))],
+    )
 
 
 def _started(config: LaunchConfig) -> Placement | None:
+    """Return the place that a launcher has given this process, or None if none has."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local_rank = int(env.get("LOCAL_RANK", rank if config.local_rank is None else config.local_rank))
-        local_size = int(env.get("LOCAL_WORLD_SIZE", config.num_proc or size // (config.nodes or 1)))
-        return Placement("asrkit" if OWN_FOLDER in env else "torchrun", rank, size, local_rank, local_size)
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
-        size = int(env["SLURM_STEP_NUM_TASKS"])
-        local_size = tasks_by_node(env.get("SLURM_STEP_TASKS_PER_NODE", str(size)))[
-            int(env.get("SLURM_NODEID", 0))
-        ]
-        return Placement(
-            "SLURM", int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), local_size
-        )
+        return _from_rank_variables(config)
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env and not _typed_in_a_slurm_shell():
+        return _from_slurm()
     return None
 
 
 def _from_flags(config: LaunchConfig) -> Placement:
-    nodes, node = config.nodes or 1, config.node_rank or 0
+    nodes = config.nodes or 1
+    node = config.node_rank or 0
+    local_rank = config.local_rank or 0
     local_size = config.num_proc or (config.world_size or 0) // nodes or max(1, torch.cuda.device_count())
     if config.world_size not in (None, nodes * local_size):
         raise AsrkitError(
@@ -100,7 +147,7 @@ def _from_flags(config: LaunchConfig) -> Placement:
         raise AsrkitError(
             f"with --nodes {nodes}, give each machine its own --node-rank, from 0 to {nodes - 1}."
         )
-    if (local_rank := config.local_rank or 0) >= local_size:
+    if local_rank >= local_size:
         raise AsrkitError(
             f"--local-rank is {local_rank}, but this machine has {local_size} rank(s). Give --num-proc."
         )
@@ -108,21 +155,28 @@ def _from_flags(config: LaunchConfig) -> Placement:
     return Placement(launcher, node * local_size + local_rank, nodes * local_size, local_rank, local_size)
 
 
-def find_placement(config: LaunchConfig) -> Placement:
-    started = _started(config)
-    if started is None or (started.world_size == 1 and started.launcher != "asrkit"):
-        return _from_flags(replace(config, local_rank=None) if started else config)
-    launcher, size = started.launcher, started.world_size
+def _check_flags_agree(config: LaunchConfig, started: Placement) -> None:
+    nodes = math.ceil(started.world_size / started.local_size)
     for flag, wanted, actual, what in (
-        ("--world-size", config.world_size, size, "ranks"),
+        ("--world-size", config.world_size, started.world_size, "ranks"),
         ("--num-proc", config.num_proc, started.local_size, "ranks on this machine"),
-        ("--nodes", config.nodes, -(-size // started.local_size), "machine(s)"),
+        ("--nodes", config.nodes, nodes, "machine(s)"),
     ):
         if wanted not in (None, actual):
             raise AsrkitError(
-                f"{flag} is {wanted}, but {launcher} started {actual} {what}. "
-                f"Leave {flag} out, set it to {actual}, or have {launcher} start just one process."
+                f"{flag} is {wanted}, but {started.launcher} started {actual} {what}. "
+                f"Leave {flag} out, set it to {actual}, or have {started.launcher} start just one process."
             )
+
+
+def find_placement(config: LaunchConfig) -> Placement:
+    """Return this process's place: its launcher's word, or the flags' if that started no other process."""
+    started = _started(config)
+    if started is None:
+        return _from_flags(config)
+    if started.world_size == 1 and started.launcher != "asrkit":
+        return _from_flags(replace(config, local_rank=None))
+    _check_flags_agree(config, started)
     return started
 
 
@@ -136,7 +190,8 @@ def master(config: LaunchConfig, place: Placement) -> tuple[str, int]:
     env = os.environ
     if place.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in env:
         return env["MASTER_ADDR"], int(env["MASTER_PORT"])
-    host, port = config.master_addr or env.get("MASTER_ADDR"), _DEFAULT_PORT
+    host = config.master_addr or env.get("MASTER_ADDR")
+    port = _DEFAULT_PORT
     if place.launcher == "SLURM":
         host = host or first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", ""))
         # Jobs that are near in number, and so in time, get different ports, below the ephemeral ones.

@@ -23,11 +23,16 @@ _GET_ADDRESS = 0x8915
 
 
 def _interface_towards(host: str, port: int) -> str | None:
-    """gloo by itself takes the address of the machine's name, which many systems map to loopback."""
+    """Return the name of the network interface that leads to `host`, unless that is loopback.
+
+    gloo by itself takes the address of the machine's name, which many systems map to loopback.
+    """
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # sends nothing
         own = probe.getsockname()[0]
-        for _, name in socket.if_nameindex() if not own.startswith("127.") else ():
+        if own.startswith("127."):
+            return None
+        for _, name in socket.if_nameindex():
             with suppress(OSError):
                 reply = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(reply[20:24]) == own:
@@ -36,13 +41,16 @@ def _interface_towards(host: str, port: int) -> str | None:
 
 
 def _store(config: LaunchConfig, place: Placement, timeout: timedelta) -> dist.Store:
-    alone = place.local_size == place.world_size
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if alone else ():
-        os.environ.setdefault(name, "lo")
-    if alone and place.launcher == "asrkit":  # no port, so none to collide on
+    """Return the key-value store through which the ranks find each other."""
+    one_machine = place.local_size == place.world_size
+    if one_machine:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if one_machine and place.launcher == "asrkit":  # no port, so none to collide on
         return dist.FileStore(os.path.join(os.environ[OWN_FOLDER], "store"), place.world_size)
     host, port = master(config, place)
-    if not alone and (interface := _interface_towards(host, port)):
+    interface = None if one_machine else _interface_towards(host, port)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     served = place.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     serving = place.rank == 0 and not served
@@ -66,7 +74,8 @@ def _attempt(store: dist.Store, place: Placement, seconds: float) -> str:
     After a restart torchrun's store still holds the dead ranks' addresses, and its count of restarts differs
     between machines. So each rank asks under a new name, and rank 0 answers with its own.
     """
-    own, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    own = uuid.uuid4().hex
+    deadline = time.monotonic() + seconds
     if place.rank > 0:
         store.set(f"asking/{place.rank}", own)
         name = store.get(f"answer/{own}").decode()
@@ -78,7 +87,8 @@ def _attempt(store: dist.Store, place: Placement, seconds: float) -> str:
             raise dist.DistStoreError(f"rank {absent[0]} never came")
         for rank in absent:
             if store.check([f"asking/{rank}"]):
-                store.set(f"answer/{store.get(f'asking/{rank}').decode()}", own)
+                question = store.get(f"asking/{rank}").decode()
+                store.set(f"answer/{question}", own)
         time.sleep(0.05)
     return own
 

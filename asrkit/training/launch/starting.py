@@ -10,7 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,73 +18,101 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.atomic import write_lines
+from asrkit.core.compute.devices import usable_gpus
 from asrkit.core.compute.machine import available_cores, keep_freed_memory
 from asrkit.core.compute.processes import exit_with_parent
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, explanation
+from asrkit.core.progress import log_to_terminal
 from asrkit.training.launch.faults import GRACE_SECONDS
 from asrkit.training.launch.interruptions import SIGNALS
+from asrkit.training.launch.last_words import abort_explained, nccl_abort_message
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, find_placement, master
 from asrkit.training.launch.rendezvous import join
+from asrkit.training.launch.shared_memory import loader_failures_explained, warn_if_small
 from asrkit.training.ranks import Ranks
 
 _PARENT = "ASRKIT_PARENT"
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
-def _check_gpus(ranks: int) -> None:
-    if 0 < (gpus := torch.cuda.device_count()) < ranks:
+def _check_gpus(ranks: int, gpus: int) -> None:
+    if 0 < gpus < ranks:
         raise AsrkitError(
             f"{ranks} ranks were asked for on a machine with {gpus} GPU(s). Ask for at most {gpus} "
             "(--world-size, --nproc-per-node), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
 
 
-def _start_ranks(place: Placement) -> None:
-    """Run this very command once for each of this machine's ranks, and pass signals on to them."""
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
+def _start_processes(place: Placement, folder: str) -> Any:
+    """Return torch's handle on this very command, started once for each of this machine's ranks."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    arguments = {}
+    environments = {}
+    for local_rank in range(place.local_size):
+        arguments[local_rank] = tuple(sys.orig_argv[1:])
+        environments[local_rank] = {
+            "RANK": str(place.rank + local_rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(place.world_size),
+            "LOCAL_WORLD_SIZE": str(place.local_size),
+            OWN_FOLDER: folder,
+            _PARENT: str(os.getpid()),
+        }
+    return start_processes("train", sys.executable, arguments, environments, DefaultLogsSpecs(folder))
+
+
+def _wait_for(processes: Any, folder: Path) -> dict[int, int]:
+    """Return the exit status of each local rank that failed. If a rank leaves a message, exit with that."""
+    while True:
+        messages = sorted(folder.glob("error-*"))
+        if messages:
+            sys.exit(messages[0].read_text(encoding="utf-8").rstrip())
+        result = processes.wait(0)
+        if result is not None:
+            return {local_rank: failure.exitcode for local_rank, failure in result.failures.items()}
+        time.sleep(0.1)
+
+
+def _supervise_ranks(place: Placement) -> dict[int, int]:
+    """Run this machine's ranks, passing signals on to them, and return the status of each that failed."""
+    from torch.distributed.elastic.multiprocessing import SignalException
+
     with tempfile.TemporaryDirectory(prefix="asrkit-") as folder:
-        shared = {"WORLD_SIZE": str(place.world_size), "LOCAL_WORLD_SIZE": str(place.local_size)}
-        shared |= {OWN_FOLDER: folder, _PARENT: str(os.getpid())}
-        local = range(place.local_size)
-        ranks = start_processes(
-            "train",
-            sys.executable,
-            dict.fromkeys(local, tuple(sys.orig_argv[1:])),
-            {i: shared | {"RANK": str(place.rank + i), "LOCAL_RANK": str(i)} for i in local},
-            DefaultLogsSpecs(folder),
-        )
+        processes = _start_processes(place, folder)
 
         def pass_on(number: int, _: Any) -> None:
-            for process in ranks.pids().values():
+            for process in processes.pids().values():
                 with suppress(ProcessLookupError):
                     os.kill(process, number)
 
         for number in SIGNALS:
             signal.signal(number, pass_on)
         try:
-            while not (errors := sorted(Path(folder).glob("error-*"))) and (result := ranks.wait(0)) is None:
-                time.sleep(0.1)
+            statuses = _wait_for(processes, Path(folder))
         except SignalException as stop:  # a hang-up
-            ranks.close()
+            processes.close()
             sys.exit(128 + stop.sigval)
         finally:
-            ranks.close(signal.SIGKILL)
-        if errors:
-            sys.exit(errors[0].read_text(encoding="utf-8").rstrip())
-        _report(
-            {place.rank + i: failure.exitcode for i, failure in result.failures.items()} if result else {}
-        )
+            processes.close(signal.SIGKILL)
+    return {place.rank + local_rank: status for local_rank, status in statuses.items()}
 
 
-def _report(statuses: dict[int, int]) -> None:
+def _report(statuses: dict[int, int], on_gpus: bool, timeout: float) -> None:
+    """End as the failed ranks did. A negative status is the number of the signal that killed a rank."""
     for rank, status in statuses.items():
+        if status == -signal.SIGABRT and on_gpus:
+            raise AsrkitError(nccl_abort_message(rank, timeout))
         if status < 0 and -status not in _STOPS:
+            if status == -signal.SIGBUS:
+                advice = "If shared memory ran out, enlarge /dev/shm (docker run --shm-size 8g)."
+            else:
+                advice = "If memory ran out, make the batches smaller."
             raise AsrkitError(
-                f"rank {rank} was killed by {signal.Signals(-status).name}. If memory ran out, make the batches "
-                "smaller. The same command continues from the last checkpoint."
+                f"rank {rank} was killed by {signal.Signals(-status).name}. {advice} "
+                "The same command continues from the last checkpoint."
             )
     for rank, status in statuses.items():
         if status > 0 and status - 128 not in _STOPS:
@@ -96,61 +124,86 @@ def _report(statuses: dict[int, int]) -> None:
 def _default_threads(launcher: str, local_size: int) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     # When torchrun starts several ranks, it sets the variable to 1 unless the user has set it.
-    if chosen.isdecimal() and not (chosen == "1" and local_size > 1 and launcher == "torchrun"):
+    set_by_torchrun = chosen == "1" and local_size > 1 and launcher == "torchrun"
+    if chosen.isdecimal() and not set_by_torchrun:
         return max(1, int(chosen))
     if launcher == "SLURM" and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(available_cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, available_cores() // local_size)
 
 
-def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placement) -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        # SLURM can give each task a GPU of its own, which the task then sees as the only one.
-        alone = place.launcher == "SLURM" and torch.cuda.device_count() == 1
-        _check_gpus(1 if alone else place.local_rank + 1)
-        device = torch.device("cuda", 0 if alone else place.local_rank)
-        torch.cuda.set_device(device)
-    torch.set_num_threads(config.num_threads or _default_threads(place.launcher, place.local_size))
-    keep_freed_memory()
-    if place.world_size > 1:
-        join(config, place, device)
-    ranks = Ranks(place.rank, place.world_size, place.local_size, device, config.timeout)
+def _take_device(place: Placement) -> torch.device:
+    """Return this rank's device, which becomes the current one."""
+    gpus = usable_gpus()
+    if gpus == 0:
+        return torch.device("cpu")
+    # SLURM can give each task a GPU of its own, which the task then sees as the only one.
+    has_its_own = place.launcher == "SLURM" and gpus == 1
+    index = 0 if has_its_own else place.local_rank
+    _check_gpus(index + 1, gpus)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _run_in_group(run: Callable[[Ranks], None], ranks: Ranks) -> None:
     try:
         run(ranks)
     except SystemExit:  # all ranks have stopped together
-        if place.world_size > 1:
-            dist.destroy_process_group()
-        raise
-    if place.world_size > 1:
-        ranks.wait()
         dist.destroy_process_group()
+        raise
+    ranks.barrier()
+    dist.destroy_process_group()
+
+
+def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placement) -> None:
+    device = _take_device(place)
+    torch.set_num_threads(config.num_threads or _default_threads(place.launcher, place.local_size))
+    keep_freed_memory()
+    if device.type == "cuda" and place.local_rank == 0:  # on a CPU, there are no workers by default
+        log_to_terminal()
+        warn_if_small(place.local_size)
+    ranks = Ranks(place.rank, place.world_size, place.local_size, device, config.timeout)
+    with ExitStack() as stack:
+        stack.enter_context(loader_failures_explained())
+        if place.world_size == 1:
+            run(ranks)
+            return
+        if device.type == "cuda" and place.launcher != "asrkit":  # as the parent, asrkit says it itself
+            stack.enter_context(abort_explained(nccl_abort_message(place.rank, config.timeout)))
+        join(config, place, device)
+        _run_in_group(run, ranks)
+
+
+def _run_own_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placement) -> None:
+    """Run a rank that asrkit has started. Its error goes to the parent, which prints only the first rank's."""
+    try:
+        _run_rank(run, config, place)
+    except KeyboardInterrupt:
+        os._exit(130)
+    except Exception as error:
+        line = explanation(error)
+        message = f"error: {line}" if line else f"rank {place.rank} failed:\n{traceback.format_exc()}"
+        try:
+            write_lines(Path(os.environ[OWN_FOLDER], f"error-{time.time_ns()}"), [message])
+        except OSError:
+            print(message, file=sys.stderr, flush=True)
+        time.sleep(2)  # the parent ends all ranks, before the others trip over this one's absence
+        os._exit(1)
 
 
 def launch(run: Callable[[Ranks], None], config: LaunchConfig) -> None:
     """Call `run` on every rank."""
     if _PARENT in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent(int(os.environ.get(_PARENT, os.getppid())), GRACE_SECONDS)
+    gpus = usable_gpus()
     place = find_placement(config)
     if place.local_size < place.world_size:
         master(config, place)  # fails now if there is none
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until there is something to save
     if not place.launcher and place.local_size > 1:
-        _check_gpus(place.local_size)
-        _start_ranks(place)
-    elif place.launcher != "asrkit":
-        _run_rank(run, config, place)
+        _check_gpus(place.local_size, gpus)
+        _report(_supervise_ranks(place), gpus > 0, config.timeout)
+    elif place.launcher == "asrkit":
+        _run_own_rank(run, config, place)
     else:
-        try:
-            _run_rank(run, config, place)
-        except KeyboardInterrupt:
-            os._exit(130)
-        except Exception as error:
-            plain = isinstance(error, AsrkitError) or (isinstance(error, OSError) and error.strerror)
-            message = f"error: {error}" if plain else f"rank {place.rank} failed:\n{traceback.format_exc()}"
-            try:
-                write_lines(Path(os.environ[OWN_FOLDER], f"error-{time.time_ns()}"), [message])
-            except OSError:
-                print(message, file=sys.stderr, flush=True)
-            time.sleep(2)  # the parent ends all ranks, before the others trip over this one's absence
-            os._exit(1)
+        _run_rank(run, config, place)

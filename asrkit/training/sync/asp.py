@@ -31,7 +31,7 @@ class Asp(Strategy):
         assign(self.weights, unsent.add_(self.common))
 
     def agreed_weights(self) -> Tensor:
-        return self.ranks.add(flat(self.weights)) / self.ranks.world_size
+        return self.ranks.all_reduce(flat(self.weights)) / self.ranks.world_size
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"common": self.common}

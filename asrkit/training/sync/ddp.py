@@ -99,6 +99,6 @@ class Ddp(Strategy):
         if not buffers or self.ranks.world_size == 1:
             return False
         own = flat(buffers).double()
-        mean = self.ranks.add(own.clone()) / self.ranks.world_size
-        equal_on_every_rank = self.ranks.least(torch.equal(own, mean))
+        mean = self.ranks.all_reduce(own.clone()) / self.ranks.world_size
+        equal_on_every_rank = self.ranks.minimum(torch.equal(own, mean))
         return not equal_on_every_rank

@@ -48,17 +48,17 @@ class Easgd(Strategy):
         if turn in self.centre:
             weights = self._due[turn]
             own = self._sliced(weights)
-            centre = self.ranks.gather(self.centre[turn])
+            centre = self.ranks.all_gather(self.centre[turn])
             pull = _PULL / self.ranks.world_size * (own - centre)
             entries = sum(weight.numel() for weight in weights)
             assign(weights, (own - pull).view(-1)[:entries])
-            self.centre[turn] += self.ranks.deal(pull).sum(0)
+            self.centre[turn] += self.ranks.all_to_all(pull).sum(0)
 
     def agreed_weights(self) -> Tensor:
         parts: dict[int, Tensor] = {}
         for turn, weights in self._due.items():
             sizes = [weight.numel() for weight in weights]
-            whole = self.ranks.gather(self.centre[turn]).view(-1)[: sum(sizes)]
+            whole = self.ranks.all_gather(self.centre[turn]).view(-1)[: sum(sizes)]
             for weight, part in zip(weights, whole.split(sizes)):
                 parts[id(weight)] = part
         return flat(parts[id(weight)] for weight in self.weights)

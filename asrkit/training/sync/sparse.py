@@ -39,14 +39,14 @@ def send_significant(pending: Tensor, weights: Tensor, threshold: float, ranks: 
     values = pending[indices]
     total = torch.zeros_like(pending)
     pending[indices] = 0
-    counts = ranks.gather(torch.tensor([len(indices)], device=pending.device))[:, 0].tolist()
+    counts = ranks.all_gather(torch.tensor([len(indices)], device=pending.device))[:, 0].tolist()
     blocks = math.ceil(len(pending) / _BLOCK)
     size = max(counts) * (pending.element_size() + 1) + blocks  # bytes of the longest message
     if size * ranks.world_size >= 2 * pending.nbytes:
         total[indices] = values
-        ranks.add(total)
+        ranks.all_reduce(total)
     elif max(counts):
-        messages = ranks.gather(_packed(indices, values, blocks, size))
+        messages = ranks.all_gather(_packed(indices, values, blocks, size))
         for count, message in zip(counts, messages):
             _add_unpacked(total, message, count, blocks)
     return total.div_(ranks.world_size)

@@ -95,7 +95,7 @@ class Strategy:
         buffers = [buffer for buffer in self._buffers() if buffer.is_floating_point()]
         if buffers:
             own_values.append((buffers, flat(buffers)))
-            assign(buffers, self.ranks.add(flat(buffers).double()) / self.ranks.world_size)
+            assign(buffers, self.ranks.all_reduce(flat(buffers).double()) / self.ranks.world_size)
         try:
             yield
         finally:

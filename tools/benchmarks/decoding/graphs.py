@@ -8,10 +8,9 @@ from typing import Any
 
 from asrkit.core.atomic import write_json
 from asrkit.core.textfile import read_json
-from asrkit.decoding.lattice.word_lattice import Weights
-from asrkit.decoding.scorers.ngram import Rescorer
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import SearchConfig, search_lattice
 from tools.benchmarks.decoding.inputs import Inputs
 from tools.benchmarks.decoding.worker import call
 
@@ -23,9 +22,13 @@ def compiled(inputs: Inputs, model: str, system: str) -> tuple[Path, dict[str, A
 
     def make(folder: Path) -> None:
         folder.mkdir()
-        python, module = (sys.executable, "ours") if system == "asrkit" else (inputs.peer_python, "k2_peer")
-        grammar = {"grammar": lang / "G.fst"} if system == "asrkit" else {}
-        figures = call(python, module, "compile_graph", lang_dir=lang, out=folder / "graph.npz", **grammar)
+        out = folder / "graph.npz"
+        if system == "asrkit":
+            figures = call(
+                sys.executable, "ours", "compile_graph", lang_dir=lang, out=out, grammar=lang / "G.fst"
+            )
+        else:
+            figures = call(inputs.peer_python, "k2_peer", "compile_graph", lang_dir=lang, out=out)
         write_json(folder / "figures.json", figures)
 
     folder = inputs.made(f"{model}-{system}", make)
@@ -43,14 +46,14 @@ def beside_k2(inputs: Inputs) -> None:
 
 
 def _from_text(inputs: Inputs, name: str) -> Path:
-    (order, prune), lang = _SIZES[name], inputs.system.data.lang_folder(inputs.system.model.token_set)
-    arguments = {"lang_dir": lang, "text": inputs.lm_text, "order": order, "prune": prune}
-    return inputs.made(
-        name,
-        lambda to: write_json(
-            to / "figures.json", call(sys.executable, "ours", "from_text", out=to, **arguments)
-        ),
-    )
+    order, prune = _SIZES[name]
+    arguments = {"lang_dir": inputs.system.lang_dir, "text": inputs.lm_text, "order": order, "prune": prune}
+
+    def make(folder: Path) -> None:
+        figures = call(sys.executable, "ours", "from_text", out=folder, **arguments)
+        write_json(folder / "figures.json", figures)
+
+    return inputs.made(name, make)
 
 
 def growth(inputs: Inputs) -> None:
@@ -62,19 +65,14 @@ def growth(inputs: Inputs) -> None:
 
 
 def rescoring(inputs: Inputs) -> None:
-    """All three use the scales that were tuned for the pruned LM."""
-    test, scales = inputs.weak("test"), inputs.system.scales[0]
-    pruned, weights = (
-        DecodingGraph.load(_from_text(inputs, "pruned") / "LG.npz"),
-        Weights(scales.lm_scale, scales.word_penalty),
-    )
-    rescorer = Rescorer(_from_text(inputs, "full") / "lm", pruned.words)
-    lattices = (
-        rescorer.rescore(search_lattice(pruned, x, SearchConfig(), scales), weights) for x in test.values
-    )
-    print(f"| Decoding | WER |\n|---|--:|\n| pruned LM | {test.searched(pruned, scales):.2f} |")
-    rescored = test.wer([pruned.spell(each.best(weights)) for each in lattices])
+    """Print the WER with each LM and with rescoring, all with the scales that were tuned for the run's own LM."""
+    test = inputs.weak("test")
+    scales = inputs.weak_scales
+    pruned = DecodingGraph.load(_from_text(inputs, "pruned") / "LG.npz")
+    scorer = NgramScorer(_from_text(inputs, "full") / "lm", pruned.words)
+    print("| Decoding | WER |\n|---|--:|")
+    print(f"| pruned LM | {test.searched(pruned, scales):.2f} |")
+    rescored = test.wer_through(Pipeline(pruned, given_scales=scales._asdict(), scorers=[scorer]))
     print(f"| its lattices rescored with the full LM | {rescored:.2f} |")
-    print(
-        f"| full LM | {test.searched(DecodingGraph.load(_from_text(inputs, 'full') / 'LG.npz'), scales):.2f} |"
-    )
+    full = DecodingGraph.load(_from_text(inputs, "full") / "LG.npz")
+    print(f"| full LM | {test.searched(full, scales):.2f} |")

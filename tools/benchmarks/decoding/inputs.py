@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import subprocess
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,11 +19,12 @@ from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import load_audio
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.tuning import narrowed, tune_scales
 from asrkit.inference.loading.pretrained import PretrainedModel
-from asrkit.inference.loading.trained_model import data_dir_of
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
@@ -31,7 +32,7 @@ from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.arpa import read_arpa, write_arpa
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import RULES
-from asrkit.scoring.error_rates import count_errors
+from asrkit.scoring.error_rates import count_pairs
 from tools.benchmarks.decoding.worker import ROOT
 
 _PEERS = ["kaldi-decoder", "kaldifst", "flashlight-text", "kenlm", "pyctcdecode", "rapidfuzz"]
@@ -41,17 +42,25 @@ class Outputs(NamedTuple):
     values: list[np.ndarray]
     references: list[list[str]]
 
-    def wer(self, heard: Sequence[Sequence[str]]) -> float:
-        said, found = ({str(i): words for i, words in enumerate(side)} for side in (self.references, heard))
-        return count_errors(said, found).rate
+    def wer(self, hyps: Sequence[Sequence[str]]) -> float:
+        return count_pairs(self.references, hyps).rate
 
-    def searched(self, graph: DecodingGraph, scales: Scales, config: SearchConfig = SearchConfig()) -> float:  # noqa: B008
-        return self.wer([each.words for each in search(graph, self.values, config, scales)])
+    def wer_through(self, pipeline: Pipeline) -> float:
+        results = pipeline.decode_all([NetworkOutput(log_probs) for log_probs in self.values])
+        return self.wer([result.words for result in results])
 
-    def tuned(self, graph: DecodingGraph, start: Scales, free: Collection[str] = Scales._fields) -> Scales:
-        return tune_scales(
-            lambda scales: round(1e4 * self.searched(graph, scales, narrowed(SearchConfig()))), start, free
-        )
+    def searched(self, graph: DecodingGraph, scales: Scales) -> float:
+        """Return the WER of the default search."""
+        return self.wer_through(Pipeline(graph, given_scales=scales._asdict()))
+
+    def tuned(self, graph: DecodingGraph, start: Scales, free: Sequence[str] = Scales._fields) -> Scales:
+        pipeline = Pipeline(graph, narrowed(SearchConfig()), start._asdict())
+
+        def errors_with(scales: Mapping[str, float]) -> int:
+            return round(1e4 * self.wer_through(pipeline.with_scales(scales)))
+
+        best, _ = tune_scales(errors_with, start._asdict(), free)
+        return start._replace(**best)
 
     def save(self, path: Path) -> Path:
         np.savez(path, *self.values)
@@ -86,13 +95,17 @@ class Inputs:
 
     @cached_property
     def system(self) -> System:
-        return System(SystemConfig(data_dir=data_dir_of(self.exp_dir), exp_dir=self.exp_dir))
+        return System(SystemConfig(exp_dir=self.exp_dir))
 
     @cached_property
     def weak_speller(self) -> Speller:
-        return Speller.load(
-            self.system.data.lang_folder(self.system.model.token_set), self.system.model.token_set
-        )
+        return Speller.load(self.system.lang_dir, self.system.model.token_set)
+
+    @property
+    def weak_scales(self) -> Scales:
+        """Those that decode.py tunes."""
+        tuned = self.system.pipeline.scales
+        return Scales(*(tuned[name] for name in Scales._fields))
 
     @cached_property
     def strong_model(self) -> PretrainedModel:
@@ -106,15 +119,16 @@ class Inputs:
         names = getattr(self.system.data.sets(), role)[:1]
         return list(self.system.data.utterances(names, with_audio=True)[::every])
 
-    def said(self, utterances: Sequence[Utterance]) -> list[list[str]]:
+    def refs(self, utterances: Sequence[Utterance]) -> list[list[str]]:
         return [self.weak_speller.normalizer(utterance.text) for utterance in utterances]
 
     def weak(self, role: str, every: int = 1) -> Outputs:
         utterances = self.utterances(role, every)
-        return Outputs(self.system.model.run(utterances, BatchConfig(200))[0], self.said(utterances))
+        outputs = self.system.model.run(utterances, BatchConfig(200))
+        return Outputs([output.log_probs for output in outputs], self.refs(utterances))
 
     def strong(self, role: str) -> Outputs:
-        """In asrkit's arrangement, which every system gets."""
+        """Return the pretrained model's outputs in asrkit's arrangement, which every system gets."""
         utterances = self.utterances(role, self.every)
 
         def output(utterance: Utterance) -> np.ndarray:
@@ -125,7 +139,7 @@ class Inputs:
             return self.table.arrange(np.load(path))
 
         values = list(map(output, progress(utterances, self.strong_name)))
-        return Outputs(values, self.said(utterances))
+        return Outputs(values, self.refs(utterances))
 
     @property
     def arpa(self) -> Path:
@@ -139,7 +153,8 @@ class Inputs:
         """Return a folder with the lexicon of the LM's words, and L and G, for the model `name`."""
 
         def make(folder: Path) -> None:
-            lm, speller = read_arpa(self.arpa), self.weak_speller if name == "weak" else self.table.speller()
+            lm = read_arpa(self.arpa)
+            speller = self.weak_speller if name == "weak" else self.table.speller()
             lexicon = {word: speller(word) for word in lm.vocabulary if word[0] != "<" and speller(word)}
             lexicon.setdefault("<UNK>", [(speller.tokens[1],)])
             lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)

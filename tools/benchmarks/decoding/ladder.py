@@ -21,14 +21,15 @@ def climb(
 ) -> dict[str, Any]:
     """Return the first setting that reaches `target`, or else the one that came nearest."""
     values = list(np.load(outputs).values())
-    references, tried = json.loads(Path(outputs).with_suffix(".json").read_bytes()), []
+    references = json.loads(Path(outputs).with_suffix(".json").read_bytes())
+    tried = []
     for setting in settings:
         decode = decoder(setting)
         decode(values[:1])
         started = time.perf_counter()
-        heard = decode(values)
+        hyps = decode(values)
         seconds = time.perf_counter() - started
-        wer = 100 * sum(map(Levenshtein.distance, references, heard)) / sum(map(len, references))
+        wer = 100 * sum(map(Levenshtein.distance, references, hyps)) / sum(map(len, references))
         tried.append({"setting": setting, "seconds": seconds, "wer": wer})
         if wer <= target or seconds > _PATIENCE:
             break

@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.ngram import store_lm
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, search
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst
@@ -19,7 +21,8 @@ from tools.benchmarks.decoding.ladder import climb
 
 
 def compile_graph(lang_dir: str, grammar: str, out: str) -> dict[str, Any]:
-    lang, g = Lang.load(Path(lang_dir)), Fst.load(Path(grammar))
+    lang = Lang.load(Path(lang_dir))
+    g = Fst.load(Path(grammar))
     started = time.perf_counter()
     arcs = compile_lg(lang.spellings, g)
     seconds = time.perf_counter() - started
@@ -28,7 +31,8 @@ def compile_graph(lang_dir: str, grammar: str, out: str) -> dict[str, Any]:
 
 
 def from_text(lang_dir: str, text: str, order: int, prune: list[int], out: str) -> dict[str, Any]:
-    lang, started = Lang.load(Path(lang_dir)), time.perf_counter()
+    lang = Lang.load(Path(lang_dir))
+    started = time.perf_counter()
     lm = word_lm(Path(text), lang.normalizer, order, prune)
     arcs = compile_lg(lang.spellings, graphs.grammar_graph(lm, lang))
     seconds = time.perf_counter() - started
@@ -42,7 +46,10 @@ def asrkit(graph: str, scales: list[float], **ladder: Any) -> dict[str, Any]:
 
     def decoder(beam: float) -> Any:
         config = SearchConfig(beam, min(SearchConfig.max_active, int(2 ** (beam / 2 + 4))))
-        return lambda outputs: [each.words for each in search(loaded, outputs, config, Scales(*scales))]
+        pipeline = Pipeline(loaded, config, Scales(*scales)._asdict())
+        return lambda outputs: [
+            result.words for result in pipeline.decode_all(list(map(NetworkOutput, outputs)))
+        ]
 
     return climb(decoder, [6, 8, 10, 12, 14, SearchConfig.beam], **ladder)
 

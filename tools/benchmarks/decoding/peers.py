@@ -25,16 +25,16 @@ def symbols(lang_dir: str, name: str) -> list[str]:
 def scaled(x: np.ndarray, scales: Sequence[float]) -> np.ndarray:
     """Return outputs that give the same best path at an LM scale of 1."""
     lm_scale, blank_penalty, _ = scales
-    return np.maximum((x - blank_penalty * (np.arange(x.shape[1]) == 0)) / lm_scale, -1e4).astype(
-        np.float32, "C"
-    )
+    penalized = x - blank_penalty * (np.arange(x.shape[1]) == 0)
+    return np.maximum(penalized / lm_scale, -1e4).astype(np.float32, "C")
 
 
 def faster_decoder(graph: str, lang_dir: str, scales: list[float], **ladder: Any) -> dict[str, Any]:
     import kaldi_decoder
     import kaldifst
 
-    hlg, words = kaldifst.StdVectorFst.read(graph), symbols(lang_dir, "words.txt")
+    hlg = kaldifst.StdVectorFst.read(graph)
+    words = symbols(lang_dir, "words.txt")
 
     def decoder(beam: float) -> Decode:
         options = kaldi_decoder.FasterDecoderOptions(beam / scales[0], min(2000, int(2 ** (beam / 2 + 4))))
@@ -42,7 +42,9 @@ def faster_decoder(graph: str, lang_dir: str, scales: list[float], **ladder: Any
 
         def one(x: np.ndarray) -> list[str]:
             search.decode(kaldi_decoder.DecodableCtc(scaled(x, scales)))
-            return [words[word] for word in kaldifst.get_linear_symbol_sequence(search.get_best_path()[1])[2]]
+            _, path = search.get_best_path()
+            _, _, labels, _ = kaldifst.get_linear_symbol_sequence(path)
+            return [words[label] for label in labels]
 
         return lambda outputs: list(map(one, outputs))
 
@@ -57,16 +59,18 @@ def flashlight(arpa: str, lang_dir: str, scales: list[float], **ladder: Any) -> 
     tokens = {
         token: i for i, token in enumerate(symbols(lang_dir, "tokens.txt")) if not token.startswith("#")
     }
-    silence, words = tokens[symbols(lang_dir, "optional_silence.txt")[0]], symbols(lang_dir, "words.txt")
+    silence = tokens[symbols(lang_dir, "optional_silence.txt")[0]]
+    words = symbols(lang_dir, "words.txt")
     names = Dictionary(words)
-    lm, trie = KenLM(arpa, names), fl.Trie(len(tokens), silence)
+    lm = KenLM(arpa, names)
+    trie = fl.Trie(len(tokens), silence)
     for word, *spelling in _rows(lang_dir, "lexicon.txt"):
         if word != "<UNK>":
-            # It expects the separator after each word.
-            ids = [
-                tokens[token] for token in (spelling[1:] + spelling[:1] if spelling[0] == _MARK else spelling)
-            ]
-            trie.insert(ids, names.get_index(word), lm.score(lm.start(False), names.get_index(word))[1])
+            if spelling[0] == _MARK:  # it expects the separator after each word
+                spelling = spelling[1:] + spelling[:1]
+            index = names.get_index(word)
+            _, unigram_score = lm.score(lm.start(False), index)
+            trie.insert([tokens[token] for token in spelling], index, unigram_score)
     trie.smear(fl.SmearingMode.MAX)
 
     def decoder(setting: Sequence[int]) -> Decode:

@@ -36,14 +36,17 @@ def _write_hlg(graph: DecodingGraph, path: Path) -> None:
 
 
 def _row(name: str, row: dict[str, Any], ours: dict[str, Any], target: float) -> None:
-    wer = f"{row['wer']:.2f}" + " (short)" * (row["wer"] > target > 0)
+    wer = f"{row['wer']:.2f}"
+    if row["wer"] > target > 0:
+        wer += " (short)"
     times = f"{row['seconds']:.2f} | {row['seconds'] / ours['seconds']:.1f}"
     print(f"| {name} | {row['setting']} | {wer} | {times} | {row['memory']:,.0f} |", flush=True)
 
 
 def _closed(inputs: Inputs, model: str, tuning: Outputs, test: Outputs) -> None:
     """The peers have no common word penalty, so there is none."""
-    path, lang = compiled(inputs, model, "asrkit")[0], inputs.lang(model)
+    path = compiled(inputs, model, "asrkit")[0]
+    lang = inputs.lang(model)
     graph = DecodingGraph.load(path)
     scales = tuning.tuned(graph, Scales(), ["lm_scale", "blank_penalty"])
     target = _SLACK * test.searched(graph, scales)
@@ -51,18 +54,18 @@ def _closed(inputs: Inputs, model: str, tuning: Outputs, test: Outputs) -> None:
     print(f"{len(test.values)} utterances, {scales}, target {target:.2f}\n\n{_HEAD}")
     ours = call(sys.executable, "ours", "asrkit", graph=path, **common)
     _row("asrkit", ours, ours, target)
-    peers = {
-        "FasterDecoder": lambda: (
-            "peers",
-            "faster_decoder",
-            {"graph": inputs.made(f"{model}-HLG.fst", lambda to: _write_hlg(graph, to))},
-        ),
-        "flashlight-text": lambda: ("peers", "flashlight", {"arpa": inputs.arpa}),
-        "k2": lambda: ("k2_peer", "k2_search", {"graph": compiled(inputs, model, "k2")[0]}),
-    }
-    for name in (name for name in peers if name not in inputs.without):
-        module, function, own = peers[name]()
+
+    def peer(name: str, module: str, function: str, **own: Any) -> None:
         _row(name, call(inputs.peer_python, module, function, lang_dir=lang, **own, **common), ours, target)
+
+    if "FasterDecoder" not in inputs.without:
+        hlg = inputs.made(f"{model}-HLG.fst", lambda to: _write_hlg(graph, to))
+        peer("FasterDecoder", "peers", "faster_decoder", graph=hlg)
+    if "flashlight-text" not in inputs.without:
+        peer("flashlight-text", "peers", "flashlight", arpa=inputs.arpa)
+    if "k2" not in inputs.without:
+        k2_graph, _ = compiled(inputs, model, "k2")
+        peer("k2", "k2_peer", "k2_search", graph=k2_graph)
 
 
 def weak(inputs: Inputs) -> None:
@@ -81,9 +84,12 @@ def open_graph(inputs: Inputs) -> Path:
 
 def open_vocabulary(inputs: Inputs) -> None:
     """Both may spell words that the LM lacks. asrkit must reach pyctcdecode's best rate."""
-    tuning, test, path = inputs.strong("tuning"), inputs.strong("test"), open_graph(inputs)
+    tuning = inputs.strong("tuning")
+    test = inputs.strong("test")
+    path = open_graph(inputs)
     graph = DecodingGraph.load(path)
-    scales, outputs = tuning.tuned(graph, FOREIGN_SCALES), test.save(inputs.folder / "strong-test.npz")
+    scales = tuning.tuned(graph, FOREIGN_SCALES)
+    outputs = test.save(inputs.folder / "strong-test.npz")
     greedy = test.searched(inputs.table.greedy_graph(), Scales())
     print(
         f"{len(test.values)} utterances: greedy {greedy:.2f}; {test.searched(graph, scales):.2f} with {scales}"

@@ -13,9 +13,11 @@ from scipy.stats import mannwhitneyu
 
 from asrkit.decoding import Word
 from asrkit.decoding.foreign import FOREIGN_SCALES
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.decoding.word_finder import WordFinder
+from asrkit.decoding.timed.confidences import timed_words
+from asrkit.lang.lexicon.speller import Speller
 from asrkit.recipe import Transcriber
 from asrkit.recipe.export.main import ExportConfig, export
 from asrkit.scoring.error_rates import GAP, aligned
@@ -32,60 +34,65 @@ def _export(inputs: Inputs) -> Path:
 
 
 def exports(inputs: Inputs) -> None:
-    """The real-time factor covers features, network, lattice, times and confidences."""
-    test, audio = (
-        inputs.weak("test", inputs.every),
-        list(map(samples_of, inputs.utterances("test", inputs.every))),
-    )
+    """Print each runtime's WER and real-time factor, which covers features, network, lattice, times and confidences."""
+    test = inputs.weak("test", inputs.every)
+    clips = [samples_of(utterance) for utterance in inputs.utterances("test", inputs.every)]
+    seconds = sum(len(samples) / rate for samples, rate in clips)
     print("| Decoded by | WER | Real-time factor |\n|---|--:|--:|")
-    print(f"| decode.py | {test.searched(inputs.system.decoder.graph, inputs.system.scales[0]):.2f} | |")
+    print(f"| decode.py | {test.wer_through(inputs.system.pipeline):.2f} | |")
     for runtime in ("torch", "onnx", "onnx-int8"):
         transcriber = Transcriber(_export(inputs), runtime=runtime)
-        transcriber.transcribe(*audio[0])
+        transcriber.transcribe(*clips[0])
         started = time.perf_counter()
-        heard = [transcriber.transcribe(*each).text.split() for each in audio]
-        factor = (time.perf_counter() - started) / sum(len(samples) / rate for samples, rate in audio)
-        print(f"| the export, {runtime} | {test.wer(heard):.2f} | {factor:.4f} |", flush=True)
+        hyps = [transcriber.transcribe(*clip).text.split() for clip in clips]
+        factor = (time.perf_counter() - started) / seconds
+        print(f"| the export, {runtime} | {test.wer(hyps):.2f} | {factor:.4f} |", flush=True)
 
 
 def long_audio(inputs: Inputs) -> None:
-    """The test set's first utterances, joined end to end."""
-    utterances, transcriber = inputs.utterances("test"), Transcriber(_export(inputs))
+    """Print the WER of the test set's first utterances, one by one and joined end to end."""
+    utterances = inputs.utterances("test")
+    end_frames = np.cumsum([utterance.frames for utterance in utterances])
+    transcriber = Transcriber(_export(inputs))
+    path = inputs.folder / "joined.wav"
     print("| Minutes | WER one by one | WER joined | Peak MB |\n|--:|--:|--:|--:|")
     for minutes in (10, 60):
-        chosen = utterances[
-            : 1 + np.searchsorted(np.cumsum([each.frames for each in utterances]), 6000 * minutes)
-        ]
-        audio, said, path = list(map(samples_of, chosen)), inputs.said(chosen), inputs.folder / "joined.wav"
-        soundfile.write(path, np.concatenate([samples for samples, _ in audio]), audio[0][1])
-        apart = Outputs([], said).wer([transcriber.transcribe(*each).text.split() for each in audio])
+        chosen = utterances[: 1 + np.searchsorted(end_frames, 6000 * minutes)]
+        clips = [samples_of(utterance) for utterance in chosen]
+        refs = inputs.refs(chosen)
+        apart = Outputs([], refs).wer([transcriber.transcribe(*clip).text.split() for clip in clips])
+
+        soundfile.write(path, np.concatenate([samples for samples, _ in clips]), clips[0][1])
         found = call(sys.executable, "ours", "transcribe", model=_export(inputs), audio=path)
-        joined = Outputs([], [[word for words in said for word in words]]).wer([found["words"]])
+        whole_ref = [word for ref in refs for word in ref]
+        joined = Outputs([], [whole_ref]).wer([found["words"]])
         print(f"| {minutes} | {apart:.2f} | {joined:.2f} | {found['memory']:,.0f} |", flush=True)
 
 
-def area_under_roc(references: Sequence[Sequence[str]], found: Sequence[Sequence[Word]]) -> float:
+def area_under_roc(refs: Sequence[Sequence[str]], hyps: Sequence[Sequence[Word]]) -> float:
     """Return the chance that a right word has a higher confidence than a wrong one."""
-    by_truth: tuple[list[float], list[float]] = ([], [])
-    for said, words in zip(references, found):
-        pairs = (pair for pair in aligned(said, [word.text for word in words]) if pair[1] != GAP)
-        for (wanted, heard), word in zip(pairs, words):
-            by_truth[wanted != heard].append(word.confidence)
-    return mannwhitneyu(*by_truth).statistic / len(by_truth[0]) / len(by_truth[1])
+    right: list[float] = []
+    wrong: list[float] = []
+    for ref, words in zip(refs, hyps):
+        pairs = aligned(ref, [word.text for word in words])
+        ref_words = [ref_word for ref_word, hyp_word in pairs if hyp_word != GAP]
+        for ref_word, word in zip(ref_words, words):
+            (right if word.text == ref_word else wrong).append(word.confidence)
+    return mannwhitneyu(right, wrong).statistic / len(right) / len(wrong)
+
+
+def _confidence_area(pipeline: Pipeline, speller: Speller, test: Outputs) -> float:
+    hyps = []
+    for log_probs in test.values:
+        result = pipeline.decode(NetworkOutput(log_probs), with_lattice=True)
+        hyps.append(timed_words(result, log_probs, pipeline, speller, frame_seconds=1.0))
+    return area_under_roc(test.references, hyps)
 
 
 def confidences(inputs: Inputs) -> None:
-    system, seconds = inputs.system, inputs.strong_model.frame_seconds
-    weak = WordFinder(system.decoder.graph, inputs.weak_speller, SearchConfig(), system.scales[0])
-    strong = WordFinder(
-        DecodingGraph.load(open_graph(inputs)), inputs.table.speller(), SearchConfig(), FOREIGN_SCALES
-    )
     print("| Model | Area under the ROC curve |\n|---|--:|")
-    for name, finder, test in (
-        ("weak", weak, inputs.weak("test")),
-        ("strong", strong, inputs.strong("test")),
-    ):
-        print(
-            f"| {name} | {area_under_roc(test.references, [finder(x, seconds)[0] for x in test.values]):.3f} |",
-            flush=True,
-        )
+    area = _confidence_area(inputs.system.pipeline, inputs.weak_speller, inputs.weak("test"))
+    print(f"| weak | {area:.3f} |", flush=True)
+    strong = Pipeline(DecodingGraph.load(open_graph(inputs)), given_scales=FOREIGN_SCALES._asdict())
+    area = _confidence_area(strong, inputs.table.speller(), inputs.strong("test"))
+    print(f"| strong | {area:.3f} |", flush=True)

@@ -20,7 +20,8 @@ from asrkit.lang.graphs.token_lm_files import estimate_token_lm, from_ngram
 from asrkit.lang.lm import kneser_ney
 from tools.benchmarks.mmi.systems import LM_ARRAYS
 
-BATCH, FRAMES = 16, 300
+BATCH = 16
+FRAMES = 300
 _K2 = ("k2 beam 10", "k2 pruned")
 _BEAMS = ("asrkit beam 8", "asrkit beam 12", "asrkit beam 16")
 
@@ -57,8 +58,10 @@ def _random(classes: int, tokens: int, frames: int = FRAMES) -> dict[str, np.nda
 
 def _random_trigram(classes: int = 72) -> dict[str, np.ndarray]:
     """Estimate P from as many phones as five hours of speech hold, in made-up words with Zipf's frequencies."""
-    rng, names = np.random.default_rng(0), [str(c) for c in range(classes)]
-    phones, words = (1 / np.arange(1, size + 1) for size in (classes - 1, 8000))
+    rng = np.random.default_rng(0)
+    names = [str(c) for c in range(classes)]
+    phones = 1 / np.arange(1, classes)
+    words = 1 / np.arange(1, 8001)
     lexicon = [rng.choice(classes - 1, rng.integers(2, 9), p=phones / phones.sum()) for _ in words]
     text = [
         np.concatenate([lexicon[word] for word in line])
@@ -90,14 +93,19 @@ def trained_cases(checkpoint: Path) -> Iterator[Case]:
     Each case has a twin that differs only in having random outputs.
     """
     contents = load_checkpoint(checkpoint)
-    model, data = TrainedModel(contents, str(checkpoint)), DataDir(Path(contents["settings"]["data_dir"]))
-    lang, sets = Lang.load(data.lang_folder(model.token_set)), data.sets()
+    model = TrainedModel(contents, str(checkpoint))
+    data = DataDir(Path(contents["settings"]["data_dir"]))
+    lang = Lang.load(data.lang_folder(model.token_set))
+    sets = data.sets()
     utterances = data.utterances([*sets.tuning, *sets.test])
     frames = torch.tensor([utterance.frames for utterance in utterances]) // model.network.encoder.subsampling
     chosen = [utterances[i] for i in (frames - FRAMES).abs().argsort(stable=True)[:BATCH]]
-    outputs, lengths = collate(model.run(chosen, BatchConfig(batch_size=BATCH))[0])
+    outputs, lengths = collate(
+        [output.log_probs for output in model.run(chosen, BatchConfig(batch_size=BATCH))]
+    )
     targets = [lang.spellings.first(lang.encode(utterance.text)).tolist() for utterance in chosen]
-    for order, name in ((2, "bigram"), (3, "trigram"))[: 2 if model.token_set == "phone" else 1]:
+    orders = {2: "bigram", 3: "trigram"} if model.token_set == "phone" else {2: "bigram"}
+    for order, name in orders.items():
         p = estimate_token_lm(lang, data.texts(sets.train), order)
         title = f"{len(lang.tokens)} tokens of {model.token_set}, {name}"
         peers = (*(_BEAMS if order > 2 else ["ctc_loss"]), *_K2[::-1])

@@ -42,7 +42,9 @@ def _token_lm(case: Case) -> TokenLm:
 
 
 def _asrkit(case: Case, device: str, beam: float | None = None) -> Loss:
-    lengths, targets, classes = torch.from_numpy(case["lengths"]), _targets(case), case["x"].shape[2]
+    lengths = torch.from_numpy(case["lengths"])
+    targets = _targets(case)
+    classes = case["x"].shape[2]
     if "bigram" in case:
         bigram = torch.from_numpy(case["bigram"]).to(device)
         return lambda x: lfmmi_loss(x, lengths, targets, bigram).sum()
@@ -55,10 +57,9 @@ def _asrkit(case: Case, device: str, beam: float | None = None) -> Loss:
 
 
 def _ctc(case: Case, device: str) -> Loss:
-    targets, lengths, counts = (
-        torch.from_numpy(case[name]) for name in ("targets", "lengths", "target_lengths")
-    )
-    targets = targets.to(device)
+    targets = torch.from_numpy(case["targets"]).to(device)
+    lengths = torch.from_numpy(case["lengths"])
+    counts = torch.from_numpy(case["target_lengths"])
     return lambda x: torch.nn.functional.ctc_loss(
         x.transpose(0, 1), targets, lengths, counts, reduction="sum"
     )
@@ -71,27 +72,31 @@ def _k2_p(lm: TokenLm) -> Any:
     lines = []
     for state in range(lm.num_states):
         arcs: dict[tuple[int, int], float] = defaultdict(lambda: -np.inf)
-        history, factor = state, 0.0
+        history = state
+        factor = 0.0
         while history >= 0:
             for arc in range(lm.first_arc[history], lm.first_arc[history + 1]):
                 key = (lm.target[arc], lm.label[arc]) if lm.label[arc] else (lm.num_states, -1)
                 arcs[key] = np.logaddexp(arcs[key], factor + lm.weight[arc])
-            history, factor = lm.backoff[history], factor + lm.backoff_weight[history]
+            factor += lm.backoff_weight[history]
+            history = lm.backoff[history]
         lines += [f"{state} {target} {label} {weight}" for (target, label), weight in arcs.items()]
     return k2.arc_sort(k2.Fsa.from_str("\n".join([*lines, str(lm.num_states)])))
 
 
 def _k2(case: Case, device: str, pruned: bool) -> Loss:
-    """k2's own graphs and calls, with icefall's beams. Building the graphs is not timed, unlike ours."""
+    """Return the loss by k2's own graphs and calls, with icefall's beams. Building them is not timed, unlike ours."""
     import k2
 
-    topology, p = k2.arc_sort(k2.ctc_topo(case["x"].shape[2] - 1).invert_()), _k2_p(_token_lm(case))
+    topology = k2.arc_sort(k2.ctc_topo(case["x"].shape[2] - 1).invert_())
+    p = _k2_p(_token_lm(case))
 
     def with_topology(strings: Any) -> Any:
         joined = k2.intersect(topology, k2.add_epsilon_self_loops(strings), treat_epsilons_specially=False)
         return k2.arc_sort(k2.connect(joined).invert()).to(device)
 
-    targets, order = _targets(case), np.argsort(-case["lengths"], kind="stable")
+    targets = _targets(case)
+    order = np.argsort(-case["lengths"], kind="stable")
     weighted = (k2.connect(k2.intersect(p, k2.linear_fsa(targets[row]))) for row in order)
     numerators = k2.create_fsa_vec([with_topology(k2.arc_sort(strings)) for strings in weighted])
     denominator = k2.create_fsa_vec([with_topology(p)])
@@ -135,20 +140,22 @@ def main(system: str, case_path: str, result_path: str, device: str, threads: st
     torch.set_num_threads(int(threads))
     if device == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (int(0.8 * available_memory()),) * 2)
-    build, dtype = _builder(system), torch.float64 if system == "exact" else torch.float32
+    build = _builder(system)
+    dtype = torch.float64 if system == "exact" else torch.float32
     after_imports = _memory(device, peak=False)
     case = dict(np.load(case_path))
     x = torch.from_numpy(case["x"]).to(device, dtype).requires_grad_()
     loss = build(case, device)
     if system.startswith("asrkit"):  # loads the compiled kernels, which takes memory and time once
-        build({**case, "x": case["x"][:, :2], "lengths": np.minimum(case["lengths"], 2)}, device)(
-            x[:, :2]
-        ).backward()
+        two_frames = {**case, "x": case["x"][:, :2], "lengths": np.minimum(case["lengths"], 2)}
+        build(two_frames, device)(x[:, :2]).backward()
         x.grad = None
-    building, before_calls = _memory(device, peak=True), _memory(device, peak=False)
+    building = _memory(device, peak=True)
+    before_calls = _memory(device, peak=False)
     times: list[float] = []
     while sum(times) < _SECONDS and not (times and system == "exact"):
-        grad, started = None, time.perf_counter()
+        grad = None
+        started = time.perf_counter()
         value = loss(x)
         (grad,) = torch.autograd.grad(value, x)
         value.item(), grad[0, 0, 0].item()  # a GPU has finished only when these arrive

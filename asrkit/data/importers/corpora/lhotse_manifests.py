@@ -12,15 +12,32 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.scratch import DiskMap
-from asrkit.data.importers.clips import Audio, Clip, Report, seconds
+from asrkit.data.importers.clips import LOUDEST, WHOLE, Audio, Clip, Report, custom_json, seconds
+from asrkit.data.importers.job import ImportJob
+from asrkit.data.importers.lines import raise_if_machine_failure
 from asrkit.data.importers.paths import PathFinder
-from asrkit.data.importers.tables.json_lines import entries
+from asrkit.data.importers.tables.json_lines import json_records
 
+_Manifest = dict[str, Any]
 _SHARD = re.compile(r"cuts(\.\d+)\.jsonl(\.gz)?")
+_STORED_ELSEWHERE = {"sources", "storage_type", "array"}
+"""A custom field with one of these keys names a recording or an array, and is no value of its own."""
+_DETAILS = {
+    "text, speaker, times and channel": "each supervision's",
+    "only kept, in custom": "its language, gender and custom values",
+}
+
+
+class _Source(NamedTuple):
+    audio: Audio
+    channel: int
+    """Within that audio."""
+    offset: float = 0.0
+    """Seconds from its start to where a supervision's times count from."""
 
 
 @contextmanager
@@ -35,133 +52,181 @@ def _reported(place: str, report: Report) -> Iterator[None]:
         report("unreadable line", place, str(error))
 
 
-def _rendered(cut: dict[str, Any], find: PathFinder) -> Audio:
-    def located(part: Any) -> Any:
-        if isinstance(part, list):
-            return [located(each) for each in part]
-        if not isinstance(part, dict):
-            return part
-        if part.get("type") == "file":
-            return part | {"source": find(part["source"])}
-        if "source" in part and "channels" in part:
-            raise ValueError(
-                f"audio from a {part['type']} cannot be mixed or transformed here. Write it to a file."
-            )
-        # Features and custom fields may name pickles, and only the audio is wanted.
-        return {key: located(value) for key, value in part.items() if key not in ("features", "custom")}
+def _with_files_located(part: Any, finder: PathFinder) -> Any:
+    """Return a part of a cut with only its audio, which must all come from files."""
+    if isinstance(part, list):
+        return [_with_files_located(item, finder) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "file":
+        return part | {"source": finder.locate(part["source"])}
+    if "source" in part and "channels" in part:
+        raise ValueError(
+            f"audio from a {part['type']} cannot be mixed or transformed here. Write it to a file."
+        )
+    # Features and custom fields may name pickles.
+    wanted = {key: value for key, value in part.items() if key not in ("features", "custom")}
+    return {key: _with_files_located(value, finder) for key, value in wanted.items()}
 
-    return Audio(cut=json.dumps(located(cut)))
+
+def _rendered(cut: _Manifest, finder: PathFinder) -> Audio:
+    return Audio(cut=json.dumps(_with_files_located(cut, finder)))
 
 
-def _audio(recording: dict[str, Any], channel: Any, find: PathFinder, folder: Path) -> tuple[Audio, int]:
-    """Return the audio, and the channel within it."""
+def _recording_source(recording: _Manifest, channel: Any, finder: PathFinder, folder: Path) -> _Source:
+    """`channel` is a supervision's: one number, or a list."""
     wanted = channel[0] if isinstance(channel, list) else channel
-    source = next((each for each in recording["sources"] if wanted in each["channels"]), None)
+    source = next((source for source in recording["sources"] if wanted in source["channels"]), None)
     if source is None:
         raise ValueError(f"the recording {recording['id']} has no channel {wanted}.")
     if recording.get("transforms"):
-        whole = {
+        whole_cut = {
             "id": "",
             "start": 0,
             "duration": recording["duration"],
             "channel": wanted,
             "type": "MonoCut",
+            "recording": recording,
         }
-        return _rendered(whole | {"recording": recording}, find), 0
-    within = source["channels"].index(wanted) if wanted == channel else -1
+        return _Source(_rendered(whole_cut, finder), 0)
+
+    within = LOUDEST if isinstance(channel, list) else source["channels"].index(wanted)
     if source["type"] == "command":
-        return Audio(str(folder.absolute()), command=source["source"]), within
+        return _Source(Audio(str(folder.absolute()), command=source["source"]), within)
     if source["type"] != "file":
         raise ValueError(f"its audio comes from a {source['type']}, which is not read. Write it to a file.")
-    return Audio(find(source["source"])), within
+    return _Source(Audio(finder.locate(source["source"])), within)
 
 
-def _clip(
-    supervision: dict[str, Any], audio: Audio, channel: int, shift: float, place: str, split: str
-) -> Clip:
-    start, duration = shift + seconds(supervision["start"]), seconds(supervision["duration"])
-    text, speaker = (
-        str(value) if (value := supervision.get(k)) is not None else "" for k in ("text", "speaker")
+def _own_fields(manifest: _Manifest) -> _Manifest:
+    fields: dict[str, Any] = {key: manifest.get(key) for key in ("language", "gender") if key in manifest}
+    for key, value in (manifest.get("custom") or {}).items():
+        if not (isinstance(value, dict) and value.keys() & _STORED_ELSEWHERE):
+            fields[key] = value
+    return fields
+
+
+def _clip(supervision: _Manifest, source: _Source, place: str, cut_fields: _Manifest) -> Clip:
+    start = source.offset + seconds(supervision["start"])
+    duration = seconds(supervision["duration"])
+    text = supervision.get("text")
+    speaker = supervision.get("speaker")
+    return Clip(
+        audio=source.audio,
+        text="" if text is None else str(text),
+        place=place,
+        id=str(supervision["id"]),
+        speaker="" if speaker is None else str(speaker),
+        start=start,
+        end=start + duration if duration >= 0 else WHOLE,
+        channel=source.channel,
+        custom=custom_json(cut_fields | _own_fields(supervision)),
     )
-    end = start + duration if duration >= 0 else -1
-    return Clip(audio, text, place, str(supervision["id"]), speaker, start, end, channel, split)
+
+
+def _read_recordings(paths: Sequence[Path], report: Report) -> DiskMap:
+    recordings = DiskMap()
+    for path in paths:
+        for recording, place in json_records(path, report):
+            with _reported(place, report):
+                key = recording["id"]
+                if not recordings.add(key, recording) and recordings.get(key) != recording:
+                    report("duplicate", place, f"an earlier recording has the id {key}, and is used.")
+    return recordings
 
 
 def read_supervisions(
-    listed: Sequence[tuple[Path, str]], recording_files: Sequence[Path], report: Report
+    listed: Sequence[tuple[Path, str]], recording_files: Sequence[Path], job: ImportJob
 ) -> Iterator[Clip]:
     """`listed` gives each file of supervisions with its split. A recording may be in any of `recording_files`."""
     if not recording_files:
         raise AsrkitError(
             f"{listed[0][0]} holds supervisions, and no file beside it recordings. Put those there."
         )
-    recordings, find = DiskMap(), PathFinder(recording_files[0])
-    for path in recording_files:
-        for recording, place in entries(path, report):
-            with _reported(place, report):
-                if (
-                    not recordings.add(recording["id"], recording)
-                    and recordings.get(recording["id"]) != recording
-                ):
-                    report(
-                        "duplicate", place, f"an earlier recording has the id {recording['id']}, and is used."
-                    )
+    recordings = _read_recordings(recording_files, job.report)
+    finder = PathFinder(recording_files[0])
     for path, split in listed:
-        for supervision, place in entries(path, report):
-            with _reported(place, report):
-                if recording := recordings.get(supervision["recording_id"]):
-                    audio, channel = _audio(recording, supervision.get("channel", 0), find, path.parent)
-                    yield _clip(supervision, audio, channel, 0, place, split)
-                else:
-                    report("missing audio", place, f"there is no recording {supervision['recording_id']}.")
+        reading = job.readings.add(path, "lhotse's supervisions", _DETAILS)
+        for recording_file in recording_files:
+            reading.mention("audio", str(recording_file))
+        for supervision, place in json_records(path, job.report):
+            with _reported(place, job.report):
+                recording = recordings.get(supervision["recording_id"])
+                if recording is None:
+                    job.report(
+                        "missing audio", place, f"there is no recording {supervision['recording_id']}."
+                    )
+                    continue
+                source = _recording_source(recording, supervision.get("channel", 0), finder, path.parent)
+                yield _clip(supervision, source, place, {})._replace(split=split, reading=reading.number)
 
 
-def _members(path: Path, report: Report) -> dict[str, Audio]:
+def _shard_members(path: Path, report: Report) -> dict[str, Audio]:
     """Return where each cut's audio lies in a shard. Only the headers are read."""
-    found, size = {}, path.stat().st_size if path.is_file() else 0
+    members = {}
     try:
+        shard_size = path.stat().st_size
         with tarfile.open(path, "r:") as shard:
             for member in shard:
                 key, _, ending = member.name.rpartition(".")
-                if ending not in ("json", "nodata", "nometa") and member.offset_data + member.size <= size:
-                    found[key] = Audio(str(path.absolute()), member.offset_data, member.size, member.name)
+                is_whole = member.offset_data + member.size <= shard_size
+                if is_whole and ending not in ("json", "nodata", "nometa"):
+                    members[key] = Audio(str(path.absolute()), member.offset_data, member.size, member.name)
     except (OSError, tarfile.TarError) as error:
+        raise_if_machine_failure(error)
         report("undecodable audio", str(path), f"the shard is missing or damaged ({error}).")
-    return found
+    return members
 
 
-def read_cuts(path: Path, split: str, report: Report) -> Iterator[Clip]:
-    find, shard = PathFinder(path), _SHARD.fullmatch(path.name)
-    tar = path.with_name(f"recording{shard[1]}.tar") if shard else None
-    members: dict[str, Audio] | None = None
-    for cut, place in entries(path, report):
-        with _reported(place, report):
-            fixed, shift, said = None, seconds(cut.get("start", 0)), cut.get("supervisions") or []
-            if "tracks" in cut:
-                from lhotse.cut.set import deserialize_cut
+class _CutFile:
+    def __init__(self, path: Path, report: Report) -> None:
+        self._path = path
+        self._report = report
+        self._finder = PathFinder(path)
+        shard = _SHARD.fullmatch(path.name)
+        self._tar = path.with_name(f"recording{shard[1]}.tar") if shard else None
+        self._members: dict[str, Audio] | None = None
 
-                fixed = _rendered(cut, find)
-                said = [each.to_dict() for each in deserialize_cut(json.loads(fixed.cut)).supervisions]
-            elif not cut.get("recording"):
-                raise ValueError("the cut has no recording. Give cuts with their audio.")
-            elif tar and cut["recording"]["sources"][0]["type"] == "shar":
-                members = _members(tar, report) if members is None else members
-                if (fixed := members.get(cut["id"])) is None:
-                    report("missing audio", place, f"{cut['id']} is not in {tar}.")
-                    continue
-            if not said:
-                report("no transcript", place, f"the cut {cut['id']} has no supervision.")
-            for supervision in said:
-                channel = supervision.get("channel", 0)
-                if fixed is None:
-                    yield _clip(
-                        supervision,
-                        *_audio(cut["recording"], channel, find, path.parent),
-                        shift,
-                        place,
-                        split,
-                    )
-                else:
-                    channels = cut.get("channel")
-                    at = channels.index(channel) if isinstance(channels, list) and channel in channels else -1
-                    yield _clip(supervision, fixed, at, 0, place, split)
+    def _member(self, tar: Path, key: str) -> Audio | None:
+        if self._members is None:
+            self._members = _shard_members(tar, self._report)
+        return self._members.get(key)
+
+    def clips(self, cut: _Manifest, place: str) -> Iterator[Clip]:
+        supervisions = cut.get("supervisions") or []
+        own_audio = None  # the cut's alone, where it is no stretch of a recording's file
+        if "tracks" in cut:
+            from lhotse.cut.set import deserialize_cut
+
+            own_audio = _rendered(cut, self._finder)
+            mixed = deserialize_cut(json.loads(own_audio.cut))
+            supervisions = [supervision.to_dict() for supervision in mixed.supervisions]
+        elif not cut.get("recording"):
+            raise ValueError("the cut has no recording. Give cuts with their audio.")
+        elif self._tar and cut["recording"]["sources"][0]["type"] == "shar":
+            own_audio = self._member(self._tar, cut["id"])
+            if own_audio is None:
+                self._report("missing audio", place, f"{cut['id']} is not in {self._tar}.")
+                return
+        if not supervisions:
+            self._report("no transcript", place, f"the cut {cut['id']} has no supervision.")
+
+        for supervision in supervisions:
+            channel = supervision.get("channel", 0)
+            if own_audio is None:
+                source = _recording_source(cut["recording"], channel, self._finder, self._path.parent)
+                source = source._replace(offset=seconds(cut.get("start", 0)))
+            elif isinstance(cut.get("channel"), list) and channel in cut["channel"]:
+                source = _Source(own_audio, cut["channel"].index(channel))
+            else:
+                source = _Source(own_audio, LOUDEST)
+            yield _clip(supervision, source, place, _own_fields(cut))
+
+
+def read_cuts(path: Path, split: str, job: ImportJob) -> Iterator[Clip]:
+    reading = job.readings.add(path, "lhotse's cuts", _DETAILS)
+    cut_file = _CutFile(path, job.report)
+    for cut, place in json_records(path, job.report):
+        with _reported(place, job.report):
+            for clip in cut_file.clips(cut, place):
+                yield clip._replace(split=split, reading=reading.number)

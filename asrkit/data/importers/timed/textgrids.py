@@ -1,77 +1,86 @@
-"""Praat's TextGrids, in the long and the short text form."""
+"""Praat's TextGrids, in the long and the short text form, through praatio."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from praatio.utilities.errors import PraatioException
+from praatio.utilities.textgrid_io import parseTextgridStr
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
-from asrkit.data.importers.clips import Report, seconds
-from asrkit.data.importers.timed.subtitles import Cue
+from asrkit.data.importers.clips import seconds
+from asrkit.data.importers.lines import require_access
+from asrkit.data.importers.timed.cues import Cue
 
-_VALUE = re.compile(r'"((?:[^"]|"")*)"|\[[\d\s]*\]|![^\n]*|(?<![\w.])(-?\d[\d.,]*(?:[eE][-+]?\d+)?)')
-"""Both forms are the same strings and numbers in the same order. The long one adds labels and [indices]."""
-_NOT_SPEECH = re.compile(r"phon|syll|note|comment|transl|gloss", re.I)
-_WORDS = re.compile(r"(.*?)[\s_-]*\bwords?", re.I)
-_GENERIC = re.compile(
-    r"(text|utt(erance)?|sentence|transcript(ion)?|ortho\w*|speech|segment|phrase|ipu)s?", re.I
-)
-_SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "#", "_")
-_PAUSE, _LONGEST = 0.3, 15.0
-"""Seconds: words join into an utterance until such a pause, or such a length."""
+_SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "<p:>", "#", "_")
+_TIME = re.compile(r"^(xmin|xmax|number|time) ?= ?(-?\d[\d.,]*(?:[eE][-+]?\d+)?)$", re.M)
+_NUM_TIERS = re.compile(r"<exists>\n(?:size ?= ?)?(\d+)$", re.M)
+_NUM_ENTRIES = re.compile(r'"(?:Interval|Text)Tier"\n.*\n.*\n.*\n(?:\w+: ?size ?= ?)?(\d+)$', re.M)
+_FREE_LAYOUT = re.compile(r"<exists>[ \t]+\S")
+_VALUE_OR_COMMENT = re.compile(r'"(?:[^"]|"")*"|(?<!\S)[-\d<]\S*|!.*')
 
 
-def _values(text: str) -> Iterator[tuple[int, str]]:
-    line, at = 1, 0
-    for match in _VALUE.finditer(text):
-        line, at = line + text.count("\n", at, match.start()), match.start()
-        if (value := match[2] or match[1]) is not None:
-            yield line, " ".join(value.replace('""', '"').split())
+class Tier(NamedTuple):
+    name: str
+    cues: list[Cue]
+    """The intervals that are not silence. A tier of points has none."""
 
 
-def _tiers(path: Path) -> list[tuple[str, list[Cue]]]:
-    values, line, tiers = _values(read_text(path)), 1, []
+def _plain_time(match: re.Match[str]) -> str:
+    name = "number" if match[1] == "time" else match[1]
+    return f"{name} = {max(0.0, seconds(match[2])):.9f}"
 
-    def take(count: int) -> list[str]:
-        nonlocal line
-        taken = []
-        for _ in range(count):
-            line, value = next(values)
-            taken.append(value)
-        return taken
 
+def _as_praatio_needs(text: str) -> str:
+    """Return the file laid out as Praat writes it, with plain numbers.
+
+    praatio finds the header's values by their line numbers, drops a minus sign and fails on an exponent.
+    """
+    if _FREE_LAYOUT.search(text):  # Praat also takes several values on a line, and comments
+        values = [value for value in _VALUE_OR_COMMENT.findall(text) if not value.startswith("!")]
+        text = "\n".join(values)
+    lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+    lines.insert(2, "")
+    return _TIME.sub(_plain_time, "\n".join(lines)) + "\n"
+
+
+def _is_complete(text: str, tiers: list[dict]) -> bool:
+    """Return whether there is as much as the file announces. praatio stops in silence where a file breaks off."""
+    num_tiers = _NUM_TIERS.search(text)
+    num_entries = [int(number) for number in _NUM_ENTRIES.findall(text)]
+    if num_tiers is None or int(num_tiers[1]) > len(tiers) or len(num_entries) != len(tiers):
+        return False
+    return all(len(tier["entries"]) >= count for tier, count in zip(tiers, num_entries))
+
+
+def _tier(path: Path, parsed: dict) -> Tier:
+    name = parsed["name"]
+    cues = []
+    if parsed["class"] == "IntervalTier":
+        for number, (start, end, label) in enumerate(parsed["entries"], 1):
+            if label.lower() not in _SILENCE:
+                place = f'{path}, tier "{name}", interval {number}'
+                cues.append(Cue(place, seconds(start), seconds(end), label))
+    return Tier(name, cues)
+
+
+def read_textgrid(path: Path) -> list[Tier]:
+    """Return all of the tiers, or raise if the file is not whole."""
+    require_access(path)
+    with path.open("rb") as stream:
+        if stream.read(12) == b"ooBinaryFile":
+            raise AsrkitError(f"{path}: binary TextGrids are not read. Save it from Praat as a text file.")
+    text = read_text(path)
+    if text.startswith('"Praat chronological'):
+        raise AsrkitError(f"{path}: chronological TextGrids are not read. Save it from Praat as a text file.")
     try:
-        for _ in range(int(take(5)[-1])):
-            kind, name, _, _, size = take(5)
-            cues = []
-            for _ in range(int(size)):
-                *times, text = take(3 if kind == "IntervalTier" else 2)
-                if kind == "IntervalTier" and text.lower() not in _SILENCE:
-                    cues.append(Cue(line, seconds(times[0]), seconds(times[1]), text))
-            tiers += [(name, cues)] if cues and not _NOT_SPEECH.search(name) else []
-    except (StopIteration, ValueError):
-        raise AsrkitError(
-            f"{path}:{line}: the TextGrid is cut short or damaged. Save it again from Praat."
-        ) from None
-    return tiers
-
-
-def _joined(words: list[Cue]) -> list[Cue]:
-    cues = words[:1]
-    for word in words[1:]:
-        last = cues[-1]
-        if word.start - last.end < _PAUSE and word.end - last.start < _LONGEST:
-            cues[-1] = last._replace(end=word.end, text=f"{last.text} {word.text}")
-        else:
-            cues.append(word)
-    return cues
-
-
-def read_textgrid(path: Path, _: Report) -> Iterator[Cue]:
-    """Each tier of speech is a speaker. Tiers of single words serve only where there is no other."""
-    tiers = _tiers(path)
-    whole = [(name, cues) for name, cues in tiers if not _WORDS.fullmatch(name)]
-    for name, cues in whole or [(_WORDS.sub(r"\1", name), _joined(cues)) for name, cues in tiers]:
-        yield from (cue._replace(speaker="" if _GENERIC.fullmatch(name) else name) for cue in cues)
+        text = _as_praatio_needs(text)
+        tiers = parseTextgridStr(text, includeEmptyIntervals=True)["tiers"]
+        if _is_complete(text, tiers):
+            return [_tier(path, tier) for tier in tiers]
+    except (PraatioException, ValueError, IndexError):
+        pass
+    raise AsrkitError(f"{path}: the TextGrid is cut short or damaged. Save it again from Praat.")

@@ -1,0 +1,141 @@
+"""`asrkit transcribe` and `asrkit align`: their arguments, and what they call."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from asrkit.cli.options import count, flag, number, positive
+from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_text
+
+if TYPE_CHECKING:
+    from asrkit.inference.transcriber import Transcriber
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in (*_TRUE, *_FALSE):
+        raise ArgumentTypeError(f'must be true or false, not "{text}"')
+    return text.lower() in _TRUE
+
+
+def _add_model_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
+    models = "an export, an exp/ folder or a Hugging Face CTC model"
+    command.add_argument("model", metavar="MODEL", help=models)
+    flag(command, "format", "default: by --output's ending, else the first", choices=formats, type=str.lower)
+    flag(command, "output", "write to this file, not to standard output", type=Path, metavar="FILE")
+    flag(command, "output-dir", "write one file a recording into this folder", type=Path, metavar="DIR")
+    flag(command, "epoch", "of an exp/ folder: a number, best or last (the default)")
+    flag(command, "avg", "average this many epochs, ending with that one", type=count, default=1, metavar="N")
+    data = "what an exp/ folder was trained on, if that has moved"
+    flag(command, "data-dir", data, type=Path, metavar="DIR")
+    flag(command, "runtime", "for an export", choices=("torch", "onnx", "onnx-int8"), default="torch")
+    language = "for a Hugging Face model with a vocabulary for each, such as spa"
+    flag(command, "language", language, metavar="CODE")
+    plugin = "a Python file that registers the model's encoder or scorers; may be repeated"
+    flag(command, "plugin", plugin, type=Path, metavar="FILE", action="append", default=[])
+    command.set_defaults(formats=formats)
+
+
+def add_transcribe_arguments(command: ArgumentParser) -> None:
+    _add_model_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
+    command.add_argument("audio", metavar="AUDIO", nargs="+", type=Path, help="files, or folders of them")
+    lm = "an ARPA file or plain text, in place of the model's own LM"
+    flag(command, "lm", lm, type=Path, metavar="FILE")
+    flag(command, "lm-scale", "the factor on the LM's log probabilities", type=number, metavar="X")
+    flag(command, "word-penalty", "taken from the score for every word", type=number, metavar="X")
+    flag(command, "blank-penalty", "taken from blank on every frame", type=number, metavar="X")
+    flag(command, "beam", "drop paths this far below the best", type=positive, metavar="X")
+    vad = "skip what a voice detector does not take for speech; default: true"
+    flag(command, "vad", vad, type=_switch, default=True, metavar="BOOL")
+    command.set_defaults(run=transcribe)
+
+
+def add_align_arguments(command: ArgumentParser) -> None:
+    _add_model_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
+    audio = "a file, or lhotse's cuts or recordings (.jsonl.gz)"
+    command.add_argument("audio", metavar="AUDIO", type=Path, help=audio)
+    text = "a text file, the words in quotes, or lhotse's supervisions"
+    command.add_argument("text", metavar="TEXT", nargs="?", help=text)
+    command.set_defaults(run=align)
+
+
+def _load_transcriber(args: Namespace, **search: Any) -> Transcriber:
+    from asrkit.core.plugins import load_plugin
+    from asrkit.inference.transcriber import Transcriber
+
+    for plugin in args.plugin:
+        load_plugin(plugin)
+    return Transcriber(
+        args.model,
+        epoch=args.epoch,
+        avg=args.avg,
+        data_dir=args.data_dir,
+        runtime=args.runtime,
+        language=args.language,
+        **search,
+    )
+
+
+def _chosen_format(args: Namespace) -> str:
+    """Return the format that --format names, or else the ending of --output, or else the command's first."""
+    if args.format:
+        return args.format
+    name = args.output.name.lower().removesuffix(".gz") if args.output else ""
+    ending = name.rpartition(".")[2]
+    by_ending = {"txt": "text", "jsonl": "lhotse" if "lhotse" in args.formats else "json"}
+    implied = by_ending.get(ending, ending)
+    return implied if implied in args.formats else args.formats[0]
+
+
+def transcribe(args: Namespace) -> None:
+    from asrkit.data.audio.folders import find_recordings
+    from asrkit.inference.batch_jobs import transcribe_files
+    from asrkit.inference.results import Results
+
+    files = find_recordings(args.audio)
+    several = len(args.audio) > 1 or args.audio[0].is_dir()
+    inputs = list(files.values())
+    if args.lm:
+        inputs.append(args.lm)
+    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
+    transcriber = _load_transcriber(
+        args,
+        lm=args.lm,
+        lm_scale=args.lm_scale,
+        word_penalty=args.word_penalty,
+        blank_penalty=args.blank_penalty,
+        beam=args.beam,
+        vad=args.vad,
+    )
+    transcribe_files(transcriber, files, results)
+
+
+def align(args: Namespace) -> None:
+    from asrkit.data.segments import is_manifest
+    from asrkit.inference.batch_jobs import align_manifest
+    from asrkit.inference.results import Results
+
+    several = is_manifest(args.audio)
+    text_is_file = bool(args.text) and os.path.isfile(args.text)
+    inputs = [args.audio, Path(args.text)] if text_is_file else [args.audio]
+    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
+    if several:
+        supervisions = Path(args.text) if args.text else None
+        align_manifest(_load_transcriber(args), args.audio, supervisions, results)
+        return
+
+    if args.text is None or results.format == "lhotse":
+        raise AsrkitError(
+            f"{args.audio} is no manifest (.jsonl.gz), so it needs TEXT, and another format than lhotse."
+        )
+    if not text_is_file and args.text.lower().endswith((".txt", ".lab")):
+        raise AsrkitError(f"{args.text}: there is no such file.")
+    text = read_text(Path(args.text)) if text_is_file else args.text
+    with results.opened():
+        results.write(args.audio.stem, _load_transcriber(args).align(args.audio, text))

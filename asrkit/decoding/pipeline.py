@@ -1,0 +1,184 @@
+"""The one way from a network's output to words: a search, and then any scorers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from asrkit.core.progress import progress
+from asrkit.decoding.lattice.nbest import NbestList, nbest
+from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.scorers.scorer import Scorer
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph_search import (
+    GraphSearch,
+    Scales,
+    Search,
+    SearchConfig,
+    for_each_output,
+    penalized,
+)
+from asrkit.decoding.search.prefix_search import PrefixSearch
+from asrkit.fsa.token_lm import TokenLm
+
+_SEARCH_SCORES = ("acoustic", "lm")
+
+
+class Candidates(NamedTuple):
+    """What the second pass chooses from. The scores are kept apart, so that tuning need not compute them again."""
+
+    lattice: Lattice
+    paths: NbestList | None
+    """None if every scorer takes whole lattices."""
+    added: Mapping[str, np.ndarray]
+    """Each added score, [paths], under the name of its scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    graph: DecodingGraph
+    config: SearchConfig = field(default_factory=SearchConfig)
+    given_scales: Mapping[str, float] = field(default_factory=dict)
+    """Those that are not given have the defaults that `scales` shows."""
+    scorers: Sequence[Scorer] = ()
+    num_paths: int = 100
+    """The length of an n-best list."""
+    prefix_beam: int = 0
+    """If it is not 0, a CTC prefix search of this width takes the place of the search for the best path."""
+    token_lm: TokenLm | None = None
+    """For the prefix search."""
+
+    def with_scales(self, scales: Mapping[str, float]) -> Pipeline:
+        return dataclasses.replace(self, given_scales={**self.given_scales, **scales})
+
+    @property
+    def scales(self) -> dict[str, float]:
+        """Every scale by name. The second pass starts from those of the search."""
+        scales = Scales()._asdict() | dict(self.given_scales)
+        scales.setdefault("rescoring_scale", scales["lm_scale"])
+        scales.setdefault("rescoring_penalty", scales["word_penalty"])
+        for scorer in self._adding_scorers:
+            scales.setdefault(f"{scorer.name}_scale", scorer.default_scale)
+        return scales
+
+    @property
+    def search_scale_names(self) -> list[str]:
+        """The scales that can change what the search finds."""
+        has_lm = self.graph.arcs.cost.any()
+        return [name for name in Scales._fields if has_lm or name != "lm_scale"]
+
+    @property
+    def scorer_scale_names(self) -> list[str]:
+        """The scales that can change which candidate is chosen."""
+        if not self.scorers or any(scorer.needs_ref for scorer in self.scorers):
+            return []
+        return [*Weights._fields, *(f"{scorer.name}_scale" for scorer in self._adding_scorers)]
+
+    @property
+    def needs_encoder(self) -> bool:
+        return any(scorer.needs_encoder for scorer in self.scorers)
+
+    @property
+    def lattice_weights(self) -> Weights:
+        """The weights under which the paths of a result's lattice compete."""
+        return self._scorer_weights if self.scorers and not self._list_scorers else self._search_weights
+
+    def new_search(self, with_lattice: bool = False) -> Search:
+        """Return the search of one utterance. A prefix search makes no lattice."""
+        every_scale = self.scales
+        scales = Scales(*(every_scale[name] for name in Scales._fields))
+        if self.prefix_beam:
+            return PrefixSearch(self.graph, self.token_lm, scales, self.prefix_beam, self.config.beam)
+        return GraphSearch(self.graph, self.config, scales, with_lattice)
+
+    def decode(self, output: NetworkOutput, with_lattice: bool = False) -> DecodeResult:
+        """Return the best path of one utterance."""
+        return self.decode_all([output], with_lattice)[0]
+
+    def decode_all(self, outputs: Sequence[NetworkOutput], with_lattice: bool = False) -> list[DecodeResult]:
+        """Return the best path of each utterance. The searches run on torch's threads."""
+        if self.scorers:
+            return [self.choose(candidates) for candidates in self.candidates(outputs)]
+        every_log_probs = [output.log_probs for output in outputs]
+        return for_each_output(lambda log_probs: self._search(log_probs, with_lattice), every_log_probs)
+
+    def candidates(self, outputs: Sequence[NetworkOutput]) -> list[Candidates]:
+        """Return each utterance's candidates, which depend on the search's scales alone."""
+        lattices = for_each_output(self._rescored_lattice, [output.log_probs for output in outputs])
+        if not self._list_scorers:
+            return [Candidates(lattice, None, {}) for lattice in lattices]
+        pairs = progress(
+            zip(lattices, outputs), "scoring", len(outputs), "utterances", disable=len(outputs) == 1
+        )
+        return [self._scored_list(lattice, output) for lattice, output in pairs]
+
+    def choose(self, candidates: Candidates) -> DecodeResult:
+        """Return the best of the candidates under the second pass's scales."""
+        lattice, paths, added = candidates
+        if paths is None:
+            arcs = lattice.best_arcs(self._scorer_weights)
+            labels = lattice.label[arcs]
+            label_frames = lattice.frame[lattice.target[arcs]]
+        else:
+            scales = self.scales
+            totals = paths.scores(self._scorer_weights)
+            for name, scores in added.items():
+                totals = totals + scales[name] * scores
+            best = int(np.argmax(totals))
+            labels = paths.labels[best]
+            label_frames = paths.label_frames[best]
+        return DecodeResult(self.graph.spell(labels), labels, label_frames, lattice.complete, lattice)
+
+    @property
+    def _list_scorers(self) -> list[Scorer]:
+        return [scorer for scorer in self.scorers if not scorer.takes_lattices]
+
+    @property
+    def _adding_scorers(self) -> list[Scorer]:
+        return [scorer for scorer in self._list_scorers if scorer.name not in _SEARCH_SCORES]
+
+    @property
+    def _search_weights(self) -> Weights:
+        scales = self.scales
+        return Weights(scales["lm_scale"], scales["word_penalty"])
+
+    @property
+    def _scorer_weights(self) -> Weights:
+        scales = self.scales
+        return Weights(scales["rescoring_scale"], scales["rescoring_penalty"])
+
+    def _search(self, log_probs: np.ndarray, with_lattice: bool) -> DecodeResult:
+        search = self.new_search(with_lattice)
+        search.advance(log_probs)
+        return search.finish()
+
+    def _rescored_lattice(self, log_probs: np.ndarray) -> Lattice:
+        lattice = self._search(log_probs, with_lattice=True).lattice
+        assert lattice is not None
+        for scorer in self.scorers:
+            if scorer.takes_lattices:
+                lattice = scorer.rescore(lattice, self._search_weights)
+        return lattice
+
+    def _scored_list(self, lattice: Lattice, output: NetworkOutput) -> Candidates:
+        paths = nbest(lattice, self._search_weights, self.num_paths)
+        output = output._replace(log_probs=penalized(output.log_probs, self.scales["blank_penalty"]))
+        added = {}
+        for scorer in self._list_scorers:
+            scores = np.asarray(scorer.score(paths, output))
+            if scores.shape != paths.acoustic.shape:
+                raise ValueError(
+                    f"the scorer {scorer.name} gave {list(scores.shape)} for {len(paths.labels)} paths"
+                )
+            if scorer.name == "acoustic":
+                paths = paths._replace(acoustic=scores)
+            elif scorer.name == "lm":
+                paths = paths._replace(lm=scores)
+            else:
+                added[f"{scorer.name}_scale"] = scores
+        return Candidates(lattice, paths, added)

@@ -1,0 +1,35 @@
+"""What decoding takes, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from asrkit.decoding.lattice.word_lattice import Lattice
+
+
+class NetworkOutput(NamedTuple):
+    """What is known of one utterance before it is decoded."""
+
+    log_probs: np.ndarray
+    """[frames, tokens], with blank first."""
+    encoded: np.ndarray | None = None
+    """The encoder's output, [frames, width], if a scorer needs it."""
+    ref: Sequence[str] | None = None
+    """The reference's words, for the oracle."""
+
+
+class DecodeResult(NamedTuple):
+    """The best path of one utterance, from any search and after any scorers."""
+
+    words: list[str]
+    labels: np.ndarray
+    """The path's output labels, which index the graph's words. A word spelt in pieces has several."""
+    label_frames: np.ndarray
+    """For each label, a frame within its word."""
+    complete: bool
+    """False if no path has reached a final state, and this is the best partial one."""
+    lattice: Lattice | None = None
+    """The lattice that holds the path, if one was made."""

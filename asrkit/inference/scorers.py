@@ -1,0 +1,78 @@
+"""The scorers that `--scorers` and the decoding methods can name, the user's own among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError, suggestion
+from asrkit.decoding.scorers.attention import AttentionScorer
+from asrkit.decoding.scorers.ngram import NgramScorer
+from asrkit.decoding.scorers.oracle import OracleScorer
+from asrkit.decoding.scorers.scorer import Scorer
+from asrkit.decoding.scorers.summed import SummedScorer
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.lang.directory import Lang
+
+
+@dataclass(frozen=True)
+class ScorerContext:
+    """What a scorer is built from."""
+
+    model: TrainedModel
+    graph: DecodingGraph
+    """`graph.spell(labels)` gives a path's words."""
+    folder: Path
+    """The lang_*/ folder, or the export with whatever the scorer saved there."""
+    larger_lm: Callable[[], NgramScorer]
+    """Loads the n-gram that `--lm` names, or that the export holds."""
+
+    @cached_property
+    def lang(self) -> Lang:
+        lang = Lang.load(self.folder)
+        if lang.words != self.graph.words:
+            raise AsrkitError(
+                f"the graph in {self.folder} was built for another words.txt. Run prepare.sh again."
+            )
+        return lang
+
+
+def _ngram_of_lists(context: ScorerContext) -> Scorer:
+    scorer = context.larger_lm()
+    scorer.takes_lattices = False
+    return scorer
+
+
+def _attention(context: ScorerContext) -> Scorer:
+    model = context.model
+    if model.attention is None:
+        raise AsrkitError(
+            f"{model.name} has no attention decoder. Train with --att-rate, or choose another method."
+        )
+    return AttentionScorer(model.attention, context.lang.spellings)
+
+
+_BUILDERS: dict[str, Callable[[ScorerContext], Scorer]] = {
+    "lattice-ngram": lambda context: context.larger_lm(),
+    "ngram": _ngram_of_lists,
+    "attention": _attention,
+    "summed": lambda context: SummedScorer(context.lang.spellings),
+    "oracle": lambda context: OracleScorer(context.graph),
+}
+
+
+def register_scorer(name: str, build: Callable[[ScorerContext], Scorer]) -> None:
+    """Make a scorer available as `--scorers name`. `build` may be a subclass of `Scorer` that takes the context."""
+    if _BUILDERS.setdefault(name, build) is not build:
+        raise AsrkitError(f'there is already a scorer called "{name}". Register yours under another name.')
+
+
+def build_scorers(names: Sequence[str], context: ScorerContext) -> list[Scorer]:
+    for name in names:
+        if name not in _BUILDERS:
+            advice = suggestion(name, _BUILDERS) or " Give its Python file as --plugin."
+            raise AsrkitError(f'there is no scorer "{name}", only {", ".join(_BUILDERS)}.{advice}')
+    return [_BUILDERS[name](context) for name in names]

@@ -1,0 +1,86 @@
+#!/usr/bin/env python3
+"""Time the host's work on a GPU's batch: in a loader's worker, and in the training process. Needs no GPU.
+
+Figures are milliseconds of one thread's CPU time, as medians over the same batches. What a GPU would do is
+left out: the copy to it, and the features where they are the device's job.
+"""
+
+import argparse
+import pickle
+import statistics
+import time
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from asrkit.core.compute.machine import keep_freed_memory
+from asrkit.data.batches.augmentation import AugmentConfig
+from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batches.noise import find_noise
+from asrkit.data.data_dir import DataDir
+from asrkit.lang.directory import Lang
+from asrkit.losses.sequence import LossConfig, Numerators, SequenceLoss
+
+
+def _time(batches: Batches) -> tuple[float, float, float]:
+    """Return the ms to make and hand over a batch, the ms to receive it, and the MB that are handed over."""
+    making = []
+    receiving = []
+    sizes = []
+    batches[0]  # loads the compiled kernels
+    for position in range(len(batches)):
+        started = time.process_time()
+        message = ForkingPickler.dumps(batches[position])
+        sent = time.process_time()
+        batch = pickle.loads(message)
+        receiving.append(time.process_time() - sent)
+        making.append(sent - started)
+        size = batch.features.nbytes
+        if batch.pending is not None:
+            size += batch.pending.sounds.samples.nbytes + batch.pending.sounds.noise.nbytes
+        sizes.append(size)
+    return (
+        1000 * statistics.median(making),
+        1000 * statistics.median(receiving),
+        statistics.median(sizes) / 1e6,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path, help="what prepare.sh made, with phones")
+    parser.add_argument("musan_dir", type=Path, help="a folder of noise")
+    parser.add_argument("--max-duration", type=float, default=600, help="seconds in a batch")
+    parser.add_argument("--batches", type=int, default=7)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    keep_freed_memory()
+
+    data = DataDir(args.data_dir)
+    utterances = data.utterances(data.sets().train, True)
+    frames = np.array([utterance.frames for utterance in utterances])
+    groups = plan_batches(frames, BatchConfig(args.max_duration), 1, np.random.default_rng(0))[: args.batches]
+    noise = [str(path) for path in find_noise(args.musan_dir)]
+    lang = Lang.load(data.lang_folder("phone"))
+    loss = SequenceLoss(LossConfig(learn_p=True), lang.spellings, len(lang.tokens), None)
+
+    def make_targets(indices: list[int]) -> Numerators:
+        words = [lang.encode(utterances[index].text) for index in indices]
+        return loss.numerators(words, torch.device("cuda"))
+
+    print("| Features | Computed by | Worker, ms | Training process, ms | MB |\n|---|---|--:|--:|--:|")
+    sources = {"stored": (False, []), "stored, half with noise": (False, noise), "from audio": (True, [])}
+    for name, (on_the_fly, noise_paths) in sources.items():
+        for on_device in (False, True) if on_the_fly or noise_paths else (False,):
+            loader = FeatureLoader(data.feature_config(), on_the_fly, noise_paths, on_device=on_device)
+            batches = Batches(utterances, loader, groups, 0, 1, AugmentConfig(), (0,), make_targets)
+            making, receiving, size = _time(batches)
+            computer = "device" if on_device else "worker"
+            print(f"| {name} | {computer} | {making:.0f} | {receiving:.1f} | {size:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
