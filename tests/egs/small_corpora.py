@@ -1,28 +1,35 @@
 """Tasks in the layouts of AN4 and VCTK that are small enough to learn in seconds."""
 
 import random
-import shutil
 
 import soundfile
 import soxr
 
 from asrkit.recipe.demo.espeak import Synthesizer
+from tests.programs import WORDS, speak
 
-DIGITS = {"ZERO", "OH", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"}
 VCTK_WORDS = ["please", "call", "Stella", "bring", "snow", "cheese", "brother", "frog"]
 
 
-def make_an4_digits(an4, folder):
-    """Copy the real AN4, but list only its strings of digits: 181 for training and 23 for testing."""
-    shutil.copytree(an4, folder)
-    for name in ("train", "test"):
-        path = folder / "etc" / f"an4_{name}.transcription"
-        kept = []
-        for line in path.read_text().splitlines(keepends=True):
-            words = set(line.split()[:-1]) - {"<s>", "</s>"}
-            if words <= DIGITS:
-                kept.append(line)
-        path.write_text("".join(kept))
+def make_an4(root, count):
+    """Write `count` utterances of tones for each of three speakers."""
+    draw = random.Random(0)
+    (root / "etc").mkdir(parents=True)
+    (root / "etc" / "an4.dic").write_text("".join(f"{word} {' '.join(word)}\n" for word in WORDS))
+    (root / "etc" / "an4.phone").write_text("L\nO\nH\nI\nN\n")
+    for name, speakers in (("train", ["a", "b"]), ("test", ["c"])):
+        file_ids = ""
+        lines = ""
+        for speaker in speakers:
+            (root / "wav" / speaker).mkdir(parents=True)
+            for number in range(count):
+                text = " ".join(draw.choices(WORDS, k=2))
+                soundfile.write(root / "wav" / speaker / f"{speaker}{number}.wav", speak(f" {text} "), 16000)
+                file_ids += f"{speaker}/{speaker}{number}\n"
+                lines += f"<s> {text} </s> ({speaker}{number})\n"
+        (root / "etc" / f"an4_{name}.fileids").write_text(file_ids)
+        (root / "etc" / f"an4_{name}.transcription").write_text(lines)
+    return root
 
 
 def make_vctk(folder):

@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
+from tests.egs.small_corpora import make_an4, make_vctk
 from tests.local.synthetic_mls import make_mls
-from tests.programs import ROOT, TINY, TORCHRUN, error_counts, make_corpus, run
+from tests.programs import ROOT, SMALL_CONVNET, TINY, TORCHRUN, error_counts, make_corpus, run
 
 pytestmark = pytest.mark.slow
 ACTIVE = {"VIRTUAL_ENV": sys.prefix}
@@ -36,43 +37,45 @@ def test_yesno(tmp_path, unpacked):
     assert words == 240 and errors <= 5
 
 
-def test_an4(tmp_path, unpacked):
-    prepare_flags = ["--corpus-dir", unpacked("an4") / "an4", "--speed-perturb", "false"]
-    errors, words = error_counts(
-        three_commands("an4", tmp_path, prepare_flags, ["--num-epochs", 3, "--max-duration", 20])
-    )
-    assert words == 773 and errors < 0.6 * words
+def test_an4_on_tones(tmp_path):
+    make_an4(tmp_path / "an4", 30)
+    train_flags = [*SMALL_CONVNET, "--num-epochs", 6, "--max-duration", 6, "--augment", "false"]
+    errors, words = error_counts(three_commands("an4", tmp_path, ["--corpus-dir", "an4"], train_flags))
+    assert words == 60 and errors <= words / 20
 
 
 def test_mls_on_synthetic_german(tmp_path):
-    make_mls(tmp_path, "german", "opus", 150)
+    make_mls(tmp_path, "german", "opus", 100)
     train_flags = [
         "--conf",
         ROOT / "egs" / "mls" / "conf" / "small.yaml",
         "--max-duration",
         6,
         "--num-epochs",
-        10,
+        8,
     ]
-    train_flags += ["--width", 64, "--num-rnn-layers", 1, "--max-lr", 0.01, "--augment", "false"]
+    train_flags += ["--width", 64, "--num-rnn-layers", 1, "--augment", "false"]
     output = three_commands("mls", tmp_path, ["--corpus-dir", "."], train_flags)
     errors, words = error_counts(output)
-    assert "%CER" in output and errors < 0.8 * words
+    assert "%CER" in output and errors <= words / 3  # it makes 8 in 36
     assert set("äöüß") <= set(torch.load(tmp_path / "exp" / "last.pt")["tokens"])
     assert set("äöüß") & set(next(tmp_path.glob("exp/decode/*/hyp-test.txt")).read_text(encoding="utf-8"))
 
 
-def test_vctk(tmp_path, unpacked):
+def test_vctk_on_synthetic_english(tmp_path):
+    make_vctk(tmp_path)
     train_flags = [
         "--conf",
         ROOT / "egs" / "vctk" / "conf" / "small.yaml",
+        "--max-duration",
+        6,
         "--num-epochs",
         8,
-        "--num-stacks",
-        1,
     ]
-    output = three_commands("vctk", tmp_path, ["--corpus-dir", unpacked("vctk")], train_flags)
-    assert float(output.split("%CER")[1].split()[0]) < 90
+    train_flags += ["--num-stacks", 1, "--augment", "false"]
+    output = three_commands("vctk", tmp_path, ["--corpus-dir", "."], train_flags)
+    errors, words = error_counts(output)
+    assert "%CER" in output and errors <= words / 10
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):

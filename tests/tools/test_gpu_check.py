@@ -1,14 +1,13 @@
 """tools/gpu_check.sh, small and on the CPU."""
 
-import random
 import signal
 import sys
 import time
 
 import pytest
-import soundfile
 
-from tests.programs import ROOT, WORDS, run, speak
+from tests.egs.small_corpora import make_an4
+from tests.programs import ROOT, run
 from tools.gpu_check.__main__ import PARTS, ROUNDS
 from tools.gpu_check.parts import Figure, Outcome, Part, Setting
 from tools.gpu_check.report import format_report
@@ -17,29 +16,9 @@ from tools.gpu_check.running import Round, run_rounds
 CHECK = ROOT / "tools" / "gpu_check.sh"
 
 
-def write_an4(root):
-    draw = random.Random(0)
-    (root / "etc").mkdir(parents=True)
-    (root / "etc" / "an4.dic").write_text("".join(f"{word} {' '.join(word)}\n" for word in WORDS))
-    (root / "etc" / "an4.phone").write_text("L\nO\nH\nI\nN\n")
-    for name, speakers in (("train", ["a", "b"]), ("test", ["c"])):
-        file_ids = ""
-        lines = ""
-        for speaker in speakers:
-            (root / "wav" / speaker).mkdir(parents=True)
-            for number in range(4):
-                text = " ".join(draw.choices(WORDS, k=2))
-                soundfile.write(root / "wav" / speaker / f"{speaker}{number}.wav", speak(f" {text} "), 16000)
-                file_ids += f"{speaker}/{speaker}{number}\n"
-                lines += f"<s> {text} </s> ({speaker}{number})\n"
-        (root / "etc" / f"an4_{name}.fileids").write_text(file_ids)
-        (root / "etc" / f"an4_{name}.transcription").write_text(lines)
-    return root
-
-
 @pytest.mark.slow
 def test_every_part_runs_on_the_cpu(tmp_path):
-    corpus = write_an4(tmp_path / "an4 corpus")
+    corpus = make_an4(tmp_path / "an4 corpus", 4)
     output = run(CHECK, corpus, "--cpu", cwd=tmp_path, env={"PYTHON": sys.executable})
     report = (tmp_path / "gpu-check" / "report.md").read_text()
     assert report in output
