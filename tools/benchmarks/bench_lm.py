@@ -29,7 +29,7 @@ prepare_main(pathlib.Path.cwd(), argv=["--stage", "4", "--stop-stage", "4", *sys
 # The rules merge IT'S with ITS, and so on for thousands of words, and also two of the commonest words.
 _RESCORING = """
 import pathlib, sys
-from asrkit.decoding.scorers.ngram import Rescorer, store_lm
+from asrkit.decoding.scorers.ngram import store_lm
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import Normalizer
 
@@ -37,7 +37,6 @@ source, order, rules = sys.argv[1:]
 merging = Normalizer(apostrophes="remove", substitutions=("thee -> the", "an -> and"))
 normalizer = merging if rules == "merging" else Normalizer()
 store_lm(pathlib.Path("rescoring"), word_lm(pathlib.Path(source), normalizer, int(order)))
-Rescorer(pathlib.Path("rescoring"), ["<eps>"])
 """
 
 
