@@ -41,7 +41,7 @@ def exports(inputs: Inputs) -> None:
     print("| Decoded by | WER | Real-time factor |\n|---|--:|--:|")
     print(f"| decode.py | {test.wer_through(inputs.system.pipeline):.2f} | |")
     for runtime in ("torch", "onnx", "onnx-int8"):
-        transcriber = Transcriber(_export(inputs), runtime=runtime)
+        transcriber = Transcriber(_export(inputs), runtime=runtime, vad=False)
         transcriber.transcribe(*clips[0])
         started = time.perf_counter()
         hyps = [transcriber.transcribe(*clip).text.split() for clip in clips]
