@@ -59,7 +59,8 @@ def music(args: argparse.Namespace) -> None:
     models = {vad: Transcriber(args.model, vad=vad) for vad in (True, False)}
     hiss = np.random.default_rng(0).normal(0, 0.05, 10 * RATE)
     for path in sorted(args.input.glob("*.wav")):
-        piece = resample(*soundfile.read(path, dtype="float32"), RATE)
+        piece, rate = soundfile.read(path, dtype="float32")
+        piece = resample(piece, rate, RATE)
         samples = np.concatenate([piece[: 10 * RATE], np.zeros(10 * RATE), hiss], dtype=np.float32)
         counts = {vad: len(model.transcribe(samples, RATE).words) for vad, model in models.items()}
         in_whole_piece = len(models[True].transcribe(piece, RATE).words)

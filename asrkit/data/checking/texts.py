@@ -44,7 +44,7 @@ _PERHAPS_MISSING = ("NA", "NULL", "null", "None")
 _LONGEST_WORD = 2.5
 """Seconds that a recording of one word usually stays under."""
 _BRACKETED = re.compile(
-    r"\(+(?P<round>[^()]+)\)+|（(?P<wide>[^（）]+)）|(?<!\w)\*(?P<starred>\w[^*]*)\*"
+    r"\(+(?P<round>[^()]+)\)+|（(?P<wide>[^（）]+)）|(?<![\w*])\*(?P<starred>\w[^*]*)\*(?!\*)"
     r"|[{｛【〔［＜〈⟨⟦]+(?P<other>[^{}｛｝【】〔〕［］＜＞〈〉⟨⟩⟦⟧/]+)[}｝】〕］＞〉⟩⟧]+"
 )
 """Prose has the first three kinds too. The text rules already know [ ] and < >."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -114,7 +115,7 @@ def seconds(value: Any) -> float:
     >>> seconds("1,5"), seconds("01:02:03,250")
     (1.5, 3723.25)
     """
-    parts = str(value).replace(",", ".").split(":")
+    parts = unicodedata.normalize("NFKC", str(value)).replace(",", ".").split(":")
     total = 0.0
     try:
         for part in parts:

@@ -167,6 +167,8 @@ class Times:
         if start is not None and end is not None:
             return _Span(start, end)
         duration = self._time(row, self._duration, audio, unit)
+        if self._start and self._end and duration is None:
+            self._require_both_or_neither(row)
         if end is not None:
             return _Span(max(0.0, end - duration) if duration else 0.0, end)
         if duration is None or duration < 0:
@@ -176,6 +178,14 @@ class Times:
         header = audio_header(audio)  # NeMo writes no offset of 0
         is_first_part = header is not None and duration < header.duration - _OVERRUN
         return _Span(0.0, duration if is_first_part else WHOLE)
+
+    def _require_both_or_neither(self, row: Row) -> None:
+        has_start = row.first_filled(self._start) is not None
+        has_end = row.first_filled(self._end) is not None
+        if has_end and not has_start:
+            raise ValueError("the row has an end and no start. Give both, or neither for the whole file.")
+        if has_start and not has_end:
+            raise ValueError("the row has a start and no end. Give both; -1 is the end of the file.")
 
     def span(self, row: Row, audio: str) -> tuple[float, float]:
         """Return a row's start and end in seconds. Raise ValueError, with the cause, if they cannot be read."""
