@@ -6,7 +6,7 @@
 # Any arguments are further packages, which a benchmark wants as peers.
 set -euo pipefail
 folder=${ASRKIT_K2_ENV:-$(cd "$(dirname "$0")/.." && pwd)/.venv-k2}
-packages=("k2==1.23.4" "numpy<2" numba pyyaml regex pytest hypothesis)
+packages=("k2==1.23.4" "numpy<2" numba pyyaml regex tqdm pytest hypothesis)
 
 make_environment() {
   local python conda
