@@ -1,13 +1,12 @@
 """tools/env.sh with the real pip, in a stand-in checkout, and with a folder of tiny wheels for an index."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import venv
 import zipfile
-from pathlib import Path
 
-import pip
 import pytest
 
 from tests.programs import ROOT
@@ -53,7 +52,8 @@ class Machine:
 
         venv.create(folder / "venv", symlinks=True)
         (self.packages,) = folder.glob("venv/lib/*/site-packages")
-        (self.packages / "pip").symlink_to(Path(pip.__file__).parent)
+        # Importing pip would switch off setuptools' distutils, which torch.compile needs.
+        (self.packages / "pip").symlink_to(importlib.metadata.distribution("pip").locate_file("pip"))
         if torch_version:
             with zipfile.ZipFile(make_wheel(folder, "torch", torch_version)) as wheel:
                 wheel.extractall(self.packages)

@@ -94,7 +94,9 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
     loss.total.backward()
     for name, weight in task.model.named_parameters():
         assert weight.grad.isfinite().all(), name
-        assert weight.dim() < 2 or weight.grad.any(), name
+        # Without words the decoder has one position, so its self-attention has nothing to choose from.
+        has_no_choice = re.search(r"self_attention\.(query|key)", name)
+        assert weight.dim() < 2 or has_no_choice or weight.grad.any(), name
 
     # An utterance of 40 ms can be trained on and recognised too.
     shortest = batch._replace(features=batch.features[:, :4], lengths=torch.tensor([4]))

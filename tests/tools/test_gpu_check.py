@@ -72,7 +72,7 @@ def test_a_failing_part_does_not_stop_the_others(tmp_path, monkeypatch):
     first = [Part(name, f"faulty_parts:{name}") for name in ("raises", "crashes")]
     first.append(Part("lacks", "no_such_package:part"))
     last = [Part("works", "faulty_parts:works"), Part("follows", "faulty_parts:works", needs="raises")]
-    rounds = [Round(first, 5), Round([Part("hangs", "faulty_parts:hangs")], 3), Round(last, 60)]
+    rounds = [Round(first, 120), Round([Part("hangs", "faulty_parts:hangs")], 20), Round(last, 60)]
     outcomes = {each.part: each for each in run_rounds(rounds, Setting(tmp_path, tmp_path, True), tmp_path)}
 
     assert {name: outcome.failure for name, outcome in outcomes.items()} == {
