@@ -15,6 +15,8 @@ EPSILON = "<eps>"
 UNKNOWN = "<UNK>"
 SENTENCE_START = "<s>"
 SENTENCE_END = "</s>"
+LM_MARKS = (SENTENCE_START, SENTENCE_END, UNKNOWN)
+"""What an LM's vocabulary holds besides words."""
 BACKOFF = "#0"
 SILENCE = "SIL"
 SPOKEN_NOISE = "SPN"

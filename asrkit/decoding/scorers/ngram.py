@@ -167,9 +167,9 @@ class NgramScorer(Scorer):
     """A model that `store_lm` wrote, for paths whose labels index `words`."""
 
     name = "lm"
+    takes_lattices = True
 
-    def __init__(self, folder: Path, words: Sequence[str], takes_lattices: bool = True) -> None:
-        self.takes_lattices = takes_lattices
+    def __init__(self, folder: Path, words: Sequence[str]) -> None:
         self.version = folder.name
         self._folder = folder
         try:

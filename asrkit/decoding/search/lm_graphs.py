@@ -23,7 +23,7 @@ from asrkit.lang.lm.ngram import NgramLm
 _UNLISTED_SHARE = 0.03
 """The probability, after backing off to unigrams, of a word that the LM does not list."""
 _SPELLING_ORDER = 3
-_MARKS = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN, symbols.EPSILON)
+_MARKS = (*symbols.LM_MARKS, symbols.EPSILON)
 _log = logging.getLogger(__name__)
 
 

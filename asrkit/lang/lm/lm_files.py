@@ -22,7 +22,6 @@ from asrkit.lang.text.normalization import Normalizer
 LmSource = Path | Sequence[str]
 """A file, or sentences."""
 _TOKEN_PRUNING = (0, 0, 0, 1)
-_MARKS = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN)
 
 
 class Additions(NamedTuple):
@@ -89,7 +88,7 @@ def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str
         return written
 
     lm = read_arpa(path, rename, added)
-    total = sum(word not in _MARKS for word in lm.vocabulary)
+    total = sum(word not in symbols.LM_MARKS for word in lm.vocabulary)
     warn_of_words(unusable, total, path, "are not one word once normalised, and can never be used")
     return lm
 
@@ -119,7 +118,7 @@ def word_lm(
 
 def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
     lm = read_arpa(path)
-    words = [word for word in lm.vocabulary if word not in _MARKS]
+    words = [word for word in lm.vocabulary if word not in symbols.LM_MARKS]
     foreign = [word for word in words if word not in speller.ids]
     if 2 * len(foreign) > len(words):
         raise AsrkitError(f"{path}: most of its words are not tokens. Give a model over tokens, or text.")

@@ -29,8 +29,7 @@ _ARPA_READING = "words merged"
 def _read_lm(sources: LangSources, path: Path) -> NgramLm:
     lang = sources.lang
     lm = read_normalized_arpa(path, lang.normalizer, sources.added_words)
-    marks = (symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN)
-    words = [word for word in lm.vocabulary if word not in marks]
+    words = [word for word in lm.vocabulary if word not in symbols.LM_MARKS]
     missing = [word for word in words if word not in lang.lexicon]
     missing.sort(key=lambda word: -lm.log_prob[lm.ids[word] + 1])
     warn_of_words(missing, len(words), path, "are not in the lexicon and are left out")
