@@ -84,8 +84,9 @@ def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
     if not path.is_file():
         raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
     spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, speller.lexicon)
+    guessing = [speller.g2p_path] if speller.g2p_path else []
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asrkit")
-    stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling)}.npz"
+    stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling, *guessing)}.npz"
     if stored.is_file():
         return DecodingGraph.load(stored)
     _log.info(f"compiling the graph of {path}, once, into {stored}")

@@ -26,25 +26,28 @@ def read_added_words(path: Path, normalizer: Normalizer) -> dict[str, int]:
     return line_of
 
 
-def with_added_words(lang: Lang, path: Path, by_phones: bool, keep_stress: bool) -> Lang:
-    """Return `lang` with the pronunciations in `path`, after checking that all of its words can be spelt.
-
-    Characters and BPE pieces have spelt the words already, if they could.
-    """
-    added = read_lexicon(path, lang.normalizer, keep_stress) if by_phones else {}
+def with_added_words(lang: Lang, path: Path, keep_stress: bool, bare_words: bool) -> Lang:
+    """Return `lang` with the pronunciations in `path`. With `bare_words`, a word alone on its line is passed over."""
+    added = read_lexicon(path, lang.normalizer, keep_stress, bare_words=bare_words)
+    tokens = set(lang.tokens)
     for word, number in read_added_words(path, lang.normalizer).items():
-        phones = {phone for spelling in added.get(word, ()) for phone in spelling}
-        unknown = phones - set(lang.tokens)
+        unknown = {phone for spelling in added.get(word, ()) for phone in spelling} - tokens
         if unknown:
             raise AsrkitError(
-                f'{path}:{number}: "{word}" has the phone {min(unknown)}, which is not in tokens.txt. Use those.'
-            )
-        if word not in added and word not in lang.lexicon:
-            raise AsrkitError(
-                f'{path}:{number}: "{word}" cannot be spelt in the tokens of the transcripts. Respell it.'
+                f'{path}:{number}: "{word}" has the phone {min(unknown)}, which is not in tokens.txt. '
+                "Use those, and give each word a line of its own."
             )
 
     lexicon = dict(lang.lexicon)
     for word, spellings in added.items():
         lexicon[word] = list(dict.fromkeys([*lexicon.get(word, ()), *spellings]))
     return Lang.create(lang.tokens[1:], lexicon, lang.silence, lang.normalizer)
+
+
+def check_added_words(lang: Lang, path: Path) -> None:
+    """Refuse a word in `path` that has not found its way into the lexicon."""
+    for word, number in read_added_words(path, lang.normalizer).items():
+        if word not in lang.lexicon:
+            raise AsrkitError(
+                f'{path}:{number}: "{word}" cannot be spelt in the tokens of the transcripts. Respell it.'
+            )

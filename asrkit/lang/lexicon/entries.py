@@ -41,16 +41,20 @@ def _fault(entry: Entry, inventory: Collection[str] | None) -> str | None:
     return None
 
 
-def _sound_entries(path: Path, inventory: Collection[str] | None) -> list[Entry]:
+def _sound_entries(path: Path, inventory: Collection[str] | None, bare_words: bool) -> list[Entry]:
     bad = BadLines(path)
     entries = []
+    num_bare = 0
     for entry in read_entries(path, bad):
+        if bare_words and not entry.phones and len(entry.word.split()) == 1:
+            num_bare += 1
+            continue
         fault = _fault(entry, inventory)
         if fault:
             bad.add(entry.number, fault)
         else:
             entries.append(entry)
-    bad.report(good=len(entries))
+    bad.report(good=len(entries) + num_bare)
     return entries
 
 
@@ -78,15 +82,22 @@ def _warn_of_lone_phones(path: Path, entries: Sequence[Entry]) -> None:
 
 
 def read_lexicon(
-    path: Path, normalizer: Normalizer, keep_stress: bool = True, inventory: Collection[str] | None = None
+    path: Path,
+    normalizer: Normalizer,
+    keep_stress: bool = True,
+    inventory: Collection[str] | None = None,
+    bare_words: bool = False,
 ) -> Lexicon:
     """Return the lexicon of `WORD PHONE ...` lines, and name what is left out of it.
 
     CMUdict's comments and `WORD(2)` are understood, and probabilities are passed over. An entry that
     loses punctuation to `normalizer` counts only if the plain word has none of its own, so that "in."
-    (inch) is no way to say "in". One that becomes several words cannot occur in normalised text.
+    (inch) is no way to say "in". One that becomes several words cannot occur in normalised text. With
+    `bare_words`, a word without phones is no fault, and is left to the caller.
     """
-    entries = _sound_entries(path, inventory)
+    entries = _sound_entries(path, inventory, bare_words)
+    if bare_words and not entries:
+        return {}
     plain: dict[str, list[Entry]] = {}
     punctuated: dict[str, list[Entry]] = {}
     not_one_word = []

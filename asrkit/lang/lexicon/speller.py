@@ -1,4 +1,4 @@
-"""Spelling any word in a model's tokens: from the lexicon, or else piece by piece."""
+"""Spelling any word in a model's tokens: from the lexicon, or else by the G2P model or piece by piece."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import sentencepiece
 
 from asrkit.core.errors import AsrkitError
 from asrkit.lang.directory import Lang
+from asrkit.lang.g2p.model import G2P_FILE, G2p
 from asrkit.lang.lexicon.entries import Lexicon, Spelling
 from asrkit.lang.symbols import WORD_START
 from asrkit.lang.text.normalization import Normalizer
@@ -30,6 +31,8 @@ class Speller:
     """Tokens are parts of written words, not phones."""
     bpe: Any = None
     """A sentencepiece model. Without one, the longest token that fits is taken at each place."""
+    g2p_path: Path | None = None
+    """The model that gives phones to other words. It is loaded for the first of them."""
 
     @classmethod
     def load(cls, folder: Path, token_set: str) -> Speller:
@@ -40,7 +43,13 @@ class Speller:
                 bpe = sentencepiece.SentencePieceProcessor(model_proto=(folder / BPE_MODEL).read_bytes())
             except RuntimeError:
                 raise AsrkitError(f"{folder / BPE_MODEL} is damaged. Restore it, or prepare again.") from None
-        return cls(lang.tokens, lang.normalizer, lang.silence, lang.lexicon, token_set != "phone", bpe)
+        by_pieces = token_set != "phone"
+        g2p_path = folder / G2P_FILE if (folder / G2P_FILE).is_file() else None
+        return cls(lang.tokens, lang.normalizer, lang.silence, lang.lexicon, by_pieces, bpe, g2p_path)
+
+    @cached_property
+    def _g2p(self) -> G2p | None:
+        return G2p.load(self.g2p_path) if self.g2p_path else None
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -70,9 +79,13 @@ class Speller:
         >>> Speller(["<blk>", "▁", "A", "AB", "B"], Normalizer())("BAB")
         [('▁', 'B', 'AB')]
         """
-        if word in self.lexicon or not self.by_pieces:
-            return self.lexicon.get(word, [])
-        if self.bpe:
+        if word in self.lexicon:
+            return self.lexicon[word]
+        if not self.by_pieces:
+            pieces = self._g2p(word) if self._g2p else ()
+            if not pieces:
+                return []
+        elif self.bpe:
             pieces = tuple(self.bpe.encode(word, out_type=str))
         else:
             pieces = self._longest_first(self._mark + word)

@@ -70,8 +70,8 @@ class PrepareConfig:
     normalization: Path | None = None
     """Text rules, which are copied into each lang_*/ whenever this file changes."""
     add_words: Path | None = None
-    """More words for the lexicon and the LM, one a line, with its phones if the tokens are phones. The
-    tokens stay as they are, so a trained model can use the new graph."""
+    """More words for the lexicon and the LM, one a line. Phones may follow a word, and without g2p they
+    must. The tokens stay as they are, so a trained model can use the new graph."""
     add_text: Path | None = None
     """More sentences for an estimated LM, which show how the new words are used."""
     feature_job: str | None = None
@@ -83,6 +83,10 @@ class PrepareConfig:
     unless the set has stored ones already."""
     check_disk: bool = field(default=True, kw_only=True)
     """Stop before downloading or extracting what the disk has no room for."""
+    g2p: bool | None = field(default=None, kw_only=True)
+    """Learn from the lexicon how words are pronounced, and give phones to the words of the transcripts, the LM
+    and add_words that it lacks. By default a new lang_phone/ does so if the lexicon has 1,000 words, and an
+    existing one goes on as it was made."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from asrkit.core.atomic import atomic_path, write_lines
@@ -13,20 +14,23 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_fields
 from asrkit.lang import directory, symbols
 from asrkit.lang.directory import Lang
+from asrkit.lang.g2p.model import G2p
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon import subwords
-from asrkit.lang.lexicon.added_words import with_added_words
-from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.lexicon.added_words import check_added_words, with_added_words
+from asrkit.lang.lexicon.entries import Lexicon, read_lexicon
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
+from asrkit.recipe.prepare.pronunciations import build_g2p, with_guesses
 
 _MOST_LM_WORDS = 200_000
-"""A character or BPE lexicon takes this many of an LM text's commonest words."""
+"""A lexicon takes this many of an LM text's commonest words."""
+_WRONG_LEXICON = "Check that it is for this language and corpus."
 _log = logging.getLogger(__name__)
 
 
@@ -61,8 +65,12 @@ def _warn_of_unspellable(counts: Counter[str], letters: set[str], source: object
 
 
 def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[str]) -> list[str]:
-    """Return the words that the LM offers to a lexicon of characters or pieces, and name those it cannot take."""
+    """Return the words that the LM and its added text offer to a lexicon, and name those that it cannot take.
+
+    Stage 4 names the words that get no phones.
+    """
     letters = subwords.alphabet(spoken)
+    by_letters = sources.tokens != "phone"
     if sources.arpa:
         counts = _count_words(read_arpa_words(sources.arpa), normalizer)
         words = list(counts)
@@ -70,24 +78,32 @@ def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[s
         counts = _count_words(sources.lm_lines(with_added=False), normalizer)
         commonest_first = [word for word, _ in counts.most_common()]
         words = commonest_first[:_MOST_LM_WORDS]
-        too_rare = [word for word in commonest_first[_MOST_LM_WORDS:] if word not in spoken]
-        fate = f"are not among its {_MOST_LM_WORDS:,} commonest, and are left out"
-        warn_of_words(too_rare, len(counts), sources.lm_name, fate)
-    _warn_of_unspellable(counts, letters, sources.lm_name)
+        if by_letters:
+            too_rare = [word for word in commonest_first[_MOST_LM_WORDS:] if word not in spoken]
+            fate = f"are not among its {_MOST_LM_WORDS:,} commonest, and are left out"
+            warn_of_words(too_rare, len(counts), sources.lm_name, fate)
+    if by_letters:
+        _warn_of_unspellable(counts, letters, sources.lm_name)
 
     added_text = sources.config.add_text
     if added_text:
         added = _count_words(lm_lines(added_text), normalizer)
-        _warn_of_unspellable(added, letters, added_text)
+        if by_letters:
+            _warn_of_unspellable(added, letters, added_text)
         words += added
-    return words + sources.added_words
+    return words
 
 
-def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
+def _spoken_words(sources: LangSources, normalizer: Normalizer) -> Counter[str]:
     counts = _count_words(sources.transcripts, normalizer)
     if not counts.keys() - {symbols.UNKNOWN}:
         raise AsrkitError("the training transcripts hold no words. Check the corpus.")
-    more_words = _lm_words(sources, normalizer, counts)
+    return counts
+
+
+def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
+    counts = _spoken_words(sources, normalizer)
+    more_words = _lm_words(sources, normalizer, counts) + sources.added_words
     if sources.tokens == "char":
         tokens, lexicon = subwords.character_lexicon(counts, more_words)
     else:
@@ -95,7 +111,10 @@ def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
         tokens, lexicon, model = subwords.bpe_lexicon(counts, more_words, classes)
         with atomic_path(sources.folder / BPE_MODEL) as partial:
             partial.write_bytes(model)
-    return Lang.create(tokens, lexicon, None, normalizer)
+    lang = Lang.create(tokens, lexicon, None, normalizer)
+    if sources.config.add_words:
+        check_added_words(lang, sources.config.add_words)
+    return lang
 
 
 def _phone_files(sources: LangSources) -> tuple[Path, Path | None]:
@@ -108,34 +127,61 @@ def _phone_files(sources: LangSources) -> tuple[Path, Path | None]:
     return lexicon, own_file(sources.sets.phones, "--lexicon")
 
 
-def _phone_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
+def _given_lexicon(sources: LangSources, normalizer: Normalizer) -> Lexicon:
     lexicon_path, phones_path = _phone_files(sources)
     inventory = {fields[0] for _, fields in read_fields(phones_path)} if phones_path else None
-    lexicon = read_lexicon(lexicon_path, normalizer, sources.config.keep_stress, inventory)
-    return Lang.for_phones(lexicon, sources.config.optional_silence, normalizer)
+    return read_lexicon(lexicon_path, normalizer, sources.config.keep_stress, inventory)
 
 
-def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
+def _phone_lang(sources: LangSources, normalizer: Normalizer, given: Lexicon, g2p_path: Path | None) -> Lang:
     config = sources.config
-    by_phones = sources.tokens == "phone"
+    lang = Lang.for_phones(given, config.optional_silence, normalizer)
+    g2p = G2p.load(g2p_path) if g2p_path else None
+    if config.add_words:
+        lang = with_added_words(lang, config.add_words, config.keep_stress, bare_words=g2p is not None)
+    if g2p:
+        spoken = _spoken_words(sources, normalizer)
+        if given.keys().isdisjoint(spoken):
+            raise AsrkitError(f"no word of the training transcripts is in the lexicon. {_WRONG_LEXICON}")
+        more_words = [*sources.added_words, *_lm_words(sources, normalizer, spoken)]
+        lexicon = with_guesses(lang.lexicon, g2p, spoken, more_words, sources.folder)
+        lang = Lang.create(lang.tokens[1:], lexicon, lang.silence, normalizer)
+    if config.add_words:
+        check_added_words(lang, config.add_words)
+    return lang
 
+
+def _refresh_lang(
+    sources: LangSources, normalizer: Normalizer, inputs: Sequence[object], make: Callable[[], Lang]
+) -> None:
     def build() -> str:
-        lang = _phone_lang(sources, normalizer) if by_phones else _subword_lang(sources, normalizer)
-        if config.add_words:
-            lang = with_added_words(lang, config.add_words, by_phones, config.keep_stress)
+        lang = make()
         lang.save(sources.folder)
         return f"{len(lang.words) - 1:,} words, {len(lang.tokens)} tokens with blank"
 
-    inputs: list[object]
-    if by_phones:
-        inputs = [*_phone_files(sources), config.keep_stress, config.optional_silence]
-    else:
-        inputs = [sources.transcripts, sources.arpa, config.lm_text]
     version = fingerprint(repr(normalizer), *inputs)
     if sources.added_inputs:
         version = fingerprint(version, *sources.added_inputs)
     outputs = [sources.folder / name for name in directory.FILES]
     sources.data.refresh(sources.folder.name, version, outputs, build)
+
+
+def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
+    config = sources.config
+
+    def texts() -> list[object]:
+        return [sources.transcripts, sources.arpa, config.lm_text]
+
+    if sources.tokens != "phone":
+        _refresh_lang(sources, normalizer, texts(), lambda: _subword_lang(sources, normalizer))
+        return
+    given = functools.cache(lambda: _given_lexicon(sources, normalizer))
+    lexicon_inputs = [*_phone_files(sources), config.keep_stress]
+    g2p_path = build_g2p(sources, given, [repr(normalizer), *lexicon_inputs])
+    inputs: list[object] = [*lexicon_inputs, config.optional_silence]
+    if g2p_path:
+        inputs += ["g2p", *texts()]
+    _refresh_lang(sources, normalizer, inputs, lambda: _phone_lang(sources, normalizer, given(), g2p_path))
 
 
 def _report_unknown_words(sources: LangSources) -> None:
@@ -144,9 +190,7 @@ def _report_unknown_words(sources: LangSources) -> None:
         counts = _count_words(sources.data.texts([name]), lang.normalizer)
         unknown = Counter({word: count for word, count in counts.items() if word not in lang.lexicon})
         if name in sources.sets.train and unknown.total() == counts.total():
-            raise AsrkitError(
-                f"no word of {name} is in the lexicon. Check that it is for this language and corpus."
-            )
+            raise AsrkitError(f"no word of {name} is in the lexicon. {_WRONG_LEXICON}")
         rate = unknown.total() / max(1, counts.total())
         line = f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,})"
         if unknown:

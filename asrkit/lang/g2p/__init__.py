@@ -1,0 +1,1 @@
+"""Grapheme-to-phoneme conversion: pronouncing the words that a lexicon lacks."""
