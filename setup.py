@@ -37,7 +37,7 @@ setup(
         "scipy>=1.11",
         "sentencepiece>=0.2",
         "silero-vad>=6.2.3",  # older ones, and its extras, bring torchaudio and perhaps another torch
-        "soundfile>=0.12.1",
+        "soundfile>=0.13",
         "soxr>=0.5",
         "tensorboard>=2.17",
         "torch>=2.9",

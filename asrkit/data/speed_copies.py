@@ -38,6 +38,17 @@ def copy_id(original_id: str, speed: float) -> str:
     return f"{original_id}_sp{speed}"
 
 
+def original_id(utterance_id: str) -> str:
+    """Return the id of the utterance that this one is, or is a copy of.
+
+    >>> original_id("19-198-0000_sp0.9"), original_id("take_sp2")
+    ('19-198-0000', 'take_sp2')
+    """
+    for speed in SPEEDS:
+        utterance_id = utterance_id.removesuffix(copy_id("", speed))
+    return utterance_id
+
+
 def _samples_at_speed(seconds: float, rate: int, speed: float) -> int:
     """Return how many samples a stretch of audio has at `speed`. Halves are rounded as lhotse does."""
     samples = round(math.floor(round(seconds * rate, 8) + 0.5) / speed, 8)

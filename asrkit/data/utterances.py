@@ -13,8 +13,9 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.feature_files import path_after_move, read_features
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig, load_audio
 from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
+from asrkit.data.splices import Splice
 
 AUDIO_FIELDS = ("copy", "bytes")
 """In a manifest's `custom`: a converted copy's name, or the audio's offset and size within a tar file."""
@@ -42,9 +43,25 @@ class Utterance(NamedTuple):
     """False if the manifest has no text. `text` is then empty, as it is where nothing is said."""
     speed_change: SpeedChange | None = None
     """Of a speed copy that is not stored: how its features follow from the stored ones of the original."""
+    splice: Splice | None = None
+    """Another order in which its audio and features are read. `text` keeps the original one."""
+
+    def load_audio(self) -> tuple[np.ndarray, int]:
+        """Return [samples] and their rate."""
+        from lhotse import MonoCut
+
+        cut = MonoCut.from_dict(json.loads(self.audio))
+        samples = load_audio(cut)
+        if self.splice is not None:
+            samples = self.splice.of_samples(samples, cut.sampling_rate)
+        return samples, cut.sampling_rate
 
     def load_features(self) -> np.ndarray:
         """Return [frames, size]."""
+        features = self._features_in_order()
+        return features if self.splice is None else self.splice.of_frames(features)
+
+    def _features_in_order(self) -> np.ndarray:
         try:
             stored = read_features(self.storage_type, self.storage_path, self.storage_key)
         except (FileNotFoundError, NotADirectoryError, ValueError, EOFError):

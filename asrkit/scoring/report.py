@@ -37,9 +37,14 @@ class Report:
     def line(self, measure: str = "WER") -> str:
         return self.total(measure).line(self.name, measure)
 
+    def interval(self, measure: str = "WER") -> tuple[float, float]:
+        """Return the bounds of the rate's 95% interval."""
+        counts = self._measures[measure]
+        return interval([each.errors for each in counts], [each.words for each in counts])
+
     def rates(self) -> Iterator[str]:
-        for measure, counts in self._measures.items():
-            low, high = interval([each.errors for each in counts], [each.words for each in counts])
+        for measure in self._measures:
+            low, high = self.interval(measure)
             yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f})"
 
     def speakers(self) -> list[tuple[str, ErrorCounts]]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.noise import NoiseConfig, draw_noise, mix
+from asrkit.data.batches.noise import NoiseConfig, add_noise, draw_noise, mix
+from asrkit.data.conditions.scenes import ConditionConfig, Scenes
 from asrkit.data.device.sounds import Sound, can_compute
-from asrkit.data.features import FeatureConfig, compute_features, load_audio, resample
+from asrkit.data.features import FeatureConfig, compute_features, resample
 from asrkit.data.utterances import Utterance
 
 
@@ -24,9 +25,14 @@ class FeatureLoader:
     noise: NoiseConfig = field(default_factory=NoiseConfig)
     on_device: bool = False
     """Have `read` leave features to the device, where that can compute them."""
+    scenes: Scenes | None = None
+    conditions: ConditionConfig = field(default_factory=ConditionConfig)
+    """How often training draws each of the scenes' conditions."""
+    fixed_condition: str = ""
+    """One that every utterance meets, in a form that its id decides. It is for testing."""
 
     def __call__(self, utterance: Utterance, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Return [frames, bins]. Noise is mixed in only if there is an `rng` to draw it with."""
+        """Return [frames, bins]. Noise and conditions are drawn only if there is an `rng` to draw them with."""
         found = self._stored_or_sound(utterance, rng)
         return self._computed(found) if isinstance(found, Sound) else found
 
@@ -37,8 +43,16 @@ class FeatureLoader:
         return self(utterance, rng)
 
     def _stored_or_sound(self, utterance: Utterance, rng: np.random.Generator | None) -> np.ndarray | Sound:
-        if rng is not None and self.noise_paths and rng.random() < self.noise.musan_prob:
-            return self._sound(utterance, rng)
+        if self.fixed_condition:
+            own_rng = np.random.default_rng(zlib.crc32(utterance.id.encode()))
+            return self._sound_in_scene(utterance, [self.fixed_condition], False, own_rng)
+        if rng is not None:
+            with_noise = bool(self.noise_paths) and rng.random() < self.noise.musan_prob
+            names = self.conditions.draw(rng) if self.scenes else []
+            if names:
+                return self._sound_in_scene(utterance, names, with_noise, rng)
+            if with_noise:
+                return self._sound(utterance, rng)
         if self.on_the_fly or not utterance.storage_type:
             return self._sound(utterance, None)
         values = utterance.load_features()
@@ -50,19 +64,27 @@ class FeatureLoader:
         return values
 
     def _sound(self, utterance: Utterance, noise_rng: np.random.Generator | None) -> Sound:
-        from lhotse import MonoCut
-
-        cut = MonoCut.from_dict(json.loads(utterance.audio))
-        samples = load_audio(cut)
+        samples, rate = utterance.load_audio()
         noise = None
         if noise_rng is not None:
-            noise = draw_noise(len(samples), cut.sampling_rate, self.noise_paths, self.noise, noise_rng)
-        if cut.sampling_rate == self.features.sampling_rate:
+            noise = draw_noise(len(samples), rate, self.noise_paths, self.noise, noise_rng)
+        if rate == self.features.sampling_rate:
             return Sound(samples, noise)
         # Noise is mixed at the recording's own rate, so it cannot wait for the device.
         if noise is not None:
             samples = mix(samples, *noise)
-        return Sound(resample(samples, cut.sampling_rate, self.features.sampling_rate), None)
+        return Sound(resample(samples, rate, self.features.sampling_rate), None)
+
+    def _sound_in_scene(
+        self, utterance: Utterance, names: Sequence[str], with_noise: bool, rng: np.random.Generator
+    ) -> Sound:
+        assert self.scenes is not None
+        rate = self.features.sampling_rate
+        samples = resample(*utterance.load_audio(), rate)
+        samples = self.scenes.at_microphone(samples, rate, names, utterance.id, rng)
+        if with_noise:
+            samples = add_noise(samples, rate, self.noise_paths, self.noise, rng)
+        return Sound(self.scenes.transmitted(samples, rate, names, rng), None)
 
     def _computed(self, sound: Sound) -> np.ndarray:
         samples = sound.samples if sound.noise is None else mix(sound.samples, *sound.noise)

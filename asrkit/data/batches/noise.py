@@ -16,6 +16,7 @@ from asrkit.data.features import resample
 
 SILENT_POWER = 1e-12
 """Noise with a mean square below this is not mixed in."""
+_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,15 @@ class NoiseConfig:
             raise AsrkitError("snr_range must be two numbers of decibels, the lower first, such as 10,20.")
 
 
-def find_noise(folder: Path) -> list[Path]:
-    """Return the audio files anywhere under `folder` that have samples."""
-    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in (".wav", ".flac", ".ogg"))
+def find_noise(folder: Path, flag: str = "--musan-dir") -> list[Path]:
+    """Return the audio files anywhere under `folder`, which `flag` names, that have samples."""
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in _SUFFIXES)
     try:
         paths = [path for path in paths if soundfile.info(path).frames]
     except soundfile.SoundFileError as error:
         raise AsrkitError(f"{error} Replace or remove that file.") from None
     if not paths:
-        raise AsrkitError(f"{folder} holds no .wav, .flac or .ogg files. Correct --musan-dir.")
+        raise AsrkitError(f"{folder} holds no .wav, .flac, .ogg, .opus or .mp3 files. Correct {flag}.")
     return paths
 
 
@@ -65,22 +66,27 @@ def mix(speech: np.ndarray, noise: np.ndarray, snr: float) -> np.ndarray:
     return speech + np.float32(gain) * noise
 
 
-def draw_noise(
-    length: int, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
-) -> Noise:
-    """Return a random stretch of a random file, for `length` samples of speech at `rate`."""
-    path = paths[int(rng.integers(len(paths)))]
+def random_stretch(path: str | Path, length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return about `length` samples at `rate` from anywhere in a file, or all of a shorter one."""
     try:
         with soundfile.SoundFile(path) as source:
             wanted = length * source.samplerate // rate + 1
             source.seek(int(rng.integers(max(0, source.frames - wanted) + 1)))
             channels = source.read(wanted, "float32", always_2d=True)
             mono = channels[:, 0] if source.channels == 1 else channels.mean(1)
-            samples = resample(mono, source.samplerate, rate)
+            return resample(mono, source.samplerate, rate)
     except soundfile.SoundFileError:
         raise AsrkitError(
-            f"{path}: the noise is missing or undecodable. Run prepare.sh with --musan-dir again."
+            f"{path}: the noise is missing or undecodable. Replace it, and if it is from --musan-dir, "
+            "run prepare.sh again."
         ) from None
+
+
+def draw_noise(
+    length: int, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
+) -> Noise:
+    """Return a random stretch of a random file, for `length` samples of speech at `rate`."""
+    samples = random_stretch(paths[int(rng.integers(len(paths)))], length, rate, rng)
     return Noise(samples, rng.uniform(config.snr_range[0], config.snr_range[1]))
 
 

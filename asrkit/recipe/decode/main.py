@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,9 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.symbols import write_symbols
+from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.results_folder import results_folder
+from asrkit.scoring.by_condition import draw_bars, table_lines
 from asrkit.scoring.error_rates import write_transcripts
 from asrkit.scoring.report import Report
 from asrkit.scoring.report_page import page_lines
@@ -48,6 +50,7 @@ class DecodeConfig(SystemConfig):
     """Write each utterance's lattice in OpenFst's text form."""
     num_threads: int | None = bounded(None, 1, 4096)
     """For the network and the search. By default, one for each core."""
+    robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
 
     def __post_init__(self) -> None:
         if self.write_lattices and self.decoding.prefix_beam:
@@ -102,6 +105,17 @@ def _decode_set(system: System, name: str, write_lattices: bool) -> Report:
     return report
 
 
+def _decode_conditions(system: System, name: str, test: ConditionTest) -> list[str]:
+    """Return the table of one set's rates under each condition, after writing it and its picture."""
+    reports = test.reports()
+    title = f"{name}, {len(test.utterances):,} utterances"
+    lines = [title, "", *table_lines(reports)]
+    with results_folder(system.folder, _settings(system)):
+        write_lines(system.folder / f"conditions-{name}.md", lines)
+        draw_bars(system.folder / f"conditions-{name}.png", title, reports)
+    return lines
+
+
 def decode(config: DecodeConfig) -> None:
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
@@ -124,11 +138,14 @@ def decode(config: DecodeConfig) -> None:
         if name not in sets.test:
             role = "tuning" if name in sets.tuning else "training"
             _log.warning(f"{name} is a {role} set, so its rate is optimistic")
+        test = ConditionTest(config.robustness, system, name) if config.robustness.conditions else None
         report = _decode_set(system, name, config.write_lattices)
         _log.info(f"{name}: {', '.join(report.rates())}")
         print(report.line("WER"), flush=True)
         if config.cer:
             print(report.line("CER"), flush=True)
+        if test:
+            print(*_decode_conditions(system, name, test), sep="\n", flush=True)
 
 
 def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:

@@ -199,6 +199,17 @@ def _augmentation(facts: Facts, initial: InitialModel | None) -> list[Choice]:
     ]
 
 
+def _conditions() -> list[Choice]:
+    return [
+        Choice("room_prob", 0.3, "for rooms, noise and telephones; decode.py --conditions measures each"),
+        Choice("music_prob", 0.1),
+        Choice("babble_prob", 0.05),
+        Choice("noise_prob", 0.2),
+        Choice("telephone_prob", 0.12),
+        Choice("codec_prob", 0.03),
+    ]
+
+
 def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
     schedule = [
         Choice("weight_decay", 0.1),
@@ -221,10 +232,12 @@ def _from_own_model(facts: Facts, tokens: str, initial: InitialModel) -> list[li
     return [loss, schedule, _augmentation(facts, initial)]
 
 
-def _from_hugging_face(facts: Facts, tokens: str) -> list[list[Choice]]:
+def _from_hugging_face(facts: Facts, tokens: str, initial: InitialModel) -> list[list[Choice]]:
     model = [Choice("model_type", "huggingface")]
     if not facts.gpu:
         frozen = ["feature_projection", "pos_conv_embed", "layer_norm", "layers.0-3"]
+        if "acoustic.encoder.conv1.weight" in initial.weights:  # Whisper
+            frozen = ["conv1", "conv2", "layers.0"]
         model.append(Choice("freeze", frozen, "to spare a CPU"))
     schedule = [
         Choice("optimizer", "adamw"),
@@ -239,7 +252,9 @@ def _from_hugging_face(facts: Facts, tokens: str) -> list[list[Choice]]:
 def training(facts: Facts, tokens: str, initial: InitialModel | None) -> list[list[Choice]]:
     """Return the settings of train.py, in paragraphs. `initial` is the model to fine-tune, if there is one."""
     if initial is None:
-        return _from_scratch(facts, tokens)
-    if initial.model.model_type == "huggingface":
-        return _from_hugging_face(facts, tokens)
-    return _from_own_model(facts, tokens, initial)
+        paragraphs = _from_scratch(facts, tokens)
+    elif initial.model.model_type == "huggingface":
+        paragraphs = _from_hugging_face(facts, tokens, initial)
+    else:
+        paragraphs = _from_own_model(facts, tokens, initial)
+    return [*paragraphs, _conditions()]

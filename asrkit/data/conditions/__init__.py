@@ -1,0 +1,1 @@
+"""What speech meets outside a quiet booth: rooms, other sounds, telephones and codecs."""
