@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.decoding.scorers.attention import AttentionScorer
+from asrkit.decoding.scorers.neural import NeuralLmScorer
 from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.scorers.oracle import OracleScorer
 from asrkit.decoding.scorers.scorer import Scorer
@@ -16,6 +17,7 @@ from asrkit.decoding.scorers.summed import SummedScorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
+from asrkit.models.language.causal_lm import CausalLm
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ScorerContext:
     """The lang_*/ folder, or the export with whatever the scorer saved there."""
     larger_lm: Callable[[], NgramScorer]
     """Loads the n-gram that `--lm` names, or that the export holds."""
+    neural_lm: Callable[[], CausalLm] | None = None
+    """Loads the model that `--neural-lm` names, or that the export holds."""
 
     @cached_property
     def lang(self) -> Lang:
@@ -55,10 +59,17 @@ def _attention(context: ScorerContext) -> Scorer:
     return AttentionScorer(model.attention, context.lang.spellings)
 
 
+def _neural(context: ScorerContext) -> Scorer:
+    if context.neural_lm is None:
+        raise AsrkitError("the scorer neural needs a model. Give --neural-lm.")
+    return NeuralLmScorer(context.neural_lm(), context.graph)
+
+
 _BUILDERS: dict[str, Callable[[ScorerContext], Scorer]] = {
     "lattice-ngram": lambda context: context.larger_lm(),
     "ngram": _ngram_of_lists,
     "attention": _attention,
+    "neural": _neural,
     "summed": lambda context: SummedScorer(context.lang.spellings),
     "oracle": lambda context: OracleScorer(context.graph),
 }

@@ -1,8 +1,9 @@
-"""What a recipe's three scripts call, and the class that uses a trained model."""
+"""What a recipe's scripts call, and the class that uses a trained model."""
 
 from asrkit.data.corpus import Corpus, Transcript
 from asrkit.inference.transcriber import Transcriber
 from asrkit.recipe.decode.main import decode_main
+from asrkit.recipe.lm.main import train_lm_main
 from asrkit.recipe.prepare.config import PrepareConfig
 from asrkit.recipe.prepare.stages import CorpusSource, prepare_main
 from asrkit.recipe.train.main import train_main
@@ -15,5 +16,6 @@ __all__ = [
     "Transcript",
     "decode_main",
     "prepare_main",
+    "train_lm_main",
     "train_main",
 ]

@@ -15,6 +15,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.scorers.ngram import EXPORTED_FOLDER, NgramScorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.inference.loading.neural_lms import exported_lm
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.scorers import ScorerContext, build_scorers
 from asrkit.inference.voice.speech_finder import AudioProfile
@@ -95,7 +96,11 @@ class Export:
             ) from None
 
         context = ScorerContext(
-            self.model, graph, self.folder, lambda: NgramScorer(self.folder / EXPORTED_FOLDER, graph.words)
+            self.model,
+            graph,
+            self.folder,
+            lambda: NgramScorer(self.folder / EXPORTED_FOLDER, graph.words),
+            lambda: exported_lm(self.folder, self.model.device),
         )
         scorers = build_scorers(names, context)
         return Pipeline(graph, search, scales, scorers, num_paths, prefix_beam, self.model.token_lm)

@@ -15,7 +15,9 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.data.data_dir import DataDir
 from asrkit.inference.loading.exported import DESCRIPTION
+from asrkit.inference.loading.neural_lms import HubLm, OwnLm, exported_lm
 from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.models.language.causal_lm import CausalLm
 
 _log = logging.getLogger(__name__)
 
@@ -89,6 +91,22 @@ def load_run(
     if "tokens" not in checkpoint:
         raise AsrkitError(f"{last} holds no speech model. Give the folder of a speech recipe's run.")
     return TrainedModel(checkpoint, str(last), device), name
+
+
+def load_neural_lm(path: Path, device: torch.device) -> CausalLm:
+    """Return the LM that `--neural-lm` names. Of a run that is the best one."""
+    location = locate_model(path)
+    if location is None:
+        raise AsrkitError(
+            f"{path} is no run of egs/lm/train.py, no checkpoint and no Hugging Face model. Correct --neural-lm."
+        )
+    if location.kind == "huggingface":
+        return HubLm(location.name, device)
+    if location.kind == "export":
+        return exported_lm(location.path, device)
+    return OwnLm(
+        choose_checkpoint(location.path, "best") if location.kind == "run" else location.path, device
+    )
 
 
 def data_dir_of(model: TrainedModel, exp_dir: Path) -> Path:

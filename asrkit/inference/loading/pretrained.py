@@ -23,7 +23,7 @@ class Pretrained(NamedTuple):
     model: Any
     extractor: Any
     tokenizer: Any
-    """None if the output layer is untrained."""
+    """None if the output layer is untrained, or as with Whisper there is none for CTC."""
 
 
 def _languages(tokenizer: Any) -> list[str]:
@@ -63,6 +63,13 @@ def _choose_language(pretrained: Pretrained, name: str, language: str | None, fl
         ) from None
 
 
+def _load_whisper(hf: Any, name: str, language: str | None, flag: str) -> Pretrained:
+    if language:
+        raise AsrkitError(f"{name} has one encoder for all languages. Leave {flag} out.")
+    model = hf.WhisperModel.from_pretrained(name, weights_only=True)
+    return Pretrained(model.encoder.float(), hf.WhisperFeatureExtractor.from_pretrained(name), None)
+
+
 def load_pretrained(
     name: str, not_found: str, language: str | None = None, flag: str = "--language"
 ) -> Pretrained:
@@ -72,6 +79,8 @@ def load_pretrained(
     """
     hf = import_transformers(f"{not_found}. If it names a Hugging Face model")
     try:
+        if hf.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type == "whisper":
+            return _load_whisper(hf, name, language, flag)
         model, report = hf.AutoModelForCTC.from_pretrained(
             name, weights_only=True, output_loading_info=True, trust_remote_code=False
         )
@@ -92,7 +101,9 @@ class PretrainedModel:
     def __init__(self, name: str, language: str | None = None) -> None:
         model, extractor, tokenizer = load_pretrained(name, f"{name} is no export or exp/ folder", language)
         if tokenizer is None:
-            raise AsrkitError(f"{name} has no trained output layer. Fine-tune it with train.py --init-from.")
+            raise AsrkitError(
+                f"{name} has no trained output layer for CTC. Fine-tune it with train.py --init-from."
+            )
         self._device = choose_device(strict=False)
         self._model = model.to(self._device).eval()
         self._extractor = extractor

@@ -138,11 +138,15 @@ class TrainedModel:
         return outputs
 
     def run(
-        self, utterances: Sequence[Utterance], batching: BatchConfig, with_encoded: bool = False
+        self,
+        utterances: Sequence[Utterance],
+        batching: BatchConfig,
+        with_encoded: bool = False,
+        loader: FeatureLoader | None = None,
     ) -> list[NetworkOutput]:
-        """Return the output for each utterance."""
+        """Return the output for each utterance. `loader` gives other features than its own."""
         groups = plan_batches(np.array([utterance.frames for utterance in utterances]), batching, 1)
-        batches = Batches(utterances, FeatureLoader(self.features, self.own_features), groups)
+        batches = Batches(utterances, loader or FeatureLoader(self.features, self.own_features), groups)
         outputs: dict[int, NetworkOutput] = {}
         for batch in progress(batches, "network", unit="batches"):
             outputs.update(

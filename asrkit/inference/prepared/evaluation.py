@@ -14,6 +14,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint, named_fingerprint
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
@@ -34,6 +35,7 @@ _NAMED_SCALES = (
     "rescoring_scale",
     "rescoring_penalty",
     "attention_scale",
+    "neural_scale",
 )
 _log = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ class SystemConfig:
     """Seconds of audio in a batch."""
     batch_size: int | None = bounded(None, 1)
     """Utterances in a batch, in place of max_duration."""
+    neural_scale: float | None = bounded(None, 0)
+    """How much of rescoring_scale goes to the neural LM, and not to the n-gram."""
 
 
 def _given_scales(config: SystemConfig, pipeline: Pipeline) -> dict[str, float]:
@@ -108,6 +112,8 @@ class System:
         self.method = DecodingMethod(config.decoding, self.model, self.data)
 
         parts = [model_name, self.method.name, *config.decoding.scorers]
+        if config.decoding.neural_lm and "neural" not in parts:
+            parts.append("neural")
         if config.decoding.prefix_beam:
             parts.append(f"prefix-{config.decoding.prefix_beam}")
         self.folder = config.exp_dir / "decode" / "-".join(parts)
@@ -119,11 +125,13 @@ class System:
     def normalizer(self) -> Normalizer:
         return Normalizer.load(self.lang_dir / RULES)
 
-    def outputs(self, utterances: Sequence[Utterance]) -> list[NetworkOutput]:
+    def outputs(
+        self, utterances: Sequence[Utterance], loader: FeatureLoader | None = None
+    ) -> list[NetworkOutput]:
         """Return the network's output for each utterance, with its reference."""
         config = self.config
         batching = BatchConfig(None if config.batch_size else config.max_duration, config.batch_size)
-        outputs = self.model.run(utterances, batching, self.untuned_pipeline.needs_encoder)
+        outputs = self.model.run(utterances, batching, self.untuned_pipeline.needs_encoder, loader)
         return [output._replace(ref=self.normalizer(each.text)) for output, each in zip(outputs, utterances)]
 
     @cached_property

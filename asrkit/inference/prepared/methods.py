@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.inference.loading.locating import load_neural_lm
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared import method_models
 from asrkit.inference.scorers import ScorerContext, build_scorers
@@ -57,6 +59,9 @@ class MethodConfig:
     lm_order: int | None = bounded(None, 1, 8)
     """The order of that estimate. By default 4, or 6 over characters."""
     search: SearchConfig = field(default_factory=SearchConfig)
+    neural_lm: Path | None = None
+    """Rescore the n-best list with this LM too: a run of egs/lm/train.py, or a Hugging Face causal LM by its
+    name or folder."""
 
 
 class DecodingMethod:
@@ -73,6 +78,8 @@ class DecodingMethod:
         names = [*_SCORERS_OF_METHOD.get(self.name, []), *config.scorers]
         if self.name == "attention-decoder" and self._lm_source and _NGRAM_SCORERS.isdisjoint(names):
             names.insert(0, "lattice-ngram")
+        if config.neural_lm:
+            names.append("neural")
         self.scorer_names = list(dict.fromkeys(names))
         self._check()
 
@@ -93,7 +100,7 @@ class DecodingMethod:
             )
         if config.prefix_beam and self.name != "ctc-decoding":
             raise AsrkitError("prefix_beam applies to --method ctc-decoding. Choose that, or leave it out.")
-        if config.scorers and self.name in _WITHOUT_WORD_GRAPH:
+        if (config.scorers or config.neural_lm) and self.name in _WITHOUT_WORD_GRAPH:
             raise AsrkitError(
                 f"scorers need the words of a lexicon, which {self.name} does not use. Choose 1best."
             )
@@ -115,9 +122,11 @@ class DecodingMethod:
                 )
             return method_models.ngram_scorer(graph, self._lang_dir, self._lm_source, config.lm_order or 4)
 
-        scorers = build_scorers(
-            self.scorer_names, ScorerContext(self._model, graph, self._lang_dir, larger_lm)
-        )
+        neural_lm = None
+        if config.neural_lm:
+            neural_lm = functools.partial(load_neural_lm, config.neural_lm, self._model.device)
+        context = ScorerContext(self._model, graph, self._lang_dir, larger_lm, neural_lm)
+        scorers = build_scorers(self.scorer_names, context)
         return Pipeline(
             graph, config.search, {}, scorers, config.num_paths, config.prefix_beam, self._model.token_lm
         )

@@ -1,4 +1,4 @@
-"""Hugging Face's wav2vec2-family models as an encoder. It takes the waveform, cut into frames of 10 ms."""
+"""Hugging Face's wav2vec2-family models, or Whisper, as an encoder. It takes the waveform, cut into frames of 10 ms."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.masking import strided_lengths, valid_frames
+from asrkit.models.encoders.whisper import FREQUENCIES, SAMPLING_RATE, WhisperEncoder
+from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_frames
 
 FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
-_MASK_FRAMES = 5
 _DROPOUTS = ("hidden_dropout", "activation_dropout", "feat_proj_dropout")
 
 
@@ -47,7 +47,23 @@ class HuggingFaceConfig:
             raise AsrkitError(
                 "model_type huggingface needs --init-from, such as facebook/wav2vec2-base-960h."
             )
-        return HuggingFaceEncoder(self, json.loads(self.architecture), num_features)
+        architecture = json.loads(self.architecture)
+        if architecture["model_type"] == "whisper":
+            return _whisper_encoder(self, architecture)
+        return HuggingFaceEncoder(self, architecture, num_features)
+
+
+def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> WhisperEncoder:
+    import_transformers("To use Whisper's encoder")
+    from transformers.audio_utils import mel_filter_bank
+
+    bins = architecture["num_mel_bins"]
+    filters = mel_filter_bank(FREQUENCIES, bins, 0, SAMPLING_RATE / 2, SAMPLING_RATE, "slaney", "slaney")
+    all_layers = architecture["encoder_layers"]
+    num_layers = min(all_layers, config.num_encoder_layers or all_layers)
+    return WhisperEncoder(
+        architecture, torch.from_numpy(filters).float(), num_layers, config.dropout, config.mask_share
+    )
 
 
 def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
@@ -55,7 +71,7 @@ def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> A
     hf = import_transformers("To use a Hugging Face encoder")
     if architecture["model_type"] not in FAMILY:
         raise AsrkitError(
-            f"a {architecture['model_type']} model cannot be an encoder. Give one of {', '.join(FAMILY)}."
+            f"a {architecture['model_type']} model cannot be an encoder. Give one of whisper, {', '.join(FAMILY)}."
         )
     kind = hf.CONFIG_MAPPING[architecture["model_type"]]
     # Only the architecture's own settings: others can name code to download.
@@ -115,7 +131,5 @@ class HuggingFaceEncoder(nn.Module):
             x = x[0]
         lengths = strided_lengths(lengths, self.subsampling)
         if self.training and self._mask_share:
-            starts = torch.rand(len(x), 1, x.shape[1], device=x.device) < self._mask_share / _MASK_FRAMES
-            hidden = F.max_pool1d(starts.to(x.dtype), _MASK_FRAMES, stride=1, padding=_MASK_FRAMES // 2)
-            x = x * (1 - hidden.mT)
+            x = x * (1 - hidden_spans(x, self._mask_share))
         return self.encoder(x.clone(), attention_mask=valid_frames(lengths, x))[0], lengths

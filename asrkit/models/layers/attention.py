@@ -14,7 +14,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def by_head(x: Tensor, heads: int) -> Tensor:
     """Return [batch, heads, frames, head_dim] for [batch, frames, width]."""
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
@@ -54,9 +54,9 @@ class Attention(nn.Module):
         of one row serves all rows of `x`.
         """
         attended = F.scaled_dot_product_attention(
-            _by_head(self.query(x), self.heads),
-            _by_head(self.key(source), self.heads).expand(x.shape[0], -1, -1, -1),
-            _by_head(self.value(source), self.heads).expand(x.shape[0], -1, -1, -1),
+            by_head(self.query(x), self.heads),
+            by_head(self.key(source), self.heads).expand(x.shape[0], -1, -1, -1),
+            by_head(self.value(source), self.heads).expand(x.shape[0], -1, -1, -1),
             attn_mask=None if valid is None else valid[:, None, None, :],
             is_causal=valid is None,
         )
@@ -64,7 +64,7 @@ class Attention(nn.Module):
 
 
 def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
-    """Return [2, frames, 1, head_dim]: the two factors with which `_rotated` turns each frame."""
+    """Return [2, frames, 1, head_dim]: the two factors with which `rotated` turns each frame."""
     waves = sinusoids(torch.arange(frames, device=like.device), head_dim // 2 * 2)
     unpaired = torch.ones_like(waves[:, : head_dim % 2])  # an odd last channel stays as it is
     sines = waves[:, 0::2]
@@ -75,7 +75,7 @@ def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
     return factors[:, :, None].to(like.dtype)
 
 
-def _rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
+def rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
     """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 have turned as a pair."""
     x = x.reshape(x.shape[0], x.shape[1], heads, -1)
     half = x.shape[3] // 2
@@ -101,9 +101,9 @@ class RotarySelfAttention(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor, valid: Tensor) -> Tensor:
         """Return [batch, frames, width]. `turns` comes from `rotations`, and `valid` is [batch, frames]."""
-        query = _rotated(self.query(x), turns, self.heads)
-        key = _rotated(self.key(x), turns, self.heads)
-        value = _by_head(self.value(x), self.heads)
+        query = rotated(self.query(x), turns, self.heads)
+        key = rotated(self.key(x), turns, self.heads)
+        value = by_head(self.value(x), self.heads)
         allowed = valid[:, None, None, :]
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
             # On so few frames, the gradient of the CPU's fused kernel takes two or three times as long.
@@ -140,16 +140,16 @@ class RelativeSelfAttention(nn.Module):
         """
         frames = x.shape[1]
         query = self.query(x) * self.scale
-        position_query = _by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
-        position_key = _by_head(self.position(distances)[None], self.heads)
+        position_query = by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
+        position_key = by_head(self.position(distances)[None], self.heads)
         by_distance = position_query @ position_key.transpose(2, 3)  # [batch, heads, frames, 2 · frames]
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
         bias = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
         attended = F.scaled_dot_product_attention(
-            _by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
-            _by_head(self.key(x), self.heads),
-            _by_head(self.value(x), self.heads),
+            by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
+            by_head(self.key(x), self.heads),
+            by_head(self.value(x), self.heads),
             attn_mask=bias.masked_fill(~valid[:, None, None, :], -1e4),
             scale=1.0,
         )

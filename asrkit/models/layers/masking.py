@@ -20,3 +20,13 @@ def frame_mask(lengths: Tensor, x: Tensor) -> Tensor:
 def strided_lengths(lengths: Tensor, stride: int) -> Tensor:
     """Return the lengths of `x[:, ::stride]`. Even one frame gives one frame."""
     return (lengths + stride - 1) // stride
+
+
+def hidden_spans(x: Tensor, share: float) -> Tensor:
+    """Return [batch, frames, 1] for [batch, frames, width]: 1 on random spans of five frames, and 0 elsewhere.
+
+    About `share` of the frames are hidden.
+    """
+    span = 5
+    starts = torch.rand(len(x), 1, x.shape[1], device=x.device) < share / span
+    return torch.max_pool1d(starts.to(x.dtype), span, stride=1, padding=span // 2).mT

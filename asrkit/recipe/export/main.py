@@ -28,6 +28,7 @@ from asrkit.inference.loading.exported import (
 )
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang import directory
+from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.text.normalization import RULES
 from asrkit.models import portable
@@ -82,6 +83,8 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
     lang_files = [RULES, *directory.FILES]
     if system.model.token_set.startswith("bpe"):
         lang_files.append(BPE_MODEL)
+    if (system.lang_dir / G2P_FILE).is_file():
+        lang_files.append(G2P_FILE)
     for name in lang_files:
         shutil.copyfile(system.lang_dir / name, folder / name)
     for scorer in pipeline.scorers:

@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class AdaptConfig:
     init_from: Path | None = None
-    """Start from a checkpoint, an exp/ folder's best model, an export or a Hugging Face wav2vec2-family model.
+    """Start from a checkpoint, an exp/ folder's best model, an export or Hugging Face's Whisper or wav2vec2 family.
     The architecture and the features are that model's; the tokens may be new."""
     init_language: str | None = None
     """For a Hugging Face model with a vocabulary for each language: the one to start from, such as spa."""
@@ -81,6 +81,15 @@ class InitialModel(NamedTuple):
                 kept = f"its {key} is {own[key]}" if key in own else f"it has no {key}"
                 _log.warning(f"{key} {wanted[key]} is not used: the model is that of {self.name}, and {kept}")
         return dataclasses.replace(self.model, encoder=dataclasses.replace(self.model.encoder, **changes))
+
+    def first_layers(self, count: int) -> ModelConfig:
+        """Return the architecture without the layers after the first `count`."""
+        encoder = self.model.encoder
+        if not isinstance(encoder, HuggingFaceConfig):
+            raise AsrkitError(f"{self.name} is no Hugging Face model, so only its last layer can be taken.")
+        if not any(f"layers.{count - 1}." in name for name in self.weights):
+            raise AsrkitError(f"{self.name} has fewer than {count} layers. Choose an earlier one.")
+        return dataclasses.replace(self.model, encoder=dataclasses.replace(encoder, num_encoder_layers=count))
 
     def fill(self, model: nn.Module, tokens: Sequence[str]) -> None:
         """Copy the weights into a training model. A token keeps its output row if it has the same name."""
@@ -134,13 +143,13 @@ def _from_hugging_face(name: str, language: str | None) -> InitialModel:
     return InitialModel(name, ModelConfig("huggingface", encoder), features, "char", tokens, weights)
 
 
-def open_initial_model(path: Path, language: str | None = None) -> InitialModel:
-    """Return the model that `--init-from` names. Of an exp/ folder that is the best one."""
+def open_initial_model(path: Path, language: str | None = None, flag: str = "--init-from") -> InitialModel:
+    """Return the model that `flag` names. Of an exp/ folder that is the best one."""
     location = locate_model(path)
     if location is None:
         raise AsrkitError(
             f"{path} is no checkpoint, no export, no exp/ folder with a best_model.pt and no Hugging Face model. "
-            "Correct --init-from."
+            f"Correct {flag}."
         )
     if location.kind == "huggingface":
         return _from_hugging_face(location.name, language)
@@ -154,6 +163,6 @@ def open_initial_model(path: Path, language: str | None = None) -> InitialModel:
         file = location.path
     checkpoint = load_checkpoint(file)
     if "tokens" not in checkpoint:
-        raise AsrkitError(f"{file} holds no speech model. Correct --init-from.")
+        raise AsrkitError(f"{file} holds no speech model. Correct {flag}.")
     model = TrainedModel(checkpoint, str(file), torch.device("cpu"))
     return InitialModel(str(file), model.config, model.features, model.token_set, model.tokens, model.weights)

@@ -21,7 +21,7 @@ _MANY = 0.02
 _log = logging.getLogger(__name__)
 
 
-class _View(Sequence[T]):
+class View(Sequence[T]):
     """A sequence whose items are made when they are asked for."""
 
     def __init__(self, size: int, item: Callable[[int], T]) -> None:
@@ -89,8 +89,8 @@ class Examples:
                 "Subsample less, or use longer tokens such as BPE."
             )
 
-        self.utterances = _View(len(kept), lambda index: utterances[kept[index]])
-        self.words: Sequence[np.ndarray] = _View(
+        self.utterances = View(len(kept), lambda index: utterances[kept[index]])
+        self.words: Sequence[np.ndarray] = View(
             len(kept), lambda index: lang.encode(self.utterances[index].text)
         )
         self.frames = measures.frames[kept]

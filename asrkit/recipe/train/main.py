@@ -47,7 +47,8 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
             "this run began under earlier defaults, and keeps the model, the batches and the schedule of its "
             "hparams.yml. Flags change them; YAML files of a later revision do not."
         )
-    task = SpeechTask(config.speech, ranks, config.trainer.seed, config.trainer.num_epochs)
+    trainer = config.trainer
+    task = SpeechTask(config.speech, ranks, trainer.seed, trainer.num_epochs, trainer.exp_dir)
 
     optimization = config.trainer.optimization
     rate = optimization.base_rate if optimization.learning_rate is None else optimization.learning_rate

@@ -10,12 +10,15 @@ from asrkit.core.settings import bounded
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
+from asrkit.data.conditions.scenes import ConditionConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
+from asrkit.recipe.train.distilling.teacher import TeacherConfig
+from asrkit.recipe.train.splicing import SpliceConfig
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,14 @@ class SpeechConfig:
     batching: BatchConfig = field(default_factory=BatchConfig)
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    conditions: ConditionConfig = field(default_factory=ConditionConfig)
     adaptation: AdaptConfig = field(default_factory=AdaptConfig)
+    distillation: TeacherConfig = field(default_factory=TeacherConfig)
+    splicing: SpliceConfig = field(default_factory=SpliceConfig)
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
+        if self.distillation.teacher and self.augmentation.augment and self.augmentation.time_warp_frames:
+            raise AsrkitError("time warping moves frames away from the teacher's. Give --time-warp-frames 0.")
         if self.torchscript and self.compile:
             raise AsrkitError("torchscript and compile cannot be combined. Keep one.")

@@ -19,8 +19,10 @@ from asrkit.core.settings import flatten
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.conditions.scenes import Scenes
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
+from asrkit.data.utterances import Utterance
 from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import AcousticModel, check_encoder, output_lengths
@@ -29,9 +31,12 @@ from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
 from asrkit.recipe.train.adapting import InitialModel, open_initial_model
 from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
+from asrkit.recipe.train.distilling.store import TeacherStore
+from asrkit.recipe.train.distilling.student import Lessons, Student
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.freezing import freeze
 from asrkit.recipe.train.speech_config import SpeechConfig
+from asrkit.recipe.train.splicing import Splicer
 from asrkit.recipe.train.training_model import Step, Targets, TrainingModel
 from asrkit.recipe.train.validation import Recognizer
 from asrkit.training.dry_run import ImaginedRanks
@@ -39,7 +44,14 @@ from asrkit.training.plan import Plan, suitable_warm_up
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss, Metric
 
-_OUTER_WEIGHTS = ("acoustic.encoder.embed.", "acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
+_OUTER_WEIGHTS = (
+    "acoustic.encoder.embed.",
+    "acoustic.output.",
+    "decoder.embed.",
+    "decoder.output.",
+    "loss.",
+    "student.",
+)
 """They take features or give classes, and so do not lie between hidden layers."""
 _NORM_UTTERANCES = 200
 """How many a feature normalisation with statistics of its own is fitted to."""
@@ -49,7 +61,9 @@ _log = logging.getLogger(__name__)
 class SpeechTask:
     work_unit = "audio-s"
 
-    def __init__(self, config: SpeechConfig, ranks: Ranks, seed: int, epochs: int = 20) -> None:
+    def __init__(
+        self, config: SpeechConfig, ranks: Ranks, seed: int, epochs: int = 20, exp_dir: Path = Path("exp")
+    ) -> None:
         self.config = config
         self.ranks = ranks
         self.seed = seed
@@ -67,6 +81,10 @@ class SpeechTask:
             self._adopt(initial)
         self._build_model(lang_dir, initial)
         self._read_data(data)
+        self.lessons = self._add_teacher(data) if config.distillation.teacher else None
+        self.splicer = None
+        if config.splicing.splice_prob and config.augmentation.augment:
+            self.splicer = Splicer(config.splicing, self.train, self.lang, exp_dir)
         if not isinstance(ranks, ImaginedRanks):
             self._try_data(fit_norm=initial is None)
         self._choose_batches(epochs)
@@ -139,14 +157,29 @@ class SpeechTask:
         on_device = config.device_features
         if on_device is None:
             on_device = self.ranks.device.type == "cuda"
-        self.loader = FeatureLoader(self.features, config.on_the_fly_feats, noise, config.noise, on_device)
 
         sets = data.sets()
-        with_audio = config.on_the_fly_feats or bool(noise)
+        conditions = config.conditions
+        with_audio = config.on_the_fly_feats or bool(noise) or conditions.enabled
         self.train = self._examples(data, sets.train, with_audio)
         self.valid = self._examples(data, sets.tuning, with_audio)
         _log.info(f"training on {self.train.description}")
         _log.info(f"validating on {self.valid.description}")
+
+        scenes = None
+        if conditions.enabled:
+            scenes = Scenes(conditions, conditions.background_snr, self.train.utterances)
+        self.loader = FeatureLoader(
+            self.features, config.on_the_fly_feats, noise, config.noise, on_device, scenes, conditions
+        )
+
+    def _add_teacher(self, data: DataDir) -> TeacherStore:
+        config = self.config.distillation
+        utterances = data.utterances(data.sets().train, with_audio=True)
+        is_planning = isinstance(self.ranks, ImaginedRanks)
+        store = TeacherStore(config, utterances, data.cache_folder, self.ranks, fill=not is_planning)
+        self.model.student = Student(self.width, store.dims, config.teacher_weight).to(self.ranks.device)
+        return store
 
     def _examples(self, data: DataDir, names: Sequence[str], with_audio: bool) -> Examples:
         encoder = self.acoustic.encoder
@@ -164,7 +197,7 @@ class SpeechTask:
         utterances = self.train.utterances
         self.loader(utterances[0])
         # This loads the compiled kernels once, which each epoch's workers would otherwise do.
-        self._batches(self.train, [np.array([0])], self.config.augmentation)[0]
+        self._batches(utterances, [np.array([0])], self.config.augmentation)[0]
         norm: Any = self.acoustic.feature_norm
         if fit_norm and hasattr(norm, "fit"):
             every = -(-len(utterances) // _NORM_UTTERANCES)
@@ -207,6 +240,7 @@ class SpeechTask:
             "training data": self.train.description,
             "validation data": self.valid.description,
             "init_from": initial.version() if initial else None,
+            "teacher": self.lessons.version if self.lessons else None,
         }
 
     def recorded(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -241,36 +275,42 @@ class SpeechTask:
         seed = (self.seed, epoch)
         rng = np.random.default_rng(seed)
         groups = plan_batches(self.train.frames, self.batching, self.ranks.world_size, rng)
-        return self._batches(self.train, groups, self.config.augmentation, seed)
+        utterances: Sequence[Utterance] = self.train.utterances
+        if self.splicer and epoch >= self.splicer.config.splice_start_epoch:
+            self.splicer.prepare(self.acoustic, self.loader, self.ranks)
+            utterances = self.splicer.utterances(seed)
+        return self._batches(utterances, groups, self.config.augmentation, seed)
 
     def valid_batches(self) -> Batches:
         groups = plan_batches(self.valid.frames, self.batching, self.ranks.world_size)
-        return self._batches(self.valid, groups)
+        return self._batches(self.valid.utterances, groups)
 
     def _batches(
         self,
-        examples: Examples,
+        utterances: Sequence[Utterance],
         groups: Sequence[np.ndarray],
         augmentation: AugmentConfig | None = None,
         seed: Sequence[int] = (),
     ) -> Batches:
+        """Without `augmentation`, the batches are for validation."""
         ranks = self.ranks
 
         def make_targets(indices: list[int]) -> Targets:
-            utterances = [examples.utterances[index] for index in indices]
-            words = [self.lang.encode(utterance.text) for utterance in utterances]
-            return self.model.targets(words, [utterance.custom for utterance in utterances], ranks.device)
+            return self._targets([utterances[index] for index in indices], augmentation is not None)
 
         return Batches(
-            examples.utterances,
-            self.loader,
-            groups,
-            ranks.rank,
-            ranks.world_size,
-            augmentation,
-            seed,
-            make_targets,
+            utterances, self.loader, groups, ranks.rank, ranks.world_size, augmentation, seed, make_targets
         )
+
+    def _targets(self, utterances: Sequence[Utterance], training: bool) -> Targets:
+        transcripts = []
+        for utterance in utterances:
+            words = self.lang.encode(utterance.text)
+            transcripts.append(words if utterance.splice is None else words[utterance.splice.word_order])
+        targets = self.model.targets(transcripts, [each.custom for each in utterances], self.ranks.device)
+        if self.lessons is None or not training:
+            return targets
+        return targets._replace(lessons=Lessons.of([self.lessons[each] for each in utterances]))
 
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
         examples = self.valid if step is None else self.train

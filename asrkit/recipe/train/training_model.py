@@ -16,6 +16,7 @@ from asrkit.models.acoustic import AcousticModel
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.recipe.train.alignment_model import AlignmentModel
+from asrkit.recipe.train.distilling.student import Lessons, Student
 
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which torch prefers on recent GPUs. That makes a plan for every new shape, and in speech
@@ -27,6 +28,8 @@ class Targets(NamedTuple):
 
     head: Any
     decoder: Any
+    lessons: Lessons | None = None
+    """A teacher's outputs. Validation has none."""
 
 
 class Step(NamedTuple):
@@ -40,7 +43,7 @@ class Step(NamedTuple):
 class TrainingModel(nn.Module):
     """One forward pass for DistributedDataParallel, since heads have parameters too.
 
-    Checkpoints name the weights after the attributes `acoustic`, `loss` (the head) and `decoder`.
+    Checkpoints name the weights after the attributes `acoustic`, `loss` (the head), `decoder` and `student`.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class TrainingModel(nn.Module):
         self.decoder = None
         if decoder.att_rate:
             self.decoder = AttentionDecoder(decoder, context.width, len(context.lang.tokens))
+        self.student: Student | None = None
         self._spellings = context.lang.spellings
         self._aligner = aligner
 
@@ -91,4 +95,8 @@ class TrainingModel(nn.Module):
                 attention, its_parts = self.decoder.losses(output, targets.decoder, step)
                 total = (1 - self.att_rate) * total + self.att_rate * attention
                 parts = parts | its_parts
+            if self.student is not None and targets.lessons is not None:
+                errors = self.student.losses(output, targets.lessons)
+                total = total + self.student.weight * errors
+                parts = parts | {"teacher": errors}
         return Step(Losses(total, parts), log_probs, frames, seconds)

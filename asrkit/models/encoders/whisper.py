@@ -1,0 +1,129 @@
+"""Whisper's encoder (Radford et al. 2022), for utterances of any length.
+
+Whisper pads all audio to 30 s, which would make short utterances several times as costly. Here attention is masked
+instead. The parts have the names of Hugging Face's, whose weights they take.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.models.layers.attention import by_head
+from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_frames
+
+SAMPLING_RATE = 16000
+_WINDOW_SAMPLES = 400
+FREQUENCIES = _WINDOW_SAMPLES // 2 + 1
+_DYNAMIC_RANGE = 8.0
+"""In powers of ten, below an utterance's loudest bin."""
+
+
+def _positions(frames: int, like: Tensor) -> Tensor:
+    """Return [frames, width]: sines, then cosines. They are those of Whisper's table, and go on past its end."""
+    half = like.shape[2] // 2
+    frequencies = torch.exp(torch.arange(half, device=like.device) * (-math.log(10000) / (half - 1)))
+    angles = torch.arange(frames, device=like.device)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1).to(like.dtype)
+
+
+class _SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.q_proj = nn.Linear(width, width)
+        self.k_proj = nn.Linear(width, width, bias=False)
+        self.v_proj = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        attended = F.scaled_dot_product_attention(
+            by_head(self.q_proj(x), self.heads),
+            by_head(self.k_proj(x), self.heads),
+            by_head(self.v_proj(x), self.heads),
+            attn_mask=valid[:, None, None, :],
+        )
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, heads: int, feedforward_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.self_attn = _SelfAttention(width, heads)
+        self.final_layer_norm = nn.LayerNorm(width)
+        self.fc1 = nn.Linear(width, feedforward_dim)
+        self.fc2 = nn.Linear(feedforward_dim, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.self_attn_layer_norm(x), valid))
+        return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
+
+
+class WhisperEncoder(nn.Module):
+    """It takes the waveform, cut into frames of 10 ms."""
+
+    takes_waveform = True
+    subsampling = 2
+    filters: Tensor
+
+    def __init__(
+        self,
+        architecture: Mapping[str, Any],
+        filters: Tensor,
+        num_layers: int,
+        dropout: float,
+        mask_share: float,
+    ) -> None:
+        """`filters` is the mel filterbank, [frequencies, bins]."""
+        super().__init__()
+        width = architecture["d_model"]
+        heads = architecture["encoder_attention_heads"]
+        self.output_dim = width
+        self.register_buffer("filters", filters, persistent=False)
+        self.conv1 = nn.Conv1d(filters.shape[1], width, 3, padding=1)
+        self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
+        self.layers = nn.ModuleList(
+            _Layer(width, heads, architecture["encoder_ffn_dim"], dropout) for _ in range(num_layers)
+        )
+        self.layer_norm = nn.LayerNorm(width)
+        self._mask_share = mask_share
+
+    @torch.no_grad()
+    def _log_mel(self, frames: Tensor, valid: Tensor) -> Tensor:
+        """Return Whisper's features, [batch, frames, bins], for [batch, frames, samples a frame]."""
+        with torch.autocast(frames.device.type, enabled=False):
+            window = torch.hann_window(_WINDOW_SAMPLES, device=frames.device)
+            samples = (frames * valid[:, :, None]).flatten(1)
+            spectrum = torch.stft(
+                samples,
+                _WINDOW_SAMPLES,
+                frames.shape[2],
+                window=window,
+                pad_mode="constant",
+                return_complex=True,
+            )
+            power = spectrum[:, :, :-1].abs().square().mT @ self.filters
+            log_mel = (power * valid[:, :, None]).clamp(min=1e-10).log10()
+            floor = log_mel.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE
+            return (torch.maximum(log_mel, floor) + 4) / 4
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
+        valid = valid_frames(lengths, features)
+        x = self._log_mel(features, valid).mT
+        x = F.gelu(self.conv1(x * valid[:, None]))
+        x = F.gelu(self.conv2(x * valid[:, None])).mT
+        if self.training and self._mask_share:
+            x = x * (1 - hidden_spans(x, self._mask_share))
+        x = x + _positions(x.shape[1], x)
+
+        lengths = strided_lengths(lengths, self.subsampling)
+        valid = valid_frames(lengths, x)
+        for layer in self.layers:
+            x = layer(x, valid)
+        return self.layer_norm(x), lengths

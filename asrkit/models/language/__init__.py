@@ -1,0 +1,1 @@
+"""Neural language models, which rescore what a search has found."""

@@ -1,0 +1,97 @@
+"""A causal Transformer over word pieces, whose input and output share one embedding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
+from asrkit.models.layers.attention import by_head, rotated, rotations
+
+_HEAD_DIM = 64
+_FIRST_GAIN = 0.25
+"""Of the last norm. At 1, a new model, which is the identity, would be sure that each piece repeats."""
+
+
+@dataclass(frozen=True)
+class TransformerLmConfig:
+    width: int = bounded(256, _HEAD_DIM)
+    """A multiple of 64, which is the size of an attention head."""
+    num_layers: int = bounded(4, 1)
+    dropout: float = bounded(0.0, 0, 0.9)
+    """On each block's output. It pays only where the text is seen several times."""
+
+    def __post_init__(self) -> None:
+        if self.width % _HEAD_DIM:
+            raise AsrkitError(f"width must be a multiple of {_HEAD_DIM}, and {self.width} is none.")
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = width // _HEAD_DIM
+        self.attention_norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.feedforward_norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, 4 * width, bias=False)
+        self.contract = nn.Linear(4 * width, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+        # The block starts as the identity.
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.contract.weight)
+
+    def forward(self, x: Tensor, turns: Tensor, visible: Tensor | None) -> Tensor:
+        normed = self.attention_norm(x)
+        attended = F.scaled_dot_product_attention(
+            rotated(self.query(normed), turns, self.heads),
+            rotated(self.key(normed), turns, self.heads),
+            by_head(self.value(normed), self.heads),
+            attn_mask=visible,
+            is_causal=visible is None,
+        )
+        x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
+        hidden = F.relu(self.expand(self.feedforward_norm(x))).square()
+        return x + self.dropout(self.contract(hidden))
+
+
+class TransformerLm(nn.Module):
+    def __init__(self, config: TransformerLmConfig, num_pieces: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(num_pieces, config.width)
+        nn.init.normal_(self.embed.weight, std=0.5 * config.width**-0.5)
+        self.bias = nn.Parameter(torch.zeros(num_pieces))
+        self.embed_norm = nn.LayerNorm(config.width)
+        self.blocks = nn.ModuleList(_Block(config.width, config.dropout) for _ in range(config.num_layers))
+        self.norm = nn.LayerNorm(config.width)
+
+    @torch.no_grad()
+    def start_as_unigram(self, counts: Tensor) -> None:
+        """Make a new model predict about the frequencies of `counts`, [pieces]."""
+        self.bias.copy_(((counts + 1) / (counts + 1).sum()).log())
+        self.norm.weight.fill_(_FIRST_GAIN)
+
+    def forward(
+        self, pieces: Tensor, positions: Tensor | None = None, visible: Tensor | None = None
+    ) -> Tensor:
+        """Return the logits of the piece after each of `pieces`, [batch, length, pieces].
+
+        Args:
+            pieces: [batch, length].
+            positions: [length], each one's place in its sentence. By default 0, 1, 2 and so on.
+            visible: [length, length], whether the piece of a row sees that of a column. By default it sees those
+                up to itself.
+        """
+        x = self.embed_norm(self.embed(pieces))
+        turns = rotations(pieces.shape[1], _HEAD_DIM, x)
+        if positions is not None:
+            turns = turns[:, positions]
+        for block in self.blocks:
+            x = block(x, turns, visible)
+        return F.linear(self.norm(x), self.embed.weight, self.bias)

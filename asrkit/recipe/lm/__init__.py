@@ -1,0 +1,1 @@
+"""egs/lm/train.py: a neural LM on the trainer."""

@@ -1,0 +1,145 @@
+"""Training on spliced utterances. The model aligns the training set itself, once it has learnt enough to."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from asrkit.core.atomic import atomic_path
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import named_fingerprint
+from asrkit.core.progress import progress
+from asrkit.core.settings import bounded
+from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.speed_copies import original_id
+from asrkit.data.splices import draw_splice
+from asrkit.data.utterances import Utterance
+from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.lang.directory import Lang
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.models.acoustic import AcousticModel
+from asrkit.recipe.train.examples import Examples, View
+from asrkit.training.ranks import Ranks
+
+_ALIGNED_AT_ONCE = BatchConfig(max_duration=100)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SpliceConfig:
+    splice_prob: float = bounded(0.0, 0, 1)
+    """The share of the training utterances that are cut between words and put together in a random order. A
+    model that hears the same sentences for many epochs then cannot learn them by heart."""
+    splice_words: float = bounded(3.0, 1)
+    """The mean number of words between two cuts."""
+    splice_start_epoch: int = bounded(2, 2)
+    """Before this epoch the model aligns the training set, and from then on utterances are spliced."""
+
+
+def _word_cuts(log_probs: np.ndarray, words: Sequence[str], speller: Speller) -> np.ndarray:
+    """Return where each word gives way to the next, [words − 1], as shares of the frames; NaN if they do not fit.
+
+    A cut lies halfway between the frames on which the tokens on either side of it begin.
+    """
+    frame = 1 / len(log_probs)
+    aligned = align_words(log_probs, [SpeltWord(word, speller(word)) for word in words], speller, frame)
+    if aligned is None:
+        return np.full(len(words) - 1, np.nan)
+    pairs = itertools.pairwise(aligned)
+    return np.array([(word.tokens[-1].start + frame + after.start) / 2 for word, after in pairs])
+
+
+class Splicer:
+    """A speed copy is cut where its original is. The cuts are kept with the run, which resumes with the same."""
+
+    def __init__(self, config: SpliceConfig, examples: Examples, lang: Lang, exp_dir: Path) -> None:
+        self.config = config
+        self._examples = examples
+        self._lang = lang
+        self._path = exp_dir / "word_cuts.npz"
+        self._cuts: np.ndarray | None = None
+
+        number_of: dict[str, int] = {}
+        self._originals: list[int] = []
+        self._original_of = np.empty(len(examples.utterances), np.int64)
+        counts = []
+        for index, utterance in enumerate(examples.utterances):
+            number = number_of.setdefault(original_id(utterance.id), len(number_of))
+            self._original_of[index] = number
+            if number == len(self._originals):
+                self._originals.append(index)
+                counts.append(max(0, len(lang.normalizer(utterance.text)) - 1))
+        self._first_cut = np.cumsum([0, *counts])
+        self._version = named_fingerprint(data=examples.description, first_cut=self._first_cut)
+
+    def _place(self, number: int) -> slice:
+        return slice(self._first_cut[number], self._first_cut[number + 1])
+
+    def prepare(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> None:
+        """Read the cuts, or else find and keep them. All ranks must call it."""
+        if self._cuts is None:
+            self._cuts = self._read()
+        if ranks.minimum(self._cuts is not None):
+            return
+        _log.info("aligning the training set, to splice it")
+        own_cuts = torch.from_numpy(self._align(model, loader, ranks))
+        self._cuts = ranks.all_reduce(own_cuts.to(ranks.device)).cpu().numpy()
+        if ranks.rank == 0:
+            with atomic_path(self._path) as partial, partial.open("wb") as file:
+                np.savez(file, version=self._version, cuts=self._cuts)
+
+    def _read(self) -> np.ndarray | None:
+        if not self._path.exists():
+            return None
+        try:
+            with np.load(self._path) as stored:
+                return stored["cuts"] if stored["version"] == self._version else None
+        except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            raise AsrkitError(f"{self._path} is damaged. Delete it, and it will be made again.") from None
+
+    @torch.no_grad()
+    def _align(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> np.ndarray:
+        """Return the cuts of this rank's share of the utterances, and zeros in place of the others."""
+        lang = self._lang
+        speller = Speller(lang.tokens, lang.normalizer, lang.silence, lang.lexicon)
+        utterances = View(
+            len(self._originals), lambda number: self._examples.utterances[self._originals[number]]
+        )
+        groups = plan_batches(self._examples.frames[self._originals], _ALIGNED_AT_ONCE, ranks.world_size)
+        batches = Batches(utterances, loader, groups, ranks.rank, ranks.world_size)
+        cuts = np.zeros(self._first_cut[-1], np.float32)
+        model.eval()
+        for batch in progress(batches, "aligning", unit="batches"):
+            if not batch.counts:
+                continue
+            log_probs, lengths = model(batch.features_on(ranks.device), batch.lengths)
+            for number, padded, length in zip(
+                batch.indices.tolist(), log_probs.cpu().numpy(), lengths.tolist()
+            ):
+                words = [lang.words[word] for word in lang.encode(utterances[number].text)]
+                if len(words) > 1:
+                    cuts[self._place(number)] = _word_cuts(padded[:length], words, speller)
+        return cuts
+
+    def utterances(self, seed: Sequence[int]) -> Sequence[Utterance]:
+        """Return the training set of one epoch, in which `seed` decides what is spliced and how."""
+        all_cuts = self._cuts
+        assert all_cuts is not None
+
+        def drawn(index: int) -> Utterance:
+            utterance = self._examples.utterances[index]
+            cuts = all_cuts[self._place(self._original_of[index])]
+            rng = np.random.default_rng([*seed, 3, index])
+            if rng.random() >= self.config.splice_prob or not len(cuts) or np.isnan(cuts).any():
+                return utterance
+            return utterance._replace(splice=draw_splice(cuts, self.config.splice_words, rng))
+
+        return View(len(self._original_of), drawn)

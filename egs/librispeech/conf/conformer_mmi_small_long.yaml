@@ -1,0 +1,8 @@
+# The small Conformer, for as many epochs as small_long.yaml.
+base: conformer_mmi_small.yaml
+
+weight_decay: 0.08
+num_epochs: 12
+
+time_stretch: 0.15
+time_mask_frames: 15
