@@ -24,6 +24,7 @@ from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Bigram, Strings, Term, Trellises
 from asrkit.fsa.token_graphs import TokenGraphs
+from asrkit.fsa.transducer import triton_kernels
 from asrkit.fsa.weighing import bigram_weights
 
 _TARGETS = [GPUTarget("cuda", capability, 32) for capability in (80, 90)]
@@ -55,8 +56,11 @@ def _record(kernel: Any, variants: dict[str, _Variant]) -> None:
 def _record_all() -> dict[str, _Variant]:
     """Return the variants that have been launched; it fills as they are."""
     variants: dict[str, _Variant] = {}
-    for module in pkgutil.iter_modules(gpu.__path__):
-        for name, value in vars(importlib.import_module(f"{gpu.__name__}.{module.name}")).items():
+    modules = [
+        importlib.import_module(f"{gpu.__name__}.{each.name}") for each in pkgutil.iter_modules(gpu.__path__)
+    ]
+    for module in (*modules, triton_kernels):
+        for name, value in vars(module).items():
             if isinstance(value, JITFunction) and name.endswith("_kernel"):
                 _record(value, variants)
     return variants
@@ -82,6 +86,13 @@ def _call_loss(
         value.sum().backward()
 
 
+def _call_transducer() -> None:
+    logits = torch.zeros(7, 5)
+    norms = triton_kernels.normalize(logits, torch.ones(7, dtype=torch.int64))
+    triton_kernels.logit_gradient(logits, norms, norms)
+    triton_kernels.forward_backward(torch.zeros(1, 7, 3, 2), torch.tensor([7]), torch.tensor([2]))
+
+
 def _count(batches: int) -> None:
     variants = _record_all()
     rng = np.random.default_rng(0)
@@ -101,6 +112,7 @@ def _compile() -> None:
     for classes, as_trellis in ((3, False), (100, False), (200, False), (3, True), (30, True)):
         for learn_outputs, learn_weights in ((False, False), (True, False), (True, True)):
             _call_loss(rng, classes, as_trellis, learn_outputs, learn_weights)
+    _call_transducer()
     for target in _TARGETS:
         for variant in variants.values():
             compiled = triton.compile(variant.source, target, variant.options)

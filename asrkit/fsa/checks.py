@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,41 @@ def checked_lengths(log_probs: Tensor, lengths: Any) -> np.ndarray:
         raise ValueError("log_probs must be a floating-point tensor")
     if log_probs.dim() != 3 or log_probs.shape[2] == 0:
         raise ValueError(f"log_probs must have shape [batch, frames, classes], not {list(log_probs.shape)}")
-    batch, frames, _ = log_probs.shape
+    return lengths_within(lengths, log_probs, "log_probs")
+
+
+def lengths_within(lengths: Any, outputs: Tensor, name: str) -> np.ndarray:
+    """Return `lengths` as an array, if they fit `outputs`, [batch, frames, ...], which messages call `name`."""
+    batch, frames = outputs.shape[:2]
     array = whole_numbers(lengths, "lengths")
-    check_batch_size("lengths", len(array), batch)
+    check_batch_size("lengths", len(array), batch, name)
     if batch and not 0 <= array.min() <= array.max() <= frames:
         row = int(np.argmax((array < 0) | (array > frames)))
-        raise ValueError(f"lengths[{row}] is {array[row]}, but log_probs has {frames} frames")
+        raise ValueError(f"lengths[{row}] is {array[row]}, but {name} has {frames} frames")
     return array
 
 
-def check_batch_size(name: str, size: int, batch: int) -> None:
+def check_batch_size(name: str, size: int, batch: int, owner: str = "log_probs") -> None:
     if size != batch:
-        raise ValueError(f"{name} has {size} entries, but log_probs has a batch of {batch}")
+        raise ValueError(f"{name} has {size} entries, but {owner} has a batch of {batch}")
+
+
+def checked_targets(
+    targets: Sequence[Sequence[int]], batch: int, classes: int, owner: str = "log_probs"
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the tokens of all targets, end to end, and how many each has."""
+    if not hasattr(targets, "__len__"):
+        raise ValueError("targets must be a sequence with one sequence of token ids an utterance")
+    check_batch_size("targets", len(targets), batch, owner)
+    rows = [whole_numbers(target, f"targets[{row}]") for row, target in enumerate(targets)]
+    tokens = np.concatenate([*rows, np.empty(0, np.int64)])
+    counts = np.array([len(target) for target in rows], np.int64)
+    wrong = np.flatnonzero((tokens <= 0) | (tokens >= classes))
+    if len(wrong):
+        row = np.searchsorted(counts.cumsum(), wrong[0], side="right")
+        what = "blank (0)" if tokens[wrong[0]] == 0 else f"token {tokens[wrong[0]]}"
+        raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
+    return tokens, counts
 
 
 def check_log_weights(name: str, weights: Tensor) -> None:

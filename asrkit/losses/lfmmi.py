@@ -5,35 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.fsa.checks import check_batch_size, check_log_weights, checked_lengths, whole_numbers
+from asrkit.fsa.checks import check_log_weights, checked_lengths, checked_targets
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import Bigram, Strings
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.weighing import bigram_weights
-
-
-def _refuse_first_bad_token(targets: Sequence[np.ndarray], classes: int) -> None:
-    for row, target in enumerate(targets):
-        for token in target:
-            if not 0 < token < classes:
-                what = "blank (0)" if token == 0 else f"token {token}"
-                raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
-
-
-def _target_graphs(targets: Sequence[Sequence[int]], batch: int, classes: int) -> TokenGraphs:
-    """Return the linear graph of each target, after checking them."""
-    if not hasattr(targets, "__len__"):
-        raise ValueError("targets must be a sequence with one sequence of token ids an utterance")
-    check_batch_size("targets", len(targets), batch)
-    rows = [whole_numbers(target, f"targets[{row}]") for row, target in enumerate(targets)]
-    tokens = np.concatenate([*rows, np.empty(0, np.int64)])
-    if len(tokens) and not 0 < tokens.min() <= tokens.max() < classes:
-        _refuse_first_bad_token(rows, classes)
-    return TokenGraphs.linear(tokens, np.array([len(target) for target in rows], np.int64))
 
 
 def lfmmi_loss(
@@ -69,7 +48,7 @@ def lfmmi_loss(
     check_log_weights("bigram", bigram)
     if not math.isfinite(den_scale):
         raise ValueError(f"den_scale must be finite, not {den_scale}")
-    graphs = _target_graphs(targets, len(frames), classes)
+    graphs = TokenGraphs.linear(*checked_targets(targets, len(frames), classes))
     denominator = Bigram(bigram, float(den_scale))
     numerator = Strings(graphs, bigram_weights(graphs, bigram), -1.0)
     losses, _ = path_sum([denominator, numerator], log_probs, frames, no_path=torch.inf)

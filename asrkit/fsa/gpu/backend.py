@@ -53,12 +53,12 @@ class DeviceBackend:
     def __init__(self, triton: bool) -> None:
         self._triton = triton
 
-    def _fused(self, x: Tensor) -> bool:
+    def is_fused(self, x: Tensor) -> bool:
         """The Triton kernels take exponentials in float32, which float64 input would notice."""
         return self._triton and x.dtype == torch.float32
 
     def adapt(self, term: Term, x: Tensor) -> Term:
-        if self._fused(x):
+        if self.is_fused(x):
             return term
         if isinstance(term, Strings):
             return as_trellises(term)
@@ -78,7 +78,7 @@ class DeviceBackend:
             return sums._replace(totals=sums.totals.masked_fill(spoilt | ~usable, torch.nan))
 
         with torch.cuda.device_of(x):
-            if x.is_cuda and self._fused(x) and len(terms) > 1:
+            if x.is_cuda and self.is_fused(x) and len(terms) > 1:
                 return _side_by_side(job, terms, x.device)
             return [job(term) for term in terms]
 
@@ -99,7 +99,7 @@ class DeviceBackend:
         counts = None
         if grad is not None and term.weights.requires_grad:
             counts = x.new_zeros(len(x) if shared else 1, int(arcs.sum()), dtype=torch.float64)
-        if self._fused(x):
+        if self.is_fused(x):
             from asrkit.fsa.gpu import triton_trellis
 
             totals = triton_trellis.forward_backward(term, x, frames, grad, counts)

@@ -1,0 +1,1 @@
+"""Sums over a transducer's lattice of frames and tokens."""

@@ -1,0 +1,99 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The transducer's kernels for float32 on a GPU. `plain.py` says what each function returns.
+
+A program of the recursion walks all frames of one utterance in one direction, with a barrier after each.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from asrkit.fsa.gpu.triton_jit import kernel
+from asrkit.fsa.gpu.triton_log import accumulate, log_add
+from asrkit.fsa.transducer.plain import arc_posteriors, boundaries
+
+_CELLS = 32
+_CLASSES = 128
+"""The tile of logits that a program holds at a time."""
+
+
+@kernel
+def normalize_kernel(logits, tokens, norms, cells, classes, CELLS: tl.constexpr, CLASSES: tl.constexpr):
+    cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
+    used = tl.load(tokens + cell, cell < cells, -1) >= 0
+    top = tl.full([CELLS], float("-inf"), tl.float32)
+    total = tl.zeros([CELLS], tl.float32)
+    start = 0
+    while start < classes:
+        column = start + tl.arange(0, CLASSES)
+        exists = used[:, None] & (column < classes)[None, :]
+        values = tl.load(logits + cell[:, None] * classes + column[None, :], exists, float("-inf"))
+        top, total = accumulate(top, total, values)
+        start += CLASSES
+    tl.store(norms + cell, tl.where(total > 0, top + tl.log(tl.maximum(total, 1e-37)), float("nan")), used)
+
+
+@kernel
+def gradient_kernel(logits, norms, factors, grad, cells, classes, CELLS: tl.constexpr, CLASSES: tl.constexpr):
+    cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
+    column = tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)
+    factor = tl.load(factors + cell, cell < cells, 0.0)
+    norm = tl.load(norms + cell, factor != 0, 0.0)
+    place = cell[:, None] * classes + column[None, :]
+    exists = (cell < cells)[:, None] & (column < classes)[None, :]
+    values = tl.load(logits + place, exists & (factor != 0)[:, None], float("-inf"))
+    tl.store(grad + place, tl.exp(values - norm[:, None]) * factor[:, None], exists)
+
+
+@kernel
+def lattice_kernel(scores, frames, counts, alpha, beta, span, width, TOKENS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    backward = tl.program_id(1)
+    length = tl.load(frames + row)
+    count = tl.load(counts + row)
+    sums = alpha + row * (span + 1) * width
+    if backward == 1:
+        sums = beta + row * (span + 1) * width
+
+    step = 0
+    while step < length:
+        t = tl.where(backward == 1, length - 1 - step, step)
+        known = sums + (t + backward) * width
+        arcs = scores + (row * span + t) * width * 2
+        start = 0
+        while start <= count:
+            u = start + tl.arange(0, TOKENS)
+            neighbour = u + 2 * backward - 1
+            real = u <= count
+            linked = real & (neighbour >= 0) & (neighbour <= count)
+            by_blank = tl.load(known + u, real, float("-inf")) + tl.load(arcs + 2 * u, real, 0.0)
+            token = tl.load(arcs + 2 * tl.minimum(u, neighbour) + 1, linked, 0.0)
+            by_token = tl.load(known + neighbour, linked, float("-inf")) + token
+            tl.store(sums + (t + 1 - backward) * width + u, log_add(by_blank, by_token), real)
+            start += TOKENS
+        tl.debug_barrier()
+        step += 1
+
+
+def normalize(logits: Tensor, tokens: Tensor) -> Tensor:
+    cells, classes = logits.shape
+    norms = logits.new_zeros(cells)
+    normalize_kernel[(triton.cdiv(cells, _CELLS),)](logits, tokens, norms, cells, classes, _CELLS, _CLASSES)
+    return norms
+
+
+def logit_gradient(logits: Tensor, norms: Tensor, factors: Tensor) -> Tensor:
+    cells, classes = logits.shape
+    grad = torch.empty_like(logits)
+    grid = (triton.cdiv(cells, _CELLS), triton.cdiv(classes, _CLASSES))
+    gradient_kernel[grid](logits, norms, factors, grad, cells, classes, _CELLS, _CLASSES)
+    return grad
+
+
+def forward_backward(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    batch, span, width, _ = scores.shape
+    alpha, beta = boundaries(scores, frames, counts)
+    lattice_kernel[(batch, 2)](scores, frames, counts, alpha, beta, span, width, TOKENS=256, num_warps=8)
+    totals = beta[:, 0, 0]
+    return totals, arc_posteriors(scores, alpha, beta, totals)
