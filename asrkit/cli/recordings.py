@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,9 @@ def _add_model_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> N
 
 def add_transcribe_arguments(command: ArgumentParser) -> None:
     _add_model_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
-    command.add_argument("audio", metavar="AUDIO", nargs="+", type=Path, help="files, or folders of them")
+    command.add_argument(
+        "audio", metavar="AUDIO", nargs="+", type=Path, help="files, folders of them, or - for a pipe"
+    )
     lm = "an ARPA file or plain text, in place of the model's own LM"
     flag(command, "lm", lm, type=Path, metavar="FILE")
     flag(command, "lm-scale", "the factor on the LM's log probabilities", type=number, metavar="X")
@@ -53,6 +56,10 @@ def add_transcribe_arguments(command: ArgumentParser) -> None:
     flag(command, "beam", "drop paths this far below the best", type=positive, metavar="X")
     vad = "skip what a voice detector does not take for speech; default: true"
     flag(command, "vad", vad, type=_switch, default=True, metavar="BOOL")
+    chunk = "recognise as a stream, in chunks of up to this many milliseconds"
+    flag(command, "chunk-ms", chunk, type=count, metavar="N")
+    rate = "of bare 16-bit samples in a pipe; default: 16000"
+    flag(command, "sampling-rate", rate, type=int, metavar="HZ")
     command.set_defaults(run=transcribe)
 
 
@@ -93,18 +100,8 @@ def _chosen_format(args: Namespace) -> str:
     return implied if implied in args.formats else args.formats[0]
 
 
-def transcribe(args: Namespace) -> None:
-    from asrkit.data.audio.folders import find_recordings
-    from asrkit.inference.batch_jobs import transcribe_files
-    from asrkit.inference.results import Results
-
-    files = find_recordings(args.audio)
-    several = len(args.audio) > 1 or args.audio[0].is_dir()
-    inputs = list(files.values())
-    if args.lm:
-        inputs.append(args.lm)
-    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
-    transcriber = _load_transcriber(
+def _load_for_transcribing(args: Namespace) -> Transcriber:
+    return _load_transcriber(
         args,
         lm=args.lm,
         lm_scale=args.lm_scale,
@@ -113,7 +110,43 @@ def transcribe(args: Namespace) -> None:
         beam=args.beam,
         vad=args.vad,
     )
-    transcribe_files(transcriber, files, results)
+
+
+def _transcribe_pipe(args: Namespace) -> None:
+    from asrkit.data.audio.pipe import open_pipe
+    from asrkit.inference.batch_jobs import print_live, transcribe_audio
+    from asrkit.inference.results import Results
+
+    if len(args.audio) > 1:
+        raise AsrkitError("- stands for a pipe, and cannot be given beside files. Run the command for each.")
+    results = Results(_chosen_format(args), args.output, args.output_dir, False, [args.lm] if args.lm else [])
+    transcriber = _load_for_transcribing(args)
+    pipe: Any = sys.stdin.buffer
+    audio = open_pipe(pipe, 16000 if args.sampling_rate is None else args.sampling_rate)
+    if args.chunk_ms and results.format == "text" and not (args.output or args.output_dir):
+        print_live(transcriber, audio, args.chunk_ms)
+        return
+    with results.opened():
+        results.write("stdin", transcribe_audio(transcriber, audio, args.chunk_ms))
+
+
+def transcribe(args: Namespace) -> None:
+    from asrkit.data.audio.folders import find_recordings
+    from asrkit.inference.batch_jobs import transcribe_files
+    from asrkit.inference.results import Results
+
+    if Path("-") in args.audio:
+        _transcribe_pipe(args)
+        return
+    if args.sampling_rate is not None:
+        raise AsrkitError("--sampling-rate is for a pipe. Files say their own rate, so leave it out.")
+    files = find_recordings(args.audio)
+    several = len(args.audio) > 1 or args.audio[0].is_dir()
+    inputs = list(files.values())
+    if args.lm:
+        inputs.append(args.lm)
+    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
+    transcribe_files(_load_for_transcribing(args), files, results, args.chunk_ms)
 
 
 def align(args: Namespace) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +24,15 @@ from asrkit.decoding.search.graph_search import (
     for_each_output,
     penalized,
 )
+from asrkit.decoding.search.joiner import Joiner
 from asrkit.decoding.search.prefix_search import PrefixSearch
+from asrkit.decoding.search.transducer_search import TransducerSearch, greedy_search
 from asrkit.fsa.token_lm import TokenLm
 
 _SEARCH_SCORES = ("acoustic", "lm")
+_INTERNAL_LM_SCALE = 0.2
+_TRANSDUCER_LM_SCALE = 0.4
+"""Where tuning starts. A transducer has an LM of its own."""
 
 
 class Candidates(NamedTuple):
@@ -52,6 +58,8 @@ class Pipeline:
     """If it is not 0, a CTC prefix search of this width takes the place of the search for the best path."""
     token_lm: TokenLm | None = None
     """For the prefix search."""
+    joiner: Joiner | None = None
+    """A transducer's. The search then reads the encoder's output, and not the CTC layer's."""
 
     def with_scales(self, scales: Mapping[str, float]) -> Pipeline:
         return dataclasses.replace(self, given_scales={**self.given_scales, **scales})
@@ -59,7 +67,10 @@ class Pipeline:
     @property
     def scales(self) -> dict[str, float]:
         """Every scale by name. The second pass starts from those of the search."""
-        scales = Scales()._asdict() | dict(self.given_scales)
+        defaults = Scales(lm_scale=_TRANSDUCER_LM_SCALE) if self.joiner else Scales()
+        scales = defaults._asdict() | dict(self.given_scales)
+        if self.joiner:
+            scales.setdefault("internal_lm_scale", _INTERNAL_LM_SCALE if self._has_lm else 0.0)
         scales.setdefault("rescoring_scale", scales["lm_scale"])
         scales.setdefault("rescoring_penalty", scales["word_penalty"])
         for scorer in self._adding_scorers:
@@ -69,8 +80,9 @@ class Pipeline:
     @property
     def search_scale_names(self) -> list[str]:
         """The scales that can change what the search finds."""
-        has_lm = self.graph.arcs.cost.any()
-        return [name for name in Scales._fields if has_lm or name != "lm_scale"]
+        if not self._has_lm:
+            return [name for name in Scales._fields if name != "lm_scale"]
+        return [*Scales._fields, "internal_lm_scale"] if self.joiner else [*Scales._fields]
 
     @property
     def scorer_scale_names(self) -> list[str]:
@@ -81,7 +93,7 @@ class Pipeline:
 
     @property
     def needs_encoder(self) -> bool:
-        return any(scorer.needs_encoder for scorer in self.scorers)
+        return bool(self.joiner) or any(scorer.needs_encoder for scorer in self.scorers)
 
     @property
     def lattice_weights(self) -> Weights:
@@ -90,11 +102,25 @@ class Pipeline:
 
     def new_search(self, with_lattice: bool = False) -> Search:
         """Return the search of one utterance. A prefix search makes no lattice."""
-        every_scale = self.scales
-        scales = Scales(*(every_scale[name] for name in Scales._fields))
         if self.prefix_beam:
-            return PrefixSearch(self.graph, self.token_lm, scales, self.prefix_beam, self.config.beam)
-        return GraphSearch(self.graph, self.config, scales, with_lattice)
+            return PrefixSearch(
+                self.graph, self.token_lm, self._search_scales, self.prefix_beam, self.config.beam
+            )
+        return self.new_graph_search(with_lattice)
+
+    def new_graph_search(self, with_lattice: bool = False) -> GraphSearch:
+        arguments = (self.graph, self.config, self._search_scales, with_lattice)
+        if self.joiner:
+            return TransducerSearch(*arguments, self.joiner, self.scales["internal_lm_scale"])
+        return GraphSearch(*arguments)
+
+    def searched_frames(self, output: NetworkOutput) -> np.ndarray:
+        """Return the part of an output that the search reads."""
+        if not self.joiner:
+            return output.log_probs
+        if output.encoded is None:
+            raise ValueError("a transducer's search needs the encoder's output")
+        return output.encoded
 
     def decode(self, output: NetworkOutput, with_lattice: bool = False) -> DecodeResult:
         """Return the best path of one utterance."""
@@ -104,12 +130,19 @@ class Pipeline:
         """Return the best path of each utterance. The searches run on torch's threads."""
         if self.scorers:
             return [self.choose(candidates) for candidates in self.candidates(outputs)]
-        every_log_probs = [output.log_probs for output in outputs]
-        return for_each_output(lambda log_probs: self._search(log_probs, with_lattice), every_log_probs)
+        every_frames = [self.searched_frames(output) for output in outputs]
+        if self.joiner and self.is_greedy and not with_lattice:
+            internal_lm_scale = self.scales["internal_lm_scale"]
+            return greedy_search(
+                every_frames, self.graph, self._search_scales, self.joiner, internal_lm_scale
+            )
+        return for_each_output(lambda frames: self._search(frames, with_lattice), every_frames)
 
     def candidates(self, outputs: Sequence[NetworkOutput]) -> list[Candidates]:
         """Return each utterance's candidates, which depend on the search's scales alone."""
-        lattices = for_each_output(self._rescored_lattice, [output.log_probs for output in outputs])
+        lattices = for_each_output(
+            self._rescored_lattice, [self.searched_frames(output) for output in outputs]
+        )
         if not self._list_scorers:
             return [Candidates(lattice, None, {}) for lattice in lattices]
         pairs = progress(
@@ -134,6 +167,24 @@ class Pipeline:
             label_frames = paths.label_frames[best]
         return DecodeResult(self.graph.spell(labels), labels, label_frames, lattice.complete, lattice)
 
+    @cached_property
+    def _has_lm(self) -> bool:
+        return bool(self.graph.arcs.cost.any())
+
+    @property
+    def is_greedy(self) -> bool:
+        """One path is kept, and any token may follow any other at no cost."""
+        arcs = self.graph.arcs
+        is_free = (
+            len(arcs.final_cost) == 1 and len(arcs.input) == len(self.graph.tokens) - 1 and not self._has_lm
+        )
+        return is_free and self.config.max_active == 1
+
+    @property
+    def _search_scales(self) -> Scales:
+        scales = self.scales
+        return Scales(*(scales[name] for name in Scales._fields))
+
     @property
     def _list_scorers(self) -> list[Scorer]:
         return [scorer for scorer in self.scorers if not scorer.takes_lattices]
@@ -152,13 +203,13 @@ class Pipeline:
         scales = self.scales
         return Weights(scales["rescoring_scale"], scales["rescoring_penalty"])
 
-    def _search(self, log_probs: np.ndarray, with_lattice: bool) -> DecodeResult:
+    def _search(self, frames: np.ndarray, with_lattice: bool) -> DecodeResult:
         search = self.new_search(with_lattice)
-        search.advance(log_probs)
+        search.advance(frames)
         return search.finish()
 
-    def _rescored_lattice(self, log_probs: np.ndarray) -> Lattice:
-        lattice = self._search(log_probs, with_lattice=True).lattice
+    def _rescored_lattice(self, frames: np.ndarray) -> Lattice:
+        lattice = self._search(frames, with_lattice=True).lattice
         assert lattice is not None
         for scorer in self.scorers:
             if scorer.takes_lattices:

@@ -16,7 +16,7 @@ class NetworkOutput(NamedTuple):
     log_probs: np.ndarray
     """[frames, tokens], with blank first."""
     encoded: np.ndarray | None = None
-    """The encoder's output, [frames, width], if a scorer needs it."""
+    """The encoder's output, [frames, width], if a transducer or a scorer needs it."""
     ref: Sequence[str] | None = None
     """The reference's words, for the oracle."""
 

@@ -6,22 +6,66 @@ import json
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
+from asrkit.data.audio.stream import AudioStream
 from asrkit.data.segments import read_segments
+from asrkit.decoding.live import Settled
 from asrkit.decoding.timed.words import Transcription, placed
 from asrkit.inference.results import Results
+from asrkit.inference.streams import Stream
 from asrkit.inference.transcriber import Transcriber
 
 _log = logging.getLogger(__name__)
 
 
-def transcribe_files(transcriber: Transcriber, files: dict[str, Path], results: Results) -> None:
+def transcribe_audio(transcriber: Transcriber, audio: AudioStream, chunk_ms: int | None) -> Transcription:
+    """Return the words of a whole recording; with `chunk_ms`, those that a stream finds."""
+    if not chunk_ms:
+        return transcriber.transcribe(audio)
+    stream = transcriber.stream(audio.rate, chunk_ms)
+    words = [word for settled in _settled_parts(stream, audio) for word in settled.words]
+    return Transcription(tuple(words), stream.finish().duration)
+
+
+def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
+    for block in audio.blocks():
+        stream.accept(block)
+        yield from stream.take_settled()
+    stream.finish()
+    yield from stream.take_settled()
+
+
+def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int) -> None:
+    """Print each word when it has settled, and an utterance to a line. Ctrl-C prints the best guess at the rest."""
+    stream = transcriber.stream(audio.rate, chunk_ms)
+    _log.info("listening")
+    space = ""
+    try:
+        for settled in _settled_parts(stream, audio):
+            for word in settled.words:
+                print(space + word.text, end="")
+                space = " "
+            if settled.ends_utterance:
+                print()
+                space = ""
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(space + stream.accept([]).text, flush=True)
+        raise
+
+
+def transcribe_files(
+    transcriber: Transcriber, files: dict[str, Path], results: Results, chunk_ms: int | None = None
+) -> None:
     """Write the words of each file under its id, and say how much was skipped."""
     transcriber.transcribe([0.0], 16000)  # a graph that cannot be had is one error, not one a file
+    if chunk_ms:
+        transcriber.stream(16000, chunk_ms)
     started = time.perf_counter()
     total_seconds = 0.0
     skipped_seconds = 0.0
@@ -30,7 +74,7 @@ def transcribe_files(transcriber: Transcriber, files: dict[str, Path], results: 
             with results.attempt():
                 if path.is_dir():
                     raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
-                transcription = transcriber.transcribe(path)
+                transcription = transcribe_audio(transcriber, AudioStream.open(path), chunk_ms)
                 results.write(key, transcription)
                 total_seconds += transcription.duration
                 skipped_seconds += sum(end - start for start, end in transcription.skipped)

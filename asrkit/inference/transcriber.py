@@ -12,16 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from asrkit.core.errors import AsrkitError
 from asrkit.data.audio.silence import without_digital_silence
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
+from asrkit.decoding.live import LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.timed.confidences import timed_words
 from asrkit.decoding.timed.words import Transcription, Word, placed, placed_time
 from asrkit.inference.loading.sources import open_source
+from asrkit.inference.streams import Stream
 from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder
 from asrkit.inference.windows import elapsed, outputs_by_window, transcribe_by_window
+from asrkit.models.acoustic import DEFAULT_CHUNK_MS
 
 _AnyPath = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
@@ -112,6 +116,20 @@ class Transcriber:
                 "best partial path. Try a wider beam."
             )
         return transcription
+
+    def stream(self, sampling_rate: int, chunk_ms: int = DEFAULT_CHUNK_MS) -> Stream:
+        """Return a recogniser of live audio, for a model that was trained with `--streaming`.
+
+        It works on the longest chunks that the model can take within `chunk_ms`. Streams share the model and
+        nothing else. They do without the voice detector, and without an export's second pass.
+        """
+        source = self._source
+        if source.chunks is None:
+            raise AsrkitError("a Hugging Face model cannot stream. Train one with --streaming.")
+        network = source.chunks(chunk_ms)
+        return Stream(
+            network, LiveDecoder(self._pipeline, source.speller, source.frame_seconds), sampling_rate
+        )
 
     def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""

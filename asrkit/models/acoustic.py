@@ -1,6 +1,7 @@
 """The acoustic model: feature normalisation, an encoder chosen by name, and the output layer."""
 
 from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,25 +9,37 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import named, variant
+from asrkit.core.settings import bounded, named, variant
+from asrkit.data.features import FRAME_SHIFT
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.models.feature_norm import FEATURE_NORMS
+from asrkit.models.layers.chunks import Chunks
 from asrkit.models.layers.masking import strided_lengths
 
 MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFaceConfig})
 """The encoders that can start from nothing, and the one that cannot."""
+DEFAULT_CHUNK_MS = 320
+LONGEST_CHUNK_MS = 10_000
+_FRAME_MS = round(1000 * FRAME_SHIFT)
+_MEMORY_FRAMES = 2000.0
+"""How long a stream's running means remember."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     model_type: str = "conformer"
-    """The encoder: conformer, transformer, contextnet, convnet, tdnn_lstm, deepspeech2, quartznet, wavenet,
+    """The encoder: conformer, zipformer, transformer, contextnet, convnet, tdnn_lstm, deepspeech2, quartznet, wavenet,
     huggingface (with --init-from) or one from --plugin. Add it to --help to see that encoder's settings."""
     encoder: Any = variant("model_type", MODEL_TYPES)
     feature_norm: str = named("utterance", FEATURE_NORMS)
     """Whose mean and variance the features lose: the utterance's, the training set's (global), or with running
     the mean of the frames so far."""
+    streaming: bool = False
+    """Train on chunks of random sizes, so that the model can recognise live, at any latency, and whole files too.
+    The encoder must be a Conformer, a Zipformer or a convnet."""
+    left_context_ms: int = bounded(2560, 0, 60_000)
+    """How far before its chunk a streaming model's attention sees."""
 
 
 @torch.no_grad()
@@ -63,6 +76,50 @@ class AcousticModel(nn.Module):
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
         self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
         self.feature_norm = None if self.takes_waveform else FEATURE_NORMS[config.feature_norm](num_features)
+        self.num_features = num_features
+        self.left_frames = config.left_context_ms // _FRAME_MS
+        if config.streaming:
+            self._check_streaming(config)
+
+    def _check_streaming(self, config: ModelConfig) -> None:
+        if not getattr(self.encoder, "chunk_multiple", 0):
+            raise AsrkitError(
+                f'the encoder "{config.model_type}" cannot stream as it is set up. Choose zipformer, convnet, or '
+                "conformer with rotary_positions and without is_espnet_structure; or leave out --streaming."
+            )
+        if not hasattr(self.feature_norm, "in_chunks"):
+            raise AsrkitError(
+                f"feature_norm {config.feature_norm} needs the whole utterance, and so cannot stream. "
+                "Choose running or global."
+            )
+
+    def chunk_frames(self, chunk_ms: int) -> int:
+        """Return the input frames of the longest chunk that the encoder can take within `chunk_ms`, or its shortest."""
+        multiple = self.encoder.chunk_multiple
+        return max(1, chunk_ms // _FRAME_MS // multiple) * multiple
+
+    def encode_chunks(
+        self, features: Tensor, lengths: Tensor, size: int, past: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return what `encode` does, with no frame seeing beyond its chunk of `size` input frames, and the state."""
+        norm: Any = self.feature_norm
+        chunks = Chunks(size, self.left_frames, _MEMORY_FRAMES, list(past), [])
+        encoded, lengths = self.encoder(norm.in_chunks(features, lengths, chunks), lengths, chunks)
+        return encoded, lengths, chunks.state
+
+    @torch.no_grad()
+    def initial_state(self, batch: int = 1) -> list[Tensor]:
+        """Return the state before the first chunk. Its shapes never change, and hold for any size of chunk."""
+        size = self.encoder.chunk_multiple
+        features = self.output.weight.new_zeros(batch, size, self.num_features)
+        _, _, state = self.encode_chunks(features, torch.full([batch], size), size)
+        return [torch.zeros_like(part) for part in state]
+
+    def forward_chunk(
+        self, features: Tensor, lengths: Tensor, state: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return one chunk's encoding, its lengths and the next state. Only the last chunk may have padding."""
+        return self.encode_chunks(features, lengths, int(features.shape[1]), state)
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""

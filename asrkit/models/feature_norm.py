@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
+from asrkit.models.layers.chunks import Chunks, by_frame, running_sum
 from asrkit.models.layers.masking import valid_frames
 
 
@@ -52,6 +53,9 @@ class GlobalNorm(nn.Module):
         valid = valid_frames(lengths, features)[:, :, None]
         return torch.where(valid, _scaled(features - self.mean, self.variance), 0.0)
 
+    def in_chunks(self, features: Tensor, lengths: Tensor, chunks: Chunks) -> Tensor:
+        return self(features, lengths)
+
 
 class RunningNorm(GlobalNorm):
     """Removes the mean of the frames so far, so that no output depends on a later frame.
@@ -70,6 +74,13 @@ class RunningNorm(GlobalNorm):
         drift = offsets.cumsum(1) / counts[:, None]
         return _scaled(offsets - drift, self.variance) * valid
 
+    def in_chunks(self, features: Tensor, lengths: Tensor, chunks: Chunks) -> Tensor:
+        """The mean reaches to the end of each chunk, and forgets, so that a long stream follows a new speaker."""
+        valid = valid_frames(lengths, features)[:, :, None]
+        offsets = torch.where(valid, features - self.mean, 0.0)
+        drift = running_sum(offsets, chunks) / (running_sum(valid, chunks) + self.prior_frames)
+        return _scaled(offsets - by_frame(drift, features.shape[1], chunks), self.variance) * valid
+
 
 FEATURE_NORMS: dict[str, Callable[[int], nn.Module]] = {
     "utterance": UtteranceNorm,
@@ -83,7 +94,7 @@ def register_feature_norm(name: str, build: Callable[[int], nn.Module]) -> None:
 
     `build(num_features)` returns a module whose `forward(features, lengths)` keeps the shape
     [batch, frames, bins] and zeroes the padding. If it has `fit(utterances)`, a new run calls that with the
-    features of some training utterances.
+    features of some training utterances. To stream, it needs `in_chunks`, as `RunningNorm` has.
     """
     if FEATURE_NORMS.setdefault(name.lower(), build) is not build:
         raise AsrkitError(

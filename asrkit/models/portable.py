@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.models.acoustic import AcousticModel
 
-Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Forward = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+"""From features and lengths to log probabilities and lengths, and for a transducer the encoder's output."""
 TRACED_FRAMES = 50
 
 
@@ -55,29 +56,83 @@ def load_scripted(path: Path) -> Forward:
         return torch.jit.load(str(path))
 
 
-def save_onnx(path: Path, model: AcousticModel, num_features: int) -> None:
-    example = (torch.randn(2, TRACED_FRAMES, num_features), torch.tensor([TRACED_FRAMES, TRACED_FRAMES - 9]))
+class _WithEncoded(nn.Module):
+    def __init__(self, model: AcousticModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        encoded, lengths = self.model.encode(features, lengths)
+        return self.model.classify(encoded), lengths, encoded
+
+
+class _OneChunk(nn.Module):
+    """The state is one row of numbers, which begins as zeros."""
+
+    def __init__(self, model: AcousticModel) -> None:
+        super().__init__()
+        self.model = model
+        self.shapes = [part.shape for part in model.initial_state()]
+        self.sizes = [shape.numel() for shape in self.shapes]
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        past = [part.view(shape) for part, shape in zip(state.split(self.sizes, 1), self.shapes)]
+        encoded, lengths, parts = self.model.forward_chunk(features, lengths, past)
+        return (
+            self.model.classify(encoded),
+            lengths,
+            encoded,
+            torch.cat([part.flatten(1) for part in parts], 1),
+        )
+
+
+def _trace(
+    path: Path, module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], axes: dict[str, Any]
+) -> None:
+    # The newer exporter unrolls recurrent layers over the example's frames.
+    with _quietly(), torch.no_grad():
+        try:
+            torch.onnx.export(
+                module.eval(),
+                tuple(inputs.values()),
+                path,
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_axes=axes,
+                dynamo=False,
+            )
+        except RuntimeError as error:
+            raise AsrkitError(f"the encoder has no ONNX form. Export with --onnx false:\n{error}") from None
+
+
+def save_onnx(path: Path, model: AcousticModel, num_features: int, with_encoded: bool = False) -> None:
+    inputs = {
+        "features": torch.randn(2, TRACED_FRAMES, num_features),
+        "lengths": torch.tensor([TRACED_FRAMES, TRACED_FRAMES - 9]),
+    }
     axes = {
         "features": {0: "batch", 1: "frames"},
         "lengths": {0: "batch"},
         "log_probs": {0: "batch", 1: "output_frames"},
         "output_lengths": {0: "batch"},
     }
-    names = list(axes)
-    # The newer exporter unrolls recurrent layers over the example's frames.
-    with _quietly(), torch.no_grad():
-        try:
-            torch.onnx.export(
-                model,
-                example,
-                path,
-                input_names=names[:2],
-                output_names=names[2:],
-                dynamic_axes=axes,
-                dynamo=False,
-            )
-        except RuntimeError as error:
-            raise AsrkitError(f"the encoder has no ONNX form. Export with --onnx false:\n{error}") from None
+    if with_encoded:
+        axes["encoded"] = axes["log_probs"]
+    _trace(path, _WithEncoded(model) if with_encoded else model, inputs, list(axes)[2:], axes)
+
+
+def save_chunk_onnx(path: Path, model: AcousticModel, frames: int) -> None:
+    """Write a streaming model for one chunk of `frames` input frames."""
+    module = _OneChunk(model)
+    size = sum(module.sizes)
+    inputs = {
+        "features": torch.randn(1, frames, model.num_features),
+        "lengths": torch.tensor([frames]),
+        "state": torch.zeros(1, size),
+    }
+    _trace(path, module, inputs, ["log_probs", "output_lengths", "encoded", "next_state"], {})
 
 
 def quantize_onnx(source: Path, path: Path) -> None:
@@ -91,8 +146,7 @@ def quantize_onnx(source: Path, path: Path) -> None:
         quantize_dynamic(copy, path, ["MatMul", "LSTM"], per_channel=True, reduce_range=True)
 
 
-def load_onnx(path: Path) -> Forward:
-    """Return a function that runs the ONNX model on the CPU, as `AcousticModel.forward` runs."""
+def onnx_session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -100,13 +154,17 @@ def load_onnx(path: Path) -> Forward:
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no other base
         raise AsrkitError(f"{path} cannot be loaded ({error}). Export again.") from None
 
-    def forward(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+
+def load_onnx(path: Path) -> Forward:
+    """Return a function that runs the ONNX model on the CPU, as `AcousticModel.forward` runs."""
+    session = onnx_session(path)
+
+    def forward(features: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
         inputs = {"features": features.cpu().numpy(), "lengths": np.asarray(lengths)}
-        log_probs, frames = session.run(None, inputs)
-        return torch.from_numpy(log_probs), torch.from_numpy(frames)
+        return tuple(map(torch.from_numpy, session.run(None, inputs)))
 
     return forward

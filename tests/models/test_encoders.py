@@ -34,7 +34,20 @@ _RECIPES_FORM = {
     "residual_init": 0.1,
 }
 _RECURRENT = {"model_type": "deepspeech2", "conv_channels": 4, "width": 48, "num_rnn_layers": 2, "dropout": 0}
+_ZIPFORMER = {
+    "model_type": "zipformer",
+    "stack_strides": "1,4,2",
+    "stack_layers": "1,1,1",
+    "stack_dims": "24,40,32",
+    "stack_feedforward_dims": "48,64,48",
+    "stack_heads": "2,2,1",
+    "stack_kernel_sizes": "7,3,5",
+    "query_head_dim": 8,
+    "dropout": 0,
+}
 SMALL = {
+    "zipformer": _ZIPFORMER,
+    "zipformer, spectral": {**_ZIPFORMER, "spectral_channels": 8, "subsampling": 3},
     "conformer": {**_ATTENDING, "kernel_size": 7},
     "conformer, espnet, vgg": {
         **_ATTENDING,

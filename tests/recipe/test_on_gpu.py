@@ -55,11 +55,16 @@ class Waits(Callback):
         ("conformer", ("--loss", "ctc", "--optimizer", "adamw", "--accum-grad", 2)),
         ("conformer", ("--learn-p", "--att-rate", 0.3)),
         ("conformer", ("--on-the-fly-feats",)),
+        ("zipformer", ("--streaming", "--consistency-weight", 0.2)),
+        ("convnet", ("--loss", "transducer")),
     ],
 )
 def test_a_step_waits_for_the_device_once(recipe, tmp_path, encoder, flags):
     base = ["--conf", ROOT / "egs" / "an4" / "conf" / f"{encoder.replace('convnet', 'small')}.yaml"]
-    flags = ("--max-duration", 4, "--ctc-warmup-steps", 0, "--max-steps", 6, "--num-workers", 0, *flags)
+    if encoder == "zipformer":
+        base = ["--conf", ROOT / "egs" / "librispeech" / "conf" / "zipformer_small.yaml"]
+    warm_up = "--transducer-warmup-steps" if "transducer" in flags else "--ctc-warmup-steps"
+    flags = ("--max-duration", 4, warm_up, 0, "--max-steps", 6, "--num-workers", 0, *flags)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         waits = Waits(caught)

@@ -64,7 +64,8 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
         assert task.width == stated.get("attention_dim", stated.get("width", task.width))
 
     # One utterance of 0.24 s without words, after any warm-up.
-    targets = task.model.targets([task.train.words[0][:0]], [{}], task.ranks.device)
+    views = task.model.views
+    targets = task.model.targets([task.train.words[0][:0]] * views, [{}] * views, task.ranks.device)
     batch = task.train_batches(1)[0]._replace(
         indices=torch.tensor([0]),
         features=torch.randn(1, 24, 80),
@@ -78,11 +79,13 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
     shares = {stated["loss"]: 1 - att_rate}
     if stated["loss"] == "mmi" and stated.get("ctc_weight"):
         shares["ctc"] = (1 - att_rate) * stated["ctc_weight"]
+    if stated["loss"] == "transducer":
+        shares = {"simple": 0.5, "pruned": 1, "ctc": stated_settings(conf).get("ctc_weight", 0)}
     if att_rate:
         shares["attention"] = att_rate
-    parts = {
-        name: float(loss.metrics[name][0]) for name in ("mmi", "ctc", "attention") if name in loss.metrics
-    }
+    if "consistency_weight" in stated:
+        shares["consistency"] = stated["consistency_weight"]
+    parts = {name: float(metric[0]) for name, metric in loss.metrics.items() if name != "padding"}
     if len(shares) > 1:
         assert parts.keys() == shares.keys()
         assert loss.total.item() == pytest.approx(
@@ -96,11 +99,16 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
         assert weight.grad.isfinite().all(), name
         # Without words the decoder has one position, so its self-attention has nothing to choose from.
         has_no_choice = re.search(r"self_attention\.(query|key)", name)
+        # So has a Zipformer's slowest stack, in so few frames.
+        has_no_choice = has_no_choice or re.search(r"weights\.(query|key)", name)
         assert weight.dim() < 2 or has_no_choice or weight.grad.any(), name
 
     # An utterance of 40 ms can be trained on and recognised too.
     shortest = batch._replace(features=batch.features[:, :4], lengths=torch.tensor([4]))
     assert task.loss(task.model, shortest, 10**6).count > 0
+    shortest = shortest._replace(
+        targets=task.model.targets([task.train.words[0][:0]], [{}], task.ranks.device)
+    )
     ref_words = task.loss(task.model.eval(), shortest, None).metrics["wer"].divisor
     assert ref_words == len(task.valid.utterances[0].text.split())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from asrkit.data.audio.files import AUDIO_ENDINGS, HIGHEST_RATE, LOWEST_RATE, Au
 __all__ = ["AUDIO_ENDINGS", "AudioStream"]
 
 _BLOCK_SAMPLES = 2**16
+_MOST_CHANNELS = 32
 _OPPOSED = -0.5
 """Channels whose correlation is below this would cancel much of each other."""
 _log = logging.getLogger(__name__)
@@ -87,22 +89,39 @@ class AudioStream:
         return cls(_mixed(_read(file, path), name), file.rate, name)
 
     @classmethod
-    def of_samples(cls, samples: Any, rate: int, name: str = "the audio") -> AudioStream:
+    def of_samples(
+        cls, samples: Any, rate: int, name: str = "the audio", channels_last: bool = False
+    ) -> AudioStream:
         """Return the audio in an array or a tensor.
 
-        It is [samples], or has two dimensions of which the shorter is the channels. Integers are scaled to ±1.
+        It is [samples], or has two dimensions of which the shorter is the channels, or with `channels_last`
+        the second. Integers are scaled to ±1.
         """
         array = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
         if array.ndim not in (1, 2) or array.dtype.kind not in "fi":
             raise ValueError("audio must be a path, or signed samples in one or two dimensions")
         if array.ndim == 1 or not array.size:
             array = array.reshape(-1, 1)
-        elif array.shape[0] <= array.shape[1]:
+        elif channels_last and array.shape[1] > _MOST_CHANNELS:
+            raise ValueError(f"samples must be [samples] or [samples, channels], not {list(array.shape)}")
+        elif not channels_last and array.shape[0] <= array.shape[1]:
             array = array.T
         scale = 2.0 ** (1 - 8 * array.itemsize) if array.dtype.kind == "i" else 1.0
         starts = range(0, len(array), _BLOCK_SAMPLES)
         blocks = (array[start : start + _BLOCK_SAMPLES].astype(np.float32) * scale for start in starts)
-        return cls(_mixed(blocks, name), int(rate), name)
+        return cls.of_blocks(blocks, int(rate), name)
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable[np.ndarray], rate: int, name: str) -> AudioStream:
+        """Return the audio in float32 blocks of [samples, channels]."""
+        return cls(_mixed(blocks, name), rate, name)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yield the rest of the samples as they arrive, and drop them."""
+        for block in itertools.chain([self._held], self._blocks):
+            self._held = block[:0]
+            self.position += len(block)
+            yield block
 
     @property
     def time(self) -> float:

@@ -2,7 +2,8 @@
 
 A hypothesis is a state of the graph and the token that it is inside, 0 for blank. From one frame to the
 next it may go to blank, stay in its token, or take an arc with another token. Epsilon arcs are followed
-within the frame, and keep the token.
+within the frame, and keep the token. For a transducer, the context of its last two tokens stands in the token's
+place: blank keeps it, an arc moves it on, and there is no staying.
 
 Step 0 follows the epsilon arcs from the start, and step t + 1 reads frame t. Every hypothesis of every step
 gets a numbered record. For a lattice, each move that is nearly as good as the best into its hypothesis is
@@ -66,6 +67,18 @@ class Beams(NamedTuple):
     max_active: int
     lattice_beam: float
     """With 0, no links are kept."""
+
+
+class Contexts(NamedTuple):
+    """Where a transducer's hypotheses find their scores."""
+
+    rows: np.ndarray
+    """For each active hypothesis, its row among the frame's; -1 drops it."""
+    num_classes: int
+    """0 if the model is no transducer. A frame then has one row."""
+
+
+NO_CONTEXTS = Contexts(np.empty(0, np.int64), 0)
 
 
 class Workspace(NamedTuple):
@@ -146,6 +159,7 @@ def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, to
 @kernel
 def _read_frame(
     frame: np.ndarray,
+    contexts: Contexts,
     arcs: Arcs,
     lattice_beam: float,
     cursor: Cursor,
@@ -156,7 +170,7 @@ def _read_frame(
 ) -> tuple[int, int, float, int]:
     """Return a status, the number of hypotheses, the cutoff and the number of links.
 
-    The active hypotheses of `frontier` are extended by `frame`, [tokens], into `workspace`.
+    The active hypotheses of `frontier` are extended by `frame`, [rows, tokens], into `workspace`.
     """
     _, first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs
     old_hyps, old_scores, active = frontier
@@ -170,16 +184,27 @@ def _read_frame(
 
     count = 0
     cutoff = -np.inf
-    best_token_score = frame[1:].max()
+    best_token_scores = np.array([frame[row, 1:].max() for row in range(len(frame))])
+    context_rows, classes = contexts
     word_bonus = max(0.0, -word_penalty)
-    for old in active[: cursor.num_active]:
+    for position, old in enumerate(active[: cursor.num_active]):
         state = np.uint32(old_hyps[old, STATE])
         inside = old_hyps[old, _TOKEN]
+        frame_row = np.uint32(0)
+        after_blank = 0
+        before_token = 0
+        if classes:
+            if context_rows[position] < 0:
+                continue
+            frame_row = np.uint32(context_rows[position])
+            after_blank = inside
+            before_token = inside % classes * classes
+            inside = 0
         score = old_scores[old]
         first = 0
         last = 0
         # Most frames are surely blank, and then the graph need not be touched.
-        if score + best_token_score + word_bonus > cutoff:
+        if score + best_token_scores[frame_row] + word_bonus > cutoff:
             first = first_arc[state]
             last = first_arc[state + np.uint32(1)]
         most_moves = last - first + 2
@@ -194,14 +219,16 @@ def _read_frame(
                 move = arc - first
                 next_state = np.int32(state)
                 token = inside if move == STAY else 0
-                value = score + frame[np.uint32(token)]
+                value = score + frame[frame_row, np.uint32(token)]
+                token += after_blank
             else:
                 at = np.uint64(arc)
                 token = input[at]
-                value = score + frame[np.uint32(token)]
+                value = score + frame[frame_row, np.uint32(token)]
                 if value + word_bonus <= cutoff or token == 0 or token == inside:
                     continue
                 move = arc
+                token += before_token
                 next_state = target[at]
                 value -= lm_scale * cost[at] + (word_penalty if 0 < output[at] < first_suffix else 0.0)
             if not value > cutoff:
@@ -326,7 +353,9 @@ def _prune(scores: np.ndarray, beam: float, max_active: int, active: np.ndarray)
 @kernel
 def run_steps(
     frames: np.ndarray,
+    contexts: Contexts,
     first_step: int,
+    num_steps: int,
     arcs: Arcs,
     beams: Beams,
     cursor: Cursor,
@@ -337,13 +366,14 @@ def run_steps(
 ) -> tuple[int, Cursor]:
     """Return why the search stopped, and where it stands. After a lack of room, the workspace must be new.
 
-    `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`.
+    `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`. For a
+    transducer, all rows belong to that one step.
     """
     hyps, scores, table, _ = workspace
     old_hyps, old_scores, active = frontier
     record_scores = records.scores
     lattice_beam = beams.lattice_beam
-    while cursor.steps < first_step + len(frames):
+    while cursor.steps < first_step + num_steps:
         step = cursor.steps
         base = records.first[step]
         if base + len(hyps) > len(records.back_pointers):
@@ -355,9 +385,9 @@ def run_steps(
             cutoff = -np.inf
             num_links = 0
         else:
-            frame = frames[step - first_step]
+            frame = frames if contexts.num_classes else frames[step - first_step : step - first_step + 1]
             status, count, cutoff, num_links = _read_frame(
-                frame, arcs, lattice_beam, cursor, frontier, workspace, records, links
+                frame, contexts, arcs, lattice_beam, cursor, frontier, workspace, records, links
             )
         if status != DONE:
             return status, cursor
@@ -383,6 +413,46 @@ def run_steps(
         num_active, next_beam = _prune(scores[:count], beams.beam, beams.max_active, active)
         cursor = Cursor(step + 1, num_active, next_beam)
     return DONE, cursor
+
+
+@kernel
+def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the contexts of the best active hypotheses, up to `most`, and the `rows` of `Contexts`."""
+    active = frontier.active[:num_active]
+    contexts = np.empty(min(most, num_active), np.int64)
+    rows = np.full(num_active, -1)
+    count = 0
+    for position in np.argsort(-frontier.scores[active]):
+        context = frontier.hyps[active[position], _TOKEN]
+        row = 0
+        while row < count and contexts[row] != context:
+            row += 1
+        if row < most:
+            contexts[row] = context
+            count = max(count, row + 1)
+            rows[position] = row
+    return contexts[:count], rows
+
+
+@kernel
+def count_shared_moves(records: Records, best: int, others: np.ndarray) -> int:
+    """Return how many moves, from the start, the paths to all `others` share with that to the record `best`."""
+    moves_after = {
+        0: 0
+    }  # for the best path's records, how many of its moves follow; -1 for others that were met
+    length = 0
+    while best > 0:
+        moves_after[best] = length
+        best = records.back_pointers[best, _PARENT]
+        length += 1
+    moves_after[0] = length
+    unshared = 0
+    for record in others:
+        while record not in moves_after:
+            moves_after[record] = -1
+            record = records.back_pointers[record, _PARENT]
+        unshared = max(unshared, moves_after[record])
+    return length - unshared
 
 
 @kernel

@@ -31,6 +31,8 @@ class SearchConfig:
     """Keep at most this many paths a frame."""
     lattice_beam: float = bounded(8.0, 0, above=True)
     """A lattice keeps the paths that end up this close to the best one."""
+    max_contexts: int = bounded(24, 1, 10_000)
+    """A transducer keeps paths with at most this many different pairs of last tokens."""
 
 
 class Scales(NamedTuple):
@@ -71,6 +73,17 @@ class Hypothesis(NamedTuple):
     """Before scaling."""
     complete: bool
     """False if no path reached a final state, and this is the best partial one."""
+
+
+class Progress(NamedTuple):
+    """Where a search stands that will get more frames."""
+
+    best: DecodeResult
+    num_settled: int
+    """How many of its labels all paths within the beam share. Later frames cannot change those."""
+    tokens: np.ndarray
+    token_frames: np.ndarray
+    """The best path's tokens, and the frame on which each begins."""
 
 
 class _Ending(NamedTuple):
@@ -146,21 +159,27 @@ class GraphSearch:
             weights=np.empty(num_links),
         )
         self._has_paths = True
-        self.advance(np.empty((0, len(graph.tokens)), np.float32))
+        self._run_steps(np.empty((0, len(graph.tokens)), np.float32), 0)
 
     def advance(self, frames: np.ndarray) -> None:
         """Read the next log probabilities, [frames, tokens]. After a frame that no path can read, none count."""
         check_shape(frames, self._graph)
-        frames = penalized(frames, self._scales.blank_penalty)
+        self._run_steps(penalized(frames, self._scales.blank_penalty), len(frames))
+
+    def _run_steps(
+        self, frames: np.ndarray, num_steps: int, contexts: beam_search.Contexts = beam_search.NO_CONTEXTS
+    ) -> None:
         first_step = max(1, self._cursor.steps)
-        boundaries = first_step + len(frames) + 1
+        boundaries = first_step + num_steps + 1
         if boundaries > len(self._records.first):
             self._records = self._records._replace(first=grown(self._records.first, boundaries))
             self._links = self._links._replace(first=grown(self._links.first, boundaries))
         while self._has_paths:
             status, self._cursor = beam_search.run_steps(
                 frames,
+                contexts,
                 first_step,
+                num_steps,
                 self._arcs,
                 self._beams,
                 self._cursor,
@@ -190,6 +209,19 @@ class GraphSearch:
     def partial(self) -> DecodeResult:
         """Return the best path so far, in whatever state it is."""
         return self._result(self._open_ending(), None)
+
+    def progress(self) -> Progress:
+        fst = self._graph.arcs
+        ending = self._open_ending()
+        row, moves, frames = self._trace_back(ending)
+        first_record = int(self._records.first[self._cursor.steps - 1])
+        active = first_record + self._frontier.active[: self._cursor.num_active]
+        shared = moves[: beam_search.count_shared_moves(self._records, first_record + row, active)]
+        num_settled = np.count_nonzero(fst.output[shared[shared >= 0]])
+        tokens = fst.input[moves[moves >= 0]]
+        return Progress(
+            self._result(ending, None), int(num_settled), tokens[tokens > 0], frames[moves >= 0][tokens > 0]
+        )
 
     def finish(self) -> DecodeResult:
         """Return the best path to a final state, or the best partial one if none is within the beam."""

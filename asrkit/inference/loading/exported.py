@@ -21,10 +21,16 @@ from asrkit.inference.scorers import ScorerContext, build_scorers
 from asrkit.inference.voice.speech_finder import AudioProfile
 from asrkit.lang.lexicon.speller import Speller
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only an export that is searched as a transducer has version 2. A reader of version 1 would take it for CTC."""
 DESCRIPTION = "export.json"
 ONNX_FILES = {"onnx": "model.onnx", "onnx-int8": "model.int8.onnx"}
 """The file that each runtime runs."""
+
+
+def chunk_file(whole_file: Path) -> Path:
+    """Return the file of the streaming form of one of `ONNX_FILES`."""
+    return whole_file.with_name(whole_file.name.replace("model", "chunk"))
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -41,7 +47,10 @@ def describe_pipeline(pipeline: Pipeline, scorer_names: Sequence[str]) -> dict[s
     """Return the entries of `export.json` from which `Export.pipeline` builds the same again."""
     scales = pipeline.scales
     search_scales = {name: scales.pop(name) for name in Scales._fields}
+    if pipeline.joiner:
+        search_scales["internal_lm_scale"] = scales.pop("internal_lm_scale")
     return {
+        "format_version": FORMAT_VERSION if pipeline.joiner else 1,
         "search": flatten(pipeline.config),
         "prefix_beam": pipeline.prefix_beam,
         "scales": search_scales,
@@ -84,6 +93,9 @@ class Export:
         try:
             search = restore_settings(SearchConfig, description["search"], self._place)
             scales = {name: float(description["scales"][name]) for name in Scales._fields}
+            is_transducer = "internal_lm_scale" in description["scales"]
+            if is_transducer:
+                scales["internal_lm_scale"] = float(description["scales"]["internal_lm_scale"])
             rescoring = description["rescoring"] or {}
             scales |= {name: float(value) for name, value in rescoring.items()}
             # The first release had one scorer, and did not name it.
@@ -103,4 +115,5 @@ class Export:
             lambda: exported_lm(self.folder, self.model.device),
         )
         scorers = build_scorers(names, context)
-        return Pipeline(graph, search, scales, scorers, num_paths, prefix_beam, self.model.token_lm)
+        joiner = self.model.joiner if is_transducer else None
+        return Pipeline(graph, search, scales, scorers, num_paths, prefix_beam, self.model.token_lm, joiner)

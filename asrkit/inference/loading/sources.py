@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from asrkit.data.features import FRAME_SHIFT, compute_features
 from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable, cached_word_graph
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.inference.audio_profiles import profile_by_vocabulary, profile_of_data
-from asrkit.inference.loading.exported import ONNX_FILES, Export
+from asrkit.inference.loading.chunk_networks import ChunkNetwork, onnx_chunks, torch_chunks
+from asrkit.inference.loading.exported import ONNX_FILES, Export, chunk_file
 from asrkit.inference.loading.locating import locate_model
 from asrkit.inference.loading.pretrained import PretrainedModel
 from asrkit.inference.loading.trained_model import TrainedModel
@@ -40,6 +43,8 @@ class Source(NamedTuple):
     profile: Callable[[], AudioProfile]
     token_lm: TokenLm | None = None
     """The P that the model was trained with."""
+    chunks: Callable[[int], ChunkNetwork] | None = None
+    """Returns the network for chunks of up to so many milliseconds."""
 
 
 def _own_source(
@@ -55,9 +60,13 @@ def _own_source(
         features = torch.from_numpy(compute_features(samples, rate, model.features))[None]
         lengths = torch.tensor([features.shape[1]])
         if onnx_forward is None:
-            return model.forward(features, lengths, with_encoded=model.attention is not None)[0]
-        log_probs, _ = onnx_forward(features, lengths)
-        return NetworkOutput(log_probs[0].numpy())
+            return model.forward(features, lengths, with_encoded=bool(model.attention or model.joiner))[0]
+        log_probs, _, *encoded = onnx_forward(features, lengths)
+        return NetworkOutput(log_probs[0].numpy(), encoded[0][0].numpy() if encoded else None)
+
+    @functools.cache
+    def chunks(chunk_ms: int) -> ChunkNetwork:
+        return onnx_chunks(model, chunk_file(onnx), chunk_ms) if onnx else torch_chunks(model, chunk_ms)
 
     return Source(
         network=network,
@@ -67,6 +76,7 @@ def _own_source(
         pipeline=pipeline,
         profile=lambda: profile() or profile_by_vocabulary(speller),
         token_lm=model.token_lm,
+        chunks=chunks,
     )
 
 
@@ -107,7 +117,9 @@ def _with_lm(source: Source, lm: Path) -> Source:
 
     def pipeline() -> Pipeline:
         graph = cached_word_graph(lm, source.speller)
-        return dataclasses.replace(source.pipeline(), graph=graph, scorers=(), prefix_beam=0)
+        own = source.pipeline()
+        config = SearchConfig() if own.is_greedy else own.config
+        return dataclasses.replace(own, graph=graph, config=config, scorers=(), prefix_beam=0)
 
     return source._replace(pipeline=pipeline)
 

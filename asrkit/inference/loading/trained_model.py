@@ -16,12 +16,14 @@ from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.features import FeatureConfig
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.joiner import Joiner
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
+from asrkit.models.acoustic import LONGEST_CHUNK_MS, MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
+from asrkit.models.heads.transducer import transducer_weights
 
 _LM_ARRAYS = [field.name for field in dataclasses.fields(TokenLm)][1:]
 
@@ -85,6 +87,7 @@ class TrainedModel:
             self._fill(self.attention, "decoder.")
         self.token_lm = self._read_token_lm(checkpoint["token_lm"])
         """The P that an LF-MMI model was trained with, without which its outputs need not spell anything."""
+        self.joiner = Joiner.of(transducer_weights(self.weights))
 
     def _fill(self, module: nn.Module, prefix: str) -> None:
         own = {
@@ -123,13 +126,34 @@ class TrainedModel:
                 f"{flatten(features)}. Use the --data-dir that it was trained with."
             )
 
+    def chunk_frames(self, chunk_ms: int) -> int:
+        """Return the input frames of the longest chunk that the model can take within `chunk_ms`."""
+        if not self.config.streaming:
+            raise AsrkitError(
+                f"{self.name} was trained on whole utterances, and cannot stream. Train with --streaming, "
+                "which can --init-from this model."
+            )
+        shortest_ms = round(1000 * FRAME_SHIFT * self.network.encoder.chunk_multiple)
+        if not shortest_ms <= chunk_ms <= LONGEST_CHUNK_MS:
+            raise AsrkitError(
+                f"{self.name} takes chunks of {shortest_ms} to {LONGEST_CHUNK_MS} ms, not {chunk_ms}."
+            )
+        return self.network.chunk_frames(int(chunk_ms))
+
     @torch.inference_mode()
-    def forward(self, features: Tensor, lengths: Tensor, with_encoded: bool = False) -> list[NetworkOutput]:
+    def forward(
+        self, features: Tensor, lengths: Tensor, with_encoded: bool = False, chunk_ms: int | None = None
+    ) -> list[NetworkOutput]:
         """Return the output for each row of `features`, [batch, frames, bins].
 
-        It is computed in float32, where the batch changes it by rounding only.
+        It is computed in float32, where the batch changes it by rounding only. With `chunk_ms` it is what a
+        stream would give.
         """
-        encoded, frames = self.network.encode(features.to(self.device), lengths)
+        features = features.to(self.device)
+        if chunk_ms:
+            encoded, frames, _ = self.network.encode_chunks(features, lengths, self.chunk_frames(chunk_ms))
+        else:
+            encoded, frames = self.network.encode(features, lengths)
         log_probs = self.network.classify(encoded).cpu()
         outputs = []
         for row, length in enumerate(frames.tolist()):
@@ -143,6 +167,7 @@ class TrainedModel:
         batching: BatchConfig,
         with_encoded: bool = False,
         loader: FeatureLoader | None = None,
+        chunk_ms: int | None = None,
     ) -> list[NetworkOutput]:
         """Return the output for each utterance. `loader` gives other features than its own."""
         groups = plan_batches(np.array([utterance.frames for utterance in utterances]), batching, 1)
@@ -150,6 +175,9 @@ class TrainedModel:
         outputs: dict[int, NetworkOutput] = {}
         for batch in progress(batches, "network", unit="batches"):
             outputs.update(
-                zip(batch.indices.tolist(), self.forward(batch.features, batch.lengths, with_encoded))
+                zip(
+                    batch.indices.tolist(),
+                    self.forward(batch.features, batch.lengths, with_encoded, chunk_ms),
+                )
             )
         return [outputs[index] for index in sorted(outputs)]

@@ -16,6 +16,7 @@ from asrkit.core.settings import bounded, flatten
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import DataDir
+from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
@@ -36,6 +37,7 @@ _NAMED_SCALES = (
     "rescoring_penalty",
     "attention_scale",
     "neural_scale",
+    "internal_lm_scale",
 )
 _log = logging.getLogger(__name__)
 
@@ -73,6 +75,10 @@ class SystemConfig:
     """Utterances in a batch, in place of max_duration."""
     neural_scale: float | None = bounded(None, 0)
     """How much of rescoring_scale goes to the neural LM, and not to the n-gram."""
+    internal_lm_scale: float | None = bounded(None, 0)
+    """How much of a transducer's own LM is taken from its scores, to make room for the graph's."""
+    chunk_ms: int | None = bounded(None, 1)
+    """Run a streaming model as it would run live, on chunks of up to this many milliseconds."""
 
 
 def _given_scales(config: SystemConfig, pipeline: Pipeline) -> dict[str, float]:
@@ -116,7 +122,19 @@ class System:
             parts.append("neural")
         if config.decoding.prefix_beam:
             parts.append(f"prefix-{config.decoding.prefix_beam}")
+        if config.chunk_ms:
+            parts.append(f"{self._checked_chunk_ms(config.chunk_ms)}ms")
         self.folder = config.exp_dir / "decode" / "-".join(parts)
+
+    def _checked_chunk_ms(self, asked: int) -> int:
+        if self.method.scorer_names or self.config.decoding.prefix_beam:
+            raise AsrkitError(
+                "a stream has no second pass and no prefix search. Leave those out, or --chunk-ms."
+            )
+        used = round(1000 * FRAME_SHIFT * self.model.chunk_frames(asked))
+        if used != asked:
+            _log.info(f"chunks have {used} ms, the most that the model's frames fill of {asked}")
+        return used
 
     def utterances(self, names: Sequence[str]) -> Sequence[Utterance]:
         return self.data.utterances(names, with_audio=self.model.own_features)
@@ -131,7 +149,9 @@ class System:
         """Return the network's output for each utterance, with its reference."""
         config = self.config
         batching = BatchConfig(None if config.batch_size else config.max_duration, config.batch_size)
-        outputs = self.model.run(utterances, batching, self.untuned_pipeline.needs_encoder, loader)
+        outputs = self.model.run(
+            utterances, batching, self.untuned_pipeline.needs_encoder, loader, config.chunk_ms
+        )
         return [output._replace(ref=self.normalizer(each.text)) for output, each in zip(outputs, utterances)]
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import typing
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ Method = Literal[
     "nbest-rescoring",
     "whole-lattice-rescoring",
     "attention-decoder",
+    "greedy-search",
+    "modified-beam-search",
 ]
 _SCORERS_OF_METHOD = {
     "nbest": ["summed"],
@@ -37,7 +40,8 @@ _SCORERS_OF_METHOD = {
     "whole-lattice-rescoring": ["lattice-ngram"],
     "attention-decoder": ["attention"],
 }
-_WITHOUT_WORD_GRAPH = ("ctc-decoding", "token-lm")
+_WITHOUT_WORD_GRAPH = ("ctc-decoding", "token-lm", "greedy-search", "modified-beam-search")
+_OF_TRANSDUCERS = ("greedy-search", "modified-beam-search")
 _NGRAM_SCORERS = {"ngram", "lattice-ngram"}
 
 
@@ -46,7 +50,8 @@ class MethodConfig:
     method: Method | None = None
     """1best searches H∘L∘G. ctc-decoding uses no word LM, and token-lm an n-gram of tokens. The others choose
     from 1best's lattice: by the sum over alignments, by the reference, by a larger LM or by the attention decoder.
-    By default the one that the model's head names, which for CTC and LF-MMI is 1best."""
+    A transducer also has greedy-search, and modified-beam-search with or without --lm. By default the one that the
+    model's head names, which for all built-in ones is 1best."""
     scorers: tuple[str, ...] = ()
     """More scorers, after the method's own: ngram, lattice-ngram, attention, summed, or one from --plugin."""
     prefix_beam: int = bounded(0, 0, 1000)
@@ -73,6 +78,8 @@ class DecodingMethod:
         self._model = model
         self._data = data
         self._lang_dir = data.lang_folder(model.token_set)
+        if self.name == "modified-beam-search" and model.joiner and model.token_set == "phone":
+            self.name = "1best"  # only the lexicon makes words of phones
         self._lm_source = method_models.lm_source(data, self._lang_dir, config.lm)
 
         names = [*_SCORERS_OF_METHOD.get(self.name, []), *config.scorers]
@@ -89,8 +96,18 @@ class DecodingMethod:
             raise AsrkitError(
                 f'{self._model.name} names the method "{self.name}", which is unknown. Give --method.'
             )
+        if self.name in _OF_TRANSDUCERS and not self._model.joiner:
+            raise AsrkitError(
+                f"{self._model.name} is no transducer. In place of {self.name}, try ctc-decoding."
+            )
+        if "summed" in self.scorer_names and self._model.joiner:
+            raise AsrkitError(
+                f"{self._model.name} is a transducer, whose alignments nbest cannot sum. Choose 1best."
+            )
         rescores = not _NGRAM_SCORERS.isdisjoint(self.scorer_names)
-        if (config.lm or config.lm_order) and not (rescores or self.name == "token-lm"):
+        if (config.lm or config.lm_order) and not (
+            rescores or self.name in ("token-lm", "modified-beam-search")
+        ):
             raise AsrkitError(
                 f"{self.name} takes no --lm or --lm-order. Give the LM to prepare.sh, or choose a rescoring method."
             )
@@ -104,10 +121,12 @@ class DecodingMethod:
             raise AsrkitError(
                 f"scorers need the words of a lexicon, which {self.name} does not use. Choose 1best."
             )
-        if self._model.token_set == "phone" and (self.name == "token-lm" or config.prefix_beam):
+        if self._model.token_set == "phone" and (
+            self.name in ("token-lm", "greedy-search") or config.prefix_beam
+        ):
             raise AsrkitError(
                 f"{self._model.name} outputs phones, which spell no words without a lexicon. "
-                "token-lm and --prefix-beam need a model of characters or BPE."
+                "token-lm, greedy-search and --prefix-beam need a model of characters or BPE."
             )
 
     def pipeline(self) -> Pipeline:
@@ -127,15 +146,22 @@ class DecodingMethod:
             neural_lm = functools.partial(load_neural_lm, config.neural_lm, self._model.device)
         context = ScorerContext(self._model, graph, self._lang_dir, larger_lm, neural_lm)
         scorers = build_scorers(self.scorer_names, context)
+        search = (
+            dataclasses.replace(config.search, max_active=1)
+            if self.name == "greedy-search"
+            else config.search
+        )
+        joiner = None if self.name == "ctc-decoding" else self._model.joiner
         return Pipeline(
-            graph, config.search, {}, scorers, config.num_paths, config.prefix_beam, self._model.token_lm
+            graph, search, {}, scorers, config.num_paths, config.prefix_beam, self._model.token_lm, joiner
         )
 
     def _graph(self) -> DecodingGraph:
         model = self._model
-        if self.name == "ctc-decoding":
+        fuses_lm = self.name == "modified-beam-search" and bool(self._config.lm or self._config.lm_order)
+        if self.name in ("ctc-decoding", *_OF_TRANSDUCERS) and not fuses_lm:
             return method_models.graph_without_word_lm(model, self._lang_dir)
-        if self.name == "token-lm":
+        if self.name == "token-lm" or fuses_lm:
             order = self._config.lm_order or (6 if model.token_set == "char" else 4)
             source = self._lm_source or self._data.texts(self._data.sets().train)
             return method_models.token_lm_graph(model, self._lang_dir, source, order)

@@ -16,10 +16,12 @@ from asrkit.models.layers.attention import (
     sinusoids,
     unpooled,
 )
+from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, count_keys, rejoined
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
-from asrkit.models.layers.masking import frame_mask, valid_frames
+from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
+from asrkit.models.layers.spectral import REACH
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,9 @@ class _Convolution(nn.Module):
         self.project = nn.Linear(width, width)
         self.conv = DepthwiseConv(width, kernel_size)
 
-    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, valid: Tensor, chunks: Chunks | None) -> Tensor:
         x = F.glu(self.expand(self.input_norm(x))) * valid[:, :, None]
-        return self.project(F.silu(self.norm(self.conv(x))))
+        return self.project(F.silu(self.norm(self.conv(x, chunks))))
 
 
 def _self_attention(config: ConformerConfig) -> RotarySelfAttention | RelativeSelfAttention:
@@ -84,12 +86,14 @@ class _Block(nn.Module):
             self.second_feed_forward[-1],
         )
 
-    def forward(self, x: Tensor, positions: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, valid: Tensor, chunks: Chunks | None) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
         attending = pooled(self.attention_norm(x), valid, self.stride)
-        attended = self.attention(attending, positions, valid[:, :: self.stride])
+        attended = self.attention(
+            attending, positions, valid[:, :: self.stride], coarser(chunks, self.stride)
+        )
         x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
-        x = x + self.dropout(self.convolution(x, valid))
+        x = x + self.dropout(self.convolution(x, valid, chunks))
         x = x.add(self.dropout(self.second_feed_forward(x)), alpha=0.5)
         return self.norm(x)
 
@@ -102,6 +106,8 @@ class Conformer(nn.Module):
         self.rotary = config.is_rotary
         self.head_dim = config.head_dim
         self.stride = config.attention_stride
+        self.chunk_multiple = config.subsampling * config.attention_stride if config.is_rotary else 0
+        self.front_reach = REACH * config.subsampling  # the papers' front ends see less far
         self.embed = config.frontend(num_features)
         self.spectral = config.spectral_layers(num_features)
         self.dropout = Dropout(config.dropout)
@@ -116,16 +122,27 @@ class Conformer(nn.Module):
         distances = torch.arange(frames - 1, -frames - 1, -1, device=x.device)
         return sinusoids(distances, self.output_dim).to(x.dtype)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+    def _front_end(self, features: Tensor, lengths: Tensor) -> Tensor:
         x, lengths = self.embed(features, lengths)
         if self.spectral is not None:
             x = self.spectral(x, frame_mask(lengths, x))
         else:
             x = x * self.output_dim**0.5
-        x = self.dropout(x)
+        return self.dropout(x)
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, chunks: Chunks | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
+        x = rejoined(
+            self._front_end(parts, part_lengths), features, self.subsampling, self.front_reach, chunks
+        )
+        lengths = strided_lengths(lengths, self.subsampling)
+        chunks = coarser(chunks, self.subsampling)
         valid = valid_frames(lengths, x)
-        positions = self._positions(valid[:, :: self.stride].shape[1], x)
+        keys = count_keys(valid[:, :: self.stride].shape[1], coarser(chunks, self.stride))
+        positions = self._positions(keys, x)
         for block in self.blocks:
-            x = block(x, positions, valid)
+            x = block(x, positions, valid, chunks)
         return self.norm(x), lengths

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
+from asrkit.models.layers.chunks import Chunks, as_utterances, by_frame, coarser, rejoined, running_sum
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
-from asrkit.models.layers.masking import frame_mask
-from asrkit.models.layers.spectral import SpectralEmbedding, SpectralLayers
+from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.spectral import REACH, SpectralEmbedding, SpectralLayers
 from asrkit.models.layers.subsampling import stack_frames
 
 
@@ -53,12 +54,13 @@ class _Block(nn.Module):
             self.conv.conv.weight[:, 0, config.kernel_size // 2] += 0.5
             self.project.weight *= 0.1
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, chunks: Chunks | None) -> Tensor:
         if self.context is not None:
-            total = (x * mask).sum(1, keepdim=True)
+            total = (x * mask).sum(1, keepdim=True) if chunks is None else running_sum(x * mask, chunks)
             mean = F.layer_norm(total, [self.context.in_features])  # once normalised, the sum is the mean
-            x = x + self.context(mean)
-        mixed = self.norm(self.conv(x * mask))
+            context = self.context(mean)
+            x = x + (context if chunks is None else by_frame(context, x.shape[1], chunks))
+        mixed = self.norm(self.conv(x * mask, chunks))
         wide = F.relu(self.expand(mixed))
         return x + self.dropout(self.project(wide))
 
@@ -70,6 +72,8 @@ class ConvNet(nn.Module):
         super().__init__()
         self.output_dim = config.width
         self.subsampling = config.subsampling
+        self.chunk_multiple = config.subsampling
+        self.front_reach = REACH * config.subsampling if config.spectral_channels else 0
         self.embed: nn.Module
         self.spectral = None
         if config.spectral_channels:
@@ -83,13 +87,24 @@ class ConvNet(nn.Module):
             self.blocks.append(_Block(config, with_context))
         self.norm = nn.LayerNorm(config.width)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+    def _front_end(self, features: Tensor, lengths: Tensor) -> Tensor:
         stacked, lengths = stack_frames(features, lengths, self.subsampling)
         x = self.embed(stacked)
-        mask = frame_mask(lengths, x)
         if self.spectral is not None:
-            x = self.spectral(x, mask)
+            x = self.spectral(x, frame_mask(lengths, x))
+        return x
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, chunks: Chunks | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
+        parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
+        x = rejoined(
+            self._front_end(parts, part_lengths), features, self.subsampling, self.front_reach, chunks
+        )
+        lengths = strided_lengths(lengths, self.subsampling)
+        chunks = coarser(chunks, self.subsampling)
+        mask = frame_mask(lengths, x)
         for block in self.blocks:
-            x = block(x, mask)
+            x = block(x, mask, chunks)
         return self.norm(x), lengths

@@ -11,6 +11,7 @@ from asrkit.models.encoders.quartznet import QuartzNetConfig
 from asrkit.models.encoders.tdnn_lstm import TdnnLstmConfig
 from asrkit.models.encoders.transformer import TransformerConfig
 from asrkit.models.encoders.wavenet import WaveNetConfig
+from asrkit.models.encoders.zipformer import ZipformerConfig
 
 ENCODERS: dict[str, type] = {
     "conformer": ConformerConfig,
@@ -21,6 +22,7 @@ ENCODERS: dict[str, type] = {
     "deepspeech2": DeepSpeech2Config,
     "quartznet": QuartzNetConfig,
     "wavenet": WaveNetConfig,
+    "zipformer": ZipformerConfig,
 }
 
 
@@ -34,7 +36,9 @@ def register_encoder(name: str, settings: type) -> None:
       must not affect the frames within a length. `lengths` may be on the CPU while `features` is not;
     - `output_dim`, the width of `encoded`;
     - `subsampling`: n input frames give ceil(n / subsampling) output frames. An encoder with another
-      rule, such as one whose convolutions have no padding, says so in a method `output_lengths(lengths)`.
+      rule, such as one whose convolutions have no padding, says so in a method `output_lengths(lengths)`;
+    - to stream, a third argument `chunks` for `models/layers/chunks.py`, and `chunk_multiple`: the input frames
+      of its shortest chunk.
     """
     if not dataclasses.is_dataclass(settings) or not hasattr(settings, "build"):
         raise AsrkitError(

@@ -53,6 +53,8 @@ class Head(nn.Module):
     """The `--method` with which its models are decoded unless another is given."""
     token_lm: TokenLm | None = None
     """The P without which its outputs need not spell anything, if there is one."""
+    output_is_probe = False
+    """If true, no gradient flows from `log_probs` into the encoder."""
 
     def targets(self, transcripts: BatchTranscripts, device: torch.device) -> Any:
         """Return what `losses` is to get. A loader's worker calls it, so it must not use `device` or a layer."""

@@ -9,14 +9,15 @@ from typing import Any
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import variant
 from asrkit.models.heads.graph_head import CtcConfig, MmiConfig
+from asrkit.models.heads.transducer import TransducerConfig
 
-HEADS: dict[str, type] = {"mmi": MmiConfig, "ctc": CtcConfig}
+HEADS: dict[str, type] = {"mmi": MmiConfig, "ctc": CtcConfig, "transducer": TransducerConfig}
 
 
 @dataclass(frozen=True)
 class HeadConfig:
     loss: str = "mmi"
-    """The head and its objective: mmi, ctc or one from --plugin. mmi and ctc sum over pronunciations and
+    """The head and its objective: mmi, ctc, transducer or one from --plugin. mmi and ctc sum over pronunciations and
     optional silence."""
     head: Any = variant("loss", HEADS)
 

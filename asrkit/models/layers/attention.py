@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.layers.chunks import Chunks, as_keys, visible_keys
+
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """Return [positions, width]: sines and cosines of geometrically spaced frequencies."""
@@ -99,12 +101,12 @@ class RotarySelfAttention(nn.Module):
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, turns: Tensor, valid: Tensor) -> Tensor:
-        """Return [batch, frames, width]. `turns` comes from `rotations`, and `valid` is [batch, frames]."""
-        query = rotated(self.query(x), turns, self.heads)
-        key = rotated(self.key(x), turns, self.heads)
-        value = by_head(self.value(x), self.heads)
-        allowed = valid[:, None, None, :]
+    def forward(self, x: Tensor, turns: Tensor, valid: Tensor, chunks: Chunks | None = None) -> Tensor:
+        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `valid` is [batch, frames]."""
+        query = rotated(self.query(x), turns if chunks is None else turns[:, chunks.left :], self.heads)
+        key = rotated(as_keys(self.key(x), chunks), turns, self.heads)
+        value = by_head(as_keys(self.value(x), chunks), self.heads)
+        allowed = visible_keys(valid, chunks)
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
             # On so few frames, the gradient of the CPU's fused kernel takes two or three times as long.
             scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)
@@ -133,11 +135,12 @@ class RelativeSelfAttention(nn.Module):
         self.content_bias = nn.Parameter(torch.zeros(width))
         self.position_bias = nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, chunks: Chunks | None = None) -> Tensor:
         """Return [batch, frames, width].
 
         `distances` is [2 · frames, width], and encodes i − j from frames − 1 down to −frames.
         """
+        assert chunks is None, "only rotary attention streams"
         frames = x.shape[1]
         query = self.query(x) * self.scale
         position_query = by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)

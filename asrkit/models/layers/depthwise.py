@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from asrkit.core.compute.kernels import kernel
 from asrkit.core.compute.threads import for_each
 from asrkit.core.errors import AsrkitError
+from asrkit.models.layers.chunks import Chunks, windows
 
 
 def check_odd(kernel_size: int) -> None:
@@ -148,9 +149,19 @@ class DepthwiseConv(nn.Module):
     def __init__(self, channels: int, kernel_size: int, dilation: int = 1) -> None:
         super().__init__()
         self.dilation = dilation
+        self.reach = kernel_size // 2 * dilation
         self.conv = nn.Conv1d(channels, channels, kernel_size, groups=channels)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chunks: Chunks | None = None) -> Tensor:
+        """With `chunks`, what lies beyond a frame's chunk counts as zero (Li et al. 2023)."""
+        if chunks is None:
+            return self._filter(x)
+        reach = self.reach
+        spaced = F.pad(windows(x, reach, chunks), [0, 0, 0, reach])
+        filtered = self._filter(spaced.flatten(1, 2)).reshape(spaced.shape)
+        return filtered[:, :, reach : reach + chunks.size].flatten(1, 2)[:, : x.shape[1]]
+
+    def _filter(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return _convolve_in_script(x, self.conv.weight, self.conv.bias, self.dilation)
         if self.training and x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from asrkit.models.layers.subsampling import stack_frames
 
 _FRAMES = 3
+REACH = 3
+"""The three convolutions together see this many frames to each side."""
 
 
 class _HalvingConv(nn.Module):

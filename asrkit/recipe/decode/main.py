@@ -20,11 +20,13 @@ from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import bounded, flatten
+from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.symbols import write_symbols
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
+from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.results_folder import results_folder
 from asrkit.scoring.by_condition import draw_bars, table_lines
 from asrkit.scoring.error_rates import write_transcripts
@@ -53,6 +55,8 @@ class DecodeConfig(SystemConfig):
     robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
 
     def __post_init__(self) -> None:
+        if self.write_lattices and self.chunk_ms:
+            raise AsrkitError("a stream makes no lattice. Leave out --write-lattices or --chunk-ms.")
         if self.write_lattices and self.decoding.prefix_beam:
             raise AsrkitError(
                 "a prefix search makes no lattice. Leave out --write-lattices or --prefix-beam."
@@ -78,31 +82,45 @@ def _settings(system: System) -> dict[str, Any]:
     return flatten(system.config) | scales | {"method": system.method.name, "version": version}
 
 
-def _decode_set(system: System, name: str, write_lattices: bool) -> Report:
-    """Return the errors on one set, after writing its transcripts and reports."""
-    utterances = system.utterances([name])
-    ids = [utterance.id for utterance in utterances]
+def _decode_whole(
+    system: System, utterances: Sequence[Utterance], with_lattices: bool
+) -> dict[str, DecodeResult]:
     outputs = system.outputs(utterances)
-    results = dict(zip(ids, system.pipeline.decode_all(outputs, with_lattice=write_lattices)))
+    ids = [utterance.id for utterance in utterances]
+    results = dict(zip(ids, system.pipeline.decode_all(outputs, with_lattice=with_lattices)))
     unfinished = [key for key, result in results.items() if not result.complete]
     if unfinished:
         _log.warning(
             f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."
         )
+    return results
 
-    refs = {key: output.ref or [] for key, output in zip(ids, outputs)}
-    hyps = {key: result.words for key, result in results.items()}
+
+def _decode_set(system: System, name: str, write_lattices: bool) -> tuple[Report, list[str]]:
+    """Return the errors on one set and any further lines to print, after writing its transcripts and reports."""
+    utterances = system.utterances([name])
+    refs = {utterance.id: system.normalizer(utterance.text) for utterance in utterances}
+    results: dict[str, DecodeResult] = {}
+    notes = []
+    if system.config.chunk_ms:
+        live = decode_live(system, utterances, system.config.chunk_ms)
+        hyps = dict(zip(refs, live.hyps))
+        notes.append(live.delay_line())
+    else:
+        results = _decode_whole(system, utterances, write_lattices)
+        hyps = {key: result.words for key, result in results.items()}
+
     report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
     folder = system.folder
     with results_folder(folder, _settings(system)):
         write_transcripts(folder / f"ref-{name}.txt", refs)
         write_transcripts(folder / f"hyp-{name}.txt", hyps)
         write_lines(folder / f"errors-{name}.txt", report.error_lines())
-        write_lines(folder / f"summary-{name}.txt", report.summary())
+        write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
         write_lines(folder / f"report-{name}.html", page_lines(report))
         if write_lattices:
             _write_lattices(folder / f"lattices-{name}", results, system.pipeline)
-    return report
+    return report, notes
 
 
 def _decode_conditions(system: System, name: str, test: ConditionTest) -> list[str]:
@@ -139,11 +157,13 @@ def decode(config: DecodeConfig) -> None:
             role = "tuning" if name in sets.tuning else "training"
             _log.warning(f"{name} is a {role} set, so its rate is optimistic")
         test = ConditionTest(config.robustness, system, name) if config.robustness.conditions else None
-        report = _decode_set(system, name, config.write_lattices)
+        report, notes = _decode_set(system, name, config.write_lattices)
         _log.info(f"{name}: {', '.join(report.rates())}")
         print(report.line("WER"), flush=True)
         if config.cer:
             print(report.line("CER"), flush=True)
+        for note in notes:
+            print(note, flush=True)
         if test:
             print(*_decode_conditions(system, name, test), sep="\n", flush=True)
 

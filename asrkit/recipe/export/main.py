@@ -18,20 +18,24 @@ from asrkit.core.locking import locked_folder
 from asrkit.core.settings import flatten
 from asrkit.data.batches.batching import collate
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.features import FRAME_SHIFT
 from asrkit.inference.audio_profiles import profile_of_data
+from asrkit.inference.loading.chunk_networks import onnx_chunks
 from asrkit.inference.loading.exported import (
     DESCRIPTION,
-    FORMAT_VERSION,
     ONNX_FILES,
+    chunk_file,
     describe_pipeline,
     read_description,
 )
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang import directory
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.text.normalization import RULES
 from asrkit.models import portable
+from asrkit.models.acoustic import DEFAULT_CHUNK_MS
 
 _CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)
 """The lengths of the inputs on which each form of the network is checked."""
@@ -52,7 +56,7 @@ class ExportConfig(SystemConfig):
     torchscript: bool = True
     """Also write the acoustic model as model.script.pt."""
     onnx: bool = True
-    """Also write it as model.onnx and model.int8.onnx."""
+    """Also write it as model.onnx and model.int8.onnx, and a streaming one for chunks of chunk_ms, or 320."""
 
 
 def export(config: ExportConfig, out: Path) -> None:
@@ -76,9 +80,8 @@ def export(config: ExportConfig, out: Path) -> None:
 
 def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
     pipeline = system.pipeline
-    save_checkpoint(
-        folder / "model.pt", system.model.exported_checkpoint(with_decoder=pipeline.needs_encoder)
-    )
+    with_decoder = any(scorer.needs_encoder for scorer in pipeline.scorers)
+    save_checkpoint(folder / "model.pt", system.model.exported_checkpoint(with_decoder=with_decoder))
     pipeline.graph.save(folder / "graph.npz")
     lang_files = [RULES, *directory.FILES]
     if system.model.token_set.startswith("bpe"):
@@ -93,7 +96,6 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
 
     profile = profile_of_data(system.data)
     description = {
-        "format_version": FORMAT_VERSION,
         "method": system.method.name,
         "features": flatten(system.model.features),
         "audio": flatten(profile) if profile else None,
@@ -128,10 +130,33 @@ def _write_networks(folder: Path, system: System, config: ExportConfig) -> None:
     if config.onnx:
         float_path = folder / ONNX_FILES["onnx"]
         int8_path = folder / ONNX_FILES["onnx-int8"]
-        portable.save_onnx(float_path, network, model.features.size)
+        portable.save_onnx(float_path, network, model.features.size, with_encoded=bool(model.joiner))
         portable.quantize_onnx(float_path, int8_path)
         for path in (float_path, int8_path):
             _check(path, portable.load_onnx(path), network, features)
+        if model.config.streaming:
+            _write_chunk_networks(float_path, int8_path, model, config.chunk_ms, features[1])
+
+
+def _write_chunk_networks(
+    float_path: Path, int8_path: Path, model: TrainedModel, chunk_ms: int | None, features: np.ndarray
+) -> None:
+    """Write the streaming forms beside those for whole files, and check that a stream's outputs are the model's."""
+    frames = model.network.chunk_frames(chunk_ms or DEFAULT_CHUNK_MS)
+    portable.save_chunk_onnx(chunk_file(float_path), model.network, frames)
+    portable.quantize_onnx(chunk_file(float_path), chunk_file(int8_path))
+
+    network = onnx_chunks(model, chunk_file(float_path), round(1000 * FRAME_SHIFT * frames))
+    state = network.initial_state
+    found = []
+    for start in range(0, len(features), frames):
+        output, state = network.run(features[start : start + frames], state)
+        found.append(output.log_probs)
+    with torch.no_grad():
+        encoded, _, _ = model.network.encode_chunks(*collate([features]), frames)
+        expected = model.network.classify(encoded)[0].exp().numpy()
+    if not np.abs(np.exp(np.concatenate(found)) - expected).max() <= _TOLERANCE:
+        raise AsrkitError("chunk.onnx does not compute what the model does. Export with --onnx false.")
 
 
 def _real_features(system: System) -> list[np.ndarray]:
@@ -155,7 +180,7 @@ def _check(
     same_best_token = []
     for batch in (collate(features), collate(features[-1:])):
         expected, expected_lengths = eager(*batch)  # [batch, frames, tokens] and [batch]
-        found, found_lengths = forward(*batch)
+        found, found_lengths, *_ = forward(*batch)
         if found.shape != expected.shape or found_lengths.tolist() != expected_lengths.tolist():
             raise AsrkitError(f"{path.name} gives other lengths than the model. Export without that form.")
         valid = torch.arange(expected.shape[1]) < expected_lengths[:, None]

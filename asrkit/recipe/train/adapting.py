@@ -76,11 +76,19 @@ class InitialModel(NamedTuple):
             free_keys &= set(overrides)
         changes = {key: wanted[key] for key in free_keys if key in own and wanted.get(key) is not None}
 
+        model = dataclasses.replace(self.model, encoder=dataclasses.replace(self.model.encoder, **changes))
+        if asked.streaming:  # chunks need no other weights
+            norm = model.feature_norm if model.streaming else asked.feature_norm
+            model = dataclasses.replace(
+                model, streaming=True, left_context_ms=asked.left_context_ms, feature_norm=norm
+            )
+            own = flatten(model)
+
         for key in overrides:
             if key not in changes and wanted.get(key) not in (None, own.get(key)):
                 kept = f"its {key} is {own[key]}" if key in own else f"it has no {key}"
                 _log.warning(f"{key} {wanted[key]} is not used: the model is that of {self.name}, and {kept}")
-        return dataclasses.replace(self.model, encoder=dataclasses.replace(self.model.encoder, **changes))
+        return model
 
     def first_layers(self, count: int) -> ModelConfig:
         """Return the architecture without the layers after the first `count`."""

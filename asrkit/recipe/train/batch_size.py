@@ -57,7 +57,7 @@ def affordable_duration(model: TrainingModel, bins: int, examples: Examples, ran
     long = np.argsort(examples.frames)[len(examples.frames) * 19 // 20]
     frames = int(examples.frames[long])
     targets = model.targets([examples.words[long]], [examples.utterances[long].custom], ranks.device)
-    kept = _kept_for_backward(model, frames, bins, targets, ranks.device)
+    kept = model.views * _kept_for_backward(model, frames, bins, targets, ranks.device)
     kind, memory = _memory(ranks)
     parameters = sum(p.numel() for p in model.parameters())
     free = 0.8 * memory - _PROCESS_BYTES - _BYTES_A_PARAMETER * parameters

@@ -62,6 +62,10 @@ def _present_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
     if _word(given, "loss") in ("", "mmi"):
         defaults["ctc_warmup_steps"] = None
         defaults["ctc_weight"] = 0.2
+    if _word(given, "streaming") in ("true", "yes", "on", "1"):
+        defaults["feature_norm"] = "running"
+        if _word(given, "model_type") in ("", "conformer"):
+            defaults["rotary_positions"] = True
     return defaults
 
 

@@ -11,12 +11,13 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
 from asrkit.data.conditions.scenes import ConditionConfig
-from asrkit.models.acoustic import ModelConfig
+from asrkit.models.acoustic import LONGEST_CHUNK_MS, ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
+from asrkit.recipe.train.consistency import ConsistencyConfig
 from asrkit.recipe.train.distilling.teacher import TeacherConfig
 from asrkit.recipe.train.splicing import SpliceConfig
 
@@ -51,10 +52,15 @@ class SpeechConfig:
     adaptation: AdaptConfig = field(default_factory=AdaptConfig)
     distillation: TeacherConfig = field(default_factory=TeacherConfig)
     splicing: SpliceConfig = field(default_factory=SpliceConfig)
+    consistency: ConsistencyConfig = field(default_factory=ConsistencyConfig)
+    train_chunks_ms: tuple[int, ...] = bounded((160, 320, 320, 640, 0), 0, LONGEST_CHUNK_MS)
+    """With streaming, each batch draws one of these sizes of chunk. 0 is the whole utterance."""
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
         if self.distillation.teacher and self.augmentation.augment and self.augmentation.time_warp_frames:
             raise AsrkitError("time warping moves frames away from the teacher's. Give --time-warp-frames 0.")
+        if self.model.streaming and not self.train_chunks_ms:
+            raise AsrkitError("streaming needs train_chunks_ms, such as 320,640,0.")
         if self.torchscript and self.compile:
             raise AsrkitError("torchscript and compile cannot be combined. Keep one.")

@@ -86,7 +86,9 @@ class SpeechTask:
         if config.splicing.splice_prob and config.augmentation.augment:
             self.splicer = Splicer(config.splicing, self.train, self.lang, exp_dir)
         if not isinstance(ranks, ImaginedRanks):
-            self._try_data(fit_norm=initial is None)
+            self._try_data(
+                fit_norm=initial is None or initial.model.feature_norm != self.config.model.feature_norm
+            )
         self._choose_batches(epochs)
 
         self.recognizer = Recognizer(self.lang, lang_dir) if config.valid_wer else None
@@ -134,6 +136,7 @@ class SpeechTask:
         with torch.random.fork_rng([]):
             aligner = config.alignment.load(tokens, self.features, encoder.subsampling, device)
         self.model: Any = TrainingModel(self.acoustic, self.head, context, config.decoder, aligner).to(device)
+        self._add_training_modes()
         if initial:
             initial.fill(self.model, tokens)
         freeze(self.acoustic, config.adaptation.freeze)
@@ -145,6 +148,18 @@ class SpeechTask:
         note = self.head.note(device)
         if note:
             _log.info(note)
+
+    def _add_training_modes(self) -> None:
+        config = self.config
+        self.model.consistency = config.consistency
+        if config.consistency.consistency_weight and self.head.output_is_probe:
+            raise AsrkitError(
+                "consistency_weight acts through the CTC layer. Give --ctc-weight too, such as 0.1."
+            )
+        if config.model.streaming:
+            if config.torchscript:
+                raise AsrkitError("a streaming model cannot train as TorchScript. Leave out --torchscript.")
+            self.model.chunks_ms = config.train_chunks_ms
 
     def _read_data(self, data: DataDir) -> None:
         config = self.config
@@ -240,6 +255,7 @@ class SpeechTask:
             "training data": self.train.description,
             "validation data": self.valid.description,
             "init_from": initial.version() if initial else None,
+            "consistency_weight": config.consistency.consistency_weight,
             "teacher": self.lessons.version if self.lessons else None,
         }
 
@@ -303,6 +319,8 @@ class SpeechTask:
         )
 
     def _targets(self, utterances: Sequence[Utterance], training: bool) -> Targets:
+        if training:
+            utterances = [*utterances] * self.model.views
         transcripts = []
         for utterance in utterances:
             words = self.lang.encode(utterance.text)
@@ -350,7 +368,7 @@ class SpeechTask:
         shown = ""
         if self.recognizer:
             texts = [examples.utterances[index].text for index in batch.indices] if batch.counts else []
-            error_rates, shown = self.recognizer.score(result.log_probs, result.lengths, texts)
+            error_rates, shown = self.recognizer.score(result, texts, self.model.state_dict())
             metrics |= error_rates
         is_blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
         metrics["blank"] = Metric(summed(is_blank.sum(1)), frames)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from asrkit.losses.sequence import Losses
-from asrkit.models.acoustic import AcousticModel
+from asrkit.models.acoustic import DEFAULT_CHUNK_MS, AcousticModel
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.recipe.train.alignment_model import AlignmentModel
+from asrkit.recipe.train.consistency import ConsistencyConfig, divergences, mean_of_views, two_views
 from asrkit.recipe.train.distilling.student import Lessons, Student
 
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,6 +39,8 @@ class Step(NamedTuple):
     """[batch, frames, classes]."""
     lengths: Tensor
     loss_seconds: float
+    encoded: Tensor
+    """[batch, frames, width]."""
 
 
 class TrainingModel(nn.Module):
@@ -62,8 +65,16 @@ class TrainingModel(nn.Module):
         if decoder.att_rate:
             self.decoder = AttentionDecoder(decoder, context.width, len(context.lang.tokens))
         self.student: Student | None = None
+        self.consistency = ConsistencyConfig()
+        self.chunks_ms: Sequence[int] = ()
+        """What a streaming model draws from."""
         self._spellings = context.lang.spellings
         self._aligner = aligner
+
+    @property
+    def views(self) -> int:
+        """How often a training step runs each utterance. Its targets must be repeated as often."""
+        return 2 if self.consistency.consistency_weight else 1
 
     def targets(
         self, words: Sequence[np.ndarray], custom: Sequence[Mapping[str, Any]], device: torch.device
@@ -81,9 +92,37 @@ class TrainingModel(nn.Module):
             lengths: [batch], on the host.
             step: the updates made so far; None in validation.
         """
+        if step is None or self.views == 1:
+            return self._step(features, lengths, targets, step)
+        batch = len(features)
+        both = self._step(
+            *two_views(features, lengths, self.consistency.consistency_mask_share), targets, step
+        )
+        divergence = divergences(both.log_probs, both.lengths)
+        total = both.losses.total + self.consistency.consistency_weight * divergence
+        parts = both.losses.parts | {"consistency": divergence.detach()}
+        losses = Losses(mean_of_views(total), {name: mean_of_views(part) for name, part in parts.items()})
+        return Step(
+            losses, both.log_probs[:batch], both.lengths[:batch], both.loss_seconds, both.encoded[:batch]
+        )
+
+    def _encode(self, features: Tensor, lengths: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        chunk_ms = 0
+        if self.chunks_ms:
+            chunk_ms = (
+                self.chunks_ms[int(torch.randint(len(self.chunks_ms), ()))] if training else DEFAULT_CHUNK_MS
+            )
+        if not chunk_ms:
+            return self.acoustic.encode(features, lengths)
+        encoded, frames, _ = self.acoustic.encode_chunks(
+            features, lengths, self.acoustic.chunk_frames(chunk_ms)
+        )
+        return encoded, frames
+
+    def _step(self, features: Tensor, lengths: Tensor, targets: Targets, step: int | None) -> Step:
         with sdpa_kernel(_ATTENTION_BACKENDS):
-            encoded, frames = self.acoustic.encode(features, lengths)
-            log_probs = self.acoustic.classify(encoded)
+            encoded, frames = self._encode(features, lengths, training=step is not None)
+            log_probs = self.acoustic.classify(encoded.detach() if self.loss.output_is_probe else encoded)
             scored = self._aligner.guided(log_probs, features, lengths, step) if self._aligner else log_probs
             output = ModelOutput(encoded, scored, frames)
 
@@ -99,4 +138,4 @@ class TrainingModel(nn.Module):
                 errors = self.student.losses(output, targets.lessons)
                 total = total + self.student.weight * errors
                 parts = parts | {"teacher": errors}
-        return Step(Losses(total, parts), log_probs, frames, seconds)
+        return Step(Losses(total, parts), log_probs, frames, seconds, encoded)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.decoding.search.joiner import Joiner
 from asrkit.lang.directory import Lang
+from asrkit.models.heads.transducer import transducer_weights
+from asrkit.recipe.train.training_model import Step
 from asrkit.scoring.error_rates import characters, count_pairs
 from asrkit.training.task import Metric
 
@@ -39,18 +43,24 @@ class Recognizer:
         return Pipeline(graph, _SEARCH)
 
     def score(
-        self, log_probs: Tensor, lengths: Tensor, texts: Sequence[str]
+        self, step: Step, texts: Sequence[str], weights: Mapping[str, Tensor]
     ) -> tuple[dict[str, Metric], str]:
         """Return the WER and the CER, and some hypotheses beside their references.
 
-        `log_probs` is [batch, frames, classes]. Only as many utterances are searched as there are `texts`.
+        `weights` are the training model's. Only as many utterances are searched as there are `texts`.
         """
         if self.pipeline is None:
             return {}, ""
-        padded = log_probs.detach().cpu().numpy()
-        outputs = [NetworkOutput(padded[row, : int(lengths[row])]) for row in range(len(texts))]
+        pipeline = dataclasses.replace(self.pipeline, joiner=Joiner.of(transducer_weights(weights)))
+        log_probs = step.log_probs.detach().cpu().numpy()
+        encoded = step.encoded.detach().float().cpu().numpy() if pipeline.needs_encoder else None
+        outputs = []
+        for row, length in enumerate(step.lengths[: len(texts)].tolist()):
+            outputs.append(
+                NetworkOutput(log_probs[row, :length], None if encoded is None else encoded[row, :length])
+            )
         refs = [self._lang.normalizer(text) for text in texts]
-        hyps = [result.words for result in self.pipeline.decode_all(outputs)]
+        hyps = [result.words for result in pipeline.decode_all(outputs)]
 
         counts = {
             "wer": count_pairs(refs, hyps),

@@ -1,0 +1,111 @@
+"""Decoding an output that never ends. The search begins anew after each utterance, so memory stays flat."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.search.graph import Group
+from asrkit.decoding.search.graph_search import Progress
+from asrkit.decoding.timed.words import Word, placed
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.symbols import WORD_START
+
+_ENDING_PAUSES = ((0.0, 1.0), (20.0, 0.3), (40.0, 0.0))
+"""Once an utterance has lasted the first number of seconds, a pause of the second ends it."""
+_EMPTY_SECONDS = 5.0
+"""An utterance without a token ends after this long."""
+
+
+class Settled(NamedTuple):
+    """Words that no later audio will change."""
+
+    words: tuple[Word, ...]
+    ends_utterance: bool
+    """Whether the speaker has paused after them. Then there may be no words, if all had settled before."""
+
+
+class LiveDecoder:
+    """The pipeline's search, without its scorers, which would revise words that have settled."""
+
+    def __init__(self, pipeline: Pipeline, speller: Speller, frame_seconds: float) -> None:
+        self._pipeline = pipeline
+        self._speller = speller
+        self._frame_seconds = frame_seconds
+        self._quiet_tokens = [
+            speller.ids[name] for name in (speller.silence, WORD_START) if name in speller.ids
+        ]
+        self._frames = 0
+        self.unsettled: list[Word] = []
+        """The best guess at the words after the settled ones."""
+        self._begin_utterance()
+
+    def _begin_utterance(self) -> None:
+        self._search = self._pipeline.new_graph_search()
+        self._first_frame = self._frames
+        self._num_settled = 0
+        self._log_probs = np.empty((0, len(self._speller.tokens)), np.float32)
+        """Those of the frames after the last settled word."""
+
+    def advance(self, output: NetworkOutput) -> Settled:
+        """Read the next frames, and return what they settle."""
+        self._search.advance(self._pipeline.searched_frames(output))
+        self._log_probs = np.concatenate([self._log_probs, output.log_probs])
+        self._frames += len(output.log_probs)
+        progress = self._search.progress()
+        if self._is_at_end(progress):
+            return self.end_utterance()
+
+        # Where a word ends, and for pieces what it is, is sure only when the next one has begun.
+        groups = self._pipeline.graph.group(progress.best.labels)[self._num_settled :]
+        count = sum(group.labels.start < progress.num_settled for group in groups[1:])
+        words = self._timed(groups, progress.best)
+        self.unsettled = words[count:]
+        if count:
+            self._num_settled += count
+            frames_after = self._frames - int(words[count - 1].end / self._frame_seconds + 1e-6)
+            self._log_probs = self._log_probs[max(0, len(self._log_probs) - frames_after) :]
+        return Settled(tuple(words[:count]), ends_utterance=False)
+
+    def end_utterance(self) -> Settled:
+        """Return the rest of the utterance's words."""
+        result = self._search.finish()
+        groups = self._pipeline.graph.group(result.labels)
+        words = self._timed(groups[self._num_settled :], result)
+        self.unsettled = []
+        self._begin_utterance()
+        return Settled(tuple(words), ends_utterance=bool(groups))
+
+    def _is_at_end(self, progress: Progress) -> bool:
+        lasted = (self._frames - self._first_frame) * self._frame_seconds
+        spoken = progress.token_frames[~np.isin(progress.tokens, self._quiet_tokens)]
+        if not len(spoken):
+            return lasted >= _EMPTY_SECONDS
+        pause = lasted - (spoken[-1] + 1) * self._frame_seconds
+        return any(lasted >= after and pause >= enough - 1e-6 for after, enough in _ENDING_PAUSES)
+
+    def _timed(self, groups: list[Group], result: DecodeResult) -> list[Word]:
+        """Return the words with their times. Those that have too few frames yet are put where the search met them."""
+        speller = self._speller
+        seconds = self._frame_seconds
+        spelt = [
+            SpeltWord(group.text, [group.pieces] if group.pieces else speller(group.text)) for group in groups
+        ]
+        aligned = None
+        while aligned is None:
+            aligned = align_words(
+                self._log_probs, spelt, speller, seconds, self._pipeline.scales["blank_penalty"]
+            )
+            spelt = spelt[:-1]
+        now = round(self._frames * seconds, 3)
+        offset = now - len(self._log_probs) * seconds
+        words = [placed(word, offset, now) for word in aligned]
+        for group in groups[len(words) :]:
+            met = (self._first_frame + result.label_frames[group.labels.start]) * seconds
+            start = max(float(met), words[-1].end if words else offset)
+            words.append(placed(Word(group.text, start, start + seconds, 0.0), 0, now))
+        return words

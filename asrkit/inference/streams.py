@@ -1,0 +1,76 @@
+"""Recognising audio while it arrives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from asrkit.data.audio.stream import AudioStream
+from asrkit.data.live_features import LiveFeatures
+from asrkit.decoding.live import LiveDecoder, Settled
+from asrkit.decoding.timed.words import Transcription, Word, placed
+from asrkit.inference.loading.chunk_networks import ChunkNetwork
+
+
+class Stream:
+    """One source of audio, from `Transcriber.stream`. How its samples are cut into calls changes no word.
+
+    Its memory grows only by the settled words. For a stream of hours, take those out with `take_settled`.
+    """
+
+    def __init__(self, network: ChunkNetwork, decoder: LiveDecoder, sampling_rate: int) -> None:
+        AudioStream.of_samples([0.0], sampling_rate)  # refuses a rate that is none
+        self._network = network
+        self._decoder = decoder
+        self._rate = int(sampling_rate)
+        self._features = LiveFeatures(network.features, self._rate, network.frames)
+        self._state = network.initial_state
+        self._num_samples = 0
+        self._settled: list[Settled] = []
+        self._settled_words: list[Word] = []
+        self._is_finished = False
+
+    def accept(self, samples: Any) -> Transcription:
+        """Return the words so far, after these samples: [samples], or [samples, channels]. The last may yet change."""
+        if self._is_finished:
+            raise ValueError("the stream has finished. Begin another with Transcriber.stream")
+        for block in AudioStream.of_samples(samples, self._rate, channels_last=True).blocks():
+            self._num_samples += len(block)
+            self._recognize(self._features.accept(block))
+        return self._transcription()
+
+    def finish(self) -> Transcription:
+        """Return the words after the last sample, all of them settled."""
+        if not self._is_finished:
+            self._is_finished = True
+            self._recognize(self._features.finish())
+            self._keep(self._decoder.end_utterance())
+        return self._transcription()
+
+    def take_settled(self) -> list[Settled]:
+        """Return what has settled since the last call, with the ends of utterances. Later transcriptions lack it."""
+        taken = self._settled
+        self._settled = []
+        self._settled_words = []
+        return taken
+
+    @property
+    def _duration(self) -> float:
+        return math.floor(1000 * self._num_samples / self._rate) / 1000
+
+    def _recognize(self, chunks: Iterable[np.ndarray]) -> None:
+        for features in chunks:
+            output, self._state = self._network.run(features, self._state)
+            self._keep(self._decoder.advance(output))
+
+    def _keep(self, settled: Settled) -> None:
+        if settled.words or settled.ends_utterance:
+            words = tuple(placed(word, 0, self._duration) for word in settled.words)
+            self._settled.append(settled._replace(words=words))
+            self._settled_words += words
+
+    def _transcription(self) -> Transcription:
+        return Transcription((*self._settled_words, *self._decoder.unsettled), self._duration)

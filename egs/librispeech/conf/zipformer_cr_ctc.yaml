@@ -1,0 +1,5 @@
+# Consistency-regularised CTC. A step hears each utterance twice, so there are half the epochs.
+base: zipformer_transducer.yaml
+loss: ctc
+consistency_weight: 0.2
+num_epochs: 10

@@ -1,0 +1,2 @@
+base: zipformer_transducer.yaml
+streaming: true
