@@ -30,7 +30,17 @@ def compile_triton(*flags):
 @pytest.mark.slow
 def test_the_triton_kernels_compile_for_a100_and_h100():
     output = compile_triton()
-    for kernel in ("trellis", "strings", "narrow", "wide", "posterior", "counts"):
+    for kernel in (
+        "trellis",
+        "strings",
+        "narrow",
+        "wide",
+        "posterior",
+        "counts",
+        "normalize",
+        "gradient",
+        "lattice",
+    ):
         assert f"sm_80 {kernel}_kernel" in output
         assert f"sm_90 {kernel}_kernel" in output
     assert all("tensor cores" in line for line in output.splitlines() if "wide_kernel" in line)
@@ -54,7 +64,7 @@ def test_the_cpu_kernels_pass_with_bounds_checks_and_narrow_vectors(tmp_path):
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "(enumeration and cpu) or flat_p or every_lane or pruning"
+    chosen = "((enumeration or those_of_all_paths) and cpu) or flat_p or every_lane or pruning"
     command = [sys.executable, "-m", "pytest", "-q", "tests/losses", "tests/fsa/test_scores.py", "-k", chosen]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
