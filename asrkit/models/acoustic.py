@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, named, variant
-from asrkit.data.features import FRAME_SHIFT
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.models.feature_norm import FEATURE_NORMS
@@ -21,7 +20,7 @@ MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFac
 """The encoders that can start from nothing, and the one that cannot."""
 DEFAULT_CHUNK_MS = 320
 LONGEST_CHUNK_MS = 10_000
-_FRAME_MS = round(1000 * FRAME_SHIFT)
+_FRAME_MS = 10
 _MEMORY_FRAMES = 2000.0
 """How long a stream's running means remember."""
 

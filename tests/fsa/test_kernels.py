@@ -85,10 +85,10 @@ def toolchain(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_with_a_compiler_and_headers_a_gpu_gets_triton(toolchain, monkeypatch):
-    assert device_backend()._fused(torch.zeros(1))
+    assert device_backend().is_fused(torch.zeros(1))
     (toolchain / "gcc").rename(toolchain / "own-cc")
     monkeypatch.setenv("CC", "own-cc")
-    assert device_backend()._fused(torch.zeros(1))
+    assert device_backend().is_fused(torch.zeros(1))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_where_triton_cannot_run_a_gpu_gets_plain_operations(toolchain, monkeypa
     else:
         (toolchain / missing).unlink()
     with pytest.warns(UserWarning, match=f"{cause}.*plain torch"):
-        assert not device_backend()._fused(torch.zeros(1))
+        assert not device_backend().is_fused(torch.zeros(1))
     with pytest.raises(AsrkitError, match=f"{cause}.*--fsa-backend torch"):
         SequenceLoss(LossConfig(loss="ctc", fsa_backend="triton"), Spellings.build([[[1]]], 0), 2, None)
 

@@ -91,12 +91,14 @@ def test_the_store_holds_the_teachers_whitened_outputs_and_resumes(recipe, train
     originals = [each for each in utterances if "_sp" not in each.id]
     config = TeacherConfig(trained, teacher_dims=8)
     stored = store.TeacherStore(config, utterances, tmp_path, Ranks())
-    kept = np.concatenate([stored[each.id] for each in originals]).astype(float)
+    kept = np.concatenate([stored[each] for each in originals]).astype(float)
     teacher = Teacher(config, torch.device("cpu"))
     whole = np.concatenate([teacher(each) for each in originals])
     components = np.linalg.svd(whole - whole.mean(0), full_matrices=False)[0][:, :8] * len(whole) ** 0.5
     np.testing.assert_allclose(np.abs(kept), np.abs(components), atol=0.02)
-    assert np.array_equal(stored[f"{originals[20].id}_sp0.9"], stored[originals[20].id])
+    assert np.array_equal(
+        stored[originals[20]._replace(id=f"{originals[20].id}_sp0.9")], stored[originals[20]]
+    )
 
     (shard,) = tmp_path.glob("teacher-*/1")
     shard.rename(tmp_path / "lost")

@@ -66,7 +66,7 @@ def test_an_export_replaces_only_an_export(trained, exported, tmp_path):
         asrkit("export", trained, folder, *flags)
     with pytest.raises(AsrkitError, match=r"model\.onnx does not exist"):
         Transcriber(folder, runtime="onnx")
-    write(folder / "export.json", '{"format_version": 2}')
+    write(folder / "export.json", '{"format_version": 3}')
     with pytest.raises(AsrkitError, match="exported by a newer asrkit"):
         Transcriber(folder)
 
