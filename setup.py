@@ -15,7 +15,8 @@ setup(
     package_data={"asrkit": ["py.typed"]},
     python_requires=">=3.10",
     install_requires=[
-        "av>=14.0",
+        "av>=18.0; python_version >= '3.11'",  # older ones take some whole files for damaged
+        "av>=17.1; python_version < '3.11'",
         "espeakng-loader>=0.2.4",
         "filelock>=3.30",
         "kaldifst>=1.7",
