@@ -20,6 +20,16 @@ SMALL_CONVNET = ["--width", 48, "--feedforward-dim", 96, "--num-encoder-layers",
 SMALL_CONVNET += ["--ctc-warmup-steps", 3, "--learning-rate", 0.01, "--amp", "false"]
 TINY = ["--conf", RECIPE / "conf" / "two_cores.yaml", "--model-type", "convnet", *SMALL_CONVNET]
 TINY += ["--kernel-size", 3, "--max-duration", 6, "--warm-step", 5]
+CONVNET = ["--conf", RECIPE / "conf" / "two_cores.yaml", "--model-type", "convnet", "--width", 48]
+CONVNET += ["--feedforward-dim", 96, "--num-encoder-layers", 2, "--kernel-size", 3, "--context-every", 1]
+CONVNET += ["--max-duration", 6, "--warm-step", 5, "--learning-rate", 0.01, "--augment", "false"]
+CONVNET += ["--amp", "false", "--num-epochs", 10]
+TRANSDUCER = ["--loss", "transducer", "--predictor-dim", 16, "--joiner-dim", 32, "--num-epochs", 20]
+HEADS = {
+    "mmi": ["--ctc-warmup-steps", 3],
+    "transducer of phones": [*TRANSDUCER, "--ctc-weight", 0.2],
+    "transducer of characters": [*TRANSDUCER, "--tokens", "char"],
+}
 TONES = {"L": 300, "O": 700, "H": 1300, "I": 2100, "N": 3200}
 WORDS = ["LO", "HI", "NO", "ION"]
 

@@ -13,6 +13,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
+    from asrkit.inference.own_words import Request
     from asrkit.inference.transcriber import Transcriber
 
 _TRUE = ("true", "yes", "on", "1")
@@ -35,7 +36,8 @@ def _add_model_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> N
     flag(command, "avg", "average this many epochs, ending with that one", type=count, default=1, metavar="N")
     data = "what an exp/ folder was trained on, if that has moved"
     flag(command, "data-dir", data, type=Path, metavar="DIR")
-    flag(command, "runtime", "for an export", choices=("torch", "onnx", "onnx-int8"), default="torch")
+    runtime = "for an export; default: torch, if it holds that form"
+    flag(command, "runtime", runtime, choices=("torch", "onnx", "onnx-int8"))
     language = "for a Hugging Face model with a vocabulary for each, such as spa"
     flag(command, "language", language, metavar="CODE")
     plugin = "a Python file that registers the model's encoder or scorers; may be repeated"
@@ -60,6 +62,15 @@ def add_transcribe_arguments(command: ArgumentParser) -> None:
     flag(command, "chunk-ms", chunk, type=count, metavar="N")
     rate = "of bare 16-bit samples in a pipe; default: 16000"
     flag(command, "sampling-rate", rate, type=int, metavar="HZ")
+    phrases = "words and phrases to favour, one a line; the lexicon need not have them"
+    flag(command, "phrases", phrases, type=Path, metavar="FILE")
+    flag(command, "phrase-scale", "the bonus for each token of a phrase", type=number, metavar="X")
+    grammar = "all that may be said, one phrase a line or as JSGF; anything else gives no words"
+    flag(command, "grammar", grammar, type=Path, metavar="FILE")
+    spot = "give only the phrases or the grammar's sentences, wherever they stand in running speech"
+    flag(command, "spot", spot, action="store_true")
+    least = "from 0 to 1; leave out a sentence or a spotted phrase with less"
+    flag(command, "min-confidence", least, type=number, metavar="X")
     command.set_defaults(run=transcribe)
 
 
@@ -109,7 +120,21 @@ def _load_for_transcribing(args: Namespace) -> Transcriber:
         blank_penalty=args.blank_penalty,
         beam=args.beam,
         vad=args.vad,
+        phrase_scale=args.phrase_scale,
     )
+
+
+def _request(args: Namespace) -> Request:
+    from asrkit.inference.own_words import Request
+
+    request = Request.of(args.phrases, args.grammar, args.spot, args.min_confidence)
+    if args.phrase_scale is not None and not request.boosts:
+        raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
+    return request
+
+
+def _text_inputs(args: Namespace) -> list[Path]:
+    return [path for path in (args.lm, args.phrases, args.grammar) if path]
 
 
 def _transcribe_pipe(args: Namespace) -> None:
@@ -119,15 +144,16 @@ def _transcribe_pipe(args: Namespace) -> None:
 
     if len(args.audio) > 1:
         raise AsrkitError("- stands for a pipe, and cannot be given beside files. Run the command for each.")
-    results = Results(_chosen_format(args), args.output, args.output_dir, False, [args.lm] if args.lm else [])
+    results = Results(_chosen_format(args), args.output, args.output_dir, False, _text_inputs(args))
+    request = _request(args)
     transcriber = _load_for_transcribing(args)
     pipe: Any = sys.stdin.buffer
     audio = open_pipe(pipe, 16000 if args.sampling_rate is None else args.sampling_rate)
     if args.chunk_ms and results.format == "text" and not (args.output or args.output_dir):
-        print_live(transcriber, audio, args.chunk_ms)
+        print_live(transcriber, audio, args.chunk_ms, request)
         return
     with results.opened():
-        results.write("stdin", transcribe_audio(transcriber, audio, args.chunk_ms))
+        results.write("stdin", transcribe_audio(transcriber, audio, args.chunk_ms, request))
 
 
 def transcribe(args: Namespace) -> None:
@@ -142,11 +168,10 @@ def transcribe(args: Namespace) -> None:
         raise AsrkitError("--sampling-rate is for a pipe. Files say their own rate, so leave it out.")
     files = find_recordings(args.audio)
     several = len(args.audio) > 1 or args.audio[0].is_dir()
-    inputs = list(files.values())
-    if args.lm:
-        inputs.append(args.lm)
+    inputs = [*files.values(), *_text_inputs(args)]
+    request = _request(args)
     results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
-    transcribe_files(_load_for_transcribing(args), files, results, args.chunk_ms)
+    transcribe_files(_load_for_transcribing(args), files, results, args.chunk_ms, request)
 
 
 def align(args: Namespace) -> None:

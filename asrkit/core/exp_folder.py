@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from asrkit.core.checkpoint import DamagedCheckpoint, peek_checkpoint
 from asrkit.core.errors import AsrkitError
 
 _log = logging.getLogger(__name__)
@@ -66,6 +65,8 @@ class ExpFolder:
 
         A last.pt that cannot be opened is passed over with a warning, if there is an epoch's checkpoint.
         """
+        from asrkit.core.checkpoint import DamagedCheckpoint, peek_checkpoint  # they need torch
+
         epoch = max(self.epochs(), default=0)
         newest_epoch = self.epoch_path(epoch) if epoch else None
         if not self.last_path.is_file():

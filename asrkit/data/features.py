@@ -1,4 +1,4 @@
-"""From audio to features, one frame every 10 ms."""
+"""From audio to features, one frame every 10 ms. torch and lhotse are imported when they first compute."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
@@ -51,6 +50,10 @@ class FeatureConfig:
         if self.feature_type == "mfcc":
             return self.num_ceps
         return self.num_mel_bins
+
+
+FeatureFunction = Callable[[np.ndarray, int, FeatureConfig], np.ndarray]
+"""From samples and their rate to [frames, size]."""
 
 
 def _with_audio_from_shard(cut: Any) -> Any:
@@ -125,14 +128,21 @@ def _resampler(rate: int, wanted: int) -> Any:
     return Resample(rate, wanted)
 
 
+def is_odd_ratio(rate: int, wanted: int) -> bool:
+    """Return whether resampling would need too many filters for lhotse's method."""
+    return math.lcm(rate, wanted) // math.gcd(rate, wanted) > _LARGEST_FILTER_BANK
+
+
 def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
     """Return float32 `samples`, [samples], brought from `rate` to `wanted` Hz."""
     if rate == wanted or not len(samples):
         return samples
-    if math.lcm(rate, wanted) // math.gcd(rate, wanted) > _LARGEST_FILTER_BANK:
+    if is_odd_ratio(rate, wanted):
         from scipy.signal import resample_poly
 
         return resample_poly(samples, wanted, rate).astype(np.float32)
+    import torch
+
     return _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
 
 
@@ -145,6 +155,8 @@ def mel_fft_size(rate: int) -> int:
 
 
 def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
+    import torch
+
     try:
         from torchaudio.transforms import MelSpectrogram
     except (ImportError, OSError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig, FeatureFunction, compute_features
 
 _MARGIN_FRAMES = 2
 """Beyond a frame's own 10 ms, its window and the resampler's filter reach no further than this."""
@@ -16,7 +16,10 @@ _MARGIN_FRAMES = 2
 class LiveFeatures:
     """Each chunk is computed from a fixed stretch of the samples, so how they were handed in changes nothing."""
 
-    def __init__(self, config: FeatureConfig, rate: int, chunk_frames: int) -> None:
+    def __init__(
+        self, config: FeatureConfig, rate: int, chunk_frames: int, compute: FeatureFunction = compute_features
+    ) -> None:
+        self._compute = compute
         self._config = config
         self._rate = rate
         self._chunk_frames = chunk_frames
@@ -39,7 +42,7 @@ class LiveFeatures:
             needed = self._samples_in(skipped + self._chunk_frames + _MARGIN_FRAMES)
             if len(self._held) < needed:
                 return
-            features = compute_features(self._held[:needed], self._rate, self._config)
+            features = self._compute(self._held[:needed], self._rate, self._config)
             self._next_frame += self._chunk_frames
             first_frame = max(0, self._next_frame - _MARGIN_FRAMES) // self._period * self._period
             self._held = self._held[self._samples_in(first_frame - self._first_frame) :]
@@ -50,6 +53,6 @@ class LiveFeatures:
         """Yield the remaining chunks, of which the last may be short."""
         if not len(self._held):
             return
-        features = compute_features(self._held, self._rate, self._config)
+        features = self._compute(self._held, self._rate, self._config)
         for start in range(self._next_frame - self._first_frame, len(features), self._chunk_frames):
             yield features[start : start + self._chunk_frames]

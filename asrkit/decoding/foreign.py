@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
@@ -54,7 +53,7 @@ class TokenTable:
 
     def arrange(self, log_probs: Any) -> np.ndarray:
         """Return the model's [frames, tokens] with the columns in the order of `tokens`, after the lead."""
-        if isinstance(log_probs, torch.Tensor):
+        if hasattr(log_probs, "detach"):
             log_probs = log_probs.detach().float().cpu().numpy()
         log_probs = np.asarray(log_probs)
         if log_probs.ndim != 2 or log_probs.shape[1] != len(self.tokens):
@@ -83,7 +82,7 @@ def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
     """Return the graph of an ARPA file or a text. It is compiled once, into the user's cache folder."""
     if not path.is_file():
         raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
-    spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, speller.lexicon)
+    spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, dict(speller.lexicon))
     guessing = [speller.g2p_path] if speller.g2p_path else []
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asrkit")
     stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling, *guessing)}.npz"
@@ -113,6 +112,7 @@ class CtcDecoder:
 
     A path scores acoustic + `lm_scale` · LM − `word_penalty` · words − `blank_penalty` · blank frames.
 
+    >>> import torch
     >>> log_probs = torch.eye(4)[[0, 1, 1, 2, 3, 1]].log()
     >>> CtcDecoder(["H", "I", "|", "<pad>"], blank="<pad>", separator="|").decode([log_probs])
     ['HI I']

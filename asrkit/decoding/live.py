@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph import Group
 from asrkit.decoding.search.graph_search import Progress
-from asrkit.decoding.timed.words import Word, placed
+from asrkit.decoding.timed.words import Match, Word, placed
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.symbols import WORD_START
 
@@ -27,10 +27,23 @@ class Settled(NamedTuple):
     words: tuple[Word, ...]
     ends_utterance: bool
     """Whether the speaker has paused after them. Then there may be no words, if all had settled before."""
+    matches: tuple[Match, ...] = ()
+    """With a grammar, or when spotting, the sentences that the words make."""
+
+
+class Live(Protocol):
+    unsettled: list[Word]
+    """The best guess at the words after the settled ones."""
+
+    def advance(self, output: NetworkOutput) -> Settled:
+        """Read the next frames, and return what they settle."""
+
+    def end_utterance(self) -> Settled:
+        """Return the rest of the utterance's words."""
 
 
 class LiveDecoder:
-    """The pipeline's search, without its scorers, which would revise words that have settled."""
+    """A `Live` with the pipeline's search, and without its scorers, which would revise words that have settled."""
 
     def __init__(self, pipeline: Pipeline, speller: Speller, frame_seconds: float) -> None:
         self._pipeline = pipeline
@@ -41,8 +54,11 @@ class LiveDecoder:
         ]
         self._frames = 0
         self.unsettled: list[Word] = []
-        """The best guess at the words after the settled ones."""
         self._begin_utterance()
+
+    @property
+    def is_between_utterances(self) -> bool:
+        return self._first_frame == self._frames
 
     def _begin_utterance(self) -> None:
         self._search = self._pipeline.new_graph_search()
@@ -52,7 +68,6 @@ class LiveDecoder:
         """Those of the frames after the last settled word."""
 
     def advance(self, output: NetworkOutput) -> Settled:
-        """Read the next frames, and return what they settle."""
         self._search.advance(self._pipeline.searched_frames(output))
         self._log_probs = np.concatenate([self._log_probs, output.log_probs])
         self._frames += len(output.log_probs)
@@ -72,7 +87,6 @@ class LiveDecoder:
         return Settled(tuple(words[:count]), ends_utterance=False)
 
     def end_utterance(self) -> Settled:
-        """Return the rest of the utterance's words."""
         result = self._search.finish()
         groups = self._pipeline.graph.group(result.labels)
         words = self._timed(groups[self._num_settled :], result)
@@ -92,9 +106,7 @@ class LiveDecoder:
         """Return the words with their times. Those that have too few frames yet are put where the search met them."""
         speller = self._speller
         seconds = self._frame_seconds
-        spelt = [
-            SpeltWord(group.text, [group.pieces] if group.pieces else speller(group.text)) for group in groups
-        ]
+        spelt = [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
         aligned = None
         while aligned is None:
             aligned = align_words(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +69,7 @@ class Pipeline:
         defaults = Scales(lm_scale=_TRANSDUCER_LM_SCALE) if self.joiner else Scales()
         scales = defaults._asdict() | dict(self.given_scales)
         if self.joiner:
-            scales.setdefault("internal_lm_scale", _INTERNAL_LM_SCALE if self._has_lm else 0.0)
+            scales.setdefault("internal_lm_scale", _INTERNAL_LM_SCALE if self.has_lm else 0.0)
         scales.setdefault("rescoring_scale", scales["lm_scale"])
         scales.setdefault("rescoring_penalty", scales["word_penalty"])
         for scorer in self._adding_scorers:
@@ -80,7 +79,7 @@ class Pipeline:
     @property
     def search_scale_names(self) -> list[str]:
         """The scales that can change what the search finds."""
-        if not self._has_lm:
+        if not self.has_lm:
             return [name for name in Scales._fields if name != "lm_scale"]
         return [*Scales._fields, "internal_lm_scale"] if self.joiner else [*Scales._fields]
 
@@ -128,6 +127,8 @@ class Pipeline:
 
     def decode_all(self, outputs: Sequence[NetworkOutput], with_lattice: bool = False) -> list[DecodeResult]:
         """Return the best path of each utterance. The searches run on torch's threads."""
+        if self.scorers and self.graph.detour:
+            return self._decode_with_phrases(outputs, with_lattice)
         if self.scorers:
             return [self.choose(candidates) for candidates in self.candidates(outputs)]
         every_frames = [self.searched_frames(output) for output in outputs]
@@ -137,6 +138,19 @@ class Pipeline:
                 every_frames, self.graph, self._search_scales, self.joiner, internal_lm_scale
             )
         return for_each_output(lambda frames: self._search(frames, with_lattice), every_frames)
+
+    def _decode_with_phrases(
+        self, outputs: Sequence[NetworkOutput], with_lattice: bool
+    ) -> list[DecodeResult]:
+        """The scorers know only the graph's words, so they get the utterances in which no phrase was found."""
+        results = dataclasses.replace(self, scorers=()).decode_all(outputs, with_lattice)
+        plain = [
+            i for i, result in enumerate(results) if result.labels.max(initial=0) < len(self.graph.words)
+        ]
+        without_phrases = dataclasses.replace(self, graph=dataclasses.replace(self.graph, detour=None))
+        for index, result in zip(plain, without_phrases.decode_all([outputs[index] for index in plain])):
+            results[index] = result
+        return results
 
     def candidates(self, outputs: Sequence[NetworkOutput]) -> list[Candidates]:
         """Return each utterance's candidates, which depend on the search's scales alone."""
@@ -167,16 +181,16 @@ class Pipeline:
             label_frames = paths.label_frames[best]
         return DecodeResult(self.graph.spell(labels), labels, label_frames, lattice.complete, lattice)
 
-    @cached_property
-    def _has_lm(self) -> bool:
-        return bool(self.graph.arcs.cost.any())
+    @property
+    def has_lm(self) -> bool:
+        return self.graph.has_costs
 
     @property
     def is_greedy(self) -> bool:
         """One path is kept, and any token may follow any other at no cost."""
         arcs = self.graph.arcs
         is_free = (
-            len(arcs.final_cost) == 1 and len(arcs.input) == len(self.graph.tokens) - 1 and not self._has_lm
+            len(arcs.final_cost) == 1 and len(arcs.input) == len(self.graph.tokens) - 1 and not self.has_lm
         )
         return is_free and self.config.max_active == 1
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def group_starts(keys: np.ndarray, groups: int) -> np.ndarray:
@@ -69,6 +70,8 @@ class Trellis:
 
     def arc_weights(self, weights: Tensor) -> Tensor:
         """Return each arc's log weight, differentiably, given those of the original graph."""
+        import torch  # decoding uses this module, and may run without it
+
         key = ("origin", weights.device)
         if key not in self.cache:
             self.cache[key] = torch.from_numpy(self.origin).to(weights.device, non_blocking=True)

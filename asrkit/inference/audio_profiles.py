@@ -13,11 +13,9 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT, load_audio
 from asrkit.data.utterances import Utterance
 from asrkit.inference.voice.speech_finder import AudioProfile, measure_profile
-from asrkit.lang.lexicon.speller import Speller
 
 _MOST_UTTERANCES = 100
 _MOST_SECONDS = 300.0
-_WORDS_OF_A_LANGUAGE = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -44,8 +42,3 @@ def _some_audio(utterances: Sequence[Utterance]) -> Iterator[tuple[np.ndarray, i
         seconds += utterance.frames * FRAME_SHIFT
         if seconds > _MOST_SECONDS:
             return
-
-
-def profile_by_vocabulary(speller: Speller) -> AudioProfile:
-    """Return the profile of a model with no audio to go by. Only a language's worth of words shows it to be speech."""
-    return AudioProfile(is_speech=len(speller.lexicon) >= _WORDS_OF_A_LANGUAGE)

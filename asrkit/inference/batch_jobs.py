@@ -16,6 +16,7 @@ from asrkit.data.audio.stream import AudioStream
 from asrkit.data.segments import read_segments
 from asrkit.decoding.live import Settled
 from asrkit.decoding.timed.words import Transcription, placed
+from asrkit.inference.own_words import Request
 from asrkit.inference.results import Results
 from asrkit.inference.streams import Stream
 from asrkit.inference.transcriber import Transcriber
@@ -23,13 +24,18 @@ from asrkit.inference.transcriber import Transcriber
 _log = logging.getLogger(__name__)
 
 
-def transcribe_audio(transcriber: Transcriber, audio: AudioStream, chunk_ms: int | None) -> Transcription:
+def transcribe_audio(
+    transcriber: Transcriber, audio: AudioStream, chunk_ms: int | None, request: Request
+) -> Transcription:
     """Return the words of a whole recording; with `chunk_ms`, those that a stream finds."""
     if not chunk_ms:
-        return transcriber.transcribe(audio)
-    stream = transcriber.stream(audio.rate, chunk_ms)
-    words = [word for settled in _settled_parts(stream, audio) for word in settled.words]
-    return Transcription(tuple(words), stream.finish().duration)
+        return transcriber.transcribe(audio, **request._asdict())
+    stream = transcriber.stream(audio.rate, chunk_ms, **request._asdict())
+    parts = list(_settled_parts(stream, audio))
+    words = tuple(word for settled in parts for word in settled.words)
+    matches = tuple(match for settled in parts for match in settled.matches)
+    rest = stream.finish()
+    return Transcription(words, rest.duration, matches=None if rest.matches is None else matches)
 
 
 def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
@@ -40,9 +46,9 @@ def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
     yield from stream.take_settled()
 
 
-def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int) -> None:
+def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int, request: Request) -> None:
     """Print each word when it has settled, and an utterance to a line. Ctrl-C prints the best guess at the rest."""
-    stream = transcriber.stream(audio.rate, chunk_ms)
+    stream = transcriber.stream(audio.rate, chunk_ms, **request._asdict())
     _log.info("listening")
     space = ""
     try:
@@ -50,7 +56,7 @@ def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int) -> N
             for word in settled.words:
                 print(space + word.text, end="")
                 space = " "
-            if settled.ends_utterance:
+            if space and (settled.ends_utterance or settled.matches):
                 print()
                 space = ""
             sys.stdout.flush()
@@ -60,10 +66,11 @@ def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int) -> N
 
 
 def transcribe_files(
-    transcriber: Transcriber, files: dict[str, Path], results: Results, chunk_ms: int | None = None
+    transcriber: Transcriber, files: dict[str, Path], results: Results, chunk_ms: int | None, request: Request
 ) -> None:
     """Write the words of each file under its id, and say how much was skipped."""
-    transcriber.transcribe([0.0], 16000)  # a graph that cannot be had is one error, not one a file
+    # A graph that cannot be had, or a faulty grammar, is one error and not one a file.
+    transcriber.transcribe([0.0], 16000, **request._asdict())
     if chunk_ms:
         transcriber.stream(16000, chunk_ms)
     started = time.perf_counter()
@@ -74,7 +81,7 @@ def transcribe_files(
             with results.attempt():
                 if path.is_dir():
                     raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
-                transcription = transcribe_audio(transcriber, AudioStream.open(path), chunk_ms)
+                transcription = transcribe_audio(transcriber, AudioStream.open(path), chunk_ms, request)
                 results.write(key, transcription)
                 total_seconds += transcription.duration
                 skipped_seconds += sum(end - start for start, end in transcription.skipped)

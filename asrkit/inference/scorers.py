@@ -1,4 +1,7 @@
-"""The scorers that `--scorers` and the decoding methods can name, the user's own among them."""
+"""The scorers that `--scorers` and the decoding methods can name, the user's own among them.
+
+Those that need torch are imported when they are built.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from asrkit.core.errors import AsrkitError, suggestion
-from asrkit.decoding.scorers.attention import AttentionScorer
-from asrkit.decoding.scorers.neural import NeuralLmScorer
 from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.scorers.oracle import OracleScorer
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.scorers.summed import SummedScorer
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
-from asrkit.models.language.causal_lm import CausalLm
+
+if TYPE_CHECKING:
+    from asrkit.inference.loading.trained_model import TrainedModel
+    from asrkit.models.language.causal_lm import CausalLm
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,26 @@ class ScorerContext:
         return lang
 
 
-def _ngram_of_lists(context: ScorerContext) -> Scorer:
-    scorer = context.larger_lm()
+def _of_lists(scorer: NgramScorer) -> Scorer:
     scorer.takes_lattices = False
     return scorer
 
 
+NGRAM_SCORERS: dict[str, Callable[[NgramScorer], Scorer]] = {
+    "lattice-ngram": lambda scorer: scorer,
+    "ngram": _of_lists,
+}
+
+
+def _summed(context: ScorerContext) -> Scorer:
+    from asrkit.decoding.scorers.summed import SummedScorer
+
+    return SummedScorer(context.lang.spellings)
+
+
 def _attention(context: ScorerContext) -> Scorer:
+    from asrkit.decoding.scorers.attention import AttentionScorer
+
     model = context.model
     if model.attention is None:
         raise AsrkitError(
@@ -60,6 +76,8 @@ def _attention(context: ScorerContext) -> Scorer:
 
 
 def _neural(context: ScorerContext) -> Scorer:
+    from asrkit.decoding.scorers.neural import NeuralLmScorer
+
     if context.neural_lm is None:
         raise AsrkitError("the scorer neural needs a model. Give --neural-lm.")
     return NeuralLmScorer(context.neural_lm(), context.graph)
@@ -67,10 +85,10 @@ def _neural(context: ScorerContext) -> Scorer:
 
 _BUILDERS: dict[str, Callable[[ScorerContext], Scorer]] = {
     "lattice-ngram": lambda context: context.larger_lm(),
-    "ngram": _ngram_of_lists,
+    "ngram": lambda context: _of_lists(context.larger_lm()),
     "attention": _attention,
     "neural": _neural,
-    "summed": lambda context: SummedScorer(context.lang.spellings),
+    "summed": _summed,
     "oracle": lambda context: OracleScorer(context.graph),
 }
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.live_features import LiveFeatures
-from asrkit.decoding.live import LiveDecoder, Settled
-from asrkit.decoding.timed.words import Transcription, Word, placed
-from asrkit.inference.loading.chunk_networks import ChunkNetwork
+from asrkit.decoding.live import Live, Settled
+from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match
+from asrkit.inference.loading.source import ChunkNetwork
 
 
 class Stream:
@@ -21,16 +21,20 @@ class Stream:
     Its memory grows only by the settled words. For a stream of hours, take those out with `take_settled`.
     """
 
-    def __init__(self, network: ChunkNetwork, decoder: LiveDecoder, sampling_rate: int) -> None:
+    def __init__(
+        self, network: ChunkNetwork, decoder: Live, sampling_rate: int, finds_matches: bool = False
+    ) -> None:
         AudioStream.of_samples([0.0], sampling_rate)  # refuses a rate that is none
         self._network = network
         self._decoder = decoder
         self._rate = int(sampling_rate)
-        self._features = LiveFeatures(network.features, self._rate, network.frames)
+        self._features = LiveFeatures(network.features, self._rate, network.frames, network.compute_features)
         self._state = network.initial_state
         self._num_samples = 0
         self._settled: list[Settled] = []
         self._settled_words: list[Word] = []
+        self._matches: list[Match] = []
+        self._finds_matches = finds_matches
         self._is_finished = False
 
     def accept(self, samples: Any) -> Transcription:
@@ -55,6 +59,7 @@ class Stream:
         taken = self._settled
         self._settled = []
         self._settled_words = []
+        self._matches = []
         return taken
 
     @property
@@ -69,8 +74,13 @@ class Stream:
     def _keep(self, settled: Settled) -> None:
         if settled.words or settled.ends_utterance:
             words = tuple(placed(word, 0, self._duration) for word in settled.words)
-            self._settled.append(settled._replace(words=words))
+            matches = tuple(placed_match(match, 0, self._duration) for match in settled.matches)
+            self._settled.append(Settled(words, settled.ends_utterance, matches))
+            self._matches += matches
             self._settled_words += words
 
     def _transcription(self) -> Transcription:
-        return Transcription((*self._settled_words, *self._decoder.unsettled), self._duration)
+        words = (*self._settled_words, *self._decoder.unsettled)
+        return Transcription(
+            words, self._duration, matches=tuple(self._matches) if self._finds_matches else None
+        )

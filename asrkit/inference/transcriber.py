@@ -6,28 +6,33 @@ import dataclasses
 import logging
 import math
 import os
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.data.audio.silence import without_digital_silence
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.live import LiveDecoder
+from asrkit.decoding.own_words.sentences import SentenceJudge
 from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
-from asrkit.decoding.timed.words import Transcription, Word, placed, placed_time
-from asrkit.inference.loading.sources import open_source
+from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match, placed_time
+from asrkit.inference.loading.opening import open_source
+from asrkit.inference.own_words import OwnWords, Request, own_words
 from asrkit.inference.streams import Stream
 from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder
-from asrkit.inference.windows import elapsed, outputs_by_window, transcribe_by_window
-from asrkit.models.acoustic import DEFAULT_CHUNK_MS
+from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window
+from asrkit.lang.grammars.listing import Listed
 
 _AnyPath = str | os.PathLike[str]
+_KEPT_REQUESTS = 16
+"""So many lists of phrases or grammars stay compiled."""
 _log = logging.getLogger(__name__)
 
 
@@ -52,8 +57,8 @@ class Transcriber:
         model: an export's folder, an `exp/` folder, or the name or folder of a Hugging Face CTC model.
         lm: an ARPA file or plain text, in place of the model's own LM. Its graph is compiled once, and cached.
         epoch, avg, data_dir: for an `exp/` folder, as in decode.py.
-        runtime: "torch", or for an export "onnx" or "onnx-int8".
-        lm_scale, word_penalty, blank_penalty, beam: in place of the model's own.
+        runtime: "torch", or for an export "onnx" or "onnx-int8". By default torch, if the model has that form.
+        lm_scale, word_penalty, blank_penalty, beam, phrase_scale: in place of the model's own.
         vad: whether `transcribe` skips what a voice detector does not take for speech. If not, the model hears
             every sample as it is.
         language: for a Hugging Face model with a vocabulary and an adapter for each, such as "spa".
@@ -69,15 +74,21 @@ class Transcriber:
         epoch: int | str | None = None,
         avg: int = 1,
         data_dir: _AnyPath | None = None,
-        runtime: str = "torch",
+        runtime: str | None = None,
         lm_scale: float | None = None,
         word_penalty: float | None = None,
         blank_penalty: float | None = None,
         beam: float | None = None,
         vad: bool = True,
         language: str | None = None,
+        phrase_scale: float | None = None,
     ) -> None:
-        scales = {"lm_scale": lm_scale, "word_penalty": word_penalty, "blank_penalty": blank_penalty}
+        scales = {
+            "lm_scale": lm_scale,
+            "word_penalty": word_penalty,
+            "blank_penalty": blank_penalty,
+            "phrase_scale": phrase_scale,
+        }
         self._scales = {name: value for name, value in scales.items() if value is not None}
         if not all(map(math.isfinite, self._scales.values())) or not (beam is None or beam > 0) or avg < 1:
             raise ValueError("the scales must be finite, and beam and avg positive")
@@ -85,50 +96,70 @@ class Transcriber:
         self._vad = vad
         epoch_name = None if epoch is None else str(epoch)
         self._source = open_source(
-            os.fspath(model), _optional_path(lm), epoch_name, avg, _optional_path(data_dir), runtime, language
+            os.fspath(model),
+            _optional_path(lm),
+            epoch_name,
+            avg,
+            _optional_path(data_dir),
+            runtime,
+            language,
+            self._scales,
         )
+        self._own_words = lru_cache(_KEPT_REQUESTS)(self._compile)
         self._lead_seconds = self._source.table.lead * self._source.frame_seconds
         """The length of the frames that the token table puts before the network's output."""
 
-    def transcribe(self, audio: Any, sampling_rate: int | None = None) -> Transcription:
-        """Return the words of a file, or of an array of samples, with their times and confidences."""
-        source = self._source
-        pipeline = self._pipeline
+    def transcribe(
+        self,
+        audio: Any,
+        sampling_rate: int | None = None,
+        *,
+        phrases: Listed | None = None,
+        grammar: Listed | None = None,
+        spot: bool = False,
+        min_confidence: float | None = None,
+    ) -> Transcription:
+        """Return the words of a file, or of an array of samples, with their times and confidences.
+
+        Args:
+            phrases: a file or a list of words and phrases to favour, which the lexicon need not have.
+            grammar: a file or a list of all that may be said, or JSGF. Anything else gives no words.
+            spot: return only the phrases, or the grammar's sentences, wherever they stand in running speech.
+            min_confidence: from 0 to 1. A sentence or a spotted phrase with less is left out.
+        """
+        own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
         stream = _open_audio(audio, sampling_rate)
-        speech_finder = SpeechFinder(stream.rate, self._profile) if self._vad else None
-        unfinished_windows: list[float] = []
+        if own.judge:
+            return self._sentences(stream, own.judge)
+        transcription = self._words(stream, own.pipeline)
+        if own.finder is None:
+            return transcription
+        found, _ = own.finder.find(transcription.words)
+        return dataclasses.replace(transcription, words=found.words, matches=found.matches if spot else None)
 
-        def recognize(samples: np.ndarray) -> list[Word]:
-            if self._vad and not self._profile.is_padded:
-                samples = without_digital_silence(samples, stream.rate)
-            output = source.network(samples, stream.rate)
-            output = output._replace(log_probs=source.table.arrange(output.log_probs))
-            result = pipeline.decode(output, with_lattice=True)
-            if not result.complete:
-                unfinished_windows.append(stream.time)
-            words = timed_words(result, output.log_probs, pipeline, source.speller, source.frame_seconds)
-            return [placed(word, -self._lead_seconds, math.inf) for word in words]
-
-        transcription = transcribe_by_window(stream, recognize, speech_finder)
-        if unfinished_windows:
-            _log.warning(
-                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
-                "best partial path. Try a wider beam."
-            )
-        return transcription
-
-    def stream(self, sampling_rate: int, chunk_ms: int = DEFAULT_CHUNK_MS) -> Stream:
+    def stream(
+        self,
+        sampling_rate: int,
+        chunk_ms: int = DEFAULT_CHUNK_MS,
+        *,
+        phrases: Listed | None = None,
+        grammar: Listed | None = None,
+        spot: bool = False,
+        min_confidence: float | None = None,
+    ) -> Stream:
         """Return a recogniser of live audio, for a model that was trained with `--streaming`.
 
         It works on the longest chunks that the model can take within `chunk_ms`. Streams share the model and
-        nothing else. They do without the voice detector, and without an export's second pass.
+        nothing else. They do without the voice detector, and without an export's second pass. The other arguments
+        are those of `transcribe`.
         """
         source = self._source
         if source.chunks is None:
             raise AsrkitError("a Hugging Face model cannot stream. Train one with --streaming.")
         network = source.chunks(chunk_ms)
+        own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
         return Stream(
-            network, LiveDecoder(self._pipeline, source.speller, source.frame_seconds), sampling_rate
+            network, own.live(source.speller, source.frame_seconds), sampling_rate, own.finds_matches
         )
 
     def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
@@ -150,6 +181,51 @@ class Transcriber:
             for start, end in alignment.gaps
         ]
         return Transcription(tuple(words), duration, tuple(gaps))
+
+    def _output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+        if self._vad and not self._profile.is_padded:
+            samples = without_digital_silence(samples, rate)
+        output = self._source.network(samples, rate)
+        return output._replace(log_probs=self._source.table.arrange(output.log_probs))
+
+    def _speech_finder(self, stream: AudioStream) -> SpeechFinder | None:
+        return SpeechFinder(stream.rate, self._profile) if self._vad else None
+
+    def _words(self, stream: AudioStream, pipeline: Pipeline) -> Transcription:
+        source = self._source
+        unfinished_windows: list[float] = []
+
+        def recognize(samples: np.ndarray) -> list[Word]:
+            output = self._output(samples, stream.rate)
+            result = pipeline.decode(output, with_lattice=True)
+            if not result.complete:
+                unfinished_windows.append(stream.time)
+            words = timed_words(result, output.log_probs, pipeline, source.speller, source.frame_seconds)
+            return [placed(word, -self._lead_seconds, math.inf) for word in words]
+
+        words, skipped = recognize_by_window(stream, recognize, placed, self._speech_finder(stream))
+        if unfinished_windows:
+            _log.warning(
+                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
+                "best partial path. Try a wider beam."
+            )
+        return Transcription(words, elapsed(stream), skipped)
+
+    def _sentences(self, stream: AudioStream, judge: SentenceJudge) -> Transcription:
+        def recognize(samples: np.ndarray) -> list[Match]:
+            match = judge.judge(self._output(samples, stream.rate))
+            return [placed_match(match, -self._lead_seconds, math.inf)] if match else []
+
+        matches, skipped = recognize_by_window(stream, recognize, placed_match, self._speech_finder(stream))
+        words = tuple(word for match in matches for word in match.words)
+        return Transcription(words, elapsed(stream), skipped, matches)
+
+    def _compile(self, request: Request) -> OwnWords:
+        source = self._source
+        pipeline = self._pipeline
+        if request.boosts and "phrase_scale" not in self._scales:
+            pipeline = pipeline.with_scales({"phrase_scale": source.phrase_scale()})
+        return own_words(request, pipeline, source.speller, source.frame_seconds)
 
     @cached_property
     def _profile(self) -> AudioProfile:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from asrkit.data.audio.silence import Span
 from asrkit.data.audio.stream import AudioStream
-from asrkit.decoding.timed.words import Transcription, Word, placed
+from asrkit.decoding.timed.words import Match, Word
 from asrkit.inference.voice.speech_finder import SpeechFinder, Stretch
 
 # All in seconds.
@@ -22,8 +23,7 @@ _SHORTEST_PAUSE = 0.2
 """A shorter gap in the detected speech may lie within a word."""
 _CONTEXT = 2.0
 
-Recognizer = Callable[[np.ndarray], list[Word]]
-"""From samples to their words, timed from the first sample."""
+_Found = TypeVar("_Found", Word, Match)
 
 
 def elapsed(stream: AudioStream) -> float:
@@ -31,14 +31,18 @@ def elapsed(stream: AudioStream) -> float:
     return math.floor(1000 * stream.position / stream.rate) / 1000
 
 
-def transcribe_by_window(
-    stream: AudioStream, recognize: Recognizer, finder: SpeechFinder | None
-) -> Transcription:
-    """Return the words of a whole recording. Without a `finder`, all of it is heard.
+def recognize_by_window(
+    stream: AudioStream,
+    recognize: Callable[[np.ndarray], list[_Found]],
+    place: Callable[[_Found, float, float], _Found],
+    finder: SpeechFinder | None,
+) -> tuple[tuple[_Found, ...], tuple[Span, ...]]:
+    """Return the words or sentences of a whole recording, and what was skipped. Without a `finder`, all is heard.
 
-    Long speech is cut in pauses, so each stretch of audio gives its words once, and no word is cut.
+    `recognize` times them from its first sample, and `place` moves them. Long speech is cut in pauses, so each
+    stretch of audio gives its words once, and no word is cut.
     """
-    words: list[Word] = []
+    words: list[_Found] = []
     skipped: list[Span] = []
     while len(window := stream.peek(_WHOLE)):
         is_last = len(window) < round(_WHOLE * stream.rate)
@@ -57,8 +61,8 @@ def transcribe_by_window(
             used = stretch.stop - stretch.start
         offset = stream.time
         stream.drop(used)
-        words += [placed(word, offset, elapsed(stream)) for word in found]
-    return Transcription(tuple(words), elapsed(stream), tuple(skipped))
+        words += [place(word, offset, elapsed(stream)) for word in found]
+    return tuple(words), tuple(skipped)
 
 
 def _skip(stream: AudioStream, samples: int, skipped: list[Span]) -> None:
@@ -73,8 +77,8 @@ def _skip(stream: AudioStream, samples: int, skipped: list[Span]) -> None:
 
 
 def _recognize_up_to_a_pause(
-    window: np.ndarray, rate: int, pauses: Sequence[Span], recognize: Recognizer
-) -> tuple[list[Word], int]:
+    window: np.ndarray, rate: int, pauses: Sequence[Span], recognize: Callable[[np.ndarray], list[_Found]]
+) -> tuple[list[_Found], int]:
     """Return the words of the first part of a window, and the number of samples in that part."""
     start, end = _longest_gap(pauses)
     if end - start >= _SHORTEST_PAUSE:
@@ -82,7 +86,7 @@ def _recognize_up_to_a_pause(
         return recognize(window[:used]), used
 
     # Where the detector shows no pause, the model's own words show a gap.
-    words = recognize(window[: round(_WINDOW * rate)])
+    words: list[_Found] = recognize(window[: round(_WINDOW * rate)])
     gap_starts = [0.0, *(word.end for word in words)]
     gap_ends = [*(word.start for word in words), _WINDOW]
     start, end = _longest_gap(zip(gap_starts, gap_ends))

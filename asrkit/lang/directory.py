@@ -18,6 +18,8 @@ from asrkit.lang.lexicon.entries import Lexicon, Spelling, disambiguate
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 FILES = ("tokens.txt", "words.txt", "lexicon.txt", "lexicon_disambig.txt", "optional_silence.txt")
+SPELLING_FILES = (RULES, "tokens.txt", "lexicon.txt", "optional_silence.txt")
+"""Those that recognition needs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,23 +111,30 @@ class Lang:
 
     @classmethod
     def load(cls, folder: Path) -> Lang:
-        if not all((folder / name).is_file() for name in (RULES, *FILES)):
-            raise AsrkitError(
-                f"{folder} has no tokens and lexicon yet. "
-                f"Run prepare.sh --stage 3 --tokens {folder.name.removeprefix('lang_')} first."
-            )
-        all_tokens = symbols.read_symbols(folder / "tokens.txt")
-        tokens = [token for token in all_tokens if not symbols.is_disambiguation(token)]
+        tokens, silence = read_tokens(folder)
+        if not (folder / "words.txt").is_file():
+            raise AsrkitError(f"{folder / 'words.txt'} is missing. Restore it, or run prepare.sh --stage 3.")
         words = symbols.read_symbols(folder / "words.txt")
         if symbols.BACKOFF in words:
             words = words[: words.index(symbols.BACKOFF)]
-        known_tokens = set(tokens[1:])
-        lexicon = _read_lexicon(folder / "lexicon.txt", words, known_tokens)
-        silence = None
-        for number, fields in read_fields(folder / "optional_silence.txt"):
-            _check_spelling(f"{folder / 'optional_silence.txt'}:{number}", "silence", fields, known_tokens)
-            silence = fields[0]
+        lexicon = _read_lexicon(folder / "lexicon.txt", words, set(tokens[1:]))
         return cls(tokens, words, lexicon, silence, Normalizer.load(folder / RULES))
+
+
+def read_tokens(folder: Path) -> tuple[list[str], str | None]:
+    """Return a folder's tokens, blank first, and the one that is optional silence."""
+    if not all((folder / name).is_file() for name in SPELLING_FILES):
+        raise AsrkitError(
+            f"{folder} has no tokens and lexicon yet. "
+            f"Run prepare.sh --stage 3 --tokens {folder.name.removeprefix('lang_')} first."
+        )
+    all_tokens = symbols.read_symbols(folder / "tokens.txt")
+    tokens = [token for token in all_tokens if not symbols.is_disambiguation(token)]
+    silence = None
+    for number, fields in read_fields(folder / "optional_silence.txt"):
+        _check_spelling(f"{folder / 'optional_silence.txt'}:{number}", "silence", fields, set(tokens[1:]))
+        silence = fields[0]
+    return tokens, silence
 
 
 def _check_spelling(place: str, word: str, spelling: Sequence[str], tokens: set[str]) -> None:

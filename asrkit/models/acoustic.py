@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.chunk_sizes import FRAME_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, named, variant
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
@@ -18,9 +19,6 @@ from asrkit.models.layers.masking import strided_lengths
 
 MODEL_TYPES: ChainMap[str, type] = ChainMap(ENCODERS, {"huggingface": HuggingFaceConfig})
 """The encoders that can start from nothing, and the one that cannot."""
-DEFAULT_CHUNK_MS = 320
-LONGEST_CHUNK_MS = 10_000
-_FRAME_MS = 10
 _MEMORY_FRAMES = 2000.0
 """How long a stream's running means remember."""
 
@@ -76,7 +74,7 @@ class AcousticModel(nn.Module):
         self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
         self.feature_norm = None if self.takes_waveform else FEATURE_NORMS[config.feature_norm](num_features)
         self.num_features = num_features
-        self.left_frames = config.left_context_ms // _FRAME_MS
+        self.left_frames = config.left_context_ms // FRAME_MS
         if config.streaming:
             self._check_streaming(config)
 
@@ -95,7 +93,7 @@ class AcousticModel(nn.Module):
     def chunk_frames(self, chunk_ms: int) -> int:
         """Return the input frames of the longest chunk that the encoder can take within `chunk_ms`, or its shortest."""
         multiple = self.encoder.chunk_multiple
-        return max(1, chunk_ms // _FRAME_MS // multiple) * multiple
+        return max(1, chunk_ms // FRAME_MS // multiple) * multiple
 
     def encode_chunks(
         self, features: Tensor, lengths: Tensor, size: int, past: Sequence[Tensor] = ()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
 from asrkit.models.acoustic import AcousticModel
 
@@ -66,7 +67,7 @@ class _WithEncoded(nn.Module):
         return self.model.classify(encoded), lengths, encoded
 
 
-class _OneChunk(nn.Module):
+class OneChunk(nn.Module):
     """The state is one row of numbers, which begins as zeros."""
 
     def __init__(self, model: AcousticModel) -> None:
@@ -78,7 +79,7 @@ class _OneChunk(nn.Module):
     def forward(
         self, features: Tensor, lengths: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        past = [part.view(shape) for part, shape in zip(state.split(self.sizes, 1), self.shapes)]
+        past = [part.view(-1, *shape[1:]) for part, shape in zip(state.split(self.sizes, 1), self.shapes)]
         encoded, lengths, parts = self.model.forward_chunk(features, lengths, past)
         return (
             self.model.classify(encoded),
@@ -88,7 +89,7 @@ class _OneChunk(nn.Module):
         )
 
 
-def _trace(
+def trace_onnx(
     path: Path, module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], axes: dict[str, Any]
 ) -> None:
     # The newer exporter unrolls recurrent layers over the example's frames.
@@ -120,19 +121,19 @@ def save_onnx(path: Path, model: AcousticModel, num_features: int, with_encoded:
     }
     if with_encoded:
         axes["encoded"] = axes["log_probs"]
-    _trace(path, _WithEncoded(model) if with_encoded else model, inputs, list(axes)[2:], axes)
+    trace_onnx(path, _WithEncoded(model) if with_encoded else model, inputs, list(axes)[2:], axes)
 
 
 def save_chunk_onnx(path: Path, model: AcousticModel, frames: int) -> None:
     """Write a streaming model for one chunk of `frames` input frames."""
-    module = _OneChunk(model)
+    module = OneChunk(model)
     size = sum(module.sizes)
     inputs = {
         "features": torch.randn(1, frames, model.num_features),
         "lengths": torch.tensor([frames]),
         "state": torch.zeros(1, size),
     }
-    _trace(path, module, inputs, ["log_probs", "output_lengths", "encoded", "next_state"], {})
+    trace_onnx(path, module, inputs, ["log_probs", "output_lengths", "encoded", "next_state"], {})
 
 
 def quantize_onnx(source: Path, path: Path) -> None:
@@ -144,19 +145,6 @@ def quantize_onnx(source: Path, path: Path) -> None:
         copy.write_bytes(source.read_bytes())  # the quantiser writes beside its input
         # Without VNNI, full-range weights overflow the 16-bit sums.
         quantize_dynamic(copy, path, ["MatMul", "LSTM"], per_channel=True, reduce_range=True)
-
-
-def onnx_session(path: Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        return onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors share no other base
-        raise AsrkitError(f"{path} cannot be loaded ({error}). Export again.") from None
 
 
 def load_onnx(path: Path) -> Forward:

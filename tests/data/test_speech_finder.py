@@ -10,9 +10,10 @@ import soxr
 from praatio import textgrid
 
 from asrkit.data.audio.stream import AudioStream
+from asrkit.decoding.timed.words import Transcription, placed
 from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder, measure_profile
 from asrkit.inference.voice.voice_activity import VoiceDetector
-from asrkit.inference.windows import transcribe_by_window
+from asrkit.inference.windows import elapsed, recognize_by_window
 from tests.programs import speak
 
 RATE = 16000
@@ -51,7 +52,10 @@ def heard(samples, profile=None, rate=RATE):
         spans.append((stream.time, stream.time + len(window) / rate))
         return []
 
-    return spans, transcribe_by_window(stream, recognize, SpeechFinder(rate, profile or AudioProfile()))
+    words, skipped = recognize_by_window(
+        stream, recognize, placed, SpeechFinder(rate, profile or AudioProfile())
+    )
+    return spans, Transcription(words, elapsed(stream), skipped)
 
 
 def joined(utterances):

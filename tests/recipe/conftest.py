@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 
+from asrkit.cli import main
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.recipe import decode_main, prepare_main
@@ -10,7 +11,7 @@ from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training.program import fit
 from asrkit.training.ranks import Ranks
 from local import librispeech
-from tests.programs import RECIPE, TINY, make_corpus
+from tests.programs import CONVNET, HEADS, RECIPE, TINY, make_corpus
 
 
 class Recipe:
@@ -55,6 +56,22 @@ def recipe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(recipe):
     return recipe.train(recipe.folder / "exp", "--num-epochs", 8, "--tensorboard")
+
+
+@pytest.fixture(scope="session")
+def exports(recipe):
+    """Return a function from a head's name to its streaming run and that one's export."""
+
+    def made(name):
+        exp = recipe.folder / f"live {name}"
+        export = recipe.folder / f"live {name} export"
+        if not export.exists():
+            recipe.train(exp, "--streaming", *HEADS[name], base=CONVNET)
+            sherpa = [] if name == "transducer of phones" else ["--sherpa-onnx"]
+            main(["export", str(exp), str(export), "--torchscript", "false", *sherpa])
+        return exp, export
+
+    return made
 
 
 @pytest.fixture

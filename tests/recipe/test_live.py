@@ -13,52 +13,7 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.inference import Transcriber
-from tests.programs import RECIPE, speak
-
-CONVNET = [
-    "--conf",
-    RECIPE / "conf" / "two_cores.yaml",
-    "--model-type",
-    "convnet",
-    "--width",
-    48,
-    "--amp",
-    "false",
-]
-CONVNET += ["--feedforward-dim", 96, "--num-encoder-layers", 2, "--kernel-size", 3, "--context-every", 1]
-CONVNET += [
-    "--max-duration",
-    6,
-    "--warm-step",
-    5,
-    "--learning-rate",
-    0.01,
-    "--augment",
-    "false",
-    "--num-epochs",
-    10,
-]
-TRANSDUCER = ["--loss", "transducer", "--predictor-dim", 16, "--joiner-dim", 32, "--num-epochs", 20]
-HEADS = {
-    "mmi": ["--ctc-warmup-steps", 3],
-    "transducer of phones": [*TRANSDUCER, "--ctc-weight", 0.2],
-    "transducer of characters": [*TRANSDUCER, "--tokens", "char"],
-}
-
-
-@pytest.fixture(scope="module")
-def exports(recipe):
-    """Return a function from a head's name to its streaming run and that one's export."""
-
-    def made(name):
-        exp = recipe.folder / f"live {name}"
-        export = recipe.folder / f"live {name} export"
-        if not export.exists():
-            recipe.train(exp, "--streaming", *HEADS[name], base=CONVNET)
-            main(["export", str(exp), str(export), "--torchscript", "false"])
-        return exp, export
-
-    return made
+from tests.programs import CONVNET, HEADS, TRANSDUCER, speak
 
 
 def rate_of(printed):

@@ -12,8 +12,8 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
-from asrkit.inference.loading.locating import load_neural_lm
 from asrkit.inference.loading.neural_lms import as_prose
+from asrkit.inference.loading.runs import load_neural_lm
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.models.language import causal_lm
 from asrkit.recipe.lm.main import LanguageModelling, LmConfig

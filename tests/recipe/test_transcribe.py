@@ -15,7 +15,8 @@ from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
-from asrkit.inference.windows import outputs_by_window, transcribe_by_window
+from asrkit.decoding.timed.words import placed
+from asrkit.inference.windows import outputs_by_window, recognize_by_window
 from asrkit.recipe import Transcriber
 from tests.encoded import encode
 from tests.programs import WORDS, speak
@@ -198,9 +199,8 @@ def test_windows_give_each_word_once_even_without_pauses():
             if b - a > 0.01
         ]
 
-    assert [word.text for word in transcribe_by_window(stream, recognize, None).words] == list(
-        map(str, range(250))
-    )
+    words, _ = recognize_by_window(stream, recognize, placed, None)
+    assert [word.text for word in words] == list(map(str, range(250)))
     frames = outputs_by_window(
         AudioStream.of_samples(np.arange(99_990.0), 1000), lambda x: x[::40, None], 0.04
     )

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.alignment.forced import SpeltWord
 from asrkit.lang import symbols
-from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.scripts import is_unspaced
 
@@ -97,18 +96,8 @@ def _spelt_parts(piece: str, speller: Speller) -> list[SpeltWord]:
         mark = speller.normalizer.recase(piece)
         is_trained = speller.normalizer.marks == "keep" and mark in speller.lexicon and " " not in mark
         return [SpeltWord(mark, speller(mark))] if is_trained else []
-    parts = [SpeltWord(word, _spellings(word, speller)) for word in speller.normalizer(piece)]
+    parts = [SpeltWord(word, speller.leniently(word)) for word in speller.normalizer(piece)]
     return [part for part in parts if part.spellings or any(map(str.isalnum, part.text))]
-
-
-def _spellings(word: str, speller: Speller) -> list[Spelling]:
-    """Return the spellings of a normalised word, or else of the word without its accents."""
-    if word == symbols.UNKNOWN or not word.strip(symbols.WORD_START):
-        return []
-    bare = "".join(
-        letter for letter in unicodedata.normalize("NFD", word) if not unicodedata.combining(letter)
-    )
-    return speller(word) or (speller(bare) if bare else [])
 
 
 def _one_line(text: str) -> str:

@@ -185,8 +185,8 @@ def _kept_links(
 
     moves = trellis.link_ends[kept, 2]
     arcs = np.maximum(moves, 0)
-    label = np.append(np.where(moves >= 0, graph.arcs.output[arcs], 0), np.zeros_like(finals))
-    cost = np.append(np.where(moves >= 0, graph.arcs.cost[arcs], 0), trellis.final_costs[finals])
+    label = np.append(np.where(moves >= 0, graph.outputs(arcs), 0), np.zeros_like(finals))
+    cost = np.append(np.where(moves >= 0, graph.lm_costs(arcs), 0), trellis.final_costs[finals])
     score = np.append(trellis.link_weights[kept], trellis.final_scores[finals])
     source = np.append(trellis.link_ends[kept, 0], last_step[finals])
     target = np.append(trellis.link_ends[kept, 1], np.full_like(finals, end))
@@ -239,7 +239,7 @@ def word_lattice(
     node_of_record[nodes] = np.arange(len(nodes))
     steps = np.searchsorted(trellis.first_record, records[nodes], "right") - 1
     label = links.label[routes.last_link]
-    starts_word = (label > 0) & (label < graph.first_suffix)
+    starts_word = graph.starts_word(label)
     lattice = Lattice(
         source=node_of_record[routes.source],
         target=node_of_record[links.target[routes.last_link]],

@@ -9,6 +9,9 @@ Step 0 follows the epsilon arcs from the start, and step t + 1 reads frame t. Ev
 gets a numbered record. For a lattice, each move that is nearly as good as the best into its hypothesis is
 kept as a link between two records.
 
+A graph may have a detour, whose arcs are read after its own. Hypotheses on a detour hold a bonus that they have yet
+to earn, so they never set the beam, and the paths that do without it are still there if it comes to nothing.
+
 The kernels allocate nothing that lasts. When an array is full they say which, and the caller repeats the step
 with a larger one. Indices are made unsigned in the inner loops, which spares numba's test for negative ones.
 """
@@ -20,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
+from asrkit.decoding.search.graph import ANY_STATE
 
 TO_BLANK = -1
 STAY = -2
@@ -60,6 +64,13 @@ class Arcs(NamedTuple):
     """Output labels from here on continue a word, and pay no word penalty."""
     lm_scale: float
     word_penalty: float
+    most_gain: float
+    """No arc adds more than this to a score."""
+    first_state: int
+    first_move: int
+    """The numbers of the first state and of the first arc: 0, but for a detour."""
+    entry: int
+    """The graph's state that also has a detour's first state's arcs, or `ANY_STATE`."""
 
 
 class Beams(NamedTuple):
@@ -167,28 +178,32 @@ def _read_frame(
     workspace: Workspace,
     records: Records,
     links: Links,
+    count: int,
+    cutoff: float,
+    num_links: int,
 ) -> tuple[int, int, float, int]:
-    """Return a status, the number of hypotheses, the cutoff and the number of links.
+    """Return a status, and what the number of hypotheses, the cutoff and the number of links have become.
 
     The active hypotheses of `frontier` are extended by `frame`, [rows, tokens], into `workspace`.
     """
-    _, first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs
+    first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty, most_gain = arcs[1:10]
+    first_state, first_move, entry = arcs[10:]
     old_hyps, old_scores, active = frontier
     hyps, scores, table, _ = workspace
     _, link_ends, link_weights = links
     back_pointers = records.back_pointers
     old_base = records.first[cursor.steps - 1]
     base = records.first[cursor.steps]
-    num_links = links.first[cursor.steps, 0]
     beam = cursor.beam
 
-    count = 0
-    cutoff = -np.inf
     best_token_scores = np.array([frame[row, 1:].max() for row in range(len(frame))])
     context_rows, classes = contexts
-    word_bonus = max(0.0, -word_penalty)
     for position, old in enumerate(active[: cursor.num_active]):
-        state = np.uint32(old_hyps[old, STATE])
+        state = old_hyps[old, STATE]
+        enters = state < first_state
+        if (enters and state != entry and entry != ANY_STATE) or state - first_state >= len(first_arc) - 1:
+            continue
+        own_state = np.uint32(0 if enters else state - first_state)
         inside = old_hyps[old, _TOKEN]
         frame_row = np.uint32(0)
         after_blank = 0
@@ -204,9 +219,9 @@ def _read_frame(
         first = 0
         last = 0
         # Most frames are surely blank, and then the graph need not be touched.
-        if score + best_token_scores[frame_row] + word_bonus > cutoff:
-            first = first_arc[state]
-            last = first_arc[state + np.uint32(1)]
+        if score + best_token_scores[frame_row] + most_gain > cutoff:
+            first = first_arc[own_state]
+            last = first_arc[own_state + np.uint32(1)]
         most_moves = last - first + 2
         if count + most_moves > len(hyps):
             return NO_ROOM_FOR_HYPS, count, cutoff, num_links
@@ -214,7 +229,8 @@ def _read_frame(
             return NO_ROOM_FOR_LINKS, count, cutoff, num_links
 
         # The indices just before the state's arcs stand for the moves that take no arc.
-        for arc in range(first + (STAY if inside else TO_BLANK), last):
+        before_arcs = 0 if enters else STAY if inside else TO_BLANK
+        for arc in range(first + before_arcs, last):
             if arc < first:
                 move = arc - first
                 next_state = np.int32(state)
@@ -225,9 +241,9 @@ def _read_frame(
                 at = np.uint64(arc)
                 token = input[at]
                 value = score + frame[frame_row, np.uint32(token)]
-                if value + word_bonus <= cutoff or token == 0 or token == inside:
+                if value + most_gain <= cutoff or token == 0 or token == inside:
                     continue
-                move = arc
+                move = first_move + arc
                 token += before_token
                 next_state = target[at]
                 value -= lm_scale * cost[at] + (word_penalty if 0 < output[at] < first_suffix else 0.0)
@@ -239,7 +255,8 @@ def _read_frame(
             if is_new or value > scores[row]:
                 count += is_new
                 scores[row] = value
-                cutoff = max(cutoff, value - beam)
+                if not first_state:
+                    cutoff = max(cutoff, value - beam)
                 back_pointers[record, _MOVE] = move
                 back_pointers[record, _PARENT] = old_base + old
             if lattice_beam and value >= scores[row] - lattice_beam:
@@ -263,7 +280,7 @@ def _follow_epsilons(
     links: Links,
 ) -> tuple[int, int, int]:
     """Return a status and the numbers of hypotheses and links, after adding what epsilon arcs reach."""
-    _, first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs
+    first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs[1:9]
     hyps, scores, table, stack = workspace
     _, link_ends, link_weights = links
     back_pointers = records.back_pointers
@@ -274,7 +291,7 @@ def _follow_epsilons(
     for linking in range(2 if lattice_beam else 1):
         waiting = 0
         for row in range(count):
-            if scores[row] > cutoff:
+            if scores[row] > cutoff and hyps[row, STATE] < len(first_arc) - 1:
                 hyps[row, _QUEUED] = 1
                 stack[waiting] = row
                 waiting += 1
@@ -314,13 +331,19 @@ def _follow_epsilons(
 
 
 @kernel
-def _prune(scores: np.ndarray, beam: float, max_active: int, active: np.ndarray) -> tuple[int, float]:
+def _prune(
+    scores: np.ndarray, hyps: np.ndarray, num_states: int, beams: Beams, active: np.ndarray
+) -> tuple[int, float]:
     """Return how many hypotheses survive, and the next step's beam. Their rows are written to `active`.
 
-    The best comes first, so that the next cutoff is tight at once. The cut for `max_active` is read from a
-    histogram, and those in its last bin stay as far as there is room.
+    The best within the graph's own `num_states` comes first, so that the next cutoff is tight at once. The cut for
+    `max_active` is read from a histogram, and those in its last bin stay as far as there is room.
     """
-    best = np.argmax(scores)
+    beam, max_active, _ = beams
+    best = 0
+    for row in range(len(scores)):
+        if scores[row] > scores[best] and hyps[row, STATE] < num_states:
+            best = row
     top = scores[best]
     span = min(beam, top - scores.min())
     bins_per_unit = (_BINS - 1) / max(span, 1e-9)
@@ -330,7 +353,7 @@ def _prune(scores: np.ndarray, beam: float, max_active: int, active: np.ndarray)
         counts = np.zeros(_BINS, np.int64)
         for row in range(len(scores)):
             if row != best and top - scores[row] <= span:
-                counts[int((top - scores[row]) * bins_per_unit)] += 1
+                counts[int(max(0.0, top - scores[row]) * bins_per_unit)] += 1
         last_bin = 0
         while last_bin < _BINS and counts[last_bin] <= room:
             room -= counts[last_bin]
@@ -340,7 +363,7 @@ def _prune(scores: np.ndarray, beam: float, max_active: int, active: np.ndarray)
     num_active = 1
     for row in range(len(scores)):
         if row != best and top - scores[row] <= span:
-            own_bin = int((top - scores[row]) * bins_per_unit)
+            own_bin = int(max(0.0, top - scores[row]) * bins_per_unit)
             if own_bin < last_bin or (own_bin == last_bin and room):
                 active[num_active] = row
                 num_active += 1
@@ -356,7 +379,7 @@ def run_steps(
     contexts: Contexts,
     first_step: int,
     num_steps: int,
-    arcs: Arcs,
+    parts: tuple[Arcs, Arcs],
     beams: Beams,
     cursor: Cursor,
     frontier: Frontier,
@@ -367,8 +390,9 @@ def run_steps(
     """Return why the search stopped, and where it stands. After a lack of room, the workspace must be new.
 
     `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`. For a
-    transducer, all rows belong to that one step.
+    transducer, all rows belong to that one step. `parts` are the graph and its detour, which may have no arcs.
     """
+    arcs = parts[0]
     hyps, scores, table, _ = workspace
     old_hyps, old_scores, active = frontier
     record_scores = records.scores
@@ -378,21 +402,35 @@ def run_steps(
         base = records.first[step]
         if base + len(hyps) > len(records.back_pointers):
             return NO_ROOM_FOR_RECORDS, cursor
+        count = 0
+        cutoff = -np.inf
+        num_links = links.first[step, 0]
         if step == 0:
-            status = DONE
             count = _find_or_add(table, hyps, 0, arcs.start, 0) + 1
             scores[0] = 0.0
-            cutoff = -np.inf
-            num_links = 0
         else:
             frame = frames if contexts.num_classes else frames[step - first_step : step - first_step + 1]
-            status, count, cutoff, num_links = _read_frame(
-                frame, contexts, arcs, lattice_beam, cursor, frontier, workspace, records, links
-            )
-        if status != DONE:
-            return status, cursor
-        if count == 0:
-            return NO_PATH, cursor
+            for part in parts:
+                if part.first_state and not len(part.target):
+                    break
+                status, count, cutoff, num_links = _read_frame(
+                    frame,
+                    contexts,
+                    part,
+                    lattice_beam,
+                    cursor,
+                    frontier,
+                    workspace,
+                    records,
+                    links,
+                    count,
+                    cutoff,
+                    num_links,
+                )
+                if status != DONE:
+                    return status, cursor
+                if count == 0:
+                    return NO_PATH, cursor
         links.first[step, 1] = num_links
         status, count, num_links = _follow_epsilons(
             arcs, lattice_beam, step, count, cutoff, workspace, records, links
@@ -410,7 +448,7 @@ def run_steps(
                 record_scores[base + offset] = scores[offset]
         records.first[step + 1] = base + count
         links.first[step + 1, 0] = num_links
-        num_active, next_beam = _prune(scores[:count], beams.beam, beams.max_active, active)
+        num_active, next_beam = _prune(scores[:count], hyps, len(arcs.first_arc) - 1, beams, active)
         cursor = Cursor(step + 1, num_active, next_beam)
     return DONE, cursor
 
@@ -421,7 +459,8 @@ def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.nd
     active = frontier.active[:num_active]
     contexts = np.empty(min(most, num_active), np.int64)
     rows = np.full(num_active, -1)
-    count = 0
+    contexts[0] = frontier.hyps[active[0], _TOKEN]  # even if those on a detour score more
+    count = 1
     for position in np.argsort(-frontier.scores[active]):
         context = frontier.hyps[active[position], _TOKEN]
         row = 0

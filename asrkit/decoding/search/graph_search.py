@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from asrkit.decoding.lattice.building import Trellis, word_lattice
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search import beam_search
-from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.graph import DecodingGraph, Detour
+from asrkit.lang.graphs.fst import Fst
 
 T = TypeVar("T")
 _FIRST_HYPS = 2048
 _FIRST_RECORDS = 64 * _FIRST_HYPS
 """The room that a search begins with. It doubles as needed."""
+_NO_DETOUR = Detour(Fst.build([], [], [], [], [], [np.inf]), 0, (), ())
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,50 @@ def grown(array: np.ndarray, rows: int = 0) -> np.ndarray:
     return larger
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """A mapped graph's arrays are read-only. With all alike, the kernels are compiled once."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _arrays(fst: Fst) -> dict[str, Any]:
+    return {
+        name: _read_only(getattr(fst, name)) for name in ("first_arc", "target", "input", "output", "cost")
+    }
+
+
+def _kernel_arcs(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.Arcs, beam_search.Arcs]:
+    """Return the graph's arcs and its detour's."""
+    fst = graph.arcs
+    detour = graph.detour or _NO_DETOUR
+    word_penalty = float(scales.word_penalty)
+    word_gain = max(0.0, -word_penalty)
+    own = beam_search.Arcs(
+        start=int(fst.start),
+        **_arrays(fst),
+        first_suffix=graph.first_suffix,
+        lm_scale=float(scales.lm_scale),
+        word_penalty=word_penalty,
+        most_gain=word_gain,
+        first_state=0,
+        first_move=0,
+        entry=0,
+    )
+    beside = beam_search.Arcs(
+        start=0,
+        **_arrays(detour.arcs),
+        first_suffix=len(graph.words) + len(detour.words),
+        lm_scale=1.0,
+        word_penalty=word_penalty,
+        most_gain=word_gain - float(detour.arcs.cost.min(initial=0)),
+        first_state=len(fst.final_cost),
+        first_move=len(fst.target),
+        entry=detour.entry,
+    )
+    return own, beside
+
+
 class GraphSearch:
     """A `Search` for the best path through H∘`graph`, and if asked for the lattice around it."""
 
@@ -126,18 +172,7 @@ class GraphSearch:
     ) -> None:
         self._graph = graph
         self._scales = scales
-        fst = graph.arcs
-        self._arcs = beam_search.Arcs(
-            start=int(fst.start),
-            first_arc=fst.first_arc,
-            target=fst.target,
-            input=fst.input,
-            output=fst.output,
-            cost=fst.cost,
-            first_suffix=graph.first_suffix,
-            lm_scale=float(scales.lm_scale),
-            word_penalty=float(scales.word_penalty),
-        )
+        self._arcs = _kernel_arcs(graph, scales)
         lattice_beam = float(config.lattice_beam) if with_lattice else 0.0
         self._beams = beam_search.Beams(float(config.beam), int(config.max_active), lattice_beam)
         self._cursor = beam_search.Cursor(steps=0, num_active=0, beam=float(config.beam))
@@ -211,14 +246,14 @@ class GraphSearch:
         return self._result(self._open_ending(), None)
 
     def progress(self) -> Progress:
-        fst = self._graph.arcs
+        graph = self._graph
         ending = self._open_ending()
         row, moves, frames = self._trace_back(ending)
         first_record = int(self._records.first[self._cursor.steps - 1])
         active = first_record + self._frontier.active[: self._cursor.num_active]
         shared = moves[: beam_search.count_shared_moves(self._records, first_record + row, active)]
-        num_settled = np.count_nonzero(fst.output[shared[shared >= 0]])
-        tokens = fst.input[moves[moves >= 0]]
+        num_settled = np.count_nonzero(graph.outputs(shared[shared >= 0]))
+        tokens = graph.inputs(moves[moves >= 0])
         return Progress(
             self._result(ending, None), int(num_settled), tokens[tokens > 0], frames[moves >= 0][tokens > 0]
         )
@@ -231,13 +266,13 @@ class GraphSearch:
 
     def hypothesis(self) -> Hypothesis:
         """Return the path of `finish`, with its tokens' frames and its scores."""
-        fst = self._graph.arcs
+        graph = self._graph
         ending = self._final_ending()
         row, moves, frames = self._trace_back(ending)
         takes_arc = moves >= 0
         path = moves[takes_arc]
         reads_token = np.zeros(len(moves), bool)
-        reads_token[takes_arc] = fst.input[path] > 0
+        reads_token[takes_arc] = graph.inputs(path) > 0
         token_arcs = moves[reads_token]
         token_frames = frames[reads_token]
 
@@ -246,13 +281,14 @@ class GraphSearch:
         changes = np.append(changes, frames.max(initial=0) + 1)
         token_ends = changes[np.searchsorted(changes, token_frames, "right")]
 
-        labels = fst.output[path][fst.output[path] > 0]
-        num_words = int((labels < self._graph.first_suffix).sum())
-        lm_score = -float(fst.cost[path].sum(dtype=np.float64) + ending.costs[row])
+        outputs = graph.outputs(path)
+        labels = outputs[outputs > 0]
+        num_words = int(graph.starts_word(labels).sum())
+        lm_score = -float(graph.lm_costs(path).sum(dtype=np.float64) + ending.costs[row])
         total = float(self._frontier.scores[row] + ending.scores[row])
         return Hypothesis(
             words=self._graph.spell(labels),
-            tokens=fst.input[token_arcs].tolist(),
+            tokens=graph.inputs(token_arcs).tolist(),
             token_frames=token_frames.tolist(),
             token_ends=token_ends.tolist(),
             token_arcs=token_arcs.tolist(),
@@ -265,14 +301,16 @@ class GraphSearch:
         steps = self._cursor.steps
         return self._frontier.scores[: self._records.first[steps] - self._records.first[steps - 1]]
 
+    def _last_states(self) -> np.ndarray:
+        return self._frontier.hyps[: len(self._last_scores()), beam_search.STATE]
+
     def _open_ending(self) -> _Ending:
-        zeros = np.zeros(len(self._last_scores()))
-        return _Ending(zeros, zeros, complete=False)
+        is_unearned = self._graph.is_within_detour(self._last_states())
+        return _Ending(np.zeros(len(is_unearned)), np.where(is_unearned, -np.inf, 0), complete=False)
 
     def _final_ending(self) -> _Ending:
-        scores = self._last_scores()
-        states = self._frontier.hyps[: len(scores), beam_search.STATE]
-        costs = self._graph.arcs.final_cost[states].astype(np.float64)
+        scores = self._last_scores() + self._open_ending().scores
+        costs = self._graph.final_costs(self._last_states()).astype(np.float64)
         can_end = (costs < np.inf) & (scores >= scores.max() - self._beams.beam)
         if not (self._has_paths and can_end.any()):
             return self._open_ending()
@@ -290,7 +328,7 @@ class GraphSearch:
     def _result(self, ending: _Ending, lattice: Lattice | None) -> DecodeResult:
         _, moves, frames = self._trace_back(ending)
         takes_arc = moves >= 0
-        outputs = self._graph.arcs.output[moves[takes_arc]]
+        outputs = self._graph.outputs(moves[takes_arc])
         labels = outputs[outputs > 0]
         label_frames = np.maximum(frames[takes_arc][outputs > 0], 0)
         return DecodeResult(self._graph.spell(labels), labels, label_frames, ending.complete, lattice)

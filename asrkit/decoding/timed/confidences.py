@@ -46,9 +46,7 @@ def timed_words(
     Without a lattice, a word's confidence is its acoustic fit alone.
     """
     groups = pipeline.graph.group(result.labels)
-    spelt = [
-        SpeltWord(group.text, [group.pieces] if group.pieces else speller(group.text)) for group in groups
-    ]
+    spelt = [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
     blank_penalty = pipeline.scales["blank_penalty"]
     words = align_words(log_probs, spelt, speller, frame_seconds, blank_penalty)
     while words is None:  # a partial path may end within a word, for which there are then too few frames

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from praatio import textgrid
 
 from asrkit.decoding.timed.subtitles import srt_lines, vtt_lines
-from asrkit.decoding.timed.words import Token, Transcription, Word
+from asrkit.decoding.timed.words import Match, Token, Transcription, Word
 
 
 class Format(NamedTuple):
@@ -29,20 +29,25 @@ def _text_lines(key: str, transcription: Transcription) -> Iterator[str]:
 
 
 def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
-    def timed(part: Word | Token) -> dict[str, Any]:
+    def timed(part: Match | Word | Token) -> dict[str, Any]:
         return {"text": part.text, "start": part.start, "end": part.end}
 
     words = [
         {**timed(word), "confidence": round(word.confidence, 4), "tokens": list(map(timed, word.tokens))}
         for word in transcription.words
     ]
-    entry = {
+    entry: dict[str, Any] = {
         "id": key,
         "duration": transcription.duration,
         "text": transcription.text,
         "words": words,
         "skipped": [{"start": start, "end": end} for start, end in transcription.skipped],
     }
+    if transcription.matches is not None:
+        entry["matches"] = [
+            {**timed(match), "confidence": round(match.confidence, 4), "rule": match.rule, "tags": match.tags}
+            for match in transcription.matches
+        ]
     yield json.dumps(entry, ensure_ascii=False)
 
 

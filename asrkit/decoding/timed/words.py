@@ -32,12 +32,37 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Match:
+    """A sentence of a grammar, or a phrase that was spotted."""
+
+    words: tuple[Word, ...]
+    confidence: float
+    rule: str = ""
+    """The public rule of a JSGF grammar that it follows."""
+    tags: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text for word in self.words)
+
+    @property
+    def start(self) -> float:
+        return self.words[0].start
+
+    @property
+    def end(self) -> float:
+        return self.words[-1].end
+
+
+@dataclass(frozen=True)
 class Transcription:
     words: tuple[Word, ...]
     duration: float
     skipped: tuple[tuple[float, float], ...] = ()
     """The start and end of each stretch that has no words because it was left out: when transcribing, what was
     not taken for speech; when aligning, speech that is not in the text."""
+    matches: tuple[Match, ...] | None = None
+    """With a grammar, or when spotting, the sentences that the words make."""
 
     @property
     def text(self) -> str:
@@ -59,3 +84,7 @@ def placed(word: Word, offset: float, end: float) -> Word:
 
     tokens = tuple(Token(token.text, moved(token.start), moved(token.end)) for token in word.tokens)
     return dataclasses.replace(word, start=moved(word.start), end=moved(word.end), tokens=tokens)
+
+
+def placed_match(match: Match, offset: float, end: float) -> Match:
+    return dataclasses.replace(match, words=tuple(placed(word, offset, end) for word in match.words))

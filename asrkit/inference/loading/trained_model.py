@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asrkit.core.chunk_sizes import checked_chunk_frames
 from asrkit.core.compute.devices import choose_device
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.joiner import Joiner
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.models.acoustic import LONGEST_CHUNK_MS, MODEL_TYPES, AcousticModel, ModelConfig
+from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.transducer import transducer_weights
 
@@ -128,17 +129,12 @@ class TrainedModel:
 
     def chunk_frames(self, chunk_ms: int) -> int:
         """Return the input frames of the longest chunk that the model can take within `chunk_ms`."""
-        if not self.config.streaming:
-            raise AsrkitError(
-                f"{self.name} was trained on whole utterances, and cannot stream. Train with --streaming, "
-                "which can --init-from this model."
-            )
-        shortest_ms = round(1000 * FRAME_SHIFT * self.network.encoder.chunk_multiple)
-        if not shortest_ms <= chunk_ms <= LONGEST_CHUNK_MS:
-            raise AsrkitError(
-                f"{self.name} takes chunks of {shortest_ms} to {LONGEST_CHUNK_MS} ms, not {chunk_ms}."
-            )
-        return self.network.chunk_frames(int(chunk_ms))
+        return checked_chunk_frames(chunk_ms, self.chunk_multiple, self.name)
+
+    @property
+    def chunk_multiple(self) -> int:
+        """The input frames of which a chunk holds a multiple; 0 if the model cannot stream."""
+        return self.network.encoder.chunk_multiple if self.config.streaming else 0
 
     @torch.inference_mode()
     def forward(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,9 +20,11 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.inference.loading.locating import data_dir_of, load_run
+from asrkit.inference.loading.runs import data_dir_of, load_run
 from asrkit.inference.prepared.methods import DecodingMethod, MethodConfig
+from asrkit.inference.prepared.phrase_scale import tune_phrase_scale
 from asrkit.inference.prepared.tuned_scales import TUNED, keep_scales, kept_scales, tune_pipeline
+from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 _QUICK_TUNING_FRAMES = 60_000
@@ -79,6 +81,8 @@ class SystemConfig:
     """How much of a transducer's own LM is taken from its scores, to make room for the graph's."""
     chunk_ms: int | None = bounded(None, 1)
     """Run a streaming model as it would run live, on chunks of up to this many milliseconds."""
+    phrase_scale: float | None = bounded(None, 0)
+    """The bonus for each token of a listed phrase."""
 
 
 def _given_scales(config: SystemConfig, pipeline: Pipeline) -> dict[str, float]:
@@ -143,6 +147,12 @@ class System:
     def normalizer(self) -> Normalizer:
         return Normalizer.load(self.lang_dir / RULES)
 
+    @cached_property
+    def speller(self) -> Speller:
+        speller = Speller.load(self.lang_dir, self.model.token_set)
+        self.model.check_tokens(speller.tokens, self.lang_dir / "tokens.txt")
+        return speller
+
     def outputs(
         self, utterances: Sequence[Utterance], loader: FeatureLoader | None = None
     ) -> list[NetworkOutput]:
@@ -180,22 +190,49 @@ class System:
         if pipeline.given_scales.keys() >= set(names):
             return pipeline
 
-        utterances = self.utterances(self.sets.tuning)
-        version = named_fingerprint(
-            system=self.version,
-            given=pipeline.given_scales,
-            utterances=[(each.id, each.text, each.frames) for each in utterances],
-        )
+        version = self._tuning_version(pipeline.given_scales)
         chosen = kept_scales(self.folder / TUNED).get(version)
         if chosen is None:
-            frames = sum(utterance.frames for utterance in utterances)
-            stride = max(1, math.ceil(frames / _MOST_TUNING_FRAMES))
-            chosen = tune_pipeline(
-                pipeline, self.outputs(utterances[::stride]), frames > _QUICK_TUNING_FRAMES
-            )
+            chosen = tune_pipeline(pipeline, self.tuning_outputs, self._tuning_frames > _QUICK_TUNING_FRAMES)
             keep_scales(self.folder / TUNED, version, chosen)
 
         flags = " ".join(_as_flag(name, chosen[name]) for name in names)
         sets = ", ".join(self.sets.tuning)
         _log.info(f"chose {flags} on {sets} ({chosen['errors']} errors in {chosen['words']} words)")
         return pipeline.with_scales({name: chosen[name] for name in names})
+
+    @cached_property
+    def phrase_scale(self) -> float:
+        """It is tuned and kept like the other scales, but only when it is asked for."""
+        if self.config.phrase_scale is not None:
+            return self.config.phrase_scale
+        version = "phrases " + self._tuning_version(self.pipeline.scales)
+        chosen = kept_scales(self.folder / TUNED).get(version)
+        if chosen is None:
+            words = (word for text in self.data.texts(self.sets.train) for word in self.normalizer(text))
+            chosen = {
+                "phrase_scale": tune_phrase_scale(self.pipeline, self.tuning_outputs, self.speller, words)
+            }
+            keep_scales(self.folder / TUNED, version, chosen)
+        _log.info(f"chose --phrase-scale {chosen['phrase_scale']:g}")
+        return chosen["phrase_scale"]
+
+    @cached_property
+    def tuning_utterances(self) -> Sequence[Utterance]:
+        stride = max(1, math.ceil(self._tuning_frames / _MOST_TUNING_FRAMES))
+        return self.utterances(self.sets.tuning)[::stride]
+
+    @cached_property
+    def tuning_outputs(self) -> list[NetworkOutput]:
+        return self.outputs(self.tuning_utterances)
+
+    @cached_property
+    def _tuning_frames(self) -> int:
+        return sum(utterance.frames for utterance in self.utterances(self.sets.tuning))
+
+    def _tuning_version(self, given_scales: Mapping[str, float]) -> str:
+        return named_fingerprint(
+            system=self.version,
+            given=given_scales,
+            utterances=[(each.id, each.text, each.frames) for each in self.utterances(self.sets.tuning)],
+        )

@@ -16,10 +16,10 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.inference.loading.locating import load_neural_lm
+from asrkit.inference.loading.runs import load_neural_lm
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared import method_models
-from asrkit.inference.scorers import ScorerContext, build_scorers
+from asrkit.inference.scorers import NGRAM_SCORERS, ScorerContext, build_scorers
 
 Method = Literal[
     "1best",
@@ -42,7 +42,6 @@ _SCORERS_OF_METHOD = {
 }
 _WITHOUT_WORD_GRAPH = ("ctc-decoding", "token-lm", "greedy-search", "modified-beam-search")
 _OF_TRANSDUCERS = ("greedy-search", "modified-beam-search")
-_NGRAM_SCORERS = {"ngram", "lattice-ngram"}
 
 
 @dataclass(frozen=True)
@@ -83,12 +82,16 @@ class DecodingMethod:
         self._lm_source = method_models.lm_source(data, self._lang_dir, config.lm)
 
         names = [*_SCORERS_OF_METHOD.get(self.name, []), *config.scorers]
-        if self.name == "attention-decoder" and self._lm_source and _NGRAM_SCORERS.isdisjoint(names):
+        if self.name == "attention-decoder" and self._lm_source and NGRAM_SCORERS.keys().isdisjoint(names):
             names.insert(0, "lattice-ngram")
         if config.neural_lm:
             names.append("neural")
         self.scorer_names = list(dict.fromkeys(names))
         self._check()
+
+    @property
+    def has_word_graph(self) -> bool:
+        return self.name not in _WITHOUT_WORD_GRAPH
 
     def _check(self) -> None:
         config = self._config
@@ -104,7 +107,7 @@ class DecodingMethod:
             raise AsrkitError(
                 f"{self._model.name} is a transducer, whose alignments nbest cannot sum. Choose 1best."
             )
-        rescores = not _NGRAM_SCORERS.isdisjoint(self.scorer_names)
+        rescores = not NGRAM_SCORERS.keys().isdisjoint(self.scorer_names)
         if (config.lm or config.lm_order) and not (
             rescores or self.name in ("token-lm", "modified-beam-search")
         ):

@@ -11,6 +11,7 @@ import numpy as np
 from asrkit.core.settings import bounded
 from asrkit.data.audio.silence import Span, changing_sound, loud_span, sharpened, signal_range, stands_out
 from asrkit.inference.voice.voice_activity import Burst, VoiceDetector
+from asrkit.lang.lexicon.speller import Speller
 
 _LONG_PAUSE = 2.0
 """Seconds. A shorter pause stays within a stretch, so that a corpus's utterances are heard whole."""
@@ -30,6 +31,7 @@ _HARMLESS_SHARE = 0.2
 _SPEECH_SHARE = 0.6
 """A corpus is speech if the detector finds some in this share of its utterances."""
 _PADDED_SHARE = 0.5
+_WORDS_OF_A_LANGUAGE = 1000
 _MARGIN_TOLERANCE = 0.2
 """Seconds."""
 
@@ -185,3 +187,8 @@ def _usual_and_longest(margins: Sequence[float]) -> tuple[float, float]:
     usual = min(max(median, 0.0), _LONG_PAUSE / 4)
     longest = min(high + _MARGIN_TOLERANCE, _LONG_PAUSE)
     return round(usual, 3), round(longest, 3)
+
+
+def profile_by_vocabulary(speller: Speller) -> AudioProfile:
+    """Return the profile of a model with no audio to go by. Only a language's worth of words shows it to be speech."""
+    return AudioProfile(is_speech=len(speller.lexicon) >= _WORDS_OF_A_LANGUAGE)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +12,18 @@ from typing import Any
 import sentencepiece
 
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.directory import Lang
+from asrkit.lang.directory import read_tokens
 from asrkit.lang.g2p.model import G2P_FILE, G2p
-from asrkit.lang.lexicon.entries import Lexicon, Spelling
-from asrkit.lang.symbols import WORD_START
-from asrkit.lang.text.normalization import Normalizer
+from asrkit.lang.lexicon.entries import Spelling
+from asrkit.lang.lexicon.stored import StoredLexicon
+from asrkit.lang.symbols import SPOKEN_NOISE, UNKNOWN, WORD_START
+from asrkit.lang.text.normalization import RULES, Normalizer
 
 BPE_MODEL = "bpe.model"
+
+
+def _phones_or_characters(lexicon: Mapping[str, list[Spelling]]) -> str:
+    return "phone" if (SPOKEN_NOISE,) in lexicon.get(UNKNOWN, ()) else "char"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +32,7 @@ class Speller:
     """Blank first."""
     normalizer: Normalizer
     silence: str | None = None
-    lexicon: Lexicon = field(default_factory=dict)
+    lexicon: Mapping[str, list[Spelling]] = field(default_factory=dict)
     by_pieces: bool = True
     """Tokens are parts of written words, not phones."""
     bpe: Any = None
@@ -35,8 +41,12 @@ class Speller:
     """The model that gives phones to other words. It is loaded for the first of them."""
 
     @classmethod
-    def load(cls, folder: Path, token_set: str) -> Speller:
-        lang = Lang.load(folder)
+    def load(cls, folder: Path, token_set: str | None) -> Speller:
+        """Return the speller of a lang_*/ folder or an export. Without a `token_set`, the files show which it is."""
+        tokens, silence = read_tokens(folder)
+        lexicon = StoredLexicon(folder / "lexicon.txt", tokens[1:])
+        if token_set is None:
+            token_set = "bpe" if (folder / BPE_MODEL).is_file() else _phones_or_characters(lexicon)
         bpe = None
         if token_set.startswith("bpe"):
             try:
@@ -45,7 +55,7 @@ class Speller:
                 raise AsrkitError(f"{folder / BPE_MODEL} is damaged. Restore it, or prepare again.") from None
         by_pieces = token_set != "phone"
         g2p_path = folder / G2P_FILE if (folder / G2P_FILE).is_file() else None
-        return cls(lang.tokens, lang.normalizer, lang.silence, lang.lexicon, by_pieces, bpe, g2p_path)
+        return cls(tokens, Normalizer.load(folder / RULES), silence, lexicon, by_pieces, bpe, g2p_path)
 
     @cached_property
     def _g2p(self) -> G2p | None:
@@ -79,8 +89,9 @@ class Speller:
         >>> Speller(["<blk>", "▁", "A", "AB", "B"], Normalizer())("BAB")
         [('▁', 'B', 'AB')]
         """
-        if word in self.lexicon:
-            return self.lexicon[word]
+        listed = self.lexicon.get(word)
+        if listed:
+            return listed
         if not self.by_pieces:
             pieces = self._g2p(word) if self._g2p else ()
             if not pieces:
@@ -90,6 +101,14 @@ class Speller:
         else:
             pieces = self._longest_first(self._mark + word)
         return [pieces] if all(piece in self.ids for piece in pieces) else []
+
+    def leniently(self, word: str) -> list[Spelling]:
+        """Return the spellings of a normalised word, or else of the word without its accents."""
+        if word == UNKNOWN or not word.strip(WORD_START):
+            return []
+        letters = unicodedata.normalize("NFD", word)
+        bare = "".join(letter for letter in letters if not unicodedata.combining(letter))
+        return self(word) or (self(bare) if bare else [])
 
     def encode(self, spellings: Sequence[Spelling]) -> list[list[int]]:
         return [[self.ids[token] for token in spelling] for spelling in spellings]

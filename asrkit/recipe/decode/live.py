@@ -15,9 +15,10 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
 from asrkit.decoding.live import LiveDecoder
-from asrkit.inference.loading.chunk_networks import ChunkNetwork, torch_chunks
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.loading.source import ChunkNetwork
+from asrkit.inference.loading.torch_sources import torch_chunks
 from asrkit.inference.prepared.evaluation import System
-from asrkit.lang.lexicon.speller import Speller
 
 
 class LiveResults(NamedTuple):
@@ -53,21 +54,25 @@ def _shown_at(
     return shown, times
 
 
-def decode_live(system: System, utterances: Sequence[Utterance], chunk_ms: int) -> LiveResults:
+def decode_live(
+    system: System, pipeline: Pipeline, utterances: Sequence[Utterance], chunk_ms: int
+) -> LiveResults:
     """A word's true end is taken from the model's alignment when it hears the whole utterance."""
     model = system.model
     network = torch_chunks(model, chunk_ms)
-    speller = Speller.load(system.lang_dir, model.token_set)
+    speller = system.speller
     frame_seconds = FRAME_SHIFT * model.network.encoder.subsampling
     loader = FeatureLoader(model.features, model.own_features)
+    detour = pipeline.graph.detour
+    listed = dict(zip(detour.words, detour.spellings)) if detour else {}
     results = LiveResults([], [])
     for utterance in progress(utterances, "streaming", unit="utterances"):
         features = loader(utterance)
-        words, times = _shown_at(features, network, LiveDecoder(system.pipeline, speller, frame_seconds))
+        words, times = _shown_at(features, network, LiveDecoder(pipeline, speller, frame_seconds))
         results.hyps.append(words)
 
         (whole,) = model.forward(torch.tensor(features)[None], torch.tensor([len(features)]))
-        spelt = [SpeltWord(word, speller(word)) for word in words]
+        spelt = [SpeltWord(word, listed.get(word) or speller(word)) for word in words]
         aligned = align_words(whole.log_probs, spelt, speller, frame_seconds) or []
         results.delays.extend(time - word.end for time, word in zip(times, aligned))
     return results

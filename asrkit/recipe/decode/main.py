@@ -15,15 +15,18 @@ from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
 from asrkit.core.file_names import file_name_for
-from asrkit.core.fingerprint import named_fingerprint
+from asrkit.core.fingerprint import fingerprint, named_fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.utterances import Utterance
+from asrkit.decoding.own_words.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
+from asrkit.inference.own_words import read_grammar
 from asrkit.inference.prepared.evaluation import System, SystemConfig
+from asrkit.lang.grammars.listing import read_listing
 from asrkit.lang.symbols import write_symbols
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
@@ -53,8 +56,14 @@ class DecodeConfig(SystemConfig):
     num_threads: int | None = bounded(None, 1, 4096)
     """For the network and the search. By default, one for each core."""
     robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
+    phrases: Path | None = None
+    """Words and phrases to favour, one a line. The lexicon need not have them."""
 
     def __post_init__(self) -> None:
+        if self.phrase_scale is not None and not self.phrases:
+            raise AsrkitError("--phrase-scale applies to --phrases. Leave it out.")
+        if self.phrases and self.robustness.conditions:
+            raise AsrkitError("--conditions measures the model alone. Leave it out, or --phrases.")
         if self.write_lattices and self.chunk_ms:
             raise AsrkitError("a stream makes no lattice. Leave out --write-lattices or --chunk-ms.")
         if self.write_lattices and self.decoding.prefix_beam:
@@ -66,28 +75,40 @@ class DecodeConfig(SystemConfig):
 def _write_lattices(folder: Path, results: Mapping[str, DecodeResult], pipeline: Pipeline) -> None:
     with atomic_path(folder) as partial:
         partial.mkdir()
-        write_symbols(partial / "words.txt", pipeline.graph.words)
+        graph = pipeline.graph
+        write_symbols(partial / "words.txt", [*graph.words, *(graph.detour.words if graph.detour else ())])
         for key, result in results.items():
             assert result.lattice is not None
             lines = result.lattice.text_lines(pipeline.lattice_weights)
             (partial / file_name_for(key, ".fst.txt")).write_text("".join(f"{line}\n" for line in lines))
 
 
-def _settings(system: System) -> dict[str, Any]:
+def _pipeline(system: System, phrases: Path | None) -> Pipeline:
+    """Return the system's pipeline, with the phrases if there are any."""
+    grammar = read_grammar(read_listing(phrases, "phrases"), system.speller) if phrases else None
+    if grammar is None:
+        return system.pipeline
+    pipeline = system.pipeline.with_scales({"phrase_scale": system.phrase_scale})
+    return with_phrases(pipeline, grammar, system.speller)
+
+
+def _settings(system: System, pipeline: Pipeline) -> dict[str, Any]:
     """Return the contents of `settings.json`."""
-    scales = system.pipeline.scales
+    scales = pipeline.scales
+    detour = pipeline.graph.detour
+    phrases = {"phrases": fingerprint(*detour.arcs, list(detour.words))} if detour else {}
     version = named_fingerprint(
-        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}
+        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}, **phrases
     )
     return flatten(system.config) | scales | {"method": system.method.name, "version": version}
 
 
 def _decode_whole(
-    system: System, utterances: Sequence[Utterance], with_lattices: bool
+    system: System, pipeline: Pipeline, utterances: Sequence[Utterance], with_lattices: bool
 ) -> dict[str, DecodeResult]:
     outputs = system.outputs(utterances)
     ids = [utterance.id for utterance in utterances]
-    results = dict(zip(ids, system.pipeline.decode_all(outputs, with_lattice=with_lattices)))
+    results = dict(zip(ids, pipeline.decode_all(outputs, with_lattice=with_lattices)))
     unfinished = [key for key, result in results.items() if not result.complete]
     if unfinished:
         _log.warning(
@@ -96,30 +117,34 @@ def _decode_whole(
     return results
 
 
-def _decode_set(system: System, name: str, write_lattices: bool) -> tuple[Report, list[str]]:
+def _decode_set(
+    system: System, pipeline: Pipeline, name: str, write_lattices: bool
+) -> tuple[Report, list[str]]:
     """Return the errors on one set and any further lines to print, after writing its transcripts and reports."""
     utterances = system.utterances([name])
     refs = {utterance.id: system.normalizer(utterance.text) for utterance in utterances}
     results: dict[str, DecodeResult] = {}
     notes = []
     if system.config.chunk_ms:
-        live = decode_live(system, utterances, system.config.chunk_ms)
+        live = decode_live(system, pipeline, utterances, system.config.chunk_ms)
         hyps = dict(zip(refs, live.hyps))
         notes.append(live.delay_line())
     else:
-        results = _decode_whole(system, utterances, write_lattices)
+        results = _decode_whole(system, pipeline, utterances, write_lattices)
         hyps = {key: result.words for key, result in results.items()}
+    if pipeline.graph.detour:  # a phrase that came with its sound is as the user wrote it
+        hyps = {key: system.normalizer(" ".join(words)) for key, words in hyps.items()}
 
     report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
     folder = system.folder
-    with results_folder(folder, _settings(system)):
+    with results_folder(folder, _settings(system, pipeline)):
         write_transcripts(folder / f"ref-{name}.txt", refs)
         write_transcripts(folder / f"hyp-{name}.txt", hyps)
         write_lines(folder / f"errors-{name}.txt", report.error_lines())
         write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
         write_lines(folder / f"report-{name}.html", page_lines(report))
         if write_lattices:
-            _write_lattices(folder / f"lattices-{name}", results, system.pipeline)
+            _write_lattices(folder / f"lattices-{name}", results, pipeline)
     return report, notes
 
 
@@ -128,7 +153,7 @@ def _decode_conditions(system: System, name: str, test: ConditionTest) -> list[s
     reports = test.reports()
     title = f"{name}, {len(test.utterances):,} utterances"
     lines = [title, "", *table_lines(reports)]
-    with results_folder(system.folder, _settings(system)):
+    with results_folder(system.folder, _settings(system, system.pipeline)):
         write_lines(system.folder / f"conditions-{name}.md", lines)
         draw_bars(system.folder / f"conditions-{name}.png", title, reports)
     return lines
@@ -144,7 +169,8 @@ def decode(config: DecodeConfig) -> None:
             raise AsrkitError(
                 f'{system.data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
             )
-    if any(scorer.needs_ref for scorer in system.pipeline.scorers):
+    pipeline = _pipeline(system, config.phrases)
+    if any(scorer.needs_ref for scorer in pipeline.scorers):
         _log.info(
             f"{system.method.name} reads the references, so its rate is a bound on rescoring, not a result"
         )
@@ -157,7 +183,7 @@ def decode(config: DecodeConfig) -> None:
             role = "tuning" if name in sets.tuning else "training"
             _log.warning(f"{name} is a {role} set, so its rate is optimistic")
         test = ConditionTest(config.robustness, system, name) if config.robustness.conditions else None
-        report, notes = _decode_set(system, name, config.write_lattices)
+        report, notes = _decode_set(system, pipeline, name, config.write_lattices)
         _log.info(f"{name}: {', '.join(report.rates())}")
         print(report.line("WER"), flush=True)
         if config.cer:

@@ -1,48 +1,37 @@
-"""Writing an export, and checking its networks against the trained one."""
+"""Writing an export."""
 
 from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
-from asrkit.core.settings import flatten
-from asrkit.data.batches.batching import collate
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.features import FRAME_SHIFT
+from asrkit.core.mapped_arrays import save_arrays
+from asrkit.core.settings import bounded, flatten
 from asrkit.inference.audio_profiles import profile_of_data
-from asrkit.inference.loading.chunk_networks import onnx_chunks
 from asrkit.inference.loading.exported import (
+    CHECKPOINT,
     DESCRIPTION,
-    ONNX_FILES,
-    chunk_file,
+    FORMAT_VERSION,
+    GRAPH,
+    JOINER,
     describe_pipeline,
     read_description,
 )
-from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang import directory
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.text.normalization import RULES
-from asrkit.models import portable
-from asrkit.models.acoustic import DEFAULT_CHUNK_MS
+from asrkit.recipe.export import sherpa
+from asrkit.recipe.export.networks import chunk_frames, write_networks
+from asrkit.recipe.export.size_limit import fit_into
 
-_CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)
-"""The lengths of the inputs on which each form of the network is checked."""
-_TOLERANCE = 1e-3
-"""The most that a float32 form may differ from eager mode, in probability."""
-_LEAST_AGREEMENT = 0.9
-"""The share of frames on which the int8 form should have eager mode's best token."""
 _log = logging.getLogger(__name__)
 
 
@@ -57,6 +46,11 @@ class ExportConfig(SystemConfig):
     """Also write the acoustic model as model.script.pt."""
     onnx: bool = True
     """Also write it as model.onnx and model.int8.onnx, and a streaming one for chunks of chunk_ms, or 320."""
+    sherpa_onnx: bool = False
+    """Also write OUT/sherpa-onnx/, which sherpa-onnx runs without asrkit."""
+    max_size: float | None = bounded(None, 0, above=True)
+    """Keep only the 8-bit model and prune the LM, as far as is needed to fit into so many MB. sherpa-onnx/ gets the
+    pruned graph, and does not count."""
 
 
 def export(config: ExportConfig, out: Path) -> None:
@@ -72,6 +66,8 @@ def export(config: ExportConfig, out: Path) -> None:
             raise AsrkitError(
                 f"{system.method.name} reads the references, which an export has not. Choose another method."
             )
+        if config.sherpa_onnx:
+            sherpa.check_exportable(system.model, system.untuned_pipeline)
         with atomic_path(out) as folder:
             folder.mkdir()
             _write_export(folder, system, config)
@@ -81,8 +77,10 @@ def export(config: ExportConfig, out: Path) -> None:
 def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
     pipeline = system.pipeline
     with_decoder = any(scorer.needs_encoder for scorer in pipeline.scorers)
-    save_checkpoint(folder / "model.pt", system.model.exported_checkpoint(with_decoder=with_decoder))
-    pipeline.graph.save(folder / "graph.npz")
+    save_checkpoint(folder / CHECKPOINT, system.model.exported_checkpoint(with_decoder=with_decoder))
+    pipeline.graph.save(folder / GRAPH)
+    if pipeline.joiner:
+        save_arrays(folder / JOINER, pipeline.joiner.weights)
     lang_files = [RULES, *directory.FILES]
     if system.model.token_set.startswith("bpe"):
         lang_files.append(BPE_MODEL)
@@ -92,16 +90,26 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         shutil.copyfile(system.lang_dir / name, folder / name)
     for scorer in pipeline.scorers:
         scorer.save(folder)
-    _write_networks(folder, system, config)
+    phrase_scale = system.phrase_scale
+    write_networks(folder, system, config.torchscript, config.onnx)
+    if config.max_size:
+        pipeline = fit_into(config.max_size, folder, system)
+    if config.sherpa_onnx:
+        sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
 
     profile = profile_of_data(system.data)
     description = {
         "method": system.method.name,
         "features": flatten(system.model.features),
+        "token_set": system.model.token_set,
+        "chunk_multiple": system.model.chunk_multiple,
         "audio": flatten(profile) if profile else None,
         **describe_pipeline(pipeline, system.method.scorer_names),
+        "phrase_scale": phrase_scale,
         "files": sorted(path.name for path in folder.iterdir()),
     }
+    if not (folder / CHECKPOINT).exists():
+        description["format_version"] = FORMAT_VERSION
     write_json(folder / DESCRIPTION, description)
 
 
@@ -113,86 +121,3 @@ def _holds_other_files(out: Path) -> bool:
     if DESCRIPTION in names:
         names -= {DESCRIPTION, *read_description(out).get("files", ())}
     return bool(names)
-
-
-def _write_networks(folder: Path, system: System, config: ExportConfig) -> None:
-    """Write the acoustic model in the forms that need no asrkit, and check each."""
-    model = system.model
-    if model.network.takes_waveform:
-        _log.info("a Hugging Face encoder is exported for asrkit only, without TorchScript and ONNX")
-        return
-    features = _real_features(system)
-    network = model.network.cpu()
-    if config.torchscript:
-        path = folder / "model.script.pt"
-        portable.save_scripted(path, network, model.tokens)
-        _check(path, portable.load_scripted(path), network, features)
-    if config.onnx:
-        float_path = folder / ONNX_FILES["onnx"]
-        int8_path = folder / ONNX_FILES["onnx-int8"]
-        portable.save_onnx(float_path, network, model.features.size, with_encoded=bool(model.joiner))
-        portable.quantize_onnx(float_path, int8_path)
-        for path in (float_path, int8_path):
-            _check(path, portable.load_onnx(path), network, features)
-        if model.config.streaming:
-            _write_chunk_networks(float_path, int8_path, model, config.chunk_ms, features[1])
-
-
-def _write_chunk_networks(
-    float_path: Path, int8_path: Path, model: TrainedModel, chunk_ms: int | None, features: np.ndarray
-) -> None:
-    """Write the streaming forms beside those for whole files, and check that a stream's outputs are the model's."""
-    frames = model.network.chunk_frames(chunk_ms or DEFAULT_CHUNK_MS)
-    portable.save_chunk_onnx(chunk_file(float_path), model.network, frames)
-    portable.quantize_onnx(chunk_file(float_path), chunk_file(int8_path))
-
-    network = onnx_chunks(model, chunk_file(float_path), round(1000 * FRAME_SHIFT * frames))
-    state = network.initial_state
-    found = []
-    for start in range(0, len(features), frames):
-        output, state = network.run(features[start : start + frames], state)
-        found.append(output.log_probs)
-    with torch.no_grad():
-        encoded, _, _ = model.network.encode_chunks(*collate([features]), frames)
-        expected = model.network.classify(encoded)[0].exp().numpy()
-    if not np.abs(np.exp(np.concatenate(found)) - expected).max() <= _TOLERANCE:
-        raise AsrkitError("chunk.onnx does not compute what the model does. Export with --onnx false.")
-
-
-def _real_features(system: System) -> list[np.ndarray]:
-    """Return features of the tuning set, [frames, bins], joined or cut to each of `_CHECKED_FRAMES`."""
-    loader = FeatureLoader(system.model.features, system.model.own_features)
-    parts = []
-    for utterance in system.utterances(system.sets.tuning):
-        parts.append(loader(utterance))
-        if sum(map(len, parts)) >= max(_CHECKED_FRAMES):
-            break
-    joined = np.concatenate(parts)
-    return [np.resize(joined, (frames, joined.shape[1])) for frames in _CHECKED_FRAMES]
-
-
-@torch.no_grad()
-def _check(
-    path: Path, forward: portable.Forward, eager: portable.Forward, features: Sequence[np.ndarray]
-) -> None:
-    """Compare a stored network with eager mode, on one padded batch and on its shortest input alone."""
-    differences = []
-    same_best_token = []
-    for batch in (collate(features), collate(features[-1:])):
-        expected, expected_lengths = eager(*batch)  # [batch, frames, tokens] and [batch]
-        found, found_lengths, *_ = forward(*batch)
-        if found.shape != expected.shape or found_lengths.tolist() != expected_lengths.tolist():
-            raise AsrkitError(f"{path.name} gives other lengths than the model. Export without that form.")
-        valid = torch.arange(expected.shape[1]) < expected_lengths[:, None]
-        differences.append((found.exp() - expected.exp())[valid].abs().max())
-        same_best_token.append((found.argmax(2) == expected.argmax(2))[valid])
-    difference = float(torch.stack(differences).max())
-    agreement = float(torch.cat(same_best_token).float().mean())
-    _log.info(
-        f"{path.name}: {path.stat().st_size / 1e6:.1f} MB; on up to {max(_CHECKED_FRAMES):,} frames its probabilities "
-        f"are within {difference:.0e} of eager mode's, with the same best token on {agreement:.1%}"
-    )
-    if path.name != ONNX_FILES["onnx-int8"] and not difference <= _TOLERANCE:
-        raise AsrkitError(f"{path.name} does not compute what the model does. Export without that form.")
-    if agreement < _LEAST_AGREEMENT:
-        _log.warning(f"{path.name} differs much from the model. Measure its error rate before you use it.")

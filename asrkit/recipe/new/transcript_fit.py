@@ -17,7 +17,7 @@ from asrkit.data.checking.manifests import recording_entry, supervision_entry
 from asrkit.data.checking.problems import printable
 from asrkit.data.extraction import cut_of
 from asrkit.data.features import load_audio
-from asrkit.inference.loading.sources import open_source
+from asrkit.inference.loading.opening import open_source
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.symbols import UNKNOWN

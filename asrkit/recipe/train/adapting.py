@@ -18,8 +18,9 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.features import FeatureConfig
-from asrkit.inference.loading.locating import choose_checkpoint, locate_model
+from asrkit.inference.loading.locating import locate_model
 from asrkit.inference.loading.pretrained import load_pretrained
+from asrkit.inference.loading.runs import choose_checkpoint
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig

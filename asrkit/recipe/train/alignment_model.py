@@ -13,7 +13,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
-from asrkit.inference.loading.locating import load_run
+from asrkit.inference.loading.runs import load_run
 from asrkit.models.acoustic import AcousticModel
 
 _GUIDED_STEPS = 4000

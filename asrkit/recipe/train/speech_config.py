@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from asrkit.core.chunk_sizes import LONGEST_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
 from asrkit.data.conditions.scenes import ConditionConfig
-from asrkit.models.acoustic import LONGEST_CHUNK_MS, ModelConfig
+from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set

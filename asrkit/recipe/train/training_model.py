@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.losses.sequence import Losses
-from asrkit.models.acoustic import DEFAULT_CHUNK_MS, AcousticModel
+from asrkit.models.acoustic import AcousticModel
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.recipe.train.alignment_model import AlignmentModel

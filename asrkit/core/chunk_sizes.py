@@ -1,0 +1,24 @@
+"""The sizes of chunk that a streaming model takes."""
+
+from __future__ import annotations
+
+from asrkit.core.errors import AsrkitError
+
+DEFAULT_CHUNK_MS = 320
+LONGEST_CHUNK_MS = 10_000
+FRAME_MS = 10
+
+
+def checked_chunk_frames(chunk_ms: int, multiple: int, model_name: str) -> int:
+    """Return the most input frames within `chunk_ms` that are a `multiple`, which is 0 if a model cannot stream."""
+    if not multiple:
+        raise AsrkitError(
+            f"{model_name} was trained on whole utterances, and cannot stream. Train with --streaming, "
+            "which can --init-from this model."
+        )
+    shortest_ms = FRAME_MS * multiple
+    if not shortest_ms <= chunk_ms <= LONGEST_CHUNK_MS:
+        raise AsrkitError(
+            f"{model_name} takes chunks of {shortest_ms} to {LONGEST_CHUNK_MS} ms, not {chunk_ms}."
+        )
+    return int(chunk_ms) // shortest_ms * multiple

@@ -1,0 +1,1 @@
+"""Recognising with the user's own phrases or grammar."""

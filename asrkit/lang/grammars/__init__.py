@@ -1,0 +1,1 @@
+"""The user's own phrases and grammars, as acceptors of words."""

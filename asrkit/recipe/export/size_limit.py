@@ -1,0 +1,140 @@
+"""export --max-size: leaving out the larger forms of the network, and pruning the LM."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from asrkit.core.compute.onnx_sessions import onnx_session
+from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_json
+from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.data_dir import LM_SOURCE
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, chunk_file
+from asrkit.inference.loading.onnx_sources import onnx_forward
+from asrkit.inference.prepared.evaluation import System
+from asrkit.inference.scorers import NGRAM_SCORERS
+from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
+from asrkit.lang.graphs.building import grammar_graph
+from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.lm.arpa import read_arpa
+from asrkit.lang.lm.lm_files import read_normalized_arpa
+from asrkit.lang.lm.ngram import NgramLm
+from asrkit.lang.lm.pruning import ngram_worth, pruned
+from asrkit.recipe.export.networks import SCRIPTED
+from asrkit.scoring.error_rates import count_pairs
+
+_MEGABYTE = 1e6
+_DESCRIPTION_BYTES = 4000
+"""Room for export.json, which is written last."""
+_CLOSE_ENOUGH = 0.98
+"""The search for the LM's size ends when the graph takes this share of its room."""
+_MOST_TRIES = 6
+_log = logging.getLogger(__name__)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _word_lm(system: System, lang: Lang) -> NgramLm:
+    """Return the LM that the system's graph was compiled from."""
+    source = system.lang_dir / LM_SOURCE
+    recorded = read_json(source) if source.is_file() else {}
+    if recorded.get("arpa"):
+        return read_normalized_arpa(Path(recorded["arpa"]), lang.normalizer, recorded.get("added_words", []))
+    return read_arpa(system.lang_dir / "lm.arpa")
+
+
+def _write_pruned_graph(path: Path, system: System, room: float, max_size: float) -> DecodingGraph:
+    """Write the graph of as many n-grams as fit into `room` bytes in place of the whole one, and return it."""
+    lang = Lang.load(system.lang_dir)
+    lm = _word_lm(system, lang)
+    worth = ngram_worth(lm)
+    total = len(lm.key) - lm.first_node[2]
+
+    def write(count: int) -> int:
+        arcs = compile_lg(lang.spellings, grammar_graph(pruned(lm, worth, count), lang))
+        DecodingGraph(arcs, lang.tokens, lang.words).save(path)
+        return path.stat().st_size
+
+    too_many, too_large = total, path.stat().st_size
+    count, size = 0, write(0)
+    if size > room:
+        raise AsrkitError(
+            f"with single words for its LM the export still takes {max_size + (size - room) / _MEGABYTE:.3g} MB. "
+            "Raise --max-size, or prepare with a smaller lexicon."
+        )
+    for _ in range(_MOST_TRIES):
+        aim = (1 + _CLOSE_ENOUGH) / 2 * room
+        guess = count + int((too_many - count) * (aim - size) / max(1, too_large - size))
+        if size >= _CLOSE_ENOUGH * room or guess <= count:
+            break
+        found = write(guess)
+        if found <= room:
+            count, size = guess, found
+        else:
+            too_many, too_large = guess, found
+    write(count)
+    _log.info(f"kept the LM's {lm.count(1):,} words and {count:,} of its {total:,} longer n-grams")
+    return DecodingGraph.load(path)
+
+
+def _int8_outputs(folder: Path, system: System) -> list[NetworkOutput]:
+    session = onnx_session(folder / ONNX_FILES["onnx-int8"])
+    loader = FeatureLoader(system.model.features, system.model.own_features)
+    return [onnx_forward(session, loader(utterance)) for utterance in system.tuning_utterances]
+
+
+def _print_cost(folder: Path, system: System, pipeline: Pipeline) -> None:
+    refs = [output.ref or [] for output in system.tuning_outputs]
+
+    def rate(pipeline: Pipeline, outputs: Sequence[NetworkOutput]) -> float:
+        errors = count_pairs(refs, [result.words for result in pipeline.decode_all(outputs)]).errors
+        return 100 * errors / max(1, sum(map(len, refs)))
+
+    outputs = system.tuning_outputs if (folder / CHECKPOINT).exists() else _int8_outputs(folder, system)
+    print(
+        f"{folder_bytes(folder) / _MEGABYTE:.1f} MB: WER {rate(pipeline, outputs):.2f} on "
+        f"{', '.join(system.sets.tuning)}, and {rate(system.pipeline, system.tuning_outputs):.2f} at full size",
+        flush=True,
+    )
+
+
+def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
+    """Bring an export's folder under `max_size` MB, and return the pipeline that it then holds."""
+    pipeline = system.pipeline
+
+    def excess() -> float:
+        return folder_bytes(folder) + _DESCRIPTION_BYTES - max_size * _MEGABYTE
+
+    def leave_out(*paths: Path) -> None:
+        present = [path for path in paths if path.exists()]
+        if excess() > 0 and present:
+            _log.info(f"left out {', '.join(path.name for path in present)}")
+            for path in present:
+                path.unlink()
+
+    leave_out(folder / SCRIPTED, *(folder / name for name in FILES if name not in SPELLING_FILES))
+    needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.keys() >= set(system.method.scorer_names)
+    float_path = folder / ONNX_FILES["onnx"]
+    if float_path.exists():
+        leave_out(float_path, chunk_file(float_path), *([] if needs_torch else [folder / CHECKPOINT]))
+
+    if excess() > 0:
+        if not system.method.has_word_graph or pipeline.scorers:
+            raise AsrkitError(
+                f"the export takes {folder_bytes(folder) / _MEGABYTE:.3g} MB, and only the LM of 1best can be "
+                "pruned. Raise --max-size, or choose that method."
+            )
+        room = (folder / GRAPH).stat().st_size - excess()
+        pipeline = dataclasses.replace(
+            pipeline, graph=_write_pruned_graph(folder / GRAPH, system, room, max_size)
+        )
+    _print_cost(folder, system, pipeline)
+    return pipeline

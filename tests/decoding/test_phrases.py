@@ -1,0 +1,45 @@
+"""The search with phrases beside the graph, against the scores of all alignments."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+
+from asrkit.decoding.own_words.boosting import with_phrases
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.decoding.search.lm_graphs import any_pieces
+from asrkit.inference.own_words import read_grammar
+from asrkit.lang.grammars.listing import read_listing
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.text.normalization import Normalizer
+
+TOKENS = ["<blk>", "▁", "A", "B"]
+SPELLER = Speller(TOKENS, Normalizer())
+BONUS = 0.7
+
+
+def spelt(alignment):
+    return "".join(TOKENS[token] for token, _ in itertools.groupby(alignment) if token)
+
+
+def bonus_of(text):
+    """Only whole phrases count, and only as whole words."""
+    found = re.findall("(?:▁AB|▁B▁A)(?=▁|$)", text)
+    return BONUS * sum(len(phrase) * (2 if phrase == "▁B▁A" else 1) for phrase in found)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_best_path_has_the_bonus_of_its_whole_phrases(seed):
+    log_probs = np.log(np.random.default_rng(seed).dirichlet([0.4] * 4, 6) + 1e-6).astype(np.float32)
+    best = max(
+        itertools.product(range(4), repeat=6),
+        key=lambda alignment: log_probs[range(6), alignment].sum() + bonus_of(spelt(alignment)),
+    )
+    plain = Pipeline(any_pieces(TOKENS), SearchConfig(100, 10_000), {"phrase_scale": BONUS})
+    pipeline = with_phrases(plain, read_grammar(read_listing(["ab", "b a :2"], ""), SPELLER), SPELLER)
+    for with_lattice in (False, True):
+        words = pipeline.decode(NetworkOutput(log_probs), with_lattice).words
+        assert words == spelt(best).replace("▁", " ").split()
