@@ -3,7 +3,7 @@
 A phrase leaves the graph where the LM has backed off to single words, and returns there. In place of the LM's
 score it gets
 
-    phrase_scale · weight · tokens − lm_scale · _ENTRY_COST,
+    phrase_scale · weight · tokens − lm_scale · log(the words of the LM, if there is a word LM),
 
 token by token. A path that leaves a phrase unfinished has nowhere to go, so a partial match keeps no bonus.
 """
@@ -11,6 +11,7 @@ token by token. A path that leaves a phrase unfinished has nowhere to go, so a p
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -23,8 +24,6 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lexicon.speller import Speller
 
 DEFAULT_PHRASE_SCALE = 0.6
-_ENTRY_COST = 12.0
-"""About what a word LM charges for a rare word. Other graphs charge nothing."""
 _LONGEST_BACK_OFF = 16
 
 
@@ -64,7 +63,8 @@ def _detour(
     is_pause = (source == fst.target) & (fst.output == 0)
     kept = ~(is_pause & np.isin(source, [START, END]))
     has_word_lm = graph.has_costs and graph.first_piece != 1
-    cost = fst.cost - bonus * ~is_pause + has_word_lm * lm_scale * _ENTRY_COST * (source == START)
+    entry_cost = lm_scale * math.log(len(graph.words)) if has_word_lm else 0.0
+    cost = fst.cost - bonus * ~is_pause + entry_cost * (source == START)
     target = fst.target + len(graph.arcs.final_cost)
     output = np.where(fst.output > 0, fst.output - 1 + len(graph.words), 0)
 
