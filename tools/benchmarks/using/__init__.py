@@ -1,0 +1,1 @@
+"""Benchmarks of what is done with a trained model."""
