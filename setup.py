@@ -55,6 +55,7 @@ setup(
             "jiwer>=3.0",
             "kenlm>=0.2",
             "mypy>=1.10",
+            "playwright>=1.45",
             "pytest>=8.0",
             "pytest-xdist>=3.2",
             "ruff>=0.8",

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from asrkit.cli.corpus import add_check_arguments, add_new_arguments
+from asrkit.cli.labelling import add_label_arguments, add_segment_arguments
 from asrkit.cli.options import count, flag
 from asrkit.cli.recordings import add_align_arguments, add_transcribe_arguments
 
@@ -29,6 +30,10 @@ def parser() -> argparse.ArgumentParser:
 
     add_transcribe_arguments(add("transcribe", "transcribe audio files, with word times and confidences"))
     add_align_arguments(add("align", "find the times of a known text's words and phones"))
+    add_segment_arguments(add("segment", "cut long recordings with a loose text into training utterances"))
+    add_label_arguments(
+        add("label", "transcribe audio without text, and keep the most confident part for training")
+    )
 
     score = add("score", "print the word error rate of HYP against REF, or compare two systems")
     score.add_argument(
@@ -42,7 +47,7 @@ def parser() -> argparse.ArgumentParser:
     flag(score, "cer", "also print the character error rate", action="store_true")
     flag(score, "details", "also print intervals, speakers and the commonest confusions", action="store_true")
     flag(score, "utt2spk", "lines of: ID SPEAKER", type=Path, metavar="FILE")
-    flag(score, "html", "write HYP's errors to this page", type=Path, metavar="FILE")
+    flag(score, "html", "write the errors to this page", type=Path, metavar="FILE")
 
     add("export", "write a trained model, its graph and its scales to one movable folder")
     return top

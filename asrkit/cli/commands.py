@@ -44,7 +44,7 @@ def score(args: Namespace) -> None:
     if args.other:
         print(reports[0].comparison(reports[1]))
     if args.html:
-        write_lines(args.html, page_lines(reports[0]))
+        write_lines(args.html, page_lines(args.html.parent, reports[0], reports[1] if args.other else None))
 
 
 def export(words: Sequence[str]) -> None:

@@ -41,6 +41,15 @@ def add_new_arguments(command: ArgumentParser) -> None:
     flag(command, "tokens", "char, bpe_N or phone; by default chosen from the data")
     models = "a checkpoint, export or Hugging Face model to fine-tune"
     flag(command, "init-from", models, type=Path, metavar="MODEL")
+    unlabelled = "audio without text; rounds.sh then labels it and trains on it, in rounds"
+    flag(command, "unlabelled", unlabelled, type=Path, metavar="DIR")
+    flag(
+        command,
+        "labelled",
+        "what `asrkit label` wrote, to train on beside the corpus",
+        type=Path,
+        metavar="DIR",
+    )
     command.set_defaults(run=new)
 
 
@@ -88,6 +97,8 @@ def new(args: Namespace) -> None:
         lm=_word_lm(args),
         tokens=args.tokens,
         init_from=args.init_from,
+        unlabelled=args.unlabelled,
+        labelled=args.labelled,
     )
     new_recipe(args.folder, inputs)
 

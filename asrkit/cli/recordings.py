@@ -8,6 +8,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from asrkit.cli.models import add_model_arguments, load_transcriber
 from asrkit.cli.options import count, flag, number, positive
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from asrkit.inference.own_words import Request
     from asrkit.inference.transcriber import Transcriber
 
+_TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 
@@ -26,27 +28,16 @@ def _switch(text: str) -> bool:
     return text.lower() in _TRUE
 
 
-def _add_model_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
-    models = "an export, an exp/ folder or a Hugging Face CTC model"
-    command.add_argument("model", metavar="MODEL", help=models)
+def _add_output_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
     flag(command, "format", "default: by --output's ending, else the first", choices=formats, type=str.lower)
     flag(command, "output", "write to this file, not to standard output", type=Path, metavar="FILE")
     flag(command, "output-dir", "write one file a recording into this folder", type=Path, metavar="DIR")
-    flag(command, "epoch", "of an exp/ folder: a number, best or last (the default)")
-    flag(command, "avg", "average this many epochs, ending with that one", type=count, default=1, metavar="N")
-    data = "what an exp/ folder was trained on, if that has moved"
-    flag(command, "data-dir", data, type=Path, metavar="DIR")
-    runtime = "for an export; default: torch, if it holds that form"
-    flag(command, "runtime", runtime, choices=("torch", "onnx", "onnx-int8"))
-    language = "for a Hugging Face model with a vocabulary for each, such as spa"
-    flag(command, "language", language, metavar="CODE")
-    plugin = "a Python file that registers the model's encoder or scorers; may be repeated"
-    flag(command, "plugin", plugin, type=Path, metavar="FILE", action="append", default=[])
     command.set_defaults(formats=formats)
 
 
 def add_transcribe_arguments(command: ArgumentParser) -> None:
-    _add_model_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
+    add_model_arguments(command)
+    _add_output_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
     command.add_argument(
         "audio", metavar="AUDIO", nargs="+", type=Path, help="files, folders of them, or - for a pipe"
     )
@@ -75,29 +66,13 @@ def add_transcribe_arguments(command: ArgumentParser) -> None:
 
 
 def add_align_arguments(command: ArgumentParser) -> None:
-    _add_model_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
-    audio = "a file, or lhotse's cuts or recordings (.jsonl.gz)"
+    add_model_arguments(command)
+    _add_output_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
+    audio = "a file, lhotse's cuts or recordings (.jsonl.gz), or a corpus in any form that `asrkit new` reads"
     command.add_argument("audio", metavar="AUDIO", type=Path, help=audio)
     text = "a text file, the words in quotes, or lhotse's supervisions"
     command.add_argument("text", metavar="TEXT", nargs="?", help=text)
     command.set_defaults(run=align)
-
-
-def _load_transcriber(args: Namespace, **search: Any) -> Transcriber:
-    from asrkit.core.plugins import load_plugin
-    from asrkit.inference.transcriber import Transcriber
-
-    for plugin in args.plugin:
-        load_plugin(plugin)
-    return Transcriber(
-        args.model,
-        epoch=args.epoch,
-        avg=args.avg,
-        data_dir=args.data_dir,
-        runtime=args.runtime,
-        language=args.language,
-        **search,
-    )
 
 
 def _chosen_format(args: Namespace) -> str:
@@ -112,7 +87,7 @@ def _chosen_format(args: Namespace) -> str:
 
 
 def _load_for_transcribing(args: Namespace) -> Transcriber:
-    return _load_transcriber(
+    return load_transcriber(
         args,
         lm=args.lm,
         lm_scale=args.lm_scale,
@@ -176,16 +151,22 @@ def transcribe(args: Namespace) -> None:
 
 def align(args: Namespace) -> None:
     from asrkit.data.segments import is_manifest
-    from asrkit.inference.batch_jobs import align_manifest
+    from asrkit.inference.batch_jobs import align_corpus, align_manifest
     from asrkit.inference.results import Results
 
-    several = is_manifest(args.audio)
+    is_corpus = args.audio.is_dir() or (args.text is None and args.audio.suffix.lower() in _TABLE_ENDINGS)
+    several = is_corpus or is_manifest(args.audio)
     text_is_file = bool(args.text) and os.path.isfile(args.text)
     inputs = [args.audio, Path(args.text)] if text_is_file else [args.audio]
     results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
+    if is_corpus:
+        if args.text:
+            raise AsrkitError(f"{args.audio} is a corpus, whose texts lie within it. Leave out TEXT.")
+        align_corpus(load_transcriber(args), args.audio, results)
+        return
     if several:
         supervisions = Path(args.text) if args.text else None
-        align_manifest(_load_transcriber(args), args.audio, supervisions, results)
+        align_manifest(load_transcriber(args), args.audio, supervisions, results)
         return
 
     if args.text is None or results.format == "lhotse":
@@ -196,4 +177,4 @@ def align(args: Namespace) -> None:
         raise AsrkitError(f"{args.text}: there is no such file.")
     text = read_text(Path(args.text)) if text_is_file else args.text
     with results.opened():
-        results.write(args.audio.stem, _load_transcriber(args).align(args.audio, text))
+        results.write(args.audio.stem, load_transcriber(args).align(args.audio, text))

@@ -24,6 +24,8 @@ LM_SOURCE = "lm_source.json"
 """In a lang_*/ folder: the file that G came from, if it was not the transcripts, and what was added to it."""
 ADDED_TEXT = "added_text.txt"
 """Beside it: a copy of the text that was added."""
+LABELLED_SET = "labelled"
+"""The training set whose text a model wrote."""
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +42,10 @@ class Sets(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [*self.train, *self.tuning, *self.test]
+
+    @property
+    def transcribed_train(self) -> list[str]:
+        return [name for name in self.train if name != LABELLED_SET]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ SPEED_COPIES = "speed_copies"
 """In a cut's `custom`: the other speeds at which it is read too."""
 RESERVED_FIELDS = (*AUDIO_FIELDS, SPEED_COPIES)
 """All other fields of `custom` are the user's."""
+MODEL_LABELLED = "model_labelled"
+"""In `custom`: true if a model wrote the text. Nothing is validated, tuned or tested on such an utterance."""
 _NO_FIELDS: Mapping[str, Any] = {}
 
 

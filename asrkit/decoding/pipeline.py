@@ -26,6 +26,7 @@ from asrkit.decoding.search.graph_search import (
 from asrkit.decoding.search.joiner import Joiner
 from asrkit.decoding.search.prefix_search import PrefixSearch
 from asrkit.decoding.search.transducer_search import TransducerSearch, greedy_search
+from asrkit.decoding.timed.calibration import WITH_LM, WITHOUT_LM, Calibration
 from asrkit.fsa.token_lm import TokenLm
 
 _SEARCH_SCORES = ("acoustic", "lm")
@@ -59,6 +60,7 @@ class Pipeline:
     """For the prefix search."""
     joiner: Joiner | None = None
     """A transducer's. The search then reads the encoder's output, and not the CTC layer's."""
+    fitted_calibration: Calibration | None = None
 
     def with_scales(self, scales: Mapping[str, float]) -> Pipeline:
         return dataclasses.replace(self, given_scales={**self.given_scales, **scales})
@@ -180,6 +182,10 @@ class Pipeline:
             labels = paths.labels[best]
             label_frames = paths.label_frames[best]
         return DecodeResult(self.graph.spell(labels), labels, label_frames, lattice.complete, lattice)
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.fitted_calibration or (WITH_LM if self.has_lm else WITHOUT_LM)
 
     @property
     def has_lm(self) -> bool:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import logging
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.segments import read_segments
+from asrkit.data.segments import Segment, read_segments
 from asrkit.decoding.live import Settled
 from asrkit.decoding.timed.words import Transcription, placed
 from asrkit.inference.own_words import Request
@@ -21,6 +22,8 @@ from asrkit.inference.results import Results
 from asrkit.inference.streams import Stream
 from asrkit.inference.transcriber import Transcriber
 
+_LONGEST_ALIGNED = 3600.0
+"""Seconds, of an utterance of a corpus."""
 _log = logging.getLogger(__name__)
 
 
@@ -99,9 +102,37 @@ def _summary(total_seconds: float, skipped_seconds: float, taken_seconds: float)
     return summary
 
 
+def align_corpus(transcriber: Transcriber, path: Path, results: Results) -> None:
+    """Align each utterance of a corpus in any form that is recognised, and say which could not be read."""
+    from asrkit.data.checking.check import ImportConfig, take_inventory  # the importers load torch
+    from asrkit.data.checking.manifests import recording_entry, supervision_entry
+    from asrkit.data.checking.problems import LEFT_OUT
+
+    with tempfile.TemporaryDirectory() as work:
+        inventory = take_inventory(path, ImportConfig(max_seconds=_LONGEST_ALIGNED), Path(work), None)
+
+        def entries() -> Iterator[tuple[dict[str, Any], list[Segment]]]:
+            for utterance in inventory.utterances():
+                recording = inventory.recording(utterance.recording)
+                supervision = supervision_entry(utterance, recording)
+                audio = recording_entry(recording, inventory.conversions)
+                yield supervision, [Segment(supervision, audio, utterance.start, utterance.place)]
+
+        for line in inventory.problems.lines():
+            _log.warning(line)
+        _align_entries(transcriber, entries(), results)
+    if left_out := inventory.problems.total(LEFT_OUT):
+        raise AsrkitError(f"{left_out} were left out, as listed above.")
+
+
 def align_manifest(transcriber: Transcriber, path: Path, supervisions: Path | None, results: Results) -> None:
+    _align_entries(transcriber, read_segments(path, supervisions), results)
+
+
+def _align_entries(
+    transcriber: Transcriber, entries: Iterable[tuple[dict[str, Any], list[Segment]]], results: Results
+) -> None:
     """Write the alignment of each supervision, timed from its own start, or the manifest with all of them added."""
-    entries = read_segments(path, supervisions)
     with results.opened():
         for entry, segments in progress(entries, "aligning", disable=sys.stdout.isatty()):
             for segment in segments:

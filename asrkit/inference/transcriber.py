@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
 import os
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
-from asrkit.data.audio.silence import without_digital_silence
 from asrkit.data.audio.stream import AudioStream
-from asrkit.decoding.alignment.text_alignment import align_text
-from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.own_words.sentences import SentenceJudge
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.timed.confidences import timed_words
-from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match, placed_time
+from asrkit.decoding.timed.words import Transcription
 from asrkit.inference.loading.opening import open_source
 from asrkit.inference.own_words import OwnWords, Request, own_words
+from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.streams import Stream
-from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder
-from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window
 from asrkit.lang.grammars.listing import Listed
 
 _AnyPath = str | os.PathLike[str]
 _KEPT_REQUESTS = 16
 """So many lists of phrases or grammars stay compiled."""
-_log = logging.getLogger(__name__)
 
 
 def _open_audio(audio: Any, sampling_rate: int | None) -> AudioStream:
@@ -93,7 +82,6 @@ class Transcriber:
         if not all(map(math.isfinite, self._scales.values())) or not (beam is None or beam > 0) or avg < 1:
             raise ValueError("the scales must be finite, and beam and avg positive")
         self._beam = beam
-        self._vad = vad
         epoch_name = None if epoch is None else str(epoch)
         self._source = open_source(
             os.fspath(model),
@@ -106,8 +94,7 @@ class Transcriber:
             self._scales,
         )
         self._own_words = lru_cache(_KEPT_REQUESTS)(self._compile)
-        self._lead_seconds = self._source.table.lead * self._source.frame_seconds
-        """The length of the frames that the token table puts before the network's output."""
+        self._recognizer = Recognizer(self._source, vad)
 
     def transcribe(
         self,
@@ -130,8 +117,8 @@ class Transcriber:
         own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
         stream = _open_audio(audio, sampling_rate)
         if own.judge:
-            return self._sentences(stream, own.judge)
-        transcription = self._words(stream, own.pipeline)
+            return self._recognizer.sentences(stream, own.judge)
+        transcription = self._recognizer.words(stream, own.pipeline)
         if own.finder is None:
             return transcription
         found, _ = own.finder.find(transcription.words)
@@ -164,61 +151,7 @@ class Transcriber:
 
     def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""
-        source = self._source
-        stream = _open_audio(audio, sampling_rate)
-        written = spell_text(text, source.speller, stream.name)
-
-        def network(samples: np.ndarray) -> np.ndarray:
-            return source.network(without_digital_silence(samples, stream.rate), stream.rate).log_probs
-
-        log_probs = source.table.arrange(outputs_by_window(stream, network, source.frame_seconds))
-        alignment = align_text(log_probs, written, source.speller, source.frame_seconds, stream.name)
-        offset = -self._lead_seconds
-        duration = elapsed(stream)
-        words = [placed(word, offset, duration) for word in alignment.words]
-        gaps = [
-            (placed_time(start, offset, duration), placed_time(end, offset, duration))
-            for start, end in alignment.gaps
-        ]
-        return Transcription(tuple(words), duration, tuple(gaps))
-
-    def _output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
-        if self._vad and not self._profile.is_padded:
-            samples = without_digital_silence(samples, rate)
-        output = self._source.network(samples, rate)
-        return output._replace(log_probs=self._source.table.arrange(output.log_probs))
-
-    def _speech_finder(self, stream: AudioStream) -> SpeechFinder | None:
-        return SpeechFinder(stream.rate, self._profile) if self._vad else None
-
-    def _words(self, stream: AudioStream, pipeline: Pipeline) -> Transcription:
-        source = self._source
-        unfinished_windows: list[float] = []
-
-        def recognize(samples: np.ndarray) -> list[Word]:
-            output = self._output(samples, stream.rate)
-            result = pipeline.decode(output, with_lattice=True)
-            if not result.complete:
-                unfinished_windows.append(stream.time)
-            words = timed_words(result, output.log_probs, pipeline, source.speller, source.frame_seconds)
-            return [placed(word, -self._lead_seconds, math.inf) for word in words]
-
-        words, skipped = recognize_by_window(stream, recognize, placed, self._speech_finder(stream))
-        if unfinished_windows:
-            _log.warning(
-                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
-                "best partial path. Try a wider beam."
-            )
-        return Transcription(words, elapsed(stream), skipped)
-
-    def _sentences(self, stream: AudioStream, judge: SentenceJudge) -> Transcription:
-        def recognize(samples: np.ndarray) -> list[Match]:
-            match = judge.judge(self._output(samples, stream.rate))
-            return [placed_match(match, -self._lead_seconds, math.inf)] if match else []
-
-        matches, skipped = recognize_by_window(stream, recognize, placed_match, self._speech_finder(stream))
-        words = tuple(word for match in matches for word in match.words)
-        return Transcription(words, elapsed(stream), skipped, matches)
+        return self._recognizer.aligned(_open_audio(audio, sampling_rate), text)
 
     def _compile(self, request: Request) -> OwnWords:
         source = self._source
@@ -226,10 +159,6 @@ class Transcriber:
         if request.boosts and "phrase_scale" not in self._scales:
             pipeline = pipeline.with_scales({"phrase_scale": source.phrase_scale()})
         return own_words(request, pipeline, source.speller, source.frame_seconds)
-
-    @cached_property
-    def _profile(self) -> AudioProfile:
-        return self._source.profile()
 
     @cached_property
     def _pipeline(self) -> Pipeline:

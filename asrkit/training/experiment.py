@@ -205,7 +205,8 @@ class Experiment(ExpFolder):
         info_paths = [self._info_path(epoch) for epoch in self._recorded_epochs()]
         infos = [_read_yaml(path) for path in info_paths if path.is_file()]
         if infos:
-            draw_curves(self.curves_path, infos)
+            best = _read_yaml(self._best_info_path) if self._best_info_path.is_file() else {}
+            draw_curves(self.curves_path, infos, best.get("epoch"))
 
     def complete(self) -> None:
         """Write what follows a finished run's final checkpoint, if a kill or a full disk has cost it."""

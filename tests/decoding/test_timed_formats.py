@@ -60,3 +60,11 @@ def test_an_empty_recording_gives_a_textgrid_and_subtitles_without_words():
     nothing = Transcription((), 0.0)
     assert written("srt", nothing) == [] and written("vtt", nothing) == ["WEBVTT", ""]
     assert written("textgrid", nothing)[0] == 'File type = "ooTextFile"'
+
+
+def test_subtitles_and_their_lines_break_at_sentences_and_clauses():
+    text = "Dr. Hill came to see us last night. It rained so hard, that nobody in the town went out at all."
+    words = [Word(word, i / 4, (i + 1) / 4, 1, after=" ") for i, word in enumerate(text.split())]
+    lines = written("srt", Transcription(tuple(words), 6))
+    assert lines[2:4] == ["Dr. Hill came to see us last night.", ""]
+    assert lines[6:8] == ["It rained so hard,", "that nobody in the town went out at all."]

@@ -51,8 +51,8 @@ def test_the_page_puts_the_worst_first_and_keeps_text_as_text(tmp_path):
         tmp_path, ref=f"fine a\n{odd} {odd} b", hyp=f"fine a\n{odd} <img> c", who=f"{odd} {odd}"
     )
     main(["score", ref, hyp, "--utt2spk", speakers, "--html", str(tmp_path / "page.html")])
-    tags, texts, parser = set(), [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
-    assert not tags & {"script", "img", "link"}
-    assert texts.count(odd) == 4 and texts.index("<img>") < texts.index("fine")
+    assert (tags.count("script"), tags.count("img"), tags.count("link")) == (1, 0, 0)
+    assert texts.count(odd) == 5 and texts.index("<img>") < texts.index("fine")

@@ -147,3 +147,9 @@ def choose_device(*, strict: bool = True) -> torch.device:
             raise
         _warn_once(f"running on the CPU: {error}")
         return torch.device("cpu")
+
+
+def take_gpu(local_rank: int) -> None:
+    """Make this rank's GPU the one that `choose_device` returns, if there are any."""
+    if count := usable_gpus():
+        torch.cuda.set_device(local_rank % count)

@@ -71,7 +71,7 @@ def check_corpus(
     if config.lhotse_corpus and path.exists():
         path = prepared_by_lhotse(config.lhotse_corpus, path, work)
     try:
-        inventory = _take_inventory(path, config, work, normalizer)
+        inventory = take_inventory(path, config, work, normalizer)
         find_speakers(inventory, config.speaker_pattern)
         make_splits(inventory)
         _survey(inventory, lexicon, lm)
@@ -85,7 +85,7 @@ def check_corpus(
     return inventory
 
 
-def _take_inventory(path: Path, config: ImportConfig, work: Path, normalizer: Normalizer | None) -> Inventory:
+def take_inventory(path: Path, config: ImportConfig, work: Path, normalizer: Normalizer | None) -> Inventory:
     inventory = Inventory(work)
     job = ImportJob(path, config.hints(), inventory.problems, work)
     texts = TextSurvey(job.readings, inventory.problems)

@@ -6,6 +6,7 @@ import logging
 
 from asrkit.core.fingerprint import fingerprint
 from asrkit.data.checking.inventory import Inventory
+from asrkit.data.utterances import MODEL_LABELLED
 
 SETS = ("train", "tuning", "test")
 _HELD_OUT_SHARE = 0.08
@@ -51,12 +52,32 @@ def _hold_out(inventory: Inventory, group_key: str, splits: list[str], strict: b
 
 
 def make_splits(inventory: Inventory) -> None:
-    """Hold out speakers; or if they are too few, sentences, each with all of its readings."""
+    """Hold out speakers; or if they are too few, sentences, each with all of its readings.
+
+    What a model has labelled is for training only.
+    """
+    execute = inventory.database.execute
+    execute(
+        "UPDATE utterances SET split = ? WHERE INSTR(custom, ?)",
+        (MODEL_LABELLED, f'"{MODEL_LABELLED}": true'),
+    )
+    if inventory.has_split(MODEL_LABELLED) and not any(map(inventory.has_split, ("", *SETS))):
+        _log.warning(
+            "all text is model-labelled, so none is held out. Give it as --labelled, beside transcribed speech."
+        )
+    else:
+        _split_transcribed(inventory)
+    execute("UPDATE utterances SET split = 'train' WHERE split = ?", (MODEL_LABELLED,))
+
+
+def _split_transcribed(inventory: Inventory) -> None:
     inventory.database.create_function("shuffled", 1, fingerprint)
     inventory.database.execute("UPDATE utterances SET split = 'train' WHERE split = ''")
     if not inventory.has_split("train"):
         _log.warning("the corpus has no training set, so its other sets are divided anew")
-        inventory.database.execute("UPDATE utterances SET split = 'train'")
+        inventory.database.execute(
+            "UPDATE utterances SET split = 'train' WHERE split != ?", (MODEL_LABELLED,)
+        )
     missing = [split for split in ("test", "tuning") if not inventory.has_split(split)]
     if not missing:
         return

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from asrkit.core.errors import AsrkitError, some
@@ -34,11 +35,21 @@ class WrittenWord:
 
 
 def spell_text(text: str, speller: Speller, place: str) -> list[WrittenWord]:
+    """Return `written_words`, of which there must be one, and warn of those that the model cannot spell."""
+    words = written_words(text, speller)
+    if not words:
+        raise AsrkitError(f"{place}: the text has no words to align.")
+    _report_unspelt(words, speller, place)
+    return words
+
+
+def written_words(text: str, speller: Speller, is_spoken: Callable[[str], bool] = bool) -> list[WrittenWord]:
     """Return the spoken words of `text`. Joined, with what stands around each, they are the text on one line."""
+    parts_of = functools.cache(lambda piece: _spelt_parts(piece, speller) if is_spoken(piece) else [])
     words: list[WrittenWord] = []
     between = ""
     for piece in _pieces(unicodedata.normalize("NFC", text), speller):
-        parts = _spelt_parts(piece, speller)
+        parts = parts_of(piece)
         if not parts:
             between += piece
             continue
@@ -49,10 +60,8 @@ def spell_text(text: str, speller: Speller, place: str) -> list[WrittenWord]:
             word.before = _one_line(between).lstrip()
         words.append(word)
         between = ""
-    if not words:
-        raise AsrkitError(f"{place}: the text has no words to align.")
-    words[-1].after = _one_line(between).rstrip()
-    _report_unspelt(words, speller, place)
+    if words:
+        words[-1].after = _one_line(between).rstrip()
     return words
 
 

@@ -10,12 +10,9 @@ from asrkit.decoding.alignment.forced import SpeltWord, align_words
 from asrkit.decoding.lattice.word_lattice import Lattice, Weights
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
+from asrkit.decoding.timed.calibration import probabilities, word_evidence
 from asrkit.decoding.timed.words import Word
 from asrkit.lang.lexicon.speller import Speller
-
-_FIT_POWER = 0.05
-"""The power of a word's acoustic fit beside its posterior. It matters where a small vocabulary leaves a word no
-rivals; a higher one ranked the words of LibriSpeech's dev-clean worse."""
 
 
 def _label_posteriors(
@@ -38,13 +35,9 @@ def _label_posteriors(
     return np.array(posteriors)
 
 
-def timed_words(
+def _aligned(
     result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
 ) -> list[Word]:
-    """Return the words that `pipeline` found in `log_probs`, [frames, tokens], with times and confidences.
-
-    Without a lattice, a word's confidence is its acoustic fit alone.
-    """
     groups = pipeline.graph.group(result.labels)
     spelt = [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
     blank_penalty = pipeline.scales["blank_penalty"]
@@ -52,14 +45,41 @@ def timed_words(
     while words is None:  # a partial path may end within a word, for which there are then too few frames
         spelt.pop()
         words = align_words(log_probs, spelt, speller, frame_seconds, blank_penalty)
-    if result.lattice is None:
-        return words
+    return words
 
-    posteriors = _label_posteriors(
+
+def words_with_evidence(
+    result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
+) -> tuple[list[Word], np.ndarray]:
+    """Return the timed words of a result that has a lattice, and their `word_evidence`."""
+    assert result.lattice is not None
+    words = _aligned(result, log_probs, pipeline, speller, frame_seconds)
+    if not words:
+        return [], np.zeros((0, len(pipeline.calibration)))
+    of_labels = _label_posteriors(
         result.lattice, pipeline.lattice_weights, result.labels, result.label_frames
     )
-    confident_words = []
-    for word, group in zip(words, groups):
-        confidence = float(posteriors[group.labels].min()) * word.confidence**_FIT_POWER
-        confident_words.append(dataclasses.replace(word, confidence=confidence))
-    return confident_words
+    posteriors = [
+        of_labels[group.labels].min() for group in pipeline.graph.group(result.labels)[: len(words)]
+    ]
+    best = np.exp(log_probs.max(1))
+    sureness = [
+        best[round(word.start / frame_seconds) : round(word.end / frame_seconds)].min() for word in words
+    ]
+    fits = [word.confidence for word in words]
+    num_tokens = [len(word.tokens) for word in words]
+    return words, word_evidence(*map(np.array, (posteriors, fits, sureness, num_tokens)))
+
+
+def timed_words(
+    result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
+) -> list[Word]:
+    """Return the words that `pipeline` found in `log_probs`, [frames, tokens], with times and confidences.
+
+    Without a lattice, a word's confidence is its acoustic fit alone.
+    """
+    if result.lattice is None:
+        return _aligned(result, log_probs, pipeline, speller, frame_seconds)
+    words, evidence = words_with_evidence(result, log_probs, pipeline, speller, frame_seconds)
+    confidences = probabilities(evidence, pipeline.calibration).tolist()
+    return [dataclasses.replace(word, confidence=each) for word, each in zip(words, confidences)]

@@ -40,6 +40,7 @@ def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
         "id": key,
         "duration": transcription.duration,
         "text": transcription.text,
+        "confidence": round(transcription.confidence, 4),
         "words": words,
         "skipped": [{"start": start, "end": end} for start, end in transcription.skipped],
     }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import html
+import itertools
+import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import pysubs2
 
@@ -12,10 +15,17 @@ from asrkit.decoding.timed.words import Word
 from asrkit.lang.text.scripts import is_unspaced
 
 _LONGEST_PAUSE = 0.7
+_CLEAR_PAUSE = 0.3
+_SHORTEST_CUE = 0.8
 _LONGEST_CUE = 6.0
 """Seconds."""
 _COLUMNS = 42
-_MOST_LINES = 2
+_CUE_COST = 0.15
+"""Beside that of a break. It is higher for a subtitle that flashes by, or in which a sentence ends."""
+_SENTENCE_ENDS = tuple(".!?…。！？؟।")
+_CLAUSE_ENDS = tuple(",;:—–，、；：،")
+_CLOSING = "\"'”’»)」』"
+_ABBREVIATION = re.compile(r"(Mr|Mrs|Ms|Dr|Prof|St|[A-Z])\.")
 
 _SRT_LOOK_ALIKES = str.maketrans("<>{}\\", "‹›｛｝＼")
 """SubRip has no escapes, so what players would read as markup becomes a look-alike."""
@@ -40,33 +50,81 @@ def _file_lines(words: Sequence[Word], format: str, escape: Callable[[str], str]
     return subtitles.to_string(format).splitlines()
 
 
-def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
-    """Yield the words of each subtitle."""
-    cue: list[Word] = []
-    for word in words:
-        if cue and not _has_room(cue, word):
-            yield cue
-            cue = []
-        cue.append(word)
-    if cue:
-        yield cue
+def _break_cost(word: Word, following: Word) -> float:
+    """Return how much a break between two words disturbs reading: 0 after a sentence, up to 1 within a phrase."""
+    written = (word.text + (word.after or "")).rstrip().rstrip(_CLOSING)
+    if (
+        written.endswith(_SENTENCE_ENDS)
+        and not _ABBREVIATION.fullmatch(written)
+        and not following.text[0].islower()
+    ):
+        return 0.0
+    within_phrase = 0.5 if written.endswith(_CLAUSE_ENDS) else 1.0
+    return within_phrase * (1 - 0.8 * min(1.0, (following.start - word.end) / _CLEAR_PAUSE))
 
 
-def _has_room(cue: Sequence[Word], word: Word) -> bool:
-    if word.start - cue[-1].end > _LONGEST_PAUSE or word.end - cue[0].start > _LONGEST_CUE:
+def _cues(words: Sequence[Word]) -> list[Sequence[Word]]:
+    """Return the words of each subtitle, so that all the breaks together disturb least."""
+    breaks = [*map(_break_cost, words, words[1:]), 0.0]
+    costs = [0.0]
+    firsts = [0]
+    for stop in range(1, len(words) + 1):
+        options = []
+        inner_sentences = 0
+        for first in range(stop - 1, -1, -1):
+            if first < stop - 1:
+                if not _fits(words[first:stop]):
+                    break
+                inner_sentences += breaks[first] == 0
+            is_brief = words[stop - 1].end - words[first].start < _SHORTEST_CUE
+            options.append((costs[first] + _CUE_COST * (1 + 2 * is_brief + 2 * inner_sentences), first))
+        cost, first = min(options)
+        costs.append(cost + breaks[stop - 1])
+        firsts.append(first)
+
+    cues = []
+    stop = len(words)
+    while stop:
+        cues.append(words[firsts[stop] : stop])
+        stop = firsts[stop]
+    return cues[::-1]
+
+
+def _fits(cue: Sequence[Word]) -> bool:
+    """Return whether a subtitle that fitted without its first word does with it."""
+    if cue[1].start - cue[0].end > _LONGEST_PAUSE or cue[-1].end - cue[0].start > _LONGEST_CUE:
         return False
-    return len(_wrapped([*cue, word])) <= _MOST_LINES
+    return bool(_line_breaks(cue))
+
+
+def _shown(words: Sequence[Word]) -> list[str]:
+    followers = [*words[1:], None]
+    return [
+        word.before + word.text + _separator(word, following) for word, following in zip(words, followers)
+    ]
+
+
+def _line_breaks(words: Sequence[Word]) -> list[tuple[float, int]]:
+    """Return the cost and the first line's number of words, for each way to fit them into one line or two."""
+    shown = _shown(words)
+    ends = list(itertools.accumulate(map(_width, shown)))
+    widths = [end - (len(text) - len(text.rstrip())) for end, text in zip(ends, shown)]
+    if widths[-1] <= _COLUMNS:
+        return [(0.0, len(words))]
+    ways = []
+    for count in range(1, len(words)):
+        upper = widths[count - 1]
+        lower = widths[-1] - ends[count - 1]
+        if max(upper, lower) <= _COLUMNS:
+            ways.append((abs(upper - lower) / _COLUMNS + _break_cost(words[count - 1], words[count]), count))
+    return ways
 
 
 def _wrapped(words: Sequence[Word]) -> list[str]:
-    """Return the lines that the words fill. A line breaks only between words."""
-    lines = [""]
-    for word, following in zip(words, [*words[1:], None]):
-        shown = word.before + word.text + _separator(word, following)
-        if lines[-1] and _width(lines[-1] + shown.rstrip()) > _COLUMNS:
-            lines.append("")
-        lines[-1] += shown
-    return [line.strip() for line in lines]
+    """Return one line, or two of about the same length. A line breaks only between words."""
+    _, count = min(_line_breaks(words), default=(0.0, len(words)))
+    shown = _shown(words)
+    return ["".join(line).strip() for line in (shown[:count], shown[count:]) if line]
 
 
 def _separator(word: Word, following: Word | None) -> str:
@@ -76,6 +134,7 @@ def _separator(word: Word, following: Word | None) -> str:
     return "" if following and is_unspaced(word.text) and is_unspaced(following.text) else " "
 
 
+@functools.lru_cache(4096)
 def _width(text: str) -> int:
     """Return the columns that a text takes: two for a Chinese character, and none for a combining mark."""
     visible = [character for character in text if unicodedata.category(character) != "Mn"]

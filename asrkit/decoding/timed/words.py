@@ -23,7 +23,7 @@ class Word:
     start: float
     end: float
     confidence: float
-    """From 0 to 1. It ranks words by how likely they are to be right, and is no calibrated probability."""
+    """From 0 to 1. From `transcribe`, the probability that the word is right; else how well it fits the sound."""
     tokens: tuple[Token, ...] = ()
     before: str = dataclasses.field(default="", repr=False)
     """What leads up to it, such as a dash that opens its line."""
@@ -63,6 +63,11 @@ class Transcription:
     not taken for speech; when aligning, speech that is not in the text."""
     matches: tuple[Match, ...] | None = None
     """With a grammar, or when spotting, the sentences that the words make."""
+
+    @property
+    def confidence(self) -> float:
+        """The mean of the words', which is the share of them that is expected to be right; 0 without words."""
+        return sum(word.confidence for word in self.words) / max(1, len(self.words))
 
     @property
     def text(self) -> str:

@@ -22,6 +22,7 @@ from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.search.joiner import Joiner
+from asrkit.decoding.timed.calibration import WITH_LM
 from asrkit.inference.scorers import NGRAM_SCORERS, ScorerContext, build_scorers
 from asrkit.inference.voice.speech_finder import AudioProfile, profile_by_vocabulary
 from asrkit.lang.lexicon.speller import Speller
@@ -35,6 +36,8 @@ DESCRIPTION = "export.json"
 CHECKPOINT = "model.pt"
 GRAPH = "graph.npz"
 JOINER = "joiner.npz"
+WORD_LM = "lm.npz"
+"""The graph's n-gram model, for adapting. Recognition does not read it."""
 ONNX_FILES = {"onnx": "model.onnx", "onnx-int8": "model.int8.onnx"}
 """The file that each runtime runs."""
 
@@ -67,6 +70,7 @@ def describe_pipeline(pipeline: Pipeline, scorer_names: Sequence[str]) -> dict[s
         "scales": search_scales,
         "scorers": list(scorer_names),
         "num_paths": pipeline.num_paths,
+        "calibration": pipeline.fitted_calibration,
         "rescoring": scales if scorer_names else None,
     }
 
@@ -159,6 +163,9 @@ class Export:
             names = self.scorer_names
             num_paths = max(1, int(description.get("num_paths", Pipeline.num_paths)))
             prefix_beam = max(0, int(description.get("prefix_beam", 0)))
+            calibration = tuple(map(float, description.get("calibration") or ()))
+            if len(calibration) not in (0, len(WITH_LM)):
+                raise ValueError("calibration")
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise AsrkitError(
                 f"{self._place}: a setting is missing or no number ({error}). Correct it."
@@ -167,7 +174,15 @@ class Export:
         token_lm = self.model.token_lm if prefix_beam else None
         joiner = self._joiner() if "internal_lm_scale" in scales else None
         return Pipeline(
-            graph, search, scales, self._scorers(names, graph), num_paths, prefix_beam, token_lm, joiner
+            graph,
+            search,
+            scales,
+            self._scorers(names, graph),
+            num_paths,
+            prefix_beam,
+            token_lm,
+            joiner,
+            calibration or None,
         )
 
     def _joiner(self) -> Joiner:

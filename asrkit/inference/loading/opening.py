@@ -23,7 +23,9 @@ def _with_lm(source: Source, lm: Path) -> Source:
         graph = cached_word_graph(lm, source.speller)
         own = source.pipeline()
         config = SearchConfig() if own.is_greedy else own.config
-        return dataclasses.replace(own, graph=graph, config=config, scorers=(), prefix_beam=0)
+        return dataclasses.replace(
+            own, graph=graph, config=config, scorers=(), prefix_beam=0, fitted_calibration=None
+        )
 
     return source._replace(pipeline=pipeline)
 

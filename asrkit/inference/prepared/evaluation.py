@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,9 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.timed.calibration import fit_calibration
 from asrkit.inference.loading.runs import data_dir_of, load_run
+from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.methods import DecodingMethod, MethodConfig
 from asrkit.inference.prepared.phrase_scale import tune_phrase_scale
 from asrkit.inference.prepared.tuned_scales import TUNED, keep_scales, kept_scales, tune_pipeline
@@ -216,6 +219,21 @@ class System:
             keep_scales(self.folder / TUNED, version, chosen)
         _log.info(f"chose --phrase-scale {chosen['phrase_scale']:g}")
         return chosen["phrase_scale"]
+
+    def calibrated(self, pipeline: Pipeline) -> Pipeline:
+        """Return `pipeline` with confidences that fit the tuning set."""
+        if pipeline.prefix_beam:  # it makes no lattice
+            return pipeline
+        outputs = self.tuning_outputs
+        results = pipeline.decode_all(outputs, with_lattice=True)
+        words = JudgedWords.of(results, outputs, pipeline, self.speller, self.frame_seconds)
+        calibration = fit_calibration(words.evidence, words.is_right, pipeline.calibration)
+        _log.info(f"{', '.join(self.sets.tuning)}: {words.line(calibration)}")
+        return dataclasses.replace(pipeline, fitted_calibration=calibration)
+
+    @property
+    def frame_seconds(self) -> float:
+        return FRAME_SHIFT * self.model.network.encoder.subsampling
 
     @cached_property
     def tuning_utterances(self) -> Sequence[Utterance]:

@@ -51,7 +51,7 @@ def lm_source(data: DataDir, folder: Path, given: Path | None) -> LmSource | Non
     recorded = read_json(folder / LM_SOURCE)
     if recorded["arpa"]:
         return None
-    return Path(recorded["text"]) if recorded["text"] else data.texts(data.sets().train)
+    return Path(recorded["text"]) if recorded["text"] else data.texts(data.sets().transcribed_train)
 
 
 def _additions(folder: Path) -> Additions:

@@ -51,6 +51,14 @@ def _unlisted_masses(lm: NgramLm, nodes: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.maximum(left, _LEAST_MASS), np.maximum(left_below, _LEAST_MASS), lower
 
 
+def renew_backoffs(lm: NgramLm) -> None:
+    """Set the back-off weights so that the probabilities after each history sum to 1."""
+    for length in range(2, lm.order + 1):
+        left, left_below, _ = _unlisted_masses(lm, _nodes(lm, length))
+        histories = _nodes(lm, length - 1)
+        lm.backoff[histories] = np.log(left[histories] / left_below[histories])
+
+
 def ngram_worth(lm: NgramLm) -> np.ndarray:
     """Return the entropy that the model would gain without each n-gram, [nodes].
 
@@ -88,8 +96,5 @@ def pruned(lm: NgramLm, worth: np.ndarray, count: int) -> NgramLm:
     small = dataclasses.replace(
         lm, key=key, log_prob=lm.log_prob[kept], backoff=backoff, first_node=first_node, known_suffix=None
     )
-    for length in range(2, small.order + 1):
-        left, left_below, _ = _unlisted_masses(small, _nodes(small, length))
-        histories = _nodes(small, length - 1)
-        backoff[histories] = np.log(left[histories] / left_below[histories])
+    renew_backoffs(small)
     return small

@@ -61,7 +61,7 @@ def decode_live(
     model = system.model
     network = torch_chunks(model, chunk_ms)
     speller = system.speller
-    frame_seconds = FRAME_SHIFT * model.network.encoder.subsampling
+    frame_seconds = system.frame_seconds
     loader = FeatureLoader(model.features, model.own_features)
     detour = pipeline.graph.detour
     listed = dict(zip(detour.words, detour.spellings)) if detour else {}

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,9 +25,12 @@ from asrkit.decoding.own_words.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.inference.own_words import read_grammar
+from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.grammars.listing import read_listing
 from asrkit.lang.symbols import write_symbols
+from asrkit.recipe.decode.clips import clips_of
+from asrkit.recipe.decode.comparisons import earlier_report, report_before_adapting
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.results_folder import results_folder
@@ -58,8 +61,14 @@ class DecodeConfig(SystemConfig):
     robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
     phrases: Path | None = None
     """Words and phrases to favour, one a line. The lexicon need not have them."""
+    confidences: bool = False
+    """Calibrate confidences on the tuning set, print how well they hold, and give each utterance's in the report."""
+    compare_with: Path | None = None
+    """The folder of other results, which the report sets beside these. By default prepare.sh's base model, if any."""
 
     def __post_init__(self) -> None:
+        if self.confidences and (self.chunk_ms or self.decoding.prefix_beam):
+            raise AsrkitError("confidences need a lattice, which a stream and a prefix search do not make.")
         if self.phrase_scale is not None and not self.phrases:
             raise AsrkitError("--phrase-scale applies to --phrases. Leave it out.")
         if self.phrases and self.robustness.conditions:
@@ -103,48 +112,72 @@ def _settings(system: System, pipeline: Pipeline) -> dict[str, Any]:
     return flatten(system.config) | scales | {"method": system.method.name, "version": version}
 
 
+class _Decoded(NamedTuple):
+    hyps: dict[str, list[str]]
+    notes: list[str]
+    """Further lines to print."""
+    results: dict[str, DecodeResult]
+    confidences: dict[str, float]
+
+
 def _decode_whole(
-    system: System, pipeline: Pipeline, utterances: Sequence[Utterance], with_lattices: bool
-) -> dict[str, DecodeResult]:
+    config: DecodeConfig, system: System, pipeline: Pipeline, utterances: Sequence[Utterance]
+) -> _Decoded:
     outputs = system.outputs(utterances)
     ids = [utterance.id for utterance in utterances]
-    results = dict(zip(ids, pipeline.decode_all(outputs, with_lattice=with_lattices)))
-    unfinished = [key for key, result in results.items() if not result.complete]
+    results = pipeline.decode_all(outputs, with_lattice=config.write_lattices or config.confidences)
+    unfinished = [key for key, result in zip(ids, results) if not result.complete]
     if unfinished:
         _log.warning(
             f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."
         )
-    return results
+    decoded = _Decoded(
+        {key: result.words for key, result in zip(ids, results)}, [], dict(zip(ids, results)), {}
+    )
+    if not config.confidences:
+        return decoded
+    calibration = system.calibrated(system.pipeline).calibration
+    words = JudgedWords.of(results, outputs, pipeline, system.speller, system.frame_seconds)
+    confidences = {ids[index]: mean for index, mean in words.utterance_confidences(calibration).items()}
+    return decoded._replace(notes=[words.line(calibration)], confidences=confidences)
 
 
 def _decode_set(
-    system: System, pipeline: Pipeline, name: str, write_lattices: bool
+    config: DecodeConfig, system: System, pipeline: Pipeline, name: str
 ) -> tuple[Report, list[str]]:
     """Return the errors on one set and any further lines to print, after writing its transcripts and reports."""
     utterances = system.utterances([name])
     refs = {utterance.id: system.normalizer(utterance.text) for utterance in utterances}
-    results: dict[str, DecodeResult] = {}
-    notes = []
-    if system.config.chunk_ms:
-        live = decode_live(system, pipeline, utterances, system.config.chunk_ms)
-        hyps = dict(zip(refs, live.hyps))
-        notes.append(live.delay_line())
+    other: Report | None
+    if config.compare_with:
+        other = earlier_report(config.compare_with, name, refs)
     else:
-        results = _decode_whole(system, pipeline, utterances, write_lattices)
-        hyps = {key: result.words for key, result in results.items()}
+        other = report_before_adapting(system, utterances, refs)
+    if config.chunk_ms:
+        live = decode_live(system, pipeline, utterances, config.chunk_ms)
+        decoded = _Decoded(dict(zip(refs, live.hyps)), [live.delay_line()], {}, {})
+    else:
+        decoded = _decode_whole(config, system, pipeline, utterances)
+    hyps = decoded.hyps
     if pipeline.graph.detour:  # a phrase that came with its sound is as the user wrote it
         hyps = {key: system.normalizer(" ".join(words)) for key, words in hyps.items()}
 
     report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
+    notes = list(decoded.notes)
+    if other:
+        notes += [f"{other.name}: WER {other.total().rate:.2f}", other.comparison(report)]
     folder = system.folder
-    with results_folder(folder, _settings(system, pipeline)):
+    settings = _settings(system, pipeline)
+    facts = {"model": system.model.name, **settings}
+    page = page_lines(folder, report, other, facts, clips_of(system.data, name), decoded.confidences)
+    with results_folder(folder, settings):
         write_transcripts(folder / f"ref-{name}.txt", refs)
         write_transcripts(folder / f"hyp-{name}.txt", hyps)
         write_lines(folder / f"errors-{name}.txt", report.error_lines())
         write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
-        write_lines(folder / f"report-{name}.html", page_lines(report))
-        if write_lattices:
-            _write_lattices(folder / f"lattices-{name}", results, pipeline)
+        write_lines(folder / f"report-{name}.html", page)
+        if config.write_lattices:
+            _write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
     return report, notes
 
 
@@ -183,7 +216,7 @@ def decode(config: DecodeConfig) -> None:
             role = "tuning" if name in sets.tuning else "training"
             _log.warning(f"{name} is a {role} set, so its rate is optimistic")
         test = ConditionTest(config.robustness, system, name) if config.robustness.conditions else None
-        report, notes = _decode_set(system, pipeline, name, config.write_lattices)
+        report, notes = _decode_set(config, system, pipeline, name)
         _log.info(f"{name}: {', '.join(report.rates())}")
         print(report.line("WER"), flush=True)
         if config.cer:

@@ -13,6 +13,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
 from asrkit.core.settings import bounded, flatten
+from asrkit.core.textfile import read_json
+from asrkit.data.data_dir import LM_SOURCE
 from asrkit.inference.audio_profiles import profile_of_data
 from asrkit.inference.loading.exported import (
     CHECKPOINT,
@@ -20,6 +22,7 @@ from asrkit.inference.loading.exported import (
     FORMAT_VERSION,
     GRAPH,
     JOINER,
+    WORD_LM,
     describe_pipeline,
     read_description,
 )
@@ -27,6 +30,8 @@ from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang import directory
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
+from asrkit.lang.lm.lm_files import read_normalized_arpa
+from asrkit.lang.lm.stored import save_lm
 from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.export import sherpa
 from asrkit.recipe.export.networks import chunk_frames, write_networks
@@ -88,12 +93,15 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         lang_files.append(G2P_FILE)
     for name in lang_files:
         shutil.copyfile(system.lang_dir / name, folder / name)
+    if system.method.has_word_graph:
+        _write_word_lm(folder / WORD_LM, system)
     for scorer in pipeline.scorers:
         scorer.save(folder)
     phrase_scale = system.phrase_scale
     write_networks(folder, system, config.torchscript, config.onnx)
     if config.max_size:
         pipeline = fit_into(config.max_size, folder, system)
+    pipeline = system.calibrated(pipeline)
     if config.sherpa_onnx:
         sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
 
@@ -111,6 +119,16 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
     if not (folder / CHECKPOINT).exists():
         description["format_version"] = FORMAT_VERSION
     write_json(folder / DESCRIPTION, description)
+
+
+def _write_word_lm(path: Path, system: System) -> None:
+    source = system.lang_dir / LM_SOURCE
+    recorded = read_json(source) if source.is_file() else {}
+    arpa = Path(recorded.get("arpa") or system.lang_dir / "lm.arpa")
+    if arpa.is_file():
+        save_lm(path, read_normalized_arpa(arpa, system.normalizer, recorded.get("added_words", [])))
+    else:
+        _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
 
 
 def _holds_other_files(out: Path) -> bool:

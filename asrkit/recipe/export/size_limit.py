@@ -9,23 +9,20 @@ from pathlib import Path
 
 from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
-from asrkit.core.textfile import read_json
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.data_dir import LM_SOURCE
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, chunk_file
+from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
 from asrkit.inference.loading.onnx_sources import onnx_forward
 from asrkit.inference.prepared.evaluation import System
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
 from asrkit.lang.graphs.building import grammar_graph
 from asrkit.lang.graphs.prefix_trees import compile_lg
-from asrkit.lang.lm.arpa import read_arpa
-from asrkit.lang.lm.lm_files import read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.lm.pruning import ngram_worth, pruned
+from asrkit.lang.lm.stored import load_lm
 from asrkit.recipe.export.networks import SCRIPTED
 from asrkit.scoring.error_rates import count_pairs
 
@@ -42,19 +39,11 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _word_lm(system: System, lang: Lang) -> NgramLm:
-    """Return the LM that the system's graph was compiled from."""
-    source = system.lang_dir / LM_SOURCE
-    recorded = read_json(source) if source.is_file() else {}
-    if recorded.get("arpa"):
-        return read_normalized_arpa(Path(recorded["arpa"]), lang.normalizer, recorded.get("added_words", []))
-    return read_arpa(system.lang_dir / "lm.arpa")
-
-
-def _write_pruned_graph(path: Path, system: System, room: float, max_size: float) -> DecodingGraph:
+def _write_pruned_graph(
+    path: Path, lm: NgramLm, system: System, room: float, max_size: float
+) -> DecodingGraph:
     """Write the graph of as many n-grams as fit into `room` bytes in place of the whole one, and return it."""
     lang = Lang.load(system.lang_dir)
-    lm = _word_lm(system, lang)
     worth = ngram_worth(lm)
     total = len(lm.key) - lm.first_node[2]
 
@@ -120,21 +109,24 @@ def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
             for path in present:
                 path.unlink()
 
-    leave_out(folder / SCRIPTED, *(folder / name for name in FILES if name not in SPELLING_FILES))
+    lm = load_lm(folder / WORD_LM) if (folder / WORD_LM).exists() else None
+    leave_out(
+        folder / SCRIPTED, folder / WORD_LM, *(folder / name for name in FILES if name not in SPELLING_FILES)
+    )
     needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.keys() >= set(system.method.scorer_names)
     float_path = folder / ONNX_FILES["onnx"]
     if float_path.exists():
         leave_out(float_path, chunk_file(float_path), *([] if needs_torch else [folder / CHECKPOINT]))
 
     if excess() > 0:
-        if not system.method.has_word_graph or pipeline.scorers:
+        if lm is None or pipeline.scorers:
             raise AsrkitError(
                 f"the export takes {folder_bytes(folder) / _MEGABYTE:.3g} MB, and only the LM of 1best can be "
                 "pruned. Raise --max-size, or choose that method."
             )
         room = (folder / GRAPH).stat().st_size - excess()
         pipeline = dataclasses.replace(
-            pipeline, graph=_write_pruned_graph(folder / GRAPH, system, room, max_size)
+            pipeline, graph=_write_pruned_graph(folder / GRAPH, lm, system, room, max_size)
         )
     _print_cost(folder, system, pipeline)
     return pipeline

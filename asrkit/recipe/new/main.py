@@ -23,9 +23,11 @@ from asrkit.core.settings import flatten
 from asrkit.data.checking.check import ImportConfig, check_corpus
 from asrkit.data.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
+from asrkit.inference.loading.exported import DESCRIPTION
 from asrkit.lang.lm.arpa import is_arpa
-from asrkit.lang.text.normalization import RULES
+from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.new import suggestions
+from asrkit.recipe.new.rounds import ROUNDS_SCRIPT, write_rounds
 from asrkit.recipe.new.suggestions import Choice, Facts
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
@@ -71,6 +73,8 @@ class Inputs(NamedTuple):
     lm: Path | None
     tokens: str | None
     init_from: Path | None
+    unlabelled: Path | None = None
+    labelled: Path | None = None
 
 
 def _yaml(value: Any) -> str:
@@ -128,6 +132,8 @@ def _input_choices(inputs: Inputs) -> list[Choice]:
     for key, value in flatten(inputs.importing).items():
         if value != defaults[key]:
             choices.append(Choice(key, value))
+    if inputs.labelled:
+        choices.append(Choice("labelled", inputs.labelled.absolute()))
     if inputs.lexicon:
         choices.append(Choice("lexicon", inputs.lexicon.absolute()))
     if inputs.lm:
@@ -135,12 +141,37 @@ def _input_choices(inputs: Inputs) -> list[Choice]:
     return choices
 
 
-def _write_settings(conf: Path, inputs: Inputs, facts: Facts, initial: InitialModel | None) -> None:
-    if inputs.tokens:
+def _base_model(inputs: Inputs, initial: InitialModel | None) -> Path | None:
+    """Return the export whose tokens, lexicon and LM are kept, or say why there is none."""
+    if inputs.init_from is None or initial is None or not os.path.exists(initial.name):
+        return None
+    if not (inputs.init_from / DESCRIPTION).is_file():
+        cause = "it is no export"
+    elif inputs.lexicon:
+        cause = "--lexicon gives another"
+    elif inputs.tokens not in (None, initial.token_set):
+        cause = f"its tokens are {initial.token_set}"
+    else:
+        _log.info(
+            f"keeping the tokens, the lexicon and the LM of {inputs.init_from}. --tokens or --lexicon begin anew"
+        )
+        return inputs.init_from
+    _log.info(f"only the weights of {inputs.init_from} are kept, not its lexicon and LM: {cause}")
+    return None
+
+
+def _write_settings(
+    conf: Path, inputs: Inputs, facts: Facts, initial: InitialModel | None, base: Path | None
+) -> None:
+    kept = []
+    if base and initial:
+        tokens = Choice("tokens", initial.token_set, "the initial model's")
+        kept = [Choice("base_model", base, "its lexicon and LM are kept, and added to")]
+    elif inputs.tokens:
         tokens = Choice("tokens", inputs.tokens)
     else:
         tokens = suggestions.choose_tokens(facts, inputs.lexicon)
-    preparing = [_input_choices(inputs), [tokens, *suggestions.preparing(facts, initial)]]
+    preparing = [_input_choices(inputs), [tokens, *kept, *suggestions.preparing(facts, initial)]]
     write_lines(conf / "prepare.yaml", _settings("The settings of prepare.sh.", preparing))
 
     start = [Choice("revision", REVISION)]
@@ -168,18 +199,24 @@ def _require_unused(folder: Path) -> None:
 def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) -> None:
     work = DataDir(folder / "data").conversions
     corpus = inputs.corpus.absolute()
-    inventory = check_corpus(corpus, inputs.importing, work, None, inputs.lexicon, inputs.lm)
+    base = _base_model(inputs, initial)
+    normalizer = Normalizer.load(base / RULES) if base else None
+    inventory = check_corpus(corpus, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm)
     _log.info("\n".join(short_lines(inventory)))
     require_sets(inventory, inputs.corpus)
-    _write_settings(folder / "conf", inputs, Facts.of(inventory), initial)
+    _write_settings(folder / "conf", inputs, Facts.of(inventory), initial, base)
     inventory.normalizer.save(folder / "conf" / RULES)
     _write_scripts(folder)
+    if inputs.unlabelled:
+        write_rounds(folder, inputs.unlabelled, sys.executable)
 
 
-def _next_commands(folder: Path) -> str:
+def _next_commands(folder: Path, inputs: Inputs) -> str:
     def script(name: str) -> str:
         return shlex.quote(os.path.join(folder, name))
 
+    if inputs.unlabelled:
+        return script(ROUNDS_SCRIPT)
     return f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')} --epoch best"
 
 
@@ -188,7 +225,11 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
     _require_unused(folder)
     if inputs.tokens:
         check_token_set(inputs.tokens)
-    if inputs.tokens == "phone" and not inputs.lexicon:
+    for given in (inputs.unlabelled, inputs.labelled):
+        if given and not given.is_dir():
+            raise AsrkitError(f"{given}: there is no such folder.")
+    has_own_lexicon = inputs.init_from and (inputs.init_from / DESCRIPTION).is_file()
+    if inputs.tokens == "phone" and not (inputs.lexicon or has_own_lexicon):
         raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
     initial = None
     if inputs.init_from:
@@ -206,4 +247,4 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
             _write_recipe(partial, inputs, initial)
             for path in list(partial.iterdir()):
                 path.rename(folder / path.name)
-    _log.info(f"wrote {folder}, with its settings in conf/. Next:\n  {_next_commands(folder)}")
+    _log.info(f"wrote {folder}, with its settings in conf/. Next:\n  {_next_commands(folder, inputs)}")

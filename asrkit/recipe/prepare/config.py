@@ -87,12 +87,22 @@ class PrepareConfig:
     """Learn from the lexicon how words are pronounced, and give phones to the words of the transcripts, the LM
     and add_words that it lacks. By default a new lang_phone/ does so if the lexicon has 1,000 words, and an
     existing one goes on as it was made."""
+    base_model: Path | None = field(default=None, kw_only=True)
+    """An export to adapt. Its tokens, lexicon and LM are kept; new words are spelt, and the word LM is mixed in."""
+    lm_weight: float | None = field(default=None, kw_only=True)
+    """The share of the word LM beside base_model's, from 0 to 1. By default, the best on the tuning set's text."""
+    labelled: Path | None = field(default=None, kw_only=True)
+    """What `asrkit label` wrote. It becomes the training set "labelled", whose text stays out of the word LM."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:
             raise AsrkitError(
                 f"--stage {self.stage} comes after --stop-stage {self.stop_stage}. Change either."
             )
+        if self.lm_weight is not None and not (self.base_model and 0 <= self.lm_weight <= 1):
+            raise AsrkitError("lm_weight must be from 0 to 1, and needs base_model.")
+        if self.base_model and self.lexicon:
+            raise AsrkitError("base_model brings its own lexicon. Give further words as --add-words.")
         if self.lm_arpa and self.lm_text:
             raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
         if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):

@@ -20,6 +20,7 @@ from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
+from asrkit.recipe.prepare.base_model import adapted_lm, base_lm_path, tuning_text
 from asrkit.recipe.prepare.lang_sources import LangSources
 
 _ARPA_READING = "words merged"
@@ -67,9 +68,7 @@ def _sentences(sources: LangSources) -> Iterator[list[int]]:
 def _estimate_lm(sources: LangSources) -> NgramLm:
     config = sources.config
     words = sources.lang.words[1:]
-    lm = kneser_ney.estimate(_sentences(sources), words, config.lm_order, config.lm_prune, sources.lm_name)
-    write_arpa(sources.folder / "lm.arpa", lm)
-    return lm
+    return kneser_ney.estimate(_sentences(sources), words, config.lm_order, config.lm_prune, sources.lm_name)
 
 
 def build_grammar(sources: LangSources) -> None:
@@ -84,6 +83,10 @@ def build_grammar(sources: LangSources) -> None:
 
     def build() -> str:
         lm = _read_lm(sources, arpa) if arpa else _estimate_lm(sources)
+        if config.base_model:
+            lm = adapted_lm(sources, lm)
+        if config.base_model or not arpa:
+            write_arpa(sources.folder / "lm.arpa", lm)
         graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)
         sizes = [f"{lm.count(length):,} {length}-grams" for length in range(1, lm.order + 1)]
         return f"{', '.join(sizes)}, from {sources.lm_name}"
@@ -93,7 +96,10 @@ def build_grammar(sources: LangSources) -> None:
     if arpa:
         inputs = [arpa, _ARPA_READING]
     else:
-        inputs = [config.lm_text or sources.transcripts, config.lm_order, config.lm_prune]
+        inputs = [sources.lm_text, config.lm_order, config.lm_prune]
+    if config.base_model:
+        inputs += [base_lm_path(sources), config.lm_weight, tuning_text(sources)]
+    if config.base_model or not arpa:
         outputs.append(sources.folder / "lm.arpa")
     # Stage 5 tells from the first half whether G numbers the words as words.txt does.
     version = fingerprint(words) + fingerprint(rules, *inputs, *sources.added_inputs)
@@ -112,6 +118,8 @@ def _record_source(sources: LangSources) -> None:
         "has_added_text": bool(config.add_text),
         "added_words": sources.added_words,
     }
+    if config.base_model:
+        record |= {"arpa": str(sources.folder / "lm.arpa"), "base_model": str(config.base_model.absolute())}
     write_json(sources.folder / LM_SOURCE, record)
     if not config.add_text:
         (sources.folder / ADDED_TEXT).unlink(missing_ok=True)

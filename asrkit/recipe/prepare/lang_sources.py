@@ -48,6 +48,14 @@ class LangSources:
         """Those of the training sets."""
         return self.data.texts(self.sets.train)
 
+    @cached_property
+    def lm_text(self) -> Path | list[str]:
+        """What the word LM is estimated from. A model's own labels would teach it that model's errors."""
+        if self.config.lm_text:
+            return self.config.lm_text
+        names = self.sets.transcribed_train
+        return self.transcripts if names == self.sets.train else self.data.texts(names)
+
     @property
     def arpa(self) -> Path | None:
         """The ARPA file that the word LM is read from, or None if it is estimated."""
@@ -85,7 +93,7 @@ class LangSources:
         """Return the sentences that the word LM is estimated from. An added word is a sentence."""
         if self.config.lm_text and is_arpa(self.config.lm_text):
             raise AsrkitError(f"{self.config.lm_text} is an ARPA file, not text. Give it as --lm-arpa.")
-        lines = lm_lines(self.config.lm_text or self.transcripts)
+        lines = lm_lines(self.lm_text)
         if not with_added:
             return lines
         return itertools.chain(lines, lm_lines(self.config.add_text or ()), self.added_words)

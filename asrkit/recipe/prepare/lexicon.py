@@ -25,6 +25,7 @@ from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
+from asrkit.recipe.prepare.base_model import base_inputs, extended_lang, open_base
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
 from asrkit.recipe.prepare.pronunciations import build_g2p, with_guesses
 
@@ -44,7 +45,8 @@ def _count_words(lines: Iterable[str], normalizer: Normalizer) -> Counter[str]:
 def _build_rules(sources: LangSources) -> Normalizer:
     """Return the folder's rules. They are copied from `--normalization`, or else written only once."""
     stored = sources.folder / RULES
-    given = sources.config.normalization
+    base = sources.config.base_model
+    given = sources.config.normalization or (open_base(sources).folder / RULES if base else None)
     if given:
 
         def copy() -> str:
@@ -172,6 +174,13 @@ def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
     def texts() -> list[object]:
         return [sources.transcripts, sources.arpa, config.lm_text]
 
+    def extended() -> Lang:
+        spoken = _spoken_words(sources, normalizer)
+        return extended_lang(sources, normalizer, spoken, _lm_words(sources, normalizer, spoken))
+
+    if config.base_model:
+        _refresh_lang(sources, normalizer, [*base_inputs(open_base(sources)), *texts()], extended)
+        return
     if sources.tokens != "phone":
         _refresh_lang(sources, normalizer, texts(), lambda: _subword_lang(sources, normalizer))
         return

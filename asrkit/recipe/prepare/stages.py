@@ -15,10 +15,11 @@ from asrkit.core.flags import parse_settings
 from asrkit.core.locking import locked_folder, shared_folder
 from asrkit.core.progress import log_to_terminal
 from asrkit.data.corpus import Corpus
-from asrkit.data.data_dir import DataDir
+from asrkit.data.data_dir import DataDir, Sets
 from asrkit.recipe.prepare.config import PrepareConfig
 from asrkit.recipe.prepare.features import FeatureStage, build_features, build_indexes
 from asrkit.recipe.prepare.graphs import build_decoding_graph, build_grammar
+from asrkit.recipe.prepare.labelled import with_labelled_set
 from asrkit.recipe.prepare.lang_sources import LangSources
 from asrkit.recipe.prepare.lexicon import build_lexicon
 from asrkit.recipe.prepare.manifests import build_manifests, describe_corpus
@@ -55,7 +56,9 @@ class _Stages:
         config = self.config
         if self.source is None:
             assert isinstance(config, OwnCorpusConfig)
-            describe_corpus(import_corpus(config, self.data), config.musan_dir, self.data)
+            describe_corpus(
+                self._with_labelled(import_corpus(config, self.data)), config.musan_dir, self.data
+            )
             return
         folder = config.corpus_dir or config.download_dir
         if not folder.is_dir():
@@ -64,7 +67,7 @@ class _Stages:
             )
         corpus = self.source.read(folder, config)
         sets = build_manifests(corpus, folder, self.data)
-        describe_corpus(sets, config.musan_dir or corpus.noise, self.data)
+        describe_corpus(self._with_labelled(sets), config.musan_dir or corpus.noise, self.data)
 
     def features(self) -> None:
         config = self.config
@@ -91,6 +94,9 @@ class _Stages:
     def decoding_graphs(self) -> None:
         for tokens in self.config.tokens:
             build_decoding_graph(self._lang_sources(tokens))
+
+    def _with_labelled(self, sets: Sets) -> Sets:
+        return with_labelled_set(sets, self.config.labelled, self.data) if self.config.labelled else sets
 
     def _lang_sources(self, tokens: str) -> LangSources:
         return LangSources(self.config, self.data, tokens)

@@ -168,6 +168,8 @@ def open_initial_model(path: Path, language: str | None = None, flag: str = "--i
         file = choose_checkpoint(location.path, "best")
     elif location.kind == "export":
         file = location.path / "model.pt"
+        if not file.is_file():
+            raise AsrkitError(f"{file} is missing, as it is after --max-size. Give a full export as {flag}.")
     else:
         file = location.path
     checkpoint = load_checkpoint(file)

@@ -18,7 +18,28 @@ T = TypeVar("T")
 _FrameRule = Callable[[np.ndarray], np.ndarray]
 _MANY = 0.02
 """The share of a set that subsampling may cost without a warning."""
+_HIGHEST_WEIGHT = 100
 _log = logging.getLogger(__name__)
+
+
+def weighted_sets(names: Sequence[str], weights: Sequence[str]) -> list[str]:
+    """Return each name as often as its weight says.
+
+    >>> weighted_sets(["a", "b", "c"], ["a=2", "c=0"])
+    ['a', 'a', 'b']
+    """
+    times = dict.fromkeys(names, 1)
+    for entry in weights:
+        name, _, count = entry.rpartition("=")
+        if name not in times or not count.isdecimal() or int(count) > _HIGHEST_WEIGHT:
+            raise AsrkitError(
+                f'--set-weights: "{entry}" must be a training set ({", ".join(names)}), = and a whole number '
+                f"up to {_HIGHEST_WEIGHT}."
+            )
+        times[name] = int(count)
+    if not any(times.values()):
+        raise AsrkitError("--set-weights leaves nothing to train on. Give one set a weight above 0.")
+    return [name for name, count in times.items() for _ in range(count)]
 
 
 class View(Sequence[T]):

@@ -56,6 +56,8 @@ class SpeechConfig:
     consistency: ConsistencyConfig = field(default_factory=ConsistencyConfig)
     train_chunks_ms: tuple[int, ...] = bounded((160, 320, 320, 640, 0), 0, LONGEST_CHUNK_MS)
     """With streaming, each batch draws one of these sizes of chunk. 0 is the whole utterance."""
+    set_weights: tuple[str, ...] = ()
+    """How often an epoch goes through each training set, such as train=3,labelled=1. Those not named count once."""
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)

@@ -33,7 +33,7 @@ from asrkit.recipe.train.adapting import InitialModel, open_initial_model
 from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
 from asrkit.recipe.train.distilling.store import TeacherStore
 from asrkit.recipe.train.distilling.student import Lessons, Student
-from asrkit.recipe.train.examples import Examples
+from asrkit.recipe.train.examples import Examples, weighted_sets
 from asrkit.recipe.train.freezing import freeze
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
@@ -176,7 +176,7 @@ class SpeechTask:
         sets = data.sets()
         conditions = config.conditions
         with_audio = config.on_the_fly_feats or bool(noise) or conditions.enabled
-        self.train = self._examples(data, sets.train, with_audio)
+        self.train = self._examples(data, weighted_sets(sets.train, config.set_weights), with_audio)
         self.valid = self._examples(data, sets.tuning, with_audio)
         _log.info(f"training on {self.train.description}")
         _log.info(f"validating on {self.valid.description}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from asrkit.core.atomic import atomic_path
 
 _NOT_DRAWN = ("epoch", "step", "seconds")
-_FIRST = ("wer", "cer", "loss")
+_FIRST = ("wer", "loss", "mmi", "ctc", "attention", "pruned", "simple", "cer")
 _LINES = (("", None, "C0"), ("train_", "training", "C0"), ("valid_", "validation", "C1"))
 """Each line of a panel: the prefix of its key, its label and its colour."""
 
@@ -25,7 +25,7 @@ def _panels(epochs: Sequence[Mapping[str, float]]) -> list[str]:
     return [name for name in _FIRST if name in names] + [name for name in names if name not in _FIRST]
 
 
-def draw_curves(path: Path, epochs: Sequence[Mapping[str, float]]) -> None:
+def draw_curves(path: Path, epochs: Sequence[Mapping[str, float]], best_epoch: int | None = None) -> None:
     """Draw a panel for each figure of the `epoch-N-info` files, with training and validation together."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -43,6 +43,8 @@ def draw_curves(path: Path, epochs: Sequence[Mapping[str, float]]) -> None:
                 numbers = [info["epoch"] for info in drawn]
                 values = [info[prefix + name] for info in drawn]
                 axes.plot(numbers, values, ".-", label=label, color=colour)
+        if best_epoch is not None:
+            axes.axvline(best_epoch, color="C2", linestyle="--", linewidth=1, label="best epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         if name == "loss":

@@ -1,0 +1,101 @@
+"""From the frames on which a network marks a word's tokens to where the word begins and ends.
+
+A network marks a token near the middle of its sound, so a boundary lies before the mark, by a share of the distance
+from the mark before. Beside a pause that distance says nothing, and the sound's level decides.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from asrkit.decoding.timed.words import Token, Word
+
+CUE_SECONDS = 0.01
+
+# The values were chosen on one speaker, with small.yaml for phones and facebook/wav2vec2-base-960h for letters.
+_SHARE_OF_PHONES = 0.265
+_SHARE_OF_PIECES = 0.45
+_QUIET = 0.3
+"""How far a quiet frame's level may lie from the background's towards that of speech."""
+
+# In seconds.
+_LONGEST_STEP = 0.2
+"""Marks that are further apart count as this far."""
+_SHORTEST_PAUSE = 0.05
+_LONGEST_LEAD = 0.12
+"""How long before its first mark a word may begin."""
+_LONGEST_TAIL = 0.15
+"""How long it may go on after the end that the aligner gave it."""
+_SURROUNDINGS = 2.0
+"""The levels of background and speech are taken from this much on each side."""
+
+
+def boundary_cues(fbank: np.ndarray) -> np.ndarray:
+    """Return the level of each frame of `fbank`, [frames, bins]."""
+    return fbank.mean(1)
+
+
+def _frame(time: float) -> int:
+    return max(0, round(time / CUE_SECONDS))
+
+
+def _before_mark(mark: float, previous_mark: float, share: float) -> float:
+    return mark - share * min(mark - previous_mark, _LONGEST_STEP)
+
+
+def _quiet_span(cues: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
+    """Return from where the first pause between two times begins to where the last ends."""
+    around = cues[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
+    if not len(around):
+        return None
+    background, speech = np.percentile(around, (2, 90))
+    is_quiet = cues[_frame(start) : _frame(end)] < background + _QUIET * (speech - background)
+    edges = np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2)
+    pauses = edges[edges[:, 1] - edges[:, 0] >= _frame(_SHORTEST_PAUSE)]
+    if not len(pauses):
+        return None
+    first, last = (_frame(start) + pauses.ravel()[[0, -1]]) * CUE_SECONDS
+    return float(first), float(last)
+
+
+def _last_mark(word: Word) -> float:
+    return word.tokens[-1].start if word.tokens else word.start
+
+
+def _between(before: Word | None, after: Word | None, cues: np.ndarray, share: float) -> tuple[float, float]:
+    """Return the end of one word and the start of the next. None stands for an end of the recording."""
+    last_mark = _last_mark(before) if before else 0.0
+    end = before.end if before else 0.0
+    mark = after.start if after else max(end, len(cues) * CUE_SECONDS)
+    start = _before_mark(mark, last_mark, share)
+    if before and after and end >= mark:
+        return start, start
+    pause = _quiet_span(cues, last_mark + CUE_SECONDS, mark)
+    if pause is None:
+        return (start if after and start - end < _LONGEST_TAIL else min(end, start)), start
+    start = max(pause[1], mark - _LONGEST_LEAD)
+    return min(pause[0], end + _LONGEST_TAIL), start
+
+
+def _moved(word: Word, start: float, end: float, share: float) -> Word:
+    marks = [token.start for token in word.tokens]
+    inner = [_before_mark(mark, previous, share) for previous, mark in itertools.pairwise(marks)]
+    times = [start, *(min(max(time, start), end) for time in inner), end]
+    names = [token.text for token in word.tokens]
+    return dataclasses.replace(word, start=start, end=end, tokens=tuple(map(Token, names, times, times[1:])))
+
+
+def refined(words: Sequence[Word], cues: np.ndarray, by_pieces: bool) -> list[Word]:
+    """Return aligned words with better times. `cues` are the `boundary_cues` of the same audio."""
+    share = _SHARE_OF_PIECES if by_pieces else _SHARE_OF_PHONES
+    bounds = [
+        _between(before, after, cues, share) for before, after in itertools.pairwise([None, *words, None])
+    ]
+    return [
+        _moved(word, start, max(start, end), share)
+        for word, (_, start), (end, _) in zip(words, bounds, bounds[1:])
+    ]

@@ -1,0 +1,1 @@
+"""From raw recordings to training utterances: `asrkit segment` and `asrkit label`."""

@@ -1,0 +1,132 @@
+"""asrkit label: audio without text becomes model-labelled utterances."""
+
+from __future__ import annotations
+
+import logging
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import fingerprint
+from asrkit.core.locking import locked_folder
+from asrkit.core.progress import progress
+from asrkit.data.audio.folders import find_recordings
+from asrkit.data.audio.stream import AudioStream
+from asrkit.data.utterances import MODEL_LABELLED
+from asrkit.decoding.timed.words import Transcription, Word
+from asrkit.inference.labelling.cutting import LONGEST, Piece, cut_in_pauses
+from asrkit.inference.labelling.journal import Journal, version_of
+from asrkit.inference.labelling.output import Recording, Stretch, check_output_folder, write_output
+from asrkit.inference.transcriber import Transcriber
+
+_SHORTEST = 1.0
+"""Seconds."""
+_WAIT_SECONDS = 3600
+
+_LESS_CONFIDENT = "the model is less sure of it"
+_NO_WORDS = "no word was heard"
+_NOT_CUT = f"no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from the rest"
+_log = logging.getLogger(__name__)
+
+
+def _stretch(words: Sequence[Word], start: float, end: float, cause: str = "") -> Stretch:
+    confidence = statistics.fmean(word.confidence for word in words)
+    return Stretch(start, end, " ".join(word.text for word in words), confidence, cause)
+
+
+def _stretches(heard: Transcription) -> list[Stretch]:
+    """Return a short recording whole, and a long one cut in its pauses."""
+    words = heard.words
+    if not words:
+        return [Stretch(0, heard.duration, "", 0, _NO_WORDS)]
+    if heard.duration <= LONGEST:
+        return [_stretch(words, 0, heard.duration)]
+    pieces = cut_in_pauses(words, range(len(words) + 1), heard.duration, _SHORTEST)
+    stretches = []
+    done = 0
+    for piece in [*pieces, Piece(len(words), len(words), 0, 0)]:
+        if between := words[done : piece.first]:
+            stretches.append(_stretch(between, between[0].start, between[-1].end, _NOT_CUT))
+        if own := words[piece.first : piece.stop]:
+            stretches.append(_stretch(own, piece.start, piece.end))
+        done = piece.stop
+    return stretches
+
+
+def _most_confident(recordings: Sequence[Recording], share: float) -> list[Recording]:
+    """Return the recordings with all but `share` of their utterances' seconds left out."""
+    ranked = sorted(
+        (-stretch.confidence, index, number, stretch.end - stretch.start)
+        for index, recording in enumerate(recordings)
+        for number, stretch in enumerate(recording.stretches)
+        if not stretch.left_out_for
+    )
+    seconds_left = share * sum(seconds for *_, seconds in ranked)
+    chosen = [recording._replace(stretches=list(recording.stretches)) for recording in recordings]
+    for _, index, number, seconds in ranked:
+        if seconds_left <= 0:
+            stretches = chosen[index].stretches
+            stretches[number] = stretches[number]._replace(left_out_for=_LESS_CONFIDENT)
+        seconds_left -= seconds
+    return chosen
+
+
+def _labelled(transcriber: Transcriber, key: str, path: Path) -> Recording | str:
+    try:
+        if path.is_dir():
+            raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
+        stream = AudioStream.open(path)
+        return Recording.of(key, path, stream, _stretches(transcriber.transcribe(stream)))
+    except AsrkitError as error:
+        return str(error)
+    except PermissionError as error:
+        return f"{path}: {error.strerror}"
+
+
+def _model_version(model: str, facts: Mapping[str, object]) -> str:
+    """Return what changes when the model's files or its settings do."""
+    files = sorted(path for path in Path(model).glob("*") if path.suffix in (".pt", ".onnx", ".json", ".npz"))
+    lm = facts.get("lm")
+    return fingerprint(repr(facts), [version_of(path) for path in files], version_of(Path(str(lm))))
+
+
+def label(
+    transcriber: Transcriber,
+    audio: Sequence[Path],
+    folder: Path,
+    keep: float,
+    job: tuple[int, int],
+    facts: Mapping[str, object],
+) -> None:
+    """Transcribe the share of the files that falls to `job`, a rank and their number. The last writes `folder`."""
+    rank, num_ranks = job
+    files = find_recordings(audio)
+    versions = {key: version_of(path) for key, path in files.items()}
+    check_output_folder(folder)
+    transcriber.transcribe([0.0], 16000)  # a model that cannot decode is one error, not one a file
+    journal = Journal(folder, _model_version(str(facts["model"]), facts), rank)
+    done = journal.read()
+    own = list(files)[rank::num_ranks]
+    waiting = [key for key in own if not isinstance(done.get(versions[key]), Recording)]
+    if len(waiting) < len(own):
+        _log.info(f"{len(own) - len(waiting):,} of {len(own):,} files were transcribed before")
+    for key in progress(waiting, "labelling", unit="files"):
+        journal.add(versions[key], _labelled(transcriber, key, files[key]))
+
+    with locked_folder(folder, "--output-dir", wait_seconds=_WAIT_SECONDS):
+        done = journal.read()
+        missing = sum(version not in done for version in versions.values())
+        if missing:
+            _log.info(f"rank {rank} is done. The one that ends the other {missing:,} files writes {folder}")
+            return
+        results = {re.sub(r"\s", "_", key): done[version] for key, version in versions.items()}
+        recordings = [each._replace(id=key) for key, each in results.items() if isinstance(each, Recording)]
+        failures = [each for each in results.values() if isinstance(each, str)]
+        chosen = _most_confident(recordings, keep)
+        write_output(folder, chosen, {**facts, "keep": keep}, failures, {MODEL_LABELLED: True})
+    for failure in failures:
+        _log.error(failure)
+    if failures:
+        raise AsrkitError(f"{len(failures)} of {len(files)} failed, as listed above.")

@@ -1,0 +1,107 @@
+"""A text that roughly matches a recording, and the runs of recognised words that it bears out."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_text
+from asrkit.data.importers.timed import cues
+from asrkit.data.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
+from asrkit.decoding.alignment.written_text import written_words
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.text.numbers import readings
+
+_SEED_WORDS = 3
+"""A run begins with so many words that stand in the text in that order."""
+_log = logging.getLogger(__name__)
+
+Reading = tuple[str, ...]
+
+
+class TextWord(NamedTuple):
+    written: str
+    """With the punctuation and the space around it."""
+    readings: tuple[Reading, ...]
+    """The normalised words that it may be read as."""
+
+
+class Run(NamedTuple):
+    """Written words that were heard one after the other."""
+
+    first_written: int
+    bounds: list[int]
+    """Where the recognised words of each begin, and where the last end."""
+
+
+def _subtitle_text(path: Path) -> str:
+    shown = read_subtitles(path, lambda _, place, cause: _log.warning(f"{place}: {cause}"))
+    if cues.is_rolling(shown):
+        shown = cues.unrolled(shown)
+    shown = cues.with_labels_as_speakers(shown, cues.speaker_labels(shown))
+    return "\n".join(cue.text for cue in shown)
+
+
+def read_loose_text(path: Path, speller: Speller, language: str) -> list[TextWord]:
+    """Return the spoken words of plain text, or of subtitles, whose times do not count."""
+    text = _subtitle_text(path) if path.suffix.lower() in SUBTITLE_ENDINGS else read_text(path)
+
+    @functools.cache
+    def readings_of(written: str) -> tuple[Reading, ...]:
+        spoken = (tuple(speller.normalizer(reading)) for reading in readings(written, language))
+        return tuple(dict.fromkeys(filter(None, spoken)))
+
+    words = written_words(text, speller, lambda piece: bool(readings_of(piece)))
+    if not words:
+        raise AsrkitError(f"{path} has no words. Give the text of the recording.")
+    return [TextWord(word.before + word.text + word.after, readings_of(word.text)) for word in words]
+
+
+def _openings(text: Sequence[TextWord], position: int, length: int) -> Iterator[Reading]:
+    """Yield the first `length` spoken words of each way to read the text from `position` on."""
+    if length <= 0:
+        yield ()
+    elif position < len(text):
+        for reading in text[position].readings:
+            for rest in _openings(text, position + 1, length - len(reading)):
+                yield (*reading, *rest)[:length]
+
+
+def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first: int) -> Run:
+    """Return the run that begins with `text[position]` at `hyp[first]`. Of readings that fit, it takes the longest."""
+    bounds = [first]
+    for index in range(position, len(text)):
+        at = bounds[-1]
+        sizes = [len(each) for each in text[index].readings if tuple(hyp[at : at + len(each)]) == each]
+        if not sizes:
+            break
+        bounds.append(at + max(sizes))
+    return Run(position, bounds)
+
+
+def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]:
+    """Yield the longest runs, in the order of `hyp`. They may lie anywhere in the text, and repeat it."""
+    positions_of = defaultdict(list)
+    for position in range(len(text)):
+        for opening in set(_openings(text, position, _SEED_WORDS)):
+            positions_of[opening].append(position)
+
+    at = 0
+    expected = 0
+    while at < len(hyp):
+        nearest_first = sorted(
+            positions_of.get(tuple(hyp[at : at + _SEED_WORDS]), ()), key=lambda i: abs(i - expected)
+        )
+        runs = (_followed(text, position, hyp, at) for position in nearest_first)
+        best = max(runs, key=lambda run: run.bounds[-1], default=None)
+        if best is None or best.bounds[-1] == at:
+            at += 1
+            continue
+        yield best
+        at = best.bounds[-1]
+        expected = best.first_written + len(best.bounds) - 1

@@ -1,0 +1,197 @@
+"""One HTML page of utterances, which plays, sorts and filters them. It needs no server and fetches nothing."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+_STYLE = """\
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+[hidden] { display: none !important }
+.tables { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: start }
+.tables div { max-height: 22rem; overflow-y: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .1rem .5rem; text-align: end; border-bottom: 1px solid #8884 }
+th:first-child, td:first-child, details td { text-align: start }
+form { position: sticky; top: 0; z-index: 1; background: Canvas; padding: .5rem 0 }
+form { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: baseline }
+input[type=number] { width: 4rem } select { max-width: 14rem }
+article { border-top: 1px solid #8884; padding: .5rem 0; content-visibility: auto; contain-intrinsic-size: auto 5rem }
+h3 { font-size: 1rem; margin: 0 0 .3rem } small { font-weight: normal; opacity: .75 }
+button { min-width: 3.5rem; margin-inline-end: .4rem }
+.words { display: flex; flex-wrap: wrap; gap: .4rem; margin: 0 } .words + .words { margin-top: .4rem }
+.error { display: inline-grid; padding: 0 .25rem; border-radius: .2rem; text-align: center }
+.error i { font-style: normal; font-weight: 600 }
+.sub { background: #e8a20044 } .del { background: #e5484d44 } .ins { background: #3b82f644 }"""
+
+_SCRIPT = """
+const form = document.forms[0], list = document.querySelector("main"), player = document.querySelector("audio");
+const entries = [...list.children];
+const value = name => form.elements[name]?.value ?? "";
+let playing = null, timer = 0;
+
+function arrange() {
+  const [key, sign] = value("order").split(" ");
+  const compare = (a, b) => key === "speaker"
+    ? a.dataset.speaker.localeCompare(b.dataset.speaker)
+    : sign * ((a.dataset[key] ?? 0) - (b.dataset[key] ?? 0));
+  const sought = value("search").toLowerCase();
+  for (const entry of [...entries].sort(compare)) {
+    const data = entry.dataset;
+    entry.hidden = ["speaker", "status"].some(name => value(name) && value(name) !== data[name])
+      || (value("errors") !== "" && +data.errors < +value("errors"))
+      || (value("confidence") !== "" && +(data.confidence ?? 0) > +value("confidence"))
+      || !entry.textContent.toLowerCase().includes(sought);
+    list.append(entry);
+  }
+  form.elements.shown.value = `${entries.filter(entry => !entry.hidden).length} of ${entries.length}`;
+}
+
+function stop(label = "Play") {
+  clearInterval(timer);
+  player.pause();
+  if (playing) playing.textContent = label;
+  playing = null;
+}
+
+list.addEventListener("click", ({target}) => {
+  if (!target.dataset.src) return;
+  const wasPlaying = playing === target;
+  stop();
+  if (wasPlaying) return;
+  playing = target;
+  target.textContent = "Stop";
+  if (player.getAttribute("src") !== target.dataset.src || player.error) player.src = target.dataset.src;
+  player.currentTime = +target.dataset.start;
+  player.play().catch(() => {});
+  timer = setInterval(() => (player.ended || player.currentTime >= +target.dataset.end) && stop(), 10);
+});
+player.addEventListener("error", () => stop("The file is gone, or this browser cannot play it"));
+form.addEventListener("input", arrange);
+form.addEventListener("submit", event => event.preventDefault());
+arrange();
+"""
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
+_POLICY = f"default-src 'none'; style-src 'unsafe-inline'; media-src 'self' file:; script-src 'sha256-{_SCRIPT_HASH}'"
+
+
+class Clip(NamedTuple):
+    path: Path
+    start: float
+    end: float
+
+
+class Entry(NamedTuple):
+    id: str
+    rows: Sequence[str]
+    """HTML, in which the user's text has been escaped."""
+    speaker: str = ""
+    errors: int | None = None
+    confidence: float | None = None
+    status: str = ""
+    clip: Clip | None = None
+    remark: str = ""
+    change: int | None = None
+    """Another system's errors, less this one's."""
+
+
+def plain_words(text: str) -> str:
+    return f"<span>{escape(text)}</span>"
+
+
+def _row(cells: Sequence[object], tag: str) -> str:
+    tagged = [f"<{tag}><bdi>{escape(str(cell))}</bdi></{tag}>" for cell in cells]
+    return f"<tr>{''.join(tagged)}</tr>"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    body = "".join(_row(cells, "td") for cells in rows)
+    return f"<div><table>{_row(heads, 'th')}{body}</table></div>"
+
+
+def _select(label: str, name: str, options: Mapping[str, str]) -> str:
+    tags = [f'<option value="{escape(value)}">{escape(text)}</option>' for value, text in options.items()]
+    return f'<label>{label} <select name="{name}">{"".join(tags)}</select></label>'
+
+
+def _controls(entries: Sequence[Entry], speaker_label: str) -> Iterator[str]:
+    orders = {"none 1": "as listed", "speaker 1": f"by {speaker_label.lower()}"}
+    fields = []
+    for name, label in (("speaker", speaker_label), ("status", "Show")):
+        values = sorted({getattr(entry, name) for entry in entries} - {""})
+        if values:
+            fields.append(_select(label, name, {"": "all"} | dict(zip(values, values))))
+    if any(entry.errors is not None for entry in entries):
+        orders |= {"errors -1": "most errors first", "errors 1": "fewest errors first"}
+        fields.append('<label>Errors from <input name="errors" type="number" min="0"></label>')
+    if any(entry.confidence is not None for entry in entries):
+        orders |= {"confidence 1": "least confident first", "confidence -1": "most confident first"}
+        fields.append(
+            '<label>Confidence up to <input name="confidence" type="number" min="0" max="1" step="0.05"></label>'
+        )
+    if any(entry.change is not None for entry in entries):
+        orders |= {"change -1": "where A is better first", "change 1": "where B is better first"}
+    yield f"<form>{_select('Order', 'order', orders)}"
+    yield from fields
+    yield '<label>Find <input name="search" type="search"></label><output name="shown"></output></form>'
+
+
+def _play_button(clip: Clip, folder: Path) -> str:
+    """The address is relative, so that a page and its audio can move together."""
+    address = "./" + quote(os.fsencode(os.path.relpath(clip.path, folder)))
+    return (
+        f'<button data-src="{address}" data-start="{clip.start:.3f}" data-end="{clip.end:.3f}">Play</button>'
+    )
+
+
+def _entry_lines(entry: Entry, folder: Path) -> Iterator[str]:
+    data = {name: getattr(entry, name) for name in ("speaker", "errors", "confidence", "status", "change")}
+    attributes = "".join(
+        f' data-{name}="{escape(str(value))}"' for name, value in data.items() if value is not None
+    )
+    confidence = "" if entry.confidence is None else f"confidence {entry.confidence:.2f}"
+    details = [
+        f"<bdi>{escape(part)}</bdi>"
+        for part in (entry.speaker, entry.remark, confidence, entry.status)
+        if part
+    ]
+    button = _play_button(entry.clip, folder) if entry.clip else ""
+    yield f"<article{attributes}><h3>{button}<bdi>{escape(entry.id)}</bdi> <small>{', '.join(details)}</small></h3>"
+    for row in entry.rows:
+        yield f'<p class="words" dir="auto">{row}</p>'
+    yield "</article>"
+
+
+def listening_page(
+    folder: Path,
+    title: str,
+    summary: Sequence[str],
+    facts: Mapping[str, object],
+    entries: Sequence[Entry],
+    speaker_label: str = "Speaker",
+    overview: Iterable[str] = (),
+) -> Iterator[str]:
+    """Yield the lines of a page that will lie in `folder`. `facts` name the model and settings; `overview` is HTML."""
+    yield '<!doctype html><meta charset="utf-8">'
+    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    yield f"<style>{_STYLE}</style><title>{escape(title)}</title><h1>{escape(title)}</h1>"
+    yield f"<p><b>{'<br>'.join(map(escape, summary))}</b></p>"
+    if facts:
+        given = [(name, value) for name, value in facts.items() if value not in (None, (), [])]
+        model = escape(str(facts.get("model", "")))
+        yield f"<details><summary><bdi>{model}</bdi> and its settings</summary>"
+        yield table(("Setting", "Value"), given) + "</details>"
+    yield from overview
+    yield from _controls(entries, speaker_label)
+    yield "<main>"
+    for entry in entries:
+        yield from _entry_lines(entry, folder)
+    yield f"</main><audio></audio><script>{_SCRIPT}</script>"

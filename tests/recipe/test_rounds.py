@@ -1,0 +1,55 @@
+"""Adapting an export to a corpus, with and without transcripts."""
+
+import pytest
+
+from asrkit.core import AsrkitError
+from asrkit.data.data_dir import DataDir
+from asrkit.inference import Transcriber
+from asrkit.lang.lm.stored import load_lm
+from asrkit.recipe.train.examples import weighted_sets
+from tests.programs import run
+from tests.recipe.test_transcribe import asrkit, recorded
+from tests.variants import write
+
+
+def test_rounds_keep_the_models_words_and_never_tune_on_its_labels(recipe, exports, tmp_path):
+    base = exports("mmi")[1]
+    for index in range(30):
+        text = " ".join("HI" if bit == "1" else "LO" for bit in f"{index + 2:b}")
+        recorded(tmp_path / "corpus" / f"{index}.wav", f" {text} ")
+        write(tmp_path / "corpus" / f"{index}.txt", text)
+    for index in range(6):
+        recorded(tmp_path / "my $audio" / f"{index}.wav", " NO ION " + "HI " * index)
+    folder = tmp_path / "recipe"
+    flags = ["--init-from", base, "--unlabelled", tmp_path / "my $audio"]
+    asrkit("new", folder, "--from", tmp_path / "corpus", *flags)
+
+    command = [folder / "rounds.sh", "--num-epochs", 1, "--amp", "false"]
+    output = run(*command, env={"ROUNDS": "1", "KEEP": "1"})
+    assert "chose --lm-weight" in output and "the base model: WER" in output
+    data = DataDir(folder / "data")
+    assert data.sets().train == ["train", "labelled"] and len(data.texts(["labelled"])) == 6
+    assert not any("ION" in text for text in data.texts([*data.sets().tuning, *data.sets().test]))
+
+    adapted = folder / "exp" / "round-1" / "export"
+    assert (adapted / "tokens.txt").read_text() == (base / "tokens.txt").read_text()
+    before, after = (load_lm(each / "lm.npz") for each in (base, adapted))
+    assert after.score(["HI", "LO", "HI"]) > before.score(["HI", "LO", "HI"])
+    assert Transcriber(adapted).transcribe(tmp_path / "my $audio" / "1.wav").text == "NO ION HI"
+    assert "Stage 1 is done" in run(*command, env={"ROUNDS": "1"})
+
+
+@pytest.mark.parametrize("weights", [["other=1"], ["a=0.5"], ["a"], ["a=0"], ["a=1000"]])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(AsrkitError, match="--set-weights"):
+        weighted_sets(["a"], weights)
+
+
+def test_a_decode_is_set_beside_another_with_confidences(recipe, trained, capsys):
+    recipe.decode(trained, "--epoch", 1)
+    earlier = trained / "decode" / "epoch-1-1best"
+    recipe.decode(trained, "--epoch", 7, "--compare-with", earlier, "--confidences")
+    assert "confidences: " in capsys.readouterr().out
+    page = (trained / "decode" / "epoch-7-1best" / "report-dev-clean-2.html").read_text()
+    assert page.count("<button") == page.count("<b>B</b>") == 18 and "data-confidence" in page
+    assert "lm_scale" in page

@@ -1,0 +1,90 @@
+"""The report, opened from the disk in Chromium."""
+
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+from asrkit.core.atomic import write_lines
+from asrkit.scoring.listening_page import Clip
+from asrkit.scoring.report import Report
+from asrkit.scoring.report_page import page_lines
+
+ODD = "\"'><img/src=x/onerror=document.title='run'>"
+REFS = {"one": ["a", "b"], "two": ["a", "b"], ODD: [ODD, "b"]}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or pytest.skip("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    audio = tmp_path / "my audio" / "50% #1?.flac"
+    audio.parent.mkdir()
+    soundfile.write(audio, 0.1 * np.sin(np.arange(20 * 16000)), 16000)
+    speakers = {"one": "Zoe", "two": "Ann", ODD: ODD}
+    first = Report("first", REFS, {"one": ["a", "b"], "two": ["x", "y"], ODD: [ODD, "y"]}, speakers)
+    second = Report("second", REFS, {"one": ["x", "y"], "two": ["a", "b"], ODD: [ODD, "y"]}, speakers)
+    clips = {"one": Clip(audio, 7.0, 7.5), "two": Clip(tmp_path / "gone.wav", 0, 1)}
+    confidences = {"one": 0.5, "two": 0.9, ODD: 0.1}
+    path = tmp_path / "results" / "report.html"
+    path.parent.mkdir()
+    write_lines(path, page_lines(path.parent, first, second, {"model": ODD}, clips, confidences))
+    page = browser.new_page()
+    problems = []
+    page.on("pageerror", problems.append)
+    page.goto(path.as_uri())
+    yield page
+    assert not problems
+
+
+def shown(page):
+    return page.locator("article:not([hidden]) h3 > bdi").all_text_contents()
+
+
+def test_text_stays_text(page):
+    assert page.locator("img").count() == 0 and page.title() == "Errors on first"
+    assert page.locator("summary").text_content() == f"{ODD} and its settings"
+
+
+def test_it_sorts(page):
+    assert shown(page) == ["two", ODD, "one"]
+    for label, order in {
+        "least confident first": [ODD, "one", "two"],
+        "fewest errors first": ["one", ODD, "two"],
+        "where B is better first": ["two", ODD, "one"],
+        "by speaker": [ODD, "two", "one"],
+    }.items():
+        page.select_option("[name=order]", label=label)
+        assert shown(page) == order
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "left"),
+    [
+        ("speaker", ODD, [ODD]),
+        ("status", "A is better", ["one"]),
+        ("errors", "2", ["two"]),
+        ("confidence", "0.5", [ODD, "one"]),
+        ("search", "ZOE", ["one"]),
+    ],
+)
+def test_it_filters(page, name, value, left):
+    (page.select_option if name in ("speaker", "status") else page.fill)(f"[name={name}]", value)
+    assert shown(page) == left and page.locator("output").text_content() == f"{len(left)} of 3"
+
+
+def test_it_plays_an_utterance_from_its_file_and_stops(page):
+    gone, there = page.locator("button").all()
+    gone.click()
+    gone.get_by_text("The file is gone").wait_for()
+    there.click()
+    there.get_by_text("Play").wait_for()
+    start, end = page.locator("audio").evaluate("audio => [audio.played.start(0), audio.played.end(0)]")
+    assert start == pytest.approx(7.0, abs=0.01) and 7.45 <= end < 15
