@@ -11,7 +11,10 @@ from asrkit.cli.models import add_model_arguments, load_plugins, load_transcribe
 from asrkit.cli.options import flag, positive
 from asrkit.core.errors import AsrkitError
 
-_OUTPUT = "where the manifests and the report go"
+
+def _add_output_dir(command: ArgumentParser) -> None:
+    output = "where the manifests and the report go"
+    command.add_argument("--output-dir", "--output_dir", help=output, type=Path, metavar="DIR", required=True)
 
 
 def add_segment_arguments(command: ArgumentParser) -> None:
@@ -19,7 +22,7 @@ def add_segment_arguments(command: ArgumentParser) -> None:
     command.add_argument("audio", metavar="AUDIO", type=Path, help="a recording, or a folder of them")
     text = "its text or subtitles, or a folder with one of the same name for each"
     command.add_argument("text", metavar="TEXT", type=Path, help=text)
-    flag(command, "output-dir", _OUTPUT, type=Path, metavar="DIR", required=True)
+    _add_output_dir(command)
     flag(command, "text-language", "in which numbers are read; default: en", default="en", metavar="CODE")
     command.set_defaults(run=segment)
 
@@ -27,7 +30,7 @@ def add_segment_arguments(command: ArgumentParser) -> None:
 def add_label_arguments(command: ArgumentParser) -> None:
     add_model_arguments(command)
     command.add_argument("audio", metavar="AUDIO", nargs="+", type=Path, help="files, or folders of them")
-    flag(command, "output-dir", _OUTPUT, type=Path, metavar="DIR", required=True)
+    _add_output_dir(command)
     keep = "the most confident share of the speech that is kept; default: 0.7"
     flag(command, "keep", keep, type=positive, default=0.7, metavar="SHARE")
     flag(

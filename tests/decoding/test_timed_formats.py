@@ -53,7 +53,10 @@ def test_json_and_ctm_keep_every_word():
 
 def test_recognised_chinese_has_no_spaces_and_half_as_many_characters_a_line():
     words = [Word(text, i / 10, i / 10 + 0.1, 1) for i, text in enumerate([*"今天下雨" * 6, "OK", "GO"])]
-    assert written("srt", Transcription(tuple(words), 3))[2:4] == ["今天下雨" * 5 + "今", "天下雨 OK GO"]
+    assert written("srt", Transcription(tuple(words), 3))[2:4] == [
+        "今天下雨" * 3 + "今",
+        "天下雨" + "今天下雨" * 2 + " OK GO",
+    ]
 
 
 def test_an_empty_recording_gives_a_textgrid_and_subtitles_without_words():

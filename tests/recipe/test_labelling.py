@@ -53,7 +53,7 @@ def test_only_what_the_audio_bears_out_is_kept(exports, tmp_path, head):
 
 
 def test_texts_saved_in_any_way_and_subtitles_with_wrong_times_give_the_same(exports, tmp_path):
-    text = "".join(f"{as_written(sentence)}\n" for sentence in SENTENCES[:2])
+    text = "".join(f"{sentence.capitalize()}…\n" for sentence in SENTENCES[:2])
     subtitles = [f"{i + 1}\n01:00:0{i},000 --> 01:00:0{i},500\n<i>{SENTENCES[i]}</i>\n" for i in range(2)]
     texts = {f"{index}.txt": saved(text) for index, saved in enumerate(SAVED_AS.values())}
     texts["film.en.srt"] = "\n".join(subtitles)

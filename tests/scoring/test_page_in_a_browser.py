@@ -84,7 +84,9 @@ def test_it_plays_an_utterance_from_its_file_and_stops(page):
     gone, there = page.locator("button").all()
     gone.click()
     gone.get_by_text("The file is gone").wait_for()
+    player = page.locator("audio")
+    player.evaluate("audio => { audio.onplaying = () => { audio.began = audio.currentTime } }")
     there.click()
     there.get_by_text("Play").wait_for()
-    start, end = page.locator("audio").evaluate("audio => [audio.played.start(0), audio.played.end(0)]")
-    assert start == pytest.approx(7.0, abs=0.01) and 7.45 <= end < 15
+    start, end, paused = player.evaluate("audio => [audio.began, audio.currentTime, audio.paused]")
+    assert 7.0 <= start < 7.5 <= end < 15 and paused

@@ -84,8 +84,7 @@ def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first
     return Run(position, bounds)
 
 
-def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]:
-    """Yield the longest runs, in the order of `hyp`. They may lie anywhere in the text, and repeat it."""
+def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]:
     positions_of = defaultdict(list)
     for position in range(len(text)):
         for opening in set(_openings(text, position, _SEED_WORDS)):
@@ -105,3 +104,37 @@ def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]
         yield best
         at = best.bounds[-1]
         expected = best.first_written + len(best.bounds) - 1
+
+
+def _begun_earlier(text: Sequence[TextWord], run: Run, hyp: Sequence[str], earliest: int) -> Run:
+    """Return `run` with the words before it that match too, from `hyp[earliest]` on."""
+    position = run.first_written
+    starts = [run.bounds[0]]
+    while position > 0:
+        at = starts[-1]
+        fitting = (each for each in text[position - 1].readings if len(each) <= at - earliest)
+        sizes = [len(each) for each in fitting if tuple(hyp[at - len(each) : at]) == each]
+        if not sizes:
+            break
+        starts.append(at - max(sizes))
+        position -= 1
+    return Run(position, starts[::-1] + run.bounds[1:])
+
+
+def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> list[Run]:
+    """Return the longest runs, in the order of `hyp`. They may lie anywhere in the text, and repeat it.
+
+    Words that would fit two runs go to the longer, since a short one may match by chance.
+    """
+    runs: list[Run] = []
+    for run in _greedy_runs(text, hyp):
+        if runs:
+            previous = runs[-1]
+            longer = _begun_earlier(text, run, hyp, previous.bounds[0])
+            if len(longer.bounds) > len(previous.bounds):
+                run = longer
+                runs[-1] = previous._replace(
+                    bounds=[each for each in previous.bounds if each <= run.bounds[0]]
+                )
+        runs.append(run)
+    return runs
