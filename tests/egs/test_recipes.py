@@ -1,11 +1,16 @@
 """One short run of each recipe's own scripts, from another folder."""
 
+import os
+import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 
+from asrkit.recipe.demo.espeak import Synthesizer
 from tests.egs.small_corpora import make_an4, make_vctk
 from tests.local.synthetic_mls import make_mls
 from tests.programs import ROOT, SMALL_CONVNET, TINY, TORCHRUN, error_counts, make_corpus, run
@@ -78,7 +83,21 @@ def test_vctk_on_synthetic_english(tmp_path):
     assert "%CER" in output and errors <= words / 10
 
 
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+def follow_the_page_on_own_words(folder, monkeypatch):
+    """`folder` holds the demo's work, which is the page's first command."""
+    page = (ROOT / "docs" / "own-words.md").read_text(encoding="utf-8")
+    commands = re.search(r"```bash\nasrkit demo\n(.*?)```", page, re.S)[1]
+    run("bash", "-ec", commands, cwd=folder, env={"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"})
+    synthesizer = Synthesizer()
+    for name, text in zip(("note", "command", "talk"), re.findall(r'^# "(.*)"', page, re.M), strict=True):
+        samples = 0.7 * synthesizer.speak(text, "en-us+m3", 160, 50)
+        noise = np.random.default_rng(0).normal(0, 0.003, len(samples))
+        soundfile.write(folder / f"{name}.wav", samples + noise, synthesizer.sampling_rate)
+    monkeypatch.chdir(folder)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_takes_own_words(tmp_path, monkeypatch):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "asrkit", source / "asrkit", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md"):
@@ -102,3 +121,4 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     )
     errors, words = error_counts(output)
     assert "synthetic" in output and "on 2 × cpu" in output and errors < words / 5
+    follow_the_page_on_own_words(tmp_path, monkeypatch)

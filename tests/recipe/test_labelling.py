@@ -51,6 +51,9 @@ def test_only_what_the_audio_bears_out_is_kept(exports, tmp_path, head):
     log = (tmp_path / "out" / "left-out.log").read_text()
     assert "what was heard is not in the text" in log and "were not heard, from" in log
 
+    asrkit("new", tmp_path / "recipe", "--from", tmp_path / "out")
+    assert (tmp_path / "recipe" / "prepare.sh").exists()
+
 
 def test_texts_saved_in_any_way_and_subtitles_with_wrong_times_give_the_same(exports, tmp_path):
     text = "".join(f"{sentence.capitalize()}…\n" for sentence in SENTENCES[:2])
@@ -66,9 +69,6 @@ def test_texts_saved_in_any_way_and_subtitles_with_wrong_times_give_the_same(exp
         asrkit("segment", exports("mmi")[1], folder, folder, "--output-dir", tmp_path / "out")
     assert [each.text for each in kept(tmp_path / "out")] == SENTENCES[:2] * len(texts)
     assert "alone.wav has no text" in (tmp_path / "out" / "left-out.log").read_text()
-
-    asrkit("new", tmp_path / "recipe", "--from", tmp_path / "out")
-    assert (tmp_path / "recipe" / "prepare.sh").exists()
 
 
 @pytest.mark.parametrize(
