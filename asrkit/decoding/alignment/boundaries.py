@@ -17,18 +17,18 @@ from asrkit.decoding.timed.words import Token, Word
 CUE_SECONDS = 0.01
 
 # The values were chosen on one speaker, with small.yaml for phones and facebook/wav2vec2-base-960h for letters.
-_SHARE_OF_PHONES = 0.265
+_SHARE_OF_PHONES = 0.3
 _SHARE_OF_PIECES = 0.45
-_QUIET = 0.3
+_QUIET = 0.15
 """How far a quiet frame's level may lie from the background's towards that of speech."""
 
 # In seconds.
 _LONGEST_STEP = 0.2
 """Marks that are further apart count as this far."""
 _SHORTEST_PAUSE = 0.05
-_LONGEST_LEAD = 0.12
+_LONGEST_LEAD = 0.1
 """How long before its first mark a word may begin."""
-_LONGEST_TAIL = 0.15
+_LONGEST_TAIL = 0.05
 """How long it may go on after the end that the aligner gave it."""
 _SURROUNDINGS = 2.0
 """The levels of background and speech are taken from this much on each side."""
