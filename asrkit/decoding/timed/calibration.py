@@ -7,7 +7,7 @@ import numpy as np
 Calibration = tuple[float, ...]
 """A factor for each column of `word_evidence`."""
 
-WITH_LM: Calibration = (0.0, 1.0, 0.1, 0.0, 0.0, 0.0)
+WITH_LM: Calibration = (0.04, 0.78, -0.12, 0.07, -0.29, 0.03)
 WITHOUT_LM: Calibration = (0.0, 1.0, 0.1, 0.0, 0.0, 0.0)
 """For models without a tuning set. They were fitted on LibriSpeech's dev-clean, to small.yaml with its trigram and to
 facebook/wav2vec2-base-960h with none."""

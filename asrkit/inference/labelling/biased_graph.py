@@ -19,9 +19,9 @@ from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import kneser_ney
 
 _ORDER = 3
-_BIAS = 1.5
+_BIAS = 3.0
 """What each step of backing off costs beyond the estimate, in natural-log units."""
-_OTHER_SOUND_COST = 4.0
+_OTHER_SOUND_COST = 5.5
 """Of a token that belongs to no word of the text."""
 _OTHER_SOUND = "<other {}>"
 _log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from asrkit.decoding.timed.words import Word
 
 # All in seconds.
 LONGEST = 20.0
-_SHORTEST_PAUSE = 0.15
+_SHORTEST_PAUSE = 0.08
 _GOOD_PAUSE = 0.4
 """A cut in a longer pause is a gain, and one in a shorter pause a loss."""
 _LONGEST_INNER_PAUSE = 2.0
