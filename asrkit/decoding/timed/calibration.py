@@ -8,9 +8,9 @@ Calibration = tuple[float, ...]
 """A factor for each column of `word_evidence`."""
 
 WITH_LM: Calibration = (0.04, 0.78, -0.12, 0.07, -0.29, 0.03)
-WITHOUT_LM: Calibration = (0.0, 1.0, 0.1, 0.0, 0.0, 0.0)
-"""For models without a tuning set. They were fitted on LibriSpeech's dev-clean, to small.yaml with its trigram and to
-facebook/wav2vec2-base-960h with none."""
+WITHOUT_LM: Calibration = (-2.4, 1.02, 0.1, 0.19, 0.1, 0.08)
+"""For models without a tuning set. The first was fitted to small.yaml on LibriSpeech's dev-clean, and the second to
+facebook/wav2vec2-base-960h on parts of dev-clean and of speechocean's training set."""
 
 _SURE = 1e-3
 """Probabilities are kept this far from 0 and 1."""
