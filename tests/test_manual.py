@@ -36,7 +36,7 @@ def test_flags_exist(page):
         re.sub(r"^\|[^|]*", "", text, flags=re.M) if page.stem == "icefall" else text
     )  # its column of theirs
     flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text))
-    others = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
+    others = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts", "no-python"}  # torchrun's
     others |= {"wait", "array", "wrap"}  # sbatch's
     assert [
         flag

@@ -20,8 +20,8 @@ def add_model_arguments(command: ArgumentParser) -> None:
     flag(command, "avg", "average this many epochs, ending with that one", type=count, default=1, metavar="N")
     data = "what an exp/ folder was trained on, if that has moved"
     flag(command, "data-dir", data, type=Path, metavar="DIR")
-    runtime = "for an export; default: torch, if it holds that form"
-    flag(command, "runtime", runtime, choices=("torch", "onnx", "onnx-int8"))
+    runtime = "for an export; default: torch, or onnx-int8 if it holds nothing else"
+    flag(command, "runtime", runtime, choices=("torch", "onnx", "onnx-int8"), default="torch")
     language = "for a Hugging Face model with a vocabulary for each, such as spa"
     flag(command, "language", language, metavar="CODE")
     plugin = "a Python file that registers the model's encoder or scorers; may be repeated"

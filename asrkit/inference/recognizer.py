@@ -13,7 +13,7 @@ from asrkit.data.audio.silence import without_digital_silence
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FeatureConfig
 from asrkit.data.numpy_features import numpy_features
-from asrkit.decoding.alignment.boundaries import CUE_SECONDS, boundary_cues, refined
+from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refined
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
 from asrkit.decoding.own_words.sentences import SentenceJudge
@@ -101,23 +101,21 @@ class Recognizer:
     def aligned(self, stream: AudioStream, text: str) -> Transcription:
         source = self.source
         written = spell_text(text, source.speller, stream.name)
-        cues_a_frame = round(source.frame_seconds / CUE_SECONDS)
+        cues_a_frame = round(source.frame_seconds / CUE_SECONDS) * len(CUES)
 
         def outputs_and_cues(samples: np.ndarray) -> np.ndarray:
             """Return [frames, tokens + `cues_a_frame`]."""
             log_probs = source.network(without_digital_silence(samples, stream.rate), stream.rate).log_probs
             cues = _cues(samples, stream.rate)
-            filled = np.pad(cues, (0, len(log_probs) * cues_a_frame), "edge")[: len(log_probs) * cues_a_frame]
+            filled = cues.take(range(len(log_probs) * cues_a_frame // len(CUES)), axis=0, mode="clip")
             return np.hstack([log_probs, filled.reshape(len(log_probs), cues_a_frame)])
 
         outputs = outputs_by_window(stream, outputs_and_cues, source.frame_seconds)
         log_probs = source.table.arrange(outputs[:, :-cues_a_frame])
         alignment = align_text(log_probs, written, source.speller, source.frame_seconds, stream.name)
         duration = elapsed(stream)
-        words = [
-            placed(word, 0, duration)
-            for word in self._refined(alignment.words, outputs[:, -cues_a_frame:].ravel())
-        ]
+        cues = outputs[:, -cues_a_frame:].reshape(-1, len(CUES))
+        words = [placed(word, 0, duration) for word in self._refined(alignment.words, cues)]
         offset = -self._lead_seconds
         gaps = [
             (placed_time(start, offset, duration), placed_time(end, offset, duration))

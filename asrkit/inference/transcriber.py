@@ -46,7 +46,7 @@ class Transcriber:
         model: an export's folder, an `exp/` folder, or the name or folder of a Hugging Face CTC model.
         lm: an ARPA file or plain text, in place of the model's own LM. Its graph is compiled once, and cached.
         epoch, avg, data_dir: for an `exp/` folder, as in decode.py.
-        runtime: "torch", or for an export "onnx" or "onnx-int8". By default torch, if the model has that form.
+        runtime: "torch", or for an export "onnx" or "onnx-int8". One that holds only the last uses that.
         lm_scale, word_penalty, blank_penalty, beam, phrase_scale: in place of the model's own.
         vad: whether `transcribe` skips what a voice detector does not take for speech. If not, the model hears
             every sample as it is.
@@ -63,7 +63,7 @@ class Transcriber:
         epoch: int | str | None = None,
         avg: int = 1,
         data_dir: _AnyPath | None = None,
-        runtime: str | None = None,
+        runtime: str = "torch",
         lm_scale: float | None = None,
         word_penalty: float | None = None,
         blank_penalty: float | None = None,

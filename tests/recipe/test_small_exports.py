@@ -14,6 +14,7 @@ from asrkit.core import AsrkitError
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.numpy_features import numpy_features
 from asrkit.inference import Transcriber
+from asrkit.inference.loading.exported import Export
 from asrkit.recipe.export.size_limit import folder_bytes
 from tests.programs import CONVNET, run, speak
 
@@ -70,7 +71,7 @@ def test_an_export_fits_its_size_and_says_what_that_costs(exports, tmp_path, cap
     assert json.loads((tmp_path / "small" / "export.json").read_text())["format_version"] == 2
     assert Transcriber(tmp_path / "small", vad=False).transcribe(speak(" HI ION "), 16000).text == "HI ION"
     with pytest.raises(AsrkitError, match="only the 8-bit model"):
-        Transcriber(tmp_path / "small", runtime="torch")
+        Export(tmp_path / "small").model  # noqa: B018
     with pytest.raises(SystemExit, match="with single words for its LM the export still takes"):
         export(exp, tmp_path / "tiny", "--max-size", 0.01)
     assert not (tmp_path / "tiny").exists()

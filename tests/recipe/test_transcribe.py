@@ -301,7 +301,7 @@ def test_a_command_in_a_manifest_is_not_run(exported, tmp_path, capsys):
     assert "comes from a command" in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
-def test_a_hugging_face_model_gives_what_its_own_library_does(tmp_path):
+def test_a_hugging_face_model_gives_what_its_own_library_does(monkeypatch, tmp_path):
     import transformers as hf
 
     vocabulary = {token: index for index, token in enumerate(["|", *"abcde", "<pad>"])}
@@ -326,8 +326,9 @@ def test_a_hugging_face_model_gives_what_its_own_library_does(tmp_path):
     said = transcriber.transcribe(samples, 16000)
     assert len(expected) > 2 and said.text.split() == expected
     first_letter = int(torch.nonzero((best[0] > 0) & (best[0] < 6))[0])
+    monkeypatch.setattr("asrkit.inference.recognizer.refined", lambda words, cues, by_pieces: words)
     assert (
-        said.words[0].start
+        transcriber.transcribe(samples, 16000).words[0].start
         == transcriber.align(samples, said.text, 16000).words[0].start
         == pytest.approx(0.02 * first_letter)
     )

@@ -65,15 +65,21 @@ def test_decoding_gives_the_same_words(copy, name, stored):
     assert commands.decode(stored["command"], copy) == stored["lines"]
 
 
+@pytest.fixture
+def times_of_the_marks(monkeypatch):
+    """The stored times are those of the network's marks."""
+    monkeypatch.setattr("asrkit.inference.recognizer.refined", lambda words, cues, by_pieces: words)
+
+
 @for_each("results.json", "transcribers")
-def test_transcribing_gives_the_same_words_and_times(copy, name, stored):
+def test_transcribing_gives_the_same_words_and_times(copy, name, stored, times_of_the_marks):
     if stored["options"]["model"] == "export":
         shutil.rmtree(copy / "exp")
     assert commands.transcribe(stored["options"], copy) == stored["lines"]
 
 
 @for_each_release
-def test_a_stored_run_exports_again_over_its_old_export(release, copy):
+def test_a_stored_run_exports_again_over_its_old_export(release, copy, times_of_the_marks):
     results = read(release, "results.json")
     commands.run(f"{results['export']} --onnx false --torchscript false", copy)
     assert not (copy / "export" / "model.onnx").exists()

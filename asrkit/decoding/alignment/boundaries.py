@@ -2,25 +2,36 @@
 
 A network marks a token near the middle of its sound, so a boundary lies before the mark, by a share of the distance
 from the mark before. Beside a pause that distance says nothing, and the sound's level decides.
+
+Nothing in training fixes how late the marks come, and two runs of one recipe differ by a frame. So the marks are first
+moved by the lag at which the boundaries inside words best meet the changes of the spectrum.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from asrkit.decoding.timed.words import Token, Word
+from asrkit.decoding.timed.words import Token, Word, placed
 
 CUE_SECONDS = 0.01
+_LEVEL, _CHANGE = CUES = range(2)
 
 # The values were chosen on one speaker, with small.yaml for phones and facebook/wav2vec2-base-960h for letters.
 _SHARE_OF_PHONES = 0.3
 _SHARE_OF_PIECES = 0.45
 _QUIET = 0.15
 """How far a quiet frame's level may lie from the background's towards that of speech."""
+_LAGS = np.arange(-5, 6)
+"""In frames of the cues."""
+_USUAL_LAG = 2.0
+"""The lag's standard deviation over models, which holds it near zero where there are few words."""
+_EVIDENCE = 0.3
+"""The log odds that a lag gains from one boundary, for each standard deviation of the change there."""
 
 # In seconds.
 _LONGEST_STEP = 0.2
@@ -35,8 +46,11 @@ _SURROUNDINGS = 2.0
 
 
 def boundary_cues(fbank: np.ndarray) -> np.ndarray:
-    """Return the level of each frame of `fbank`, [frames, bins]."""
-    return fbank.mean(1)
+    """Return [frames, 2] for [frames, bins]: each frame's level, and how much the spectrum changes at its start."""
+    change = np.zeros(len(fbank))
+    pairs = fbank[:-1] + fbank[1:]
+    change[2:-1] = np.abs(pairs[2:] - pairs[:-2]).mean(1)
+    return np.stack([fbank.mean(1), change], 1)
 
 
 def _frame(time: float) -> int:
@@ -47,13 +61,29 @@ def _before_mark(mark: float, previous_mark: float, share: float) -> float:
     return mark - share * min(mark - previous_mark, _LONGEST_STEP)
 
 
-def _quiet_span(cues: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
+def _inner_boundaries(word: Word, share: float) -> list[float]:
+    marks = [token.start for token in word.tokens]
+    return [_before_mark(mark, previous, share) for previous, mark in itertools.pairwise(marks)]
+
+
+def _lag(words: Sequence[Word], change: np.ndarray, share: float) -> float:
+    """Return the expected seconds by which the words come after their sound."""
+    frames = np.array([_frame(time) for word in words for time in _inner_boundaries(word, share)])
+    if not len(frames) or not change.any():
+        return 0.0
+    standard = (change - change.mean()) / change.std()
+    met = standard.take(frames[:, None] - _LAGS, mode="clip").sum(0)
+    log_odds = _EVIDENCE * met - (_LAGS / _USUAL_LAG) ** 2 / 2
+    return CUE_SECONDS * float(np.average(_LAGS, weights=np.exp(log_odds - log_odds.max())))
+
+
+def _quiet_span(levels: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
     """Return from where the first pause between two times begins to where the last ends."""
-    around = cues[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
+    around = levels[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
     if not len(around):
         return None
     background, speech = np.percentile(around, (2, 90))
-    is_quiet = cues[_frame(start) : _frame(end)] < background + _QUIET * (speech - background)
+    is_quiet = levels[_frame(start) : _frame(end)] < background + _QUIET * (speech - background)
     edges = np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2)
     pauses = edges[edges[:, 1] - edges[:, 0] >= _frame(_SHORTEST_PAUSE)]
     if not len(pauses):
@@ -66,15 +96,17 @@ def _last_mark(word: Word) -> float:
     return word.tokens[-1].start if word.tokens else word.start
 
 
-def _between(before: Word | None, after: Word | None, cues: np.ndarray, share: float) -> tuple[float, float]:
+def _between(
+    before: Word | None, after: Word | None, levels: np.ndarray, share: float
+) -> tuple[float, float]:
     """Return the end of one word and the start of the next. None stands for an end of the recording."""
     last_mark = _last_mark(before) if before else 0.0
     end = before.end if before else 0.0
-    mark = after.start if after else max(end, len(cues) * CUE_SECONDS)
+    mark = after.start if after else max(end, len(levels) * CUE_SECONDS)
     start = _before_mark(mark, last_mark, share)
     if before and after and end >= mark:
         return start, start
-    pause = _quiet_span(cues, last_mark + CUE_SECONDS, mark)
+    pause = _quiet_span(levels, last_mark + CUE_SECONDS, mark)
     if pause is None:
         return (start if after and start - end < _LONGEST_TAIL else min(end, start)), start
     start = max(pause[1], mark - _LONGEST_LEAD)
@@ -82,8 +114,7 @@ def _between(before: Word | None, after: Word | None, cues: np.ndarray, share: f
 
 
 def _moved(word: Word, start: float, end: float, share: float) -> Word:
-    marks = [token.start for token in word.tokens]
-    inner = [_before_mark(mark, previous, share) for previous, mark in itertools.pairwise(marks)]
+    inner = _inner_boundaries(word, share)
     times = [start, *(min(max(time, start), end) for time in inner), end]
     names = [token.text for token in word.tokens]
     return dataclasses.replace(word, start=start, end=end, tokens=tuple(map(Token, names, times, times[1:])))
@@ -92,8 +123,11 @@ def _moved(word: Word, start: float, end: float, share: float) -> Word:
 def refined(words: Sequence[Word], cues: np.ndarray, by_pieces: bool) -> list[Word]:
     """Return aligned words with better times. `cues` are the `boundary_cues` of the same audio."""
     share = _SHARE_OF_PIECES if by_pieces else _SHARE_OF_PHONES
+    lag = _lag(words, cues[:, _CHANGE], share)
+    words = [placed(word, -lag, math.inf) for word in words]
     bounds = [
-        _between(before, after, cues, share) for before, after in itertools.pairwise([None, *words, None])
+        _between(before, after, cues[:, _LEVEL], share)
+        for before, after in itertools.pairwise([None, *words, None])
     ]
     return [
         _moved(word, start, max(start, end), share)

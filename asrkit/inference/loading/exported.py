@@ -84,18 +84,17 @@ class Export:
         self._place = str(folder / DESCRIPTION)
 
     @property
-    def default_runtime(self) -> str:
-        return "torch" if CHECKPOINT in self._description.get("files", [CHECKPOINT]) else "onnx-int8"
+    def is_8_bit_only(self) -> bool:
+        return CHECKPOINT not in self._description.get("files", [CHECKPOINT])
 
     @cached_property
     def model(self) -> TrainedModel:
         from asrkit.core.checkpoint import load_checkpoint
         from asrkit.inference.loading.trained_model import TrainedModel
 
-        if self.default_runtime != "torch":
+        if self.is_8_bit_only:
             raise AsrkitError(
-                f"{self.folder} holds only the 8-bit model, to fit its --max-size. Use --runtime onnx-int8, "
-                "or export again."
+                f"{self.folder} holds only the 8-bit model, to fit its --max-size. Export again without that."
             )
         path = self.folder / CHECKPOINT
         model = TrainedModel(load_checkpoint(path), str(path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from asrkit.inference.loading.exported import ONNX_FILES, Export
 from asrkit.inference.loading.locating import locate_model
 from asrkit.inference.loading.onnx_sources import onnx_source
 from asrkit.inference.loading.source import Source
+
+_log = logging.getLogger(__name__)
 
 
 def _with_lm(source: Source, lm: Path) -> Source:
@@ -36,14 +39,13 @@ def open_source(
     epoch: str | None = None,
     avg: int = 1,
     data_dir: Path | None = None,
-    runtime: str | None = None,
+    runtime: str = "torch",
     language: str | None = None,
     scales: Mapping[str, float] | None = None,
 ) -> Source:
     """Return the model that `name` stands for. Of an exp/ folder that is by default the last checkpoint.
 
-    Without a `runtime` it is torch, unless an export holds only the 8-bit model. `scales` are those that the
-    caller will set, and that need no tuning.
+    `scales` are those that the caller will set, and that need no tuning.
     """
     location = locate_model(name)
     if location is None or location.kind == "checkpoint":
@@ -51,7 +53,7 @@ def open_source(
         raise AsrkitError(
             f"{name} is no export, no exp/ folder with a checkpoint and no Hugging Face model: {advice}."
         )
-    if runtime not in (None, "torch") and not (location.kind == "export" and runtime in ONNX_FILES):
+    if runtime != "torch" and not (location.kind == "export" and runtime in ONNX_FILES):
         raise AsrkitError(
             f"runtime must be torch, or for an export {' or '.join(ONNX_FILES)}, not {runtime}."
         )
@@ -65,8 +67,9 @@ def open_source(
         raise AsrkitError(f"{lm}: there is no such file. Give the LM as an ARPA file or as plain text.")
 
     export = Export(location.path) if location.kind == "export" else None
-    if export and runtime is None:
-        runtime = export.default_runtime
+    if export and runtime == "torch" and export.is_8_bit_only:
+        _log.info(f"{name} holds only the 8-bit model, so the runtime is onnx-int8")
+        runtime = "onnx-int8"
     if export and runtime in ONNX_FILES:
         source = onnx_source(export, runtime)
     else:

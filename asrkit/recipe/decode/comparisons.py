@@ -9,6 +9,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
 from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import LM_SOURCE
 from asrkit.data.utterances import Utterance
 from asrkit.inference.loading.exported import DESCRIPTION, Export
@@ -41,7 +42,9 @@ def report_before_adapting(
         _log.warning(f"{folder} is gone or takes other features, so there is no WER from before adapting")
         return None
     pipeline = export.pipeline()
-    outputs = export.model.run(utterances, BatchConfig(system.config.max_duration), pipeline.needs_encoder)
+    loader = FeatureLoader(system.model.features, system.model.own_features)
+    batching = BatchConfig(system.config.max_duration)
+    outputs = export.model.run(utterances, batching, pipeline.needs_encoder, loader)
     hyps = {
         key: system.normalizer(" ".join(result.words))
         for key, result in zip(refs, pipeline.decode_all(outputs))
