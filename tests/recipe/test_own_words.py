@@ -31,7 +31,7 @@ def both_ways(transcriber, text, **own_words):
 def test_a_listed_word_is_found_and_written_as_in_the_list(exports, head):
     transcriber = Transcriber(exports(head)[1], runtime="onnx", vad=False)
     sound = "ion" if "characters" in head else "/I O N/"
-    for found in both_ways(transcriber, " LO ION HI NO ", phrases=[f"Ïon-9 = {sound} :2", "Hi No", "lo lo"]):
+    for found in both_ways(transcriber, " LO ION HI NO ", phrases=[f"Ïon-9 = {sound} :2", "Hi No", "lo hi"]):
         assert found.text == "LO Ïon-9 Hi No"
         assert found.words[0].end <= found.words[1].start < found.words[1].end <= found.words[2].start
     assert transcriber.transcribe(speak(" LO ION HI NO "), 16000).text == "LO ION HI NO"

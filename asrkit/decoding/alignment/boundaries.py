@@ -38,7 +38,7 @@ _LONGEST_STEP = 0.2
 """Marks that are further apart count as this far."""
 _SHORTEST_PAUSE = 0.05
 _LONGEST_LEAD = 0.1
-"""How long before its first mark a word may begin."""
+"""How far from its first mark a word may begin."""
 _LONGEST_TAIL = 0.05
 """How long it may go on after the end that the aligner gave it."""
 _SURROUNDINGS = 2.0
@@ -50,7 +50,8 @@ def boundary_cues(fbank: np.ndarray) -> np.ndarray:
     change = np.zeros(len(fbank))
     pairs = fbank[:-1] + fbank[1:]
     change[2:-1] = np.abs(pairs[2:] - pairs[:-2]).mean(1)
-    return np.stack([fbank.mean(1), change], 1)
+    level = fbank.mean(1) + fbank.max(1)  # the mean alone misses a sound that has few bands
+    return np.stack([level, change], 1)
 
 
 def _frame(time: float) -> int:
@@ -78,14 +79,17 @@ def _lag(words: Sequence[Word], change: np.ndarray, share: float) -> float:
 
 
 def _quiet_span(levels: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
-    """Return from where the first pause between two times begins to where the last ends."""
+    """Return from where the first pause between two times begins to where the last ends, which may be a little later."""
     around = levels[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
     if not len(around):
         return None
     background, speech = np.percentile(around, (2, 90))
-    is_quiet = levels[_frame(start) : _frame(end)] < background + _QUIET * (speech - background)
+    is_quiet = levels[_frame(start) : _frame(end + _LONGEST_LEAD)] < background + _QUIET * (
+        speech - background
+    )
     edges = np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2)
-    pauses = edges[edges[:, 1] - edges[:, 0] >= _frame(_SHORTEST_PAUSE)]
+    lengths = np.minimum(edges[:, 1], _frame(end) - _frame(start)) - edges[:, 0]
+    pauses = edges[lengths >= _frame(_SHORTEST_PAUSE)]
     if not len(pauses):
         return None
     first, last = (_frame(start) + pauses.ravel()[[0, -1]]) * CUE_SECONDS
