@@ -21,7 +21,7 @@ def marked(start):
     return Word("AAA", start, tokens[-1].end, 1.0, tokens)
 
 
-@pytest.mark.parametrize("lag", [0.0, 0.02, 0.04, 0.07])
+@pytest.mark.parametrize("lag", [0.01, 0.03, 0.05, 0.08])
 def test_times_do_not_depend_on_how_late_a_model_marks_its_tokens(lag):
     words = refined([marked(start + lag) for start in STARTS], cues(), by_pieces=False)
     assert [word.start for word in words] == pytest.approx(STARTS, abs=0.006)
@@ -30,4 +30,4 @@ def test_times_do_not_depend_on_how_late_a_model_marks_its_tokens(lag):
 
 def test_without_a_change_of_the_sound_no_lag_is_assumed():
     words = refined([marked(start) for start in STARTS], boundary_cues(np.zeros((600, 24))), by_pieces=False)
-    assert words[1].start == pytest.approx(STARTS[1] - 0.3 * PHONE)
+    assert words[1].start == pytest.approx(STARTS[1] - 0.4 * PHONE)

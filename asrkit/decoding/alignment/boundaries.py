@@ -22,7 +22,7 @@ CUE_SECONDS = 0.01
 _LEVEL, _CHANGE = CUES = range(2)
 
 # The values were chosen on one speaker, with small.yaml for phones and facebook/wav2vec2-base-960h for letters.
-_SHARE_OF_PHONES = 0.3
+_SHARE_OF_PHONES = 0.4
 _SHARE_OF_PIECES = 0.45
 _QUIET = 0.15
 """How far a quiet frame's level may lie from the background's towards that of speech."""
@@ -30,7 +30,7 @@ _LAGS = np.arange(-5, 6)
 """In frames of the cues."""
 _USUAL_LAG = 2.0
 """The lag's standard deviation over models, which holds it near zero where there are few words."""
-_EVIDENCE = 0.3
+_EVIDENCE = 0.1
 """The log odds that a lag gains from one boundary, for each standard deviation of the change there."""
 
 # In seconds.

@@ -85,18 +85,20 @@ def tuning_text(sources: LangSources) -> list[str]:
     return sources.data.texts(sources.sets.tuning)
 
 
-def adapted_lm(sources: LangSources, own: NgramLm) -> NgramLm:
-    """Return the export's LM with `own` mixed in."""
+def adapted_lm(sources: LangSources, own: NgramLm) -> tuple[NgramLm, str]:
+    """Return the export's LM with `own` mixed in, and what it comes from."""
     path = base_lm_path(sources)
     if path is None:
         _log.warning(
             f"{sources.config.base_model} has no {WORD_LM}, so the LM is from {sources.lm_name} alone. "
             "To keep the model's own, export it again, without --max-size."
         )
-        return own
+        return own, sources.lm_name
     base = load_lm(path)
     weight = sources.config.lm_weight
     if weight is None:
         weight, perplexity = best_weight(base, own, map(sources.lang.normalizer, tuning_text(sources)))
         _log.info(f"    chose --lm-weight {weight:g}, for a perplexity of {perplexity:.0f} on the tuning set")
-    return interpolated(base, own, weight) if weight else base
+    if not weight:
+        return base, str(path)
+    return interpolated(base, own, weight), f"{path} and {sources.lm_name}"

@@ -83,13 +83,14 @@ def build_grammar(sources: LangSources) -> None:
 
     def build() -> str:
         lm = _read_lm(sources, arpa) if arpa else _estimate_lm(sources)
+        origin = sources.lm_name
         if config.base_model:
-            lm = adapted_lm(sources, lm)
+            lm, origin = adapted_lm(sources, lm)
         if config.base_model or not arpa:
             write_arpa(sources.folder / "lm.arpa", lm)
         graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)
         sizes = [f"{lm.count(length):,} {length}-grams" for length in range(1, lm.order + 1)]
-        return f"{', '.join(sizes)}, from {sources.lm_name}"
+        return f"{', '.join(sizes)}, from {origin}"
 
     outputs = [sources.folder / "G.fst"]
     inputs: list[object]
