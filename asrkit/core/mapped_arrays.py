@@ -39,6 +39,11 @@ def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
                 np.lib.format.write_array(content, np.asarray(array), allow_pickle=False)
 
 
+def save_compressed(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as stream:
+        np.savez_compressed(stream, **arrays)
+
+
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
     """Return each array, read-only. One that is compressed or not aligned, as numpy's own may be, is read.
 

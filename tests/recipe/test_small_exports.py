@@ -52,6 +52,10 @@ def test_onnx_imports_neither_torch_nor_lhotse(exports, recordings, head):
     assert printed.endswith("set()\n")
 
 
+def num_arcs(export):
+    return len(np.load(export / "graph.npz")["target"])
+
+
 def test_an_export_fits_its_size_and_says_what_that_costs(exports, tmp_path, capsys):
     exp, whole = exports("mmi")
     needed = [
@@ -64,10 +68,17 @@ def test_an_export_fits_its_size_and_says_what_that_costs(exports, tmp_path, cap
     ]
     needed += ["optional_silence.txt", *(path.name for path in whole.glob("g2p*"))]
     limit = sum((whole / name).stat().st_size for name in needed) + 4000 - 600
+    export(exp, tmp_path / "compressed", "--max-size", limit / 1e6)
+    assert folder_bytes(tmp_path / "compressed") <= limit
+    assert num_arcs(tmp_path / "compressed") == num_arcs(whole)
+
+    limit -= (
+        (whole / "graph.npz").stat().st_size - (tmp_path / "compressed" / "graph.npz").stat().st_size - 570
+    )
     export(exp, tmp_path / "small", "--max-size", limit / 1e6)
     assert re.search(r"MB: WER \S+ on dev-clean, and \S+ at full size", capsys.readouterr().out)
     assert folder_bytes(tmp_path / "small") <= limit
-    assert (tmp_path / "small" / "graph.npz").stat().st_size < (whole / "graph.npz").stat().st_size
+    assert num_arcs(tmp_path / "small") < num_arcs(whole)
     assert json.loads((tmp_path / "small" / "export.json").read_text())["format_version"] == 2
     assert Transcriber(tmp_path / "small", vad=False).transcribe(speak(" HI ION "), 16000).text == "HI ION"
     with pytest.raises(AsrkitError, match="only the 8-bit model"):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.mapped_arrays import map_arrays, release_pages, save_arrays
+from asrkit.core.mapped_arrays import map_arrays, release_pages, save_arrays, save_compressed
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.subwords import join_pieces
@@ -153,7 +153,8 @@ class DecodingGraph:
     def spell(self, labels: Sequence[int] | np.ndarray) -> list[str]:
         return [group.text for group in self.group(labels)]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, compressed: bool = False) -> None:
+        """A `compressed` file is smaller, but is read into memory and not mapped."""
         arrays = {
             "format_version": FORMAT_VERSION,
             "first_piece": self.first_piece,
@@ -161,7 +162,8 @@ class DecodingGraph:
             "tokens": _packed(self.tokens),
             "words": _packed(self.words),
         }
-        save_arrays(path, arrays)
+        write = save_compressed if compressed else save_arrays
+        write(path, arrays)
 
     @classmethod
     def load(cls, path: Path) -> DecodingGraph:

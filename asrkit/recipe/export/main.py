@@ -54,8 +54,8 @@ class ExportConfig(SystemConfig):
     sherpa_onnx: bool = False
     """Also write OUT/sherpa-onnx/, which sherpa-onnx runs without asrkit."""
     max_size: float | None = bounded(None, 0, above=True)
-    """Keep only the 8-bit model and prune the LM, as far as is needed to fit into so many MB. sherpa-onnx/ gets the
-    pruned graph, and does not count."""
+    """Keep only the 8-bit model, compress the graph and prune the LM, as far as is needed to fit into so many MB.
+    sherpa-onnx/ gets the pruned graph, and does not count."""
 
 
 def export(config: ExportConfig, out: Path) -> None:

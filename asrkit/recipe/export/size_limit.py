@@ -1,4 +1,4 @@
-"""export --max-size: leaving out the larger forms of the network, and pruning the LM."""
+"""export --max-size: leaving out the larger forms of the network, compressing the graph, and pruning the LM."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _write_pruned_graph(
 
     def write(count: int) -> int:
         arcs = compile_lg(lang.spellings, grammar_graph(pruned(lm, worth, count), lang))
-        DecodingGraph(arcs, lang.tokens, lang.words).save(path)
+        DecodingGraph(arcs, lang.tokens, lang.words).save(path, compressed=True)
         return path.stat().st_size
 
     too_many, too_large = total, path.stat().st_size
@@ -118,6 +118,8 @@ def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
     if float_path.exists():
         leave_out(float_path, chunk_file(float_path), *([] if needs_torch else [folder / CHECKPOINT]))
 
+    if excess() > 0 and (folder / GRAPH).exists():
+        pipeline.graph.save(folder / GRAPH, compressed=True)
     if excess() > 0:
         if lm is None or pipeline.scorers:
             raise AsrkitError(
