@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from asrkit.decoding.own_words.sentences import DEFAULT_MIN_CONFIDENCE
+from asrkit.lang.grammars import jsgf, jsgf_syntax, listing, phrase_lists
 from tests.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
@@ -43,3 +45,15 @@ def test_flags_exist(page):
         for flag in flags - others
         if f"    {flag.replace('-', '_')}: " not in source and not re.search(f'(--|"){flag}\\b', source)
     ] == []
+
+
+def test_the_page_on_own_words_states_the_limits_that_hold():
+    page = (ROOT / "docs" / "own-words.md").read_text(encoding="utf-8")
+    statements = [
+        f"{phrase_lists._MOST_PHRASES:,} phrases of up to {phrase_lists._MOST_WORDS} words",
+        f"up to {phrase_lists._HIGHEST_WEIGHT:g}.",
+        f"{listing._MOST_CHARACTERS / 1e6:g} million characters",
+        f"{jsgf_syntax.MOST_DEPTH} levels deep, and {jsgf._MOST_STEPS / 1e6:g} million parts",
+        f"its default of {DEFAULT_MIN_CONFIDENCE:g} ",
+    ]
+    assert [statement for statement in statements if statement not in page] == []
