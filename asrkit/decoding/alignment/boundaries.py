@@ -79,7 +79,7 @@ def _lag(words: Sequence[Word], change: np.ndarray, share: float) -> float:
 
 
 def _quiet_span(levels: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
-    """Return from where the first pause between two times begins to where the last ends, which may be a little later."""
+    """Return from where the first pause between two times begins to where the last ends, which may be later."""
     around = levels[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
     if not len(around):
         return None
