@@ -98,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sentences = _join(_transcripts(args.speech), [*_transcripts(args.other).values()], args.hours, folder)
-        files = [folder / "all.flac", folder / "all.txt", "--output-dir", folder / "out"]
+        files: list[str | Path] = [folder / "all.flac", folder / "all.txt", "--output-dir", folder / "out"]
         process = subprocess.Popen([*_ASRKIT, "segment", args.model, *files])
         _, status, usage = os.wait4(process.pid, 0)
         if status:
