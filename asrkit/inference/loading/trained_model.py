@@ -127,6 +127,11 @@ class TrainedModel:
                 f"{flatten(features)}. Use the --data-dir that it was trained with."
             )
 
+    @property
+    def loader(self) -> FeatureLoader:
+        """It gives a prepared utterance's features as this model takes them."""
+        return FeatureLoader(self.features, self.own_features)
+
     def chunk_frames(self, chunk_ms: int) -> int:
         """Return the input frames of the longest chunk that the model can take within `chunk_ms`."""
         return checked_chunk_frames(chunk_ms, self.chunk_multiple, self.name)
@@ -167,7 +172,7 @@ class TrainedModel:
     ) -> list[NetworkOutput]:
         """Return the output for each utterance. `loader` gives other features than its own."""
         groups = plan_batches(np.array([utterance.frames for utterance in utterances]), batching, 1)
-        batches = Batches(utterances, loader or FeatureLoader(self.features, self.own_features), groups)
+        batches = Batches(utterances, loader or self.loader, groups)
         outputs: dict[int, NetworkOutput] = {}
         for batch in progress(batches, "network", unit="batches"):
             outputs.update(

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
+from asrkit.core.mapped_arrays import save_compressed
 from asrkit.lang.g2p.graphones import Graphone, divide
 from asrkit.lang.g2p.search import Trie, best_graphones
 from asrkit.lang.lexicon.entries import Lexicon, Spelling
@@ -99,17 +99,16 @@ class G2p:
 
     def save(self, path: Path) -> None:
         lm = self._lm
-        with atomic_path(path) as partial:
-            np.savez_compressed(
-                partial,
-                format_version=_FORMAT_VERSION,
-                letters=[ord(graphone.letter) for graphone in self._graphones],
-                phones=[" ".join(graphone.phones) for graphone in self._graphones],
-                first_node=lm.first_node,
-                key_steps=np.diff(lm.key),
-                log_prob=lm.log_prob.astype(np.float16),
-                backoff=lm.backoff.astype(np.float16),
-            )
+        arrays = {
+            "format_version": _FORMAT_VERSION,
+            "letters": [ord(graphone.letter) for graphone in self._graphones],
+            "phones": [" ".join(graphone.phones) for graphone in self._graphones],
+            "first_node": lm.first_node,
+            "key_steps": np.diff(lm.key),
+            "log_prob": lm.log_prob.astype(np.float16),
+            "backoff": lm.backoff.astype(np.float16),
+        }
+        save_compressed(path, arrays)
 
     @classmethod
     def load(cls, path: Path) -> G2p:

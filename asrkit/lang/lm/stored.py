@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.mapped_arrays import save_compressed
 from asrkit.lang.lm.ngram import NgramLm
 
 
 def save_lm(path: Path, lm: NgramLm) -> None:
-    np.savez_compressed(
-        path,
-        vocabulary=np.frombuffer("\n".join(lm.vocabulary).encode(), np.uint8),
-        key_steps=np.diff(lm.key, prepend=0),
-        log_prob=lm.log_prob.astype(np.float32),
-        backoff=lm.backoff.astype(np.float32),
-        first_node=lm.first_node,
-    )
+    arrays = {
+        "vocabulary": np.frombuffer("\n".join(lm.vocabulary).encode(), np.uint8),
+        "key_steps": np.diff(lm.key, prepend=0),
+        "log_prob": lm.log_prob.astype(np.float32),
+        "backoff": lm.backoff.astype(np.float32),
+        "first_node": lm.first_node,
+    }
+    save_compressed(path, arrays)
 
 
 def load_lm(path: Path) -> NgramLm:

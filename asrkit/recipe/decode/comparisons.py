@@ -9,7 +9,6 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
 from asrkit.data.batches.batching import BatchConfig
-from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import LM_SOURCE
 from asrkit.data.utterances import Utterance
 from asrkit.inference.loading.exported import DESCRIPTION, Export
@@ -42,7 +41,7 @@ def report_before_adapting(
         _log.warning(f"{folder} is gone or takes other features, so there is no WER from before adapting")
         return None
     pipeline = export.pipeline()
-    loader = FeatureLoader(system.model.features, system.model.own_features)
+    loader = system.model.loader
     batching = BatchConfig(system.config.max_duration)
     outputs = export.model.run(utterances, batching, pipeline.needs_encoder, loader)
     hyps = {

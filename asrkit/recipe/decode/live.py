@@ -10,7 +10,6 @@ import torch
 from rapidfuzz.distance import Prefix
 
 from asrkit.core.progress import progress
-from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
@@ -62,7 +61,7 @@ def decode_live(
     network = torch_chunks(model, chunk_ms)
     speller = system.speller
     frame_seconds = system.frame_seconds
-    loader = FeatureLoader(model.features, model.own_features)
+    loader = model.loader
     detour = pipeline.graph.detour
     listed = dict(zip(detour.words, detour.spellings)) if detour else {}
     results = LiveResults([], [])

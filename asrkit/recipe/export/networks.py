@@ -12,7 +12,6 @@ import torch
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.data.batches.batching import collate
-from asrkit.data.batches.loader import FeatureLoader
 from asrkit.inference.loading.exported import (
     ONNX_FILES,
     chunk_file,
@@ -87,7 +86,7 @@ def _write_chunk_networks(
 
 def _real_features(system: System) -> list[np.ndarray]:
     """Return features of the tuning set, [frames, bins], joined or cut to each of `_CHECKED_FRAMES`."""
-    loader = FeatureLoader(system.model.features, system.model.own_features)
+    loader = system.model.loader
     parts = []
     for utterance in system.utterances(system.sets.tuning):
         parts.append(loader(utterance))

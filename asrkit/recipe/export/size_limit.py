@@ -9,7 +9,6 @@ from pathlib import Path
 
 from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.loader import FeatureLoader
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
@@ -69,14 +68,15 @@ def _write_pruned_graph(
             count, size = guess, found
         else:
             too_many, too_large = guess, found
-    write(count)
+    if path.stat().st_size > room:  # the last try did not fit
+        write(count)
     _log.info(f"kept the LM's {lm.count(1):,} words and {count:,} of its {total:,} longer n-grams")
     return DecodingGraph.load(path)
 
 
 def _int8_outputs(folder: Path, system: System) -> list[NetworkOutput]:
     session = onnx_session(folder / ONNX_FILES["onnx-int8"])
-    loader = FeatureLoader(system.model.features, system.model.own_features)
+    loader = system.model.loader
     return [onnx_forward(session, loader(utterance)) for utterance in system.tuning_utterances]
 
 
