@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import Given, build_settings, leaves, read_yaml_settings, variant_keys
+from asrkit.core.settings import Given, build_settings, read_yaml_settings, variant_keys
 from asrkit.core.settings.help_text import help_text
 
 T = TypeVar("T")
@@ -34,13 +34,27 @@ def _read_flags(argv: Sequence[str]) -> list[tuple[str, Given]]:
     return flags
 
 
-def _check_bare_flags(settings: Any, flags: Mapping[str, Given]) -> None:
+def _hints(cls: type) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the type of every setting that `cls` can have, whichever variants are chosen."""
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        if "variant" in field.metadata:
+            _, choices = field.metadata["variant"]
+            for choice in choices.values():
+                yield from _hints(choice)
+        elif dataclasses.is_dataclass(hints[field.name]):
+            yield from _hints(hints[field.name])
+        else:
+            yield field.name, hints[field.name]
+
+
+def _check_bare_flags(cls: type, flags: Mapping[str, Given]) -> None:
     """Refuse a flag that stands alone, unless it is a switch."""
-    for owner, field in leaves(settings):
-        if field.name in flags and flags[field.name].value is True:
-            hint = typing.get_type_hints(type(owner))[field.name]
-            if bool not in (hint, *typing.get_args(hint)):
-                raise AsrkitError(f"{flags[field.name].place} needs a value.")
+    for key, flag in flags.items():
+        if flag.value is True:
+            hints = [hint for name, hint in _hints(cls) if name == key]
+            if hints and not any(bool in (hint, *typing.get_args(hint)) for hint in hints):
+                raise AsrkitError(f"{flag.place} needs a value.")
 
 
 def _without_other_variants(cls: type, given: Mapping[str, Given]) -> dict[str, Given]:
@@ -85,15 +99,9 @@ def parse_settings(
     given = {key: Given(value, "the recipe's defaults") for key, value in defaults.items()}
     if conf:
         given |= read_yaml_settings(Path(conf).expanduser())
-
-    def build(flags: dict[str, Given]) -> T:
-        completed = getattr(cls, "completed", dict)
-        return build_settings(cls, completed(_without_other_variants(cls, given | flags)))
-
-    valued = {key: flag for key, flag in flags.items() if flag.value is not True}
-    if valued != flags:
-        _check_bare_flags(build(valued), flags)
-    settings = build(flags)
+    _check_bare_flags(cls, flags)
+    completed = getattr(cls, "completed", dict)
+    settings = build_settings(cls, completed(_without_other_variants(cls, given | flags)))
     if wants_help:
         print(help_text(settings, takes_plugins=load_plugin is not None))
         sys.exit(0)

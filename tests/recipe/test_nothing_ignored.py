@@ -10,6 +10,7 @@ from asrkit.cli import main
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.flags import parse_settings
 from asrkit.data.data_dir import DataDir
+from asrkit.recipe.decode.main import DecodeConfig
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Callback, Metric
 from asrkit.training.loop import Trainer
@@ -80,3 +81,8 @@ def test_an_id_too_long_for_a_files_name_costs_no_transcript(trained, tmp_path):
     main(["transcribe", str(trained), str(tmp_path / ("a" * 200)), str(tmp_path / ("b" * 200)), *scales])
     texts = [path.read_text() for path in (tmp_path / "out").glob("*.txt")]
     assert len(texts) == 2 and all(re.search(r"\bHI NO$", text.strip()) for text in texts)
+
+
+def test_a_switch_that_stands_alone_counts_for_the_settings_that_need_it():
+    config = parse_settings(DecodeConfig, ["--conditions", "--condition-utterances", "5"], {})
+    assert (config.robustness.conditions, config.robustness.condition_utterances) == (True, 5)
