@@ -23,6 +23,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.calibration import fit_calibration
 from asrkit.inference.loading.runs import data_dir_of, load_run
+from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.methods import DecodingMethod, MethodConfig
 from asrkit.inference.prepared.phrase_scale import tune_phrase_scale
@@ -157,12 +158,15 @@ class System:
         return speller
 
     def outputs(
-        self, utterances: Sequence[Utterance], loader: FeatureLoader | None = None
+        self,
+        utterances: Sequence[Utterance],
+        loader: FeatureLoader | None = None,
+        model: TrainedModel | None = None,
     ) -> list[NetworkOutput]:
-        """Return the network's output for each utterance, with its reference."""
+        """Return the network's output for each utterance, with its reference. `model` stands in for the system's."""
         config = self.config
         batching = BatchConfig(None if config.batch_size else config.max_duration, config.batch_size)
-        outputs = self.model.run(
+        outputs = (model or self.model).run(
             utterances, batching, self.untuned_pipeline.needs_encoder, loader, config.chunk_ms
         )
         return [output._replace(ref=self.normalizer(each.text)) for output, each in zip(outputs, utterances)]

@@ -34,6 +34,7 @@ from asrkit.recipe.decode.comparisons import earlier_report, report_before_adapt
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.results_folder import results_folder
+from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter, check_adaptable
 from asrkit.scoring.by_condition import draw_bars, table_lines
 from asrkit.scoring.error_rates import write_transcripts
 from asrkit.scoring.report import Report
@@ -65,8 +66,14 @@ class DecodeConfig(SystemConfig):
     """Calibrate confidences on the tuning set, print how well they hold, and give each utterance's in the report."""
     compare_with: Path | None = None
     """The folder of other results, which the report sets beside these. By default prepare.sh's base model, if any."""
+    adaptation: SpeakerAdaptationConfig = field(default_factory=SpeakerAdaptationConfig)
 
     def __post_init__(self) -> None:
+        if self.adaptation.adapt_to_speakers and (self.chunk_ms or self.robustness.conditions):
+            raise AsrkitError(
+                "--adapt-to-speakers cannot be combined with --chunk-ms or --conditions, which measure the model "
+                "as it is. Leave one out."
+            )
         if self.confidences and (self.chunk_ms or self.decoding.prefix_beam):
             raise AsrkitError("confidences need a lattice, which a stream and a prefix search do not make.")
         if self.phrase_scale is not None and not self.phrases:
@@ -101,15 +108,25 @@ def _pipeline(system: System, phrases: Path | None) -> Pipeline:
     return with_phrases(pipeline, grammar, system.speller)
 
 
-def _settings(system: System, pipeline: Pipeline) -> dict[str, Any]:
+def _settings(config: DecodeConfig, system: System, pipeline: Pipeline) -> dict[str, Any]:
     """Return the contents of `settings.json`."""
     scales = pipeline.scales
     detour = pipeline.graph.detour
-    phrases = {"phrases": fingerprint(*detour.arcs, list(detour.words))} if detour else {}
+    optional: dict[str, object] = {}
+    if detour:
+        optional["phrases"] = fingerprint(*detour.arcs, list(detour.words))
+    if config.adaptation.adapt_to_speakers:
+        optional["adaptation"] = flatten(config.adaptation)
     version = named_fingerprint(
-        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}, **phrases
+        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}, **optional
     )
-    return flatten(system.config) | scales | {"method": system.method.name, "version": version}
+    return flatten(config) | scales | {"method": system.method.name, "version": version}
+
+
+def _output_folder(config: DecodeConfig, system: System) -> Path:
+    if config.adaptation.adapt_to_speakers:
+        return system.folder.with_name(f"{system.folder.name}-adapted")
+    return system.folder
 
 
 class _Decoded(NamedTuple):
@@ -124,6 +141,9 @@ def _decode_whole(
     config: DecodeConfig, system: System, pipeline: Pipeline, utterances: Sequence[Utterance]
 ) -> _Decoded:
     outputs = system.outputs(utterances)
+    if config.adaptation.adapt_to_speakers:
+        first_pass = [result.words for result in pipeline.decode_all(outputs)]
+        outputs = SpeakerAdapter(config.adaptation, system).outputs(utterances, first_pass)
     ids = [utterance.id for utterance in utterances]
     results = pipeline.decode_all(outputs, with_lattice=config.write_lattices or config.confidences)
     unfinished = [key for key, result in zip(ids, results) if not result.complete]
@@ -166,8 +186,8 @@ def _decode_set(
     notes = list(decoded.notes)
     if other:
         notes += [f"{other.name}: WER {other.total().rate:.2f}", other.comparison(report)]
-    folder = system.folder
-    settings = _settings(system, pipeline)
+    folder = _output_folder(config, system)
+    settings = _settings(config, system, pipeline)
     facts = {"model": system.model.name, **settings}
     page = page_lines(folder, report, other, facts, clips_of(system.data, name), decoded.confidences)
     with results_folder(folder, settings):
@@ -181,12 +201,12 @@ def _decode_set(
     return report, notes
 
 
-def _decode_conditions(system: System, name: str, test: ConditionTest) -> list[str]:
+def _decode_conditions(config: DecodeConfig, system: System, name: str, test: ConditionTest) -> list[str]:
     """Return the table of one set's rates under each condition, after writing it and its picture."""
     reports = test.reports()
     title = f"{name}, {len(test.utterances):,} utterances"
     lines = [title, "", *table_lines(reports)]
-    with results_folder(system.folder, _settings(system, system.pipeline)):
+    with results_folder(system.folder, _settings(config, system, system.pipeline)):
         write_lines(system.folder / f"conditions-{name}.md", lines)
         draw_bars(system.folder / f"conditions-{name}.png", title, reports)
     return lines
@@ -202,6 +222,8 @@ def decode(config: DecodeConfig) -> None:
             raise AsrkitError(
                 f'{system.data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
             )
+    if config.adaptation.adapt_to_speakers:
+        check_adaptable(system)
     pipeline = _pipeline(system, config.phrases)
     if any(scorer.needs_ref for scorer in pipeline.scorers):
         _log.info(
@@ -209,7 +231,7 @@ def decode(config: DecodeConfig) -> None:
         )
     if system.normalizer.unspaced == "split":
         _log.info("each character counts as a word, so the WER is the character error rate")
-    _log.info(f"writing transcripts and reports to {system.folder}")
+    _log.info(f"writing transcripts and reports to {_output_folder(config, system)}")
 
     for name in config.test_sets or sets.test:
         if name not in sets.test:
@@ -224,7 +246,7 @@ def decode(config: DecodeConfig) -> None:
         for note in notes:
             print(note, flush=True)
         if test:
-            print(*_decode_conditions(system, name, test), sep="\n", flush=True)
+            print(*_decode_conditions(config, system, name, test), sep="\n", flush=True)
 
 
 def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:
