@@ -53,7 +53,7 @@ setup(
             "charset-normalizer>=3.3",
             "hypothesis>=6.100",
             "jiwer>=3.0",
-            "kenlm>=0.2",
+            "kenlm>=0.3",
             "mypy>=1.10",
             "playwright>=1.45",
             "pytest>=8.0",
