@@ -101,3 +101,10 @@ def test_decode_keeps_adapted_results_beside_the_others(recipe, trained, tmp_pat
 def test_what_cannot_adapt_is_refused(recipe, trained, flags, cause):
     with pytest.raises(SystemExit, match=cause):
         recipe.decode(trained, *flags)
+
+
+def test_a_transducer_is_refused(recipe, tmp_path):
+    model = ["--model-type", "convnet", *ENCODERS["convnet"].split(), "--loss", "transducer"]
+    exp = recipe.train(tmp_path, "--max-steps", 1, "--max-duration", 4, "--valid-wer", "false", base=model)
+    with pytest.raises(SystemExit, match="is a transducer"):
+        recipe.decode(exp, "--epoch", "last", "--adapt-to-speakers")
