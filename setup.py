@@ -38,7 +38,7 @@ setup(
         "regex>=2024.4.16",
         "scipy>=1.11",
         "sentencepiece>=0.2",
-        "silero-vad>=6.2.3",  # older ones, and its extras, bring torchaudio and perhaps another torch
+        "silero-vad>=6.3",  # older weights take music for speech; its extras may bring another torch
         "soundfile>=0.13",
         "soxr>=0.5",
         "tensorboard>=2.17",
@@ -50,11 +50,13 @@ setup(
         "torchaudio": ["torchaudio>=2.9"],
         "huggingface": ["transformers>=4.56"],
         "test": [
-            "charset-normalizer>=3.3",
+            "charset-normalizer>=3.4",
             "hypothesis>=6.100",
             "jiwer>=3.0",
+            "kaldifst>=1.7.17",
             "kenlm>=0.3",
             "mypy>=1.10",
+            "onnxruntime>=1.27; python_version >= '3.11'",  # older ones are 0.01 off on a one-frame input
             "playwright>=1.45",
             "pytest>=8.0",
             "pytest-xdist>=3.2",

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 def scratch_database() -> sqlite3.Connection:
     """Return a database that keeps a few megabytes in memory, and vanishes with the process."""
-    database = sqlite3.connect("")
+    database = sqlite3.connect("", check_same_thread=False)  # any thread may collect its owner, and close it
     database.execute("PRAGMA journal_mode = OFF")
     return database
 

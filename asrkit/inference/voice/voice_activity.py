@@ -51,7 +51,7 @@ def _network() -> Any:
     path = Path(package.origin).parent / _MODEL_FILE if package and package.origin else None
     if path is None or not path.is_file():
         raise AsrkitError(
-            "the voice detector is missing. Install silero-vad 6.2.3 or later, or give --vad false."
+            "the voice detector is missing. Install silero-vad 6.3 or later, or give --vad false."
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
