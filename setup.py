@@ -27,7 +27,7 @@ setup(
         "num2words>=0.5.13",
         "numba>=0.60",
         "numpy>=1.26",
-        "onnx>=1.16",
+        "onnx>=1.19",  # it brings ml_dtypes, without which a new onnxruntime cannot quantise
         "onnxruntime>=1.18",
         "openpyxl>=3.1",
         "praatio>=6.2",
