@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, flatten
@@ -27,6 +27,8 @@ _VALID_SHARE = 0.02
 _MOST_VALID_SENTENCES = 3000
 _LENGTH_MULTIPLE = 4
 """Few distinct shapes mean that the math libraries find their compiled kernels cached."""
+_CPU_LOGITS_AT_ONCE = 2**20
+"""So many stay in the cache. A whole batch's would be fresh pages from the kernel in every step."""
 _DEFAULTS = {
     "optimizer": "muon",
     "schedule": "linear",
@@ -54,6 +56,16 @@ class LmConfig(RunConfig):
     """The size of the BPE vocabulary."""
     network: TransformerLmConfig = field(default_factory=TransformerLmConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the summed loss of `logits`, [positions, pieces], for `targets`, [positions]."""
+    rows = max(1, _CPU_LOGITS_AT_ONCE // logits.shape[1]) if logits.is_cpu else len(logits)
+    losses = [
+        F.cross_entropy(part.float(), wanted, ignore_index=_PADDING, reduction="sum")
+        for part, wanted in zip(logits.split(rows), targets.split(rows))
+    ]
+    return torch.stack(losses).sum()
 
 
 class LanguageModelling:
@@ -105,10 +117,7 @@ class LanguageModelling:
 
         logits = model(torch.from_numpy(inputs).to(self._device, non_blocking=True))
         wanted = torch.from_numpy(targets).to(self._device, non_blocking=True)
-        total = F.cross_entropy(
-            logits.float().flatten(0, 1), wanted.flatten(), ignore_index=_PADDING, reduction="sum"
-        )
-        total = total * batch.counts
+        total = _cross_entropy(logits.flatten(0, 1), wanted.flatten()) * batch.counts
         # As in an n-gram's perplexity, the end of a sentence counts as a word.
         num_pieces = int(sizes.sum() + len(sentences)) * batch.counts
         num_words = int(self._text.num_words[sentences].sum(dtype=np.int64) + len(sentences)) * batch.counts
