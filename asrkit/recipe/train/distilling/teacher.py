@@ -14,6 +14,7 @@ from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe.train.adapting import open_initial_model
+from asrkit.training.optim.optimization import autocast_type
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Teacher:
                 weight.copy_(initial.weights[f"acoustic.{name}"])
         self._network.to(device).eval()
         self._device = device
+        self._in_bfloat16 = autocast_type(None, device) == torch.bfloat16
         self._loader = FeatureLoader(initial.features, on_the_fly=True)
         self.name = initial.name
         self.width: int = self._network.encoder.output_dim
@@ -55,5 +57,6 @@ class Teacher:
     def __call__(self, utterance: Utterance) -> np.ndarray:
         """Return [frames, width]."""
         features = torch.from_numpy(self._loader(utterance))[None].to(self._device)
-        encoded, _ = self._network.encode(features, torch.tensor([features.shape[1]]))
-        return encoded[0].cpu().numpy()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bfloat16):
+            encoded, _ = self._network.encode(features, torch.tensor([features.shape[1]]))
+        return encoded[0].float().cpu().numpy()
