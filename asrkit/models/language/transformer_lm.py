@@ -30,6 +30,17 @@ class TransformerLmConfig:
             raise AsrkitError(f"width must be a multiple of {_HEAD_DIM}, and {self.width} is none.")
 
 
+def _unfused_causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Return [batch, heads, length, head_dim] for three of those.
+
+    On sentences, the gradient of the CPU's fused kernel takes several times as long.
+    """
+    length = query.shape[2]
+    scores = (query * _HEAD_DIM**-0.5) @ key.mT
+    future = scores.new_full((length, length), -torch.inf).triu(1)
+    return (scores + future).softmax(3) @ value
+
+
 class _Block(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
@@ -49,13 +60,13 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor, visible: Tensor | None) -> Tensor:
         normed = self.attention_norm(x)
-        attended = F.scaled_dot_product_attention(
-            rotated(self.query(normed), turns, self.heads),
-            rotated(self.key(normed), turns, self.heads),
-            by_head(self.value(normed), self.heads),
-            attn_mask=visible,
-            is_causal=visible is None,
-        )
+        query = rotated(self.query(normed), turns, self.heads)
+        key = rotated(self.key(normed), turns, self.heads)
+        value = by_head(self.value(normed), self.heads)
+        if self.training and x.is_cpu and visible is None:
+            attended = _unfused_causal_attention(query, key, value)
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         hidden = F.relu(self.expand(self.feedforward_norm(x))).square()
         return x + self.dropout(self.contract(hidden))
