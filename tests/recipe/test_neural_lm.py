@@ -16,7 +16,8 @@ from asrkit.inference.loading.neural_lms import as_prose
 from asrkit.inference.loading.runs import load_neural_lm
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.models.language import causal_lm
-from asrkit.recipe.lm.main import LanguageModelling, LmConfig
+from asrkit.models.language.transformer_lm import TransformerLm, TransformerLmConfig
+from asrkit.recipe.lm.main import LanguageModelling, LmConfig, _cross_entropy
 from asrkit.recipe.lm.text import EncodedText
 from asrkit.training.program import fit
 from asrkit.training.ranks import Ranks
@@ -82,6 +83,24 @@ def test_it_learns_what_lies_beyond_a_trigram(echoing):
         right, wrong = lm.log_probs([[first, "SO", "IT", "IS", last] for last in (first, other)])
         assert right == pytest.approx(-math.log(len(WORDS)), abs=0.3)
         assert wrong < right - 3
+
+
+def test_training_attends_as_torchs_fused_kernel_does():
+    torch.manual_seed(0)
+    network = TransformerLm(TransformerLmConfig(width=128, num_layers=2), 50)
+    for block in network.blocks:
+        torch.nn.init.normal_(block.out.weight, std=0.1)
+    pieces = torch.randint(50, (3, 9))
+    torch.testing.assert_close(network.train()(pieces), network.eval()(pieces))
+
+
+def test_the_loss_in_parts_is_that_of_the_whole():
+    torch.manual_seed(0)
+    logits = torch.randn(700, 4096)
+    targets = torch.randint(4096, (700,))
+    targets[250:520] = -100
+    whole = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    torch.testing.assert_close(_cross_entropy(logits, targets), whole)
 
 
 @pytest.mark.parametrize("most_nodes", [1, 20, 512])
