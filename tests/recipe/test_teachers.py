@@ -8,6 +8,7 @@ import torch
 
 from asrkit.cli import main
 from asrkit.core import AsrkitError
+from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import collate
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
@@ -16,7 +17,7 @@ from asrkit.recipe.train.distilling import store
 from asrkit.recipe.train.distilling.student import Lessons
 from asrkit.recipe.train.distilling.teacher import Teacher, TeacherConfig
 from asrkit.training.ranks import Ranks
-from tests.programs import error_counts, speak
+from tests.programs import ROOT, error_counts, speak
 from tests.recipe.test_adapting import info
 from tests.recipe.test_one_pipeline import decoded, transcribed
 
@@ -68,6 +69,17 @@ def test_whispers_encoder_trains_and_then_needs_no_source(recipe, tmp_path, loss
     hyps = decoded(exp, "epoch-2-1best")
     assert transcribed(recipe, tmp_path / "export", tmp_path) == hyps
     assert any(len(line.split()) > 1 for line in hyps)
+
+
+def test_librispeechs_whisper_settings_leave_the_frozen_parts_alone(recipe, tmp_path):
+    whisper(tmp_path / "whisper")
+    flags = ("--init-from", tmp_path / "whisper", "--valid-wer", "false")
+    exp = recipe.train(tmp_path / "exp", *flags, base=["--conf", ROOT / "egs/librispeech/conf/whisper.yaml"])
+    before = open_initial_model(tmp_path / "whisper").weights
+    after = load_checkpoint(exp / "epoch-1.pt")["model"]
+    for part, is_frozen in {"conv1": True, "layers.1.fc1": True, "layer_norm": False}.items():
+        name = f"acoustic.encoder.{part}.weight"
+        assert torch.equal(before[name], after[name]) == is_frozen
 
 
 def test_whisper_by_itself_is_no_recogniser(tmp_path):
@@ -126,8 +138,8 @@ def test_a_layer_of_a_hugging_face_teacher_can_be_chosen(recipe, tmp_path):
     whisper(tmp_path)
     utterance = DataDir(recipe.data).utterances(["dev-clean"], with_audio=True)[0]
     first, second, last = (
-        Teacher(TeacherConfig(tmp_path, layer), "cpu")(utterance) for layer in (1, 2, None)
+        Teacher(TeacherConfig(tmp_path, layer), torch.device("cpu"))(utterance) for layer in (1, 2, None)
     )
     assert np.array_equal(second, last) and not np.allclose(first, last)
     with pytest.raises(AsrkitError, match="fewer than 3 layers"):
-        Teacher(TeacherConfig(tmp_path, 3), "cpu")
+        Teacher(TeacherConfig(tmp_path, 3), torch.device("cpu"))

@@ -20,7 +20,8 @@ from tests.programs import RECIPE, ROOT, error_counts, run
 TRAINING_CONFS = sorted(
     path
     for path in ROOT.glob("egs/*/conf/*.yaml")
-    if path.stem not in ("prepare", "decode", "wav2vec2") and (path.parents[1] / "decode.py").exists()
+    if path.stem not in ("prepare", "decode", "wav2vec2", "whisper")
+    and (path.parents[1] / "decode.py").exists()
 )
 DECODER = (
     "--att-rate",
