@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.attention import by_head, rotated, rotations
+from asrkit.models.layers.attention import by_head, rotated, rotations, unfused_attention
 
 _HEAD_DIM = 64
 _FIRST_GAIN = 0.25
@@ -28,17 +28,6 @@ class TransformerLmConfig:
     def __post_init__(self) -> None:
         if self.width % _HEAD_DIM:
             raise AsrkitError(f"width must be a multiple of {_HEAD_DIM}, and {self.width} is none.")
-
-
-def _unfused_causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Return [batch, heads, length, head_dim] for three of those.
-
-    On sentences, the gradient of the CPU's fused kernel takes several times as long.
-    """
-    length = query.shape[2]
-    scores = (query * _HEAD_DIM**-0.5) @ key.mT
-    future = scores.new_full((length, length), -torch.inf).triu(1)
-    return (scores + future).softmax(3) @ value
 
 
 class _Block(nn.Module):
@@ -64,7 +53,8 @@ class _Block(nn.Module):
         key = rotated(self.key(normed), turns, self.heads)
         value = by_head(self.value(normed), self.heads)
         if self.training and x.is_cpu and visible is None:
-            attended = _unfused_causal_attention(query, key, value)
+            causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+            attended = unfused_attention(query, key, value, causal)
         else:
             attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))

@@ -85,6 +85,15 @@ def rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
     return (x * turns[0].to(x.dtype) + swapped * turns[1].to(x.dtype)).transpose(1, 2)
 
 
+def unfused_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+    """Return [batch, heads, frames, head_dim]. `allowed` says whether the query of a row sees the key of a column.
+
+    On few frames, the gradient of the CPU's fused kernel takes two or three times as long.
+    """
+    scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)
+    return scores.masked_fill(~allowed, -1e4).softmax(3) @ value
+
+
 class RotarySelfAttention(nn.Module):
     """score(i, j) = R(i) qᵢ · R(j) kⱼ / √d, where R(t) turns pairs of channels by angles that grow with t.
 
@@ -108,9 +117,7 @@ class RotarySelfAttention(nn.Module):
         value = by_head(as_keys(self.value(x), chunks), self.heads)
         allowed = visible_keys(valid, chunks)
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
-            # On so few frames, the gradient of the CPU's fused kernel takes two or three times as long.
-            scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)
-            attended = scores.masked_fill(~allowed, -1e4).softmax(3) @ value
+            attended = unfused_attention(query, key, value, allowed)
         else:
             attended = F.scaled_dot_product_attention(query, key, value, attn_mask=allowed)
         return self.out(attended.transpose(1, 2).flatten(2))

@@ -27,7 +27,7 @@ from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.evaluation import System
 from asrkit.lang.directory import Lang
 from asrkit.losses.sequence import LossConfig, SequenceLoss
-from asrkit.training.optim.optimization import autocast_type
+from asrkit.training.optim.optimization import prefers_bfloat16
 
 _BATCHES = BatchConfig(max_duration=30)
 _CTC_WEIGHT = 0.2
@@ -141,7 +141,7 @@ class SpeakerAdapter:
         device = model.device
         optimizer = torch.optim.Adam(model.network.parameters(), self._rate, _BETAS)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, sum(map(len, epochs)))
-        in_bfloat16 = autocast_type(None, device) == torch.bfloat16
+        in_bfloat16 = prefers_bfloat16(device)
         for batches in epochs:
             for batch in batches:
                 with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):

@@ -25,6 +25,11 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if amp or faster_in_bfloat16() else None
 
 
+def prefers_bfloat16(device: torch.device) -> bool:
+    """Return whether bfloat16 is the faster type to compute in. Unlike float16, it needs no loss scaling."""
+    return autocast_type(None, device) == torch.bfloat16
+
+
 def _sharing(ranks: Ranks, local: bool) -> Ranks:
     """Return the ranks that can share out an optimiser's work.
 
@@ -52,7 +57,7 @@ class Optimizer:
         self._model = model
         self._device = device
         self._factors = dict(rate_factors or {})
-        fast_dtype = torch.bfloat16 if autocast_type(None, device) == torch.bfloat16 else torch.float32
+        fast_dtype = torch.bfloat16 if prefers_bfloat16(device) else torch.float32
         weights = Weights(list(model.parameters()), hidden, self._factors, _sharing(ranks, local), fast_dtype)
         self._optimizers = OPTIMIZERS[config.optimizer](config, weights)
         self.dtype = autocast_type(config.amp, device)

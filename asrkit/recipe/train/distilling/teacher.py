@@ -14,7 +14,7 @@ from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.utterances import Utterance
 from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe.train.adapting import open_initial_model
-from asrkit.training.optim.optimization import autocast_type
+from asrkit.training.optim.optimization import prefers_bfloat16
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Teacher:
                 weight.copy_(initial.weights[f"acoustic.{name}"])
         self._network.to(device).eval()
         self._device = device
-        self._in_bfloat16 = autocast_type(None, device) == torch.bfloat16
+        self._in_bfloat16 = prefers_bfloat16(device)
         self._loader = FeatureLoader(initial.features, on_the_fly=True)
         self.name = initial.name
         self.width: int = self._network.encoder.output_dim
