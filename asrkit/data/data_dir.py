@@ -20,6 +20,8 @@ FORMAT_VERSION = 2
 """Version 1 has a file of features for each utterance, and stores every speed copy. Both can be read."""
 _SMALLEST_CACHED_MANIFESTS = 2**20
 """Bytes, which is some 10,000 utterances. Fewer are indexed anew by each run, in under a second."""
+OPEN_GRAPH = "LG_open.npz"
+"""In a lang_*/ folder, if it was asked for: L∘G with a way to spell any other word."""
 LM_SOURCE = "lm_source.json"
 """In a lang_*/ folder: the file that G came from, if it was not the transcripts, and what was added to it."""
 ADDED_TEXT = "added_text.txt"

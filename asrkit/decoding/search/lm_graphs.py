@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from asrkit.lang.lm.ngram import NgramLm
 _UNLISTED_SHARE = 0.03
 """The probability, after backing off to unigrams, of a word that the LM does not list."""
 _SPELLING_ORDER = 3
+_LETTER_SPELLING_ORDER = 5
 _MARKS = (*symbols.LM_MARKS, symbols.EPSILON)
 _log = logging.getLogger(__name__)
 
@@ -56,19 +57,21 @@ def any_pieces(tokens: Sequence[str], special: bool = True) -> DecodingGraph:
     return piece_graph(Fst.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
 
 
-def _spelling_model(lang: Lang) -> Fst:
+def _spelling_model(lang: Lang, order: int) -> Fst:
     """Return the graph of an n-gram of tokens whose sentences are the lexicon's words. It can begin any word."""
     sentences = [[lang.token_ids[token] - 1 for token in spellings[0]] for spellings in lang.lexicon.values()]
     first_tokens = set(np.flatnonzero(word_starts(lang.tokens)[1:]).tolist())
     unseen = first_tokens - {sentence[0] for sentence in sentences}
     sentences += [[token] for token in sorted(unseen)]
-    lm = kneser_ney.estimate(sentences, lang.tokens[1:], _SPELLING_ORDER)
+    lm = kneser_ney.estimate(sentences, lang.tokens[1:], order)
     return graphs.ngram_token_graph(lm, lang.tokens)
 
 
-def _with_spelling(arcs: Fst, hub: int, lang: Lang) -> DecodingGraph:
-    """Return `arcs` with a detour from the state `hub` and back, which spells any word as the listed ones are."""
-    detour = _spelling_model(lang)
+def _with_spelling(arcs: Fst, grammar: Fst, lang: Lang, unlisted_share: float, order: int) -> DecodingGraph:
+    """Return L∘G with a detour from G's unigram state and back, which spells any word as the listed ones are."""
+    backs_off = np.isin(np.arange(len(grammar.final_cost)), grammar.source[grammar.output == 0])
+    hub = int(np.argmin(backs_off))
+    detour = _spelling_model(lang, order)
     words, labels = _with_pieces(lang.words, lang.tokens)
     offset = len(arcs.final_cost)
 
@@ -88,7 +91,7 @@ def _with_spelling(arcs: Fst, hub: int, lang: Lang) -> DecodingGraph:
         joined(arcs.target, detour.target + offset, np.full_like(exits, hub)),
         joined(arcs.input, detour.input, epsilons),
         joined(arcs.output, labels[detour.input], epsilons),
-        joined(arcs.cost, detour.cost - entering * math.log(_UNLISTED_SHARE), detour.final_cost[exits]),
+        joined(arcs.cost, detour.cost - entering * math.log(unlisted_share), detour.final_cost[exits]),
         np.append(arcs.final_cost, np.full(len(detour.final_cost), np.inf)),
         arcs.start,
     )
@@ -111,6 +114,18 @@ def word_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph:
     arcs = compile_lg(lang.spellings, grammar)
     if not speller.by_pieces:
         return DecodingGraph(arcs, lang.tokens, lang.words)
-    backs_off = np.isin(np.arange(len(grammar.final_cost)), grammar.source[grammar.output == 0])
-    unigram_state = int(np.argmin(backs_off))
-    return _with_spelling(arcs, unigram_state, lang)
+    return _with_spelling(arcs, grammar, lang, _UNLISTED_SHARE, _SPELLING_ORDER)
+
+
+def share_of_unlisted_words(lang: Lang, texts: Iterable[str]) -> float:
+    """Return how much of `texts` the lexicon lacks, as if they had one more such word, so that it is never 0."""
+    words = [word for text in texts for word in lang.normalizer(text)]
+    unlisted = sum(word not in lang.lexicon for word in words)
+    return (unlisted + 1) / (len(words) + 1)
+
+
+def open_vocabulary_graph(lang: Lang, grammar: Fst, unlisted_share: float) -> DecodingGraph:
+    """Return L∘G for characters or BPE, in which an n-gram of the lexicon's spellings can spell any other word."""
+    are_letters = all(len(token) == 1 or is_special(token) for token in lang.tokens)
+    order = _LETTER_SPELLING_ORDER if are_letters else _SPELLING_ORDER
+    return _with_spelling(compile_lg(lang.spellings, grammar), grammar, lang, unlisted_share, order)

@@ -8,7 +8,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import named_fingerprint
 from asrkit.core.textfile import read_json
-from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, DataDir
+from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH, DataDir
 from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.lm_graphs import any_pieces, piece_graph
@@ -24,9 +24,15 @@ from asrkit.lang.text.normalization import RULES, Normalizer
 _log = logging.getLogger(__name__)
 
 
-def word_graph(model: TrainedModel, folder: Path) -> DecodingGraph:
-    graph = DecodingGraph.load(folder / "LG.npz")
-    model.check_tokens(graph.tokens, folder / "LG.npz")
+def word_graph(model: TrainedModel, folder: Path, for_scorers: bool = False) -> DecodingGraph:
+    """Return L∘G, with its open vocabulary if it has one. Scorers take each label for a word, so they get none."""
+    path = folder / OPEN_GRAPH
+    if for_scorers and path.exists():
+        _log.warning("a second pass takes only the lexicon's words, so 1best alone may do better")
+    if for_scorers or not path.exists():
+        path = folder / "LG.npz"
+    graph = DecodingGraph.load(path)
+    model.check_tokens(graph.tokens, path)
     return graph
 
 

@@ -168,4 +168,4 @@ class DecodingMethod:
             order = self._config.lm_order or (6 if model.token_set == "char" else 4)
             source = self._lm_source or self._data.texts(self._data.sets().train)
             return method_models.token_lm_graph(model, self._lang_dir, source, order)
-        return method_models.word_graph(model, self._lang_dir)
+        return method_models.word_graph(model, self._lang_dir, for_scorers=bool(self.scorer_names))

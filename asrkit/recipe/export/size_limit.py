@@ -12,6 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
 from asrkit.inference.loading.onnx_sources import onnx_forward
 from asrkit.inference.prepared.evaluation import System
@@ -45,10 +46,15 @@ def _write_pruned_graph(
     lang = Lang.load(system.lang_dir)
     worth = ngram_worth(lm)
     total = len(lm.key) - lm.first_node[2]
+    unlisted_share = share_of_unlisted_words(lang, system.data.texts(system.sets.tuning))
 
     def write(count: int) -> int:
-        arcs = compile_lg(lang.spellings, grammar_graph(pruned(lm, worth, count), lang))
-        DecodingGraph(arcs, lang.tokens, lang.words).save(path, compressed=True)
+        grammar = grammar_graph(pruned(lm, worth, count), lang)
+        if system.pipeline.graph.first_piece:
+            graph = open_vocabulary_graph(lang, grammar, unlisted_share)
+        else:
+            graph = DecodingGraph(compile_lg(lang.spellings, grammar), lang.tokens, lang.words)
+        graph.save(path, compressed=True)
         return path.stat().st_size
 
     too_many, too_large = total, path.stat().st_size

@@ -171,7 +171,8 @@ def _write_settings(
         tokens = Choice("tokens", inputs.tokens)
     else:
         tokens = suggestions.choose_tokens(facts, inputs.lexicon)
-    preparing = [_input_choices(inputs), [tokens, *kept, *suggestions.preparing(facts, initial)]]
+    words = [tokens, *kept, *suggestions.vocabulary(facts, tokens.value)]
+    preparing = [_input_choices(inputs), words, suggestions.preparing(facts, initial)]
     write_lines(conf / "prepare.yaml", _settings("The settings of prepare.sh.", preparing))
 
     start = [Choice("revision", REVISION)]

@@ -81,6 +81,13 @@ def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
     return Choice("tokens", "bpe_500", f"there are over {_BPE_HOURS} hours")
 
 
+def vocabulary(facts: Facts, tokens: str) -> list[Choice]:
+    """Return the setting that opens the vocabulary, where tokens spell words."""
+    if tokens == "phone" or facts.letters > _MOST_BPE_LETTERS:
+        return []
+    return [Choice("open_vocabulary", True, "words that the LM lacks can be recognised too")]
+
+
 def preparing(facts: Facts, initial: InitialModel | None) -> list[Choice]:
     """Return the settings of the features. `initial` is the model to fine-tune, if there is one."""
     choices = []

@@ -93,6 +93,8 @@ class PrepareConfig:
     """The share of the word LM beside base_model's, from 0 to 1. By default, the best on the tuning set's text."""
     labelled: Path | None = field(default=None, kw_only=True)
     """What `asrkit label` wrote. It becomes the training set "labelled", whose text stays out of the word LM."""
+    open_vocabulary: bool = field(default=False, kw_only=True)
+    """Let a model of characters or BPE also spell words that the LM lacks, as often as the tuning set has them."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:

@@ -9,8 +9,9 @@ from pathlib import Path
 from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE
+from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
 from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst
@@ -127,7 +128,7 @@ def _record_source(sources: LangSources) -> None:
 
 
 def build_decoding_graph(sources: LangSources) -> None:
-    """Make LG.npz."""
+    """Make LG.npz, and with an open vocabulary LG_open.npz."""
     folder = sources.folder
     lang_files = sources.lang_files()
     grammar = sources.data.require(folder / "G.fst", 4)
@@ -140,4 +141,24 @@ def build_decoding_graph(sources: LangSources) -> None:
         DecodingGraph(graph, lang.tokens, lang.words).save(folder / "LG.npz")
         return f"{len(graph.final_cost):,} states, {len(graph.target):,} arcs"
 
-    sources.data.refresh(f"{folder.name}/LG", fingerprint(*lang_files, grammar), [folder / "LG.npz"], build)
+    version = fingerprint(*lang_files, grammar)
+    sources.data.refresh(f"{folder.name}/LG", version, [folder / "LG.npz"], build)
+    if sources.config.open_vocabulary and sources.tokens != "phone":
+        _build_open_graph(sources, grammar, version)
+    else:
+        (folder / OPEN_GRAPH).unlink(missing_ok=True)
+
+
+def _build_open_graph(sources: LangSources, grammar: Path, closed_version: str) -> None:
+    path = sources.folder / OPEN_GRAPH
+    texts = tuning_text(sources)
+
+    def build() -> str:
+        share = share_of_unlisted_words(sources.lang, texts)
+        graph = open_vocabulary_graph(sources.lang, Fst.load(grammar), share)
+        graph.save(path)
+        return f"{len(graph.arcs.target):,} arcs, which expect {share:.1%} of the words to be new"
+
+    sources.data.refresh(
+        f"{sources.folder.name}/{path.stem}", fingerprint(closed_version, texts), [path], build
+    )

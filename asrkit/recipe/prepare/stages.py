@@ -92,6 +92,10 @@ class _Stages:
             build_grammar(self._lang_sources(tokens))
 
     def decoding_graphs(self) -> None:
+        if self.config.open_vocabulary and set(self.config.tokens) == {"phone"}:
+            _log.warning(
+                "open_vocabulary has no effect: it needs characters or BPE, since phones spell no words"
+            )
         for tokens in self.config.tokens:
             build_decoding_graph(self._lang_sources(tokens))
 

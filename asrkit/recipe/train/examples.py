@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +14,7 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
+from asrkit.lang.lexicon.speller import Speller
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
 T = TypeVar("T")
@@ -40,6 +43,22 @@ def weighted_sets(names: Sequence[str], weights: Sequence[str]) -> list[str]:
     if not any(times.values()):
         raise AsrkitError("--set-weights leaves nothing to train on. Give one set a weight above 0.")
     return [name for name, count in times.items() for _ in range(count)]
+
+
+def with_words_of(texts: Iterable[str], lang: Lang, lang_dir: Path, token_set: str) -> Lang:
+    """Return `lang` with those further words of `texts` that can be spelt. Its own words keep their ids.
+
+    As <UNK>, which training hardly meets, they would make the validation loss rise as the model learns.
+    """
+    unlisted = {word for text in texts for word in lang.normalizer(text)} - lang.lexicon.keys()
+    if not unlisted:
+        return lang
+    speller = Speller.load(lang_dir, token_set)
+    spelt = {word: speller(word) for word in sorted(unlisted)}
+    added = {word: spellings for word, spellings in spelt.items() if spellings}
+    if not added:
+        return lang
+    return dataclasses.replace(lang, words=[*lang.words, *added], lexicon=lang.lexicon | added)
 
 
 class View(Sequence[T]):

@@ -33,7 +33,7 @@ from asrkit.recipe.train.adapting import InitialModel, open_initial_model
 from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
 from asrkit.recipe.train.distilling.store import TeacherStore
 from asrkit.recipe.train.distilling.student import Lessons, Student
-from asrkit.recipe.train.examples import Examples, weighted_sets
+from asrkit.recipe.train.examples import Examples, weighted_sets, with_words_of
 from asrkit.recipe.train.freezing import freeze
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
@@ -74,6 +74,8 @@ class SpeechTask:
         self.own_features = False
         lang_dir = data.lang_folder(config.tokens)
         self.lang = Lang.load(lang_dir)
+        valid_texts = (utterance.text for utterance in data.utterances(data.sets().tuning))
+        self._valid_lang = with_words_of(valid_texts, self.lang, lang_dir, config.tokens)
 
         initial = None
         if config.adaptation.init_from:
@@ -127,7 +129,7 @@ class SpeechTask:
         check_encoder(encoder, self.features.size, config.model.model_type)
         self.width = encoder.output_dim
 
-        context = HeadContext(self.width, self.lang, lang_dir)
+        context = HeadContext(self.width, self._valid_lang, lang_dir)
         self.head = config.objective.head.build(context)
         if not isinstance(self.head, Head):
             raise AsrkitError(
@@ -176,8 +178,10 @@ class SpeechTask:
         sets = data.sets()
         conditions = config.conditions
         with_audio = config.on_the_fly_feats or bool(noise) or conditions.enabled
-        self.train = self._examples(data, weighted_sets(sets.train, config.set_weights), with_audio)
-        self.valid = self._examples(data, sets.tuning, with_audio)
+        self.train = self._examples(
+            data, weighted_sets(sets.train, config.set_weights), with_audio, self.lang
+        )
+        self.valid = self._examples(data, sets.tuning, with_audio, self._valid_lang)
         _log.info(f"training on {self.train.description}")
         _log.info(f"validating on {self.valid.description}")
 
@@ -196,12 +200,12 @@ class SpeechTask:
         self.model.student = Student(self.width, store.dims, config.teacher_weight).to(self.ranks.device)
         return store
 
-    def _examples(self, data: DataDir, names: Sequence[str], with_audio: bool) -> Examples:
+    def _examples(self, data: DataDir, names: Sequence[str], with_audio: bool, lang: Lang) -> Examples:
         encoder = self.acoustic.encoder
         return Examples(
             ", ".join(names),
             data.utterances(names, with_audio),
-            self.lang,
+            lang,
             encoder.subsampling,
             lambda frames: output_lengths(encoder, torch.tensor(frames)).numpy(),
             self.head.fewest_frames,
@@ -321,9 +325,10 @@ class SpeechTask:
     def _targets(self, utterances: Sequence[Utterance], training: bool) -> Targets:
         if training:
             utterances = [*utterances] * self.model.views
+        lang = self.lang if training else self._valid_lang
         transcripts = []
         for utterance in utterances:
-            words = self.lang.encode(utterance.text)
+            words = lang.encode(utterance.text)
             transcripts.append(words if utterance.splice is None else words[utterance.splice.word_order])
         targets = self.model.targets(transcripts, [each.custom for each in utterances], self.ranks.device)
         if self.lessons is None or not training:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from asrkit.data.data_dir import OPEN_GRAPH
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Recognizer:
     def __init__(self, lang: Lang, lang_dir: Path) -> None:
         self._lang = lang
-        self._graph_path = lang_dir / "LG.npz"
+        self._graph_path = lang_dir / (OPEN_GRAPH if (lang_dir / OPEN_GRAPH).exists() else "LG.npz")
 
     @cached_property
     def pipeline(self) -> Pipeline | None:

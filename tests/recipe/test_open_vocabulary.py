@@ -1,0 +1,101 @@
+"""Words that neither the training transcripts nor the LM have, in validation and in recognition."""
+
+import shutil
+
+import pytest
+import soundfile
+import yaml
+
+from asrkit.cli import main
+from asrkit.inference import Transcriber
+from asrkit.recipe.export.size_limit import folder_bytes
+from tests.programs import CONVNET, error_counts, speak
+from tests.recipe.conftest import Recipe
+
+NEW_WORD = "HION"
+SENTENCE = f"LO {NEW_WORD} NO"
+CHARACTERS = ["--tokens", "char"]
+OPEN = [*CHARACTERS, "--open-vocabulary"]
+
+
+def with_new_word(folder):
+    """Return a recipe whose tuning and test sets each have one more utterance, with the new word."""
+    recipe = Recipe(folder)
+    for part, speaker in (("dev-clean", 2), ("dev-clean-2", 3)):
+        chapter = folder / "my corpus" / "LibriSpeech" / part / str(speaker) / "7"
+        soundfile.write(chapter / f"{speaker}-7-99.flac", speak(f" {SENTENCE} "), 16000)
+        with (chapter / f"{speaker}-7.trans.txt").open("a") as stream:
+            stream.write(f"{speaker}-7-99 {SENTENCE}\n")
+    return recipe
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    recipe = with_new_word(tmp_path_factory.mktemp("open"))
+    recipe.prepare(*OPEN)
+    return recipe, recipe.train(recipe.folder / "exp", *CHARACTERS, "--ctc-warmup-steps", 3, base=CONVNET)
+
+
+@pytest.mark.parametrize("tokens", ["char", "bpe_12", "phone"])
+def test_the_validation_loss_is_the_same_whether_or_not_the_lexicon_has_its_words(tmp_path, tokens):
+    recipe = with_new_word(tmp_path)
+    (tmp_path / "words.txt").write_text(f"{NEW_WORD}\n")
+    losses = []
+    for flags in ([], ["--add-words", tmp_path / "words.txt"]):
+        recipe.prepare("--tokens", tokens, "--g2p", *flags)
+        assert (NEW_WORD in (recipe.data / f"lang_{tokens}" / "words.txt").read_text()) == bool(flags)
+        exp = tmp_path / f"exp{len(flags)}"
+        recipe.train(exp, "--tokens", tokens, "--num-epochs", 1, "--valid-wer", "false", base=CONVNET)
+        losses.append(yaml.safe_load((exp / "epoch-1-info").read_text())["valid_loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_validation_and_decoding_spell_a_new_word(opened, capsys):
+    recipe, exp = opened
+    assert yaml.safe_load((exp / "epoch-10-info").read_text())["valid_wer"] == 0
+    recipe.decode(exp)
+    assert error_counts(capsys.readouterr().out)[0] == 0
+    assert SENTENCE in (exp / "decode" / "epoch-10-1best" / "hyp-dev-clean-2.txt").read_text()
+
+
+def test_a_second_pass_keeps_to_the_lexicon_and_says_so(opened, capsys):
+    recipe, exp = opened
+    recipe.decode(exp, "--method", "nbest")
+    assert "takes only the lexicon's words" in capsys.readouterr().err
+    assert NEW_WORD not in (exp / "decode" / "epoch-10-nbest" / "hyp-dev-clean-2.txt").read_text()
+
+
+def test_preparing_without_it_closes_the_vocabulary_again(opened, tmp_path):
+    recipe, exp = opened
+    data = shutil.copytree(recipe.data, tmp_path / "data")
+    exp = shutil.copytree(exp, tmp_path / "exp")
+    recipe.prepare(*CHARACTERS, "--stage", 5, "--data-dir", data)
+    recipe.decode(exp, "--data-dir", data)
+    assert NEW_WORD not in (exp / "decode" / "epoch-10-1best" / "hyp-dev-clean-2.txt").read_text()
+
+
+def test_an_export_spells_it_too_with_phrases_and_with_a_pruned_lm(opened, tmp_path, capsys):
+    def export(name, *flags):
+        flags = ("--torchscript", "false", "--onnx", "false", *flags)
+        main([str(word) for word in ("export", opened[1], tmp_path / name, *flags)])
+        return tmp_path / name
+
+    samples = speak(f" {SENTENCE} ")
+    model = Transcriber(export("whole"))
+    assert model.transcribe(samples, 16000).text == SENTENCE
+    assert model.transcribe(samples, 16000, phrases=["Oil"]).text == SENTENCE
+
+    smaller = tmp_path / "whole"
+    for _ in range(5):  # each time another part has to go, and at last some of the LM
+        smaller = export("smaller", "--max-size", (folder_bytes(smaller) + 3700) / 1e6 - 0.001)
+        if "longer n-grams" in "".join(capsys.readouterr()):
+            break
+    else:
+        pytest.fail("the LM was never pruned")
+    assert Transcriber(smaller).transcribe(samples, 16000).text == SENTENCE
+
+
+def test_phones_are_told_that_it_does_not_apply(fresh, capsys):
+    fresh.prepare("--open-vocabulary")
+    assert "open_vocabulary has no effect" in capsys.readouterr().err
+    assert not (fresh.data / "lang_phone" / "LG_open.npz").exists()
