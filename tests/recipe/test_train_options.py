@@ -20,7 +20,8 @@ from tests.programs import RECIPE, ROOT, error_counts, run
 TRAINING_CONFS = sorted(
     path
     for path in ROOT.glob("egs/*/conf/*.yaml")
-    if path.stem not in ("prepare", "decode", "wav2vec2", "whisper")
+    if path.stem not in ("prepare", "decode")
+    and "init_from" not in yaml.safe_load(path.read_text())
     and (path.parents[1] / "decode.py").exists()
 )
 DECODER = (
