@@ -20,6 +20,8 @@ from asrkit.recipe.train.adapting import InitialModel
 _MOST_MMI_TOKENS = 600
 """The denominator's time grows with the square of the tokens."""
 _MOST_BPE_LETTERS = 250
+_MEMORISED_HOURS = 1
+"""Less speech is soon learnt by heart. With more, a small model under heavy masks learns too little."""
 _SMALL_HOURS = 2
 _BPE_HOURS = 20
 _CONFORMER_HOURS = 30
@@ -138,7 +140,7 @@ def _conformer(facts: Facts) -> list[Choice]:
 
 
 def _convnet(facts: Facts, subsampling: int) -> list[Choice]:
-    if facts.hours < _SMALL_HOURS:
+    if facts.hours < _MEMORISED_HOURS:
         width = 128
     elif facts.gpu or facts.hours >= _BPE_HOURS:
         width = 256
@@ -196,10 +198,18 @@ def _augmentation(facts: Facts, initial: InitialModel | None) -> list[Choice]:
         return [Choice("frequency_mask_bins", 2), Choice("time_mask_frames", 20)]
     if facts.hours >= _PERTURBED_HOURS:
         return [Choice("time_warp_frames", 80, "with the default masks, this is SpecAugment")]
+    voices = [Choice("frequency_stretch", 0.12, "for other voices"), Choice("spectral_drift", 1.0)]
+    if facts.hours >= _MEMORISED_HOURS:
+        return [
+            *voices,
+            Choice("time_stretch", 0.08),
+            Choice("frequency_mask_bins", 10, "light masks, as rooms and noise hide much already"),
+            Choice("time_masks_per_second", 2),
+            Choice("time_mask_frames", 5),
+        ]
     return [
+        *voices,
         Choice("time_stretch", 0.15, "little speech needs much augmentation"),
-        Choice("frequency_stretch", 0.12),
-        Choice("spectral_drift", 1.0),
         Choice("frequency_mask_bins", 18),
         Choice("time_masks_per_second", 2),
         Choice("time_mask_frames", 10),
