@@ -1,6 +1,7 @@
 """Words that neither the training transcripts nor the LM have, in validation and in recognition."""
 
 import shutil
+import sys
 
 import pytest
 import soundfile
@@ -9,7 +10,7 @@ import yaml
 from asrkit.cli import main
 from asrkit.inference import Transcriber
 from asrkit.recipe.export.size_limit import folder_bytes
-from tests.programs import CONVNET, error_counts, speak
+from tests.programs import CONVNET, error_counts, run, speak
 from tests.recipe.conftest import Recipe
 
 NEW_WORD = "HION"
@@ -93,6 +94,13 @@ def test_an_export_spells_it_too_with_phrases_and_with_a_pruned_lm(opened, tmp_p
     else:
         pytest.fail("the LM was never pruned")
     assert Transcriber(smaller).transcribe(samples, 16000).text == SENTENCE
+
+
+def test_sherpa_onnx_spells_it_too(opened, tmp_path):
+    main(["export", str(opened[1]), str(tmp_path / "out"), "--sherpa-onnx", "--torchscript", "false"])
+    soundfile.write(tmp_path / "said.wav", speak(f" {SENTENCE} "), 16000)
+    script = tmp_path / "out" / "sherpa-onnx" / "transcribe.py"
+    assert f"said {SENTENCE}" in run(sys.executable, "-I", script, tmp_path / "said.wav").splitlines()
 
 
 def test_phones_are_told_that_it_does_not_apply(fresh, capsys):
