@@ -56,7 +56,7 @@ _README = """\
 # A recipe
 
 ```bash
-./prepare.sh && torchrun train.py && ./decode.py --epoch best
+./prepare.sh && torchrun train.py && ./decode.py
 ```
 
 `conf/` holds the settings that were chosen for this corpus, and the rules for its text. After a change, run
@@ -218,7 +218,7 @@ def _next_commands(folder: Path, inputs: Inputs) -> str:
 
     if inputs.unlabelled:
         return script(ROUNDS_SCRIPT)
-    return f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')} --epoch best"
+    return f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')}"
 
 
 def new_recipe(folder: Path, inputs: Inputs) -> None:
