@@ -14,6 +14,7 @@ from asrkit.data.extraction import stored_bytes
 from asrkit.data.speed_copies import SPEEDS
 from asrkit.recipe import Corpus, Transcript
 from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
+from asrkit.recipe.prepare.features import auto_storage
 from local.download import UNPACKED_GROWTH, OpenSlrConfig, bytes_downloaded, fetch, fetch_archive
 
 CHECKSUMS = {
@@ -136,8 +137,13 @@ def _feature_bytes(part: str, config: Config) -> int:
         speeds += SPEEDS
     seconds = sum(3600 * _HOURS[part] / speed for speed in speeds)
     utterances = round(seconds / _SECONDS_AN_UTTERANCE)
-    size = stored_bytes(seconds, utterances, config.features, config.feature_storage)
-    return max(0, size - bytes_in(DataDir(config.data_dir).features_folder(part)))
+    data = DataDir(config.data_dir)
+    training_hours = sum(_HOURS[each] for each in _parts_to_download(config) if each.startswith("train"))
+    storage = (
+        auto_storage(data, training_hours) if config.feature_storage == "auto" else config.feature_storage
+    )
+    size = stored_bytes(seconds, utterances, config.features, storage)
+    return max(0, size - bytes_in(data.features_folder(part)))
 
 
 def disk_needs(config: Config) -> list[Need]:

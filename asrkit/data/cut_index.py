@@ -99,6 +99,11 @@ class IndexedUtterances(Sequence[Utterance]):
         return self._column("speed")
 
     @property
+    def set_numbers(self) -> np.ndarray:
+        """[utterances]: the place of each one's set in `names`."""
+        return np.repeat(np.arange(len(self._sets), dtype=np.int16), np.diff(self._starts))
+
+    @property
     def cut_numbers(self) -> np.ndarray:
         """[utterances]: which cut each is or is a copy of, counting through all the sets."""
         numbers = [np.empty(0, np.int64)]

@@ -57,6 +57,8 @@ def test_a_start_computes_nothing_anew_even_after_a_move(data, monkeypatch, subs
 def test_each_of_several_sets_has_its_own_copies(data):
     lang = Lang.load(data.lang_folder("phone"))
     utterances = data.utterances(["dev-clean", *TRAIN, "dev-clean-2", *TRAIN])
+    folders = [each.storage_path.split("/")[-3] for each in utterances]
+    assert [utterances.names[number] for number in utterances.set_numbers] == folders
     np.testing.assert_equal(
         *(tuple(measure_transcripts(each, lang)) for each in (utterances, list(utterances)))
     )

@@ -202,6 +202,22 @@ def test_features_that_are_not_whole_are_not_up_to_date(source, storage, damage)
     assert source.files() == expected
 
 
+@pytest.mark.parametrize(("most_hours", "expected"), [(300, "kaldiio"), (1e-6, "lilcom_chunky")])
+def test_the_hours_choose_the_storage(source, monkeypatch, most_hours, expected):
+    monkeypatch.setattr("asrkit.recipe.prepare.features._MOST_NUMPY_HOURS", most_hours)
+    source.prepare("--stop-stage", 2)
+    assert {each.storage_type for each in source.data.utterances(source.names)} == {expected}
+
+
+@pytest.mark.parametrize(("storage", "most_hours"), [("numpy", 1e-6), ("lilcom", 300), ("none", 300)])
+def test_a_folder_keeps_its_storage(source, monkeypatch, storage, most_hours):
+    monkeypatch.setattr("asrkit.recipe.prepare.features._MOST_NUMPY_HOURS", most_hours)
+    source.prepare("--stop-stage", 2, "--feature-storage", storage)
+    expected = source.files()
+    source.prepare("--stop-stage", 2)
+    assert source.files() == expected
+
+
 def test_the_disk_is_checked_for_what_is_still_to_extract(source, monkeypatch):
     def free_space(size):
         usage = shutil.disk_usage(source.folder)._replace(free=round(size))

@@ -26,7 +26,6 @@ _SMALL_HOURS = 2
 _BPE_HOURS = 20
 _CONFORMER_HOURS = 30
 _PERTURBED_HOURS = 50
-_STORED_HOURS = 200
 _LARGE_HOURS = 500
 _SPEEDS = 3
 """Speed perturbation gives an epoch so many copies of each utterance."""
@@ -108,8 +107,6 @@ def preparing(facts: Facts, initial: InitialModel | None) -> list[Choice]:
 
     if facts.sharded or takes_waveform:
         choices.append(Choice("feature_storage", "none", "training reads the audio where it lies"))
-    elif facts.hours > _STORED_HOURS:
-        choices.append(Choice("feature_storage", "lilcom", "a third of the size"))
     return choices
 
 

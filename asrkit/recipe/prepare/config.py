@@ -41,9 +41,10 @@ class PrepareConfig:
     features: FeatureConfig = field(default_factory=FeatureConfig)
     speed_perturb: bool = False
     """Also train on every utterance at 0.9 and 1.1 times its speed."""
-    feature_storage: Storage = "numpy"
+    feature_storage: Literal["auto", Storage] = "auto"
     """numpy takes 115 MB an hour and is the quickest to read; lilcom takes less than a third of that.
-    With none, training and decoding compute the features from the audio."""
+    With none, training and decoding compute the features from the audio. auto is what data_dir has
+    already; or else numpy, and lilcom for over 300 hours of training speech."""
     musan_dir: Path | None = None
     """MUSAN, or any folder of noise recordings, for train.py --enable-musan."""
     initial_case: Literal["upper", "lower", "keep"] = "upper"

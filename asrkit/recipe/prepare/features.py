@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from asrkit.core.atomic import write_json
@@ -16,10 +16,13 @@ from asrkit.data.data_dir import FORMAT_VERSION, DataDir
 from asrkit.data.extraction import Extraction, Storage
 from asrkit.data.features import FeatureConfig
 from asrkit.data.speed_copies import SPEEDS
+from asrkit.data.utterances import read_manifest
 from asrkit.lang.directory import Lang
 from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
+_MOST_NUMPY_HOURS = 300
+"""Of training speech. More would not stay in the page cache, and training would wait for the disk."""
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +31,7 @@ class FeatureStage:
     """The settings of stage 2. `PrepareConfig` says what each means."""
 
     features: FeatureConfig
-    storage: Storage
+    storage: Literal["auto", Storage]
     speed_perturb: bool
     speed_copies: Literal["derived", "stored"] | None
     processes: int
@@ -37,9 +40,30 @@ class FeatureStage:
     check_disk: bool
 
 
+def _present_storage(data: DataDir) -> Storage | None:
+    """Return how the folder's features are stored, also if their extraction has only begun."""
+    folder = data.feature_settings_path.parent
+    if any(folder.glob("*/[!.]*/features.lca")):
+        return "lilcom"
+    if any(folder.glob("*/[!.]*/cuts.jsonl")):
+        return "numpy"
+    return "none" if data.feature_settings_path.exists() else None
+
+
+def auto_storage(data: DataDir, training_hours: float) -> Storage:
+    """Return what `--feature-storage auto` stands for."""
+    return _present_storage(data) or ("lilcom" if training_hours > _MOST_NUMPY_HOURS else "numpy")
+
+
+def _training_hours(data: DataDir) -> float:
+    paths = [data.require(data.supervisions_path(name), 1) for name in data.sets().train]
+    return sum(entry["duration"] for path in paths for entry in read_manifest(path)) / 3600
+
+
 def _extraction(
     stage: FeatureStage, data: DataDir, name: str, speeds: Sequence[float], derived: Sequence[float] = ()
 ) -> Extraction:
+    assert stage.storage != "auto"
     recordings = data.require(data.recordings_path(name), 1)
     supervisions = data.require(data.supervisions_path(name), 1)
     # After a dash, an imported set's version says where data/ was, which changes no feature.
@@ -107,6 +131,9 @@ def _refresh_set(extraction: Extraction, processes: int, data: DataDir, name: st
 def build_features(stage: FeatureStage, data: DataDir) -> None:
     """Bring every set's features up to date, or with `stage.job` make one share of their shards."""
     sets = data.sets()
+    if stage.storage == "auto":
+        stage = replace(stage, storage=auto_storage(data, _training_hours(data)))
+        _log.info(f"  --feature-storage is {stage.storage}")
     extractions = {name: _plan_set(stage, data, name, name in sets.train) for name in sets.names}
     if stage.check_disk:
         _check_disk(stage, data, list(extractions.values()))
