@@ -7,6 +7,7 @@ one gradient while the forward pass runs, so the backward pass is a single multi
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +16,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from asrkit.fsa.cpu.backend import CpuBackend
+from asrkit.fsa.gpu.backend import DeviceBackend
+from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
 from asrkit.fsa.terms import Sums, Term
+
+_log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -31,13 +37,19 @@ class Backend(Protocol):
 
 @functools.cache
 def backend_for(device_type: str) -> Backend:
-    if device_type == "cpu":
-        from asrkit.fsa.cpu.backend import CpuBackend
-
+    """Return Triton's kernels for a GPU on which they can run, and otherwise the CPU's."""
+    if device_type != "cuda":
         return CpuBackend()
-    from asrkit.fsa.gpu.backend import device_backend
+    cause = why_triton_cannot_run()
+    if not cause:
+        return DeviceBackend(triton=True)
+    _log.warning(f"{cause}. Until then, the sequence losses run on the CPU, and the GPU waits for them.")
+    return CpuBackend()
 
-    return device_backend()
+
+def needs_host_copy(backend: Backend, device: torch.device) -> bool:
+    """Return whether `backend` cannot read tensors on `device`. Apple's GPUs have no float64."""
+    return device.type == "mps" or (device.type != "cpu" and isinstance(backend, CpuBackend))
 
 
 class _Job(NamedTuple):
@@ -93,13 +105,14 @@ def path_sum(
     An utterance for which some term has no path gets the value `no_path`. One with NaN or +inf within
     its frames gets NaN. Both get a zero gradient. The arguments must have been checked.
     """
-    if log_probs.device.type == "mps":  # it has no float64
+    device = log_probs.device
+    backend = backend or backend_for(device.type)
+    if needs_host_copy(backend, device):
         value, totals = path_sum(terms, log_probs.cpu(), lengths, no_path, backend)
-        return value.to(log_probs.device), totals.float().to(log_probs.device)
+        return value.to(device), (totals.float() if device.type == "mps" else totals).to(device)
     x = (log_probs if log_probs.dtype == torch.float64 else log_probs.float()).contiguous()
     if len(x) == 0:
         return x.sum((1, 2)), x.new_zeros(len(terms), 0, dtype=torch.float64)
-    backend = backend or backend_for(x.device.type)
     with torch.autocast(x.device.type, enabled=False):
         adapted = []
         for term in terms:

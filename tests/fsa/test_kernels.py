@@ -1,6 +1,7 @@
 """What holds for the kernels as compiled code, beyond their values."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from asrkit.core import AsrkitError
 from asrkit.core.compute import threads
-from asrkit.fsa.gpu.backend import device_backend
+from asrkit.fsa.path_sum import backend_for, needs_host_copy
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 
@@ -80,15 +81,19 @@ def toolchain(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("sysconfig.get_paths", lambda scheme: {"include": str(tmp_path)})
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
-    return tmp_path
+    backend_for.cache_clear()
+    yield tmp_path
+    backend_for.cache_clear()
 
 
-@pytest.mark.filterwarnings("error")
-def test_with_a_compiler_and_headers_a_gpu_gets_triton(toolchain, monkeypatch):
-    assert device_backend().is_fused(torch.zeros(1))
-    (toolchain / "gcc").rename(toolchain / "own-cc")
-    monkeypatch.setenv("CC", "own-cc")
-    assert device_backend().is_fused(torch.zeros(1))
+@pytest.mark.parametrize("compiler", ["gcc", "own-cc"])
+def test_with_a_compiler_and_headers_a_gpu_gets_triton(toolchain, monkeypatch, messages, compiler):
+    if compiler != "gcc":
+        (toolchain / "gcc").rename(toolchain / compiler)
+        monkeypatch.setenv("CC", compiler)
+    assert backend_for("cuda").is_fused(torch.zeros(1))
+    assert not needs_host_copy(backend_for("cuda"), torch.device("cuda"))
+    assert not messages
 
 
 @pytest.mark.parametrize(
@@ -100,15 +105,19 @@ def test_with_a_compiler_and_headers_a_gpu_gets_triton(toolchain, monkeypatch):
         ("Python.h", "Python.h, which is not in .*python3-dev"),
     ],
 )
-def test_where_triton_cannot_run_a_gpu_gets_plain_operations(toolchain, monkeypatch, missing, cause):
+def test_where_triton_cannot_run_the_sums_go_to_the_host_and_the_log_says_why(
+    toolchain, monkeypatch, messages, missing, cause
+):
     if missing == "triton":
         monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     elif missing == "CC":
         monkeypatch.setenv("CC", "no-cc")
     else:
         (toolchain / missing).unlink()
-    with pytest.warns(UserWarning, match=f"{cause}.*plain torch"):
-        assert not device_backend().is_fused(torch.zeros(1))
+    for _ in range(2):
+        assert needs_host_copy(backend_for("cuda"), torch.device("cuda"))
+    (message,) = messages
+    assert re.search(f"{cause}.*run on the CPU", message)
     with pytest.raises(AsrkitError, match=f"{cause}.*--fsa-backend torch"):
         SequenceLoss(LossConfig(loss="ctc", fsa_backend="triton"), Spellings.build([[[1]]], 0), 2, None)
 

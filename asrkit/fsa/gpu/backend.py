@@ -1,9 +1,8 @@
-"""Chooses between Triton and plain torch, and hands either its graphs."""
+"""Hands a loss's graphs to the Triton kernels, or to plain torch operations."""
 
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.gpu import plain
-from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
 from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, cleaned, per_arc
 from asrkit.fsa.trellis import Trellis
 
@@ -110,14 +108,3 @@ class DeviceBackend:
         if shared:
             return Sums(totals, lambda factors: factors @ counts)
         return Sums(totals, per_arc(counts[0], arcs))
-
-
-def device_backend() -> DeviceBackend:
-    """Return the Triton kernels if they can run, and otherwise plain torch, with a warning."""
-    cause = why_triton_cannot_run()
-    if cause:
-        warnings.warn(
-            f"{cause}. Until then, sequence losses on the GPU use plain torch operations, which are much slower.",
-            stacklevel=2,
-        )
-    return DeviceBackend(triton=not cause)

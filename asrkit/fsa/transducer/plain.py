@@ -1,4 +1,4 @@
-"""The transducer's kernels in plain torch: for float64, and for a GPU where Triton cannot run."""
+"""The transducer's kernels in plain torch: for float64, and for the logits on a GPU without Triton."""
 
 from __future__ import annotations
 

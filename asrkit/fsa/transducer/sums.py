@@ -27,7 +27,7 @@ def _kernels(x: Tensor) -> ModuleType:
     if x.dtype != torch.float32:
         return plain
     if not isinstance(backend, DeviceBackend):
-        return cpu
+        return cpu if x.device.type == "cpu" else plain
     if not backend.is_fused(x):
         return plain
     from asrkit.fsa.transducer import triton_kernels
@@ -99,4 +99,8 @@ def lattice_total(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tenso
         scores: [batch, frames, tokens + 1, 2].
         frames, counts: [batch], each utterance's frames and tokens, on the same device.
     """
+    device = scores.device
+    if path_sum.needs_host_copy(path_sum.backend_for(device.type), device):
+        totals, posteriors = _Total.apply(scores.cpu(), frames.cpu(), counts.cpu())
+        return totals.to(device), posteriors.to(device)
     return _Total.apply(scores, frames, counts)
