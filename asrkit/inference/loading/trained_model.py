@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,18 @@ class TrainedModel:
         if stored:
             return TokenLm(len(self.tokens), *(stored[name].numpy() for name in _LM_ARRAYS))
         return None
+
+    @contextmanager
+    def on_cpu(self) -> Iterator[None]:
+        """Keep the acoustic network on the CPU for a while, as tracing it needs."""
+        device = self.device
+        self.device = torch.device("cpu")
+        self.network.to(self.device)
+        try:
+            yield
+        finally:
+            self.device = device
+            self.network.to(device)
 
     def exported_checkpoint(self, with_decoder: bool) -> dict[str, Any]:
         """Return the checkpoint without what only training needs, and if so asked without the attention decoder."""

@@ -97,13 +97,14 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         _write_word_lm(folder / WORD_LM, system)
     for scorer in pipeline.scorers:
         scorer.save(folder)
-    phrase_scale = system.phrase_scale
-    write_networks(folder, system, config.torchscript, config.onnx)
+    with system.model.on_cpu():
+        write_networks(folder, system, config.torchscript, config.onnx)
     if config.max_size:
         pipeline = fit_into(config.max_size, folder, system)
     pipeline = system.calibrated(pipeline)
     if config.sherpa_onnx:
-        sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
+        with system.model.on_cpu():
+            sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
 
     profile = profile_of_data(system.data)
     description = {
@@ -113,7 +114,7 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         "chunk_multiple": system.model.chunk_multiple,
         "audio": flatten(profile) if profile else None,
         **describe_pipeline(pipeline, system.method.scorer_names),
-        "phrase_scale": phrase_scale,
+        "phrase_scale": system.phrase_scale,
         "files": sorted(path.name for path in folder.iterdir()),
     }
     if not (folder / CHECKPOINT).exists():

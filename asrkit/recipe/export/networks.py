@@ -42,13 +42,13 @@ def chunk_frames(system: System) -> int:
 
 
 def write_networks(folder: Path, system: System, torchscript: bool, onnx: bool) -> None:
-    """Write the acoustic model in the forms that need no asrkit, and check each."""
+    """Write the acoustic model, which must be on the CPU, in the forms that need no asrkit, and check each."""
     model = system.model
     if model.network.takes_waveform:
         _log.info("a Hugging Face encoder is exported for asrkit only, without TorchScript and ONNX")
         return
     features = _real_features(system)
-    network = model.network.cpu()
+    network = model.network
     if torchscript:
         path = folder / SCRIPTED
         portable.save_scripted(path, network, model.tokens)
