@@ -8,11 +8,16 @@ import torch
 from asrkit.core import AsrkitError
 from asrkit.core.compute import devices
 from asrkit.core.compute.devices import choose_device, usable_gpus
+from asrkit.training.launch.placement import Placement
+from asrkit.training.launch.starting import _take_device
+
+CU130 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
+CU126 = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def build(smi=None, cuda="13.0", on_the_bus=0, warning=None, works=False):
+    def build(smi=None, cuda="13.0", on_the_bus=0, warning=None, works=False, gpu=(9, 0), built=CU130):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.delenv("SLURM_JOB_ID", raising=False)
         monkeypatch.setenv("PATH", str(tmp_path))
@@ -35,8 +40,13 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", is_available)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 8 if works else 0)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: gpu)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla")
+        monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
 
-    return build
+    yield build
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 UNUSABLE = {
@@ -94,10 +104,37 @@ def test_a_machine_without_gpus_uses_its_cpu(machine, smi):
     assert usable_gpus() == 0
 
 
-def test_working_gpus_are_used(machine):
-    machine(works=True)
+@pytest.mark.parametrize(
+    ("gpu", "built"), [((9, 0), CU130), ((7, 5), CU130), ((8, 9), CU130), ((13, 0), CU130), ((6, 1), CU126)]
+)
+def test_working_gpus_are_used(machine, gpu, built):
+    machine(works=True, gpu=gpu, built=built)
     assert usable_gpus() == 8
     assert choose_device() == torch.device("cuda")
+
+
+def take_a_ranks_device():
+    return _take_device(Placement("torchrun", 3, 8, 3, 8))
+
+
+@pytest.mark.parametrize("choose", [choose_device, take_a_ranks_device])
+@pytest.mark.parametrize(
+    ("gpu", "built", "way_out"),
+    [((7, 0), CU130, "whl/cu126"), ((10, 0), CU126, "a newer torch"), ((3, 7), CU126, "No torch")],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(machine, choose, gpu, built, way_out):
+    machine(works=True, gpu=gpu, built=built)
+    with pytest.raises(AsrkitError, match=f"Tesla, of compute capability {gpu[0]}.{gpu[1]}.*{way_out}"):
+        choose()
+    assert choose_device(strict=False) == torch.device("cpu")
+
+
+@pytest.mark.parametrize("choose", [choose_device, take_a_ranks_device])
+def test_whoever_takes_a_gpu_is_not_offered_cudnns_attention(machine, choose):
+    machine(works=True)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    assert choose().type == "cuda"
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_library_call_can_warn_once_and_go_on(machine, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 import subprocess
 import warnings
 from contextlib import suppress
@@ -20,8 +21,11 @@ _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"
 _LOWEST_DRIVER = {12: 525, 13: 580}
 """For each major version of CUDA. No torch that asrkit supports was built for an older one."""
+_TORCH_FOR_OLD_GPUS = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+"""The one build with kernels for compute capabilities 5.0 to 7.0."""
 _NO_GPUS = ("", "-1")
 """The values of CUDA_VISIBLE_DEVICES that choose the CPU."""
+_USE_THE_CPU = "To use the CPU, set CUDA_VISIBLE_DEVICES= before the command."
 _log = logging.getLogger(__name__)
 
 
@@ -125,8 +129,41 @@ def usable_gpus() -> int:
         torch_warning = str(caught[0].message).partition("\n")[0].partition(" (Triggered internally")[0]
     reason = _why_unusable(torch_warning)
     if reason:
-        raise AsrkitError(f"{reason}. To use the CPU, set CUDA_VISIBLE_DEVICES= before the command.")
+        raise AsrkitError(f"{reason}. {_USE_THE_CPU}")
     return 0
+
+
+def _check_architecture(device: torch.device) -> None:
+    """Refuse a GPU for which this torch has no kernels. `torch.cuda.is_available` does not look at that."""
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = 10 * major + minor
+    names = " ".join(torch.cuda.get_arch_list())
+    binaries = [int(number) for number in re.findall(r"sm_(\d+)", names)]
+    ptx = [int(number) for number in re.findall(r"compute_(\d+)", names)]
+    # A binary runs on later GPUs of its own major version. The driver compiles PTX for any later GPU.
+    if any(10 * major <= each <= capability for each in binaries) or any(each <= capability for each in ptx):
+        return
+    if capability > min(binaries + ptx):
+        way_out = "Install a newer torch: pip install --upgrade --force-reinstall torch"
+    elif major >= 5:
+        way_out = f"Install the torch for CUDA 12.6: {_TORCH_FOR_OLD_GPUS}"
+    else:
+        way_out = "No torch that asrkit supports runs on it"
+    raise AsrkitError(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, of compute "
+        f"capability {major}.{minor}, only for {names}. {way_out}. {_USE_THE_CPU}"
+    )
+
+
+def open_gpu(device: torch.device) -> torch.device:
+    """Return `device`, a GPU, checked and set up. If it has an index, it becomes the current one."""
+    if torch.version.cuda:  # AMD's GPUs have other architectures
+        _check_architecture(device)
+    if device.index is not None:
+        torch.cuda.set_device(device.index)
+    # torch prefers cuDNN's attention on recent GPUs. It plans for about a second on each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
 
 
 @functools.cache
@@ -137,11 +174,11 @@ def _warn_once(message: str) -> None:
 def choose_device(*, strict: bool = True) -> torch.device:
     """Return the GPU if there is one, and else the CPU.
 
-    GPUs that torch cannot use are an error, as in `usable_gpus`. Without `strict`, which suits a library call
-    that is quick on a CPU too, they give one warning and the CPU.
+    GPUs that torch cannot use are an error, as in `usable_gpus` and `open_gpu`. Without `strict`, which suits a
+    library call that is quick on a CPU too, they give one warning and the CPU.
     """
     try:
-        return torch.device("cuda" if usable_gpus() else "cpu")
+        return open_gpu(torch.device("cuda")) if usable_gpus() else torch.device("cpu")
     except AsrkitError as error:
         if strict:
             raise

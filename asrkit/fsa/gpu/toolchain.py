@@ -8,6 +8,8 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+import torch
+
 
 def why_triton_cannot_run() -> str:
     """Return the cause and the way out, or nothing if Triton has all that it needs."""
@@ -15,6 +17,8 @@ def why_triton_cannot_run() -> str:
         return "Triton is not installed. Install the version that your torch names"
     if os.environ.get("TRITON_INTERPRET") == "1":
         return ""
+    if torch.version.cuda and torch.cuda.is_available() and torch.cuda.get_device_capability() < (7, 0):
+        return "Triton needs a GPU of compute capability 7.0 or more. Use a newer one"
     if "CC" in os.environ:
         if not shutil.which(os.environ["CC"]):
             return f'Triton needs a C compiler, and CC names "{os.environ["CC"]}", which is not found. Correct CC'

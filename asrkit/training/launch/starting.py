@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.atomic import write_lines
-from asrkit.core.compute.devices import usable_gpus
+from asrkit.core.compute.devices import open_gpu, usable_gpus
 from asrkit.core.compute.machine import available_cores, keep_freed_memory
 from asrkit.core.compute.processes import exit_with_parent
 from asrkit.core.errors import AsrkitError, explanation
@@ -137,12 +137,11 @@ def _take_device(place: Placement) -> torch.device:
     gpus = usable_gpus()
     if gpus == 0:
         return torch.device("cpu")
-    # SLURM can give each task a GPU of its own, which the task then sees as the only one.
+    # SLURM can give each task a GPU of its own, which the task then sees as the only one. `join` checks that.
     has_its_own = place.launcher == "SLURM" and gpus == 1
     index = 0 if has_its_own else place.local_rank
     _check_gpus(index + 1, gpus)
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return open_gpu(torch.device("cuda", index))
 
 
 def _run_in_group(run: Callable[[Ranks], None], ranks: Ranks) -> None:
