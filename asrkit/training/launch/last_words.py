@@ -58,6 +58,17 @@ def stack_on_stall(log: Path, seconds: float) -> Iterator[Callable[[], None]]:
             faulthandler.cancel_dump_traceback_later()
 
 
+@contextmanager
+def exit_on_stall(seconds: float, message: str) -> Iterator[None]:
+    """Print `message` and end the process with status 1 if the block takes `seconds`, wherever it is stuck."""
+    with _relay("Timeout (", f"error: {message}", subprocess.DEVNULL) as pipe:
+        faulthandler.dump_traceback_later(seconds, file=pipe, exit=True)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
 def nccl_abort_message(rank: int, timeout: float) -> str:
     """Return the cause and the way out for a rank on a GPU that SIGABRT has ended."""
     return (

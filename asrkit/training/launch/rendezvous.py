@@ -8,18 +8,27 @@ import socket
 import struct
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
+from asrkit.training.launch.last_words import exit_on_stall
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, master
+from asrkit.training.launch.shared_memory import loader_failure
+from asrkit.training.ranks import Ranks
 
 _LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915
 """Linux's SIOCGIFADDR."""
+_LEAST_PATIENCE = 120
+"""Seconds. Ranks can take that long to import from a shared disk."""
+_SLURM_GPUS = (
+    "Ask SLURM for a GPU for each task with --gpus-per-node, or add --gpu-bind=none to --gpus-per-task."
+)
 
 
 def _interface_towards(host: str, port: int) -> str | None:
@@ -93,19 +102,54 @@ def _attempt(store: dist.Store, place: Placement, seconds: float) -> str:
     return own
 
 
+def _check_gpus_differ(store: dist.Store, place: Placement, device: torch.device) -> None:
+    """Refuse ranks that share a GPU. Each may see it as its only one, so their numbers for it tell nothing."""
+    # NCCL lets ranks share a GPU if they pose as different machines.
+    own = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
+    store.set(f"gpu/{place.rank}", own)
+    gpus = store.multi_get([f"gpu/{rank}" for rank in range(place.world_size)])
+    shared, count = Counter(gpus).most_common(1)[0]
+    if count > 1:
+        ranks = [rank for rank, gpu in enumerate(gpus) if gpu == shared]
+        way_out = _SLURM_GPUS if place.launcher == "SLURM" else "Check CUDA_VISIBLE_DEVICES and LOCAL_RANK."
+        raise AsrkitError(f"ranks {some(ranks)} have the same GPU, and each needs its own. {way_out}")
+
+
+def _could_not_meet(reason: str, place: Placement, device: torch.device) -> str:
+    message = (
+        f"the {place.world_size} ranks could not meet ({reason}). Check that every machine has started, or name "
+        "the interface that joins them in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+    )
+    if device.type != "cuda":
+        return message
+    if place.launcher == "SLURM" and torch.cuda.device_count() < place.local_size:
+        message += f" NCCL can also fail because each task sees only its own GPU. {_SLURM_GPUS}"
+    return f"{message} NCCL_DEBUG=INFO shows what NCCL tried."
+
+
 def join(config: LaunchConfig, place: Placement, device: torch.device) -> None:
-    patience = max(config.timeout, 120)  # ranks can take that long to import from a shared disk
+    """Return once the ranks have exchanged a first message, since NCCL connects them only then."""
+    patience = max(config.timeout, _LEAST_PATIENCE)
     store = _store(config, place, timedelta(seconds=patience))
+    on_gpu = device.type == "cuda"
     try:
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore(_attempt(store, place, patience), store),
-            timeout=timedelta(seconds=config.timeout),
-            world_size=place.world_size,
-            rank=place.rank,
-        )
+        store = dist.PrefixStore(_attempt(store, place, patience), store)
+        if on_gpu:
+            _check_gpus_differ(store, place, device)
+        # NCCL's own watchdog does not cover its start.
+        with exit_on_stall(patience, _could_not_meet(f"no connection after {patience:g} s", place, device)):
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                timeout=timedelta(seconds=config.timeout),
+                world_size=place.world_size,
+                rank=place.rank,
+                device_id=device if on_gpu else None,
+            )
+            Ranks(place.rank, place.world_size, place.local_size, device).barrier()
     except RuntimeError as error:
-        raise AsrkitError(
-            f"the {place.world_size} ranks could not meet ({str(error).splitlines()[0]}). Check that every machine "
-            "has started, or name the interface that joins them in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-        ) from None
+        if loader_failure(error):
+            raise
+        # NCCL gives its version first, and the cause last.
+        reason = str(error).rpartition("Last error:")[2].strip() or str(error)
+        raise AsrkitError(_could_not_meet(reason.partition("\n")[0], place, device)) from None
