@@ -45,6 +45,9 @@ class SavingConfig:
     """The validation figure that chooses best_model.pt: loss, wer, cer or a task's own, which says its direction."""
     archive: bool = False
     """When training stops, copy last.pt and best_model.pt to archive/<date and time>/."""
+    valid_every_steps: int | None = bounded(None, 0)
+    """Also validate, choose best_model.pt and write last.pt after multiples of this many updates; 0 never does.
+    By default 5,000 where an epoch has more, and otherwise never."""
 
 
 @dataclass
@@ -67,6 +70,10 @@ class Progress:
     """What this epoch's steps add up to."""
     bad_steps: int = 0
     """Steps skipped since the last good one."""
+    valid_step: int = 0
+    """The step after which the model was last validated."""
+    best_step: int = 0
+    """The step of the best model, which lies in `best_epoch` or at its end."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ class Experiment(ExpFolder):
                 raise AsrkitError(
                     f"{self.folder} holds no checkpoint. Correct --exp-dir, or leave out --from-checkpoint."
                 )
-        if checkpoint is None:
+        if path is None or checkpoint is None:
             return None, None
         stored = checkpoint["identity"]
         changed = differences(stored, identity)
@@ -117,11 +124,11 @@ class Experiment(ExpFolder):
                 f"{path} belongs to a different run:{lines}\nRestore those to continue it, as --conf with its "
                 "hparams.yml does, or give another --exp-dir."
             )
-        return path, checkpoint
+        return path, _upgraded(checkpoint, path)
 
     def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
         """Move aside whatever lies beyond `start`, so that it is neither resumed nor averaged."""
-        later = [path for path in self._files_from(progress.epoch) if path.exists()]
+        later = [path for path in self._files_after(progress) if path.exists()]
         if later:
             aside = self._dated_folder("superseded")
             for path in later:
@@ -131,20 +138,24 @@ class Experiment(ExpFolder):
         best_checkpoint = self.epoch_path(progress.best_epoch)
         best_info = self._info_path(progress.best_epoch)
         if not self.best_path.exists() and best_checkpoint.is_file() and best_info.is_file():
-            self._save_best(load_checkpoint(best_checkpoint), _read_yaml(best_info))
+            info = _read_yaml(best_info)
+            if progress.best_step in (0, info["step"]):  # one from within an epoch has no other file
+                self._save_best(load_checkpoint(best_checkpoint), info)
         if not self.best_path.exists():
             progress.best_epoch = 0
+            progress.best_step = 0
             progress.best_loss = math.inf
         if start:
             save_checkpoint(self.last_path, {**start, "progress": dataclasses.asdict(progress)})
 
-    def _files_from(self, first_epoch: int) -> list[Path]:
-        """Return the paths that may hold a state from within `first_epoch` or later."""
+    def _files_after(self, progress: Progress) -> list[Path]:
+        """Return the paths that may hold a later state than `progress`."""
         paths = [self.last_path]
         for epoch in self._recorded_epochs():
-            if epoch >= first_epoch:
+            if epoch >= progress.epoch:
                 paths += [self.epoch_path(epoch), self._script_path(epoch), self._info_path(epoch)]
-        if self._best_info_path.is_file() and _read_yaml(self._best_info_path)["epoch"] >= first_epoch:
+        paths += [path for path in self._step_info_paths() if _read_yaml(path)["step"] > progress.step]
+        if self._best_info_path.is_file() and _read_yaml(self._best_info_path)["step"] > progress.step:
             paths += [self.best_path, self._best_info_path]
         return paths
 
@@ -162,6 +173,10 @@ class Experiment(ExpFolder):
 
     def _info_path(self, epoch: int) -> Path:
         return self.folder / f"epoch-{epoch}-info"
+
+    def _step_info_paths(self) -> list[Path]:
+        """Return the files with the figures of the validations within epochs."""
+        return list(self.folder.glob("step-*-info"))
 
     @property
     def _best_info_path(self) -> Path:
@@ -186,15 +201,21 @@ class Experiment(ExpFolder):
         config: SavingConfig,
         final: bool,
     ) -> None:
-        """Record where the run stands. Until a checkpoint to resume from is whole, a rerun repeats the work."""
+        """Record where the run stands. Until a checkpoint to resume from is whole, a rerun repeats the work.
+
+        `info` holds the figures of the validation that has just been made, if any.
+        """
         contents = {**contents, "progress": dataclasses.asdict(progress)}
-        if progress.position == 0:
-            ended_epoch = progress.epoch - 1
-            write_yaml(self._info_path(ended_epoch), info)
-            if progress.best_epoch == ended_epoch:
+        if info:
+            epoch = info["epoch"]
+            has_ended = epoch < progress.epoch
+            write_yaml(
+                self._info_path(epoch) if has_ended else self.folder / f"step-{progress.step}-info", info
+            )
+            if progress.best_step == progress.step:
                 self._save_best(contents, info)
-            if final or ended_epoch % config.save_every_epochs == 0:
-                save_checkpoint(self.epoch_path(ended_epoch), contents)
+            if has_ended and (final or epoch % config.save_every_epochs == 0):
+                save_checkpoint(self.epoch_path(epoch), contents)
         save_checkpoint(self.last_path, contents)
         if config.keep_last:
             for epoch in self.epochs()[: -config.keep_last]:
@@ -203,10 +224,10 @@ class Experiment(ExpFolder):
 
     def draw(self) -> None:
         info_paths = [self._info_path(epoch) for epoch in self._recorded_epochs()]
-        infos = [_read_yaml(path) for path in info_paths if path.is_file()]
+        infos = [_read_yaml(path) for path in info_paths + self._step_info_paths() if path.is_file()]
         if infos:
-            best = _read_yaml(self._best_info_path) if self._best_info_path.is_file() else {}
-            draw_curves(self.curves_path, infos, best.get("epoch"))
+            best = _read_yaml(self._best_info_path) if self._best_info_path.is_file() else None
+            draw_curves(self.curves_path, sorted(infos, key=lambda info: info["step"]), best)
 
     def complete(self) -> None:
         """Write what follows a finished run's final checkpoint, if a kill or a full disk has cost it."""
@@ -232,6 +253,19 @@ class Experiment(ExpFolder):
             for path in filter(Path.exists, (self.last_path, self.best_path)):
                 with atomic_path(folder / path.name) as partial:
                     shutil.copyfile(path, partial)
+
+
+def _upgraded(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return `checkpoint` with the `plan` that earlier releases made from the first epoch and did not store."""
+    settings = checkpoint.get("settings", {})
+    if "plan" in checkpoint or "num_epochs" not in settings:
+        return checkpoint
+    first_epoch = Experiment(path.parent)._info_path(1)
+    if first_epoch.is_file():
+        updates = _read_yaml(first_epoch)["step"]
+    else:
+        updates = math.ceil(checkpoint["progress"]["batches"] / settings.get("accum_grad", 1))
+    return {**checkpoint, "plan": {"epochs": settings["num_epochs"], "updates_per_epoch": updates}}
 
 
 def _read_yaml(path: Path) -> Any:

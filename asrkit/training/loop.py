@@ -28,13 +28,14 @@ from asrkit.training.launch.interruptions import Requests
 from asrkit.training.launch.last_words import stack_on_stall
 from asrkit.training.loading import default_workers, load
 from asrkit.training.optim.optimization import Optimizer
-from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.step import take_step
 from asrkit.training.sync import STRATEGIES
 from asrkit.training.task import Task
 
+_LONG_EPOCH = 5000
+"""By default, an epoch of more updates is validated after multiples of so many."""
 _log = logging.getLogger(__name__)
 
 
@@ -72,7 +73,6 @@ class Trainer:
         ]
         if config.tensorboard and ranks.rank == 0:
             self.callbacks.append(TensorBoard())
-        self.plan, _ = plan_task(task, config)
         self._resume()
         self.state = Run(task, ranks, config.exp_dir, self.progress, self.requests)
 
@@ -125,12 +125,18 @@ class Trainer:
         self.sync.wrapped.train()
         with closing(load(batches, progress.position, self.workers, self.ranks.device)) as stream:
             while progress.position < len(batches) and not self._must_end():
+                if self._validates_within_epoch():
+                    self._save(validate=True)
+                    self.requests.agree(self.ranks)
+                    self.sync.wrapped.train()
+                    continue
                 self._still_alive()
                 self._ask_to_save_if_overdue()
                 self.state.learning_rate = self._learning_rate()
                 take_step(stream, self.state, self.sync, self.requests, self.config)
                 self._call("on_step")
-                if self._checkpoint_is_due() and not self._must_end():  # or the save below follows at once
+                save_follows = self._must_end() or self._validates_within_epoch()
+                if self._checkpoint_is_due() and not save_follows:
                     self._save()
 
         self._call("on_training_end")
@@ -139,16 +145,26 @@ class Trainer:
 
     def _learning_rate(self) -> float:
         progress = self.progress
-        epochs_done = progress.epoch - 1 + progress.position / progress.batches
-        fraction = epochs_done / self.config.num_epochs
-        return learning_rate(self.plan.optimization, self.task.width, progress.step, fraction)
+        return self.plan.rate(self.task.width, progress.step, self._epochs_done(), self.config.num_epochs)
+
+    def _epochs_done(self) -> float:
+        return self.progress.epoch - 1 + self.progress.position / self.progress.batches
+
+    def _validates_within_epoch(self) -> bool:
+        """Return whether a validation is due before the next step. One that a stop has put off still is."""
+        progress = self.progress
+        every = self.config.saving.valid_every_steps
+        if every is None:
+            every = _LONG_EPOCH if progress.batches > _LONG_EPOCH * self.config.accum_grad else 0
+        is_due = every > 0 and progress.step % every == 0 and progress.valid_step < progress.step
+        return is_due and 0 < progress.position < progress.batches
 
     def _done(self) -> bool:
         """Return whether the run has all the epochs or all the steps that it was to have."""
         progress = self.progress
         if progress.epoch > self.config.num_epochs:
             return True
-        awaits_validation = 0 < progress.position == progress.batches
+        awaits_validation = 0 < progress.position == progress.batches or self._validates_within_epoch()
         return progress.step >= (self.config.max_steps or math.inf) and not awaits_validation
 
     def _must_end(self) -> bool:
@@ -165,12 +181,12 @@ class Trainer:
         return self.requests.saving or bool(every and self.progress.step % every == 0)
 
     def _save(self, validate: bool = False) -> None:
-        """Write a checkpoint. With `validate`, end the epoch first, unless a signal comes between."""
+        """Write a checkpoint. With `validate`, validate first, unless a signal comes between."""
         self._still_alive()
         self.requests.save = False
         sync_entry = rank_states.save_states(self.config.exp_dir, self.sync)
         with self.sync.agreed():
-            info = self._end_epoch() if validate else {}
+            info = self._validate() if validate else {}
             if self.ranks.rank == 0:
                 contents = self._checkpoint(sync_entry)
                 self.experiment.save(contents, self.progress, info, self.config.saving, self._done())
@@ -185,12 +201,13 @@ class Trainer:
             "sync": sync_entry,
             **self.task.metadata,
             "callbacks": {name: state for name, state in states.items() if state},
+            "plan": {"epochs": self.plan.epochs, "updates_per_epoch": self.plan.updates_per_epoch},
             "identity": self.identity,
             "settings": self.settings,
         }
 
-    def _end_epoch(self) -> dict[str, Any]:
-        """Return the epoch's figures after validating, and move on to the next epoch."""
+    def _validate(self) -> dict[str, Any]:
+        """Return the figures so far after validating. After an epoch's last batch, move on to the next epoch."""
         progress = self.progress
         self.task.model.eval()
         self.state.valid = {}
@@ -198,12 +215,18 @@ class Trainer:
             self._call("on_validation")
         except _Interrupted:
             return {}
+        progress.valid_step = progress.step
         self._update_best()
+        if progress.position < progress.batches:
+            self._call("on_validation_end")
+            return self._info() | {"epochs_done": self._epochs_done()}
+
         self._call("on_epoch_end")
+        self._call("on_validation_end")
         if self.ranks.rank == 0:
             self.task.end_epoch(self.config.exp_dir, progress.epoch, self.state.valid)
 
-        info = self._epoch_info()
+        info = self._info()
         progress.epoch += 1
         progress.position = 0
         progress.sums = {}
@@ -225,10 +248,11 @@ class Trainer:
         figure = -valid[name] if higher_is_better else valid[name]
         if figure < progress.best_loss:
             progress.best_epoch = progress.epoch
+            progress.best_step = progress.step
             progress.best_loss = figure
 
-    def _epoch_info(self) -> dict[str, Any]:
-        """Return the contents of `epoch-N-info`."""
+    def _info(self) -> dict[str, Any]:
+        """Return the contents of `epoch-N-info` or `step-N-info`."""
         state = self.state
         info: dict[str, Any] = {"epoch": self.progress.epoch, "step": self.progress.step}
         for name, value in state.epoch.items():
@@ -242,7 +266,7 @@ class Trainer:
         return info
 
     def _resume(self) -> None:
-        """Set `progress`, `optimizer` and `sync`, from the checkpoint to continue if there is one."""
+        """Set `progress`, `plan`, `optimizer` and `sync`, from the checkpoint to continue if there is one."""
         config = self.config
         ranks = self.ranks
         task = self.task
@@ -254,6 +278,7 @@ class Trainer:
             raise AsrkitError(
                 f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
             )
+        self.plan, _ = plan_task(task, config, checkpoint and checkpoint.get("plan"))
         if checkpoint:
             if not same_shapes(checkpoint["model"], task.model.state_dict()):
                 raise AsrkitError(
@@ -295,11 +320,15 @@ class Trainer:
             f"{verb} at epoch {progress.epoch}, step {progress.step}, on {ranks.world_size} × {ranks.device.type} "
             f"with {torch.get_num_threads()} thread(s) each, in {precision}, with {config.syncing.sync}"
         )
-        _log.info(f"the run has about {plan.updates:,} updates, of which {plan.warmup_updates:,} warm up")
-        if plan.warmup_updates > plan.updates:
+        planned = "keeps the warm-ups and the peak rate of its start, for" if progress.step else "has"
+        _log.info(
+            f"the run {planned} about {plan.updates:,} updates, of which {plan.warmup_updates:,} warm up"
+        )
+        updates = config.num_epochs * plan.updates_per_epoch
+        if plan.warmup_updates > updates:
             _log.warning(
                 f"warm_step is {plan.warmup_updates}, but {config.num_epochs} epochs have only about "
-                f"{plan.updates} updates, so the learning rate never reaches its peak. Lower --warm-step."
+                f"{updates} updates, so the learning rate never reaches its peak. Lower --warm-step."
             )
 
     def _call(self, event: str) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from asrkit.training.config import TrainerConfig
 from asrkit.training.optim.config import OptimizerConfig
+from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.task import Task
 
 _BASE_UPDATES = 1300
@@ -18,6 +20,8 @@ _BASE_PARAMETERS = 1.5e6
 
 @dataclass(frozen=True)
 class Plan:
+    """Its length is that with which the run began. A resume keeps it, and with it the warm-ups and the peak rate."""
+
     epochs: int
     updates_per_epoch: int
     parameters: int
@@ -34,6 +38,12 @@ class Plan:
         if self.optimization.course == "one_cycle":
             return round(self.optimization.pct_start * self.updates)
         return self.optimization.warm_step or 0
+
+    def rate(self, width: int, step: int, epochs_done: float, num_epochs: int) -> float:
+        """Return the learning rate. More epochs than were planned stretch its decay, but not its rise."""
+        rising = self.optimization.pct_start * min(1.0, self.epochs / num_epochs)
+        optimization = dataclasses.replace(self.optimization, pct_start=rising)
+        return learning_rate(optimization, width, step, epochs_done / num_epochs)
 
 
 def suitable_warm_up(updates: int) -> int:
@@ -59,11 +69,8 @@ def suitable_rate(base_rate: float, updates: int, parameters: int) -> float:
     return float(f"{base_rate * for_length * for_size:.2g}")
 
 
-def make_plan(config: TrainerConfig, batches_per_epoch: int, parameters: int) -> Plan:
-    """Return the plan in which whatever the settings leave open follows the length of the run."""
-    updates_per_epoch = math.ceil(batches_per_epoch / config.accum_grad)
-    updates = max(1, config.num_epochs * updates_per_epoch)
-    asked = config.optimization
+def _settle(asked: OptimizerConfig, epochs: int, updates_per_epoch: int, parameters: int) -> Plan:
+    updates = max(1, epochs * updates_per_epoch)
     warm_step = asked.warm_step
     if asked.warm_share:
         warm_step = math.ceil(asked.warm_share * updates)
@@ -73,12 +80,26 @@ def make_plan(config: TrainerConfig, batches_per_epoch: int, parameters: int) ->
     if rate is None:
         rate = suitable_rate(asked.base_rate, updates, parameters)
     optimization = dataclasses.replace(asked, warm_step=warm_step, learning_rate=rate)
-    return Plan(config.num_epochs, updates_per_epoch, parameters, optimization)
+    return Plan(epochs, updates_per_epoch, parameters, optimization)
 
 
-def plan_task(task: Task, config: TrainerConfig) -> tuple[Plan, dict[str, Any]]:
-    """Return the task's plan, and what the task itself has chosen to suit it."""
+def make_plan(config: TrainerConfig, batches_per_epoch: int, parameters: int) -> Plan:
+    """Return the plan in which whatever the settings leave open follows the length of the run."""
+    updates_per_epoch = math.ceil(batches_per_epoch / config.accum_grad)
+    return _settle(config.optimization, config.num_epochs, updates_per_epoch, parameters)
+
+
+def plan_task(
+    task: Task, config: TrainerConfig, stored: Mapping[str, int] | None = None
+) -> tuple[Plan, dict[str, Any]]:
+    """Return the task's plan, and what the task itself has chosen to suit it.
+
+    `stored` is the `plan` entry of the checkpoint that is continued.
+    """
     parameters = sum(p.numel() for p in task.model.parameters() if p.requires_grad)
-    plan = make_plan(config, len(task.train_batches(1)), parameters)
+    if stored:
+        plan = _settle(config.optimization, stored["epochs"], stored["updates_per_epoch"], parameters)
+    else:
+        plan = make_plan(config, len(task.train_batches(1)), parameters)
     choices = task.follow(plan) if hasattr(task, "follow") else {}
     return plan, dict(choices)

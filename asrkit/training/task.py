@@ -42,7 +42,8 @@ class Task(Protocol):
     """It may also have three more methods:
 
     - `rate_factors()` maps some parameters to a factor on their learning rate;
-    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print;
+    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print. A
+      resumed run has the plan's length that it began with;
     - `recorded(settings)` returns the command's settings as they took effect, for `hparams.yml`.
     """
 
@@ -78,4 +79,4 @@ class Task(Protocol):
         """Name the items of a training batch, for a message."""
 
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
-        """Called on rank 0 after validation, before the checkpoint is saved in `folder`."""
+        """Called on rank 0 after the validation that ends an epoch, before the checkpoint is saved in `folder`."""

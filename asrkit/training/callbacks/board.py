@@ -33,7 +33,7 @@ class TensorBoard(Callback):
     def on_step(self, run: Run) -> None:
         self._write("train", run.recent, run)
 
-    def on_epoch_end(self, run: Run) -> None:
+    def on_validation_end(self, run: Run) -> None:
         self._write("valid", run.valid, run)
 
     def on_end(self, run: Run) -> None:

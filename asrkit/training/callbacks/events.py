@@ -44,7 +44,7 @@ class Run:
         self._requests.save = True
 
     def stop(self) -> None:
-        """Ask to end the run, with a checkpoint, after the next step or with this epoch."""
+        """Ask to end the run, with a checkpoint, after the next step or with this validation."""
         self._requests.stop = True
 
 
@@ -63,10 +63,16 @@ class Callback:
         """After an epoch's last step, or the last before a stop."""
 
     def on_validation(self, run: Run) -> None:
-        """`run.task.model` is now the model that will be saved, in evaluation mode. Add to `run.valid`."""
+        """`run.task.model` is now the model that will be saved, in evaluation mode. Add to `run.valid`.
+
+        It is called at an epoch's end, and every `valid_every_steps`.
+        """
 
     def on_epoch_end(self, run: Run) -> None:
         """The same model, before the epoch's checkpoint; `run.progress.best_epoch` is up to date."""
+
+    def on_validation_end(self, run: Run) -> None:
+        """The last event of every validation. The model is the best so far if `run.progress.best_step` is its step."""
 
     def on_end(self, run: Run) -> None:
         """Also called after an error."""

@@ -82,9 +82,11 @@ class TextLog(Callback):
                 notes.append(f"{value:.0f} {name}")
         _log.info(f"epoch {run.progress.epoch}: training {_listed(run.epoch)} ({', '.join(notes)})")
 
-    def on_epoch_end(self, run: Run) -> None:
-        best = " (best so far)" if run.progress.best_epoch == run.progress.epoch else ""
-        _log.info(f"epoch {run.progress.epoch}: validation {_listed(run.valid)}{best}")
+    def on_validation_end(self, run: Run) -> None:
+        progress = run.progress
+        within = f", after step {progress.step}" if progress.position < progress.batches else ""
+        best = " (best so far)" if progress.best_step == progress.step else ""
+        _log.info(f"epoch {progress.epoch}{within}: validation {_listed(run.valid)}{best}")
 
 
 class ProgressBar(Callback):

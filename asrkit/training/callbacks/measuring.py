@@ -25,7 +25,7 @@ class Timing(Callback):
     def on_step(self, run: Run) -> None:
         run.sums[SECONDS] = self._lap(run)
 
-    def on_epoch_end(self, run: Run) -> None:
+    def on_validation_end(self, run: Run) -> None:
         self._lap(run)
 
 
@@ -55,6 +55,9 @@ class Throughput(Callback):
 
     def __init__(self) -> None:
         self._recent: dict[str, float] = {}
+
+    def on_epoch_start(self, run: Run) -> None:
+        self.on_training_end(run)
 
     def on_step(self, run: Run) -> None:
         add(self._recent, run.sums)
