@@ -38,7 +38,8 @@ def _own_cache(tmp_path_factory):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("k2")) == config.getoption("--k2")]
-    items[:] = [item for item in items if config.getoption("--gpu") or not item.get_closest_marker("gpu")]
+    if config.getoption("--gpu"):  # Triton is then not interpreted
+        items[:] = [item for item in items if "pretend" not in item.path.name]
 
 
 @pytest.hookimpl(wrapper=True)

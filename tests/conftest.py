@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +34,19 @@ def unpacked(shared, tmp_path_factory):
         return folder / name
 
     return unpack
+
+
+@pytest.fixture
+def gpu(request):
+    """Return a function that gives the context of a GPU: the real one with --gpu, and otherwise the pretend one."""
+    from tests.pretend_gpu import pretend_gpu
+
+    @contextmanager
+    def real(triton="", bfloat16=True):
+        with mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: bfloat16):
+            yield
+
+    return real if request.config.getoption("--gpu") else pretend_gpu
 
 
 class Kernels(NamedTuple):

@@ -124,6 +124,12 @@ class AcousticModel(nn.Module):
             features = self.feature_norm(features, lengths)
         return self.encoder(features, lengths)
 
+    def encode_at_latency(self, features: Tensor, lengths: Tensor, chunk_ms: int) -> tuple[Tensor, Tensor]:
+        """Return what `encode` does, in chunks of about `chunk_ms`, or with 0 for the whole utterance."""
+        if not chunk_ms:
+            return self.encode(features, lengths)
+        return self.encode_chunks(features, lengths, self.chunk_frames(chunk_ms))[:2]
+
     def classify(self, encoded: Tensor) -> Tensor:
         """Return log probabilities in float32, [batch, frames, classes]."""
         return self.output(encoded).float().log_softmax(2)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -68,10 +70,9 @@ def _obey_only_the_rank(_: int) -> None:
     exit_with_parent(parent)
 
 
-def load(
+def _fetched(
     batches: Sequence[Any], start: int, workers: int, device: torch.device
 ) -> Generator[Any, None, None]:
-    """Yield the batches from position `start` on, without touching the earlier ones."""
     workers = min(workers, max(0, len(batches) - start))
     loader = DataLoader(
         _Fetcher(batches),
@@ -90,7 +91,34 @@ def load(
         stream = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    for batch in stream:
+    yield from stream
+
+
+class BatchStream(Iterator[Any]):
+    def __init__(self, fetched: Generator[Any, None, None], device: torch.device) -> None:
+        self._fetched = fetched
+        self._device = device
+        self._ahead: list[Any] = []
+
+    def prefetch(self) -> None:
+        """Beside a GPU, fetch the next batch now. One with a method `on(device)` is also sent there."""
+        if self._device.type != "cuda" or self._ahead:
+            return
+        self._ahead += itertools.islice(self._fetched, 1)
+        if self._ahead and hasattr(self._ahead[0], "on"):
+            with suppress(torch.OutOfMemoryError):  # its own step will try again, and can be skipped
+                self._ahead[0] = self._ahead[0].on(self._device)
+
+    def __next__(self) -> Any:
+        batch = self._ahead.pop() if self._ahead else next(self._fetched)
         if isinstance(batch, AsrkitError):
             raise batch
-        yield batch
+        return batch
+
+    def close(self) -> None:
+        self._fetched.close()
+
+
+def load(batches: Sequence[Any], start: int, workers: int, device: torch.device) -> BatchStream:
+    """Return the batches from position `start` on, without touching the earlier ones."""
+    return BatchStream(_fetched(batches, start, workers, device), device)

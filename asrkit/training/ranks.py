@@ -54,9 +54,18 @@ class Ranks:
         """
         own = own or {}
         every_value = [*own.values(), *values.values()]
-        parts = [torch.as_tensor(value, dtype=torch.float64).detach() for value in every_value]
-        numbers = torch.stack([part.to(self.device, non_blocking=True) for part in parts])
-        numbers = torch.nn.functional.pad(numbers, [0, max(0, size - len(values))])
+        on_device = {
+            place: value.detach()
+            for place, value in enumerate(every_value)
+            if isinstance(value, Tensor) and not value.is_cpu
+        }
+        # The host's numbers cross to the device in one copy.
+        on_host = [0.0 if place in on_device else float(value) for place, value in enumerate(every_value)]
+        on_host += [0.0] * (size - len(values))
+        numbers = torch.tensor(on_host, dtype=torch.float64).to(self.device, non_blocking=True)
+        if on_device:
+            places = torch.tensor(list(on_device)).to(self.device, non_blocking=True)
+            numbers.index_copy_(0, places, torch.stack([value.double() for value in on_device.values()]))
         self.all_reduce(numbers[len(own) :])
         return dict(zip((*own, *values), numbers.tolist()))
 

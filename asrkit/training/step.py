@@ -18,6 +18,7 @@ from asrkit.training.callbacks.logs import FROM_ANY_RANK
 from asrkit.training.config import TrainerConfig
 from asrkit.training.launch.faults import is_out_of_memory
 from asrkit.training.launch.interruptions import Requests
+from asrkit.training.loading import BatchStream
 from asrkit.training.sums import WAITING, add_loss
 from asrkit.training.sync.strategy import Strategy
 
@@ -34,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 def take_step(
-    stream: Iterator[Any], run: Run, sync: Strategy, requests: Requests, config: TrainerConfig
+    stream: BatchStream, run: Run, sync: Strategy, requests: Requests, config: TrainerConfig
 ) -> None:
     """Train on the next `accum_grad` batches of `stream`, and bring `run` up to date."""
     progress = run.progress
@@ -43,6 +44,10 @@ def take_step(
     _seed(ranks.device, config.seed, ranks.rank, progress.step)
     batches = min(config.accum_grad, progress.batches - progress.position)
     sums, total = _accumulate(stream, batches, run, sync)
+    if sums:
+        asked = time.perf_counter()
+        stream.prefetch()  # while the device works on the backward pass
+        sums[WAITING] += time.perf_counter() - asked
     faults, run.sums, norm = _exchange(sums, total, sync, requests)
     if faults:
         run.gradient_norm = math.nan
@@ -72,12 +77,13 @@ def _exchange(
     memory has no sums.
     """
     norm = sync.optimizer.unscale()
-    flags = {_NO_MEMORY: not sums, _NOT_FINITE: ~(norm + total).isfinite(), **requests.asked()}
+    zero_or_nan = 0 * (norm + total)
+    flags = {_NO_MEMORY: not sums, _NOT_FINITE: zero_or_nan, **requests.asked()}
     items = list(sums.items())
     room = _MESSAGE_SIZE - len(flags)
     found = sync.ranks.sum(flags | dict(items[:room]), _MESSAGE_SIZE, {_NORM: norm})
     requests.learn(found)
-    faults = [fault for fault in _REMEDIES if found[fault]]
+    faults = [fault for fault in _REMEDIES if found[fault] != 0]
     if faults:
         return faults, {"steps skipped": 1}, math.nan
     if len(items) > room:
@@ -108,7 +114,8 @@ def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -
             continue
         sums[WAITING] += time.perf_counter() - asked
         try:
-            total = total + both_passes(batch, index)
+            loss = both_passes(batch, index)
+            total = total + loss if index else loss
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -20,8 +20,8 @@ WAITING = f"{TIME}waiting for data"
 def add(sums: dict[str, Any], values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value, Tensor):
-            value = value.detach()
-        sums[name] = sums.get(name, 0.0) + value
+            value = value.detach().double()
+        sums[name] = sums[name] + value if name in sums else value
 
 
 def add_loss(sums: dict[str, Any], loss: Loss) -> None:

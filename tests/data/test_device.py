@@ -11,7 +11,7 @@ import torch
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batches
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.batches.noise import NoiseConfig
+from asrkit.data.batches.noise import NoiseConfig, NoiseFiles
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.utterances import Utterance
 from asrkit.training.loading import load
@@ -83,7 +83,7 @@ def assert_same(on_host, for_device, device):
 )
 @pytest.mark.parametrize("augmentation", [None, EVERYTHING], ids=["plain", "augmented"])
 def test_features_from_audio_are_the_hosts(tmp_path, device, config, rate, augmentation):
-    loader = FeatureLoader(config, True, make_noise(tmp_path), NoiseConfig(musan_prob=0.8))
+    loader = FeatureLoader(config, True, NoiseFiles(make_noise(tmp_path), NoiseConfig(musan_prob=0.8)))
     on_host, for_device = both_ways(make_utterances(tmp_path, config, rate), loader, augmentation)
     assert len(for_device[0].features) == 0
     assert_same(on_host[0], for_device[0], device)
@@ -91,7 +91,9 @@ def test_features_from_audio_are_the_hosts(tmp_path, device, config, rate, augme
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_batch_may_mix_stored_and_noisy_utterances_and_come_from_a_worker(tmp_path, device, seed):
-    loader = FeatureLoader(FeatureConfig(), False, make_noise(tmp_path), NoiseConfig(snr_range=(0, 10)))
+    loader = FeatureLoader(
+        FeatureConfig(), False, NoiseFiles(make_noise(tmp_path), NoiseConfig(snr_range=(0, 10)))
+    )
     on_host, for_device = both_ways(make_utterances(tmp_path, loader.features), loader, EVERYTHING, seed)
     (batch,) = load(for_device, 0, 1, device)
     assert 0 < len(batch.features) < len(SAMPLES)

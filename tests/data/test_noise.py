@@ -3,7 +3,7 @@ import pytest
 import soundfile
 
 from asrkit.core import AsrkitError
-from asrkit.data.batches.noise import NoiseConfig, add_noise, find_noise, mix
+from asrkit.data.batches.noise import NoiseConfig, NoiseFiles, find_noise, mix
 from asrkit.data.features import FeatureConfig, compute_features, load_audio
 
 SPEECH = np.sin(np.arange(24000) / 9).astype(np.float32)
@@ -11,6 +11,20 @@ SPEECH = np.sin(np.arange(24000) / 9).astype(np.float32)
 
 def snr(mixed):
     return 10 * np.log10(np.square(SPEECH).sum() / np.square(mixed - SPEECH).sum())
+
+
+def add_noise(speech, rate, paths, config, rng):
+    return mix(speech, *NoiseFiles(paths, config).draw(len(speech), rate, rng))
+
+
+def test_a_file_is_drawn_in_proportion_to_its_duration(tmp_path):
+    soundfile.write(tmp_path / "short.wav", np.full(8000, -0.5), 8000)
+    soundfile.write(tmp_path / "long.wav", np.full(36000, 0.5), 4000)
+    files = NoiseFiles([str(tmp_path / "short.wav"), str(tmp_path / "long.wav")], NoiseConfig())
+    rng = np.random.default_rng(0)
+    assert np.mean([files.draw(400, 8000, rng).samples.mean() > 0 for _ in range(500)]) == pytest.approx(
+        0.9, abs=0.04
+    )
 
 
 def test_real_noise_is_mixed_within_the_range(unpacked):

@@ -12,7 +12,13 @@ from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
 from asrkit.models.encoders.registry import ENCODERS
-from asrkit.models.layers.attention import RelativeSelfAttention, RotarySelfAttention, rotations, sinusoids
+from asrkit.models.layers.attention import (
+    RelativeSelfAttention,
+    RotarySelfAttention,
+    key_bias,
+    rotations,
+    sinusoids,
+)
 from asrkit.models.layers.depthwise import DepthwiseConv
 from asrkit.models.layers.time_conv import TimeConv
 from local import an4
@@ -231,7 +237,9 @@ def test_rotary_attention_turns_pairs_as_complex_numbers(width, training):
     pairs = torch.complex(q[:, :2], q[:, 2:4])[:, None] * torch.complex(k[:, :2], k[:, 2:4]).conj()
     scores = (pairs * turns).real.sum(2) + q[:, 4:] @ k[:, 4:].T
     expected = layer.out((scores[:, :5] / width**0.5).softmax(1) @ v[:5])
-    torch.testing.assert_close(layer(x, rotations(6, width, x), torch.arange(6)[None] < 5)[0], expected)
+    torch.testing.assert_close(
+        layer(x, rotations(6, width, x), key_bias(torch.arange(6)[None] < 5, x))[0], expected
+    )
 
 
 @pytest.mark.parametrize("scale_scores", [False, True])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from asrkit.cli import main
+from asrkit.core.compute.devices import open_gpu
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.recipe import decode_main, prepare_main
@@ -31,9 +32,10 @@ class Recipe:
             for word in (*base, "--data-dir", self.data, "--exp-dir", exp, "--tensorboard", "false", *flags)
         ]
 
-    def train(self, exp, *flags, base=TINY):
+    def train(self, exp, *flags, base=TINY, device="cpu", callbacks=()):
         config = parse_settings(TrainConfig, self.train_flags(exp, *flags, base=base), {}, None, load_plugin)
-        fit(build_task, config, (), Ranks())
+        ranks = Ranks(device=open_gpu(torch.device("cuda", 0))) if device == "cuda" else Ranks()
+        fit(build_task, config, callbacks, ranks)
         logging.getLogger("asrkit").handlers = []
         return exp
 

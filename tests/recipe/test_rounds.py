@@ -1,12 +1,8 @@
 """Adapting an export to a corpus, with and without transcripts."""
 
-import pytest
-
-from asrkit.core import AsrkitError
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
 from asrkit.lang.lm.stored import load_lm
-from asrkit.recipe.train.examples import weighted_sets
 from tests.programs import run
 from tests.recipe.test_transcribe import asrkit, recorded
 from tests.variants import write
@@ -37,12 +33,6 @@ def test_rounds_keep_the_models_words_and_never_tune_on_its_labels(recipe, expor
     assert after.score(["HI", "LO", "HI"]) > before.score(["HI", "LO", "HI"])
     assert Transcriber(adapted).transcribe(tmp_path / "my $audio" / "1.wav").text == "NO ION HI"
     assert "Stage 1 is done" in run(*command, env={"ROUNDS": "1"})
-
-
-@pytest.mark.parametrize("weights", [["other=1"], ["a=0.5"], ["a"], ["a=0"], ["a=1000"]])
-def test_bad_weights_are_refused(weights):
-    with pytest.raises(AsrkitError, match="--set-weights"):
-        weighted_sets(["a"], weights)
 
 
 def test_a_decode_is_set_beside_another_with_confidences(recipe, trained, capsys):

@@ -28,15 +28,6 @@ def test_a_batch_from_a_worker_brings_its_graphs(task):
     assert torch.equal(task.loss(task.model, batch, 10).total, expected)
 
 
-def test_cudnn_is_not_offered_the_attention(task):
-    offered = []
-    for module in (task.acoustic.encoder, task.model.decoder):
-        module.register_forward_pre_hook(lambda *_: offered.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    task.loss(task.model, task.train_batches(1)[0], 0)
-    assert offered == [False, False]
-    assert torch.backends.cuda.cudnn_sdp_enabled()
-
-
 def test_an_epoch_with_features_from_the_device_ends_where_the_hosts_does(recipe, tmp_path):
     losses = []
     for choice in ("false", "true"):

@@ -19,7 +19,7 @@ from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.batches.noise import find_noise
+from asrkit.data.batches.noise import NoiseConfig, NoiseFiles, find_noise
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
 from asrkit.losses.sequence import LossConfig, Numerators, SequenceLoss
@@ -75,7 +75,8 @@ def main() -> None:
     sources = {"stored": (False, []), "stored, half with noise": (False, noise), "from audio": (True, [])}
     for name, (on_the_fly, noise_paths) in sources.items():
         for on_device in (False, True) if on_the_fly or noise_paths else (False,):
-            loader = FeatureLoader(data.feature_config(), on_the_fly, noise_paths, on_device=on_device)
+            noise = NoiseFiles(noise_paths, NoiseConfig()) if noise_paths else None
+            loader = FeatureLoader(data.feature_config(), on_the_fly, noise, on_device=on_device)
             batches = Batches(utterances, loader, groups, 0, 1, AugmentConfig(), (0,), make_targets)
             making, receiving, size = _time(batches)
             computer = "device" if on_device else "worker"

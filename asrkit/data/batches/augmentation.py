@@ -22,7 +22,7 @@ class AugmentConfig:
     augment: bool = True
     """Augment the training data. Validation and test data never are."""
     time_stretch: float = bounded(0.0, 0, 0.5)
-    """Change the tempo by up to this fraction, alike for a whole batch so that padding does not grow."""
+    """Change the tempo by up to this fraction, in such a way that padding does not grow."""
     frequency_stretch: float = bounded(0.0, 0, 0.5)
     """Stretch the mel axis by up to this fraction, as another vocal tract would."""
     spectral_drift: float = bounded(0.0, 0)

@@ -13,6 +13,7 @@ from torch import Tensor
 from asrkit.core.settings import bounded
 from asrkit.data.batches.augmentation import AugmentConfig, augment, draw_distortion, draw_tempo
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batches.shapes import Shape, padded_frames
 from asrkit.data.device.distortions import pack_distortions
 from asrkit.data.device.pending import PendingRows
 from asrkit.data.device.sounds import Sound, pack_sounds
@@ -21,8 +22,6 @@ from asrkit.data.utterances import Utterance
 
 _JITTER = 0.02
 """Lengths are sorted after scaling by up to this fraction, so that batch-mates change between epochs."""
-_FRAMES_MULTIPLE = 8
-"""Few distinct shapes mean that the math libraries find their compiled kernels cached."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,14 @@ class BatchConfig:
     """Without max_duration and batch_size: make batches small enough for the run to have about this many."""
     min_step_duration: float = bounded(100.0, 0)
     """Seconds in the batches of all ranks together, below which target_updates does not go."""
+
+    @property
+    def most_frames(self) -> float:
+        return (self.max_duration or np.inf) / FRAME_SHIFT
+
+    @property
+    def most_utterances(self) -> float:
+        return self.batch_size or np.inf
 
 
 class Batch(NamedTuple):
@@ -58,6 +65,9 @@ class Batch(NamedTuple):
         ready = self.features.to(device, non_blocking=True)
         return ready if self.pending is None else self.pending.complete(ready)
 
+    def on(self, device: torch.device) -> Batch:
+        return self._replace(features=self.features_on(device), pending=None)
+
 
 def plan_batches(
     frames: np.ndarray, config: BatchConfig, world_size: int, rng: np.random.Generator | None = None
@@ -69,20 +79,16 @@ def plan_batches(
     """
     keys = frames * (1 + rng.uniform(-_JITTER, _JITTER, len(frames))) if rng else frames
     order = np.argsort(-keys, kind="stable")
-    most_frames = (config.max_duration or np.inf) / FRAME_SHIFT
-    most_utterances = config.batch_size or np.inf
+    lengths = frames[order]
     groups = []
     start = 0
-    longest = 0
-    for position, length in enumerate(frames[order].tolist()):
-        longest = max(longest, length)
-        share = (position - start) // world_size + 1
-        if share > 1 and (share * longest > most_frames or share > most_utterances):
-            groups.append(order[start:position])
-            start = position
-            longest = length
-    if len(order):
-        groups.append(order[start:])
+    while start < len(order):
+        most_rows = min(config.most_frames / lengths[start] + 1, config.most_utterances, len(order))
+        longest = np.maximum.accumulate(lengths[start : start + int(most_rows) * world_size])
+        rows = np.arange(len(longest)) // world_size + 1
+        size = np.count_nonzero((rows == 1) | (rows * longest <= config.most_frames))
+        groups.append(order[start : start + size])
+        start += size
     return [groups[i] for i in rng.permutation(len(groups))] if rng else groups
 
 
@@ -117,8 +123,19 @@ class Batches(Sequence[Batch]):
         augmentation: AugmentConfig | None = None,
         seed: Sequence[int] = (),
         make_targets: Callable[[list[int]], Any] | None = None,
+        *,
+        drawn: np.ndarray | None = None,
+        tempos: np.ndarray | None = None,
+        shapes: Sequence[Shape] = (),
     ) -> None:
-        """`make_targets` takes a batch's indices. Since a worker may call it, it must not use a GPU."""
+        """
+        Args:
+            groups: places in `drawn`.
+            make_targets: takes a batch's indices. Since a worker may call it, it must not use a GPU.
+            drawn: the indices of the epoch's utterances. By default it has each once.
+            tempos: one for each place, if the groups were planned with them. Otherwise each batch draws one.
+            shapes: those to whose frames the batches are padded.
+        """
         self.utterances = utterances
         self.loader = loader
         self.groups = groups
@@ -127,6 +144,9 @@ class Batches(Sequence[Batch]):
         self.augmentation = augmentation if augmentation and augmentation.augment else None
         self.seed = seed
         self.make_targets = make_targets
+        self.drawn = np.arange(len(utterances)) if drawn is None else drawn
+        self.tempos = tempos
+        self.shapes = shapes
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -134,22 +154,23 @@ class Batches(Sequence[Batch]):
     def __getitem__(self, position: int) -> Batch:  # type: ignore[override]
         group = self.groups[position]
         share = group[self.rank :: self.world_size]
-        indices = share if len(share) else group[-1:]
-        ready, pending = self._read(indices, position)
+        places = share if len(share) else group[-1:]
+        indices = self.drawn[places]
+        ready, pending = self._read(places, position)
 
         lengths = np.empty(len(indices), np.int64)
         is_pending = np.zeros(len(indices), bool) if pending is None else pending.is_pending
         lengths[~is_pending] = [len(values) for values in ready]
         if pending is not None:
             lengths[is_pending] = pending.lengths
-        frames = _rounded_up(int(lengths.max()), _FRAMES_MULTIPLE)
+        frames = padded_frames(self.shapes, int(lengths.max()))
         features = _padded(ready, frames, self.loader.features.size)
         targets = self.make_targets(indices.tolist()) if self.make_targets else None
         return Batch(
             torch.tensor(indices), features, torch.from_numpy(lengths), len(share) > 0, pending, targets
         )
 
-    def _read(self, indices: np.ndarray, position: int) -> tuple[list[np.ndarray], PendingRows | None]:
+    def _read(self, places: np.ndarray, position: int) -> tuple[list[np.ndarray], PendingRows | None]:
         """Return the features that the host makes, augmented, and the rows that are left to the device."""
         config = self.loader.features
         augmentation = self.augmentation
@@ -161,9 +182,11 @@ class Batches(Sequence[Batch]):
         sounds = []
         distortions = []
         is_pending = []
-        for index in indices:
-            rng = np.random.default_rng([*self.seed, 2, index]) if augmentation else None
-            found = self.loader.read(self.utterances[index], rng)
+        for place in places:
+            if self.tempos is not None:
+                tempo = float(self.tempos[place])
+            rng = np.random.default_rng([*self.seed, 2, place]) if augmentation else None
+            found = self.loader.read(self.utterances[self.drawn[place]], rng)
             is_pending.append(isinstance(found, Sound))
             if isinstance(found, Sound):
                 sounds.append(found)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.noise import NoiseConfig, add_noise, draw_noise, mix
+from asrkit.data.batches.noise import NoiseFiles, mix
 from asrkit.data.conditions.scenes import ConditionConfig, Scenes
 from asrkit.data.device.sounds import Sound, can_compute
 from asrkit.data.features import FeatureConfig, compute_features, resample
@@ -21,8 +21,7 @@ class FeatureLoader:
     features: FeatureConfig
     on_the_fly: bool = False
     """Compute features even where they are stored."""
-    noise_paths: Sequence[str] = ()
-    noise: NoiseConfig = field(default_factory=NoiseConfig)
+    noise: NoiseFiles | None = None
     on_device: bool = False
     """Have `read` leave features to the device, where that can compute them."""
     scenes: Scenes | None = None
@@ -47,7 +46,7 @@ class FeatureLoader:
             own_rng = np.random.default_rng(zlib.crc32(utterance.id.encode()))
             return self._sound_in_scene(utterance, [self.fixed_condition], False, own_rng)
         if rng is not None:
-            with_noise = bool(self.noise_paths) and rng.random() < self.noise.musan_prob
+            with_noise = self.noise is not None and rng.random() < self.noise.config.musan_prob
             names = self.conditions.draw(rng) if self.scenes else []
             if names:
                 return self._sound_in_scene(utterance, names, with_noise, rng)
@@ -66,8 +65,8 @@ class FeatureLoader:
     def _sound(self, utterance: Utterance, noise_rng: np.random.Generator | None) -> Sound:
         samples, rate = utterance.load_audio()
         noise = None
-        if noise_rng is not None:
-            noise = draw_noise(len(samples), rate, self.noise_paths, self.noise, noise_rng)
+        if self.noise and noise_rng is not None:
+            noise = self.noise.draw(len(samples), rate, noise_rng)
         if rate == self.features.sampling_rate:
             return Sound(samples, noise)
         # Noise is mixed at the recording's own rate, so it cannot wait for the device.
@@ -82,8 +81,8 @@ class FeatureLoader:
         rate = self.features.sampling_rate
         samples = resample(*utterance.load_audio(), rate)
         samples = self.scenes.at_microphone(samples, rate, names, utterance.id, rng)
-        if with_noise:
-            samples = add_noise(samples, rate, self.noise_paths, self.noise, rng)
+        if self.noise and with_noise:
+            samples = mix(samples, *self.noise.draw(len(samples), rate, rng))
         return Sound(self.scenes.transmitted(samples, rate, names, rng), None)
 
     def _computed(self, sound: Sound) -> np.ndarray:

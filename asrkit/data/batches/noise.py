@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,8 @@ _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 @dataclass(frozen=True)
 class NoiseConfig:
     enable_musan: bool = False
-    """Mix the noise that prepare.sh was given into training utterances. Those are computed from their audio."""
+    """Mix the noise that prepare.sh was given into training utterances, which are then computed from their audio.
+    A new run does so if there is any."""
     musan_prob: float = bounded(0.5, 0, 1)
     """The share of utterances that get noise."""
     snr_range: tuple[float, ...] = (10.0, 20.0)
@@ -66,15 +68,11 @@ def mix(speech: np.ndarray, noise: np.ndarray, snr: float) -> np.ndarray:
     return speech + np.float32(gain) * noise
 
 
-def random_stretch(path: str | Path, length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-    """Return about `length` samples at `rate` from anywhere in a file, or all of a shorter one."""
+@contextmanager
+def _opened(path: str | Path) -> Iterator[soundfile.SoundFile]:
     try:
         with soundfile.SoundFile(path) as source:
-            wanted = length * source.samplerate // rate + 1
-            source.seek(int(rng.integers(max(0, source.frames - wanted) + 1)))
-            channels = source.read(wanted, "float32", always_2d=True)
-            mono = channels[:, 0] if source.channels == 1 else channels.mean(1)
-            return resample(mono, source.samplerate, rate)
+            yield source
     except soundfile.SoundFileError:
         raise AsrkitError(
             f"{path}: the noise is missing or undecodable. Replace it, and if it is from --musan-dir, "
@@ -82,16 +80,30 @@ def random_stretch(path: str | Path, length: int, rate: int, rng: np.random.Gene
         ) from None
 
 
-def draw_noise(
-    length: int, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
-) -> Noise:
-    """Return a random stretch of a random file, for `length` samples of speech at `rate`."""
-    samples = random_stretch(paths[int(rng.integers(len(paths)))], length, rate, rng)
-    return Noise(samples, rng.uniform(config.snr_range[0], config.snr_range[1]))
+def random_stretch(path: str | Path, length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return about `length` samples at `rate` from anywhere in a file, or all of a shorter one."""
+    with _opened(path) as source:
+        wanted = length * source.samplerate // rate + 1
+        source.seek(int(rng.integers(max(0, source.frames - wanted) + 1)))
+        channels = source.read(wanted, "float32", always_2d=True)
+        mono = channels[:, 0] if source.channels == 1 else channels.mean(1)
+        return resample(mono, source.samplerate, rate)
 
 
-def add_noise(
-    speech: np.ndarray, rate: int, paths: Sequence[str], config: NoiseConfig, rng: np.random.Generator
-) -> np.ndarray:
-    """Return `speech` with a random stretch of a random file mixed in."""
-    return mix(speech, *draw_noise(len(speech), rate, paths, config, rng))
+class NoiseFiles:
+    """A file is drawn in proportion to its duration, so that every second of noise is as likely as any other."""
+
+    def __init__(self, paths: Sequence[str], config: NoiseConfig) -> None:
+        self._paths = paths
+        self.config = config
+        seconds = []
+        for path in paths:
+            with _opened(path) as source:
+                seconds.append(source.frames / source.samplerate)
+        self._ends = np.cumsum(seconds)
+
+    def draw(self, length: int, rate: int, rng: np.random.Generator) -> Noise:
+        """Return a random stretch, for `length` samples of speech at `rate`."""
+        path = self._paths[np.searchsorted(self._ends, rng.random() * self._ends[-1])]
+        lowest, highest = self.config.snr_range
+        return Noise(random_stretch(path, length, rate, rng), rng.uniform(lowest, highest))

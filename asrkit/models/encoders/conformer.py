@@ -11,12 +11,14 @@ from asrkit.models.encoders.transformer import AttendingConfig
 from asrkit.models.layers.attention import (
     RelativeSelfAttention,
     RotarySelfAttention,
+    key_bias,
     pooled,
+    residual_stream,
     rotations,
     sinusoids,
     unpooled,
 )
-from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, count_keys, rejoined
+from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, rejoined, visible_keys
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
@@ -86,12 +88,12 @@ class _Block(nn.Module):
             self.second_feed_forward[-1],
         )
 
-    def forward(self, x: Tensor, positions: Tensor, valid: Tensor, chunks: Chunks | None) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor, valid: Tensor, bias: Tensor, chunks: Chunks | None
+    ) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
         attending = pooled(self.attention_norm(x), valid, self.stride)
-        attended = self.attention(
-            attending, positions, valid[:, :: self.stride], coarser(chunks, self.stride)
-        )
+        attended = self.attention(attending, positions, bias, coarser(chunks, self.stride))
         x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
         x = x + self.dropout(self.convolution(x, valid, chunks))
         x = x.add(self.dropout(self.second_feed_forward(x)), alpha=0.5)
@@ -141,8 +143,9 @@ class Conformer(nn.Module):
         lengths = strided_lengths(lengths, self.subsampling)
         chunks = coarser(chunks, self.subsampling)
         valid = valid_frames(lengths, x)
-        keys = count_keys(valid[:, :: self.stride].shape[1], coarser(chunks, self.stride))
-        positions = self._positions(keys, x)
+        bias = key_bias(visible_keys(valid[:, :: self.stride], coarser(chunks, self.stride)), x)
+        positions = self._positions(bias.shape[3], x)
+        x = residual_stream(x)
         for block in self.blocks:
-            x = block(x, positions, valid, chunks)
+            x = block(x, positions, valid, bias, chunks)
         return self.norm(x), lengths

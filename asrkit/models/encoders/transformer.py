@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.models.layers.attention import (
-    Attention,
+    PlainSelfAttention,
     RotarySelfAttention,
+    key_bias,
     pooled,
+    residual_stream,
     rotations,
     sinusoids,
     unpooled,
@@ -115,18 +117,11 @@ def with_positions(x: Tensor) -> Tensor:
     return x * width**0.5 + positions.to(x.dtype)
 
 
-class _PlainSelfAttention(Attention):
-    """Takes the arguments of `RotarySelfAttention`, and needs no positions."""
-
-    def forward(self, x: Tensor, turns: Tensor, valid: Tensor) -> Tensor:  # type: ignore[override]
-        return self.attend(x, x, valid)
-
-
 class _Block(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         width = config.attention_dim
-        attention = RotarySelfAttention if config.rotary_positions else _PlainSelfAttention
+        attention = RotarySelfAttention if config.rotary_positions else PlainSelfAttention
         self.stride = config.attention_stride
         self.norm = nn.LayerNorm(width)
         self.attention = attention(width, config.nhead)
@@ -139,9 +134,9 @@ class _Block(nn.Module):
                 self.neighbours.conv.weight[:, 0, config.position_kernel_size // 2] += 0.5
         config.shrink(self.attention.out, self.feed_forward[-1])
 
-    def forward(self, x: Tensor, turns: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, valid: Tensor, bias: Tensor) -> Tensor:
         attending = pooled(self.norm(x), valid, self.stride)
-        attended = self.attention(attending, turns, valid[:, :: self.stride])
+        attended = self.attention(attending, turns, bias)
         x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
         seen = x
         if self.neighbours is not None:
@@ -169,12 +164,13 @@ class Transformer(nn.Module):
         if self.spectral is not None:
             x = self.spectral(x, frame_mask(lengths, x))
         valid = valid_frames(lengths, x)
+        bias = key_bias(valid[:, None, None, :: self.stride], x)
         if self.rotary:
-            turns = rotations(valid[:, :: self.stride].shape[1], self.head_dim, x)
+            turns = rotations(bias.shape[3], self.head_dim, x)
         else:
             turns = x.new_empty(0)
             x = with_positions(x)
-        x = self.dropout(x)
+        x = residual_stream(self.dropout(x))
         for block in self.blocks:
-            x = block(x, turns, valid)
+            x = block(x, turns, valid, bias)
         return self.norm(x), lengths

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.attention import rotations, unpooled
-from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, count_keys, rejoined, visible_keys
+from asrkit.models.layers.attention import key_bias, rotations, unpooled
+from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, rejoined, visible_keys
 from asrkit.models.layers.depthwise import check_odd
+from asrkit.models.layers.image_conv import ImageConv
 from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
 from asrkit.models.layers.spectral import REACH, SpectralLayers, SpectralSubsampling
 from asrkit.models.layers.zipformer_block import BiasNorm, Bypass, ZipformerBlock, swoosh_l, swoosh_r
@@ -75,10 +76,10 @@ class _ConvEmbed(nn.Module):
 
     def __init__(self, num_features: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(1, 8, 3, padding=1)
-        self.second = nn.Conv2d(8, 32, 3, stride=2, padding=1)
-        self.third = nn.Conv2d(32, 128, 3, stride=(1, 2), padding=1)
-        self.depthwise = nn.Conv2d(128, 128, 7, padding=3, groups=128)
+        self.first = ImageConv(1, 8, 3, padding=1)
+        self.second = ImageConv(8, 32, 3, stride=2, padding=1)
+        self.third = ImageConv(32, 128, 3, stride=(1, 2), padding=1)
+        self.depthwise = ImageConv(128, 128, 7, padding=3, groups=128)
         self.expand = nn.Linear(128, 384)
         self.contract = nn.Linear(384, 128)
         self.project = nn.Linear(128 * ((num_features + 3) // 4), width)
@@ -86,7 +87,7 @@ class _ConvEmbed(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return [batch, frames / 2, width] and its lengths."""
         image = swoosh_r(self.first(features[:, None]))  # [batch, channels, frames, bins]
-        image = swoosh_r(self.second(image * frame_mask(lengths, features)[:, None]))
+        image = swoosh_r(self.second(image * frame_mask(lengths, features).to(image.dtype)[:, None]))
         lengths = strided_lengths(lengths, 2)
         mask = frame_mask(lengths, image.transpose(1, 2))[:, None]
         image = swoosh_r(self.third(image * mask)) * mask
@@ -107,7 +108,7 @@ class _Downsample(nn.Module):
         groups = (x.shape[1] - 1) // self.stride + 1
         padded = F.pad(x * valid[:, :, None], [0, 0, 0, groups * self.stride - x.shape[1]])
         grouped = padded.reshape(x.shape[0], groups, self.stride, x.shape[2])
-        return (grouped * self.logits.softmax(0)[:, None]).sum(2)
+        return (grouped * self.logits.softmax(0).to(x.dtype)[:, None]).sum(2, dtype=x.dtype)
 
 
 class _Stack(nn.Module):
@@ -137,10 +138,10 @@ class _Stack(nn.Module):
             x = self.downsample(x, valid)
         valid = valid[:, :: self.stride]
         chunks = coarser(chunks, self.stride)
-        turns = rotations(count_keys(x.shape[1], chunks), self.head_dim, x)
-        visible = visible_keys(valid, chunks)
+        bias = key_bias(visible_keys(valid, chunks), x)
+        turns = rotations(bias.shape[3], self.head_dim, x)
         for block in self.blocks:
-            x = block(x, turns, valid, visible, chunks)
+            x = block(x, turns, valid, bias, chunks)
         if self.bypass is not None:
             x = self.bypass(before, unpooled(x, self.stride, before.shape[1]))
         return x

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.attention import by_head, rotated, rotations, unfused_attention
+from asrkit.models.layers.attention import attention_weights, by_head, key_bias, rotated, rotations
 
 _HEAD_DIM = 64
 _FIRST_GAIN = 0.25
@@ -49,12 +49,12 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor, visible: Tensor | None) -> Tensor:
         normed = self.attention_norm(x)
-        query = rotated(self.query(normed), turns, self.heads)
-        key = rotated(self.key(normed), turns, self.heads)
+        query = rotated(self.query(normed), turns, _HEAD_DIM)
+        key = rotated(self.key(normed), turns, _HEAD_DIM)
         value = by_head(self.value(normed), self.heads)
         if self.training and x.is_cpu and visible is None:
             causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
-            attended = unfused_attention(query, key, value, causal)
+            attended = attention_weights(query, key, key_bias(causal, query)) @ value
         else:
             attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.layers.chunks import Chunks, as_keys, visible_keys
+from asrkit.models.layers.chunks import Chunks, as_keys
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -30,6 +30,15 @@ def pooled(x: Tensor, valid: Tensor, stride: int) -> Tensor:
     return padded.reshape(x.shape[0], groups, stride, x.shape[2]).mean(2)
 
 
+def residual_stream(x: Tensor) -> Tensor:
+    """Return `x` in the type in which a stack of blocks adds to it.
+
+    On a GPU that is float32: autocast computes each layer norm in it anyway, so half precision would only add casts
+    and rounding. A CPU normalises in half precision, and is slow to add tensors of two types.
+    """
+    return x.float() if x.is_cuda and x.element_size() == 2 else x
+
+
 def unpooled(x: Tensor, stride: int, frames: int) -> Tensor:
     """Return [batch, frames, width], in which each frame of `x` stands `stride` times."""
     if stride == 1:
@@ -37,19 +46,37 @@ def unpooled(x: Tensor, stride: int, frames: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, stride, -1).flatten(1, 2)[:, :frames]
 
 
-class Attention(nn.Module):
+def key_bias(visible: Tensor, like: Tensor) -> Tensor:
+    """Return what attention adds to its scores: 0 where a key is `visible`, and elsewhere enough to hide it."""
+    return torch.where(visible, 0.0, -1e4).to(like.dtype)
+
+
+def projections(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> list[Tensor]:
+    """Return several linear maps of `x`, all of one size, from one matrix product.
+
+    The weights stay apart, since Muon makes each matrix's update orthogonal by itself.
+    """
+    return list(F.linear(x, torch.cat(weights), torch.cat(biases)).chunk(len(weights), 2))
+
+
+class _MultiHead(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.head_dim = width // heads
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width)
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
-        return self.attend(x, source, valid)
+    def query_key_value(self, x: Tensor) -> list[Tensor]:
+        """Return the three, each [batch, frames, width]."""
+        weights = [self.query.weight, self.key.weight, self.value.weight]
+        return projections(x, weights, [self.query.bias, self.key.bias, self.value.bias])
 
-    def attend(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
+
+class Attention(_MultiHead):
+    def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
         """Return [batch, frames, width]: what each frame of `x` finds in `source`.
 
         It sees the `valid` frames, [batch, source frames], or without `valid` those up to its own. A `source`
@@ -77,24 +104,30 @@ def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
     return factors[:, :, None].to(like.dtype)
 
 
-def rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
+def rotated(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
     """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 have turned as a pair."""
-    x = x.reshape(x.shape[0], x.shape[1], heads, -1)
-    half = x.shape[3] // 2
-    swapped = torch.cat([x[..., half : 2 * half], x[..., :half], x[..., 2 * half :]], 3)
+    x = x.reshape(x.shape[0], x.shape[1], -1, head_dim)
+    parts = list(x.split([head_dim // 2] * 2 + [1] * (head_dim % 2), 3))
+    swapped = torch.cat([parts[1], parts[0]] + parts[2:], 3)  # noqa: RUF005 (TorchScript has no starred lists)
     return (x * turns[0].to(x.dtype) + swapped * turns[1].to(x.dtype)).transpose(1, 2)
 
 
-def unfused_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
-    """Return [batch, heads, frames, head_dim]. `allowed` says whether the query of a row sees the key of a column.
-
-    On few frames, the gradient of the CPU's fused kernel takes two or three times as long.
-    """
+def attention_weights(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
+    """Return [batch, heads, frames, keys], in the type of the scores. `bias` is from `key_bias`."""
     scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)
-    return scores.masked_fill(~allowed, -1e4).softmax(3) @ value
+    return (scores + bias.to(scores.dtype)).softmax(3, dtype=scores.dtype)
 
 
-class RotarySelfAttention(nn.Module):
+class PlainSelfAttention(_MultiHead):
+    """Takes the arguments of `RotarySelfAttention`, and needs no positions."""
+
+    def forward(self, x: Tensor, turns: Tensor, bias: Tensor) -> Tensor:
+        query, key, value = [by_head(each, self.heads) for each in self.query_key_value(x)]
+        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
+class RotarySelfAttention(_MultiHead):
     """score(i, j) = R(i) qᵢ · R(j) kⱼ / √d, where R(t) turns pairs of channels by angles that grow with t.
 
     The score depends on i − j alone (Su et al. 2021), yet there is no [frames, frames] bias to compute and
@@ -102,65 +135,57 @@ class RotarySelfAttention(nn.Module):
     """
 
     def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.longest_unfused = 400  # frames
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
-        self.out = nn.Linear(width, width)
+        super().__init__(width, heads)
+        self.longest_unfused = 400
+        """Frames. On fewer, the gradient of the CPU's fused kernel takes two or three times as long."""
 
-    def forward(self, x: Tensor, turns: Tensor, valid: Tensor, chunks: Chunks | None = None) -> Tensor:
-        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `valid` is [batch, frames]."""
-        query = rotated(self.query(x), turns if chunks is None else turns[:, chunks.left :], self.heads)
-        key = rotated(as_keys(self.key(x), chunks), turns, self.heads)
-        value = by_head(as_keys(self.value(x), chunks), self.heads)
-        allowed = visible_keys(valid, chunks)
+    def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
+        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `bias` is their `key_bias`."""
+        query, key, value = self.query_key_value(x)
+        query = rotated(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
+        key = rotated(as_keys(key, chunks), turns, self.head_dim)
+        value = by_head(as_keys(value, chunks), self.heads)
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
-            attended = unfused_attention(query, key, value, allowed)
+            attended = attention_weights(query, key, bias) @ value
         else:
-            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=allowed)
+            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         return self.out(attended.transpose(1, 2).flatten(2))
 
 
-class RelativeSelfAttention(nn.Module):
+class RelativeSelfAttention(_MultiHead):
     """score(i, j) = (qᵢ/√d + u)·kⱼ + (qᵢ/√d + v)·r(i − j), with u and v learnt (Dai et al. 2019).
 
     With `scale_scores`, as in ESPnet, the whole score is divided by √d in place of the query.
     """
 
     def __init__(self, width: int, heads: int, scale_scores: bool) -> None:
-        super().__init__()
-        self.heads = heads
-        self.scale = (width // heads) ** -0.5
+        super().__init__(width, heads)
+        self.scale = self.head_dim**-0.5
         self.bias_scale = self.scale if scale_scores else 1.0
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
-        self.out = nn.Linear(width, width)
         self.position = nn.Linear(width, width, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(width))
         self.position_bias = nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor, distances: Tensor, valid: Tensor, chunks: Chunks | None = None) -> Tensor:
+    def forward(self, x: Tensor, distances: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
         """Return [batch, frames, width].
 
         `distances` is [2 · frames, width], and encodes i − j from frames − 1 down to −frames.
         """
         assert chunks is None, "only rotary attention streams"
         frames = x.shape[1]
-        query = self.query(x) * self.scale
+        query, key, value = self.query_key_value(x)
+        query = query * self.scale
         position_query = by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
         position_key = by_head(self.position(distances)[None], self.heads)
         by_distance = position_query @ position_key.transpose(2, 3)  # [batch, heads, frames, 2 · frames]
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
-        bias = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
+        by_position = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
         attended = F.scaled_dot_product_attention(
             by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
-            by_head(self.key(x), self.heads),
-            by_head(self.value(x), self.heads),
-            attn_mask=bias.masked_fill(~valid[:, None, None, :], -1e4),
+            by_head(key, self.heads),
+            by_head(value, self.heads),
+            attn_mask=by_position + bias,
             scale=1.0,
         )
         return self.out(attended.transpose(1, 2).flatten(2))

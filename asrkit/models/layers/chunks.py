@@ -113,9 +113,8 @@ def visible_keys(valid: Tensor, chunks: Chunks | None) -> Tensor:
     keys = torch.arange(-chunks.left, valid.shape[1], device=valid.device)
     starts = queries - queries % chunks.size
     in_reach = (keys >= starts - chunks.left) & (keys < starts + chunks.size)
-    return (in_reach & exists[:, None, None, :]) | (
-        keys == queries
-    )  # padding sees itself, lest it see nothing
+    # A padded frame attends to itself, so that its softmax has a key.
+    return (in_reach & exists[:, None, None, :]) | (keys == queries)
 
 
 def as_keys(x: Tensor, chunks: Chunks | None) -> Tensor:
@@ -123,9 +122,3 @@ def as_keys(x: Tensor, chunks: Chunks | None) -> Tensor:
     if chunks is None:
         return x
     return with_past(x, chunks.left, chunks)
-
-
-def count_keys(frames: int, chunks: Chunks | None) -> int:
-    if chunks is None:
-        return frames
-    return frames + chunks.left

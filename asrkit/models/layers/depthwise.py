@@ -18,6 +18,7 @@ from asrkit.core.compute.kernels import kernel
 from asrkit.core.compute.threads import for_each
 from asrkit.core.errors import AsrkitError
 from asrkit.models.layers.chunks import Chunks, windows
+from asrkit.models.layers.image_conv import compute_dtype
 
 
 def check_odd(kernel_size: int) -> None:
@@ -27,6 +28,12 @@ def check_odd(kernel_size: int) -> None:
 
 def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
     """Return torch's convolution of `x`, [batch, frames, channels], with `weight`, [channels, 1, taps]."""
+    padding = weight.shape[2] // 2 * dilation
+    if x.is_cuda:  # with the channels last, torch would choose cuDNN, which plans for 0.65 s for each shape
+        channels_first = x.transpose(1, 2).contiguous()
+        return F.conv1d(channels_first, weight, bias, [1], [padding], [dilation], weight.shape[0]).transpose(
+            1, 2
+        )
     # As a channels-last image of height 1, the input needs no transposing copy in either direction.
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     out = F.conv2d(
@@ -34,7 +41,7 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Te
         weight.unsqueeze(2),
         bias,
         stride=[1, 1],
-        padding=[0, weight.shape[2] // 2 * dilation],
+        padding=[0, padding],
         dilation=[1, dilation],
         groups=weight.shape[0],
     )
@@ -67,7 +74,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> 
     """Return what `_conv2d` does, by a way that cannot hang."""
     if not _is_long_on_cpu(x, weight, dilation):
         return _conv2d(x, weight, bias, dilation)
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    dtype = compute_dtype(x)
     if dtype == torch.float32 or not _has_narrow_slice(x.shape[0], weight.shape[0]):
         return _conv2d(x, weight, bias, dilation)
     with torch.autocast("cpu", enabled=False):

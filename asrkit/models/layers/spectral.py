@@ -6,6 +6,7 @@ Their filters are shared along the frequency axis, so what is learnt from one vo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.layers.image_conv import image_conv
 from asrkit.models.layers.subsampling import stack_frames
 
 _FRAMES = 3
@@ -25,7 +26,7 @@ class _HalvingConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.filters.weight.view(self.shape).permute(0, 3, 1, 2)
         image = x.permute(0, 3, 1, 2)  # [batch, channels, frames, bins], with the channels last in memory
-        out = F.conv2d(image, weight, self.filters.bias, stride=[1, 2], padding=self.padding)
+        out = image_conv(image, weight, self.filters.bias, [1, 2], self.padding, self.training)
         return F.relu(out).permute(0, 2, 3, 1)
 
 

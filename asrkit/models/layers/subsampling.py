@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.models.cpu.two_convolutions import two_convolutions
+from asrkit.models.layers.image_conv import ImageConv
 from asrkit.models.layers.masking import frame_mask, strided_lengths
 
 
@@ -27,7 +28,7 @@ class ConvSubsampling(nn.Module):
     def __init__(self, num_features: int, width: int, channels: int) -> None:
         super().__init__()
         self.convs = nn.ModuleList(
-            nn.Conv2d(before, channels, 3, stride=2, padding=1) for before in (1, channels)
+            ImageConv(before, channels, 3, stride=2, padding=1) for before in (1, channels)
         )
         self.project = nn.Linear(channels * ((num_features + 3) // 4), width)
 
@@ -48,7 +49,7 @@ class ConvSubsampling(nn.Module):
 class _VggBlock(nn.Module):
     def __init__(self, before: int, channels: int) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(each, channels, 3, padding=1) for each in (before, channels))
+        self.convs = nn.ModuleList(ImageConv(each, channels, 3, padding=1) for each in (before, channels))
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         for conv in self.convs:

@@ -1,10 +1,14 @@
-"""The Zipformer's block and its small parts (Yao et al. 2023)."""
+"""The Zipformer's block and its small parts (Yao et al. 2023).
+
+Every part returns the type that it gets. Under autocast, float32 weights and operations would otherwise turn the
+widest tensors to float32, and the next layer would cast them back.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.layers.attention import by_head, rotated
+from asrkit.models.layers.attention import attention_weights, by_head, projections, rotated
 from asrkit.models.layers.chunks import Chunks, as_keys
 from asrkit.models.layers.depthwise import DepthwiseConv
 from asrkit.models.layers.dropout import Dropout
@@ -14,12 +18,19 @@ _SWOOSH_L_INIT = 3.0
 """SwooshL bends near 4, which the usual first weights would not reach."""
 
 
+def _softplus(x: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        with torch.autocast(x.device.type, enabled=False):
+            return F.softplus(x)
+    return F.softplus(x)
+
+
 def swoosh_r(x: Tensor) -> Tensor:
-    return F.softplus(x - 1) - 0.08 * x - 0.313261687
+    return _softplus(x - 1).sub(x, alpha=0.08) - 0.313261687
 
 
 def swoosh_l(x: Tensor) -> Tensor:
-    return F.softplus(x - 4) - 0.08 * x - 0.035
+    return _softplus(x - 4).sub(x, alpha=0.08) - 0.035
 
 
 def _linear(before: int, after: int, factor: float) -> nn.Linear:
@@ -40,8 +51,11 @@ class BiasNorm(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        power = (x - self.bias).square().mean(2, keepdim=True)
-        return x * (torch.rsqrt(power + 1e-8) * self.log_scale.exp())
+        length = torch.linalg.vector_norm(
+            x - self.bias.to(x.dtype), 2, [2], keepdim=True, dtype=self.bias.dtype
+        )
+        factor = torch.rsqrt(length.square() / x.shape[2] + 1e-8) * self.log_scale.exp()
+        return x * factor.to(x.dtype)
 
 
 class Bypass(nn.Module):
@@ -52,7 +66,7 @@ class Bypass(nn.Module):
         self.share = nn.Parameter(torch.full([width], 0.5))
 
     def forward(self, before: Tensor, after: Tensor) -> Tensor:
-        return before + (after - before) * self.share
+        return before + (after - before) * self.share.to(before.dtype)
 
 
 class _FeedForward(nn.Module):
@@ -69,17 +83,15 @@ class _FeedForward(nn.Module):
 class _AttentionWeights(nn.Module):
     def __init__(self, width: int, heads: int, head_dim: int) -> None:
         super().__init__()
-        self.heads = heads
-        self.scale = head_dim**-0.5
+        self.head_dim = head_dim
         self.query = nn.Linear(width, heads * head_dim)
         self.key = nn.Linear(width, heads * head_dim)
 
-    def forward(self, x: Tensor, turns: Tensor, visible: Tensor, chunks: Chunks | None) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None) -> Tensor:
         """Return [batch, heads, frames, keys]."""
-        query_turns = turns if chunks is None else turns[:, chunks.left :]
-        query = rotated(self.query(x) * self.scale, query_turns, self.heads)
-        key = rotated(as_keys(self.key(x), chunks), turns, self.heads)
-        return (query @ key.transpose(2, 3)).masked_fill(~visible, -1e4).softmax(3)
+        query, key = projections(x, [self.query.weight, self.key.weight], [self.query.bias, self.key.bias])
+        query = rotated(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
+        return attention_weights(query, rotated(as_keys(key, chunks), turns, self.head_dim), bias)
 
 
 class _SelfAttention(nn.Module):
@@ -147,10 +159,10 @@ class ZipformerBlock(nn.Module):
         self.bypass = Bypass(width)
 
     def forward(
-        self, before: Tensor, turns: Tensor, valid: Tensor, visible: Tensor, chunks: Chunks | None
+        self, before: Tensor, turns: Tensor, valid: Tensor, bias: Tensor, chunks: Chunks | None
     ) -> Tensor:
-        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `visible` is `visible_keys`."""
-        weights = self.weights(before, turns, visible, chunks)
+        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `bias` is their `key_bias`."""
+        weights = self.weights(before, turns, bias, chunks)
         x = before + self.first_feed_forward(before)
         x = x + self.nonlinear_attention(x, weights, chunks)
         x = x + self.first_attention(x, weights, chunks)

@@ -9,13 +9,18 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from asrkit.core.checkpoint import peek_checkpoint
+from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import Given, as_path, read_yaml_settings
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.data_dir import DataDir
+from asrkit.data.features import FRAME_SHIFT
+from asrkit.data.speed_copies import SPEEDS
 from asrkit.models.acoustic import MODEL_TYPES
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.training.experiment import Experiment
@@ -25,12 +30,20 @@ REVISION = 2
 _PLACE = "train.py's defaults"
 _ONE_CYCLE_KEYS = ("max_lr", "pct_start", "div_factor", "final_div_factor")
 _TARGET_UPDATES = 20_000
+_TARGET_HOURS = 300
+"""Of an epoch. Beyond them the updates grow with the hours to the power ⅔, which gives 90,000 for all LibriSpeech."""
+_WIDE_HOURS = 900
+_WIDE = {"attention_dim": 512, "nhead": 8}
 
 
 def _word(given: Mapping[str, Given], key: str) -> str:
     """Return a key's value in lower case, or "" if it is unset."""
     word = str(given[key].value).lower() if key in given else ""
     return "" if word in ("none", "null") else word
+
+
+def _is_true(given: Mapping[str, Given], key: str) -> bool:
+    return _word(given, key) in ("true", "yes", "on", "1")
 
 
 def _optimizer_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
@@ -57,16 +70,46 @@ def _optimizer_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
 def _present_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
     defaults = _optimizer_defaults(given)
     defaults["defaults_revision"] = REVISION
-    if "max_duration" not in given and "batch_size" not in given:
-        defaults["target_updates"] = _TARGET_UPDATES
     if _word(given, "loss") in ("", "mmi"):
         defaults["ctc_warmup_steps"] = None
         defaults["ctc_weight"] = 0.2
-    if _word(given, "streaming") in ("true", "yes", "on", "1"):
+    if _is_true(given, "streaming"):
         defaults["feature_norm"] = "running"
         if _word(given, "model_type") in ("", "conformer"):
             defaults["rotary_positions"] = True
     return defaults
+
+
+def epoch_hours(hours: float, speed_perturb: bool) -> float:
+    """Return the hours of so much speech together with its speed copies."""
+    return hours * sum(1 / speed for speed in (1.0, *SPEEDS)) if speed_perturb else hours
+
+
+def _corpus_hours(given: Mapping[str, Given], data: DataDir) -> float:
+    """Return the hours of the training sets, or 0 where they are too few to change a default, or not prepared."""
+    if _word(given, "hours"):
+        with suppress(ValueError):  # the flag's own check reports it
+            return epoch_hours(float(_word(given, "hours")), _is_true(given, "hours_get_copies"))
+    with suppress(AsrkitError):  # the task reports it
+        if data.is_large(data.sets().train):
+            return float(data.utterances(data.sets().train).frames.sum()) * FRAME_SHIFT / 3600
+    return 0.0
+
+
+def _corpus_defaults(given: Mapping[str, Given], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that follow the prepared data. A run that has begun keeps those that it got."""
+    data = DataDir((as_path(given["data_dir"]) if "data_dir" in given else None) or Path("data"))
+    hours = 0.0 if stored else _corpus_hours(given, data)
+    defaults: dict[str, Any] = {"enable_musan": data.noise_path.exists()}
+    if "max_duration" not in given and "batch_size" not in given:
+        updates = _TARGET_UPDATES * max(1.0, min(hours, 1e6) / _TARGET_HOURS) ** (2 / 3)
+        defaults["target_updates"] = int(round(updates, -3))
+    kept = list(defaults)
+    attends = _word(given, "model_type") in ("", "conformer", "transformer")
+    if _is_true(given, "size_by_hours") and attends and not _WIDE.keys() & given.keys():
+        defaults |= _WIDE if hours >= _WIDE_HOURS else {}
+        kept += _WIDE
+    return defaults | {key: stored[key] for key in kept if stored.get(key) is not None}
 
 
 def _init_overrides(given: Mapping[str, Given]) -> dict[str, Given]:
@@ -114,7 +157,8 @@ def with_defaults(given: Mapping[str, Given]) -> dict[str, Given]:
     stored = _stored_settings(given)
     revision = int(stored.get("defaults_revision", 1)) if stored else REVISION
     if revision >= REVISION:
-        defaults = {key: Given(value, _PLACE) for key, value in _present_defaults(given).items()}
+        chosen = _present_defaults(given) | _corpus_defaults(given, stored)
+        defaults = {key: Given(value, _PLACE) for key, value in chosen.items()}
         return defaults | _init_overrides(given) | dict(given)
     model_type = _word(given, "model_type") or "conformer"
     revised = _revised_keys(model_type)

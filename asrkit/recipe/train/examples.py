@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
+from asrkit.data.cut_index import IndexedUtterances
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
@@ -21,28 +22,7 @@ T = TypeVar("T")
 _FrameRule = Callable[[np.ndarray], np.ndarray]
 _MANY = 0.02
 """The share of a set that subsampling may cost without a warning."""
-_HIGHEST_WEIGHT = 100
 _log = logging.getLogger(__name__)
-
-
-def weighted_sets(names: Sequence[str], weights: Sequence[str]) -> list[str]:
-    """Return each name as often as its weight says.
-
-    >>> weighted_sets(["a", "b", "c"], ["a=2", "c=0"])
-    ['a', 'a', 'b']
-    """
-    times = dict.fromkeys(names, 1)
-    for entry in weights:
-        name, _, count = entry.rpartition("=")
-        if name not in times or not count.isdecimal() or int(count) > _HIGHEST_WEIGHT:
-            raise AsrkitError(
-                f'--set-weights: "{entry}" must be a training set ({", ".join(names)}), = and a whole number '
-                f"up to {_HIGHEST_WEIGHT}."
-            )
-        times[name] = int(count)
-    if not any(times.values()):
-        raise AsrkitError("--set-weights leaves nothing to train on. Give one set a weight above 0.")
-    return [name for name, count in times.items() for _ in range(count)]
 
 
 def with_words_of(texts: Iterable[str], lang: Lang, lang_dir: Path, token_set: str) -> Lang:
@@ -135,6 +115,12 @@ class Examples:
         )
         self.frames = measures.frames[kept]
         """[kept utterances], before subsampling."""
+        self.set_numbers = np.zeros(len(kept), np.int16)
+        """[kept utterances]: which of `set_names` each belongs to."""
+        self.set_names = [title]
+        if isinstance(utterances, IndexedUtterances):
+            self.set_numbers = utterances.set_numbers[kept]
+            self.set_names = utterances.names
         self.spoken = word_counts > 0
         """For each word, whether an utterance that is kept has it."""
         hours = measures.frames.sum() * FRAME_SHIFT / 3600

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import logging
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.plugins import load_plugin
-from asrkit.core.settings import Given, bounded
-from asrkit.recipe.train.defaults import REVISION, with_defaults
+from asrkit.core.settings import Given, bounded, read_yaml_settings
+from asrkit.recipe.train.defaults import REVISION, epoch_hours, with_defaults
+from asrkit.recipe.train.made_up_data import with_made_up_data
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
+from asrkit.training.optim.optimization import autocast_type
 
 _HIGHEST_PRETRAINED_RATE = 5e-4
 _log = logging.getLogger(__name__)
@@ -26,6 +29,14 @@ class TrainConfig(RunConfig):
     speech: SpeechConfig = field(default_factory=SpeechConfig)
     defaults_revision: int = bounded(REVISION, 1, REVISION)
     """A record of the defaults under which the run began. It keeps their model, batches and schedule."""
+    hours: float | None = bounded(None, 0, 100_000, above=True)
+    """For --dry-run: plan for so many hours of speech, in utterances like LibriSpeech's, and read no data."""
+    hours_get_copies: bool = False
+    """Add speed copies to those hours. The default is speed_perturb in the recipe's conf/prepare.yaml."""
+
+    def __post_init__(self) -> None:
+        if self.hours and not self.planning.dry_run:
+            raise AsrkitError("--hours is for --dry-run. A run trains on all that prepare.sh has made.")
 
     @staticmethod
     def completed(given: Mapping[str, Given]) -> dict[str, Given]:
@@ -48,6 +59,11 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
             "hparams.yml. Flags change them; YAML files of a later revision do not."
         )
     trainer = config.trainer
+    if config.hours:
+        with tempfile.TemporaryDirectory() as folder:
+            hours = epoch_hours(config.hours, config.hours_get_copies)
+            speech = with_made_up_data(config.speech, hours, Path(folder))
+            return SpeechTask(speech, ranks, trainer.seed, trainer.num_epochs, trainer.exp_dir)
     task = SpeechTask(config.speech, ranks, trainer.seed, trainer.num_epochs, trainer.exp_dir)
 
     optimization = config.trainer.optimization
@@ -60,14 +76,19 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     best_by = config.trainer.saving.best_by
     if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.pipeline):
         raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
+    if not config.planning.dry_run:
+        task.accelerate(autocast_type(optimization.amp, ranks.device))
     return task
 
 
 def train_main(recipe_dir: Path, conf: str | None = None, callbacks: Sequence[Callback] = ()) -> None:
     """Run train.py for the recipe in `recipe_dir`. `conf`, relative to that, is the default `--conf`."""
-    defaults = {
+    defaults: dict[str, object] = {
         "data_dir": recipe_dir / "data",
         "exp_dir": recipe_dir / "exp",
         "ali_model_dir": recipe_dir / "exp-ali",
     }
+    preparation = recipe_dir / "conf" / "prepare.yaml"
+    if preparation.is_file() and (given := read_yaml_settings(preparation).get("speed_perturb")):
+        defaults["hours_get_copies"] = given.value
     fit_main(TrainConfig, build_task, defaults, recipe_dir / conf if conf else None, callbacks, load_plugin)

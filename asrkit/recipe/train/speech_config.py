@@ -16,10 +16,12 @@ from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
+from asrkit.recipe.train.acceleration import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.consistency import ConsistencyConfig
 from asrkit.recipe.train.distilling.teacher import TeacherConfig
+from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.splicing import SpliceConfig
 
 
@@ -40,8 +42,10 @@ class SpeechConfig:
     """Train the acoustic model as TorchScript."""
     torchscript_epoch: int | None = bounded(None, 1)
     """From this epoch on, also save the acoustic model as epoch-N-script.pt, for torch.jit.load."""
-    compile: bool = False
-    """Run the encoder through torch.compile."""
+    size_by_hours: bool = False
+    """Where an epoch has 900 hours, speed copies included, give a new Conformer or Transformer attention_dim 512 and
+    nhead 8, unless either is set."""
+    acceleration: AccelerationConfig = field(default_factory=AccelerationConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
     objective: HeadConfig = field(default_factory=HeadConfig)
@@ -56,8 +60,7 @@ class SpeechConfig:
     consistency: ConsistencyConfig = field(default_factory=ConsistencyConfig)
     train_chunks_ms: tuple[int, ...] = bounded((160, 320, 320, 640, 0), 0, LONGEST_CHUNK_MS)
     """With streaming, each batch draws one of these sizes of chunk. 0 is the whole utterance."""
-    set_weights: tuple[str, ...] = ()
-    """How often an epoch goes through each training set, such as train=3,labelled=1. Those not named count once."""
+    mix: MixConfig = field(default_factory=MixConfig)
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
@@ -65,5 +68,7 @@ class SpeechConfig:
             raise AsrkitError("time warping moves frames away from the teacher's. Give --time-warp-frames 0.")
         if self.model.streaming and not self.train_chunks_ms:
             raise AsrkitError("streaming needs train_chunks_ms, such as 320,640,0.")
-        if self.torchscript and self.compile:
-            raise AsrkitError("torchscript and compile cannot be combined. Keep one.")
+        if self.torchscript:
+            for name in ("compile", "cuda_graphs", "gradient_checkpointing"):
+                if getattr(self.acceleration, name):
+                    raise AsrkitError(f"torchscript and {name} cannot be combined. Keep one.")

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from asrkit.core.atomic import atomic_path
-from asrkit.core.errors import AsrkitError, some
+from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import flatten
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batches.noise import NoiseFiles
+from asrkit.data.batches.shapes import Shape, choose_shapes, plan_shaped_batches
 from asrkit.data.conditions.scenes import Scenes
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
@@ -27,14 +30,16 @@ from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import AcousticModel, check_encoder, output_lengths
 from asrkit.models.heads.head import Head, HeadContext
-from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted, scripted
+from asrkit.recipe.train.acceleration import accelerate, training_blocks
 from asrkit.recipe.train.adapting import InitialModel, open_initial_model
-from asrkit.recipe.train.batch_size import affordable_duration, choose_batches
+from asrkit.recipe.train.batch_size import affordable_duration, check_weights_fit, choose_batches, on_gpu
 from asrkit.recipe.train.distilling.store import TeacherStore
 from asrkit.recipe.train.distilling.student import Lessons, Student
-from asrkit.recipe.train.examples import Examples, weighted_sets, with_words_of
+from asrkit.recipe.train.examples import Examples, with_words_of
+from asrkit.recipe.train.figures import WORK_UNIT, rows_by_set, training_loss, validation_loss
 from asrkit.recipe.train.freezing import freeze
+from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
 from asrkit.recipe.train.training_model import Step, Targets, TrainingModel
@@ -59,7 +64,7 @@ _log = logging.getLogger(__name__)
 
 
 class SpeechTask:
-    work_unit = "audio-s"
+    work_unit = WORK_UNIT
 
     def __init__(
         self, config: SpeechConfig, ranks: Ranks, seed: int, epochs: int = 20, exp_dir: Path = Path("exp")
@@ -91,6 +96,8 @@ class SpeechTask:
             self._try_data(
                 fit_norm=initial is None or initial.model.feature_norm != self.config.model.feature_norm
             )
+        self.acceleration = config.acceleration.settled(on_gpu(ranks), config.torchscript)
+        self._blocks = [] if config.torchscript else training_blocks(self.model, self.acceleration)
         self._choose_batches(epochs)
 
         self.recognizer = Recognizer(self.lang, lang_dir) if config.valid_wer else None
@@ -100,8 +107,6 @@ class SpeechTask:
             module = scripted(self.acoustic)  # a model that cannot be scripted fails now, not epochs later
             if config.torchscript:
                 self.model.acoustic = module
-        if config.compile:
-            self.acoustic.encoder.compile(dynamic=True)
 
     def _adopt(self, initial: InitialModel) -> None:
         """Take the architecture and the features of the model to start from."""
@@ -137,11 +142,13 @@ class SpeechTask:
             )
         with torch.random.fork_rng([]):
             aligner = config.alignment.load(tokens, self.features, encoder.subsampling, device)
-        self.model: Any = TrainingModel(self.acoustic, self.head, context, config.decoder, aligner).to(device)
+        self.model: Any = TrainingModel(self.acoustic, self.head, context, config.decoder, aligner)
         self._add_training_modes()
         if initial:
             initial.fill(self.model, tokens)
         freeze(self.acoustic, config.adaptation.freeze)
+        check_weights_fit(self.model, self.ranks)
+        self.model.to(device)
 
         parameters = sum(weight.numel() for weight in self.model.parameters())
         frozen = sum(weight.numel() for weight in self.model.parameters() if not weight.requires_grad)
@@ -170,7 +177,9 @@ class SpeechTask:
             raise AsrkitError(
                 "frequency_stretch needs features along a frequency axis, and these are MFCCs. Set it to 0."
             )
-        noise = data.noise_paths() if config.noise.enable_musan else []
+        noise = None
+        if config.noise.enable_musan:
+            noise = NoiseFiles(data.noise_paths(), config.noise)
         on_device = config.device_features
         if on_device is None:
             on_device = self.ranks.device.type == "cuda"
@@ -178,19 +187,29 @@ class SpeechTask:
         sets = data.sets()
         conditions = config.conditions
         with_audio = config.on_the_fly_feats or bool(noise) or conditions.enabled
-        self.train = self._examples(
-            data, weighted_sets(sets.train, config.set_weights), with_audio, self.lang
+        weights = config.mix.given_weights(sets.train)
+        self.train = self._examples(data, list(weights), with_audio, self.lang)
+        self.mix = Mix(
+            list(weights.values()), config.mix.set_temperature, self.train.set_numbers, self.train.frames
         )
         self.valid = self._examples(data, sets.tuning, with_audio, self._valid_lang)
         _log.info(f"training on {self.train.description}")
+        if self._set_weights():
+            _log.info(f"an epoch goes through the sets so many times: {self._set_weights()}")
         _log.info(f"validating on {self.valid.description}")
 
         scenes = None
         if conditions.enabled:
             scenes = Scenes(conditions, conditions.background_snr, self.train.utterances)
         self.loader = FeatureLoader(
-            self.features, config.on_the_fly_feats, noise, config.noise, on_device, scenes, conditions
+            self.features, config.on_the_fly_feats, noise, on_device, scenes, conditions
         )
+
+    def _set_weights(self) -> str:
+        """Return the weights as `--set-weights` takes them, or nothing if all are 1."""
+        weights = self.mix.weights
+        entries = [f"{name}={weight:.3g}" for name, weight in zip(self.train.set_names, weights)]
+        return ",".join(entries) if (weights != 1).any() else ""
 
     def _add_teacher(self, data: DataDir) -> TeacherStore:
         config = self.config.distillation
@@ -222,18 +241,35 @@ class SpeechTask:
             every = -(-len(utterances) // _NORM_UTTERANCES)
             norm.fit(self.loader(utterances[index]) for index in range(0, len(utterances), every))
 
+    @property
+    def _time_stretch(self) -> float:
+        augmentation = self.config.augmentation
+        return augmentation.time_stretch if augmentation.augment and not self.acoustic.takes_waveform else 0.0
+
     def _choose_batches(self, epochs: int) -> None:
-        self.epoch_seconds = float(self.train.frames.sum()) * FRAME_SHIFT
-        self.batching = choose_batches(
+        frames = self.train.frames[self.mix.draw(self.seed, 1)]
+        self.epoch_seconds = float(frames.sum()) * FRAME_SHIFT
+        graphs = bool(self.acceleration.cuda_graphs)
+        self.batching = batching = choose_batches(
             self.config.batching,
             self.epoch_seconds,
             epochs,
             self.ranks.world_size,
-            lambda: affordable_duration(self.model, self.features.size, self.train, self.ranks),
+            lambda: affordable_duration(self.model, self._blocks, graphs, self.train, self.ranks),
         )
-        if self.batching != self.config.batching:
-            seconds = self.batching.max_duration
-            _log.info(f"batches of up to {seconds:.3g} s a rank; --max-duration sets another size")
+        if batching != self.config.batching:
+            _log.info(
+                f"batches of up to {batching.max_duration:.3g} s a rank; --max-duration sets another size"
+            )
+        self.shapes: list[Shape] = []
+        if count := self.acceleration.batch_shapes:
+            frames = np.append(frames, self.train.frames.max())  # a later epoch may draw it
+            rows = min(batching.most_utterances, math.ceil(len(frames) / self.ranks.world_size))
+            self.shapes = choose_shapes(frames, self._time_stretch, count, batching.most_frames, rows)
+
+    def accelerate(self, dtype: torch.dtype | None) -> None:
+        """Compile and capture the encoder, for autocast to `dtype`. It must come before the sync strategy."""
+        accelerate(self.model, self._blocks, self.acceleration, self.shapes, dtype)
 
     def _metadata(self) -> dict[str, Any]:
         config = self.config
@@ -256,7 +292,8 @@ class SpeechTask:
             "own output rate": config.adaptation.output_lr_factor != 1,
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
             "pronunciations": fingerprint(lang.silence, pronunciations),
-            "training data": self.train.description,
+            "weighted training data" if self._set_weights() else "training data": self.train.description,
+            "set weights": self._set_weights(),
             "validation data": self.valid.description,
             "init_from": initial.version() if initial else None,
             "consistency_weight": config.consistency.consistency_weight,
@@ -275,6 +312,9 @@ class SpeechTask:
             "hours_per_epoch": round(self.epoch_seconds / 3600, 1),
             "max_duration": self.batching.max_duration and round(self.batching.max_duration, 1),
             "seconds_per_update": round(self.epoch_seconds / plan.updates_per_epoch, 1),
+            "batch_shapes": len(self.shapes),
+            "cuda_graphs": self.acceleration.cuda_graphs,
+            "noise": self.config.noise.enable_musan,
             "loss": self.config.objective.loss,
             **self.head.follow(plan.updates, suitable_warm_up(plan.updates)),
         }
@@ -294,12 +334,22 @@ class SpeechTask:
     def train_batches(self, epoch: int) -> Batches:
         seed = (self.seed, epoch)
         rng = np.random.default_rng(seed)
-        groups = plan_batches(self.train.frames, self.batching, self.ranks.world_size, rng)
+        drawn = self.mix.draw(self.seed, epoch)
+        frames = self.train.frames[drawn]
+        tempos = None
+        if self.shapes:
+            tempos = 1 + rng.uniform(-self._time_stretch, self._time_stretch, len(frames))
+            groups = plan_shaped_batches(np.ceil(frames / tempos), self.shapes, self.ranks.world_size, rng)
+        else:
+            groups = plan_batches(frames, self.batching, self.ranks.world_size, rng)
         utterances: Sequence[Utterance] = self.train.utterances
         if self.splicer and epoch >= self.splicer.config.splice_start_epoch:
             self.splicer.prepare(self.acoustic, self.loader, self.ranks)
             utterances = self.splicer.utterances(seed)
-        return self._batches(utterances, groups, self.config.augmentation, seed)
+        augmentation = self.config.augmentation
+        return self._batches(
+            utterances, groups, augmentation, seed, drawn=drawn, tempos=tempos, shapes=self.shapes
+        )
 
     def valid_batches(self) -> Batches:
         groups = plan_batches(self.valid.frames, self.batching, self.ranks.world_size)
@@ -311,15 +361,24 @@ class SpeechTask:
         groups: Sequence[np.ndarray],
         augmentation: AugmentConfig | None = None,
         seed: Sequence[int] = (),
+        **epoch: Any,
     ) -> Batches:
-        """Without `augmentation`, the batches are for validation."""
+        """Without `augmentation`, the batches are for validation. `epoch` has `Batches`' further arguments."""
         ranks = self.ranks
 
         def make_targets(indices: list[int]) -> Targets:
             return self._targets([utterances[index] for index in indices], augmentation is not None)
 
         return Batches(
-            utterances, self.loader, groups, ranks.rank, ranks.world_size, augmentation, seed, make_targets
+            utterances,
+            self.loader,
+            groups,
+            ranks.rank,
+            ranks.world_size,
+            augmentation,
+            seed,
+            make_targets,
+            **epoch,
         )
 
     def _targets(self, utterances: Sequence[Utterance], training: bool) -> Targets:
@@ -336,48 +395,17 @@ class SpeechTask:
         return targets._replace(lessons=Lessons.of([self.lessons[each] for each in utterances]))
 
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
-        examples = self.valid if step is None else self.train
-        device = self.ranks.device
-        features = batch.features_on(device)
-        result: Step = model(features, batch.lengths, batch.targets, step)
-        losses, parts = result.losses
-
-        # Stretching can leave too few frames for a transcript, and a P without back-off can forbid one.
-        impossible = losses.isinf() & batch.counts
-        kept = losses.isfinite() & batch.counts
-        if device.type == "cpu" and impossible.any():
-            ids = [examples.utterances[index].id for index in batch.indices[impossible]]
-            _log.debug(f"no path for {some(ids)}")
-
-        def summed(values: Tensor) -> Tensor:
-            return torch.where(kept, values, 0).sum()
-
-        frames = summed(result.lengths.to(device, non_blocking=True))
-        seconds = float(examples.frames[batch.indices.numpy()].sum()) * FRAME_SHIFT
-        tallies: dict[str, Any] = {
-            self.work_unit: seconds if batch.counts else 0.0,
-            "utterances without a path left out": impossible.sum(),
-            "utterances with NaN outputs left out": (losses.isnan() & batch.counts).sum(),
-        }
-        if device.type == "cpu":  # on a GPU, the host's clock would time only the launches
-            tallies["time: in the loss"] = result.loss_seconds
-        metrics = {}
-        if len(parts) > 1:
-            metrics = {name: Metric(summed(values), frames) for name, values in parts.items()}
-
+        batch = batch.on(self.ranks.device)
+        result: Step = model(batch.features, batch.lengths, batch.targets, step)
         if step is not None:
-            metrics["padding"] = _padding(features, batch)
-            picture = features[0, : batch.lengths[0]].T
-            return Loss(summed(losses), frames, metrics, tallies, {"features": picture})
-
+            return training_loss(result, batch, self.train)
+        error_rates: dict[str, Metric] = {}
         shown = ""
         if self.recognizer:
-            texts = [examples.utterances[index].text for index in batch.indices] if batch.counts else []
-            error_rates, shown = self.recognizer.score(result, texts, self.model.state_dict())
-            metrics |= error_rates
-        is_blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
-        metrics["blank"] = Metric(summed(is_blank.sum(1)), frames)
-        return Loss(summed(losses), frames, metrics, tallies, {"transcripts": shown} if shown else {})
+            texts = [self.valid.utterances[index].text for index in batch.indices] if batch.counts else []
+            sets = rows_by_set(batch, self.valid)
+            error_rates, shown = self.recognizer.score(result, texts, sets, self.model.state_dict())
+        return validation_loss(result, batch, self.valid, error_rates, shown)
 
     def describe(self, batch: Batch) -> str:
         return ", ".join(self.train.utterances[index].id for index in batch.indices)
@@ -395,11 +423,3 @@ class SpeechTask:
             copy.load_state_dict(self.acoustic.state_dict())
             with atomic_path(folder / f"epoch-{epoch}-script.pt") as partial:
                 save_scripted(partial, copy.eval(), self.lang.tokens)
-
-
-def _padding(features: Tensor, batch: Batch) -> Metric:
-    """Return the share of the frames of `features`, [batch, frames, bins], that hold no audio."""
-    if not batch.counts:
-        return Metric(0, 0)
-    room = features.shape[0] * features.shape[1]
-    return Metric(room - int(batch.lengths.sum()), room)

@@ -9,20 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.losses.sequence import Losses
-from asrkit.models.acoustic import AcousticModel
+from asrkit.models.acoustic import AcousticModel, output_lengths
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.recipe.train.alignment_model import AlignmentModel
+from asrkit.recipe.train.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.consistency import ConsistencyConfig, divergences, mean_of_views, two_views
 from asrkit.recipe.train.distilling.student import Lessons, Student
-
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""All but cuDNN's, which torch prefers on recent GPUs. That makes a plan for every new shape, and in speech
-most batches have one."""
 
 
 class Targets(NamedTuple):
@@ -69,6 +65,7 @@ class TrainingModel(nn.Module):
         self.consistency = ConsistencyConfig()
         self.chunks_ms: Sequence[int] = ()
         """What a streaming model draws from."""
+        self.captured: CapturedEncoder | None = None
         self._spellings = context.lang.spellings
         self._aligner = aligner
 
@@ -113,30 +110,28 @@ class TrainingModel(nn.Module):
             chunk_ms = (
                 self.chunks_ms[int(torch.randint(len(self.chunks_ms), ()))] if training else DEFAULT_CHUNK_MS
             )
-        if not chunk_ms:
-            return self.acoustic.encode(features, lengths)
-        encoded, frames, _ = self.acoustic.encode_chunks(
-            features, lengths, self.acoustic.chunk_frames(chunk_ms)
-        )
-        return encoded, frames
+        if training and self.captured and self.captured.takes(features, chunk_ms):
+            return self.captured(features, lengths, chunk_ms), output_lengths(self.acoustic.encoder, lengths)
+        if chunk_ms:
+            return self.acoustic.encode_at_latency(features, lengths, chunk_ms)
+        return self.acoustic.encode(features, lengths)  # the only one that TorchScript has
 
     def _step(self, features: Tensor, lengths: Tensor, targets: Targets, step: int | None) -> Step:
-        with sdpa_kernel(_ATTENTION_BACKENDS):
-            encoded, frames = self._encode(features, lengths, training=step is not None)
-            log_probs = self.acoustic.classify(encoded.detach() if self.loss.output_is_probe else encoded)
-            scored = self._aligner.guided(log_probs, features, lengths, step) if self._aligner else log_probs
-            output = ModelOutput(encoded, scored, frames)
+        encoded, frames = self._encode(features, lengths, training=step is not None)
+        log_probs = self.acoustic.classify(encoded.detach() if self.loss.output_is_probe else encoded)
+        scored = self._aligner.guided(log_probs, features, lengths, step) if self._aligner else log_probs
+        output = ModelOutput(encoded, scored, frames)
 
-            started = time.perf_counter()
-            total, parts = self.loss.losses(output, targets.head, step)
-            seconds = time.perf_counter() - started
+        started = time.perf_counter()
+        total, parts = self.loss.losses(output, targets.head, step)
+        seconds = time.perf_counter() - started
 
-            if self.decoder is not None:
-                attention, its_parts = self.decoder.losses(output, targets.decoder, step)
-                total = (1 - self.att_rate) * total + self.att_rate * attention
-                parts = parts | its_parts
-            if self.student is not None and targets.lessons is not None:
-                errors = self.student.losses(output, targets.lessons)
-                total = total + self.student.weight * errors
-                parts = parts | {"teacher": errors}
+        if self.decoder is not None:
+            attention, its_parts = self.decoder.losses(output, targets.decoder, step)
+            total = (1 - self.att_rate) * total + self.att_rate * attention
+            parts = parts | its_parts
+        if self.student is not None and targets.lessons is not None:
+            errors = self.student.losses(output, targets.lessons)
+            total = total + self.student.weight * errors
+            parts = parts | {"teacher": errors}
         return Step(Losses(total, parts), log_probs, frames, seconds, encoded)

@@ -44,11 +44,12 @@ class Recognizer:
         return Pipeline(graph, _SEARCH)
 
     def score(
-        self, step: Step, texts: Sequence[str], weights: Mapping[str, Tensor]
+        self, step: Step, texts: Sequence[str], sets: Mapping[str, list[int]], weights: Mapping[str, Tensor]
     ) -> tuple[dict[str, Metric], str]:
         """Return the WER and the CER, and some hypotheses beside their references.
 
-        `weights` are the training model's. Only as many utterances are searched as there are `texts`.
+        `weights` are the training model's. Only as many utterances are searched as there are `texts`. `sets`
+        is from `rows_by_set`, and each gets a WER of its own.
         """
         if self.pipeline is None:
             return {}, ""
@@ -67,6 +68,8 @@ class Recognizer:
             "wer": count_pairs(refs, hyps),
             "cer": count_pairs(map(characters, refs), map(characters, hyps)),
         }
+        for suffix, rows in sets.items():
+            counts[f"wer{suffix}"] = count_pairs([refs[row] for row in rows], [hyps[row] for row in rows])
         metrics = {name: Metric(100.0 * each.errors, float(each.words)) for name, each in counts.items()}
         shown = [f"reference: {' '.join(ref)}\npredicted: {' '.join(hyp)}" for ref, hyp in zip(refs, hyps)]
         return metrics, "\n\n".join(shown[:_SHOWN_UTTERANCES])

@@ -7,7 +7,7 @@ without it, and takes one matrix at a time.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,9 +39,8 @@ def _orthogonalized(x: Tensor) -> Tensor:
     return x
 
 
-def _wide(matrix: Tensor) -> Tensor:
-    """Return a view with no more rows than columns."""
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+def _is_tall(matrix: Tensor) -> bool:
+    return matrix.shape[0] > matrix.shape[1]
 
 
 class Muon(torch.optim.Optimizer):
@@ -53,13 +52,15 @@ class Muon(torch.optim.Optimizer):
         self._dtype = dtype
         self._sharing = sharing
 
-    def _direction(self, matrix: Tensor, gradient: Tensor) -> Tensor:
-        """Return the gradient with Nesterov's momentum, which it also brings up to date."""
-        state = self.state[matrix]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(matrix)
-        momentum = state["momentum_buffer"].lerp_(gradient, 1 - _MOMENTUM)
-        return gradient.lerp(momentum, _MOMENTUM)
+    def _directions(self, matrices: list[Tensor]) -> Sequence[Tensor]:
+        """Return the gradients with Nesterov's momentum, which it also updates."""
+        for matrix in matrices:
+            if not self.state[matrix]:
+                self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+        gradients: list[Any] = [matrix.grad for matrix in matrices]
+        momenta = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        return torch._foreach_lerp(gradients, momenta, _MOMENTUM)
 
     def _updates(self, directions: Tensor) -> Tensor:
         """Return `directions`, [matrices, rows, columns], made nearly orthogonal."""
@@ -74,19 +75,27 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        directions: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for matrix in group["params"]:
-            if matrix.grad is not None:
-                shape = _wide(matrix).shape
-                matrices[shape].append(_wide(matrix))
-                directions[shape].append(_wide(self._direction(matrix, matrix.grad)))
-        for shape, alike in matrices.items():
-            columns = shape[1]
-            updates = self._updates(torch.stack(directions[shape]))
-            for matrix, update in zip(alike, updates):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.add_(update, alpha=-group["lr"] * _ADAM_RMS * columns**0.5)
+        matrices = [matrix for matrix in group["params"] if matrix.grad is not None]
+        if not matrices:
+            return
+        by_shape: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for matrix, direction in zip(matrices, self._directions(matrices)):
+            by_shape[tuple(sorted(matrix.shape))].append(
+                (matrix, direction.T if _is_tall(matrix) else direction)
+            )
+        torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        for (_, columns), pairs in by_shape.items():
+            pairs.sort(key=lambda pair: _is_tall(pair[0]))
+            alike, directions = zip(*pairs)
+            updates = self._updates(torch.stack(directions))
+            wide = sum(not _is_tall(matrix) for matrix in alike)
+            # _foreach takes a list in one kernel only if the updates have the weights' type and layout.
+            parts = [part for part in (updates[:wide], updates[wide:].mT) if len(part)]
+            parts = [
+                part.to(alike[0].dtype, memory_format=torch.contiguous_format, copy=True) for part in parts
+            ]
+            own_updates = [update for part in parts for update in part]
+            torch._foreach_add_(alike, own_updates, alpha=-group["lr"] * _ADAM_RMS * columns**0.5)
 
 
 def build_muon(config: Any, weights: Weights) -> list[torch.optim.Optimizer]:

@@ -25,6 +25,11 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if amp or faster_in_bfloat16() else None
 
 
+def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    """Return the context for `autocast_type`. It caches no cast weight, since a captured pass must cast anew."""
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
 def prefers_bfloat16(device: torch.device) -> bool:
     """Return whether bfloat16 is the faster type to compute in. Unlike float16, it needs no loss scaling."""
     return autocast_type(None, device) == torch.bfloat16
@@ -54,18 +59,18 @@ class Optimizer:
         """`local` says that the ranks' gradients differ. `rate_factors` is for parameters outside `hidden`."""
         device = ranks.device
         self._config = config
-        self._model = model
+        self._parameters = list(model.parameters())
         self._device = device
         self._factors = dict(rate_factors or {})
         fast_dtype = torch.bfloat16 if prefers_bfloat16(device) else torch.float32
-        weights = Weights(list(model.parameters()), hidden, self._factors, _sharing(ranks, local), fast_dtype)
+        weights = Weights(list(self._parameters), hidden, self._factors, _sharing(ranks, local), fast_dtype)
         self._optimizers = OPTIMIZERS[config.optimizer](config, weights)
         self.dtype = autocast_type(config.amp, device)
         # The loss is a sum over thousands of frames, so it needs less scaling than a mean would.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=16.0, enabled=self.dtype == torch.float16)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None)
+        return autocast(self._device, self.dtype)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
@@ -77,7 +82,7 @@ class Optimizer:
                 group["lr"] = rate * factor
 
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for p in self._model.parameters() if p.grad is not None]
+        return [p.grad for p in self._parameters if p.grad is not None]
 
     def unscale(self) -> Tensor:
         """Return the gradient's norm, after undoing the loss scaling. `step` or `discard` must follow."""
@@ -90,13 +95,14 @@ class Optimizer:
         if self._config.grad_clip:
             divisor = max(divisor, norm / self._config.grad_clip)
         torch._foreach_div_(self._gradients(), divisor)
-        for optimizer in self._optimizers:
+        for optimizer in reversed(self._optimizers):  # Muon comes last, and gives a GPU the most to do
             optimizer.step()
         self.discard()
 
     def discard(self) -> None:
         self.scaler.update()
-        self._model.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return only what training has accumulated: the settings come from the command that resumes."""

@@ -1,0 +1,72 @@
+"""A small data folder that stands for a corpus of any size, so that a run can be planned before it is prepared."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+
+from asrkit.core.atomic import write_json, write_lines
+from asrkit.core.settings import flatten
+from asrkit.data.data_dir import FORMAT_VERSION, DataDir, Sets
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.lang import symbols
+from asrkit.lang.directory import RULES, Lang
+from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
+from asrkit.lang.text.normalization import Normalizer
+from asrkit.recipe.train.mixing import MixConfig
+from asrkit.recipe.train.speech_config import SpeechConfig
+
+_UTTERANCES = 1000
+_SECONDS_AT_SHARE = {0.0: 1.5, 0.2: 9.0, 0.5: 13.8, 0.9: 15.9, 0.999: 17.5, 1.0: 25.0}
+"""The share of the utterances that are at most so long, about as in LibriSpeech."""
+_CLASSES = {"phone": 42, "char": 30}
+_TOKENS_A_SECOND = {"phone": 10, "char": 14, "bpe": 4}
+
+
+def _write_lang(folder: Path, token_set: str) -> list[str]:
+    """Return the words, each of which is one token."""
+    kind, _, size = token_set.partition("_")
+    tokens = [f"T{number}" for number in range(1, int(size or _CLASSES[kind]))]
+    lexicon = {symbols.UNKNOWN: [(tokens[0],)]} | {token: [(token,)] for token in tokens}
+    lang = Lang.create(tokens, lexicon, None, Normalizer())
+    lang.save(folder)
+    lang.normalizer.save(folder / RULES)
+    write_token_lm(folder / "P.fst.txt", estimate_token_lm(lang, [" ".join(tokens)], 2))
+    return tokens
+
+
+def with_made_up_data(config: SpeechConfig, hours: float, folder: Path) -> SpeechConfig:
+    """Return `config` for an epoch of so many `hours`, after writing the manifests and tokens into `folder`."""
+    data = DataDir(folder)
+    data.write_sets(Sets(["train"], ["train"], [], None, None, None), FORMAT_VERSION)
+    write_json(data.feature_settings_path, flatten(FeatureConfig()))
+    words = _write_lang(data.lang_folder(config.tokens), config.tokens)
+
+    rng = np.random.default_rng(0)
+    shares, seconds = zip(*_SECONDS_AT_SHARE.items())
+    durations = np.interp(np.linspace(0, 1, _UTTERANCES), shares, seconds).tolist()
+    rate = _TOKENS_A_SECOND[config.tokens.partition("_")[0]]
+    cuts = [
+        {
+            "id": str(number),
+            "duration": duration,
+            "features": {
+                "num_frames": round(duration / FRAME_SHIFT),
+                **dict.fromkeys(["storage_type", "storage_path", "storage_key"], "none"),
+            },
+            "recording": {},
+            "supervisions": [{"text": " ".join(rng.choice(words, int(rate * duration)))}],
+        }
+        for number, duration in enumerate(durations)
+    ]
+    write_lines(data.cuts_path("train"), map(json.dumps, cuts))
+    return dataclasses.replace(
+        config,
+        data_dir=folder,
+        valid_wer=False,
+        noise=dataclasses.replace(config.noise, enable_musan=False),
+        mix=MixConfig((f"train={3600 * hours / sum(durations)}",)),
+    )
