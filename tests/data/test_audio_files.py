@@ -150,6 +150,12 @@ def test_what_follows_the_audio_is_neither_sound_nor_damage(files, kind, trailer
     assert seconds_in(files[kind] + trailer) == seconds_in(files[kind])
 
 
+def test_a_title_that_is_not_utf8_does_no_harm(files):
+    title = b"INFO" + b"INAM" + struct.pack("<I", 6) + "cafés\0".encode("latin-1")
+    tagged = files["a.wav"] + b"LIST" + struct.pack("<I", len(title)) + title
+    assert np.array_equal(read(tagged)[0], read(files["a.wav"])[0])
+
+
 @pytest.mark.parametrize("name", ["two.mkv", "two.mp4"])
 def test_the_first_of_several_tracks_is_read_and_a_longer_one_is_no_fault(tmp_path, messages, name):
     with av.open(str(tmp_path / name), "w") as container:

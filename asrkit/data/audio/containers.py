@@ -20,6 +20,8 @@ _FORMATS = (
     "mp3,aac,loas,ac3,eac3,dts,amr,dss,ogg,mov,matroska,asf,avi,flv,mpeg,mpegts,rm"
 )
 """FFmpeg's demuxers that read one file. Playlists and concat lists, which name other files, are not among them."""
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+"""Up to 18, PyAV needs this to open a file whose tags are not UTF-8. From 19 it opens them, and lacks the argument."""
 
 _COUNT_SAMPLES = ("aiff", "au", "nistsphere", "flac", "wv", "ape", "tta", "mp3")
 """The header of these can give the length of the audio."""
@@ -89,7 +91,7 @@ class ByteRange:
 def open_container(data: Any) -> Any:
     """Return PyAV's container for an object with `read`. It can open no other file and no address."""
     limits = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    return av.open(data, "r", container_options=limits, metadata_errors="replace")
+    return av.open(data, "r", container_options=limits, **_ANY_TAGS)
 
 
 def _duration_of(data: Any) -> int | None:
