@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="asrkit",
-    version="0.1.0",
+    version="0.3.0",
     description="Speech recognition recipes with exact, fast LF-MMI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
