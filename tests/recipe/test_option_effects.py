@@ -3,13 +3,17 @@
 Runs with one seed start from the same weights and see the same batches, so their figures can be compared.
 """
 
+import contextlib
 import functools
 import math
 import shlex
 
 import pytest
+import torch
 
-from tests.releases import commands
+from asrkit.recipe import train_main
+from asrkit.training import Callback
+from tests.releases.commands import as_a_program
 
 PLAIN = (
     "--amp false --log-interval 1 --tensorboard false --valid-wer false --max-duration 4 --num-epochs 1 "
@@ -31,6 +35,46 @@ ENCODERS = {
 DECODER = "--att-rate 0.5 --num-decoder-layers 1 --decoder-feedforward-dim 16 --decoder-dropout 0"
 
 
+def _all_weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+class _Recorded(Exception):
+    """Leaves a run at once, without the time that a last checkpoint and the plot of its curves take."""
+
+
+class _Recorder(Callback):
+    """Keeps the figures of the next `steps` updates."""
+
+    def __init__(self, steps):
+        self.steps = steps
+        self.figures = {}
+
+    def _record(self, **values):
+        for name, value in values.items():
+            self.figures.setdefault(name, []).append(float(value))
+
+    def on_start(self, run):
+        self.weights = _all_weights(run.task.model)
+
+    def on_step(self, run):
+        weights = _all_weights(run.task.model)
+        self._record(
+            step=run.progress.step,
+            learning_rate=run.learning_rate,
+            loss=run.recent["loss"],
+            epoch_loss=run.epoch["loss"],
+            gradient_norm=run.gradient_norm,
+            update_norm=(weights - self.weights).norm(),
+        )
+        self.weights = weights
+        if len(self.figures["step"]) == self.steps:
+            raise _Recorded
+
+    def on_epoch_end(self, run):
+        self._record(valid_loss=run.valid["loss"])
+
+
 @pytest.fixture(scope="module")
 def train(recipe, tmp_path_factory):
     """Return a function that gives the figures of the first updates. Its flags win over the plain ones."""
@@ -38,8 +82,12 @@ def train(recipe, tmp_path_factory):
     @functools.cache
     def figures(flags="", encoder="convnet", steps=1):
         model = f"--model-type {encoder} {ENCODERS[encoder]} --dropout 0"
-        command = f"train_main --data-dir {shlex.quote(str(recipe.data))} {PLAIN} {model} {flags}"
-        return commands.train(command, tmp_path_factory.mktemp("options"), steps)
+        command = f"train.py --data-dir {shlex.quote(str(recipe.data))} {PLAIN} {model} {flags}"
+        folder = tmp_path_factory.mktemp("options")
+        recorder = _Recorder(steps)
+        with as_a_program(shlex.split(command), folder), contextlib.suppress(_Recorded):
+            train_main(folder, callbacks=[recorder])
+        return recorder.figures
 
     return figures
 

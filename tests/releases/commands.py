@@ -1,43 +1,47 @@
-"""Running users' commands in this process, through the public interface alone.
+"""Running users' commands.
 
 A command is one line, as typed in a folder that holds `data/` and `exp/`. `egs/` means the checkout's.
+The Python scripts run in this process, which saves each of them the seconds that importing torch takes.
 """
 
 import contextlib
-import functools
 import io
 import logging
 import os
 import runpy
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
+import yaml
 
 import asrkit.cli
 import asrkit.recipe
-from asrkit.recipe import Transcriber
-from asrkit.training import Callback
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
 @contextlib.contextmanager
-def inside(folder):
-    """Work in `folder`, and afterwards undo what a program does to its process."""
-    previous_folder = Path.cwd()
+def as_a_program(argv, folder):
+    """Work in `folder` with the command line `argv`, and afterwards undo what a program does to its process."""
+    logger = logging.getLogger("asrkit")
+    previous_argv, import_path, previous_folder = sys.argv, sys.path, Path.cwd()
+    handlers, propagate = logger.handlers, logger.propagate
     threads = torch.get_num_threads()
     save_handler = signal.getsignal(signal.SIGUSR1)
-    logger = logging.getLogger("asrkit")
+    sys.argv = argv
+    sys.path = [str(Path(argv[0]).parent), *sys.path]
+    logger.handlers = []
     os.chdir(folder)
     try:
-        with mock.patch.multiple(logger, handlers=[], propagate=logger.propagate):
-            yield
+        yield
     finally:
         os.chdir(previous_folder)
+        sys.argv, sys.path = previous_argv, import_path
+        logger.handlers, logger.propagate = handlers, propagate
         torch.set_num_threads(threads)
         signal.signal(signal.SIGUSR1, save_handler)
 
@@ -46,29 +50,21 @@ def _start(program):
     """Run `program`, whose arguments are in `sys.argv`."""
     if program == "asrkit":
         asrkit.cli.main()
-    elif program == "train_main":  # of a recipe that has no settings of its own
-        asrkit.recipe.train_main(Path.cwd())
-    elif program == "prepare_main":  # of a recipe for a user's own corpus
-        asrkit.recipe.prepare_main(Path.cwd())
-    elif program.endswith("/prepare.sh"):
-        sys.argv.insert(1, Path(program).parent.name)
-        runpy.run_module("local", run_name="__main__")
+    elif program in ("prepare_main", "train_main"):  # the script of a recipe that has no settings of its own
+        getattr(asrkit.recipe, program)(Path.cwd())
     else:
-        with mock.patch.object(sys, "path", [str(Path(program).parent), *sys.path]):
-            runpy.run_path(program, run_name="__main__")
+        runpy.run_path(program, run_name="__main__")
 
 
-def run(command, folder, callbacks=()):
-    """Return what `command` prints. An error ends it with SystemExit."""
+def run(command, folder):
+    """Return what `command` prints. An error raises SystemExit or CalledProcessError."""
     words = [str(ROOT / word) if word.startswith("egs/") else word for word in shlex.split(command)]
-    train_main = functools.partial(asrkit.recipe.train_main, callbacks=callbacks)
+    if words[0] == "python":
+        words[0] = sys.executable
+    if words[0] == sys.executable or words[0].endswith(".sh"):
+        return subprocess.run(words, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
     printed = io.StringIO()
-    with (
-        inside(folder),
-        contextlib.redirect_stdout(printed),
-        mock.patch.object(sys, "argv", words),
-        mock.patch.object(asrkit.recipe, "train_main", train_main),
-    ):
+    with as_a_program(words, folder), contextlib.redirect_stdout(printed):
         try:
             _start(words[0])
         except SystemExit as ending:
@@ -77,66 +73,13 @@ def run(command, folder, callbacks=()):
     return printed.getvalue()
 
 
-def _all_weights(model):
-    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
-
-
-class _Stopper(Callback):
-    def __init__(self, steps):
-        self.steps = steps
-
-    def on_step(self, run):
-        if run.progress.step == self.steps - 1:
-            run.stop()  # it takes effect after the next step
-
-
-def train_and_stop(command, folder, steps):
-    """Leave a run that was stopped after `steps` updates, although its command says nothing of that."""
-    run(command, folder, [_Stopper(steps)])
-
-
-class _Recorded(Exception):
-    """Leaves a run at once, without the time that a last checkpoint and the plot of its curves take."""
-
-
-class _Recorder(Callback):
-    """Keeps the figures of the next `steps` updates."""
-
-    def __init__(self, steps):
-        self.steps = steps
-        self.figures = {}
-
-    def _record(self, **values):
-        for name, value in values.items():
-            self.figures.setdefault(name, []).append(float(value))
-
-    def on_start(self, run):
-        self.weights = _all_weights(run.task.model)
-
-    def on_step(self, run):
-        weights = _all_weights(run.task.model)
-        self._record(
-            step=run.progress.step,
-            learning_rate=run.learning_rate,
-            loss=run.recent["loss"],
-            epoch_loss=run.epoch["loss"],
-            gradient_norm=run.gradient_norm,
-            update_norm=(weights - self.weights).norm(),
-        )
-        self.weights = weights
-        if len(self.figures["step"]) == self.steps:
-            raise _Recorded
-
-    def on_epoch_end(self, run):
-        self._record(valid_loss=run.valid["loss"])
-
-
-def train(command, folder, steps):
-    """Return the figures of the next `steps` updates, a list for each name. It needs `--log-interval 1`."""
-    recorder = _Recorder(steps)
-    with contextlib.suppress(_Recorded):
-        run(command, folder, [recorder])
-    return recorder.figures
+def finish_epoch(command, folder, exp_dir, last_step):
+    """Continue a stopped run to `last_step`, which ends an epoch. Return that epoch's figures."""
+    stored_infos = set((folder / exp_dir).glob("epoch-*-info"))
+    run(f"{command} --max-steps {last_step}", folder)
+    (path,) = set((folder / exp_dir).glob("epoch-*-info")) - stored_infos
+    info = yaml.safe_load(path.read_text(encoding="utf-8"))
+    return {name: info[name] for name in ("step", "learning_rate", "train_loss", "valid_loss")}
 
 
 def decode(command, folder):
@@ -144,16 +87,14 @@ def decode(command, folder):
     printed = run(command, folder)
     (path,) = folder.glob("*/decode/**/hyp-dev-clean-2.txt")
     hyps = path.read_text(encoding="utf-8").splitlines()
-    path.unlink()
     return hyps + [line for line in printed.splitlines() if line.startswith("%WER")]
 
 
-def transcribe(options, folder):
-    """Return a line `FILE START END WORD` for each word that `Transcriber(**options)` finds in `inputs/`."""
+def transcribe(arguments, folder):
+    """Return a line `FILE START END WORD` for each word that `asrkit transcribe` finds in the two recordings."""
+    printed = run(f"asrkit transcribe {arguments} inputs/16000.flac inputs/22050.flac --format ctm", folder)
     lines = []
-    with inside(folder):
-        model = Transcriber(**options)
-        for path in sorted(Path("inputs").glob("*.flac")):
-            for word in model.transcribe(path).words:
-                lines.append(f"{path.name} {word.start:.2f} {word.end:.2f} {word.text}")
+    for line in printed.splitlines():
+        name, _, start, duration, word, *_ = line.split()
+        lines.append(f"{name}.flac {float(start):.2f} {float(start) + float(duration):.2f} {word}")
     return lines

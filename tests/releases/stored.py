@@ -5,22 +5,20 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("v*/results.json"))
+RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"), key=lambda folder: int(folder.name[1:]))
 
 
-def read(release, name):
+def read(release, name="results.json"):
     return json.loads((release / name).read_text(encoding="utf-8"))
 
 
-def for_each(file_name, section=None):
-    """Parametrize a test by `release`, its folder, and by each `name` and `stored` value in one of its files."""
-    cases = []
-    for release in RELEASES:
-        entries = read(release, file_name)
-        if section:
-            entries = entries[section]
-        for name, stored in entries.items():
-            cases.append(pytest.param(release, name, stored, id=f"{release.name}-{name}"))
+def for_each(section):
+    """Parametrize a test by `release`, its folder, and by each `name` and `stored` value of a `section`."""
+    cases = [
+        pytest.param(release, name, stored, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name, stored in read(release).get(section, {}).items()
+    ]
     return pytest.mark.parametrize(("release", "name", "stored"), cases)
 
 

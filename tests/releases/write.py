@@ -1,14 +1,14 @@
-"""Write the folders and the results that later releases must still open and reproduce.
+"""Write the folders that later releases must still open, and what this release makes of them.
 
 Stored files name the places of the data, the source and the packages, so all of those lie in one neutral
-folder. For release N, with this folder copied into the checkout if that lacks it:
+folder. For release N, with this folder copied into the checkout if that has an older one:
 
     git worktree add /tmp/release-N/source COMMIT
-    cd /tmp/release-N/source && . tools/env.sh
+    cd /tmp/release-N/source && ASRKIT_EXTRAS=test . tools/env.sh
     python -m tests.releases.write /tmp/release-N/vN
 
-Then move `vN` to `tests/releases/`, and delete `/tmp/release-N`, so that no test can lean on it. Each
-release's commands are stored with its results. This file may therefore change; a stored release never does.
+Then move `vN` to `tests/releases/`, and delete the previous release's `manual.json`. Delete `/tmp/release-N` too, so
+that no test can lean on it. Each release's commands are stored with its results, so this file may change.
 """
 
 import json
@@ -20,153 +20,103 @@ from pathlib import Path
 import torch
 
 import asrkit
-from tests.releases import commands, corpus, flags, names
+from tests.releases import commands, corpus, interface
 
-_PREPARE = (
+PREPARE = [
     "egs/librispeech/prepare.sh --stage 1 --corpus-dir corpus --lexicon corpus/lexicon.txt --data-dir data "
-    "--lm-text corpus/text.txt --num-jobs 1 --num-mel-bins 40 --speed-perturb false"
-)
-PREPARE = [_PREPARE, f"{_PREPARE} --tokens char --p-order 3"]
+    "--lm-text corpus/text.txt --num-jobs 1 --num-mel-bins 40 --tokens phone,bpe_12 --g2p true --open-vocabulary"
+]
 
-_COMMON = "--data-dir data --amp false --num-threads 1 --log-interval 1 --tensorboard false"
-_TRANSFORMER = "--attention-dim 8 --nhead 2 --num-encoder-layers 1 --feedforward-dim 16 --frontend-channels 2"
-_DECODER = (
-    "--att-rate 0.3 --num-decoder-layers 1 --decoder-nhead 2 --decoder-feedforward-dim 16 "
-    "--decoder-dropout 0.1 --label-smoothing 0.1"
+# Without dropout and masks, a resumed run depends on what was stored, and not on the order of random draws.
+_TRAIN = (
+    "egs/librispeech/train.py --data-dir data --amp false --num-threads 1 --tensorboard false --valid-wer false "
+    "--dropout 0 --augment false --max-duration 6 --num-epochs 60 --save-every-epochs 60"
 )
-_EXPLICIT = (
-    f"train_main {_COMMON} --seed 42 --num-epochs 2 --max-duration 3 --accum-grad 1 "
-    "--optimizer adamw --schedule linear --learning-rate 0.01 --warm-step 2 --betas 0.9,0.98 --eps 1e-6 "
-    "--weight-decay 0.05 --grad-clip 5 "
-    "--augment true --time-stretch 0.1 --frequency-stretch 0.1 --spectral-drift 0.5 --time-warp-frames 5 "
-    "--frequency-masks 2 --frequency-mask-bins 6 --time-masks-per-second 2 --time-mask-frames 8"
+_CONFORMER = "--attention-dim 16 --nhead 2 --num-encoder-layers 2 --feedforward-dim 16 --kernel-size 5"
+_CONFORMER += " --spectral-channels 4"
+_ZIPFORMER = (
+    "--conf egs/librispeech/conf/zipformer_small.yaml --spectral-channels 4 --stack-strides 1,2 --stack-layers 1,1 "
+    "--stack-dims 12,16 --stack-feedforward-dims 16,16 --stack-heads 2,2 --stack-kernel-sizes 5,5 "
+    "--query-head-dim 4 --value-head-dim 4"
 )
-_CONVNET = (
-    "--model-type convnet --width 16 --num-encoder-layers 2 --feedforward-dim 32 --kernel-size 3 "
-    "--subsampling 3 --dropout 0.1 --spectral-channels 4 --context-every 2"
-)
-_MMI = "--tokens phone --loss mmi --den-scale 1 --ctc-weight 0 --ctc-warmup-steps 0"
-_CTC = "--tokens phone --loss ctc --den-scale 1 --ctc-weight 0 --ctc-warmup-steps 0"
-_ENCODERS = {
-    "conformer": f"--model-type conformer {_TRANSFORMER} --kernel-size 5 --dropout 0.1 {_MMI}",
-    "espnet-vgg": (
-        f"--model-type conformer {_TRANSFORMER} --kernel-size 5 --dropout 0.1 --is-espnet-structure "
-        f"--vgg-frontend {_MMI}"
-    ),
-    "transformer": f"--model-type transformer {_TRANSFORMER} --dropout 0.1 {_MMI}",
-    "contextnet": (
-        "--model-type contextnet --width-factor 0.03 --stage-blocks 1,1,0,1,1 --block-layers 1 --subsampling 4 "
-        f"--dropout 0.1 {_MMI}"
-    ),
-    "tdnn_lstm": (
-        f"--model-type tdnn_lstm --width 8 --num-tdnn-layers 2 --num-lstm-layers 1 --subsampling 4 --dropout 0.1 {_MMI}"
-    ),
-    "deepspeech2": (
-        "--model-type deepspeech2 --conv-channels 2 --num-conv-blocks 1 --rnn-type gru --width 8 "
-        f"--num-rnn-layers 1 --subsampling 2 --dropout 0.1 {_CTC}"
-    ),
-    "quartznet": (
-        "--model-type quartznet --num-blocks 5 --block-layers 1 --width 8 --kernel-scale 0.1 --subsampling 2 "
-        f"--dropout 0.1 {_CTC}"
-    ),
-    "wavenet": (
-        "--model-type wavenet --width 8 --num-stacks 1 --dilations 1,2 --kernel-size 3 --subsampling 3 "
-        f"--dropout 0.1 {_CTC}"
-    ),
-}
-
-# Each run's command, and the step at which it is stopped, in the middle of an epoch.
+_TRANSDUCER = "--tokens bpe_12 --loss transducer --predictor-dim 8 --joiner-dim 16 --ctc-weight 0.2"
+_STREAMING = "--streaming --train-chunks-ms 320"
 RUNS = {
-    "exp": (
-        f"egs/librispeech/train.py --conf egs/librispeech/conf/small.yaml {_COMMON} --exp-dir exp "
-        "--width 20 --num-encoder-layers 3 --feedforward-dim 32 --spectral-channels 4 "
-        "--max-duration 6 --num-epochs 200 --keep-last 1",
-        402,
-    ),
-    "exp-defaults": (
-        f"egs/librispeech/train.py {_COMMON} --exp-dir exp-defaults {_TRANSFORMER} --max-duration 3",
-        4,
-    ),
-    "exp-attention": (
-        f"{_EXPLICIT} --exp-dir exp-attention --model-type transformer {_TRANSFORMER} --dropout 0.1 "
-        f"{_DECODER} --tokens char --loss mmi --learn-p --den-scale 1 --ctc-weight 0.2 --ctc-warmup-steps 0",
-        4,
-    ),
-    # Every other encoder, so that the names and the shapes of its weights are stored too.
-    **{
-        f"exp-{name}": (f"{_EXPLICIT} --exp-dir exp-{name} {_ENCODERS[name]}", 4)
-        for name in ("espnet-vgg", "contextnet", "tdnn_lstm", "deepspeech2", "quartznet", "wavenet")
-    },
+    "exp": f"{_TRAIN} --exp-dir exp {_CONFORMER}",
+    "exp-zipformer": f"{_TRAIN} --exp-dir exp-zipformer {_ZIPFORMER}",
+    "exp-streaming": f"{_TRAIN} --exp-dir exp-streaming {_CONFORMER} {_TRANSDUCER} {_STREAMING}",
 }
-_RESUMED_STEPS = 5
+# Late enough for the right words, and so early that the losses stand well above rounding.
+_STOPPED_AT = {"exp": 138, "exp-zipformer": 138, "exp-streaming": 300}
 
-CURVES = {
-    "mmi-bigram": f"{_CONVNET} {_MMI}",
-    "mmi-trigram": f"{_CONVNET} {_MMI.replace('phone', 'char')}",
-    "mmi-learnt-p": f"{_CONVNET} {_MMI} --learn-p",
-    "mmi-after-ctc": f"{_CONVNET} --tokens phone --loss mmi --den-scale 0.9 --ctc-weight 0.3 --ctc-warmup-steps 2",
-    "mmi-attention": f"{_CONVNET} {_MMI} {_DECODER}",
-    "ctc": f"{_CONVNET} {_CTC}",
-    "ctc-attention": f"{_CONVNET} {_CTC} {_DECODER}",
-    **{name: _ENCODERS[name] for name in ("conformer", "transformer", "contextnet")},
-}
-_CURVE_STEPS = 5
-
-_DECODE = "egs/librispeech/decode.py --data-dir data --exp-dir exp"
+_DECODE = "egs/librispeech/decode.py --data-dir data --exp-dir"
 _SCALES = "--lm-scale 0.5 --word-penalty 0 --blank-penalty 0"
 _RESCORING = f"{_SCALES} --lm inputs/text.txt --rescoring-scale 0.5 --rescoring-penalty 0"
 DECODINGS = {
-    "tuned": _DECODE,
-    "best-epoch": f"{_DECODE} --epoch best {_SCALES}",
-    "nbest": f"{_DECODE} --method nbest {_SCALES} --rescoring-scale 0.5 --rescoring-penalty 0",
-    "nbest-rescoring": f"{_DECODE} --method nbest-rescoring {_RESCORING}",
-    "whole-lattice-rescoring": f"{_DECODE} --method whole-lattice-rescoring {_RESCORING}",
+    "tuned": f"{_DECODE} exp",
+    "whole-lattice-rescoring": f"{_DECODE} exp --method whole-lattice-rescoring {_RESCORING}",
+    "zipformer": f"{_DECODE} exp-zipformer {_SCALES}",
+    "transducer": f"{_DECODE} exp-streaming --method modified-beam-search",
+    "streaming": f"{_DECODE} exp-streaming --chunk-ms 320 {_SCALES}",
 }
-EXPORT = f"asrkit export exp export --method whole-lattice-rescoring {_RESCORING}"
-TRANSCRIBERS = {
-    "exp": {"model": "exp"},
-    "export": {"model": "export"},
-    "export-onnx": {"model": "export", "runtime": "onnx"},
-    "export-onnx-int8": {"model": "export", "runtime": "onnx-int8"},
-    "export-other-lm": {"model": "export", "lm": "data/lang_phone/lm.arpa"},
+EXPORTS = {
+    "export": f"asrkit export exp export {_SCALES} --sherpa-onnx",
+    "export-zipformer": f"asrkit export exp-zipformer export-zipformer {_SCALES} --max-size 0.45",
+    "export-streaming": f"asrkit export exp-streaming export-streaming {_SCALES} --sherpa-onnx --torchscript false",
+}
+TRANSCRIPTIONS = [
+    "exp",
+    "export",
+    "export --runtime onnx",
+    "export --runtime onnx-int8",
+    "export --lm inputs/text.txt",
+    "export-zipformer",
+    "export-streaming",
+    "export-streaming --runtime onnx-int8",
+    "export-streaming --chunk-ms 320",
+    "export-streaming --chunk-ms 320 --runtime onnx",
+]
+SHERPA_ONNX = {
+    "export": "python export/sherpa-onnx/transcribe.py inputs/16000.flac --int8",
+    "export-streaming": "python export-streaming/sherpa-onnx/transcribe.py inputs/16000.flac --streaming",
 }
 
-_RECIPES = ["librispeech", "an4", "mls", "vctk", "yesno"]
-_MODEL_TYPES = "conformer transformer contextnet convnet tdnn_lstm deepspeech2 quartznet wavenet huggingface"
-_STRATEGIES = "ddp compress asp easgd easgd_0 fp16 bf16 powersgd"
-SETTINGS_PROGRAMS = [
-    *(f"egs/librispeech/train.py --model-type {name}" for name in _MODEL_TYPES.split()),
-    *(f"egs/{recipe}/train.py" for recipe in [*_RECIPES[1:], "svhn", "tagging"]),
-    *(f"egs/{recipe}/{script}" for recipe in _RECIPES for script in ("prepare.sh", "decode.py")),
-    "prepare_main",
+_TRAIN_VARIANTS = [
+    *(f"--model-type {name}" for name in ("transformer", "zipformer", "contextnet", "convnet", "tdnn_lstm")),
+    *(f"--model-type {name}" for name in ("deepspeech2", "quartznet", "wavenet", "huggingface")),
+    *(f"--loss {name}" for name in ("ctc", "transducer")),
 ]
-ARGPARSE_PROGRAMS = [
-    *(f"asrkit {name}" for name in ("demo", "new", "check", "transcribe", "align", "score")),
+_COMMANDS = ("demo", "new", "check", "transcribe", "align", "segment", "label", "score", "export")
+PROGRAMS = [
+    *(f"egs/{recipe}/prepare.sh" for recipe in ("librispeech", "mls", "vctk")),
+    "prepare_main",
+    *(f"egs/{recipe}/train.py" for recipe in ("librispeech", "lm", "svhn", "tagging")),
+    *(f"egs/librispeech/train.py {variant}" for variant in _TRAIN_VARIANTS),
+    "egs/librispeech/decode.py",
     "egs/svhn/evaluate.py",
     "egs/tagging/evaluate.py",
+    *(f"asrkit {name}" for name in _COMMANDS),
 ]
 
 
 def write_folders(folder):
-    """Write `inputs/`, `data/`, the stopped runs and the export."""
+    """Write `inputs/`, `data/`, the stopped runs and the exports."""
     corpus.write_inputs(folder / "inputs")
     corpus.write_corpus(folder / "corpus")
     for command in PREPARE:
         commands.run(command, folder)
-    for command, steps in RUNS.values():
-        commands.train_and_stop(command, folder, steps)
-    commands.run(DECODINGS["tuned"], folder)
-    commands.run(EXPORT, folder)
+    for name, command in RUNS.items():
+        commands.run(f"{command} --max-steps {_STOPPED_AT[name]}", folder)
+    for command in [DECODINGS["tuned"], *EXPORTS.values()]:
+        commands.run(command, folder)
 
     # Logs and locks name the machine. The rest is left out to save room.
-    shutil.rmtree(folder / "corpus")
-    for name in RUNS:
-        shutil.rmtree(folder / name / "log")
-        (folder / name / ".lock").unlink()
-    reports = [path for path in folder.glob("exp/decode/*/*") if path.name != "tuned.json"]
-    infos = sorted(folder.glob("exp/epoch-*-info"), key=lambda path: int(path.name.split("-")[1]))
-    for path in [*reports, *infos[:-2], folder / "exp" / "curves.png"]:
-        path.unlink(missing_ok=True)
+    for path in [folder / "corpus", *folder.glob("exp*/log")]:
+        shutil.rmtree(path)
+    reports = [path for path in folder.glob("exp*/decode/*/*") if path.name != "tuned.json"]
+    figures = [*folder.glob("exp*/epoch-*-info"), *folder.glob("exp*/curves.png")]
+    for path in [*folder.rglob("*.lock"), *reports, *figures, *folder.glob("exp-*/best*")]:
+        path.unlink()
 
 
 def on_a_copy(folder, function, command, *arguments):
@@ -178,45 +128,42 @@ def on_a_copy(folder, function, command, *arguments):
 def results(folder):
     """Return every command with what it gives on the stored folders."""
     runs = {}
-    for name, (command, _) in RUNS.items():
-        runs[name] = {
-            "command": command,
-            "figures": on_a_copy(folder, commands.train, command, _RESUMED_STEPS),
-        }
-    curves = {}
-    for name, options in CURVES.items():
-        command = f"{_EXPLICIT} --exp-dir exp-new {options}"
-        curves[name] = {
-            "command": command,
-            "figures": on_a_copy(folder, commands.train, command, _CURVE_STEPS),
-        }
-    decodings = {}
-    for name, command in DECODINGS.items():
-        decodings[name] = {"command": command, "lines": on_a_copy(folder, commands.decode, command)}
-    transcribers = {}
-    for name, options in TRANSCRIBERS.items():
-        transcribers[name] = {"options": options, "lines": on_a_copy(folder, commands.transcribe, options)}
+    for name, command in RUNS.items():
+        progress = torch.load(folder / name / "last.pt", weights_only=True)["progress"]
+        if not 0 < progress["position"] < progress["batches"] - 2:
+            sys.exit(f"{name} stopped at the edge of an epoch: {progress}. Change _STOPPED_AT.")
+        last_step = progress["step"] + progress["batches"] - progress["position"]
+        figures = on_a_copy(folder, commands.finish_epoch, command, name, last_step)
+        runs[name] = {"command": command, "figures": figures}
     return {
         "prepare": PREPARE,
-        "export": EXPORT,
+        "exports": EXPORTS,
         "runs": runs,
-        "curves": curves,
-        "decodings": decodings,
-        "transcribers": transcribers,
+        "decodings": {
+            name: {"command": command, "lines": on_a_copy(folder, commands.decode, command)}
+            for name, command in DECODINGS.items()
+        },
+        "transcriptions": {
+            arguments: on_a_copy(folder, commands.transcribe, arguments) for arguments in TRANSCRIPTIONS
+        },
+        "sherpa-onnx": {
+            name: {"command": command, "printed": on_a_copy(folder, commands.run, command)}
+            for name, command in SHERPA_ONNX.items()
+        },
     }
 
 
-def all_flags(scratch):
-    flags.write_named_files(scratch)
-    seen_choices = set()
-    accepted = {
-        program: flags.accepted_lines(program, scratch, seen_choices) for program in SETTINGS_PROGRAMS
-    }
-    accepted["egs/svhn/train.py"] += [f"--sync={name}" for name in _STRATEGIES.split()]
+def manual(scratch):
+    """Return the names and the flags that the manual shows. A variant of a script lists only the flags that it adds."""
+    flags = {}
+    for program in PROGRAMS:
+        common = flags.get(program.split()[0], [])
+        flags[program] = [
+            flag for flag in interface.flags_in_the_manual(program, scratch) if flag not in common
+        ]
     return {
-        "accepted": accepted,
-        "listed": {"asrkit export": flags.listed_flags("asrkit export", scratch)},
-        "arguments": {program: flags.parser_arguments(program, scratch) for program in ARGPARSE_PROGRAMS},
+        "names": interface.names_in_the_manual(),
+        "flags": {key: own for key, own in flags.items() if own},
     }
 
 
@@ -231,9 +178,8 @@ def main(folder):
     folder.mkdir()
     write_folders(folder)
     write_json(folder / "results.json", results(folder))
-    write_json(folder / "names.json", names.describe_public_names())
     with tempfile.TemporaryDirectory() as scratch:
-        write_json(folder / "flags.json", all_flags(Path(scratch)))
+        write_json(folder / "manual.json", manual(Path(scratch)))
 
 
 if __name__ == "__main__":
