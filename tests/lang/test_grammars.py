@@ -72,6 +72,7 @@ def test_a_sentence_has_its_rule_tags_and_weights():
         ("public <a> = x;\n<b> = <nmae>;\n<name> = y;", "g:4: there is no rule <nmae>.*name"),
         ("<a> = x;", "no rule is public"),
         ("public <a> = <a> x | y;", "g:3: <a> refers to itself"),
+        ("public <a> = x <a> {tag} | y;", "g:3: <a> refers to itself"),
         ("public <a> = /2/ x | y;", "g:3: give each alternative a weight"),
         ("public <a> = x {tag;", "g:3: { lacks its other half"),
         ("public <a> = x | ;", "g:3: expected a word"),
@@ -86,7 +87,7 @@ def test_a_sentence_has_its_rule_tags_and_weights():
         ),
         ("public " + "".join(f"<r{n}> = <r{n + 1}> <r{n + 1}>;" for n in range(40)) + "<r40> = x;", "parts"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_faulty_grammar_gets_its_line_and_cause(rules, message):
     with pytest.raises(AsrkitError, match=message):

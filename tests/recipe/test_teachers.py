@@ -46,7 +46,7 @@ def test_whispers_encoder_computes_what_the_library_does_whatever_the_padding(tm
     encoder.load_state_dict(
         {name: initial.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
     )
-    samples = np.pad(speak("LO HIN"), 800)  # the library mirrors the ends
+    samples = np.pad(speak("LO HIN")[800:], (0, 2400))  # the library mirrors the end of a whole chunk
     longer = 3 * speak("HI NO LO ION")
     found, lengths = encoder(*collate([samples.reshape(-1, 160), longer.reshape(-1, 160)]))
     features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features

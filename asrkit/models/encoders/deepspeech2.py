@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from asrkit.core.settings import bounded
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
+from asrkit.models.layers.recurrent import RecurrentLayer
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class _Residual(nn.Module):
         return x + self.second(self.first(x, mask), mask)
 
 
-class _Bidirectional(nn.Module):
+class _Bidirectional(RecurrentLayer):
     """Two forward layers, one over each utterance reversed within its own length.
 
     Padding then comes last for both. Packed sequences would do the same, but miss the fused CPU kernels.

@@ -86,6 +86,11 @@ def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> A
     return hf.AutoModel.from_config(kind(**settings), trust_remote_code=False)
 
 
+def _first(outputs: Any) -> Tensor:
+    """Return the hidden states. Some of the library's modules return more beside them."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
 class HuggingFaceEncoder(nn.Module):
     """Its parts have the library's names. The convolutions, `feature_extractor`, are never trained."""
 
@@ -106,6 +111,10 @@ class HuggingFaceEncoder(nn.Module):
         window = 1 + sum((kernel - 1) * math.prod(strides[:i]) for i, kernel in enumerate(kernels))
         self._overlap = window - math.prod(strides)
         """Samples that a frame's window reaches beyond its hop."""
+        self._kind = architecture["model_type"]
+        self._norm_last = (
+            getattr(model.config, "do_stable_layer_norm", False) and self._kind != "data2vec-audio"
+        )
         self._normalize = architecture["do_normalize"]
         self._mask_share = config.mask_share
 
@@ -123,13 +132,33 @@ class HuggingFaceEncoder(nn.Module):
         self.feature_extractor.eval()
         return self.feature_extractor(padded[None])[0].T
 
+    def _positions(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return the convolutional position embedding. data2vec's has five layers, and none may see the padding."""
+        if self._kind != "data2vec-audio":
+            return self.encoder.pos_conv_embed(x)
+        for layer in self.encoder.pos_conv_embed.layers:
+            x = layer(x.mT).mT * mask
+        return x
+
+    def _encode(self, x: Tensor, valid: Tensor) -> Tensor:
+        """Run the library's encoder part by part. Its `forward` looks at the mask, and so waits for a GPU."""
+        encoder = self.encoder
+        if self._kind == "wavlm":  # but for this one's, whose layers hand on a position bias
+            return encoder(x.clone(), attention_mask=valid)[0]
+        mask = valid[:, :, None]
+        x = x * mask
+        x = x + self._positions(x, mask)
+        x = encoder.dropout(x if self._norm_last else encoder.layer_norm(x))
+        bias = torch.where(valid, 0.0, -torch.inf)[:, None, None].expand(-1, 1, x.shape[1], -1)
+        for layer in encoder.layers:
+            x = _first(layer(x, attention_mask=bias))
+        return encoder.layer_norm(x) if self._norm_last else x
+
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
         rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
-        x = self.feature_projection(nn.utils.rnn.pad_sequence(rows, batch_first=True))
-        if isinstance(x, tuple):  # some of the family also return the input, normalised
-            x = x[0]
+        x = _first(self.feature_projection(nn.utils.rnn.pad_sequence(rows, batch_first=True)))
         lengths = strided_lengths(lengths, self.subsampling)
         if self.training and self._mask_share:
             x = x * (1 - hidden_spans(x, self._mask_share))
-        return self.encoder(x.clone(), attention_mask=valid_frames(lengths, x))[0], lengths
+        return self._encode(x, valid_frames(lengths, x)), lengths

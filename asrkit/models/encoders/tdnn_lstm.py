@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from asrkit.core.settings import bounded
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.recurrent import RecurrentLayer
 from asrkit.models.layers.time_conv import TimeConv
 
 
@@ -39,7 +40,7 @@ class _Tdnn(nn.Module):
         return self.norm(F.relu(self.conv(x, mask)))
 
 
-class _Lstm(nn.Module):
+class _Lstm(RecurrentLayer):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.lstm = nn.LSTM(width, width, batch_first=True)

@@ -99,13 +99,11 @@ class WhisperEncoder(nn.Module):
         with torch.autocast(frames.device.type, enabled=False):
             window = torch.hann_window(_WINDOW_SAMPLES, device=frames.device)
             samples = (frames * valid[:, :, None]).flatten(1)
+            # Whisper fills the audio up with zeros, and mirrors its start.
+            half = _WINDOW_SAMPLES // 2
+            samples = F.pad(F.pad(samples, [0, half]), [half, 0], "reflect")
             spectrum = torch.stft(
-                samples,
-                _WINDOW_SAMPLES,
-                frames.shape[2],
-                window=window,
-                pad_mode="constant",
-                return_complex=True,
+                samples, _WINDOW_SAMPLES, frames.shape[2], window=window, center=False, return_complex=True
             )
             power = spectrum[:, :, :-1].abs().square().mT @ self.filters
             log_mel = (power * valid[:, :, None]).clamp(min=1e-10).log10()
