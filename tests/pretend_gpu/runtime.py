@@ -28,9 +28,8 @@ class Graph:
                 written = args[position] if position < len(args) else kwargs.get(argument.name)
                 self._overwritten += [(tensor.data, tensor.clone()) for tensor in tensors_in(written)]
         result = self._device.compute(operation, args, kwargs)
-        self._calls.append(
-            (operation, _without_history(args), _without_history(kwargs), _without_history(result))
-        )
+        call = _without_history([args, kwargs, result])
+        self._calls.append((operation, torch.is_grad_enabled(), *call))
         return result
 
     @contextmanager
@@ -50,9 +49,10 @@ class Graph:
 
     def replay(self):
         self._device.launch("graph")
-        with unwatched(), torch.no_grad():
-            for operation, args, kwargs, places in self._calls:
-                result = self._device.compute(operation, args, kwargs)
+        with unwatched():
+            for operation, grad_mode, args, kwargs, places in self._calls:
+                with torch.set_grad_enabled(grad_mode):  # a CPU's LSTM asks for it
+                    result = self._device.compute(operation, args, kwargs)
                 for place, values in zip(tensors_in(places), tensors_in(result)):
                     place.copy_(values)
 
@@ -135,6 +135,7 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
     """
     device = Device()
     run_backward = torch.autograd._engine_run_backward
+    export_onnx = torch.onnx.export
     run_thread = threading.Thread.run
     init_process_group = dist.init_process_group
 
@@ -145,6 +146,12 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
     def thread(self):
         with RulesMode(device), DeviceMode(device):
             run_thread(self)
+
+    def export(module, inputs, *args, **kwargs):
+        """The tracer cannot work beneath a mode."""
+        assert len(set(map(on_gpu, tensors_in((inputs, module.state_dict()))))) == 1, "two devices"
+        with unwatched():
+            export_onnx(module, inputs, *args, **kwargs)
 
     def gloo_for_nccl(backend, *args, device_id=None, **kwargs):
         init_process_group("gloo", *args, **kwargs)
@@ -159,6 +166,10 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
             _triton(device, triton),
             mock.patch.multiple(torch.cuda, **_cuda_functions(device, gigabytes, bfloat16)),
             mock.patch.object(torch.autograd, "_engine_run_backward", backward),
+            mock.patch.object(torch.onnx, "export", export),
+            mock.patch.object(
+                torch.futures.Future, "__init__", lambda self, **_: torch._C.Future.__init__(self, [])
+            ),
             mock.patch.object(threading.Thread, "run", thread),
             mock.patch.object(dist, "init_process_group", gloo_for_nccl),
             mock.patch.object(torch, "compile", lambda function, **_: function),

@@ -1,8 +1,10 @@
 import functools
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import yaml
 
@@ -151,3 +153,57 @@ def test_a_run_of_the_first_revision_keeps_its_settings_unless_the_user_changes_
     assert (optimization.course, optimization.warm_step) == ("noam", 5000)
     assert (optimization.lr_factor, optimization.grad_clip) == (2, 1)
     assert (config.speech.batching.target_updates, config.trainer.max_steps) == (None, None)
+
+
+def planned(monkeypatch, capsys, tmp_path, *flags):
+    no_data = SimpleNamespace(data=tmp_path / "data")
+    plan = dry_run(monkeypatch, capsys, no_data, tmp_path / "exp", "--world-size", 8, *flags)
+    assert not list(tmp_path.iterdir())
+    return plan
+
+
+def test_the_model_and_the_updates_follow_the_hours_without_any_data(monkeypatch, capsys, tmp_path):
+    small, large = (planned(monkeypatch, capsys, tmp_path, "--hours", hours) for hours in (100, 960))
+    assert small["hours_per_epoch"] == pytest.approx(100 * (1 + 1 / 0.9 + 1 / 1.1), abs=0.5)
+    assert small["parameters"] < 32e6 < 70e6 < large["parameters"]
+    assert 20_000 < small["updates"] < 24_000 and large["updates"] >= 78_000
+
+
+def test_the_plan_counts_the_graphs_memory_and_what_checkpointing_saves(monkeypatch, capsys, tmp_path):
+    flags = ("--hours", 10_000, "--gpu-memory", 3, "--attention-dim", 128, "--feedforward-dim", 256)
+    with_graphs, plain, checkpointed = (
+        planned(monkeypatch, capsys, tmp_path, *flags, *more)["max_duration"]
+        for more in ((), ("--cuda-graphs", "false"), ("--gradient-checkpointing",))
+    )
+    assert 1.9 * with_graphs < plain < 0.5 * checkpointed
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (("--gpu-memory", 0.05), "give each rank 2 GB"),
+        (("--gpu-memory", 0.145), "add --gradient-checkpointing"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused_with_advice_that_works(
+    monkeypatch, capsys, tmp_path, flags, advice
+):
+    flags = ("--hours", 100, "--feedforward-dim", 128, *flags)
+    with pytest.raises(SystemExit, match=f"does not fit.*{advice}"):
+        planned(monkeypatch, capsys, tmp_path, *flags)
+    cure = ("--gpu-memory", 2) if "GB" in advice else ("--gradient-checkpointing",)
+    assert planned(monkeypatch, capsys, tmp_path, *flags, *cure)["updates"]
+
+
+def test_noise_is_on_where_it_was_prepared_unless_the_run_began_without(fresh, tmp_path):
+    fresh.prepare()
+    begun = fresh.train(tmp_path / "begun", "--max-steps", 1)
+    (tmp_path / "noise").mkdir()
+    soundfile.write(tmp_path / "noise" / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)
+    fresh.prepare("--musan-dir", tmp_path / "noise")
+    for exp, flags, is_on in (
+        (tmp_path, (), True),
+        (tmp_path, ("--enable-musan", "false"), False),
+        (begun, (), False),
+    ):
+        assert settings(*fresh.train_flags(exp, *flags)).speech.noise.enable_musan == is_on

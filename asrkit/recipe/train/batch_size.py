@@ -25,6 +25,8 @@ _BYTES_A_PARAMETER = 24
 """The weight, its gradient, Adam's two moments, and room for copies."""
 _LEAST_BYTES_A_PARAMETER = 12
 """The weight, its gradient and one moment."""
+_ROOM = 3
+"""A run is comfortable in this many times the least that it needs."""
 _FROZEN_BYTES = 4
 _GRAPH_BYTES_A_PARAMETER = 8
 """The gradient as a captured backward pass makes it, and as it leaves it."""
@@ -83,10 +85,10 @@ def _weight_bytes(model: nn.Module, trained_bytes: int) -> int:
 
 def _refusal(model: nn.Module, needed: float, memory: int, ways_out: Sequence[str]) -> AsrkitError:
     parameters = sum(p.numel() for p in model.parameters())
-    most = parameters * memory / needed / 2
+    most = parameters * memory / (_ROOM * needed)
     ways_out = [
         *ways_out,
-        f"give each rank {math.ceil(2 * needed / 1e9)} GB",
+        f"give each rank {math.ceil((_ROOM * needed + _PROCESS_BYTES) / 1e9)} GB",
         "train only some layers, with --freeze",
         f"choose a model of up to about {most / 1e6:,.0f} M parameters",
     ]
