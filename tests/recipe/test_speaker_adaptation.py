@@ -103,8 +103,11 @@ def test_what_cannot_adapt_is_refused(recipe, trained, flags, cause):
         recipe.decode(trained, *flags)
 
 
-def test_a_transducer_is_refused(recipe, tmp_path):
-    model = ["--model-type", "convnet", *ENCODERS["convnet"].split(), "--loss", "transducer"]
-    exp = recipe.train(tmp_path, "--max-steps", 1, "--max-duration", 4, "--valid-wer", "false", base=model)
-    with pytest.raises(SystemExit, match="is a transducer"):
-        recipe.decode(exp, "--epoch", "last", "--adapt-to-speakers")
+def test_a_transducer_learns_the_words_that_it_is_given(exports, utterances):
+    exp, _ = exports("transducer of phones")
+    system = System(SystemConfig(exp_dir=exp, **SCALES))
+    (heard,) = words_of(system, system.outputs(utterances[:1]))
+    taught = [{"HI": "LO", "LO": "HI"}.get(word, word) for word in heard]
+    assert taught != heard
+    adapter = adapter_of(system, adaptation_epochs=60, adaptation_rate=0.01)
+    assert words_of(system, adapter.outputs(utterances[:1], [taught])) == [taught]

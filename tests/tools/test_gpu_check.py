@@ -27,6 +27,14 @@ def test_every_part_runs_on_the_cpu(tmp_path):
         assert report.count(bar) == 3
     for figure in ("LF-MMI / `ctc_loss`", "test WER", "2 ranks over Gloo", "audio-seconds a second"):
         assert figure in report
+    for figure in (
+        "137 s: default",
+        "torchaudio",
+        "torch's Muon",
+        "activations in float32",
+        "exported twice",
+    ):
+        assert figure in report
 
 
 def test_without_a_gpu_it_stops_at_once(tmp_path):

@@ -25,7 +25,7 @@ ROUNDS = [
             Part("an4-data", "tools.gpu_check.corpora:prepare_an4"),
             Part("long-data", "tools.gpu_check.corpora:prepare_long"),
         ],
-        seconds=70,
+        seconds=45,
     ),
     Round(
         [
@@ -34,13 +34,17 @@ ROUNDS = [
             Part("sync-tests", "tools.gpu_check.testing:sync"),
             Part("an4", "tools.gpu_check.whole_runs:train_and_decode", needs="an4-data"),
             Part("nccl", "tools.gpu_check.whole_runs:train_on_several_ranks", needs="an4-data"),
+            Part("conformer-start", "tools.gpu_check.training:start_conformer", needs="long-data"),
+            Part("zipformer-start", "tools.gpu_check.training:start_zipformer", needs="long-data"),
         ],
-        seconds=260,
+        seconds=230,
     ),
-    Round([Part("losses", "tools.gpu_check.losses:time_losses")], seconds=40),
-    Round([Part("conformer", "tools.gpu_check.steps:from_features", needs="long-data")], seconds=80),
-    Round([Part("from-audio", "tools.gpu_check.steps:from_audio", needs="long-data")], seconds=55),
-    Round([Part("attention", "tools.gpu_check.steps:with_attention", needs="long-data")], seconds=55),
+    Round([Part("losses", "tools.gpu_check.losses:time_losses")], seconds=20),
+    Round([Part("choices", "tools.gpu_check.choices:conformer", needs="long-data")], seconds=100),
+    Round([Part("conformer", "tools.gpu_check.steps:from_features", needs="long-data")], seconds=40),
+    Round([Part("from-audio", "tools.gpu_check.steps:from_audio", needs="long-data")], seconds=25),
+    Round([Part("attention", "tools.gpu_check.steps:with_attention", needs="long-data")], seconds=25),
+    Round([Part("zipformer", "tools.gpu_check.choices:zipformer", needs="long-data")], seconds=90),
 ]
 PARTS = {part.name: part for each in ROUNDS for part in each.parts}
 _CPU_SLOWNESS = 3

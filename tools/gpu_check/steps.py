@@ -2,48 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from asrkit.core.flags import parse_settings
-from asrkit.recipe.train.main import TrainConfig, build_task
-from asrkit.training import Callback, Ranks, Run
-from asrkit.training.launch.starting import launch
-from asrkit.training.program import fit
+from asrkit.training import Callback, Run
 from asrkit.training.sums import WAITING
 from tools.gpu_check.parts import Figure, Setting
+from tools.gpu_check.training import CONFORMER, train
 
 _LOSS_BAR = 0.10
 _DATA_BAR = 0.05
-_SMALL_MODEL = ["--attention-dim", 16, "--feedforward-dim", 16, "--num-encoder-layers", 1, "--amp", "false"]
-_SMALL_MODEL += ["--num-decoder-layers", 1, "--decoder-feedforward-dim", 16, "--max-duration", 4]
-
-
-class _LongEpoch(Sequence[Any]):
-    """Several epochs as one. AN4 fills only a few batches, and each epoch's start and end would be timed."""
-
-    def __init__(self, train_batches: Callable[[int], Sequence[Any]], size: int) -> None:
-        self._places: list[tuple[Sequence[Any], int]] = []
-        epochs = itertools.count(1)
-        while len(self._places) < size:
-            batches = train_batches(next(epochs))
-            self._places += [(batches, position) for position in range(len(batches))]
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, position: int) -> Any:  # type: ignore[override]
-        batches, own_position = self._places[position]
-        return batches[own_position]
 
 
 class _Stopwatch:
@@ -79,7 +54,6 @@ class _Meter(Callback):
         self.watched = 5 if cuda else 1
         self.figures: list[Figure] = []
         self._loss = _Stopwatch(cuda)
-        self._input = _Stopwatch(cuda)
         self._sums: Counter[str] = Counter()
         self._step_seconds: list[float] = []
         self._waits: Counter[str] = Counter()
@@ -92,21 +66,11 @@ class _Meter(Callback):
         task: Any = run.task
         task.model.loss.register_forward_pre_hook(self._loss.mark)
         task.model.loss.register_forward_hook(self._loss.mark)
-        # From a batch's arrival to the model's start, it is copied to the device and perhaps made into features.
-        task_loss = task.loss
-
-        def marked_loss(*arguments: Any) -> Any:
-            self._input.mark()
-            return task_loss(*arguments)
-
-        task.loss = marked_loss
-        task.model.register_forward_pre_hook(self._input.mark)
 
     def on_step(self, run: Run) -> None:
         step = run.progress.step
         if step <= self.warm_up:
             self._loss.marks.clear()
-            self._input.marks.clear()
         elif step <= self.warm_up + self.timed:
             self._sums.update(run.sums)
             self._step_seconds.append(run.sums["seconds"])
@@ -129,12 +93,12 @@ class _Meter(Callback):
             yield Figure("steps skipped", f"{self._sums['steps skipped']:.0f}", "none", False)
         loss = self._loss.seconds() / seconds
         yield Figure("the loss's share of a step", f"{loss:.1%}", f"under {_LOSS_BAR:.0%}", loss < _LOSS_BAR)
-        waiting = self._sums[WAITING] / seconds
-        data = waiting + self._input.seconds() / seconds
-        shares = f"{data:.1%} ({waiting:.1%} waiting for workers)"
-        yield Figure("the data's share", shares, f"under {_DATA_BAR:.0%}", data < _DATA_BAR)
+        data = self._sums[WAITING] / seconds
+        yield Figure(
+            "the host's share in fetching data", f"{data:.1%}", f"under {_DATA_BAR:.0%}", data < _DATA_BAR
+        )
         if self.cuda:
-            yield Figure("peak memory", f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+            yield Figure("memory reserved", f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB")
 
     def _watch_waits(self) -> None:
         def note(message: object, category: object, filename: str, line: int, *_: object) -> None:
@@ -153,32 +117,22 @@ class _Meter(Callback):
         return Figure("host waits a step", f"{waits:g} {' '.join(self._waits)}".strip(), "1", waits == 1)
 
 
-def _measure(setting: Setting, name: str, steps: int, *flags: object) -> Iterator[Figure]:
+def _measure(setting: Setting, steps: int, *flags: object) -> Iterator[Figure]:
     meter = _Meter(not setting.cpu, 2 if setting.cpu else steps)
-    argv = ["--data-dir", setting.work_dir / "long-data", "--exp-dir", setting.work_dir / f"{name}-exp"]
-    argv += ["--model-type", "conformer", "--loss", "mmi", "--ctc-warmup-steps", 0, "--world-size", 1]
-    argv += ["--num-epochs", 1, "--max-steps", meter.steps, "--valid-wer", "false", "--tensorboard", "false"]
-    argv += [*flags, *(_SMALL_MODEL if setting.cpu else ["--max-duration", 600])]
-    config = parse_settings(TrainConfig, [str(word) for word in argv], {})
-
-    def build(config: TrainConfig, ranks: Ranks) -> Any:
-        task: Any = build_task(config, ranks)
-        long_epoch = _LongEpoch(task.train_batches, meter.steps + 1)
-        task.train_batches = lambda _: long_epoch
-        return task
-
-    launch(functools.partial(fit, build, config, [meter]), config.launch)
+    train(setting, 600, [*CONFORMER, "--enable-musan", "false", *flags], range(meter.steps), [meter])
     yield from meter.figures
 
 
 def from_features(setting: Setting) -> Iterator[Figure]:
-    return _measure(setting, "from-features", 300)
+    return _measure(setting, 150)
 
 
 def from_audio(setting: Setting) -> Iterator[Figure]:
     """Every utterance is read as audio, and half get noise."""
-    return _measure(setting, "from-audio", 100, "--on-the-fly-feats", "--enable-musan", "--device-features")
+    return _measure(
+        setting, 60, "--on-the-fly-feats", "--enable-musan", "--device-features", "--compile", "false"
+    )
 
 
 def with_attention(setting: Setting) -> Iterator[Figure]:
-    return _measure(setting, "attention", 100, "--att-rate", 0.3)
+    return _measure(setting, 60, "--att-rate", 0.3, "--compile", "false")

@@ -1,4 +1,4 @@
-"""AN4's recipe as a user runs it: on one rank to its word error rate, and on several."""
+"""AN4's recipe as a user runs it: on one rank to its word error rate and an export, and on several."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from pathlib import Path
 import torch
 import yaml
 
+from asrkit.cli import main
+from asrkit.inference import Transcriber
 from asrkit.recipe import decode_main, train_main
+from local import an4
 from tools.gpu_check.parts import AN4_RECIPE, Figure, Setting
 
 _HIGHEST_WER = 6.0
@@ -27,7 +30,7 @@ _SMALL_MODEL = ["--width", 16, "--feedforward-dim", 16, "--num-encoder-layers", 
 def _train(setting: Setting, exp_dir: Path, *flags: object) -> None:
     argv = ["--data-dir", setting.work_dir / "an4-data", "--exp-dir", exp_dir, "--tensorboard", "false"]
     argv += ["--num-threads", 1, *flags]
-    argv += [*_SMALL_MODEL, "--amp", "false"] if setting.cpu else ["--num-workers", 2]
+    argv += [*_SMALL_MODEL, "--amp", "false"] if setting.cpu else ["--num-workers", 2, "--compile", "false"]
     sys.argv = ["train.py", *map(str, argv)]
     train_main(AN4_RECIPE, conf="conf/small.yaml")
 
@@ -41,6 +44,15 @@ def train_and_decode(setting: Setting) -> Iterator[Figure]:
     print(printed.getvalue())
     wer = float(re.findall(r"%WER (\S+)", printed.getvalue())[-1])
     yield Figure("test WER", f"{wer:.2f}", f"under {_HIGHEST_WER:g}, as on a CPU", wer < _HIGHEST_WER)
+
+    export = setting.work_dir / "an4-export"
+    for _ in range(2):
+        main(["export", str(exp_dir), str(export)])
+    audio = an4.read(setting.corpus_dir, an4.Config()).test["test"][0].audio
+    from_export, from_run = (Transcriber(model).transcribe(audio).text for model in (export, exp_dir))
+    yield Figure(
+        "exported twice, and transcribed", f'"{from_export}"', "the run's words", from_export == from_run
+    )
 
 
 def _train_as_rank(setting: Setting, exp_dir: Path, rank: int, gpus: int, *flags: object) -> None:

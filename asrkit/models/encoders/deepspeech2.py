@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
 from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.image_conv import ImageConv
 from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
 from asrkit.models.layers.recurrent import RecurrentLayer
 
@@ -40,7 +41,7 @@ class _Convolution(nn.Module):
     def __init__(self, config: DeepSpeech2Config, bins: int) -> None:
         super().__init__()
         self.before = nn.Sequential(nn.LayerNorm(bins), nn.GELU(), Dropout(config.dropout))
-        self.conv = nn.Conv2d(config.conv_channels, config.conv_channels, 3, padding=1)
+        self.conv = ImageConv(config.conv_channels, config.conv_channels, 3, padding=1)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         return self.conv(self.before(x) * mask)
@@ -88,7 +89,7 @@ class DeepSpeech2(nn.Module):
         self.output_dim = width
         self.subsampling = stride
         reach = stride // 2  # frames on either side, so that none falls between two outputs
-        self.embed = nn.Conv2d(
+        self.embed = ImageConv(
             1, config.conv_channels, kernel_size=(2 * reach + 1, 3), stride=(stride, 2), padding=(reach, 1)
         )
         self.blocks = nn.ModuleList(_Residual(config, bins) for _ in range(config.num_conv_blocks))

@@ -9,12 +9,12 @@ from __future__ import annotations
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
@@ -27,8 +27,12 @@ from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.evaluation import System
 from asrkit.lang.directory import Lang
 from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.losses.transducer import next_tokens, transducer_loss
+from asrkit.models.sherpa_forms import transducer_of
 from asrkit.training.optim.optimization import prefers_bfloat16
 
+_Loss = Callable[[Tensor, Tensor, Sequence[np.ndarray]], Tensor]
+"""From the encoder's output, its lengths and the word ids to each utterance's loss."""
 _BATCHES = BatchConfig(max_duration=30)
 _CTC_WEIGHT = 0.2
 _BETAS = (0.9, 0.98)
@@ -57,10 +61,6 @@ class SpeakerAdaptationConfig:
 
 
 def check_adaptable(system: System) -> None:
-    if system.model.joiner:
-        raise AsrkitError(
-            f"{system.model.name} is a transducer. --adapt-to-speakers needs a CTC or LF-MMI model."
-        )
     if any(scorer.needs_ref for scorer in system.untuned_pipeline.scorers):
         raise AsrkitError(
             f"{system.method.name} reads the references, which --adapt-to-speakers would then learn. "
@@ -77,6 +77,28 @@ def _trainable_copy(model: TrainedModel) -> TrainedModel:
             module.train()
             module.dropout = 0.0
     return own
+
+
+def _graph_loss(model: TrainedModel, lang: Lang) -> _Loss:
+    config = LossConfig(loss="mmi" if model.token_lm else "ctc", ctc_weight=_CTC_WEIGHT)
+    loss = SequenceLoss(config, lang.spellings, len(lang.tokens), model.token_lm).to(model.device)
+    return lambda encoded, lengths, words: loss(model.network.classify(encoded), lengths, words).total
+
+
+def _transducer_loss(model: TrainedModel, lang: Lang) -> _Loss:
+    """The predictor and the joiner stay as they are, since a voice does not change which tokens follow which."""
+    assert model.joiner is not None
+    transducer = transducer_of(model.joiner.weights).to(model.device).requires_grad_(False)
+
+    def loss(encoded: Tensor, lengths: Tensor, words: Sequence[np.ndarray]) -> Tensor:
+        rows = [lang.spellings.first(each) for each in words]
+        counts = np.array([len(row) for row in rows])
+        tokens = next_tokens(np.concatenate(rows), counts, counts.max() + 1).to(model.device)
+        states = transducer.from_predictor(transducer.predict(tokens))
+        logits = transducer.join(transducer.from_encoder(encoded)[:, :, None] + states[:, None])
+        return transducer_loss(logits.float(), lengths, [row.tolist() for row in rows])
+
+    return loss
 
 
 class SpeakerAdapter:
@@ -120,15 +142,14 @@ class SpeakerAdapter:
         transcripts = [np.array([lang.word_ids[word] for word in hyps[index]]) for index in usable]
 
         model = _trainable_copy(self._system.model)
-        config = LossConfig(loss="mmi" if model.token_lm else "ctc", ctc_weight=_CTC_WEIGHT)
-        loss = SequenceLoss(config, lang.spellings, len(lang.tokens), model.token_lm).to(model.device)
+        loss = _transducer_loss(model, lang) if model.joiner else _graph_loss(model, lang)
         self._train(model, loss, [utterances[index] for index in usable], transcripts)
         return model
 
     def _train(
         self,
         model: TrainedModel,
-        loss: SequenceLoss,
+        loss: _Loss,
         utterances: Sequence[Utterance],
         transcripts: Sequence[np.ndarray],
     ) -> None:
@@ -145,8 +166,8 @@ class SpeakerAdapter:
         for batches in epochs:
             for batch in batches:
                 with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
-                    log_probs, lengths = model.network(batch.features_on(device), batch.lengths)
-                losses = loss(log_probs, lengths, [transcripts[index] for index in batch.indices]).total
+                    encoded, lengths = model.network.encode(batch.features_on(device), batch.lengths)
+                    losses = loss(encoded, lengths, [transcripts[index] for index in batch.indices])
                 # Stretching can leave too few frames for the words.
                 total = torch.where(losses.isfinite(), losses, 0).sum()
                 optimizer.zero_grad()
