@@ -1,7 +1,9 @@
 """One corpus written out in every form that asrkit imports."""
 
 import csv
+import io
 import json
+import tarfile
 from typing import NamedTuple
 
 import numpy as np
@@ -145,6 +147,66 @@ def shar(folder, corpus):
         folder / "shards", {"recording": "flac"}, shard_size=max(2, len(corpus) // 3)
     )
     return folder / "shards"
+
+
+def encoded(each, form="FLAC"):
+    stream = io.BytesIO()
+    soundfile.write(stream, each.samples, each.rate, format=form)
+    return stream.getvalue()
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as shard:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            shard.addfile(member, io.BytesIO(content))
+    return path
+
+
+def webdataset(folder, corpus):
+    for number in range(3):
+        members = []
+        for e in corpus[number::3]:
+            members += [(f"{e.id}.flac", encoded(e)), (f"{e.id}.txt", e.text.encode())]
+            members += [(f"{e.id}.json", json.dumps({"speaker": e.speaker}).encode())]
+        write_tar(folder / f"shard-{number:06}.tar", members)
+    return folder
+
+
+def nemo_tarred(folder, corpus):
+    """As convert_to_tarred_audio_dataset.py writes it, with the manifest once whole and once in shards."""
+    manifests = []
+    for number in range(3):
+        named = {f"_data_{e.speaker}_{e.id}.wav": e for e in corpus[number::3]}
+        write_tar(folder / f"audio_{number}.tar", [(name, encoded(e, "WAV")) for name, e in named.items()])
+        rows = [
+            {"audio_filepath": name, "duration": e.duration, "text": e.text, "shard_id": number}
+            | {"id": e.id, "speaker": e.speaker}
+            for name, e in named.items()
+        ]
+        manifests.append("".join(json.dumps(row) + "\n" for row in rows))
+        _write(folder / "sharded_manifests" / f"manifest_{number}.json", manifests[-1])
+    _write(folder / "tarred_audio_manifest.json", "".join(manifests))
+    return folder
+
+
+def parquet(folder, corpus, form="FLAC", **options):
+    """As Hugging Face's datasets are published. `options` are pyarrow's."""
+    import pyarrow.parquet
+
+    rows = [
+        {
+            "audio": {"bytes": encoded(e, form), "path": f"{e.id}.{form.lower()}"},
+            "text": e.text,
+            "speaker": e.speaker,
+        }
+        for e in corpus
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "0000.parquet", **options)
+    return folder
 
 
 def _clock(seconds, mark):

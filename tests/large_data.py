@@ -1,18 +1,22 @@
 """A `data/` folder of any number of hours, with LibriSpeech's lengths and no real speech.
 
-There is no audio. All features are zero, and lie in a few hundred sparse files that take no room.
+Either all features are zero, and lie in a few hundred sparse files; or none are stored, and the audio lies in tar
+shards that are all links to one file. Neither takes any room.
 """
 
 import gzip
+import io
 import json
 import random
 import string
+import tarfile
 
 import numpy as np
+import soundfile
 
 from asrkit.core.atomic import write_json, write_json_lines, write_lines
 from asrkit.core.settings import flatten
-from asrkit.data.data_dir import DataDir
+from asrkit.data.data_dir import FORMAT_VERSION, DataDir
 from asrkit.data.features import FeatureConfig
 from asrkit.recipe import prepare_main
 
@@ -29,6 +33,14 @@ _CUT = (
     '"channels": [0], "source": "/corpora/LibriSpeech/train/{speaker}/{id}.flac"}}], "sampling_rate": 16000, '
     '"num_samples": {samples}, "duration": {seconds}, "channel_ids": [0]}}, {custom}"type": "MonoCut"}}\n'
 )
+_CUT_IN_SHARD = (
+    '{{"id": "{id}", "start": 0.0, "duration": {seconds}, "channel": 0, "supervisions": [{{"id": "{id}", '
+    '"recording_id": "{id}", "start": 0, "duration": {seconds}, "channel": 0, "text": "{text}", '
+    '"speaker": "{speaker}"}}], "recording": {{"id": "{id}", "sources": [{{"type": "file", "channels": [0], '
+    '"source": "{shard}/{id}.flac"}}], "sampling_rate": 16000, "num_samples": {samples}, "duration": {seconds}, '
+    '"channel_ids": [0]}}, "custom": {{"bytes": {place}{copies}}}, "type": "MonoCut"}}\n'
+)
+_UTTERANCES_A_SHARD = 2000
 
 
 def _lexicon(size, draw):
@@ -60,42 +72,68 @@ def _texts(lengths, words, all_different, rng):
 
 
 def _write_set(data, name, lengths, texts, speed_copies):
-    speeds = (1.0, 0.9, 1.1) if speed_copies == "stored" else (1.0,)
-    custom = '"custom": {"speed_copies": [0.9, 1.1]}, ' if speed_copies == "derived" else ""
     zeros = data.features_folder(name) / "zeros"
     zeros.mkdir(parents=True)
-    quoted_zeros = json.dumps(str(zeros))
-    stored_lengths = set()
     with gzip.open(data.cuts_path(name), "wt", compresslevel=1, encoding="utf-8") as stream:
-        for speed in speeds:
-            suffix = "" if speed == 1 else f"_sp{speed}"
-            for number, (length, text) in enumerate(zip(lengths, texts)):
-                samples = round(160 * length / speed)
-                frames = (samples + 80) // 160
-                stored_lengths.add(frames)
-                line = _CUT.format(
-                    id=f"{name}-{number:07}{suffix}",
-                    speaker=number // 120,
-                    text=text,
-                    seconds=samples / 16000,
-                    samples=samples,
-                    frames=frames,
-                    zeros=quoted_zeros,
-                    custom=custom,
-                )
-                stream.write(line)
-    for frames in stored_lengths:
+        for number, (length, text) in enumerate(zip(lengths, texts)):
+            line = _CUT.format(
+                id=f"{name}-{number:07}",
+                speaker=number // 120,
+                text=text,
+                seconds=length / 100,
+                samples=160 * length,
+                frames=length,
+                zeros=json.dumps(str(zeros)),
+                custom='"custom": {"speed_copies": [0.9, 1.1]}, ' if speed_copies else "",
+            )
+            stream.write(line)
+    for frames in set(lengths):
         np.lib.format.open_memmap(zeros / f"{frames}.npy", "w+", np.float32, (frames, 80))
-    write_json_lines(data.supervisions_path(name), ({"text": text} for text in texts[:_SENTENCES_FOR_LANG]))
+
+
+def _write_shard(path, lengths, rng):
+    """Write a tar file with noise of each length, and return each one's offset and size."""
+    with tarfile.open(path, "w") as shard:
+        for length in lengths:
+            flac = io.BytesIO()
+            soundfile.write(flac, rng.normal(0, 0.01, 160 * length), 16000, format="FLAC")
+            member = tarfile.TarInfo(f"{length}.flac")
+            member.size = len(flac.getvalue())
+            shard.addfile(member, io.BytesIO(flac.getvalue()))
+    with tarfile.open(path) as shard:
+        return {length: [member.offset_data, member.size] for length, member in zip(lengths, shard)}
+
+
+def _write_set_in_shards(data, name, lengths, texts, speed_copies):
+    folder = data.folder / "shards" / name
+    folder.mkdir(parents=True)
+    places = _write_shard(folder / "all.tar", sorted(set(lengths)), np.random.default_rng(0))
+    data.features_folder(name).mkdir(parents=True)
+    with gzip.open(data.cuts_path(name), "wt", compresslevel=1, encoding="utf-8") as stream:
+        for number, (length, text) in enumerate(zip(lengths, texts)):
+            if number % _UTTERANCES_A_SHARD == 0:
+                shard = folder / f"{number // _UTTERANCES_A_SHARD:06}.tar"
+                shard.symlink_to("all.tar")
+            line = _CUT_IN_SHARD.format(
+                id=f"{name}-{number:07}",
+                speaker=number // 120,
+                text=text,
+                seconds=length / 100,
+                samples=160 * length,
+                shard=shard,
+                place=places[length],
+                copies=', "speed_copies": [0.9, 1.1]' if speed_copies else "",
+            )
+            stream.write(line)
 
 
 def make_large_data(
-    folder, hours, speed_perturb=True, tokens="phone", vocabulary=2000, all_different=False, layout=2
+    folder, hours, speed_perturb=True, tokens="phone", vocabulary=2000, all_different=False, in_shards=False
 ):
     """Write `folder` as prepare.sh would, with `hours` of training data before speed copies, and return it.
 
+    It has no indexes yet, so the first rank builds them.
     `tokens` is as for prepare.sh. Unless `all_different`, utterances of one length have one transcript.
-    `layout` 1 is the first release's, in which speed copies are stored.
     """
     data = DataDir(folder)
     rng = np.random.default_rng(0)
@@ -104,13 +142,17 @@ def make_large_data(
     for name in ("train", "dev", "test"):
         lengths = _lengths(hours if name == "train" else _SMALL_SET_HOURS, rng)
         texts = _texts(lengths, list(lexicon), all_different, rng)
-        speed_copies = "stored" if layout == 1 else "derived"
-        _write_set(data, name, lengths, texts, speed_copies if speed_perturb and name == "train" else None)
-    write_json(data.feature_settings_path, flatten(FeatureConfig()))
+        write_set = _write_set_in_shards if in_shards else _write_set
+        write_set(data, name, lengths, texts, speed_perturb and name == "train")
+        write_json_lines(
+            data.supervisions_path(name), ({"text": text} for text in texts[:_SENTENCES_FOR_LANG])
+        )
     sets = {"train": ["train"], "tuning": ["dev"], "test": ["test"]}
     write_json(
-        data.sets_path, {"format_version": layout, **sets, "lexicon": None, "phones": None, "lm_arpa": None}
+        data.sets_path,
+        {"format_version": FORMAT_VERSION, **sets, "lexicon": None, "phones": None, "lm_arpa": None},
     )
     flags = ["--stage", 3, "--data-dir", folder, "--lexicon", folder / "lexicon.txt", "--tokens", tokens]
     prepare_main(folder, argv=[str(word) for word in (*flags, "--lm-order", 2)])
+    write_json(data.feature_settings_path, flatten(FeatureConfig()))
     return folder

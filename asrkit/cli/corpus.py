@@ -15,7 +15,9 @@ from asrkit.core.errors import AsrkitError
 if TYPE_CHECKING:
     from asrkit.data.checking.check import ImportConfig
 
-_CORPUS = "a folder of audio and text, a table, JSON, Parquet, a Kaldi directory or lhotse's manifests"
+_CORPUS = (
+    "a folder of audio and text, a table, JSON, Parquet, tar shards, a Kaldi directory or lhotse's manifests"
+)
 
 
 def _add_corpus_arguments(command: ArgumentParser) -> None:
@@ -36,9 +38,11 @@ def _add_corpus_arguments(command: ArgumentParser) -> None:
 
 def add_new_arguments(command: ArgumentParser) -> None:
     command.add_argument("folder", metavar="FOLDER", type=Path, help="where the recipe goes")
-    flag(command, "from", _CORPUS, type=Path, metavar="PATH", dest="corpus", required=True)
+    several = f"{_CORPUS}; repeat it for several corpora"
+    flag(command, "from", several, type=Path, metavar="PATH", dest="corpora", action="append", required=True)
     _add_corpus_arguments(command)
     flag(command, "tokens", "char, bpe_N or phone; by default chosen from the data")
+    flag(command, "bpe-model", "a sentencepiece model whose pieces are the tokens", type=Path, metavar="FILE")
     models = "a checkpoint, export or Hugging Face model to fine-tune"
     flag(command, "init-from", models, type=Path, metavar="MODEL")
     unlabelled = "audio without text; rounds.sh then labels it and trains on it, in rounds"
@@ -54,7 +58,7 @@ def add_new_arguments(command: ArgumentParser) -> None:
 
 
 def add_check_arguments(command: ArgumentParser) -> None:
-    command.add_argument("corpus", metavar="PATH", type=Path, help=_CORPUS)
+    command.add_argument("corpora", metavar="PATH", type=Path, nargs="+", help=_CORPUS)
     _add_corpus_arguments(command)
     rules = "the text rules; by default chosen from the data"
     flag(command, "normalization", rules, type=Path, metavar="FILE")
@@ -91,7 +95,7 @@ def new(args: Namespace) -> None:
     from asrkit.recipe.new.main import Inputs, new_recipe
 
     inputs = Inputs(
-        corpus=args.corpus,
+        corpora=args.corpora,
         importing=_import_config(args),
         lexicon=args.lexicon,
         lm=_word_lm(args),
@@ -99,6 +103,7 @@ def new(args: Namespace) -> None:
         init_from=args.init_from,
         unlabelled=args.unlabelled,
         labelled=args.labelled,
+        bpe_model=args.bpe_model,
     )
     new_recipe(args.folder, inputs)
 
@@ -127,7 +132,7 @@ def check(args: Namespace) -> None:
         if args.output_dir:
             stack.enter_context(locked_folder(args.output_dir, "--output-dir"))
         work = stack.enter_context(tempfile.TemporaryDirectory())
-        inventory = check_corpus(args.corpus, config, Path(work), normalizer, args.lexicon, lm)
+        inventory = check_corpus(args.corpora, config, Path(work), normalizer, args.lexicon, lm)
         lines = write_report(inventory, args.output_dir) if args.output_dir else report_lines(inventory)
         for line in lines:
             print(line)

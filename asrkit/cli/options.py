@@ -34,8 +34,19 @@ def positive(text: str) -> float:
     return value
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second value, which would replace the first in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        first = vars(namespace).setdefault("given", {}).setdefault(self.dest, values)
+        if first != values:
+            parser.error(f"{option_string} takes one value, and was given {first} and {values}. Keep one.")
+        setattr(namespace, self.dest, values)
+
+
 def flag(command: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
     """Add `--name` to a subcommand. `--a-b` may also be spelt `--a_b`."""
+    options.setdefault("action", _StoreOnce)
     action = command.add_argument(f"--{name}", help=help, **options)
     if "-" in name:
         options["default"] = argparse.SUPPRESS

@@ -229,7 +229,13 @@ class Extraction:
             else:
                 path.unlink()
         self.extract(processes)
-        write_json_lines(cuts_path, self._unstored_cuts() if self.storage == "none" else self._stored_cuts())
+        cuts = self._unstored_cuts() if self.storage == "none" else self._stored_cuts()
+        write_json_lines(cuts_path, map(self._with_derived_speeds, cuts))
+
+    def _with_derived_speeds(self, cut: dict[str, Any]) -> dict[str, Any]:
+        if self.derived_speeds:
+            cut["custom"] = (cut.get("custom") or {}) | {SPEED_COPIES: list(self.derived_speeds)}
+        return cut
 
     def _unstored_cuts(self) -> Iterator[dict[str, Any]]:
         for planned in self._planned():
@@ -240,6 +246,4 @@ class Extraction:
             for cut in read_manifest(shard.folder / _SHARD_CUTS):
                 cut["features"]["storage_path"] = str(shard.folder / cut["features"]["storage_path"])
                 cut["recording"] = with_copy_in(self.conversions, cut["recording"], cut)
-                if self.derived_speeds:
-                    cut["custom"] = (cut.get("custom") or {}) | {SPEED_COPIES: list(self.derived_speeds)}
                 yield cut

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.data.audio.shards import read_member, shard_of
 
 FRAME_SHIFT = 0.01
 """Seconds."""
@@ -57,14 +57,12 @@ FeatureFunction = Callable[[np.ndarray, int, FeatureConfig], np.ndarray]
 
 
 def _with_audio_from_shard(cut: Any) -> Any:
-    """Return the cut with its audio file, which lies within a tar file, in memory.
+    """Return the cut with its audio file, which lies within a shard, in memory.
 
     lhotse reads `shard.tar/member` too, but searches the shard for it each time.
     """
     (source,) = cut.recording.sources
-    offset, size = cut.custom["bytes"]
-    with open(_file_of(cut), "rb") as shard:
-        content = os.pread(shard.fileno(), size, offset)
+    content = read_member(_file_of(cut), *cut.custom["bytes"])
     in_memory = dataclasses.replace(source, type="memory", source=content)
     return dataclasses.replace(cut, recording=dataclasses.replace(cut.recording, sources=[in_memory]))
 
@@ -76,9 +74,7 @@ def _lies_in_shard(cut: Any) -> bool:
 def _file_of(cut: Any) -> str:
     """Return the path of the file on disk that holds the cut's audio."""
     source = cut.recording.sources[0].source
-    if _lies_in_shard(cut):
-        return source.rpartition(".tar/")[0] + ".tar"
-    return source
+    return shard_of(source) if _lies_in_shard(cut) else source
 
 
 def raise_machine_failure(path: str | Path, error: Exception) -> None:
@@ -201,6 +197,11 @@ def count_frames(samples: int, rate: int) -> int:
     """Return the frames of that many samples at the features' own `rate`. There is at least one."""
     shift = round(FRAME_SHIFT * rate)
     return max(1, (samples + shift // 2) // shift)
+
+
+def frames_in(seconds: float) -> int:
+    """Return the frames of audio whose features are not stored. There is at least one."""
+    return max(1, int(seconds / FRAME_SHIFT + 0.5))
 
 
 def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:

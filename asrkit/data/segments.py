@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import load_audio
+from asrkit.data.utterances import audio_fields
 
 _SUPERVISION_KEYS = {"id", "recording_id", "start", "duration"}
 _BEFORE_ITS_CUT = -1.0
@@ -25,6 +27,8 @@ class Segment(NamedTuple):
     start: float
     """Seconds into the recording."""
     place: str
+    cut: dict[str, Any] | None = None
+    """The entry that holds the supervision, if that is a cut."""
 
     def audio(self) -> AudioStream:
         """Return the segment's samples, of its first channel if it has several."""
@@ -47,7 +51,9 @@ class Segment(NamedTuple):
         channel = self.supervision.get("channel", 0)
         if isinstance(channel, list):
             channel = channel[0]
-        cut = MonoCut(name, self.start, duration, channel, recording=recording)
+        in_own_file = os.path.isfile(recording.sources[0].source)
+        custom = None if in_own_file else audio_fields(self.cut or self.supervision)
+        cut = MonoCut(name, self.start, duration, channel, recording=recording, custom=custom)
         return AudioStream.of_samples(load_audio(cut), recording.sampling_rate, name)
 
 
@@ -82,7 +88,7 @@ def _segments_of_cut(cut: dict[str, Any], place: str) -> list[Segment]:
             needed = ", ".join(sorted(_SUPERVISION_KEYS))
             raise AsrkitError(f"{place}: a supervision lacks one of {needed}. Add it.")
         start = cut["start"] + supervision["start"] if supervision["start"] >= 0 else _BEFORE_ITS_CUT
-        segments.append(Segment(supervision, cut.get("recording"), start, place))
+        segments.append(Segment(supervision, cut.get("recording"), start, place, cut))
     return segments
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.core.compute.kernels import kernel
-from asrkit.data.features import WINDOW, FeatureConfig, count_frames, mel_fft_size
+from asrkit.data.features import WINDOW, FeatureConfig, count_frames, frames_in, mel_fft_size
 
 SPEEDS = (0.9, 1.1)
 
@@ -56,10 +56,12 @@ def _samples_at_speed(seconds: float, rate: int, speed: float) -> int:
 
 
 def copy_frames(cut: dict[str, Any], speed: float) -> int:
-    """Return the frames that a cut with stored features would have if they were computed at `speed`."""
+    """Return the frames that a cut would have if its features were computed at `speed`."""
     audio_rate = cut["recording"]["sampling_rate"]
-    feature_rate = cut["features"]["sampling_rate"]
     samples = _samples_at_speed(cut["duration"], audio_rate, speed)
+    if not cut.get("features"):
+        return frames_in(samples / audio_rate)
+    feature_rate = cut["features"]["sampling_rate"]
     return count_frames(math.ceil(samples * feature_rate / audio_rate), feature_rate)
 
 

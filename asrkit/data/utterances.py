@@ -13,12 +13,12 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.feature_files import path_after_move, read_features
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig, load_audio
+from asrkit.data.features import FeatureConfig, frames_in, load_audio
 from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
 from asrkit.data.splices import Splice
 
 AUDIO_FIELDS = ("copy", "bytes")
-"""In a manifest's `custom`: a converted copy's name, or the audio's offset and size within a tar file."""
+"""In a manifest's `custom`: a converted copy's name, or where the audio lies in a shard, as `read_member` takes it."""
 SPEED_COPIES = "speed_copies"
 """In a cut's `custom`: the other speeds at which it is read too."""
 RESERVED_FIELDS = (*AUDIO_FIELDS, SPEED_COPIES)
@@ -121,9 +121,8 @@ def audio_fields(owner: dict[str, Any]) -> dict[str, Any] | None:
 
 def frames_by_speed(cut: dict[str, Any]) -> dict[float, int]:
     """Return the frames of a cut, under speed 1, and of each copy that is to be made from it."""
-    if not cut.get("features"):
-        return {1.0: max(1, int(cut["duration"] / FRAME_SHIFT + 0.5))}
-    frames = {1.0: cut["features"]["num_frames"]}
+    features = cut.get("features")
+    frames = {1.0: features["num_frames"] if features else frames_in(cut["duration"])}
     for speed in (cut.get("custom") or {}).get(SPEED_COPIES, ()):
         frames[speed] = copy_frames(cut, speed)
     return frames
@@ -148,7 +147,7 @@ class CutReader:
         speed_change = None
         if speed != 1:
             assert self.config is not None
-            if self.config.feature_type == "waveform":
+            if not features or self.config.feature_type == "waveform":
                 features = None
             else:
                 speed_change = SpeedChange(speed, self.config)

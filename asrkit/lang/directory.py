@@ -86,9 +86,13 @@ class Lang:
 
     def encode(self, text: str) -> np.ndarray:
         """Return the ids of the normalised words, with `<UNK>` for those not in the lexicon."""
+        return self.encode_words(self.normalizer(text))
+
+    def encode_words(self, words: Sequence[str]) -> np.ndarray:
+        """Return the same for words that are normalised already."""
         ids = self.word_ids
-        unknown = self.word_ids[symbols.UNKNOWN]
-        return np.array([ids.get(word, unknown) for word in self.normalizer(text)], np.int64)
+        unknown = ids[symbols.UNKNOWN]
+        return np.array([ids.get(word, unknown) for word in words], np.int64)
 
     def save(self, folder: Path) -> None:
         symbols.write_symbols(folder / "tokens.txt", self.all_tokens)

@@ -19,7 +19,7 @@ from asrkit.data.checking.problems import printable
 from asrkit.data.checking.recordings import probe_all
 from asrkit.data.checking.texts import TextSurvey
 from asrkit.data.importers.clips import LOUDEST, WHOLE, Audio, Clip
-from asrkit.data.importers.job import UNPACKED
+from asrkit.data.importers.job import COPY_ENDING
 from asrkit.lang.text.scripts import is_unspaced
 
 _OVERRUN = 0.5
@@ -61,11 +61,17 @@ def _count_letters(words: str) -> int:
     return count - sum(map(is_unspaced, words.split())) // 2
 
 
-def _free_name(inventory: Inventory, name: str, audio: Audio, taken_query: str) -> str:
+def _path_of(audio: Audio) -> str:
+    """Return the path that may name the speaker. Shar's members are named after cuts, and not after files."""
+    is_shar = os.path.basename(audio.path).startswith("recording.")
+    return str(audio) if audio.size and not is_shar else audio.path
+
+
+def _free_name(inventory: Inventory, prefix: str, name: str, audio: Audio, taken_query: str) -> str:
     """Return `name`, or if the query finds that, one made longer by the audio's folder or by a number."""
     if not inventory.value(taken_query, name):
         return name
-    longer = f"{_one_word(Path(audio.path).parent.name)}-{name}"
+    longer = f"{prefix}{_one_word(Path(_path_of(audio)).parent.name)}-{name.removeprefix(prefix)}"
     numbers = itertools.count(inventory.value("SELECT MAX(rowid) FROM utterances") or 0)
     while inventory.value(taken_query, longer):
         longer = f"{name}-{next(numbers)}"
@@ -85,8 +91,12 @@ class _Recording:
         self._audio = clips[0].audio
         self._has_one_clip = len(clips) == 1
         has_own_file = not (self._audio.size or self._audio.command or self._audio.cut)
-        name = _one_word(Path(self._audio.path).stem if has_own_file else clips[0].id)
-        self._name = _free_name(inventory, name, self._audio, "SELECT 1 FROM recordings WHERE name = ?")
+        file_name = Path(self._audio.member or self._audio.path).stem
+        self._prefix = f"{clips[0].corpus}/" if clips[0].corpus else ""
+        name = self._prefix + _one_word(file_name if has_own_file else clips[0].id or file_name)
+        self._name = _free_name(
+            inventory, self._prefix, name, self._audio, "SELECT 1 FROM recordings WHERE name = ?"
+        )
         inventory.describe(number, CheckedRecording(self._name, self._audio, version, probe))
 
     @property
@@ -128,14 +138,14 @@ class _Recording:
         )
 
     def _id(self, clip: Clip, span: _Span) -> str:
-        name = _one_word(clip.id) or self._name
+        name = self._prefix + _one_word(clip.id) if _one_word(clip.id) else self._name
         if not clip.id and not self._has_one_clip:
             if span.duration < self._duration:
                 name += f"-{round(1000 * span.start):08}"
             if self._probe.channels > 1:
                 name += f"-{clip.channel}"
         place_query = "SELECT place FROM utterances WHERE id = ?"
-        free_name = _free_name(self._inventory, name, self._audio, place_query)
+        free_name = _free_name(self._inventory, self._prefix, name, self._audio, place_query)
         if clip.id and free_name != name:
             first_place = self._inventory.value(place_query, name)
             cause = f"{name} is also at {first_place}, so {self._audio} is {free_name}."
@@ -184,19 +194,20 @@ class _Recording:
             pace=letters / span.duration,
             rate=self._probe.rate,
             channels=self._probe.channels,
-            path=printable(audio.path),
+            path=printable(_path_of(audio)),
             custom=clip.custom,
+            corpus=clip.corpus,
+            language=_one_line(clip.language),
+            subset=_one_line(clip.subset),
         )
         self._inventory.keep(utterance)
 
 
-def _as_copy_if_unpacked(audio: Audio, version: str, probe: Probe, conversions: Path) -> tuple[str, Probe]:
-    """Return a version and a probe that still hold when the data folder moves with the audio unpacked in it."""
-    folder = os.path.abspath(conversions)
-    if not audio.path.startswith(os.path.join(folder, UNPACKED, "")):
-        return version, probe
-    name = os.path.relpath(audio.path, folder)
-    return fingerprint(name), probe._replace(copy=probe.copy or name)
+def _movable_version(audio: Audio, version: str) -> str:
+    """Return a version that still holds when the data folder moves with the audio copied into it."""
+    if audio.path.endswith(COPY_ENDING):
+        return fingerprint(os.path.basename(audio.path), audio.offset)
+    return version
 
 
 def admit_clips(inventory: Inventory, texts: TextSurvey, allow_commands: bool, max_seconds: float) -> None:
@@ -218,7 +229,7 @@ def admit_clips(inventory: Inventory, texts: TextSurvey, allow_commands: bool, m
             cause = f"only channel {probe.loudest} of {first.audio} is used. Give each its text, or mix them."
             report("channels that differ", first.place, cause)
 
-        version, probe = _as_copy_if_unpacked(first.audio, version, probe, inventory.conversions)
+        version = _movable_version(first.audio, version)
         clips = [texts.mended(clip) for clip in clips]
         recording = _Recording(inventory, number, version, probe, clips)
         for clip in with_channels(clips, probe, inventory.conversions):

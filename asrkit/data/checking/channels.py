@@ -23,14 +23,17 @@ def with_channels(clips: list[Clip], probe: Probe, conversions: Path) -> list[Cl
     """
     audio = clips[0].audio
     unplaced = [clip for clip in clips if clip.channel < 0]
-    if probe.channels == 1 or len(unplaced) < 2 or audio.size:
+    if probe.channels == 1 or len(unplaced) < 2:
         return [clip._replace(channel=probe.loudest) if clip.channel < 0 else clip for clip in clips]
 
     has_speakers = len({clip.speaker for clip in unplaced}) > 1
     groups = {clip: clip.speaker if has_speakers else clip for clip in unplaced}
     energies: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(probe.channels))
     # Probing has made sure that libsndfile can seek in the one or the other.
-    with soundfile.SoundFile(conversions / probe.copy if probe.copy else audio.path) as file:
+    with (
+        (conversions / probe.copy).open("rb") if probe.copy else audio.open() as stream,
+        soundfile.SoundFile(stream) as file,
+    ):
         for clip in unplaced:
             energies[groups[clip]] += _energy(file, clip, probe)
     return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sqlite3
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,13 +17,16 @@ from asrkit.data.checking.admission import admit_clips
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import printable
 from asrkit.data.checking.report import SHOWN_PROBLEMS
-from asrkit.data.checking.speakers import find_speakers
+from asrkit.data.checking.sets import corpus_names, find_parts, has_several_sets, name_sets
+from asrkit.data.checking.speakers import find_speakers, prefix_speakers
 from asrkit.data.checking.splits import make_splits
 from asrkit.data.checking.texts import TextSurvey
+from asrkit.data.importers.clips import Clip, split_named
 from asrkit.data.importers.corpora.lhotse_recipes import prepared_by_lhotse
 from asrkit.data.importers.hints import Hints
 from asrkit.data.importers.job import ImportJob
-from asrkit.data.importers.recognition import read_corpus
+from asrkit.data.importers.readings import Readings
+from asrkit.data.importers.recognition import read_corpus, require_flags_used
 from asrkit.lang.lexicon.entries import read_lexicon
 from asrkit.lang.text.normalization import Normalizer
 
@@ -57,23 +61,32 @@ class ImportConfig:
 
 
 def check_corpus(
-    path: Path,
+    paths: Path | Sequence[Path],
     config: ImportConfig,
     work: Path,
     normalizer: Normalizer | None = None,
     lexicon: Path | None = None,
     lm: Path | None = None,
+    three_sets: bool = False,
 ) -> Inventory:
-    """Return a corpus read, checked and split. Whatever has to be written goes under `work`.
+    """Return a corpus, or several, read, checked and split. Whatever has to be written goes under `work`.
 
-    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one.
+    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. With `three_sets`,
+    there is one set each for training, tuning and the test, whatever languages and named sets there are.
     """
-    if config.lhotse_corpus and path.exists():
-        path = prepared_by_lhotse(config.lhotse_corpus, path, work)
     try:
-        inventory = take_inventory(path, config, work, normalizer)
+        inventory = take_inventory(paths, config, work, normalizer)
         find_speakers(inventory, config.speaker_pattern)
+        find_parts(inventory)
+        if three_sets and has_several_sets(inventory):
+            _log.warning(
+                "the corpus has several languages or named sets. The data folder was made with one set for each of "
+                "train, tuning and test, and keeps those. To have them apart, delete its corpus.json and train anew."
+            )
+            inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
         make_splits(inventory)
+        name_sets(inventory)
+        prefix_speakers(inventory)
         _survey(inventory, lexicon, lm)
     except sqlite3.OperationalError as error:
         if not any(word in str(error) for word in ("disk", "unable to open")):
@@ -85,23 +98,48 @@ def check_corpus(
     return inventory
 
 
-def take_inventory(path: Path, config: ImportConfig, work: Path, normalizer: Normalizer | None) -> Inventory:
+def _read_corpora(jobs: Sequence[ImportJob], paths: Sequence[Path], inventory: Inventory) -> Iterator[Clip]:
+    """Yield each job's clips with the name of their corpus. Of several paths, one such as test.csv is that split."""
+    for job, path, name in zip(jobs, paths, corpus_names(paths)):
+        subset = path.stem if len(paths) > 1 and split_named(path.name) else ""
+        is_empty = True
+        for clip in read_corpus(job):
+            is_empty = False
+            if subset and not clip.split:
+                clip = clip._replace(split=split_named(path.name), subset=subset)
+            yield clip._replace(corpus=name)
+        if is_empty:
+            hint = "For a published corpus's own layout, give --lhotse-corpus NAME."
+            raise _nothing_usable(path, inventory, [*map(printable, job.readings.lines()), hint])
+    require_flags_used(jobs)
+
+
+def take_inventory(
+    paths: Path | Sequence[Path], config: ImportConfig, work: Path, normalizer: Normalizer | None
+) -> Inventory:
+    paths = [paths] if isinstance(paths, Path) else paths
+    for path in paths:
+        if not path.exists():
+            raise AsrkitError(f"{path}: there is no such file or folder.")
     inventory = Inventory(work)
-    job = ImportJob(path, config.hints(), inventory.problems, work)
-    texts = TextSurvey(job.readings, inventory.problems)
-    inventory.list_clips(progress(texts.watch(read_corpus(job)), "reading", unit="utterances"))
-    inventory.reading_lines = [printable(line) for line in job.readings.lines()]
-    if not inventory.count("clips"):
-        hint = "For a published corpus's own layout, give --lhotse-corpus NAME."
-        raise _nothing_usable(path, inventory, [*inventory.reading_lines, hint])
+    readings = Readings()
+    jobs = []
+    for path in paths:
+        source = prepared_by_lhotse(config.lhotse_corpus, path, work) if config.lhotse_corpus else path
+        jobs.append(ImportJob(source, config.hints(), inventory.problems, readings, work))
+    texts = TextSurvey(readings, inventory.problems)
+    clips = texts.watch(_read_corpora(jobs, paths, inventory))
+    inventory.list_clips(progress(clips, "reading", unit="utterances"))
+    inventory.reading_lines = [printable(line) for line in readings.lines()]
 
     # Shown now, since decoding the audio may take hours.
     _log.info("\n".join(inventory.reading_lines))
     texts.judge()
     inventory.normalizer = normalizer or Normalizer.suited_to(inventory.sample_texts(_RULE_SAMPLE))
     admit_clips(inventory, texts, config.allow_commands, config.max_seconds)
-    if not inventory.count():
-        raise _nothing_usable(path, inventory, [])
+    for path, name in zip(paths, corpus_names(paths)):
+        if not inventory.has("corpus = ?", name):
+            raise _nothing_usable(path, inventory, [])
     return inventory
 
 

@@ -11,6 +11,7 @@ from asrkit.core.scratch import scratch_database
 from asrkit.data.checking.probing import Probe
 from asrkit.data.checking.problems import Problems
 from asrkit.data.importers.clips import Audio, Clip
+from asrkit.data.importers.job import COPY_ENDING, UNPACKED
 from asrkit.lang.text.normalization import Normalizer
 
 _SCHEMA = """
@@ -18,9 +19,11 @@ CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version 
 CREATE TABLE clips (recording INTEGER, clip TEXT);
 CREATE TABLE utterances (
     id TEXT UNIQUE, recording INTEGER, start REAL, duration REAL, channel INTEGER, speaker TEXT, text TEXT,
-    place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT, custom TEXT
+    place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT, custom TEXT,
+    corpus TEXT, language TEXT, subset TEXT, part TEXT, set_name TEXT
 );
 CREATE INDEX by_span ON utterances (recording, start);
+CREATE INDEX by_part ON utterances (part, split);
 """
 
 
@@ -48,6 +51,13 @@ class Checked(NamedTuple):
     """These three are its recording's."""
     custom: str
     """The corpus's own further fields as a JSON object, or ""."""
+    corpus: str
+    language: str
+    subset: str
+    """These three are its clip's."""
+    part: str = ""
+    """The corpus and the language that are split by themselves, or "" where all is one."""
+    set_name: str = ""
 
 
 class CheckedRecording(NamedTuple):
@@ -56,6 +66,13 @@ class CheckedRecording(NamedTuple):
     version: str
     """It changes when the audio does."""
     probe: Probe
+
+    @property
+    def copy(self) -> str:
+        """Its path within the folder of conversions, if it is read from there."""
+        if self.audio.path.endswith(COPY_ENDING) and not self.probe.copy:
+            return f"{UNPACKED}/{Path(self.audio.path).name}/{self.audio.member}"
+        return self.probe.copy
 
 
 class Inventory:
@@ -102,14 +119,25 @@ class Inventory:
 
     def has_copies(self) -> bool:
         """Return whether any audio is read from `conversions`."""
-        probes = self.database.execute("SELECT probe FROM recordings WHERE probe IS NOT NULL")
-        return any(Probe(*json.loads(probe)).copy for (probe,) in probes)
+        return any(recording.copy for recording in self.recordings())
 
-    def has_split(self, split: str) -> bool:
-        return self.value("SELECT 1 FROM utterances WHERE split = ?", split) is not None
+    def recordings(self) -> Iterator[CheckedRecording]:
+        """Yield those that are sound."""
+        numbers = self.database.execute("SELECT number FROM recordings WHERE probe IS NOT NULL")
+        return (self.recording(number) for (number,) in numbers)
 
-    def has_speakers(self) -> bool:
-        return self.value("SELECT 1 FROM utterances WHERE speaker != ''") is not None
+    def has(self, condition: str, *arguments: Any) -> bool:
+        """Return whether some utterance meets an SQL condition."""
+        return self.value(f"SELECT 1 FROM utterances WHERE {condition}", *arguments) is not None
+
+    def distinct(self, column: str, condition: str = "1", *arguments: Any) -> list[Any]:
+        """Return a column's values in the utterances that meet an SQL condition, in the order of first use."""
+        query = f"SELECT {column} FROM utterances WHERE {condition} GROUP BY 1 ORDER BY MIN(rowid)"
+        return [value for (value,) in self.database.execute(query, arguments)]
+
+    def sets(self, split: str) -> list[str]:
+        """Return the names of the sets for training, tuning or the test."""
+        return self.distinct("set_name", "split = ?", split)
 
     def value(self, query: str, *arguments: Any) -> Any:
         """Return the first value of a query's first row, or None if it has none."""

@@ -17,7 +17,7 @@ _RESERVED_FIELDS = ("copy", "bytes")
 
 def recording_entry(recording: CheckedRecording, conversions: Path) -> dict[str, Any]:
     probe = recording.probe
-    source = str(conversions / probe.copy) if probe.copy else str(recording.audio)
+    source = str(conversions / recording.copy) if recording.copy else str(recording.audio)
     channels = list(range(probe.channels))
     return {
         "id": recording.name,
@@ -36,10 +36,10 @@ def _custom(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
     own_fields = json.dumps(json.loads(utterance.custom or "{}"), ensure_ascii=False).encode(errors="replace")
     for name, value in json.loads(own_fields).items():
         custom[f"own_{name}" if name in _RESERVED_FIELDS else name] = value
-    if recording.probe.copy:
-        custom["copy"] = recording.probe.copy
-    elif recording.audio.size:
-        custom["bytes"] = [recording.audio.offset, recording.audio.size]
+    if recording.copy:
+        custom["copy"] = recording.copy
+    if recording.audio.size and not recording.probe.copy:
+        custom["bytes"] = recording.audio.place_in_shard
     return custom
 
 
@@ -59,19 +59,19 @@ def supervision_entry(utterance: Checked, recording: CheckedRecording) -> dict[s
     return entry
 
 
-def _supervisions(inventory: Inventory, split: str) -> Iterator[tuple[dict[str, Any], CheckedRecording]]:
-    for utterance in inventory.utterances("split = ?", split):
+def _supervisions(inventory: Inventory, name: str) -> Iterator[tuple[dict[str, Any], CheckedRecording]]:
+    for utterance in inventory.utterances("set_name = ?", name):
         recording = inventory.recording(utterance.recording)
         yield supervision_entry(utterance, recording), recording
 
 
-def set_version(inventory: Inventory, split: str) -> str:
+def set_version(inventory: Inventory, name: str) -> str:
     """Return what changes when a set's audio or supervisions do, wherever the data folder is."""
-    return fingerprint([entry, recording.version] for entry, recording in _supervisions(inventory, split))
+    return fingerprint([entry, recording.version] for entry, recording in _supervisions(inventory, name))
 
 
-def write_set(inventory: Inventory, split: str, recordings_path: Path, supervisions_path: Path) -> None:
-    query = "SELECT DISTINCT recording FROM utterances WHERE split = ? ORDER BY 1"
-    recordings = (inventory.recording(number) for (number,) in inventory.database.execute(query, (split,)))
+def write_set(inventory: Inventory, name: str, recordings_path: Path, supervisions_path: Path) -> None:
+    query = "SELECT DISTINCT recording FROM utterances WHERE set_name = ? ORDER BY 1"
+    recordings = (inventory.recording(number) for (number,) in inventory.database.execute(query, (name,)))
     write_json_lines(recordings_path, (recording_entry(each, inventory.conversions) for each in recordings))
-    write_json_lines(supervisions_path, (entry for entry, _ in _supervisions(inventory, split)))
+    write_json_lines(supervisions_path, (entry for entry, _ in _supervisions(inventory, name)))

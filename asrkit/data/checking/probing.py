@@ -58,7 +58,8 @@ def version(audio: Audio) -> str:
         status = None if audio.command or audio.cut else os.stat(audio.path)
     except (OSError, ValueError):
         status = None
-    return fingerprint(audio, status and (status.st_size, status.st_mtime_ns))
+    fields = audio if audio.block else audio[:-1]  # stored features depend on the versions without a block
+    return fingerprint(fields, status and (status.st_size, status.st_mtime_ns))
 
 
 def loudest(energy: Any) -> int:
@@ -106,10 +107,7 @@ def _fetch(audio: Audio, allow_commands: bool) -> Path | bytes:
         return _render(audio.cut)
     if not _file_size(audio.path):
         raise _Fault("empty audio", "has no bytes.")
-    if not audio.size:
-        return Path(audio.path)
-    with open(audio.path, "rb") as shard:
-        return os.pread(shard.fileno(), audio.size, audio.offset)
+    return audio.read() if audio.size else Path(audio.path)
 
 
 def _file_size(path: str) -> int:

@@ -10,7 +10,7 @@ from asrkit.core.atomic import write_lines
 from asrkit.data.checking.histograms import draw_histograms, histogram_lines
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import LEFT_OUT, NOTED, REPAIRED
-from asrkit.data.checking.splits import SETS
+from asrkit.data.checking.splits import SPLITS
 
 SHOWN_PROBLEMS = 10
 """Of each kind on the terminal, when a file has them all."""
@@ -19,14 +19,14 @@ _HISTOGRAMS = "histograms.png"
 
 
 def _summary_lines(inventory: Inventory) -> Iterator[str]:
-    query = "SELECT COUNT(*), COUNT(DISTINCT NULLIF(speaker, '')), TOTAL(duration) FROM utterances WHERE split = ?"
-    for split in SETS:
-        utterances, speakers, seconds = inventory.database.execute(query, (split,)).fetchone()
+    query = "SELECT COUNT(*), COUNT(DISTINCT NULLIF(speaker, '')), TOTAL(duration) FROM utterances WHERE set_name = ?"
+    for name in (name for split in SPLITS for name in inventory.sets(split) or [split]):
+        utterances, speakers, seconds = inventory.database.execute(query, (name,)).fetchone()
         parts = [f"{utterances:,} utterances"]
         if speakers:
             parts.append(f"{speakers:,} speakers")
         parts.append(f"{seconds / 3600:.2f} h")
-        yield f"{split}: {', '.join(parts)}"
+        yield f"{name}: {', '.join(parts)}"
 
     problems = inventory.problems
     yield (

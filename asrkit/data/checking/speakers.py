@@ -11,11 +11,14 @@ from collections.abc import Callable
 from asrkit.core.errors import AsrkitError
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.importers.clips import split_named
+from asrkit.data.importers.job import COPY_ENDING
+from asrkit.data.importers.tables.parquet import PARQUET_ENDINGS
 
 _FEWEST_SPEAKERS = 3
 _FEWEST_UTTERANCES = 3
 _NAME_PARTS = 4
 """So many parts of a file's name are tried."""
+_SHARD_ENDINGS = (".tar", ".ark", *PARQUET_ENDINGS, COPY_ENDING)
 _log = logging.getLogger(__name__)
 
 
@@ -32,23 +35,25 @@ def _name_part(index: int, path: str) -> str:
 
 def _folder_name(path: str) -> str:
     name = os.path.basename(os.path.dirname(path))
-    return "" if split_named(name) else name.replace(" ", "_")
+    return "" if split_named(name) or name.lower().endswith(_SHARD_ENDINGS) else name.replace(" ", "_")
 
 
-def _assign(inventory: Inventory, speaker_of_path: Callable[[str], str]) -> None:
+def _assign(inventory: Inventory, corpus: str, speaker_of_path: Callable[[str], str]) -> None:
     inventory.database.create_function("speaker_of", 1, speaker_of_path)
-    inventory.database.execute("UPDATE utterances SET speaker = speaker_of(path)")
+    inventory.database.execute("UPDATE utterances SET speaker = speaker_of(path) WHERE corpus = ?", (corpus,))
 
 
-def _is_plausible(inventory: Inventory) -> bool:
+def _is_plausible(inventory: Inventory, corpus: str) -> bool:
     """Return whether there are several speakers, and nearly all utterances are by one who has several."""
-    sizes = "SELECT COUNT(*) AS size FROM utterances WHERE speaker != '' GROUP BY speaker"
+    sizes = "SELECT COUNT(*) AS size FROM utterances WHERE corpus = ? AND speaker != '' GROUP BY speaker"
     query = f"SELECT COUNT(*), TOTAL(size) FROM ({sizes}) WHERE size >= {_FEWEST_UTTERANCES}"
-    speakers, utterances = inventory.database.execute(query).fetchone()
-    return speakers >= _FEWEST_SPEAKERS and utterances >= 0.9 * inventory.count()
+    speakers, utterances = inventory.database.execute(query, (corpus,)).fetchone()
+    total = inventory.value("SELECT COUNT(*) FROM utterances WHERE corpus = ?", corpus)
+    return speakers >= _FEWEST_SPEAKERS and utterances >= 0.9 * total
 
 
 def _assign_by_pattern(inventory: Inventory, pattern: str) -> None:
+    """A corpus in which the pattern finds nothing at all keeps its speakers, if it fits another."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -58,20 +63,22 @@ def _assign_by_pattern(inventory: Inventory, pattern: str) -> None:
         match = compiled.search(path)
         return "_".join(match[match.lastindex or 0].split()) if match else ""
 
-    _assign(inventory, speaker_of)
-    unmatched = inventory.value("SELECT path FROM utterances WHERE speaker = ''")
-    if unmatched:
-        raise AsrkitError(f'speaker_pattern "{pattern}" finds nothing in {unmatched}. Correct it.')
+    inventory.database.create_function("found_speaker", 1, speaker_of)
+    for corpus in inventory.distinct("corpus", "found_speaker(path) != ''") or inventory.distinct("corpus"):
+        _assign(inventory, corpus, speaker_of)
+        unmatched = inventory.value("SELECT path FROM utterances WHERE corpus = ? AND speaker = ''", corpus)
+        if unmatched:
+            raise AsrkitError(f'speaker_pattern "{pattern}" finds nothing in {unmatched}. Correct it.')
 
 
-def _assign_by_guess(inventory: Inventory) -> None:
+def _assign_by_guess(inventory: Inventory, corpus: str) -> None:
     guesses: dict[str, Callable[[str], str]] = {"folder": _folder_name}
     for index in range(_NAME_PARTS):
         guesses[f"name's part {index + 1}"] = functools.partial(_name_part, index)
     for description, guess in guesses.items():
-        _assign(inventory, guess)
-        if _is_plausible(inventory):
-            example = next(inventory.utterances("speaker != ''"))
+        _assign(inventory, corpus, guess)
+        if _is_plausible(inventory, corpus):
+            example = next(inventory.utterances("corpus = ? AND speaker != ''", corpus))
             line = (
                 f"the speaker is taken to be each file's {description}, such as {example.speaker} for "
                 f"{example.path}; --speaker-pattern says otherwise"
@@ -79,12 +86,19 @@ def _assign_by_guess(inventory: Inventory) -> None:
             inventory.reading_lines.append(line)
             _log.info(line)
             return
-    _assign(inventory, lambda path: "")
+    _assign(inventory, corpus, lambda path: "")
 
 
 def find_speakers(inventory: Inventory, pattern: str | None) -> None:
     """Seek `pattern` in each audio path. Without it, the folders and the names' parts are tried in turn."""
     if pattern:
         _assign_by_pattern(inventory, pattern)
-    elif not inventory.has_speakers():
-        _assign_by_guess(inventory)
+    for corpus in inventory.distinct("corpus"):
+        if not inventory.has("corpus = ? AND speaker != ''", corpus):
+            _assign_by_guess(inventory, corpus)
+
+
+def prefix_speakers(inventory: Inventory) -> None:
+    """Put the corpus before each speaker's name. It follows the split, which a second corpus then leaves as it is."""
+    query = "UPDATE utterances SET speaker = corpus || '/' || speaker WHERE corpus != '' AND speaker != ''"
+    inventory.database.execute(query)

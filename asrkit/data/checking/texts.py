@@ -67,7 +67,7 @@ def _inside(match: re.Match[str]) -> str:
 
 def _is_own_name(word: str, clip: Clip) -> bool:
     """Return whether a word is the clip's id or its file's name, and could not be said."""
-    name = os.path.basename(clip.audio.path)
+    name = os.path.basename(clip.audio.member or clip.audio.path)
     return not word.isalpha() and word.rstrip(":") in (clip.id, name, stem_of(name))
 
 
@@ -217,7 +217,7 @@ class TextSurvey:
         self._report("label before the text", clip.place, f'"{label}:" is taken for a label, not for speech.')
         if clip.speaker or len(labels) == 1:
             return clip._replace(text=text)
-        recording = stem_of(os.path.basename(clip.audio.path))
+        recording = stem_of(os.path.basename(clip.audio.member or clip.audio.path))
         return clip._replace(text=text, speaker=speaker_within(recording, label))
 
     def _as_mark(self, match: re.Match[str], clip: Clip) -> str:

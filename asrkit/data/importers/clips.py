@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+
+from asrkit.data.audio.shards import read_member
 
 WHOLE = -1.0
 """As a clip's end: the end of its recording."""
@@ -37,11 +40,26 @@ class Audio(NamedTuple):
     offset: int = 0
     size: int = 0
     member: str = ""
-    """These three are the bytes and the name of one member of a tar file."""
+    """These three are the bytes and the name of one member of a shard, such as a tar file."""
     command: str = ""
     """It writes audio to standard output, and runs in the folder `path`."""
     cut: str = ""
     """The JSON of a cut that only lhotse can render, such as a mixture."""
+    block: str = ""
+    """The compressed `Block` of the shard within which `offset` counts, if there is one."""
+
+    @property
+    def place_in_shard(self) -> list[Any]:
+        """The arguments of `read_member` after the path."""
+        return [self.offset, self.size, self.block] if self.block else [self.offset, self.size]
+
+    def read(self) -> bytes:
+        """Return the bytes of a shard's member."""
+        return read_member(self.path, *self.place_in_shard)
+
+    def open(self) -> IO[bytes]:
+        """Open the file or the shard's member."""
+        return io.BytesIO(self.read()) if self.size else open(self.path, "rb")
 
     def __str__(self) -> str:
         if self.command:
@@ -73,6 +91,11 @@ class Clip(NamedTuple):
     """The corpus's own further fields as a JSON object, so that a clip stays hashable."""
     reading: int = 0
     """The number of the `Reading` that gave it."""
+    subset: str = ""
+    """The name that gave the split, such as test-clean."""
+    language: str = ""
+    corpus: str = ""
+    """The name of its corpus, where there are several."""
 
 
 Report = Callable[[str, str, str], None]

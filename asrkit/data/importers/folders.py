@@ -14,7 +14,7 @@ from asrkit.core.errors import some
 from asrkit.core.scratch import DiskMap
 from asrkit.data.importers.clips import LOUDEST, Clip, channel_named
 from asrkit.data.importers.files import has_audio_ending, stem_of, walk
-from asrkit.data.importers.hints import AmbiguousError, is_language
+from asrkit.data.importers.hints import AmbiguousError, is_language, names_a_language
 from asrkit.data.importers.job import ImportJob
 from asrkit.data.importers.sidecars import TABLE_ENDINGS, TEXT_ENDINGS, TIMED_ENDINGS, read_sidecar
 from asrkit.data.importers.unread import why_unread
@@ -113,7 +113,10 @@ def _recording_clips(audio: Path, texts: Sequence[_Text], job: ImportJob) -> Ite
     chosen = [_choose_text(audio, group, job) for group in groups]
     for text in texts:
         if text in chosen:
-            yield from read_sidecar(Path(text.path), audio, text.channel, job)
+            tag = text.tag.partition(".")[0]
+            language = tag if names_a_language(tag) else ""
+            for clip in read_sidecar(Path(text.path), audio, text.channel, job):
+                yield clip._replace(subset=clip.subset or job.split_folder(str(audio)), language=language)
         elif any(chosen):
             job.readings.pass_over(text.path, "its recording has another text, which is read")
         else:

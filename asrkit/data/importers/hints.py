@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import locale
 import re
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ ROLES = ("audio", "text", "speaker", "id", "start", "end", "duration", "channel"
 """What a table's column may be."""
 UNITS = {"s": "seconds", "ms": "milliseconds", "cs": "centiseconds", "min": "minutes", "samples": "samples"}
 _EXAMPLE = "Write it as: --columns audio=path,text=3,start=from,end=to,unit=ms"
+_LANGUAGES = {name.partition("_")[0] for name in locale.locale_alias} - {"c", "posix", "universal"}
 
 
 class AmbiguousError(AsrkitError):
@@ -76,6 +78,16 @@ def _parse_unit(value: str) -> str:
         if value.lower() in (short, long):
             return short
     raise AsrkitError(f'--columns: the unit must be one of {", ".join(UNITS)}, not "{value}".')
+
+
+def names_a_language(name: str) -> bool:
+    """Return whether a folder's or a file's tag is a language's code or its English name.
+
+    >>> names_a_language("en_us"), names_a_language("mls_german"), names_a_language("id_001")
+    (True, True, False)
+    """
+    tag = re.fullmatch(r"(?:mls_)?([a-z]+)(?:[-_][a-z]{4})?(?:[-_](?:[a-z]{2}|419))?", name.lower())
+    return tag is not None and tag[1] in _LANGUAGES
 
 
 def is_language(tag: str, wanted: str) -> bool:

@@ -23,6 +23,7 @@ from asrkit.data.importers.tables.parquet import PARQUET_ENDINGS, open_parquet
 from asrkit.data.importers.tables.reader import TableReader
 from asrkit.data.importers.tables.spreadsheets import SPREADSHEET_ENDINGS, open_sheet, sheet_names
 from asrkit.data.importers.tables.table import Table
+from asrkit.data.importers.tables.tars import open_webdataset, with_nemo_shards
 from asrkit.data.importers.unread import why_unread
 
 _DEPTH = 3
@@ -52,6 +53,7 @@ class Kind(enum.IntEnum):
     PARQUET = enum.auto()
     SPREADSHEET = enum.auto()
     STM = enum.auto()
+    WEBDATASET = enum.auto()
     RECORDINGS = enum.auto()
     """lhotse's, which only serve its supervisions."""
 
@@ -115,8 +117,10 @@ def examine_file(path: Path, split: str, job: ImportJob) -> list[Listing | Refus
             raise NotAListingError(f"{path}: {why_unread(path.name)}")
         if name.endswith(".stm"):
             return [Listing(Kind.STM, path, split)]
+        if name.endswith(".tar"):
+            return [_table_listing(Kind.WEBDATASET, path, split, lambda: open_webdataset(path, job), job)]
         if name.endswith(PARQUET_ENDINGS):
-            return [_table_listing(Kind.PARQUET, path, split, lambda: open_parquet(path), job)]
+            return [_table_listing(Kind.PARQUET, path, split, lambda: open_parquet(path, job), job)]
         if name.endswith(SPREADSHEET_ENDINGS):
             sheets = []
             for sheet in sheet_names(path):
@@ -129,7 +133,7 @@ def examine_file(path: Path, split: str, job: ImportJob) -> list[Listing | Refus
             return [_table_listing(Kind.TABLE, path, split, lambda: open_delimited(path, job), job)]
         kind = _json_kind(path)
         if kind == Kind.JSON:
-            return [_table_listing(kind, path, split, lambda: open_json(path), job)]
+            return [_table_listing(kind, path, split, lambda: with_nemo_shards(open_json(path), job), job)]
         return [Listing(kind, path, split)]
     except AsrkitError as error:
         return [Refusal(path, error)]
@@ -140,7 +144,12 @@ def _may_be_listing(name: str, depth: int) -> bool:
     if name.endswith(_AT_ANY_DEPTH):
         return True
     endings = (*_TABLE_ENDINGS, *_OTHER_LIST_ENDINGS, *JSON_ENDINGS, *PARQUET_ENDINGS, *SPREADSHEET_ENDINGS)
-    is_known = name.removesuffix(".gz").endswith(endings) or name == "text" or bool(why_unread(name))
+    is_known = (
+        name.removesuffix(".gz").endswith(endings)
+        or name == "text"
+        or name.endswith(".tar")
+        or bool(why_unread(name))
+    )
     return depth <= _DEPTH and is_known and not name.endswith(".book.tsv")  # LibriTTS's sources
 
 
@@ -181,5 +190,7 @@ def examine_folder(job: ImportJob) -> Iterator[Listing | Refusal]:
         for name in sorted(_NEVER_READ.keys() & {*names, *folders}):
             job.readings.pass_over(os.path.join(folder, name), _NEVER_READ[name])
         folders[:] = [name for name in folders if name not in _NEVER_READ]
+        if "tarred_audio_manifest.json" in names and "sharded_manifests" in folders:
+            folders.remove("sharded_manifests")  # NeMo's, which repeat it
         names = [name for name in names if name not in _NEVER_READ and not has_audio_ending(name)]
         yield from _examine_files(folder, names, job)

@@ -87,6 +87,10 @@ class Readings:
         self._by_content: dict[object, Reading] = {}
         self._unused: dict[str, _Few] = {}
 
+    def begin_corpus(self) -> None:
+        """Let no later source share a reading with an earlier one."""
+        self._by_content.clear()
+
     def add(
         self,
         source: object,

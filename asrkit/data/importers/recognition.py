@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -39,12 +40,15 @@ _READERS = {
 def _read_listings(listings: Sequence[Listing], recordings: Sequence[Path], job: ImportJob) -> Iterator[Clip]:
     supervisions = []
     for listing in listings:
-        if listing.reader:
-            yield from listing.reader.clips(listing.split)
-        elif listing.kind == Kind.SUPERVISIONS:
+        if listing.kind == Kind.SUPERVISIONS:
             supervisions.append((listing.path, listing.split))
+            continue
+        if listing.reader:
+            clips = listing.reader.clips(listing.split)
         else:
-            yield from _READERS[listing.kind](listing.path, listing.split, job)
+            clips = _READERS[listing.kind](listing.path, listing.split, job)
+        subset = job.subset_of(listing.path) if listing.split else ""
+        yield from (clip._replace(subset=clip.subset or subset) for clip in clips)
     if supervisions:
         yield from read_supervisions(supervisions, recordings, job)
 
@@ -96,7 +100,7 @@ def _is_serious(refusal: Refusal) -> bool:
 def _pass_over(refusals: Sequence[Refusal], job: ImportJob) -> None:
     for refusal in refusals:
         place, cause = place_and_cause(refusal.path, refusal.error)
-        if not _is_serious(refusal) and not why_unread(refusal.path.name):
+        if not _is_serious(refusal) and not (why_unread(refusal.path.name) or refusal.path.suffix == ".tar"):
             cause = "it does not list audio with its text"
         job.readings.pass_over(place, cause)
 
@@ -105,10 +109,15 @@ def _raise_for_lost_parts(refusals: Sequence[Refusal], listings: Sequence[Listin
     """Raise for a refused file that is plainly a part of the corpus: a split, or a namesake of one that is read."""
     names = {listing.path.name for listing in listings}
     endings = {listing.path.suffix for listing in listings}
+    shards = {re.sub(r"\d", "", listing.path.name) for listing in listings if listing.kind == Kind.WEBDATASET}
+    for path, error in refusals:
+        is_compressed_shard = re.sub(r"\d", "", path.stem) in shards and path.stem not in names
+        if is_compressed_shard:
+            raise error
     for refusal in filter(_is_serious, refusals):
         path = refusal.path
         is_split = split_named(path.name) and path.suffix in endings
-        is_shard = path.suffix in endings & {".parquet", ".arrow"}
+        is_shard = path.suffix in endings & {".parquet", ".arrow", ".tar"}
         if is_split or is_shard or path.name in names:
             raise refusal.error
 
@@ -137,15 +146,16 @@ def _read_whole_folder(job: ImportJob) -> Iterator[Clip]:
 
     chosen = _choose(listings, job)
     _raise_for_lost_parts(refusals, chosen)
-    shards = {listing.path.parent for listing in chosen if listing.kind == Kind.CUTS}
-    _pass_over(
-        [each for each in refusals if not (each.path.suffix == ".tar" and each.path.parent in shards)], job
-    )
+    shards = set()
     names_every_file = True
     for clip in _read_listings(chosen, recordings, job):
         names_every_file &= not (clip.audio.command or clip.audio.cut)
-        job.audio_index.mark_used(os.path.abspath(clip.audio.path))
+        if clip.audio.size:
+            shards.add(os.path.abspath(clip.audio.path))
+        else:
+            job.audio_index.mark_used(os.path.abspath(clip.audio.path))
         yield clip
+    _pass_over([each for each in refusals if os.path.abspath(each.path) not in shards], job)
     if names_every_file:
         for path in job.audio_index.unused():
             job.readings.pass_over(path, "no utterance that was read has this audio")
@@ -184,18 +194,22 @@ def _read_one_file(path: Path, job: ImportJob) -> Iterator[Clip]:
 
 def read_corpus(job: ImportJob) -> Iterator[Clip]:
     """Yield the clips of a folder or of one file. Afterwards `job.readings` says how they were read."""
-    if not job.corpus.exists():
-        raise AsrkitError(f"{job.corpus}: there is no such file or folder.")
+    job.readings.begin_corpus()
     clips = _read_whole_folder(job) if job.corpus.is_dir() else _read_one_file(job.corpus, job)
     for clip in clips:
         job.readings.count(clip)
         yield clip
+    if job.hints.language and "--language" not in job.used_flags:
+        cause = f"no subtitle file, folder or column of {job.corpus} has that name, so everything is read"
+        job.readings.pass_over(f"--language {job.hints.language}", cause)
 
-    hints = job.hints
-    if (hints.columns or hints.unit) and "--columns" not in job.used_flags:
-        raise AsrkitError(f"{job.corpus} holds no table that --columns fits. Correct it, or leave it out.")
-    if hints.tiers and "--tiers" not in job.used_flags:
-        raise AsrkitError(f"{job.corpus} is not read from TextGrids, so --tiers does nothing. Leave it out.")
-    if hints.language and "--language" not in job.used_flags:
-        cause = "no subtitle file, folder or column has that name, so everything is read"
-        job.readings.pass_over(f"--language {hints.language}", cause)
+
+def require_flags_used(jobs: Sequence[ImportJob]) -> None:
+    """Raise if none of the corpora that were read had a use for --columns or --tiers."""
+    hints = jobs[0].hints
+    used = {flag for job in jobs for flag in job.used_flags}
+    corpora = " with ".join(str(job.corpus) for job in jobs)
+    if (hints.columns or hints.unit) and "--columns" not in used:
+        raise AsrkitError(f"{corpora} holds no table that --columns fits. Correct it, or leave it out.")
+    if hints.tiers and "--tiers" not in used:
+        raise AsrkitError(f"{corpora} is not read from TextGrids, so --tiers does nothing. Leave it out.")

@@ -5,6 +5,10 @@ from __future__ import annotations
 _AS_TEXTGRID = "Export it as a TextGrid."
 _AS_SRT = "Convert it to SRT."
 _AS_TABLE = "Save it as CSV or XLSX."
+COMPRESSED_TAR = (
+    "a compressed tar file is not read, since one utterance cannot be reached without decompressing all before it. "
+    "Decompress it to a .tar, or unpack it."
+)
 _UNREAD = {
     (".xls", ".xlsb"): f"Excel's binary format is not read. {_AS_TABLE}",
     (".ods", ".fods"): f"OpenDocument spreadsheets are not read. {_AS_TABLE}",
@@ -23,9 +27,8 @@ _UNREAD = {
     (".h5", ".hdf5", ".npz", ".mat"): "files of arrays are not read. Write the audio to files, with a table.",
     (".pkl", ".pickle"): f"pickles are never opened, since they can run code. {_AS_TABLE}",
     (".db", ".sqlite", ".sqlite3"): f"databases are not read. {_AS_TABLE}",
-    (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".zip", ".7z", ".rar"): (
-        "archives are not read, WebDataset's among them. Unpack it."
-    ),
+    (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"): COMPRESSED_TAR,
+    (".zip", ".7z", ".rar"): "of archives, only plain tar files are read. Unpack it.",
 }
 
 

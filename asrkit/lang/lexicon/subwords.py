@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import io
 import itertools
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
 
 import sentencepiece
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.lexicon.entries import Lexicon
-from asrkit.lang.symbols import UNKNOWN, WORD_START
+from asrkit.lang.symbols import BLANK, UNKNOWN, WORD_START, is_disambiguation
 
 UNKNOWN_PIECE = "<unk>"
 _UNLIMITED_PIECES = 100_000
+_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+"""With byte fallback, sentencepiece spells an unknown letter in these."""
 
 
 def alphabet(words: Iterable[str]) -> set[str]:
@@ -79,11 +85,81 @@ def bpe_lexicon(
     return tokens, lexicon, model
 
 
+class BpeModel:
+    """A user's sentencepiece model, of any type. Its pieces are the tokens, in its order."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.content = path.read_bytes()
+        self._processor = sentencepiece.SentencePieceProcessor()
+        try:
+            self._processor.load_from_serialized_proto(self.content)
+        except RuntimeError:
+            raise AsrkitError(f"{path} is no sentencepiece model. Give the .model file.") from None
+        self._pieces = [self._processor.id_to_piece(index) for index in range(len(self._processor))]
+        self.tokens = self._pieces if self._pieces[0] == BLANK else [BLANK, *self._pieces]
+        """icefall's models have blank as piece 0. In any other, token i + 1 is piece i."""
+        unfit = [piece for piece in self.tokens[1:] if not _can_be_token(piece)]
+        if unfit:
+            raise AsrkitError(
+                f"{path}: a lexicon cannot hold the pieces {some(map(repr, unfit))}. A piece must lie within one word, "
+                f"be no symbol such as #1, and be {BLANK} only as piece 0. Train the model without them."
+            )
+        if not self._processor.normalize("a").startswith(WORD_START):
+            raise AsrkitError(
+                f"{path} does not begin every word with {WORD_START}. Train it with add_dummy_prefix, the default."
+            )
+
+    def require_token_set(self, *asked: str) -> str:
+        """Return the name of its token set. Raise if another size of BPE is among those `asked` for."""
+        name = f"bpe_{len(self.tokens)}"
+        if any(each.startswith("bpe_") and each != name for each in asked):
+            raise AsrkitError(
+                f"{self._path} gives {len(self.tokens)} tokens with blank. Give --tokens {name}."
+            )
+        return name
+
+    @property
+    def case(self) -> Literal["upper", "lower"]:
+        """That of most of its letters."""
+        letters = "".join(piece for piece in self._pieces if not piece.startswith("<"))
+        return "upper" if sum(map(str.isupper, letters)) > sum(map(str.islower, letters)) else "lower"
+
+    def lexicon(self, counts: Counter[str], more_words: Iterable[str]) -> Lexicon:
+        """Return the words as sentencepiece divides them, less those for which it has no pieces."""
+        words = _spellable(counts, more_words)
+        unknown = self._processor.unk_id()
+        lexicon: Lexicon = {}
+        for word, ids in zip(words, self._processor.encode(words)):
+            if ids and unknown not in ids:
+                lexicon[word] = [tuple(self._pieces[index] for index in ids)]
+        lacking = [word for word, _ in counts.most_common() if word not in lexicon and word != UNKNOWN]
+        if 2 * sum(counts[word] for word in lacking) > counts.total():
+            raise AsrkitError(
+                f"{self._path} cannot spell most of the training transcripts, such as {some(lacking)}. Its letters "
+                f"are {self.case} case: check the language, and the case in normalization.yaml."
+            )
+        mark = [WORD_START] if WORD_START in self._pieces else []
+        return lexicon | {UNKNOWN: [(*mark, self._pieces[unknown])]}
+
+
+def _can_be_token(piece: str) -> bool:
+    is_one_field = piece.split() == [piece] and unicodedata.is_normalized("NFC", piece)
+    spans_words = WORD_START in piece.lstrip(WORD_START)
+    return is_one_field and not spans_words and piece != BLANK and not is_disambiguation(piece)
+
+
+def _decoded_bytes(pieces: re.Match[str]) -> str:
+    return bytes.fromhex(pieces[0].replace("<0x", "").replace(">", "")).decode(errors="replace")
+
+
 def join_pieces(pieces: Sequence[str]) -> list[str]:
     """Return the words that characters or BPE pieces spell.
 
     >>> join_pieces(["▁TH", "E", "▁", "<unk>", "▁C", "AT"])
     ['THE', '<UNK>', 'CAT']
+    >>> join_pieces(["▁CAF", "<0xC3>", "<0x89>"])
+    ['CAFÉ']
     """
-    text = "".join(pieces).replace(UNKNOWN_PIECE, f" {UNKNOWN} ")
+    text = _BYTE_PIECES.sub(_decoded_bytes, "".join(pieces)).replace(UNKNOWN_PIECE, f" {UNKNOWN} ")
     return text.replace(WORD_START, " ").split()

@@ -29,7 +29,7 @@ from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.grammars.listing import read_listing
 from asrkit.lang.symbols import write_symbols
-from asrkit.recipe.decode.clips import clips_of
+from asrkit.recipe.decode.clips import write_clips
 from asrkit.recipe.decode.comparisons import earlier_report, report_before_adapting
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
@@ -189,8 +189,9 @@ def _decode_set(
     folder = _output_folder(config, system)
     settings = _settings(config, system, pipeline)
     facts = {"model": system.model.name, **settings}
-    page = page_lines(folder, report, other, facts, clips_of(system.data, name), decoded.confidences)
     with results_folder(folder, settings):
+        clips = write_clips(system.data, report, folder / f"audio-{name}")
+        page = page_lines(folder, report, other, facts, clips, decoded.confidences)
         write_transcripts(folder / f"ref-{name}.txt", refs)
         write_transcripts(folder / f"hyp-{name}.txt", hyps)
         write_lines(folder / f"errors-{name}.txt", report.error_lines())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import os
@@ -24,6 +25,7 @@ from asrkit.data.checking.check import ImportConfig, check_corpus
 from asrkit.data.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
 from asrkit.inference.loading.exported import DESCRIPTION
+from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.new import suggestions
@@ -67,7 +69,7 @@ _log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
-    corpus: Path
+    corpora: Sequence[Path]
     importing: ImportConfig
     lexicon: Path | None
     lm: Path | None
@@ -75,6 +77,7 @@ class Inputs(NamedTuple):
     init_from: Path | None
     unlabelled: Path | None = None
     labelled: Path | None = None
+    bpe_model: Path | None = None
 
 
 def _yaml(value: Any) -> str:
@@ -116,7 +119,7 @@ def _write_scripts(folder: Path) -> None:
             name="train",
             more=', conf="conf/train.yaml"',
         ),
-        "decode.py": _SCRIPT.format(python=shebang, purpose="Decode the test set.", name="decode", more=""),
+        "decode.py": _SCRIPT.format(python=shebang, purpose="Decode the test sets.", name="decode", more=""),
     }
     for name, text in scripts.items():
         write_lines(folder / name, [text])
@@ -127,7 +130,9 @@ def _write_scripts(folder: Path) -> None:
 
 def _input_choices(inputs: Inputs) -> list[Choice]:
     """Return the settings that say which files are read, and how."""
-    choices = [Choice("corpus", inputs.corpus.absolute()), Choice("normalization", RULES)]
+    paths = [str(path.absolute()) for path in inputs.corpora]
+    corpus = Choice("corpora", paths) if len(paths) > 1 else Choice("corpus", paths[0])
+    choices = [corpus, Choice("normalization", RULES)]
     defaults = flatten(ImportConfig())
     for key, value in flatten(inputs.importing).items():
         if value != defaults[key]:
@@ -136,6 +141,8 @@ def _input_choices(inputs: Inputs) -> list[Choice]:
         choices.append(Choice("labelled", inputs.labelled.absolute()))
     if inputs.lexicon:
         choices.append(Choice("lexicon", inputs.lexicon.absolute()))
+    if inputs.bpe_model:
+        choices.append(Choice("bpe_model", inputs.bpe_model.absolute()))
     if inputs.lm:
         choices.append(Choice("lm_arpa" if is_arpa(inputs.lm) else "lm_text", inputs.lm.absolute()))
     return choices
@@ -149,6 +156,8 @@ def _base_model(inputs: Inputs, initial: InitialModel | None) -> Path | None:
         cause = "it is no export"
     elif inputs.lexicon:
         cause = "--lexicon gives another"
+    elif inputs.bpe_model:
+        cause = "--bpe-model gives other tokens"
     elif inputs.tokens not in (None, initial.token_set):
         cause = f"its tokens are {initial.token_set}"
     else:
@@ -199,17 +208,19 @@ def _require_unused(folder: Path) -> None:
 
 def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) -> None:
     work = DataDir(folder / "data").conversions
-    corpus = inputs.corpus.absolute()
+    corpora = [path.absolute() for path in inputs.corpora]
     base = _base_model(inputs, initial)
     normalizer = Normalizer.load(base / RULES) if base else None
-    inventory = check_corpus(corpus, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm)
+    inventory = check_corpus(corpora, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm)
     _log.info("\n".join(short_lines(inventory)))
-    require_sets(inventory, inputs.corpus)
+    require_sets(inventory, inputs.corpora)
+    if inputs.bpe_model:
+        inventory.normalizer = dataclasses.replace(inventory.normalizer, case=BpeModel(inputs.bpe_model).case)
     _write_settings(folder / "conf", inputs, Facts.of(inventory), initial, base)
     inventory.normalizer.save(folder / "conf" / RULES)
     _write_scripts(folder)
     if inputs.unlabelled:
-        write_rounds(folder, inputs.unlabelled, sys.executable)
+        write_rounds(folder, inputs.unlabelled, sys.executable, inventory.sets("train"))
 
 
 def _next_commands(folder: Path, inputs: Inputs) -> str:
@@ -226,6 +237,12 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
     _require_unused(folder)
     if inputs.tokens:
         check_token_set(inputs.tokens)
+    if inputs.bpe_model:
+        if inputs.tokens in ("char", "phone") or inputs.lexicon:
+            raise AsrkitError(
+                "--bpe-model gives the tokens and spells the words. Leave out --tokens and --lexicon."
+            )
+        inputs = inputs._replace(tokens=BpeModel(inputs.bpe_model).require_token_set(inputs.tokens or ""))
     for given in (inputs.unlabelled, inputs.labelled):
         if given and not given.is_dir():
             raise AsrkitError(f"{given}: there is no such folder.")

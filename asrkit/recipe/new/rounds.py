@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from asrkit.core.atomic import write_lines
@@ -19,7 +20,7 @@ export PYTHON=${{PYTHON:-$python}}
 unlabelled={unlabelled}
 rounds=${{ROUNDS:-2}}
 keep=${{KEEP:-0.7}}
-weights=${{WEIGHTS:-train=2,labelled=1}}
+weights=${{WEIGHTS:-{weights},labelled=1}}
 
 asrkit() {{ "$PYTHON" -c 'import asrkit.cli; asrkit.cli.main()' "$@"; }}
 
@@ -44,9 +45,10 @@ done\
 """
 
 
-def write_rounds(folder: Path, unlabelled: Path, python: str) -> None:
+def write_rounds(folder: Path, unlabelled: Path, python: str, training_sets: Sequence[str]) -> None:
     text = _SCRIPT.format(
         python=shlex.quote(python),
+        weights=",".join(f"{name}=2" for name in training_sets),
         unlabelled=shlex.quote(str(unlabelled.absolute())),
     )
     write_lines(folder / ROUNDS_SCRIPT, [text])

@@ -60,13 +60,12 @@ class Facts(NamedTuple):
         for utterance in inventory.utterances("split = 'train'"):
             letters.update(utterance.words)
         seconds = inventory.value("SELECT TOTAL(duration) FROM utterances WHERE split = 'train'")
-        first_recording = inventory.recording(next(inventory.utterances()).recording)
         return cls(
             hours=seconds / 3600,
             letters=len(letters),
             pace=quantile(inventory, "pace", 0.98),
             rate=commonest(inventory, "rate"),
-            sharded=bool(first_recording.audio.size),
+            sharded=any(recording.audio.size for recording in inventory.recordings()),
             gpu=torch.cuda.is_available(),
         )
 

@@ -96,6 +96,8 @@ class PrepareConfig:
     """What `asrkit label` wrote. It becomes the training set "labelled", whose text stays out of the word LM."""
     open_vocabulary: bool = field(default=False, kw_only=True)
     """Let a model of characters or BPE also spell words that the LM lacks, as often as the tuning set has them."""
+    bpe_model: Path | None = field(default=None, kw_only=True)
+    """A sentencepiece model to take as it is. Its token set is bpe_N, where N counts its pieces and blank."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:
@@ -106,6 +108,8 @@ class PrepareConfig:
             raise AsrkitError("lm_weight must be from 0 to 1, and needs base_model.")
         if self.base_model and self.lexicon:
             raise AsrkitError("base_model brings its own lexicon. Give further words as --add-words.")
+        if self.base_model and self.bpe_model:
+            raise AsrkitError("base_model brings its own tokens. Leave out bpe_model.")
         if self.lm_arpa and self.lm_text:
             raise AsrkitError("lm_arpa and lm_text both give the word LM. Keep one.")
         if any(self.lm_prune[:1]) or list(self.lm_prune) != sorted(self.lm_prune):

@@ -86,7 +86,7 @@ def _plan_set(stage: FeatureStage, data: DataDir, name: str, is_training: bool) 
         return _extraction(stage, data, name, (1.0,))
     with_own_cuts = _extraction(stage, data, name, (1.0, *SPEEDS))
     copies = stage.speed_copies or ("stored" if with_own_cuts.has_stored_copies() else "derived")
-    if copies == "stored" or stage.storage == "none":
+    if copies == "stored":
         return with_own_cuts
     return _extraction(stage, data, name, (1.0,), derived=SPEEDS)
 

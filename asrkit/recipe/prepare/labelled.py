@@ -40,7 +40,7 @@ def with_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
         raise AsrkitError(
             f"{folder} has no audio besides that of the tuning and test sets. Label other recordings."
         )
-    database.execute("UPDATE utterances SET split = ?", (LABELLED_SET,))
+    database.execute("UPDATE utterances SET set_name = ?", (LABELLED_SET,))
     paths = [data.recordings_path(LABELLED_SET), data.supervisions_path(LABELLED_SET)]
 
     def write() -> str:

@@ -109,8 +109,12 @@ def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
     if sources.tokens == "char":
         tokens, lexicon = subwords.character_lexicon(counts, more_words)
     else:
-        classes = int(sources.tokens.removeprefix("bpe_"))
-        tokens, lexicon, model = subwords.bpe_lexicon(counts, more_words, classes)
+        if sources.config.bpe_model:
+            given = subwords.BpeModel(sources.config.bpe_model)
+            tokens, lexicon, model = given.tokens[1:], given.lexicon(counts, more_words), given.content
+        else:
+            classes = int(sources.tokens.removeprefix("bpe_"))
+            tokens, lexicon, model = subwords.bpe_lexicon(counts, more_words, classes)
         with atomic_path(sources.folder / BPE_MODEL) as partial:
             partial.write_bytes(model)
     lang = Lang.create(tokens, lexicon, None, normalizer)
@@ -182,7 +186,8 @@ def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
         _refresh_lang(sources, normalizer, [*base_inputs(open_base(sources)), *texts()], extended)
         return
     if sources.tokens != "phone":
-        _refresh_lang(sources, normalizer, texts(), lambda: _subword_lang(sources, normalizer))
+        bpe_model = [config.bpe_model] if config.bpe_model and sources.tokens != "char" else []
+        _refresh_lang(sources, normalizer, [*texts(), *bpe_model], lambda: _subword_lang(sources, normalizer))
         return
     given = functools.cache(lambda: _given_lexicon(sources, normalizer))
     lexicon_inputs = [*_phone_files(sources), config.keep_stress]

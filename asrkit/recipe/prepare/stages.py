@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from asrkit.core.locking import locked_folder, shared_folder
 from asrkit.core.progress import log_to_terminal
 from asrkit.data.corpus import Corpus
 from asrkit.data.data_dir import DataDir, Sets
+from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.recipe.prepare.config import PrepareConfig
 from asrkit.recipe.prepare.features import FeatureStage, build_features, build_indexes
 from asrkit.recipe.prepare.graphs import build_decoding_graph, build_grammar
@@ -25,7 +27,7 @@ from asrkit.recipe.prepare.lexicon import build_lexicon
 from asrkit.recipe.prepare.manifests import build_manifests, describe_corpus
 from asrkit.recipe.prepare.own_corpus import OwnCorpusConfig, import_corpus
 
-_INPUT_FILES = ("lexicon", "lm_arpa", "lm_text", "normalization", "add_words", "add_text")
+_INPUT_FILES = ("bpe_model", "lexicon", "lm_arpa", "lm_text", "normalization", "add_words", "add_text")
 """The settings that name a file."""
 _log = logging.getLogger(__name__)
 
@@ -127,10 +129,18 @@ def _check_inputs(config: PrepareConfig) -> None:
         )
 
 
+def _token_sets(config: PrepareConfig) -> tuple[str, ...]:
+    """Return `config.tokens`, with the set of a BPE model that is given."""
+    if not config.bpe_model:
+        return config.tokens
+    name = BpeModel(config.bpe_model).require_token_set(*config.tokens)
+    return tuple(dict.fromkeys([*config.tokens, name]))
+
+
 def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
     """Run the stages that `config` asks for. Without a `source` there is nothing to download."""
     _check_inputs(config)
-    config = dataclasses.replace(config, data_dir=config.data_dir.resolve())
+    config = dataclasses.replace(config, data_dir=config.data_dir.resolve(), tokens=_token_sets(config))
     data = DataDir(config.data_dir)
     data.format_version()  # a newer folder is refused before anything in it is changed
     stages = _Stages(config, source, data)
@@ -142,6 +152,26 @@ def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
             title, run = _STAGES[number]
             _log.info(f"Stage {number}: {title}")
             run(stages)
+
+
+def _check_repeated_flags(argv: Sequence[str]) -> None:
+    """Say so if an input is given twice. The last one holds, so that a script's own flags can be overridden."""
+    keys = Counter(word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--"))
+    if keys["corpus"] + keys["corpora"] > 1:
+        raise AsrkitError("--corpus takes one corpus. Give several as --corpora A,B, or list them in --conf.")
+    for key in (
+        *_INPUT_FILES,
+        "corpus_dir",
+        "labelled",
+        "musan_dir",
+        "conf",
+        "tokens",
+        "columns",
+        "language",
+        "tiers",
+    ):
+        if keys[key] > 1:
+            _log.warning(f"--{key.replace('_', '-')} is given {keys[key]} times, and only the last is used")
 
 
 def prepare_main(
@@ -161,6 +191,7 @@ def prepare_main(
         argv = sys.argv[1:]
     with reported_errors():
         log_to_terminal()
+        _check_repeated_flags(argv)
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}
         conf = recipe_dir / "conf" / "prepare.yaml"
         config = parse_settings(settings, argv, defaults, conf if conf.exists() else None)

@@ -48,7 +48,7 @@ def _measure(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
         cut_numbers = np.arange(len(utterances))
     originals = np.flatnonzero(speeds == 1)
     uses = np.bincount(cut_numbers)
-    needed = np.empty(len(originals), np.int64)
+    needed = np.empty(len(originals), np.int32)
     transcribed = np.empty(len(originals), bool)
     word_counts = np.zeros(len(lang.words), np.int64)
 
@@ -57,13 +57,14 @@ def _measure(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
         for first in progress(range(0, len(originals), _AT_ONCE), "transcripts", unit="thousand"):
             part = slice(first, first + _AT_ONCE)
             chunk = [utterances[position] for position in originals[part].tolist()]
-            word_ids = [lang.encode(each.text) for each in chunk]
+            texts = [lang.normalizer(each.text) for each in chunk]
+            word_ids = [lang.encode_words(words) for words in texts]
             needed[part] = fewest_frames(lang.spellings.graphs(word_ids))
             transcribed[part] = [each.transcribed for each in chunk]
             lengths = [len(ids) for ids in word_ids]
             np.add.at(word_counts, np.concatenate(word_ids), np.repeat(uses[part], lengths))
-            for each in chunk:
-                yield each.id, " ".join(lang.normalizer(each.text))
+            for each, words in zip(chunk, texts):
+                yield each.id, " ".join(words)
 
     def describe(ids_and_texts: Sequence[tuple[str, ...]]) -> Iterator[tuple[str, int, list[str]]]:
         for number, speed, length in zip(cut_numbers, speeds, frames):

@@ -127,7 +127,7 @@ class _Directory:
         if archive_entry is None:
             return Audio(self._finder.locate(source.strip('"')))
         archive, offset = archive_entry
-        return archived_audio(Path(self._finder.locate(archive)), offset, recording, self._job)
+        return archived_audio(Path(self._finder.locate(archive)), offset, recording)
 
     def _custom(self, key: str, speaker: str) -> str:
         fields = {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from asrkit.data.importers.clips import Audio
-from asrkit.data.importers.job import ImportJob
+from asrkit.data.importers.job import member_name
 
 _ENTRY = re.compile(r"(?:ark:)?(?P<archive>.+):(?P<offset>\d{1,18})")
 _RIFF_HEADER = 8
@@ -44,13 +44,12 @@ def _extent(stream: IO[bytes], offset: int) -> tuple[int, int, str]:
     raise ValueError("is no audio file. Is this the archive that the wav.scp was written for?")
 
 
-def archived_audio(archive: Path, offset: int, key: str, job: ImportJob) -> Audio:
-    """Return a copy of the entry as a file. Raise ValueError, with the rest of a sentence, if it is no audio."""
+def archived_audio(archive: Path, offset: int, key: str) -> Audio:
+    """Return where the entry's audio lies. Raise ValueError, with the rest of a sentence, if it is no audio."""
     if not archive.is_file():
         return Audio(str(archive))
     with archive.open("rb") as stream:
         start, size, ending = _extent(stream, offset)
         if start + size > archive.stat().st_size:
             raise ValueError("breaks off at the end of its archive. Copy the archive again.")
-        stream.seek(start)
-        return job.unpack(archive, offset, key + ending, size, lambda: stream.read(size))
+        return Audio(str(archive.absolute()), start, size, member_name(key + ending))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import re
-import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from asrkit.data.importers.job import ImportJob
 from asrkit.data.importers.lines import raise_if_machine_failure
 from asrkit.data.importers.paths import PathFinder
 from asrkit.data.importers.tables.json_lines import json_records
+from asrkit.data.importers.tables.tars import BrokenShardError, tar_members
 
 _Manifest = dict[str, Any]
 _SHARD = re.compile(r"cuts(\.\d+)\.jsonl(\.gz)?")
@@ -121,6 +121,7 @@ def _clip(supervision: _Manifest, source: _Source, place: str, cut_fields: _Mani
         end=start + duration if duration >= 0 else WHOLE,
         channel=source.channel,
         custom=custom_json(cut_fields | _own_fields(supervision)),
+        language=str(supervision.get("language") or ""),
     )
 
 
@@ -147,6 +148,7 @@ def read_supervisions(
     finder = PathFinder(recording_files[0])
     for path, split in listed:
         reading = job.readings.add(path, "lhotse's supervisions", _DETAILS)
+        subset = job.subset_of(path) if split else ""
         for recording_file in recording_files:
             reading.mention("audio", str(recording_file))
         for supervision, place in json_records(path, job.report):
@@ -158,21 +160,19 @@ def read_supervisions(
                     )
                     continue
                 source = _recording_source(recording, supervision.get("channel", 0), finder, path.parent)
-                yield _clip(supervision, source, place, {})._replace(split=split, reading=reading.number)
+                clip = _clip(supervision, source, place, {})
+                yield clip._replace(split=split, reading=reading.number, subset=subset)
 
 
 def _shard_members(path: Path, report: Report) -> dict[str, Audio]:
     """Return where each cut's audio lies in a shard. Only the headers are read."""
     members = {}
     try:
-        shard_size = path.stat().st_size
-        with tarfile.open(path, "r:") as shard:
-            for member in shard:
-                key, _, ending = member.name.rpartition(".")
-                is_whole = member.offset_data + member.size <= shard_size
-                if is_whole and ending not in ("json", "nodata", "nometa"):
-                    members[key] = Audio(str(path.absolute()), member.offset_data, member.size, member.name)
-    except (OSError, tarfile.TarError) as error:
+        for audio in tar_members(path):
+            key, _, ending = audio.member.rpartition(".")
+            if ending not in ("json", "nodata", "nometa"):
+                members[key] = audio
+    except (OSError, BrokenShardError) as error:
         raise_if_machine_failure(error)
         report("undecodable audio", str(path), f"the shard is missing or damaged ({error}).")
     return members

@@ -12,7 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 from asrkit.data.importers.clips import LOUDEST, Audio, Clip, channel_named, custom_json, split_named
 from asrkit.data.importers.hints import NotAListingError, is_language
-from asrkit.data.importers.job import ImportJob
+from asrkit.data.importers.job import COPY_ENDING, ImportJob
 from asrkit.data.importers.lines import require_access
 from asrkit.data.importers.paths import AudioFinder, PathFinder
 from asrkit.data.importers.readings import Reading
@@ -24,6 +24,9 @@ _SAMPLE_ROWS = 40
 _NO_NAME = ("None", "null", "NULL", "nan", "NaN", "N/A", "n/a", "#N/A", "<NA>")
 """How programs write that a speaker or an id is unknown."""
 _SINGLE_VALUED = ("audio", "text", "speaker", "id", "channel", "split")
+_COPIED = (
+    "copied, as only audio files in Parquet with Snappy, no compression or small pages are read in place"
+)
 
 
 class TableReader:
@@ -54,7 +57,7 @@ class TableReader:
     def _sampled(self, sample: list[Row]) -> Iterator[SampledRow]:
         for row in sample:
             try:
-                yield SampledRow(row, self._audio(row).path, self._transcript(row))
+                yield SampledRow(row, self._audio(row), self._transcript(row))
             except ValueError:
                 continue
 
@@ -77,8 +80,7 @@ class TableReader:
         if cell is None:
             raise ValueError("it names no audio file.")
         if isinstance(cell, EmbeddedAudio):
-            size = len(cell.content)
-            return self._job.unpack(self.table.path, cell.position, cell.name, size, lambda: cell.content)
+            return cell.audio
         return Audio(self._finder.locate(str(cell)))
 
     def _transcript(self, row: Row) -> str:
@@ -100,14 +102,13 @@ class TableReader:
             return match[0] if match else ""
         return self._name(row, "speaker")
 
-    def _split(self, row: Row, audio: Audio, split_of_table: str, reading: Reading) -> str:
+    def _subset(self, row: Row, audio: Audio, split_of_table: str, reading: Reading) -> str:
+        """Return the name that gives the row its split, or "" if it has that of the table's file."""
         name = self._text(row, "split")
         if name and not split_named(name):
             reading.mention("names that are not train, dev or test, and are passed over", f'"{name}"')
-        split = split_named(name) or split_of_table
-        if not split and self._finder.by_name:
-            return self._job.split_of_folder(audio.path)
-        return split
+        folder = self._job.split_folder(audio.path) if self._finder.by_name and not split_of_table else ""
+        return next(filter(split_named, (name, self.table.sheet if split_of_table else "", folder)), "")
 
     def _custom(self, row: Row) -> str:
         """Return the cells that nothing else has taken."""
@@ -126,8 +127,9 @@ class TableReader:
             if isinstance(self._cell(row, role), list | dict):
                 raise ValueError(f"{row.first_filled(self._roles[role])} must be a single value.")
         audio = self._audio(row)
-        start, end = self._times.span(row, audio.path)
+        start, end = self._times.span(row, audio)
         channel = self._text(row, "channel")
+        subset = self._subset(row, audio, split, reading)
         return Clip(
             audio=audio,
             text=self._transcript(row),
@@ -137,9 +139,11 @@ class TableReader:
             start=start,
             end=end,
             channel=channel_named(channel) if channel else LOUDEST,
-            split=self._split(row, audio, split, reading),
+            split=split_named(subset) or split,
             custom=self._custom(row),
             reading=reading.number,
+            subset=subset,
+            language=self._name(row, "language"),
         )
 
     def _labels(self, role: str) -> str:
@@ -150,7 +154,7 @@ class TableReader:
         if self._only_audio:
             details["audio"] = "the file of the same name"
         elif self._is_embedded:
-            details["audio"] += ", which holds it"
+            details["audio"] += ", read where it lies"
         elif self._finder.by_name:
             details["audio"] += ", sought by that name in the corpus's folders"
         if self._text_is_in_files:
@@ -196,6 +200,10 @@ class TableReader:
                 job.readings.pass_over(row.place, f"the language is not {wanted}")
                 continue
             try:
-                yield self._clip(row, split, reading)
+                clip = self._clip(row, split, reading)
             except ValueError as error:
                 job.report("unreadable line", row.place, str(error))
+                continue
+            if clip.audio.path.endswith(COPY_ENDING):
+                reading.mention(_COPIED, self.table.path.name)
+            yield clip

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asrkit.data.importers.clips import Audio
 from asrkit.data.importers.tables.names import role_of
 
 
 class EmbeddedAudio(NamedTuple):
-    """A cell that holds an audio file's bytes."""
+    """A cell whose audio file lies within the table's own file, or within a shard."""
 
-    position: int
-    """Its row, from 0."""
     name: str
-    content: bytes
+    audio: Audio
 
     def __str__(self) -> str:
         return self.name

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import soundfile
 
-from asrkit.data.importers.clips import WHOLE, seconds
+from asrkit.data.importers.clips import WHOLE, Audio, seconds
 from asrkit.data.importers.hints import UNITS
 from asrkit.data.importers.lines import raise_if_machine_failure
 from asrkit.data.importers.tables.columns import Columns, is_time
@@ -39,9 +39,9 @@ class AudioHeader(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_header(path: str, _version: tuple[int, int]) -> AudioHeader | None:
+def _cached_header(audio: Audio, _version: tuple[int, int]) -> AudioHeader | None:
     try:
-        with open(path, "rb") as stream:
+        with audio.open() as stream:
             info = soundfile.info(stream)
     except (OSError, soundfile.SoundFileError) as error:
         raise_if_machine_failure(error)
@@ -49,17 +49,17 @@ def _cached_header(path: str, _version: tuple[int, int]) -> AudioHeader | None:
     return AudioHeader(info.samplerate, info.duration)
 
 
-def audio_header(path: str) -> AudioHeader | None:
+def audio_header(audio: Audio) -> AudioHeader | None:
     """Return None if the file is missing, or must be decoded to be known."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(audio.path):
         return None
-    status = os.stat(path)
-    return _cached_header(path, (status.st_size, status.st_mtime_ns))
+    status = os.stat(audio.path)
+    return _cached_header(audio, (status.st_size, status.st_mtime_ns))
 
 
 class SampledRow(NamedTuple):
     row: Row
-    audio: str
+    audio: Audio
     text: str
 
 
@@ -139,7 +139,7 @@ class Times:
         meaning = meaning_of(column)
         return self._given_unit or (meaning.unit if meaning else "") or default
 
-    def _time(self, row: Row, columns: Sequence[str], audio: str, default_unit: str) -> float | None:
+    def _time(self, row: Row, columns: Sequence[str], audio: Audio, default_unit: str) -> float | None:
         """Return a row's value in seconds, or None if it has none. -1 stands for none in any unit."""
         column = row.first_filled(columns)
         if column is None:
@@ -155,11 +155,11 @@ class Times:
         header = audio_header(audio)
         if header:
             return value / header.sampling_rate
-        if os.path.isfile(audio):
+        if os.path.isfile(audio.path):
             raise ValueError(f"its times are in samples, and {audio} gives no sampling rate. Give seconds.")
         return None
 
-    def _span(self, row: Row, audio: str, unit: str) -> _Span:
+    def _span(self, row: Row, audio: Audio, unit: str) -> _Span:
         if not self._start and not self._end:
             return _Span(0.0, WHOLE)
         start = self._time(row, self._start, audio, unit)
@@ -187,7 +187,7 @@ class Times:
         if has_start and not has_end:
             raise ValueError("the row has a start and no end. Give both; -1 is the end of the file.")
 
-    def span(self, row: Row, audio: str) -> tuple[float, float]:
+    def span(self, row: Row, audio: Audio) -> tuple[float, float]:
         """Return a row's start and end in seconds. Raise ValueError, with the cause, if they cannot be read."""
         return self._span(row, audio, self._unit)
 
