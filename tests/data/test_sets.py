@@ -72,6 +72,12 @@ def test_a_second_corpus_leaves_the_first_ones_split_as_it_was(tmp_path, checked
     assert alone.items() <= {each.text: each.split for each in checked(paths).utterances()}.items()
 
 
+def test_a_small_corpus_without_spaces_is_split_into_characters(tmp_path, checked):
+    chinese = [each._replace(text="你好") for each in said("", 4)]
+    paths = [forms.sidecars(tmp_path / "en", said("books")), forms.sidecars(tmp_path / "zh", chinese)]
+    assert {each.words for each in checked(paths).utterances("corpus = 'zh'")} == {"你 好"}
+
+
 def in_a_column(folder):
     return table(folder / "all.csv", said("de") + said("en"), language=lambda each: first_word(each).upper())
 

@@ -140,3 +140,4 @@ def name_sets(inventory: Inventory) -> None:
                     taken.append(names[own])
                 query = "UPDATE utterances SET set_name = ? WHERE part = ? AND split = ? AND subset = ?"
                 inventory.database.execute(query, (names[own], part, split, subset))
+    inventory.database.execute("CREATE INDEX by_set ON utterances (set_name)")

@@ -103,8 +103,13 @@ class Normalizer:
     def suited_to(cls, texts: Iterable[str]) -> Normalizer:
         """Return rules for a corpus's script and habits."""
         counts: Counter[str] = Counter()
+        are_unspaced = []
         for text in texts:
-            counts.update(filter(str.isalpha, MARK.sub("", text)))
+            letters = list(filter(str.isalpha, MARK.sub("", text)))
+            counts.update(letters)
+            are_unspaced.append(2 * sum(map(is_unspaced, letters)) > len(letters))
+        # A small Chinese corpus beside a large English one has few of the letters, and still needs splitting.
+        has_unspaced_texts = sum(are_unspaced) > 0.01 * len(are_unspaced)
 
         def share(test: Callable[[str], bool]) -> float:
             matching = sum(count for letter, count in counts.items() if test(letter))
@@ -114,7 +119,7 @@ class Normalizer:
             case="upper" if share(str.isupper) > share(str.islower) else "lower",
             marks="remove",
             turkish=share(lambda letter: letter in "ıİ") > 0.005,
-            unspaced="split" if share(is_unspaced) > 0.1 else "keep",
+            unspaced="split" if has_unspaced_texts or share(is_unspaced) > 0.1 else "keep",
         )
 
     def save(self, path: Path) -> None:
