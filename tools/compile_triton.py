@@ -74,7 +74,7 @@ def _call_loss(
     span = int(rng.integers(1, 50))
     x = torch.zeros(batch, span, classes, requires_grad=learn_outputs)
     bigram = torch.zeros(classes, classes, requires_grad=learn_weights)
-    counts = rng.integers(0, 20, batch)
+    counts = rng.integers(0, rng.choice([20, 200, 700]), batch)
     graphs = TokenGraphs.linear(rng.integers(1, classes, counts.sum()), counts)
     denominator: Term = Bigram(bigram)
     if as_trellis:
@@ -101,7 +101,7 @@ def _count(batches: int) -> None:
         for number in range(batches):
             validating = number % 10 == 9
             _call_loss(rng, classes, as_trellis, learn_outputs=not validating, learn_weights=False)
-        counts = Counter(variant.name.split()[0] for variant in variants.values())
+        counts = Counter(variant.name.partition("_kernel")[0] for variant in variants.values())
         each = ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
         print(f"{title}: {len(variants)} compilations in {batches} batches ({each})")
 

@@ -68,9 +68,11 @@ class _PathSum(torch.autograd.Function):
         ctx.terms = job.terms
         ctx.sums = job.backend.run(job.terms, x, job.lengths, ctx.grad)
         totals = torch.stack([sums.totals for sums in ctx.sums])  # [terms, batch]
-        value = torch.stack([term.scale * total for term, total in zip(job.terms, totals)]).sum(0)
+        value = job.terms[0].scale * totals[0]
+        for term, total in zip(job.terms[1:], totals[1:]):
+            value.add_(total, alpha=term.scale)
         plain_sum = totals.sum(0)
-        ctx.spoilt = ~plain_sum.isfinite()
+        ctx.spoilt = ~(plain_sum.abs() < torch.inf)  # `isfinite` is four kernels
         if job.differentiable and (x.device.type != "cpu" or ctx.spoilt.any()):  # looking would stall a GPU
             ctx.grad.masked_fill_(ctx.spoilt[:, None, None], 0)
         ctx.mark_non_differentiable(totals)

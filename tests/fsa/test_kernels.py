@@ -38,6 +38,9 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
         "wide",
         "posterior",
         "counts",
+        "cleaning",
+        "matrices",
+        "total",
         "normalize",
         "gradient",
         "lattice",
@@ -48,12 +51,12 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
 
 
 @pytest.mark.slow
-def test_triton_compiles_no_kernel_again_for_another_shape():
-    """A trellis has one variant for training, and one for validation."""
+def test_triton_compiles_a_fixed_few_kernels_for_any_number_of_shapes():
+    """The numerator has three numbers of threads. A trellis has one variant for training, and one for validation."""
     assert compile_triton("--count", "60").splitlines() == [
-        "phones: 3 compilations in 60 batches (narrow_kernel 1, posterior_kernel 1, strings_kernel 1)",
-        "BPE: 3 compilations in 60 batches (posterior_kernel 1, strings_kernel 1, wide_kernel 1)",
-        "back-off: 4 compilations in 60 batches (posterior_kernel 1, strings_kernel 1, trellis_kernel 2)",
+        "phones: 8 compilations in 60 batches (cleaning 1, matrices 1, narrow 1, posterior 1, strings 3, total 1)",
+        "BPE: 8 compilations in 60 batches (cleaning 1, matrices 1, posterior 1, strings 3, total 1, wide 1)",
+        "back-off: 7 compilations in 60 batches (cleaning 1, posterior 1, strings 3, trellis 2)",
     ]
 
 

@@ -67,6 +67,17 @@ def test_triton_sums_a_numerator_with_more_states_and_arcs_than_a_tile(device):
     assert_matches_the_cpu(numerator(graphs), noise(2, 3, 24), noise(24, 24), [3, 3], device)
 
 
+@pytest.mark.parametrize("spellings", [6, 7, 13, 126, 127])
+def test_triton_sums_a_numerator_that_just_fits_its_registers_or_just_does_not(device, spellings):
+    """A thread keeps six arcs, and 128 threads hold 126 tokens with the start and the end."""
+    lexicon = [[[token] for token in range(1, spellings + 1)], [[1, 1]]]
+    transcripts = [np.array([0, 1, 0]), np.array([1])] if spellings < 100 else [np.array([0])] * 2
+    graphs = Spellings.build(lexicon, silence=0).graphs(transcripts)
+    classes = spellings + 1
+    lengths = [7, 4] if spellings < 100 else [2, 1]
+    assert_matches_the_cpu(numerator(graphs), noise(2, 7, classes), noise(classes, classes), lengths, device)
+
+
 def test_triton_finds_posteriors_in_several_tiles_of_frames(device):
     graphs = TokenGraphs.linear(np.array([1, 1, 2, 3, 2]), np.array([4, 1]))
     assert_matches_the_cpu(numerator(graphs), noise(2, 19, 4), noise(4, 4), [18, 2], device)

@@ -67,18 +67,24 @@ class DeviceBackend:
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
         frames = torch.from_numpy(lengths).to(x.device, non_blocking=True)
-        x, spoilt = cleaned(x, frames)
-
-        def job(term: Term) -> Sums:
-            sums = self._sum(term, x, frames, int(lengths.max()), grad)
-            # The kernels' maxima would pass over NaN among the weights.
-            usable = (term.weights.detach() < torch.inf).all()
-            return sums._replace(totals=sums.totals.masked_fill(spoilt | ~usable, torch.nan))
-
         with torch.cuda.device_of(x):
+            x, spoilt = self._cleaned(x, frames)
+            job = functools.partial(self._sum, x=x, frames=frames, longest=int(lengths.max()), grad=grad)
             if x.is_cuda and self.is_fused(x) and len(terms) > 1:
-                return _side_by_side(job, terms, x.device)
-            return [job(term) for term in terms]
+                results = _side_by_side(job, terms, x.device)
+            else:
+                results = [job(term) for term in terms]
+        # The kernels' maxima would pass over NaN among the weights.
+        usable = (torch.cat([term.weights.detach().flatten() for term in terms]) < torch.inf).all()
+        totals = torch.stack([sums.totals for sums in results]).masked_fill_(spoilt | ~usable, torch.nan)
+        return [sums._replace(totals=own) for sums, own in zip(results, totals)]
+
+    def _cleaned(self, x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_fused(x):
+            return cleaned(x, frames)
+        from asrkit.fsa.gpu import triton_cleaning
+
+        return triton_cleaning.cleaned(x, frames)
 
     def _sum(self, term: Term, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
         if isinstance(term, Bigram):

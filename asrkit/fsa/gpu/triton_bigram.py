@@ -6,6 +6,7 @@ State 0 is the start in the forward direction and the end in the backward one, a
 
 import functools
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from asrkit.fsa.gpu import triton_products
 from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import exp32, normaliser
+from asrkit.fsa.gpu.triton_log import accumulate, exp32, finite_or_zero, normaliser, to_log
 from asrkit.fsa.gpu.triton_recursion import add_posteriors, new_states
 from asrkit.fsa.terms import Bigram, Sums
 
@@ -21,16 +22,51 @@ NARROW = 128
 """The most classes whose matrix fits in one program's registers."""
 _PRECISION = "ieee" if torch.version.hip else "tf32x3"
 """Three products of TF32 halves keep about 21 of float32's 24 bits. AMD's GPUs lack that mode."""
+_TILE = 32
 
 
-def _matrices(bigram: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@triton.jit
+def _log_matrix(bigram, direction, a, c, classes):
+    """Return the weights of going from tokens `a` to tokens `c` in a direction, without repeats and the end."""
+    at = tl.where(direction == 0, a * classes + c, c * classes + a)
+    return tl.load(bigram + at, (a < classes) & (c < classes) & (a != c) & (c > 0), float("-inf"))
+
+
+@kernel
+def matrices_kernel(bigram, matrices, log_matrices, shifts, repeats, classes, TILE: tl.constexpr):
+    """Write some columns of one direction's matrices."""
+    c = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)
+    direction = tl.program_id(1).to(tl.int64)
+    lane = tl.arange(0, TILE).to(tl.int64)[:, None]
+    shift = tl.full([TILE], float("-inf"), tl.float32)
+    first = 0
+    while first < classes:
+        shift = tl.maximum(
+            shift, tl.max(_log_matrix(bigram, direction, first + lane, c[None, :], classes), 0)
+        )
+        first += TILE
+    tl.store(shifts + direction * classes + c, shift, c < classes)
+    if direction == 0:
+        tl.store(repeats + c, tl.load(bigram + c * classes + c, c < classes, 0.0), c < classes)
+
+    first = 0
+    while first < classes:
+        a = first + lane
+        weights = _log_matrix(bigram, direction, a, c[None, :], classes)
+        at = (direction * classes + a) * classes + c[None, :]
+        real = (a < classes) & (c < classes)[None, :]
+        tl.store(log_matrices + at, weights, real)
+        tl.store(matrices + at, tl.exp(weights - finite_or_zero(shift)[None, :]), real)
+        first += TILE
+
+
+def _matrices(bigram: Tensor) -> list[Tensor]:
     """Return `matrices`, `log_matrices`, `shifts` and `repeats`, as `triton_products` takes them."""
-    log_matrices = torch.stack([bigram, bigram.T]).contiguous()
-    log_matrices.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
-    log_matrices[:, :, 0].fill_(-torch.inf)
-    shifts = log_matrices.amax(1)
-    matrices = (log_matrices - shifts.nan_to_num(neginf=0.0)[:, None]).exp_()
-    return matrices, log_matrices, shifts, bigram.diagonal().contiguous()
+    classes = len(bigram)
+    shapes = [(2, classes, classes), (2, classes, classes), (2, classes), (classes,)]
+    outputs = [bigram.new_empty(shape) for shape in shapes]
+    matrices_kernel[(triton.cdiv(classes, _TILE), 2)](bigram, *outputs, classes, TILE=_TILE)
+    return outputs
 
 
 def _take_steps(bigram: Tensor, x: Tensor, frames: Tensor, longest: int, states: Tensor) -> None:
@@ -46,6 +82,22 @@ def _take_steps(bigram: Tensor, x: Tensor, frames: Tensor, longest: int, states:
     launch = triton_products.wide_kernel[(triton.cdiv(classes, tokens), triton.cdiv(batch, rows), directions)]
     for step in range(longest):
         launch(*arguments, step, ROWS=rows, TOKENS=tokens, DEPTH=64, PRECISION=_PRECISION)
+
+
+@kernel
+def total_kernel(bigram, frames, states, totals, classes, width, TILE: tl.constexpr):
+    """Write one utterance's total: its masses after the last frame, each times its weight of ending."""
+    row = tl.program_id(0).to(tl.int64)
+    final = states + tl.load(frames + row) * 3 * width + row * classes
+    top = tl.full([1], float("-inf"), tl.float64)
+    total = tl.zeros([1], tl.float32)
+    first = 0
+    while first < classes:
+        a = (first + tl.arange(0, TILE)).to(tl.int64)[None, :]
+        ending = tl.load(bigram + a * classes, a < classes, 0.0).to(tl.float64)
+        top, total = accumulate(top, total, tl.load(final + a, a < classes, float("-inf")) + ending)
+        first += TILE
+    tl.store(totals + row + tl.arange(0, 1), to_log(top, total))
 
 
 @kernel
@@ -78,11 +130,10 @@ def _weight_grad(bigram: Tensor, frames: Tensor, states: Tensor, totals: Tensor,
     classes = len(bigram)
     span = states.shape[1] - 1
     counts = states.new_zeros(classes, classes)
-    tile = 32
-    tiles = triton.cdiv(classes, tile)
+    tiles = triton.cdiv(classes, _TILE)
     with torch.cuda.device_of(counts):
         counts_kernel[(len(frames), tiles, tiles)](
-            bigram, frames, states, totals, factors, counts, span, classes, states.shape[3], TILE=tile
+            bigram, frames, states, totals, factors, counts, span, classes, states.shape[3], TILE=_TILE
         )
     return counts
 
@@ -99,13 +150,12 @@ def forward_backward(term: Bigram, x: Tensor, frames: Tensor, longest: int, grad
     states[:, 0, :, ::classes].fill_(0)
     _take_steps(bigram, x, frames, longest, states)
 
-    forward_s = states[0, :, 0].unflatten(1, (batch, classes))
-    final_s = forward_s[frames, torch.arange(batch, device=x.device)]
-    totals = (final_s + bigram[:, 0]).logsumexp(1)
+    totals = states.new_empty(batch)
+    total_kernel[(batch,)](bigram, frames, states, totals, classes, width, TILE=128)
     if grad is None:
         return Sums(totals)
-    first_state = torch.arange(0, width + 1, classes, dtype=torch.int32, device=x.device)
-    labels = torch.arange(width, dtype=torch.int32, device=x.device) % classes
+    tables = np.concatenate([np.arange(batch + 1) * classes, np.arange(width) % classes]).astype(np.int32)
+    first_state, labels = torch.from_numpy(tables).to(x.device, non_blocking=True).split([batch + 1, width])
     add_posteriors(x, frames, first_state, labels, states, totals, term.scale, grad)
     if not term.weights.requires_grad:
         return Sums(totals)

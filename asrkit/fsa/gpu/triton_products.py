@@ -75,8 +75,8 @@ def narrow_kernel(
             tl.debug_barrier()  # other threads have stored what this reads
             entering = _product_in_logs(now + 0 * c, log_matrices + columns, wanted, classes)
 
-        entering = log_add(entering, b + repeat)
-        s, b, n = advance(s, n, entering, token_output, blank_output, now + 3 * width + c, width, real)
+        arriving = log_add(entering, log_add(n, b + repeat))  # the inner sum does not wait for the product
+        s, b, n = advance(s, arriving, token_output, blank_output, now + 3 * width + c, width, real)
         step += 1
 
 
@@ -128,4 +128,4 @@ def wide_kernel(
     b = tl.load(now + width + c, real, 0.0)
     n = tl.load(now + 2 * width + c, real, 0.0)
     entering = log_add(entering, b + tl.load(repeats + c, c < classes, 0.0).to(tl.float64))
-    advance(s, n, entering, token_output, blank_output, now + 3 * width + c, width, real)
+    advance(s, log_add(n, entering), token_output, blank_output, now + 3 * width + c, width, real)

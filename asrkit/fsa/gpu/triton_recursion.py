@@ -49,9 +49,9 @@ def frame_read(direction, step, length):
 
 
 @triton.jit
-def advance(s, n, entering, token_output, blank_output, after, width, real):
-    """Take one step. Store s, b and n at the addresses `after`, and return them."""
-    n = log_add(n, entering) + token_output.to(tl.float64)
+def advance(s, arriving, token_output, blank_output, after, width, real):
+    """Take one step, where `arriving` is n + e. Store s, b and n at the addresses `after`, and return them."""
+    n = arriving + token_output.to(tl.float64)
     b = s + blank_output.to(tl.float64)
     s = log_add(n, b)
     tl.store(after, s, real)

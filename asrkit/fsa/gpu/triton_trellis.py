@@ -104,7 +104,8 @@ def trellis_kernel(
                     NODES,
                     ARCS,
                 )
-                emits = wanted & (level == 0)
+                # Triton 3.9's interpreter cannot join a mask with a scalar condition.
+                emits = nodes < tl.where(level == 0, stop, 0)
                 read = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
                 value += tl.load(x + read, emits, 0.0).to(tl.float64)
                 tl.store(alpha + t * width + nodes, value, wanted)
@@ -145,8 +146,8 @@ def trellis_kernel(
                         NODES,
                         ARCS,
                     )
-                    tl.store(now + nodes, beta, wanted & (back > 0))
-                    emits = wanted & (back == 0) & (t > 0)
+                    tl.store(now + nodes, beta, nodes < tl.where(back > 0, stop, 0))
+                    emits = nodes < tl.where((back == 0) & (t > 0), stop, 0)
                     at = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
                     posterior = exp32(mass + beta)
                     tl.atomic_add(grad + at, scale * posterior, emits & (posterior > 1e-12))
