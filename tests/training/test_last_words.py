@@ -46,22 +46,29 @@ def abort_as_nccls_watchdog_does(_):
     watchdog.join()
 
 
-def test_a_rank_under_torchrun_explains_its_own_abort(monkeypatch):
-    monkeypatch.setattr(launch, "_take_device", lambda _: torch.device("cuda", 1))
-    monkeypatch.setattr(launch, "join", lambda *_: None)
+def in_a_fork(function):
+    """Return the exit status of a process that calls `function`, and its standard error."""
     reading_end, writing_end = os.pipe()
 
-    def rank():
+    def child():
         os.dup2(writing_end, 2)
-        launch._run_rank(abort_as_nccls_watchdog_does, LaunchConfig(1), Placement("torchrun", 1, 2, 1, 2))
+        function()
 
-    process = multiprocessing.get_context("fork").Process(target=rank)
+    process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     os.close(writing_end)
     with open(reading_end) as terminal:
         output = terminal.read()
     process.join()
-    assert process.exitcode == -signal.SIGABRT
+    return process.exitcode, output
+
+
+def test_a_rank_under_torchrun_explains_its_own_abort(monkeypatch):
+    monkeypatch.setattr(launch, "_take_device", lambda _: torch.device("cuda", 1))
+    monkeypatch.setattr(launch, "join", lambda *_: None)
+    place = Placement("torchrun", 1, 2, 1, 2)
+    status, output = in_a_fork(lambda: launch._run_rank(abort_as_nccls_watchdog_does, LaunchConfig(1), place))
+    assert status == -signal.SIGABRT
     assert output.count("error: rank 1 was aborted. NCCL") == 1
     assert "raise --timeout" in output
 

@@ -1,8 +1,6 @@
 """What ranks on GPUs say when they cannot connect. NCCL and the GPUs are stand-ins, and the store is real."""
 
 import ctypes
-import multiprocessing
-import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -15,6 +13,7 @@ from asrkit.training import Ranks
 from asrkit.training.launch import rendezvous
 from asrkit.training.launch.placement import LaunchConfig, Placement
 from asrkit.training.launch.shared_memory import loader_failures_explained
+from tests.training.test_last_words import in_a_fork
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled cuda error, NCCL version 2.28.9
 ncclUnhandledCudaError: Call to CUDA function failed.
@@ -79,17 +78,6 @@ def test_a_failure_of_nccls_first_exchange_gets_advice(started_groups, monkeypat
 def test_a_start_that_hangs_ends_at_the_timeout(started_groups, monkeypatch):
     monkeypatch.setattr(rendezvous, "_LEAST_PATIENCE", 0)
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: ctypes.PyDLL(None).sleep(60))
-    reading_end, writing_end = os.pipe()
-
-    def rank():
-        os.dup2(writing_end, 2)
-        join([0])
-
-    process = multiprocessing.get_context("fork").Process(target=rank)
-    process.start()
-    os.close(writing_end)
-    with open(reading_end) as terminal:
-        output = terminal.read()
-    process.join()
-    assert process.exitcode == 1
+    status, output = in_a_fork(lambda: join([0]))
+    assert status == 1
     assert "could not meet (no connection after 1 s)" in output and "NCCL_SOCKET_IFNAME" in output
