@@ -1,6 +1,7 @@
 """The pretend device: which tensors are on it, and what happens to each operation that reaches it."""
 
 import os
+import threading
 import traceback
 import warnings
 from collections import Counter
@@ -75,7 +76,7 @@ def _layout(tensor):
 
 def _caller():
     frames = [frame for frame in traceback.extract_stack() if "pretend_gpu" not in frame.filename]
-    own = [frame for frame in frames if f"{os.sep}torch{os.sep}" not in frame.filename]
+    own = [frame for frame in frames if f"{os.sep}torch{os.sep}" not in frame.filename] or frames
     return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}"
 
 
@@ -102,8 +103,7 @@ class Device:
         self.sync_debug_mode = "default"
         self.generator = torch.Generator()
         self.capturing = None
-        self.allocates = False
-        """Whether an operation without tensors among its arguments makes its result here."""
+        self._thread = threading.local()
         self._process = os.getpid()
 
     def launch(self, name, count=1):
@@ -121,13 +121,18 @@ class Device:
             warnings.warn(f"called a synchronizing CUDA operation at {_caller()}", stacklevel=1)
         self.waits.append(_caller())
 
+    @property
+    def allocates(self):
+        """Whether an operation without tensors among its arguments makes its result here."""
+        return getattr(self._thread, "allocates", False)
+
     @contextmanager
     def allocating(self, here):
-        before, self.allocates = self.allocates, here
+        before, self._thread.allocates = self.allocates, here
         try:
             yield
         finally:
-            self.allocates = before
+            self._thread.allocates = before
 
     def compute(self, operation, args, kwargs):
         """Return an aten operation's result, with the device's own random numbers."""

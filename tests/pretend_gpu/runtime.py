@@ -136,16 +136,25 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
     device = Device()
     run_backward = torch.autograd._engine_run_backward
     export_onnx = torch.onnx.export
-    run_thread = threading.Thread.run
+    then = torch._C.Future.then
     init_process_group = dist.init_process_group
 
     def backward(*args, **kwargs):
         with RulesMode(device):
             return run_backward(*args, **kwargs)
 
-    def thread(self):
-        with RulesMode(device), DeviceMode(device):
-            run_thread(self)
+    def watched(function):
+        """Modes belong to one thread, and gloo runs a future's callbacks in its own."""
+
+        def call(*args):
+            with ExitStack() as modes:
+                if not torch._C._len_torch_function_stack():
+                    modes.enter_context(RulesMode(device))
+                if not torch._C._len_torch_dispatch_stack():
+                    modes.enter_context(DeviceMode(device))
+                return function(*args)
+
+        return call
 
     def export(module, inputs, *args, **kwargs):
         """The tracer cannot work beneath a mode."""
@@ -170,7 +179,10 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
             mock.patch.object(
                 torch.futures.Future, "__init__", lambda self, **_: torch._C.Future.__init__(self, [])
             ),
-            mock.patch.object(threading.Thread, "run", thread),
+            mock.patch.object(threading.Thread, "run", watched(threading.Thread.run)),
+            mock.patch.object(
+                torch._C.Future, "then", lambda future, callback: then(future, watched(callback))
+            ),
             mock.patch.object(dist, "init_process_group", gloo_for_nccl),
             mock.patch.object(torch, "compile", lambda function, **_: function),
             warnings.catch_warnings(),

@@ -139,22 +139,25 @@ def test_the_default_batch_fits(gpu, recipe, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_learn_over_nccl_and_replays_change_nothing(request, recipe, tmp_path, weights):
-    """NCCL lets them share a GPU if they pose as two machines."""
+    """NCCL lets them share a GPU if they pose as two machines. Without one, the long runs take the quicker CPU."""
+    pretends = not request.config.getoption("--gpu")
     runs = []
     for strategy in STRATEGIES:
+        steps = 12 if strategy == "powersgd" else 3  # it begins with ten dense ones
+        short = ("--max-steps", steps, "--accum-grad", 2, "--optimizer", "sgd", "--num-encoder-layers", 1)
         for name, flags in (
-            ("learnt", ("--num-epochs", 6)),
-            ("replayed", ("--max-steps", 3, "--accum-grad", 2, "--optimizer", "sgd")),
-            ("plain", ("--max-steps", 3, "--accum-grad", 2, "--optimizer", "sgd", "--cuda-graphs", "false")),
+            ("learnt", ("--num-epochs", 6, "--cuda-graphs")),
+            ("replayed", short),
+            ("plain", (*short, "--cuda-graphs", "false")),
         ):
             with socket.create_server(("127.0.0.1", 0)) as free:
                 flags += ("--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1])
             flags += ("--sync", strategy, "--max-duration", 3, "--timeout", 90, "--num-threads", 1, *QUICK)
-            runs.append(recipe.train_flags(tmp_path / strategy / name, *flags, "--valid-wer", "false"))
+            flags = recipe.train_flags(tmp_path / strategy / name, *flags, "--valid-wer", "false")
+            runs.append((pretends and name != "learnt", flags))
 
-    kind = "real" if request.config.getoption("--gpu") else "pretend"
     env = {"CUDA_VISIBLE_DEVICES": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    command = [sys.executable, "-m", "tests.recipe.one_of_two_ranks", kind]
+    command = [sys.executable, "-m", "tests.recipe.one_of_two_ranks"]
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(
@@ -163,12 +166,14 @@ def test_two_ranks_learn_over_nccl_and_replays_change_nothing(request, recipe, t
             for node in "01"
         ]
         outputs = [rank.communicate(timeout=900)[0] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0], outputs
+    assert [rank.returncode for rank in ranks] == [0, 0], [output[-3000:] for output in outputs]
 
     ratios = {}
     for strategy in STRATEGIES:
         learnt, replayed, plain = (tmp_path / strategy / name for name in ("learnt", "replayed", "plain"))
-        assert "2 × cuda" in log_of(learnt) and CAPTURED in log_of(replayed) and CAPTURED not in log_of(plain)
+        assert (
+            "2 × cuda" in log_of(replayed) and CAPTURED in log_of(replayed) and CAPTURED not in log_of(plain)
+        )
         torch.testing.assert_close(
             weights(replayed / "last.pt"), weights(plain / "last.pt"), rtol=0, atol=1e-4
         )
