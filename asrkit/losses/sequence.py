@@ -42,8 +42,8 @@ class GraphLossSettings:
     den_beam: float = bounded(16.0, 0, 500, above=True)
     """When pruning, drop states this far below the frame's best, in natural-log units."""
     fsa_backend: Literal["asrkit", "triton", "torch", "k2"] = "asrkit"
-    """What sums over the graphs. asrkit is numba on a CPU, and on a GPU Triton, or plain torch with a warning
-    if Triton cannot run. triton insists on Triton, and torch needs no compiler but is much slower."""
+    """What sums over the graphs. asrkit is numba on a CPU, and on a GPU Triton, or numba on a host copy, with a
+    warning, if Triton cannot run. triton insists on Triton, and torch needs no compiler but is much slower."""
 
 
 @dataclass(frozen=True)

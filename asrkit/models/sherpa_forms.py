@@ -7,18 +7,16 @@ for a Zipformer or an LSTM, whose states carry our own as one row of numbers.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.models.acoustic import AcousticModel
-from asrkit.models.heads.transducer import Transducer, TransducerConfig
+from asrkit.models.heads.transducer import Transducer
 from asrkit.models.portable import TRACED_FRAMES, OneChunk, trace_onnx
 
 _BATCH = 2
@@ -124,14 +122,6 @@ class _Joiner(nn.Module):
 
     def forward(self, projected: Tensor, predicted: Tensor) -> Tensor:
         return self.transducer.join(projected + predicted) + self.bias
-
-
-def transducer_of(weights: Mapping[str, np.ndarray]) -> Transducer:
-    classes, predictor_dim = weights["embed.weight"].shape
-    joiner_dim, width = weights["from_encoder.weight"].shape
-    transducer = Transducer(TransducerConfig(predictor_dim, joiner_dim), width, classes)
-    transducer.load_state_dict({name: torch.tensor(weight) for name, weight in weights.items()})
-    return transducer
 
 
 def save_whole(path: Path, model: AcousticModel, top: nn.Module) -> None:

@@ -103,10 +103,10 @@ def _cuda_functions(device, gigabytes, bfloat16):
 
 def _triton(device, mode):
     """Return the patch that runs, skips or removes Triton."""
+    from triton.runtime.interpreter import GridExecutor  # its import reads the variable that is patched below
+
     if mode == "missing":
         return mock.patch.dict(os.environ, TRITON_INTERPRET="0", CC="no such compiler")
-    from triton.runtime.interpreter import GridExecutor
-
     interpret = GridExecutor.__call__
 
     def launch(executor, *args, **kwargs):

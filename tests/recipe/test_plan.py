@@ -13,8 +13,8 @@ from asrkit.core.flags import parse_settings
 from asrkit.data.batches.batching import plan_batches
 from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe import train_main
-from asrkit.recipe.train.batch_size import choose_batches
 from asrkit.recipe.train.main import TrainConfig
+from asrkit.recipe.train.planning.batch_size import choose_batches
 from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import make_plan
 from tests.programs import RECIPE, ROOT

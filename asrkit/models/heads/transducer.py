@@ -131,3 +131,11 @@ def transducer_weights(weights: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     prefix = "loss.transducer."
     own = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
     return {name.removeprefix(prefix): weight.detach().cpu().numpy() for name, weight in own.items()}
+
+
+def transducer_of(weights: Mapping[str, np.ndarray]) -> Transducer:
+    classes, predictor_dim = weights["embed.weight"].shape
+    joiner_dim, width = weights["from_encoder.weight"].shape
+    transducer = Transducer(TransducerConfig(predictor_dim, joiner_dim), width, classes)
+    transducer.load_state_dict({name: torch.tensor(weight) for name, weight in weights.items()})
+    return transducer

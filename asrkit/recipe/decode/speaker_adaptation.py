@@ -28,7 +28,7 @@ from asrkit.inference.prepared.evaluation import System
 from asrkit.lang.directory import Lang
 from asrkit.losses.sequence import LossConfig, SequenceLoss
 from asrkit.losses.transducer import next_tokens, transducer_loss
-from asrkit.models.sherpa_forms import transducer_of
+from asrkit.models.heads.transducer import transducer_of
 from asrkit.training.optim.optimization import prefers_bfloat16
 
 _Loss = Callable[[Tensor, Tensor, Sequence[np.ndarray]], Tensor]

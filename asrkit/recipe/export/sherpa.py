@@ -16,6 +16,7 @@ from asrkit.lang.graphs.building import compose
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.symbols import write_symbols
 from asrkit.models import sherpa_forms
+from asrkit.models.heads.transducer import transducer_of
 from asrkit.models.portable import quantize_onnx
 
 FOLDER = "sherpa-onnx"
@@ -76,7 +77,7 @@ def _write_transducer(folder: Path, model: TrainedModel, pipeline: Pipeline, chu
         _log.warning(
             "sherpa-onnx searches a transducer without its LM: expect the WER of modified-beam-search"
         )
-    transducer = sherpa_forms.transducer_of(pipeline.joiner.weights)
+    transducer = transducer_of(pipeline.joiner.weights)
     sherpa_forms.save_whole(folder / "encoder.onnx", model.network, transducer.from_encoder)
     if chunk_frames:
         sherpa_forms.save_transducer_chunk(

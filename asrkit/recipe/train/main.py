@@ -12,7 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.plugins import load_plugin
 from asrkit.core.settings import Given, bounded, read_yaml_settings
 from asrkit.recipe.train.defaults import REVISION, epoch_hours, with_defaults
-from asrkit.recipe.train.made_up_data import with_made_up_data
+from asrkit.recipe.train.planning.made_up_data import with_made_up_data
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main

@@ -31,15 +31,20 @@ from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import AcousticModel, check_encoder, output_lengths
 from asrkit.models.heads.head import Head, HeadContext
 from asrkit.models.portable import save_scripted, scripted
-from asrkit.recipe.train.acceleration import accelerate, training_blocks
+from asrkit.recipe.train.acceleration.choices import accelerate, training_blocks
 from asrkit.recipe.train.adapting import InitialModel, open_initial_model
-from asrkit.recipe.train.batch_size import affordable_duration, check_weights_fit, choose_batches, on_gpu
 from asrkit.recipe.train.distilling.store import TeacherStore
 from asrkit.recipe.train.distilling.student import Lessons, Student
 from asrkit.recipe.train.examples import Examples, with_words_of
 from asrkit.recipe.train.figures import WORK_UNIT, rows_by_set, training_loss, validation_loss
 from asrkit.recipe.train.freezing import freeze
 from asrkit.recipe.train.mixing import Mix
+from asrkit.recipe.train.planning.batch_size import (
+    affordable_duration,
+    check_weights_fit,
+    choose_batches,
+    on_gpu,
+)
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
 from asrkit.recipe.train.training_model import Step, Targets, TrainingModel

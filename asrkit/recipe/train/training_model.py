@@ -15,8 +15,8 @@ from asrkit.losses.sequence import Losses
 from asrkit.models.acoustic import AcousticModel, output_lengths
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
+from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.alignment_model import AlignmentModel
-from asrkit.recipe.train.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.consistency import ConsistencyConfig, divergences, mean_of_views, two_views
 from asrkit.recipe.train.distilling.student import Lessons, Student
 

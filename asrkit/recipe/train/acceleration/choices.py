@@ -13,8 +13,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.batches.shapes import Shape
 from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
-from asrkit.recipe.train.blocks import TrainingBlock, find_blocks
-from asrkit.recipe.train.captured_encoder import CapturedEncoder, PlainPasses
+from asrkit.recipe.train.acceleration.blocks import TrainingBlock, find_blocks
+from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder, PlainPasses
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training.callbacks.logs import FROM_ANY_RANK
 

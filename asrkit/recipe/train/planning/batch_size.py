@@ -14,7 +14,7 @@ from asrkit.core.compute.machine import available_memory
 from asrkit.core.errors import AsrkitError
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.recipe.train.blocks import TrainingBlock
+from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.training_model import Targets, TrainingModel
 from asrkit.training.dry_run import ImaginedRanks

@@ -1,0 +1,1 @@
+"""Compilation, CUDA graphs and gradient checkpointing for the encoder."""

@@ -1,0 +1,1 @@
+"""Fitting a run to its corpus and its machine before it starts."""
