@@ -206,7 +206,7 @@ class Extent:
             return None
         seconds = duration / av.time_base
         if self._codec.startswith("pcm_") and _is_placeholder(
-            round(seconds * (self._track.bit_rate or 0) / 8)
+            round(seconds * (self._track.codec_context.bit_rate or 0) / 8)
         ):
             return None
         return seconds
@@ -249,7 +249,7 @@ class Extent:
 
     def _unread_packets(self) -> Iterator[Any]:
         """Yield the samples beyond those that the header counts, as a recorder that crashed leaves them."""
-        sample_bytes = self._track.bit_rate // (8 * self._track.rate)
+        sample_bytes = self._track.codec_context.bit_rate // (8 * self._track.codec_context.sample_rate)
         self._end_byte -= (self._end_byte - (self._first_byte or 0)) % sample_bytes
         while self._data.size - self._end_byte >= sample_bytes:
             data = self._data.read_at(self._end_byte, 2**14 * sample_bytes)
