@@ -28,7 +28,7 @@ setup(
         "numba>=0.60",
         "numpy>=1.26",
         "onnx>=1.19",  # it brings ml_dtypes, without which a new onnxruntime cannot quantise
-        "onnxruntime>=1.18",
+        "onnxruntime>=1.19",  # older ones cannot quantise beside that onnx
         "openpyxl>=3.1",
         "praatio>=6.2",
         "pyarrow>=16",
