@@ -2,12 +2,15 @@
 
 import importlib.metadata
 import os
+import runpy
 import shutil
 import subprocess
 import venv
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.programs import ROOT
 
@@ -19,11 +22,10 @@ def build_editable(folder, config_settings=None, metadata_directory=None):
 """
 
 
-def make_wheel(folder, name, version, requires=None, files=None):
+def make_wheel(folder, name, version, requires="", files=None):
     info = f"{name}-{version}.dist-info"
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-    if requires:
-        metadata += f"Requires-Dist: {requires}\n"
+    metadata += "".join(f"Requires-Dist: {requirement}\n" for requirement in requires.split())
     files = dict(files or {f"{name}.py": ""})
     files[f"{info}/METADATA"] = metadata
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -36,19 +38,19 @@ def make_wheel(folder, name, version, requires=None, files=None):
 
 
 class Machine:
-    def __init__(self, folder, torch_version):
+    def __init__(self, folder, torch_version, requires="torch>=2.9"):
         self.folder = folder
         self.checkout = folder / "my checkout"
         (self.checkout / "tools").mkdir(parents=True)
         (self.checkout / "asrkit").mkdir()
         (self.checkout / "asrkit" / "__init__.py").touch()
-        for name in ("setup.py", "tools/env.sh", "tools/install.py"):
+        for name in ("setup.py", "constraints.txt", "tools/env.sh", "tools/install.py"):
             shutil.copy(ROOT / name, self.checkout / name)
         (self.checkout / "backend.py").write_text(BACKEND)
         (self.checkout / "pyproject.toml").write_text(
             '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
         )
-        make_wheel(self.checkout, "asrkit", "1", "torch>=2.9", {"asrkit.pth": str(self.checkout)})
+        make_wheel(self.checkout, "asrkit", "1", requires, {"asrkit.pth": str(self.checkout)})
 
         venv.create(folder / "venv", symlinks=True)
         (self.packages,) = folder.glob("venv/lib/*/site-packages")
@@ -65,7 +67,7 @@ class Machine:
         make_wheel(self.index, "torchaudio", "2.9.0", "torch==2.9.0")
         make_wheel(self.index, "torchaudio", "2.12.0", "torch==2.12.0")
 
-    def source(self):
+    def source(self, **variables):
         environment = {
             "PATH": os.environ["PATH"],
             "VIRTUAL_ENV": str(self.folder / "venv"),
@@ -73,6 +75,7 @@ class Machine:
             "PIP_NO_INDEX": "1",
             "PIP_NO_CACHE_DIR": "1",
             "PIP_FIND_LINKS": str(self.index),
+            **variables,
         }
         command = ["bash", "-c", '. "$0"', self.checkout / "tools" / "env.sh"]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -109,3 +112,44 @@ def test_a_torch_that_is_too_old_is_refused_and_left(tmp_path):
     assert result.returncode != 0
     assert "has left torch 2.4.0 as it was" in result.stderr
     assert machine.installed() == ["torch-2.4.0"]
+
+
+def test_packages_follow_the_constraints_file_unless_another_is_named(tmp_path):
+    machine = Machine(tmp_path, "2.9.0", requires="torch>=2.9 av")
+    for version in ("1", "2", "3"):
+        make_wheel(machine.index, "av", version)
+    for version in ("2", "1"):
+        (machine.checkout / "constraints.txt").write_text(f"av=={version}\n")
+        assert machine.source().returncode == 0
+        assert machine.installed() == ["asrkit-1", f"av-{version}", "torch-2.9.0", "torchaudio-2.9.0"]
+
+    (machine.checkout / "constraints.txt").write_text("av==4\n")
+    assert "ASRKIT_CONSTRAINTS=/dev/null" in machine.source().stderr
+    assert machine.source(ASRKIT_CONSTRAINTS=os.devnull).returncode == 0
+
+
+@pytest.mark.parametrize("minor", range(10, 15))
+def test_the_constraints_pin_what_setup_py_requires_but_for_what_torch_chooses(minor, monkeypatch):
+    """If this fails after a change to setup.py, run tools/pin.sh."""
+    python = {"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0"}
+
+    def for_this_python(lines):
+        requirements = [Requirement(line) for line in lines if not line.startswith("#")]
+        return [
+            (canonicalize_name(each.name), each.specifier)
+            for each in requirements
+            if each.marker is None or each.marker.evaluate(python)
+        ]
+
+    package = {}
+    monkeypatch.setattr("setuptools.setup", package.update)
+    runpy.run_path(str(ROOT / "setup.py"))
+    extras = [line for lines in package["extras_require"].values() for line in lines]
+    pins = dict(for_this_python((ROOT / "constraints.txt").read_text().splitlines()))
+
+    of_torch = {"torch", "torchaudio", "triton", "sympy", "setuptools"}
+    assert [name for name in pins if name in of_torch or name.startswith(("nvidia-", "cuda-"))] == []
+    for name, allowed in for_this_python(package["install_requires"] + extras):
+        if name not in of_torch:
+            (pin,) = pins[name]
+            assert pin.operator == "==" and pin.version in allowed, name

@@ -1,10 +1,12 @@
 # shellcheck shell=bash
 # Source this to get a Python environment with asrkit in it: the active virtual or conda environment,
-# or else .venv in the checkout, which it makes. It installs only when something is missing.
+# or else .venv in the checkout, which it makes. It installs again only when the requirements change.
 # It never changes a torch that is installed, and goes without torchaudio if none fits that torch.
+# The other packages get the versions that CI has tested.
 #
-#   ASRKIT_EXTRAS   extras to install besides torchaudio, such as "test"
-#   PYTHON          the interpreter that makes .venv (default: python3)
+#   ASRKIT_EXTRAS        extras to install besides torchaudio, such as "test"
+#   ASRKIT_CONSTRAINTS   pip's constraints file (default: constraints.txt); with /dev/null, pip chooses
+#   PYTHON               the interpreter that makes .venv (default: python3)
 
 # shellcheck disable=SC2296  # the second form is zsh's, which bash never evaluates
 ASRKIT_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]:-${(%):-%x}}")/.." && pwd)

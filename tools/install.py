@@ -1,6 +1,7 @@
 """Install this checkout, editable and with the given extras, unless that has been done. Run by env.sh.
 
 A torch that is installed was chosen for the machine's driver, so pip is never allowed to change it.
+The other packages get the versions in constraints.txt.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -15,8 +17,9 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+CONSTRAINTS = Path(os.environ.get("ASRKIT_CONSTRAINTS") or ROOT / "constraints.txt").absolute()
 STAMP = Path(sys.prefix, "asrkit-installed")
-"""Holds the digest of setup.py and the extras, as they were at the last installation."""
+"""Holds the digest of setup.py and the constraints, and the extras, as they were at the last installation."""
 
 
 def _say(message: str) -> None:
@@ -45,7 +48,8 @@ def _pip_install(*arguments: str, silent: bool = False) -> bool:
     compiling = "--compile" if sys.dont_write_bytecode else "--no-compile"
     with tempfile.TemporaryDirectory() as folder:
         constraints = Path(folder, "constraints.txt")
-        constraints.write_text(f"torch=={torch_version}\n" if torch_version else "")
+        torch_pin = f"torch=={torch_version}\n" if torch_version else ""
+        constraints.write_bytes(torch_pin.encode() + CONSTRAINTS.read_bytes())
         command = [sys.executable, "-m", "pip", "install", "--quiet", compiling]
         command += ["--constraint", str(constraints), *arguments]
         return subprocess.run(command, cwd=ROOT, capture_output=silent, check=False).returncode == 0
@@ -72,7 +76,10 @@ def main(extras: set[str]) -> int:
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip has checked)
         _say("error: asrkit needs Python 3.10 or newer. Delete .venv, and set PYTHON to such a one.")
         return 1
-    digest = hashlib.sha256((ROOT / "setup.py").read_bytes()).hexdigest()
+    if not CONSTRAINTS.exists():
+        _say(f"error: {CONSTRAINTS} does not exist. ASRKIT_CONSTRAINTS names a constraints file for pip.")
+        return 1
+    digest = hashlib.sha256((ROOT / "setup.py").read_bytes() + CONSTRAINTS.read_bytes()).hexdigest()
     if _is_installed(digest, extras):
         return 0
     torch_version = _installed_version("torch")
@@ -85,10 +92,14 @@ def main(extras: set[str]) -> int:
     _say(f"Installing asrkit into {sys.prefix}. With torch, that can take some minutes.")
     required = sorted(extras - {"torchaudio"})
     if not _pip_install("--editable", f".[{','.join(required)}]" if required else "."):
+        _say(
+            f"error: pip could not install asrkit with the versions in {CONSTRAINTS}, which are for Python 3.10 to "
+            "3.14. Set PYTHON to such a one and delete .venv, or let pip choose with ASRKIT_CONSTRAINTS=/dev/null."
+        )
         if torch_version:
             _say(
-                f"error: pip could not install asrkit, and has left torch {torch_version} as it was. If it names a "
-                "conflict with that torch, install a newer one yourself, or use another environment."
+                f"pip has left torch {torch_version} as it was. If it names a conflict with that torch, "
+                "install a newer one yourself, or use another environment."
             )
         return 1
     if "torchaudio" in extras and not _add_torchaudio():
