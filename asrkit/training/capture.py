@@ -37,7 +37,7 @@ class Recorder:
             )
 
     def _host_random_state(self) -> list[object]:
-        return [random.getstate(), repr(np.random.get_state()[2:])]
+        return [random.getstate(), repr(np.random.get_state(legacy=False))]
 
     def capture(self, function: Function) -> Function:
         return function

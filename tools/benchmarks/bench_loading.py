@@ -75,8 +75,8 @@ def main() -> None:
     sources = {"stored": (False, []), "stored, half with noise": (False, noise), "from audio": (True, [])}
     for name, (on_the_fly, noise_paths) in sources.items():
         for on_device in (False, True) if on_the_fly or noise_paths else (False,):
-            noise = NoiseFiles(noise_paths, NoiseConfig()) if noise_paths else None
-            loader = FeatureLoader(data.feature_config(), on_the_fly, noise, on_device=on_device)
+            files = NoiseFiles(noise_paths, NoiseConfig()) if noise_paths else None
+            loader = FeatureLoader(data.feature_config(), on_the_fly, files, on_device=on_device)
             batches = Batches(utterances, loader, groups, 0, 1, AugmentConfig(), (0,), make_targets)
             making, receiving, size = _time(batches)
             computer = "device" if on_device else "worker"

@@ -86,7 +86,7 @@ def plan_batches(
         most_rows = min(config.most_frames / lengths[start] + 1, config.most_utterances, len(order))
         longest = np.maximum.accumulate(lengths[start : start + int(most_rows) * world_size])
         rows = np.arange(len(longest)) // world_size + 1
-        size = np.count_nonzero((rows == 1) | (rows * longest <= config.most_frames))
+        size = int(np.count_nonzero((rows == 1) | (rows * longest <= config.most_frames)))
         groups.append(order[start : start + size])
         start += size
     return [groups[i] for i in rng.permutation(len(groups))] if rng else groups
@@ -182,11 +182,11 @@ class Batches(Sequence[Batch]):
         sounds = []
         distortions = []
         is_pending = []
-        for place in places:
+        for place in places.tolist():
             if self.tempos is not None:
                 tempo = float(self.tempos[place])
             rng = np.random.default_rng([*self.seed, 2, place]) if augmentation else None
-            found = self.loader.read(self.utterances[self.drawn[place]], rng)
+            found = self.loader.read(self.utterances[int(self.drawn[place])], rng)
             is_pending.append(isinstance(found, Sound))
             if isinstance(found, Sound):
                 sounds.append(found)

@@ -14,6 +14,7 @@ from asrkit.data.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.lang import symbols
 from asrkit.lang.directory import RULES, Lang
+from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.train.mixing import MixConfig
@@ -30,7 +31,8 @@ def _write_lang(folder: Path, token_set: str) -> list[str]:
     """Return the words, each of which is one token."""
     kind, _, size = token_set.partition("_")
     tokens = [f"T{number}" for number in range(1, int(size or _CLASSES[kind]))]
-    lexicon = {symbols.UNKNOWN: [(tokens[0],)]} | {token: [(token,)] for token in tokens}
+    lexicon: Lexicon = {token: [(token,)] for token in tokens}
+    lexicon[symbols.UNKNOWN] = [(tokens[0],)]
     lang = Lang.create(tokens, lexicon, None, Normalizer())
     lang.save(folder)
     lang.normalizer.save(folder / RULES)
