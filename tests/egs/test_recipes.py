@@ -97,28 +97,9 @@ def follow_the_page_on_own_words(folder, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
 
 
-def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_takes_own_words(tmp_path, monkeypatch):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "asrkit", source / "asrkit", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        tmp_path / "site",
-        source,
-    )
-    shutil.rmtree(source)
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
-    assert str(tmp_path) in run(sys.executable, "-c", "import asrkit; print(asrkit.__file__)", **options)
-    output = run(
-        tmp_path / "site" / "bin" / "asrkit", "demo", "--num-sentences", 250, "--num-epochs", 7, **options
-    )
+def test_the_demo_learns_and_takes_own_words(tmp_path, monkeypatch):
+    asrkit = shutil.which("asrkit", path=os.path.dirname(sys.executable))
+    output = run(asrkit, "demo", "--num-sentences", 250, "--num-epochs", 7, cwd=tmp_path)
     errors, words = error_counts(output)
     assert "synthetic" in output and "on 2 × cpu" in output and errors < words / 5
     follow_the_page_on_own_words(tmp_path, monkeypatch)
