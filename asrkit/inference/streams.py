@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from asrkit.data.audio.stream import AudioStream
+from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.live_features import LiveFeatures
 from asrkit.decoding.live import Live, Settled
 from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match
 from asrkit.inference.loading.source import ChunkNetwork
+from asrkit.inference.voice.gate import Chunk, SpeechGate
 
 
 class Stream:
@@ -22,15 +24,26 @@ class Stream:
     """
 
     def __init__(
-        self, network: ChunkNetwork, decoder: Live, sampling_rate: int, finds_matches: bool = False
+        self,
+        network: ChunkNetwork,
+        decoder: Live,
+        sampling_rate: int,
+        finds_matches: bool = False,
+        vad: bool = False,
     ) -> None:
+        """With `vad`, the model hears only what a voice detector takes for speech."""
         AudioStream.of_samples([0.0], sampling_rate)  # refuses a rate that is none
         self._network = network
         self._decoder = decoder
         self._rate = int(sampling_rate)
         self._features = LiveFeatures(network.features, self._rate, network.frames, network.compute_features)
         self._state = network.initial_state
+        self._gate = SpeechGate(self._rate) if vad else None
         self._num_samples = 0
+        self._num_frames = 0
+        self._heard_until = 0.0
+        self._skipped = 0.0
+        """Seconds that the model has not heard, by which the decoder's clock is behind."""
         self._settled: list[Settled] = []
         self._settled_words: list[Word] = []
         self._matches: list[Match] = []
@@ -43,6 +56,8 @@ class Stream:
             raise ValueError("the stream has finished. Begin another with Transcriber.stream")
         for block in AudioStream.of_samples(samples, self._rate, channels_last=True).blocks():
             self._num_samples += len(block)
+            if self._gate:
+                self._gate.accept(block)
             self._recognize(self._features.accept(block))
         return self._transcription()
 
@@ -68,19 +83,32 @@ class Stream:
 
     def _recognize(self, chunks: Iterable[np.ndarray]) -> None:
         for features in chunks:
-            output, self._state = self._network.run(features, self._state)
-            self._keep(self._decoder.advance(output))
+            start = self._num_frames * FRAME_SHIFT
+            self._num_frames += len(features)
+            chunk = Chunk(features, start, self._num_frames * FRAME_SHIFT)
+            for heard in self._gate.admit(chunk) if self._gate else [chunk]:
+                if heard is None:
+                    self._keep(self._decoder.end_utterance())
+                else:
+                    self._hear(heard)
+
+    def _hear(self, chunk: Chunk) -> None:
+        self._skipped += chunk.start - self._heard_until
+        self._heard_until = chunk.end
+        output, self._state = self._network.run(chunk.features, self._state)
+        self._keep(self._decoder.advance(output))
 
     def _keep(self, settled: Settled) -> None:
         if settled.words or settled.ends_utterance:
-            words = tuple(placed(word, 0, self._duration) for word in settled.words)
-            matches = tuple(placed_match(match, 0, self._duration) for match in settled.matches)
+            words = tuple(placed(word, self._skipped, self._duration) for word in settled.words)
+            matches = tuple(placed_match(match, self._skipped, self._duration) for match in settled.matches)
             self._settled.append(Settled(words, settled.ends_utterance, matches))
             self._matches += matches
             self._settled_words += words
 
     def _transcription(self) -> Transcription:
-        words = (*self._settled_words, *self._decoder.unsettled)
+        unsettled = (placed(word, self._skipped, self._duration) for word in self._decoder.unsettled)
+        words = (*self._settled_words, *unsettled)
         return Transcription(
             words, self._duration, matches=tuple(self._matches) if self._finds_matches else None
         )

@@ -137,7 +137,7 @@ class Transcriber:
         """Return a recogniser of live audio, for a model that was trained with `--streaming`.
 
         It works on the longest chunks that the model can take within `chunk_ms`. Streams share the model and
-        nothing else. They do without the voice detector, and without an export's second pass. The other arguments
+        nothing else. They do without an export's second pass. The other arguments
         are those of `transcribe`.
         """
         source = self._source
@@ -145,9 +145,9 @@ class Transcriber:
             raise AsrkitError("a Hugging Face model cannot stream. Train one with --streaming.")
         network = source.chunks(chunk_ms)
         own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
-        return Stream(
-            network, own.live(source.speller, source.frame_seconds), sampling_rate, own.finds_matches
-        )
+        vad = self._recognizer.vad and source.profile().is_speech
+        decoder = own.live(source.speller, source.frame_seconds)
+        return Stream(network, decoder, sampling_rate, own.finds_matches, vad)
 
     def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""

@@ -62,11 +62,11 @@ class Stretch(NamedTuple):
     """The gaps within it, in seconds from the window's start."""
 
 
-def _grouped(bursts: Iterable[Burst]) -> list[list[Burst]]:
-    """Return the groups of bursts that long pauses separate, without the groups that are not surely speech."""
+def grouped_bursts(bursts: Iterable[Burst], pause: float = _LONG_PAUSE) -> list[list[Burst]]:
+    """Return the groups of bursts that pauses of `pause` separate, without the groups that are not surely speech."""
     groups: list[list[Burst]] = []
     for burst in sorted(bursts):
-        if not groups or burst.start - groups[-1][-1].end >= _LONG_PAUSE:
+        if not groups or burst.start - groups[-1][-1].end >= pause:
             groups.append([burst])
         elif burst.start > groups[-1][-1].end:
             groups[-1].append(burst)
@@ -122,7 +122,7 @@ class SpeechFinder:
         if not self._profile.is_speech:
             bursts += [Burst(*span, _SURE_SECONDS) for span in changing_sound(window, self._rate)]
         done = self._done_until - position / self._rate
-        groups = _grouped(burst for burst in bursts if burst.end > done + 1e-6)
+        groups = grouped_bursts(burst for burst in bursts if burst.end > done + 1e-6)
         if self._profile.is_speech:
             groups = [group for group in groups if self._is_convincing(group, window)]
             if not groups and position == 0 and is_last:
@@ -168,7 +168,7 @@ def measure_profile(utterances: Iterable[tuple[np.ndarray, int]]) -> AudioProfil
     for samples, rate in utterances:
         count += 1
         padded += signal_range(samples, rate) != (0, len(samples))
-        groups = _grouped(VoiceDetector(rate).bursts(samples, 0, is_last=True))
+        groups = grouped_bursts(VoiceDetector(rate).bursts(samples, 0, is_last=True))
         if groups:
             start, end = sharpened(samples, rate, (groups[0][0].start, groups[-1][-1].end))
             leads.append(start)

@@ -32,6 +32,7 @@ _ONE_CYCLE_KEYS = ("max_lr", "pct_start", "div_factor", "final_div_factor")
 _TARGET_UPDATES = 20_000
 _TARGET_HOURS = 300
 """Of an epoch. Beyond them the updates grow with the hours to the power ⅔, which gives 90,000 for all LibriSpeech."""
+_STREAMING_PAUSE_PROB = 0.15
 _WIDE_HOURS = 900
 _WIDE = {"attention_dim": 512, "nhead": 8}
 
@@ -104,6 +105,8 @@ def _corpus_defaults(given: Mapping[str, Given], stored: Mapping[str, Any]) -> d
     if "max_duration" not in given and "batch_size" not in given:
         updates = _TARGET_UPDATES * max(1.0, min(hours, 1e6) / _TARGET_HOURS) ** (2 / 3)
         defaults["target_updates"] = int(round(updates, -3))
+    if _is_true(given, "streaming") and not _word(given, "teacher"):
+        defaults["pause_prob"] = 0.0 if stored else _STREAMING_PAUSE_PROB
     kept = list(defaults)
     attends = _word(given, "model_type") in ("", "conformer", "transformer")
     if _is_true(given, "size_by_hours") and attends and not _WIDE.keys() & given.keys():

@@ -11,6 +11,7 @@ from asrkit.core.settings import bounded
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
+from asrkit.data.batches.pauses import PauseConfig
 from asrkit.data.conditions.scenes import ConditionConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
@@ -53,6 +54,7 @@ class SpeechConfig:
     batching: BatchConfig = field(default_factory=BatchConfig)
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    pauses: PauseConfig = field(default_factory=PauseConfig)
     conditions: ConditionConfig = field(default_factory=ConditionConfig)
     adaptation: AdaptConfig = field(default_factory=AdaptConfig)
     distillation: TeacherConfig = field(default_factory=TeacherConfig)
@@ -66,6 +68,8 @@ class SpeechConfig:
         check_token_set(self.tokens)
         if self.distillation.teacher and self.augmentation.augment and self.augmentation.time_warp_frames:
             raise AsrkitError("time warping moves frames away from the teacher's. Give --time-warp-frames 0.")
+        if self.distillation.teacher and self.augmentation.augment and self.pauses.pause_prob:
+            raise AsrkitError("pauses move frames away from the teacher's. Give --pause-prob 0.")
         if self.model.streaming and not self.train_chunks_ms:
             raise AsrkitError("streaming needs train_chunks_ms, such as 320,640,0.")
         if self.torchscript:

@@ -21,6 +21,7 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.batches.noise import NoiseFiles
+from asrkit.data.batches.pauses import Pauses
 from asrkit.data.batches.shapes import Shape, choose_shapes, plan_shaped_batches
 from asrkit.data.conditions.scenes import Scenes
 from asrkit.data.data_dir import DataDir
@@ -336,21 +337,31 @@ class SpeechTask:
             return {}
         return dict.fromkeys(self.model.acoustic.output.parameters(), factor)
 
+    def _epoch_utterances(self, epoch: int) -> tuple[Sequence[Utterance], np.ndarray]:
+        """Return the training set as this epoch has it, spliced and with pauses, and each utterance's frames."""
+        config = self.config
+        seed = (self.seed, epoch)
+        utterances: Sequence[Utterance] = self.train.utterances
+        if self.splicer and epoch >= self.splicer.config.splice_start_epoch:
+            self.splicer.prepare(self.acoustic, self.loader, self.ranks)
+            utterances = self.splicer.utterances(seed)
+        if not (config.pauses.pause_prob and config.augmentation.augment):
+            return utterances, self.train.frames
+        paused = Pauses(utterances, self.train.frames, config.pauses, self.features, seed)
+        return paused, paused.frames
+
     def train_batches(self, epoch: int) -> Batches:
         seed = (self.seed, epoch)
         rng = np.random.default_rng(seed)
         drawn = self.mix.draw(self.seed, epoch)
-        frames = self.train.frames[drawn]
+        utterances, frames = self._epoch_utterances(epoch)
+        frames = frames[drawn]
         tempos = None
         if self.shapes:
             tempos = 1 + rng.uniform(-self._time_stretch, self._time_stretch, len(frames))
             groups = plan_shaped_batches(np.ceil(frames / tempos), self.shapes, self.ranks.world_size, rng)
         else:
             groups = plan_batches(frames, self.batching, self.ranks.world_size, rng)
-        utterances: Sequence[Utterance] = self.train.utterances
-        if self.splicer and epoch >= self.splicer.config.splice_start_epoch:
-            self.splicer.prepare(self.acoustic, self.loader, self.ranks)
-            utterances = self.splicer.utterances(seed)
         augmentation = self.config.augmentation
         return self._batches(
             utterances, groups, augmentation, seed, drawn=drawn, tempos=tempos, shapes=self.shapes

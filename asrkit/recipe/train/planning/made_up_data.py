@@ -14,8 +14,8 @@ from asrkit.data.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.lang import symbols
 from asrkit.lang.directory import RULES, Lang
-from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
+from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.speech_config import SpeechConfig
