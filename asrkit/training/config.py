@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.experiment import SavingConfig
+from asrkit.training.launch.placement import LaunchConfig
 from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.sync import SyncConfig
+
+OF_ONE_START = {
+    "exp_dir",
+    "start_epoch",
+    "from_checkpoint",
+    "max_steps",
+    "num_workers",
+    "dry_run",
+    "gpu_memory",
+}
+OF_ONE_START |= {each.name for each in fields(LaunchConfig)}
+"""The settings that say how to start this time, and nothing about the run."""
 
 
 @dataclass(frozen=True)

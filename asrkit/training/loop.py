@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from asrkit.core.checkpoint import same_shapes
+from asrkit.core.checkpoint import DamagedCheckpoint, differences, peek_checkpoint, same_shapes
 from asrkit.core.errors import AsrkitError
 from asrkit.training import rank_states
 from asrkit.training.callbacks.board import TensorBoard
@@ -22,7 +22,7 @@ from asrkit.training.callbacks.events import Callback, Run
 from asrkit.training.callbacks.logs import ProgressBar, RankLog, TextLog, log_path
 from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
 from asrkit.training.callbacks.validation import Validation
-from asrkit.training.config import TrainerConfig
+from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
 from asrkit.training.launch.interruptions import Requests
 from asrkit.training.launch.last_words import stack_on_stall
@@ -265,14 +265,39 @@ class Trainer:
         info["seconds"] = self.progress.seconds
         return info
 
+    def _changes(self, earlier: Mapping[str, Any]) -> list[str]:
+        """Return the settings of the run that differ from the `earlier` ones."""
+        return [
+            key for key in differences(earlier, self.settings) if key not in {*OF_ONE_START, "kept_flags"}
+        ]
+
+    def _goes_back(self) -> bool:
+        """Return whether to go back as the settings say. A command that has done so, and is restarted, goes on."""
+        if not (self.config.start_epoch or isinstance(self.config.from_checkpoint, Path)):
+            return False
+        try:
+            earlier = peek_checkpoint(self.experiment.last_path).get("settings", {})
+        except (FileNotFoundError, DamagedCheckpoint):
+            return True
+        is_same_start = all(
+            key in earlier and earlier[key] == self.settings.get(key)
+            for key in ("start_epoch", "from_checkpoint")
+        )
+        return not is_same_start or bool(self._changes(earlier))
+
     def _resume(self) -> None:
         """Set `progress`, `plan`, `optimizer` and `sync`, from the checkpoint to continue if there is one."""
         config = self.config
         ranks = self.ranks
         task = self.task
-        path, checkpoint = self.experiment.starting_point(
-            config.start_epoch, config.from_checkpoint, self.identity
+        goes_back = self._goes_back()
+        start = (
+            (config.start_epoch, config.from_checkpoint)
+            if goes_back
+            else (None, bool(config.from_checkpoint))
         )
+        path, checkpoint = self.experiment.starting_point(*start, self.identity)
+        self._earlier_settings = checkpoint.get("settings", {}) if checkpoint else {}
         self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
         if ranks.minimum(self.progress.step) != -ranks.minimum(-self.progress.step):
             raise AsrkitError(
@@ -303,7 +328,6 @@ class Trainer:
             self.progress.best_loss = math.inf
 
         ranks.barrier()  # no rank is still reading when rank 0 starts to write
-        goes_back = config.start_epoch or isinstance(config.from_checkpoint, Path)
         if ranks.rank == 0 and goes_back and not self._done():
             self.experiment.rewind(self.progress, checkpoint)
 
@@ -312,7 +336,15 @@ class Trainer:
         progress = self.progress
         ranks = self.ranks
         plan = self.plan
+        earlier = self._earlier_settings
+        changes = [
+            f"{key} was {earlier[key]}, and is now {self.settings[key]}" for key in self._changes(earlier)
+        ]
+        if changes:
+            _log.warning(f"from step {progress.step} on, the run has other settings: {'; '.join(changes)}")
         if ranks.rank == 0:
+            if changes:
+                write_yaml(config.exp_dir / f"hparams-until-step-{progress.step}.yml", earlier)
             write_yaml(config.exp_dir / "hparams.yml", self.settings)
         verb = "continuing" if progress.step else "starting"
         precision = str(self.optimizer.dtype or torch.float32).removeprefix("torch.")

@@ -109,10 +109,14 @@ def test_a_dry_run_plans_for_ranks_that_the_machine_lacks(monkeypatch, capsys, r
     [
         ([], {"optimizer": "muon", "course": "linear", "warm_step": 410, "learning_rate": 0.0026}),
         (["--warm-step", 77, "--learning-rate", 0.1], {"warm_step": 77, "learning_rate": 0.1}),
-        (["--lr-factor", 5], {"optimizer": "noam", "course": "noam", "warm_step": 5000}),
+        (["--lr-factor", 1, "--momentum", 0.9], {"optimizer": "muon", "course": "linear"}),
+        (
+            ["--lr-factor", 5, "--schedule", "noam"],
+            {"optimizer": "noam", "course": "noam", "warm_step": 5000},
+        ),
         (["--optimizer", "noam"], {"course": "noam", "warm_step": 5000, "weight_decay": 1e-6}),
         (["--optimizer", "adam"], {"learning_rate": 1e-3, "weight_decay": 1e-6}),
-        (["--max-lr", 0.002], {"course": "one_cycle"}),
+        (["--max-lr", 0.002, "--schedule", "one_cycle"], {"course": "one_cycle"}),
         (["--init-from", "model"], {"optimizer": "adamw", "learning_rate": 1e-4}),
     ],
 )

@@ -49,7 +49,11 @@ def open_source(
     """
     location = locate_model(name)
     if location is None or location.kind == "checkpoint":
-        advice = "give its folder, and --epoch" if name.endswith(".pt") else "check the path"
+        advice = "check the path"
+        if name.endswith(".pt"):
+            advice = "give its folder, and --epoch"
+        elif location:
+            advice = "asrkit reads no other toolkit's files, so give one of those"
         raise AsrkitError(
             f"{name} is no export, no exp/ folder with a checkpoint and no Hugging Face model: {advice}."
         )

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +67,22 @@ def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any])
     )
 
 
+def _check_kind(kind: str) -> None:
+    if kind not in ("whisper", *FAMILY):
+        raise AsrkitError(f"a {kind} model cannot be an encoder. Give one of whisper, {', '.join(FAMILY)}.")
+
+
+def check_encoder_kind(name: str, not_found: str) -> None:
+    """Refuse a model that cannot be an encoder, from its configuration and before its weights are fetched."""
+    hf = import_transformers(f"{not_found}. If it names a Hugging Face model")
+    with suppress(OSError, KeyError):  # loading it will say what is wrong
+        _check_kind(hf.PretrainedConfig.get_config_dict(name)[0]["model_type"])
+
+
 def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
     """Return the library's model with new weights, without its output layer."""
     hf = import_transformers("To use a Hugging Face encoder")
-    if architecture["model_type"] not in FAMILY:
-        raise AsrkitError(
-            f"a {architecture['model_type']} model cannot be an encoder. Give one of whisper, {', '.join(FAMILY)}."
-        )
+    _check_kind(architecture["model_type"])
     kind = hf.CONFIG_MAPPING[architecture["model_type"]]
     # Only the architecture's own settings: others can name code to download.
     own = kind().to_dict().keys() - hf.PretrainedConfig().to_dict().keys()

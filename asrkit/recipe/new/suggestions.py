@@ -163,11 +163,20 @@ def _model(facts: Facts, tokens: str) -> list[Choice]:
     return _convnet(facts, subsampling)
 
 
-def _loss(facts: Facts, tokens: str, tokens_are_trained: bool) -> list[Choice]:
-    if tokens == "char" and facts.letters > _MOST_MMI_TOKENS:
-        return [Choice("loss", "ctc", f"LF-MMI is slow with over {_MOST_MMI_TOKENS} tokens")]
-    choices = [Choice("loss", "mmi"), Choice("ctc_weight", 0.5)]
-    if tokens_are_trained:
+def _loss(facts: Facts, tokens: str, initial: InitialModel | None = None) -> list[Choice]:
+    """Return the settings of the heads. `initial` is one of asrkit's own models, whose heads are kept."""
+    kept = initial.head_settings() if initial else {}
+    choices = [Choice(key, value, "as in the initial model") for key, value in kept.items()]
+    known_tokens = len(initial.tokens) if initial and initial.token_set == tokens else 0
+    if "loss" in kept:
+        return [*choices, Choice("ctc_weight", 0.2), Choice("transducer_warmup_steps", 0)]
+    if (
+        max(known_tokens, facts.letters if tokens == "char" else 0) > _MOST_MMI_TOKENS
+        and "learn_p" not in kept
+    ):
+        return [Choice("loss", "ctc", f"LF-MMI is slow with over {_MOST_MMI_TOKENS} tokens"), *choices]
+    choices = [Choice("loss", "mmi"), Choice("ctc_weight", 0.5), *choices]
+    if known_tokens:
         choices.append(Choice("ctc_warmup_steps", 0, "the initial model knows these tokens"))
     return choices
 
@@ -229,7 +238,7 @@ def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
         *_smallest_update(facts),
         _epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
     ]
-    loss = _loss(facts, tokens, tokens_are_trained=False)
+    loss = _loss(facts, tokens)
     return [_model(facts, tokens), loss, schedule, _augmentation(facts, None)]
 
 
@@ -241,7 +250,7 @@ def _from_own_model(facts: Facts, tokens: str, initial: InitialModel) -> list[li
         *_smallest_update(facts),
         _epochs(facts, at_one_hour=8, fewest=4),
     ]
-    loss = _loss(facts, tokens, tokens_are_trained=initial.token_set == tokens)
+    loss = _loss(facts, tokens, initial)
     return [loss, schedule, _augmentation(facts, initial)]
 
 
@@ -259,7 +268,7 @@ def _from_hugging_face(facts: Facts, tokens: str, initial: InitialModel) -> list
         Choice("min_step_duration", 10, "seconds in an update; few epochs need small ones"),
         _epochs(facts, at_one_hour=8 if facts.gpu else 1, fewest=1),
     ]
-    return [model, _loss(facts, tokens, tokens_are_trained=False), schedule]
+    return [model, _loss(facts, tokens), schedule]
 
 
 def training(facts: Facts, tokens: str, initial: InitialModel | None) -> list[list[Choice]]:

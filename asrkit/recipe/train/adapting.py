@@ -8,7 +8,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,13 @@ from asrkit.inference.loading.runs import choose_checkpoint
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.models.acoustic import ModelConfig
-from asrkit.models.encoders.huggingface import HuggingFaceConfig
+from asrkit.models.encoders.huggingface import HuggingFaceConfig, check_encoder_kind
 
 _OUTPUT = "acoustic.output."
 _BY_TOKEN = (_OUTPUT, "decoder.embed.", "decoder.output.", "loss.")
-"""The weights whose rows stand for tokens."""
+_NOT_BY_TOKEN = ("loss.transducer.from_", "loss.transducer.last_gain", "loss.transducer.earlier_gain")
+"""Among the first and not the second, a weight with as many rows as there are tokens has one for each."""
+_BIGRAM = "loss.p_logits"
 _log = logging.getLogger(__name__)
 
 
@@ -57,6 +59,8 @@ class InitialModel(NamedTuple):
     token_set: str
     tokens: Sequence[str]
     weights: Mapping[str, Tensor]
+    decoder_settings: Mapping[str, Any] = {}
+    """Of its attention decoder, if it has one."""
 
     def version(self) -> str:
         """Return a fingerprint of the weights."""
@@ -100,26 +104,56 @@ class InitialModel(NamedTuple):
             raise AsrkitError(f"{self.name} has fewer than {count} layers. Choose an earlier one.")
         return dataclasses.replace(self.model, encoder=dataclasses.replace(encoder, num_encoder_layers=count))
 
+    def head_settings(self) -> dict[str, Any]:
+        """Return the settings under which a new run has every layer that this model has after its encoder."""
+        settings: dict[str, Any] = {}
+        if (embed := self.weights.get("loss.transducer.embed.weight")) is not None:
+            joiner_dim = self.weights["loss.transducer.output.weight"].shape[1]
+            settings |= {"loss": "transducer", "predictor_dim": embed.shape[1], "joiner_dim": joiner_dim}
+        if _BIGRAM in self.weights:
+            settings["learn_p"] = True
+        return settings | dict(self.decoder_settings)
+
     def fill(self, model: nn.Module, tokens: Sequence[str]) -> None:
-        """Copy the weights into a training model. A token keeps its output row if it has the same name."""
+        """Copy the weights into a training model. In every head, a token keeps its rows if it has the same name."""
         new_weights = model.state_dict()
-        same_tokens = list(tokens) == list(self.tokens)
-        for name, weight in new_weights.items():
-            stored = self.weights.get(name)
-            if stored is not None and stored.shape == weight.shape:
-                if same_tokens or not name.startswith(_BY_TOKEN):
-                    weight.copy_(stored)
-            elif name.startswith("acoustic.encoder."):
+        old_rows = self._rows_of(tokens)
+        rows = torch.tensor(list(old_rows), dtype=torch.int64)
+        stored_rows = torch.tensor(list(old_rows.values()), dtype=torch.int64)
+        filled = set()
+        for name in new_weights.keys() & self.weights.keys():
+            weight = new_weights[name]
+            stored = self.weights[name].to(weight)
+            by_token = name.startswith(_BY_TOKEN) and not name.startswith(_NOT_BY_TOKEN)
+            by_token &= (*weight.shape[:1], *stored.shape[:1]) == (len(tokens), len(self.tokens))
+            if name == _BIGRAM:
+                weight[rows[:, None], rows] = stored[stored_rows[:, None], stored_rows]
+            elif by_token and weight.shape[1:] == stored.shape[1:]:
+                weight[rows] = stored[stored_rows]
+            elif weight.shape == stored.shape:
+                weight.copy_(stored)
+            else:
+                continue
+            filled.add(name)
+        for name in sorted(new_weights.keys() - filled):
+            if name.startswith("acoustic.encoder."):
                 raise AsrkitError(f"{self.name} has no weight {name} of that size. Start from another model.")
 
-        old_rows = self._rows_of(tokens)
-        if old_rows:
-            for name in (f"{_OUTPUT}weight", f"{_OUTPUT}bias"):
-                kept_rows = self.weights[name][list(old_rows.values())]
-                new_weights[name][list(old_rows)] = kept_rows.to(new_weights[name])
         new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
         news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
         _log.info(f"starting from {self.name}, a {self.model.model_type} model, with {news}")
+        lost = [
+            name for name in self.weights if name not in filled and name.startswith(("loss.", "decoder."))
+        ]
+        if lost:
+            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
+            flags = [f"--{key.replace('_', '-')} {value}" for key, value in self.head_settings().items()]
+            advice = (
+                f"To keep them, give {' '.join(flags)}."
+                if flags
+                else "Give its --loss and settings to keep them."
+            )
+            _log.warning(f"this run does not take over {some(parts)} from {self.name}. {advice}")
 
     def _rows_of(self, tokens: Sequence[str]) -> dict[int, int]:
         """Return this model's row for each row of `tokens` that it has, by name or else by name in any case."""
@@ -135,6 +169,7 @@ class InitialModel(NamedTuple):
 
 def _from_hugging_face(name: str, language: str | None) -> InitialModel:
     not_found = f"{name} is no checkpoint, exp/ folder or export"
+    check_encoder_kind(name, not_found)
     model, extractor, tokenizer = load_pretrained(name, not_found, language, "--init-language")
     architecture = model.config.to_dict() | {"do_normalize": getattr(extractor, "do_normalize", False)}
     encoder = HuggingFaceConfig(architecture=json.dumps(architecture, sort_keys=True))
@@ -176,4 +211,7 @@ def open_initial_model(path: Path, language: str | None = None, flag: str = "--i
     if "tokens" not in checkpoint:
         raise AsrkitError(f"{file} holds no speech model. Correct {flag}.")
     model = TrainedModel(checkpoint, str(file), torch.device("cpu"))
-    return InitialModel(str(file), model.config, model.features, model.token_set, model.tokens, model.weights)
+    decoder = checkpoint["decoder_settings"] if model.attention else {}
+    return InitialModel(
+        str(file), model.config, model.features, model.token_set, model.tokens, model.weights, decoder
+    )

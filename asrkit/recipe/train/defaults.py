@@ -21,14 +21,20 @@ from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.speed_copies import SPEEDS
+from asrkit.inference.loading.locating import locate_model
 from asrkit.models.acoustic import MODEL_TYPES
 from asrkit.models.heads.attention_decoder import DecoderConfig
+from asrkit.training.config import OF_ONE_START
 from asrkit.training.experiment import Experiment
 from asrkit.training.optim.config import OptimizerConfig
 
 REVISION = 2
 _PLACE = "train.py's defaults"
-_ONE_CYCLE_KEYS = ("max_lr", "pct_start", "div_factor", "final_div_factor")
+_OF_ONE_START = {*OF_ONE_START, "data_dir", "ali_model_dir", "hours", "hours_get_copies", "kept_flags"}
+_OF_ONE_START |= {"batch_shapes", "cuda_graphs", "compile", "fsa_backend", "device_features"}
+"""These depend on the machine or on where the folders lie, so a later start does not take them over."""
+_FINE_TUNING_RATE = 1e-4
+_PRETRAINED_OUTPUT_FACTOR = 50
 _TARGET_UPDATES = 20_000
 _TARGET_HOURS = 300
 """Of an epoch. Beyond them the updates grow with the hours to the power ⅔, which gives 90,000 for all LibriSpeech."""
@@ -48,20 +54,17 @@ def _is_true(given: Mapping[str, Given], key: str) -> bool:
 
 
 def _optimizer_defaults(given: Mapping[str, Given]) -> dict[str, Any]:
-    """Return Muon on a linear schedule, less whatever would rob a given key of its meaning."""
+    """Return Muon on a linear schedule, or what suits the optimiser, the schedule and the initial model if given."""
     optimizer = _word(given, "optimizer")
     schedule = _word(given, "schedule")
-    on_noam = schedule == "noam" or (not schedule and (optimizer == "noam" or "lr_factor" in given))
-    if on_noam:
+    if schedule == "noam" or (not schedule and optimizer == "noam"):
         return {}
-    one_cycle = any(key in given for key in _ONE_CYCLE_KEYS)
-    defaults: dict[str, Any] = {"schedule": "one_cycle" if one_cycle else "linear", "warm_step": None}
-    if not optimizer and "momentum" not in given:
-        gently = _word(given, "init_from") and "base_rate" not in given
-        optimizer = "adamw" if gently else "muon"
-        defaults["optimizer"] = optimizer
-        if gently:
-            defaults["learning_rate"] = 1e-4
+    defaults: dict[str, Any] = {"schedule": "linear", "warm_step": None}
+    fine_tunes = _word(given, "init_from") and "base_rate" not in given
+    if not optimizer:
+        optimizer = defaults["optimizer"] = "adamw" if fine_tunes else "muon"
+        if fine_tunes:
+            defaults["learning_rate"] = _FINE_TUNING_RATE
     if optimizer == "muon":
         defaults["learning_rate"] = None
         defaults["weight_decay"] = 0.05
@@ -97,8 +100,8 @@ def _corpus_hours(given: Mapping[str, Given], data: DataDir) -> float:
     return 0.0
 
 
-def _corpus_defaults(given: Mapping[str, Given], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that follow the prepared data. A run that has begun keeps those that it got."""
+def _starting_defaults(given: Mapping[str, Given], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that are chosen when a run begins, from its data and its initial model. It keeps them."""
     data = DataDir((as_path(given["data_dir"]) if "data_dir" in given else None) or Path("data"))
     hours = 0.0 if stored else _corpus_hours(given, data)
     defaults: dict[str, Any] = {"enable_musan": data.noise_path.exists()}
@@ -107,12 +110,42 @@ def _corpus_defaults(given: Mapping[str, Given], stored: Mapping[str, Any]) -> d
         defaults["target_updates"] = int(round(updates, -3))
     if _is_true(given, "streaming") and not _word(given, "teacher"):
         defaults["pause_prob"] = 0.0 if stored else _STREAMING_PAUSE_PROB
+    initial = as_path(given["init_from"]) if "init_from" in given else None
+    if initial and (location := locate_model(initial)) and location.kind == "huggingface":
+        defaults["output_lr_factor"] = _PRETRAINED_OUTPUT_FACTOR
+        if "base_rate" not in given:
+            defaults["learning_rate"] = _FINE_TUNING_RATE
     kept = list(defaults)
     attends = _word(given, "model_type") in ("", "conformer", "transformer")
     if _is_true(given, "size_by_hours") and attends and not _WIDE.keys() & given.keys():
         defaults |= _WIDE if hours >= _WIDE_HOURS else {}
         kept += _WIDE
     return defaults | {key: stored[key] for key in kept if stored.get(key) is not None}
+
+
+def _earlier_flags(given: Mapping[str, Given], stored: Mapping[str, Any]) -> dict[str, Given]:
+    """Return the flags of a run's earlier starts that this one does not name. They still hold."""
+    is_another_run = any(_word(given, key) not in ("", stored.get(key)) for key in ("model_type", "loss"))
+    if is_another_run or _word(given, "start_epoch") == "1":
+        return {}
+    keys = [key for key in stored.get("kept_flags", ()) if key in stored]
+    # The last release chose these two from other flags.
+    if stored.get("optimizer") == "noam" or stored.get("schedule") == "one_cycle":
+        keys += [key for key in ("optimizer", "schedule") if key not in given and stored.get(key)]
+    return {key: Given(stored[key], "the run's earlier flags") for key in keys if key not in _flags(given)}
+
+
+def _flags(given: Mapping[str, Given]) -> list[str]:
+    return [key for key, each in given.items() if each.depth == 0]
+
+
+def _front_end(given: Mapping[str, Given], stored: Mapping[str, Any]) -> dict[str, Given]:
+    """Return `spectral_channels` as it takes effect: the papers' front ends replace the spectral one."""
+    if "spectral_channels" in given and (
+        _is_true(given, "vgg_frontend") or _word(given, "frontend_channels")
+    ):
+        return {"spectral_channels": Given(stored.get("spectral_channels", 0), _PLACE)}
+    return {}
 
 
 def _init_overrides(given: Mapping[str, Given]) -> dict[str, Given]:
@@ -160,9 +193,12 @@ def with_defaults(given: Mapping[str, Given]) -> dict[str, Given]:
     stored = _stored_settings(given)
     revision = int(stored.get("defaults_revision", 1)) if stored else REVISION
     if revision >= REVISION:
-        chosen = _present_defaults(given) | _corpus_defaults(given, stored)
+        given = {**given, **_earlier_flags(given, stored)}
+        chosen = _present_defaults(given) | _starting_defaults(given, stored)
         defaults = {key: Given(value, _PLACE) for key, value in chosen.items()}
-        return defaults | _init_overrides(given) | dict(given)
+        kept_flags = [key for key in _flags(given) if key not in _OF_ONE_START]
+        records = _front_end(given, stored) | {"kept_flags": Given(kept_flags, _PLACE)}
+        return defaults | _init_overrides(given) | dict(given) | records
     model_type = _word(given, "model_type") or "conformer"
     revised = _revised_keys(model_type)
     # Another encoder's keys would hide the message that this is not the same run.

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.plugins import load_plugin
-from asrkit.core.settings import Given, bounded, read_yaml_settings
+from asrkit.core.settings import Given, bounded, build_settings, flatten, read_yaml_settings, restore_settings
 from asrkit.recipe.train.defaults import REVISION, epoch_hours, with_defaults
 from asrkit.recipe.train.planning.made_up_data import with_made_up_data
+from asrkit.recipe.train.planning.requirements import check_requirements
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.training import Callback, Ranks, RunConfig, fit_main
@@ -29,6 +30,8 @@ class TrainConfig(RunConfig):
     speech: SpeechConfig = field(default_factory=SpeechConfig)
     defaults_revision: int = bounded(REVISION, 1, REVISION)
     """A record of the defaults under which the run began. It keeps their model, batches and schedule."""
+    kept_flags: tuple[str, ...] = ()
+    """A record of the settings that were given as flags. They hold in later starts until they are given anew."""
     hours: float | None = bounded(None, 0, 100_000, above=True)
     """For --dry-run: plan for so many hours of speech, in utterances like LibriSpeech's, and read no data."""
     hours_get_copies: bool = False
@@ -40,7 +43,12 @@ class TrainConfig(RunConfig):
 
     @staticmethod
     def completed(given: Mapping[str, Given]) -> dict[str, Given]:
-        return with_defaults(given)
+        completed = with_defaults(given)
+        if "defaults_revision" not in given:  # a run's hparams.yml has every setting
+            config = build_settings(TrainConfig, completed)
+            settings = flatten(config) | {"schedule": config.trainer.optimization.course}
+            check_requirements(settings, flatten(restore_settings(TrainConfig, {}, "")), given)
+        return completed
 
 
 def _check_initial_model_is_kept(config: TrainConfig) -> None:
@@ -70,8 +78,8 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     rate = optimization.base_rate if optimization.learning_rate is None else optimization.learning_rate
     if task.acoustic.takes_waveform and rate > _HIGHEST_PRETRAINED_RATE:
         _log.warning(
-            f"a learning rate of {rate:g} may undo the pretraining. Try --optimizer adamw --learning-rate 1e-4 "
-            "--output-lr-factor 50, as asrkit new --init-from chooses."
+            f"a learning rate of {rate:g} may undo the pretraining. Without --learning-rate and --base-rate, "
+            "it is 0.0001."
         )
     best_by = config.trainer.saving.best_by
     if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.pipeline):
