@@ -71,17 +71,24 @@ def _texts(lengths, words, all_different, rng):
     return [" ".join(running_text[at : at + round(0.027 * frames)]) for at, frames in zip(starts, lengths)]
 
 
+def _common_fields(name, number, length, text):
+    key = f"{name}-{number:07}"
+    return {
+        "id": key,
+        "speaker": number // 120,
+        "text": text,
+        "seconds": length / 100,
+        "samples": 160 * length,
+    }
+
+
 def _write_set(data, name, lengths, texts, speed_copies):
     zeros = data.features_folder(name) / "zeros"
     zeros.mkdir(parents=True)
     with gzip.open(data.cuts_path(name), "wt", compresslevel=1, encoding="utf-8") as stream:
         for number, (length, text) in enumerate(zip(lengths, texts)):
             line = _CUT.format(
-                id=f"{name}-{number:07}",
-                speaker=number // 120,
-                text=text,
-                seconds=length / 100,
-                samples=160 * length,
+                **_common_fields(name, number, length, text),
                 frames=length,
                 zeros=json.dumps(str(zeros)),
                 custom='"custom": {"speed_copies": [0.9, 1.1]}, ' if speed_copies else "",
@@ -115,11 +122,7 @@ def _write_set_in_shards(data, name, lengths, texts, speed_copies):
                 shard = folder / f"{number // _UTTERANCES_A_SHARD:06}.tar"
                 shard.symlink_to("all.tar")
             line = _CUT_IN_SHARD.format(
-                id=f"{name}-{number:07}",
-                speaker=number // 120,
-                text=text,
-                seconds=length / 100,
-                samples=160 * length,
+                **_common_fields(name, number, length, text),
                 shard=shard,
                 place=places[length],
                 copies=', "speed_copies": [0.9, 1.1]' if speed_copies else "",

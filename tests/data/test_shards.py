@@ -138,7 +138,7 @@ def test_nemos_segments_of_one_recording(tmp_path, checked):
             "offset": 2 * number,
             "duration": 1.5,
             "text": f"part {name[0]} {'a' * number}",
-            "shard_id": 0,
+            "shard_id": 0.0 if number else 0,
         }
         for number, name in enumerate(names)
     ]

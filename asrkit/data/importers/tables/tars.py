@@ -176,9 +176,9 @@ class _NemoShards:
         except BrokenShardError as error:
             self._job.report("truncated audio", str(tar), str(error).removeprefix(f"{tar}: "))
 
-    def audio(self, shard_id: object, name: str) -> Audio:
+    def audio(self, shard_id: str, name: str) -> Audio:
         """Return the member; or if there is none, the path that it would have."""
-        tar = self._tars.get(str(shard_id))
+        tar = self._tars.get(shard_id)
         if tar is None:
             return Audio(str(self._folder / f"audio_{shard_id}.tar"), member=name)
         if tar not in self._indexed:
@@ -207,7 +207,7 @@ def with_nemo_shards(table: Table, job: ImportJob) -> Table:
         if not name:
             return row
         values = {key: value for key, value in row.values.items() if key != "shard_id"}
-        member = shards.audio(row.values.get("shard_id"), name)
+        member = shards.audio(row.text("shard_id").removesuffix(".0"), name)
         return row._replace(values=values | {"audio_filepath": _embedded(member)})
 
     return dataclasses.replace(
