@@ -13,8 +13,8 @@ def checked_chunk_frames(chunk_ms: int, multiple: int, model_name: str) -> int:
     """Return the most input frames within `chunk_ms` that are a `multiple`, which is 0 if a model cannot stream."""
     if not multiple:
         raise AsrkitError(
-            f"{model_name} was trained on whole utterances, and cannot stream. Train with --streaming, "
-            "which can --init-from this model."
+            f"{model_name} was trained on whole utterances, and cannot stream. Leave out --chunk-ms. "
+            "Only a convnet, a Zipformer or a Conformer with rotary positions can be trained with --streaming."
         )
     shortest_ms = FRAME_MS * multiple
     if not shortest_ms <= chunk_ms <= LONGEST_CHUNK_MS:

@@ -51,6 +51,10 @@ def onnx_forward(session: Any, features: np.ndarray) -> NetworkOutput:
 
 def onnx_source(export: Export, runtime: str) -> Source:
     path = export.folder / ONNX_FILES[runtime]
+    if export.features.feature_type == "waveform":
+        raise AsrkitError(
+            f"{export.folder} has a pretrained encoder, which has no ONNX form. Use --runtime torch."
+        )
     if not path.is_file():
         raise AsrkitError(f"{path} does not exist. Export again with --onnx true, and without --max-size.")
     if "attention" in export.scorer_names:
