@@ -72,7 +72,7 @@ def read_grammar(listing: Listing, speller: Speller, as_odds: bool = False) -> G
     """Return the acceptor of JSGF or of a list of phrases; None for a list that is empty."""
     if is_jsgf(listing):
         return jsgf_grammar(listing, speller)
-    phrases = read_phrases(listing, speller)
+    phrases = read_phrases(listing, speller, as_odds)
     return phrase_grammar(phrases, as_odds) if phrases else None
 
 

@@ -77,8 +77,8 @@ def test_a_sentence_has_its_rule_tags_and_weights():
         ("public <a> = x {tag;", "g:3: { lacks its other half"),
         ("public <a> = x | ;", "g:3: expected a word"),
         ("public <a> = x;\n<a> = y;", "g:4: <a> is defined already"),
-        ("import <other.*>;", "g:3: other grammars cannot be imported"),
-        ("public <a> = room 101;", 'g:3: "101" has a digit'),
+        ("import <other.*>;", r"g:3: <other.\*> is in no grammar beside this file. Put other.gram"),
+        ("public <a> = room Ω;", 'g:3: "Ω" has a digit'),
         ("public <a> = <VOID>;", "allows no sentence"),
         ("public <a> = " + "(" * 5000 + "x" + ")" * 5000 + ";", "nested over 100 deep"),
         (
@@ -86,8 +86,9 @@ def test_a_sentence_has_its_rule_tags_and_weights():
             "nested over 100",
         ),
         ("public " + "".join(f"<r{n}> = <r{n + 1}> <r{n + 1}>;" for n in range(40)) + "<r40> = x;", "parts"),
+        ("public <a> = go " + "<NULL>{x} " * 3000 + ";", "parts"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_faulty_grammar_gets_its_line_and_cause(rules, message):
     with pytest.raises(AsrkitError, match=message):
@@ -107,18 +108,145 @@ def test_a_phrase_may_have_a_sound_and_a_weight():
     ("line", "message"),
     [
         ("bee :0", "the weight"),
-        ("bee :1e9", "the weight"),
+        ("bee :1e", "the weight"),
         ("= bee", "= needs a phrase"),
         ("wasp", '"wasp" is not in the lexicon, and the model has no G2P'),
         ("wasp = /W AA/", 'the model has no phone "W"'),
+        ("bee bee @YEAR", '"@YEAR" looks like a label or threshold of sherpa-onnx'),
+        ("bee /1e-20/", '"/1e-20/" looks like a label or threshold'),
         ("...", '"..." has no word'),
         ("bee " * 101, "the line has over 100 words"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
-def test_a_faulty_phrase_gets_its_line_and_cause(line, message):
-    with pytest.raises(AsrkitError, match=f"list:2: {message}"):
-        phrases("bee", line, speller=PHONES)
+def test_a_faulty_phrase_gets_its_line_and_cause(line, message, caplog):
+    assert phrases("bee", line, speller=PHONES) == phrases("bee", speller=PHONES)
+    assert f"list:2: {message}" in caplog.text
+    with pytest.raises(AsrkitError, match=f"list:1: {message}"):
+        phrases(line, speller=PHONES)
+
+
+def sounds(phrase):
+    choices = itertools.product(*(word.spellings for word in phrase.words))
+    return ["".join(sum(choice, ())).replace("▁", " ").strip() for choice in choices]
+
+
+@pytest.mark.parametrize(
+    ("line", "sound"),
+    [
+        ("C++", "C PLUS PLUS"),
+        ("C#", "C SHARP"),
+        ("Studio 54", "STUDIO FIFTY FOUR"),
+        ("Smith & Sons", "SMITH AND SONS"),
+        ("shop.example", "SHOP DOT EXAMPLE"),
+        ("3/4 cup", "THREE QUARTERS CUP"),
+        ("1½", "ONE AND A HALF"),
+        ("$100 bills", "HUNDRED DOLLAR BILLS"),
+        ("-5°", "MINUS FIVE DEGREES"),
+        ("1,000", "A THOUSAND"),
+        ("Xbox™", "XBOX"),
+    ],
+)
+def test_numbers_and_signs_are_said(line, sound, caplog):
+    (phrase,) = phrases(line)
+    assert sound in sounds(phrase) and "C" not in sounds(phrase)
+    assert " ".join(word.written for word in phrase.words) == line and not caplog.text
+
+
+def test_numbers_are_read_in_the_language_of_the_lexicon():
+    digits = ["ZWEI", "DREI", "VIER", "FÜNF", "SECHS", "SIEBEN", "ACHT", "NEUN"]
+    german = Speller([*LETTERS.tokens, "Ü"], Normalizer(), lexicon={word: [("▁", *word)] for word in digits})
+    assert sounds(*phrases("Gleis 5", speller=german))[0] == "GLEIS FÜNF"
+    with pytest.raises(AsrkitError, match='list:1: "5" has a digit'):
+        phrases("Gleis 5", speller=Speller(german.tokens, Normalizer()))
+
+
+def test_all_faulty_lines_are_named_at_once_and_cost_only_themselves(caplog):
+    lines = ["October", "Bjørn", "turn (on|off)", "call {name}", "[please] stop", "a → b", "Tuesday"]
+    assert phrases(*lines) == phrases("October", "Tuesday")
+    assert re.findall(r"list:(\d)", caplog.text) == list("23456")
+    caplog.clear()
+    grammar = jsgf("public <a> = call (Bjørn | Ann |\n Søren);")
+    assert len(grammar.read(["CALL", "ANN"]).arcs) == 2 and not grammar.read(["CALL"]).arcs
+    assert re.findall(r'g:(\d): "(\w+)"', caplog.text) == [("3", "Bjørn"), ("4", "Søren")]
+
+
+def test_weights_on_another_scale_are_lowered_unless_they_are_odds(caplog):
+    lines = ["october: 50", "tuesday\t20", "may,3"]
+    assert phrases(*lines) == phrases("october :10", "tuesday :10", "may :3")
+    assert "list:1, list:2: the weight is lowered to 10" in caplog.text
+    assert [each.weight for each in read_phrases(read_listing(lines, ""), LETTERS, True)] == [50, 20, 3]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["yes", "not now", "[unk]"]',
+        '{"phrases": [\n  "yes",\n  "not now"\n]}',
+        '{"yes": 1, "not now": 1.0}',
+        "yes | not now",
+        "- yes\n* not now",
+        "1. yes\n2) not now",
+        '"yes",\n"not now"',
+        "▁y es :1 #0.3\n▁no t ▁now",
+    ],
+)
+def test_the_lists_of_other_programs_are_read_as_they_were_meant(text, caplog):
+    assert phrases(*text.splitlines()) == phrases("yes", "not now") and not caplog.text
+
+
+def test_a_keyword_in_pieces_keeps_its_boost_and_label():
+    assert phrases("▁OC TO BER :1.5 @the_month") == phrases("the month = OCTOBER :1.5")
+
+
+@pytest.mark.parametrize("line", ["yes, no, maybe", "yes;no", "yes/no", "yes\tno", "turn (the) light on"])
+def test_a_line_that_may_be_a_list_is_named(line, caplog):
+    phrases("stop", line)
+    assert "list:2: the line looks like a list" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('["yes",\n"no" "maybe"]', "list:2: this is not JSON"),
+        ('[{"phrase": "yes"}]', "list:1: this JSON is not a list of phrases"),
+        ('{"phrases":\n[\n"Ω"]}', 'list:3: "Ω"'),
+        ("#ABNF 1.0;\n$a = yes;", "list:1: this is an SRGS grammar"),
+    ],
+)
+def test_a_list_in_a_form_that_cannot_be_read_is_refused(text, message):
+    with pytest.raises(AsrkitError, match=message):
+        phrases(*text.splitlines())
+
+
+def test_a_grammar_imports_the_public_rules_of_those_beside_it(tmp_path):
+    def read(rules):
+        return jsgf_grammar(read_listing(write(tmp_path / "in" / "dial.gram", rules), ""), LETTERS)
+
+    (tmp_path / "in").mkdir()
+    figures = "grammar com.acme.figures;\npublic <figure> = one | <odd>;\n<odd> = three | <answers.no>;"
+    write(tmp_path / "in" / "figures.gram", figures)
+    write(tmp_path / "in" / "answers.jsgf", "import <figures.*>;\npublic <no> = no;\npublic <figure> = x;")
+    write(tmp_path / "above.gram", "public <a> = a;")
+    for head in ("import <figures.figure>;", "import <com.acme.figures.*>;", "<figure> = <figures.figure>;"):
+        grammar = read(f"{head}\n<odd> = seven;\npublic <number> = dial <figure>+;")
+        assert len(grammar.read(["DIAL", "ONE", "THREE", "NO", "SEVEN"]).arcs) == 4
+        assert not grammar.read(["ONE"]).arcs
+    for rules, message in {
+        "public <a> = <figures.odd>;": "dial.gram:1: there is no public rule <figures.odd>",
+        "import <figures.*>; import <answers.*>;\npublic <a> = <figure>;": "dial.gram:2: .* several rules",
+        "public <a> = <../above.a>;": "is in no grammar beside this file",
+    }.items():
+        with pytest.raises(AsrkitError, match=message):
+            read(rules)
+
+
+def test_a_changed_import_makes_another_listing(tmp_path):
+    path = write(tmp_path / "a.gram", "public <a> = <b.b>;")
+    write(tmp_path / "b.gram", "public <b> = one;")
+    before = read_listing(path, "")
+    write(tmp_path / "b.gram", "public <b> = two;")
+    assert read_listing(path, "") != before
 
 
 @every_way_of_saving

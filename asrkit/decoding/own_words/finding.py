@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from asrkit.decoding.live import LiveDecoder, Settled
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.words import Match, Word
 from asrkit.lang.grammars.grammar import Arc, Grammar
+
+_LONGEST_PAUSE = 1.0
+"""Seconds between two words of a phrase. So long a pause ends a stream's utterance too."""
 
 
 def as_match(words: Sequence[Word], arcs: Sequence[Arc], confidence: float) -> Match:
@@ -35,12 +39,15 @@ class PhraseFinder:
     def find(self, words: Sequence[Word], more_follow: bool = False) -> tuple[Settled, int]:
         """Return the result, and how many of the words it covers: all, unless those that follow may matter."""
         texts = [word.text for word in words]
+        pauses = [i for i in range(1, len(words)) if words[i].start - words[i - 1].end > _LONGEST_PAUSE]
+        stops = [*pauses, len(words)]
         kept: list[Word] = []
         matches = []
         position = 0
         while position < len(words):
-            arcs, is_open = self.grammar.read(texts, position)
-            if is_open and more_follow:
+            stop = stops[bisect.bisect_right(stops, position)]
+            arcs, is_open = self.grammar.read(texts, position, stop)
+            if is_open and more_follow and stop == len(words):
                 break
             own = words[position : position + max(1, len(arcs))]
             position += len(own)

@@ -66,12 +66,12 @@ class Grammar:
                 index.setdefault((state, arc.word.text), []).append(arc)
         return index
 
-    def read(self, words: Sequence[str], first: int = 0) -> Reading:
-        """Return the longest sentence that begins at `words[first]`, by its cheapest path."""
+    def read(self, words: Sequence[str], first: int = 0, stop: int | None = None) -> Reading:
+        """Return the longest sentence with which `words[first:stop]` begins, by its cheapest path."""
         paths: dict[int, tuple[float, tuple[Arc, ...]]] = {START: (0.0, ())}
         longest: tuple[Arc, ...] = ()
         position = first
-        while paths and position < len(words):
+        while paths and position < (len(words) if stop is None else stop):
             extended: dict[int, tuple[float, tuple[Arc, ...]]] = {}
             for state, (cost, path) in paths.items():
                 for arc in self._arcs_reading.get((state, words[position]), ()):

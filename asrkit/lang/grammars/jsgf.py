@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import functools
 import heapq
+import logging
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord
-from asrkit.lang.grammars.jsgf_syntax import MOST_DEPTH, Node, Rule, parse_jsgf
+from asrkit.lang.grammars.jsgf_syntax import MOST_DEPTH, JsgfFile, Node, parse_jsgf
 from asrkit.lang.grammars.listing import Listing
 from asrkit.lang.grammars.spoken_forms import spoken_words
 from asrkit.lang.lexicon.speller import Speller
 
 _MOST_STEPS = 1_000_000
-"""Bounds the time and the memory: a step makes or follows one arc."""
+"""Bounds the time and the memory: a step makes or follows one arc, or copies one tag."""
 _NODES_A_LEVEL = 4
+_MAIN = ""
+"""The name of the grammar that was given, among those that it imports."""
+_log = logging.getLogger(__name__)
+
+
+class _RuleId(NamedTuple):
+    grammar: str
+    name: str
 
 
 class _Empty(NamedTuple):
@@ -30,20 +39,24 @@ class _Empty(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, name: str, rules: Mapping[str, Rule], speller: Speller) -> None:
+    def __init__(self, name: str, files: Mapping[str, JsgfFile], speller: Speller) -> None:
         self._name = name
-        self._rules = rules
+        self._files = files
+        self._scopes = {owner: _scope(owner, files) for owner in files}
+        self._owner = _MAIN
+        """The grammar whose rule is being expanded."""
+        self.faults: list[str] = []
         self._speller = speller
         self._empties: list[list[_Empty]] = [[], []]
         self._word_arcs: list[list[tuple[GrammarWord, int]]] = [[], []]
-        self._open_rules: dict[str, tuple[int, int]] = {}
+        self._open_rules: dict[_RuleId, tuple[int, int]] = {}
         """The first and last state of each rule that is being expanded."""
         self._steps = 0
         self._spoken = functools.cache(self._spoken_words)
         self._closure = functools.cache(self._cheapest_empty_paths)
 
-    def _step(self) -> None:
-        self._steps += 1
+    def _step(self, count: int = 1) -> None:
+        self._steps += count
         if self._steps > _MOST_STEPS:
             raise AsrkitError(
                 f"{self._name}: written out, the grammar has over {_MOST_STEPS:,} parts. Use its large rules in "
@@ -63,27 +76,27 @@ class _Builder:
         return state
 
     def _spoken_words(self, node: Node) -> list[GrammarWord]:
-        return spoken_words(node.text, self._speller, f"{self._name}:{node.line}", "Write it as it sounds.")
+        try:
+            return spoken_words(node.text, self._speller, node.place, "Write it as it sounds.")
+        except AsrkitError as error:
+            self.faults.append(str(error))
+            return []
 
     def add_public(self, name: str) -> None:
-        line = self._rules[name].body.line
-        self._expand(Node("rule", line, name), self._entered(START, rule=name), END, 0)
+        place = self._files[_MAIN].rules[name].body.place
+        self._expand(Node("rule", place, name), self._entered(START, rule=name), END, 0)
 
     def _expand(self, node: Node, first: int, last: int, depth: int) -> None:
         """Add the node's paths from `first` to `last`."""
         self._step()
         if depth > _NODES_A_LEVEL * MOST_DEPTH:
-            raise AsrkitError(
-                f"{self._name}:{node.line}: rules are nested over {MOST_DEPTH} deep. Flatten the grammar."
-            )
+            raise AsrkitError(f"{node.place}: rules are nested over {MOST_DEPTH} deep. Flatten the grammar.")
         depth += 1
         if node.kind == "words":
-            *leading, final = self._spoken(node)
-            for word in leading:
-                state = self._new_state()
-                self._word_arcs[first].append((word, state))
-                first = state
-            self._word_arcs[first].append((final, last))
+            words = self._spoken(node)
+            states = [first, *(self._new_state() for _ in words[1:]), last]
+            for word, before, after in zip(words, states, states[1:]):
+                self._word_arcs[before].append((word, after))
         elif node.kind == "rule":
             self._expand_rule(node, first, last, depth)
         elif node.kind == "sequence":
@@ -108,21 +121,25 @@ class _Builder:
                 self._empties[after].append(_Empty(0.0, before))
 
     def _expand_rule(self, node: Node, first: int, last: int, depth: int) -> None:
-        name = node.text
+        rule_id = self._scopes[self._owner][node.text]
+        name = rule_id.name
         if name == "NULL":
             self._empties[first].append(_Empty(0.0, last))
-        elif name in self._open_rules:
-            own_first, own_last = self._open_rules[name]
+        elif rule_id in self._open_rules:
+            own_first, own_last = self._open_rules[rule_id]
             if last != own_last:
                 raise AsrkitError(
-                    f"{self._name}:{node.line}: <{name}> refers to itself before its end. Repeat with + or *."
+                    f"{node.place}: <{name}> refers to itself before its end. Repeat with + or *."
                 )
             self._empties[first].append(_Empty(0.0, own_first))
         elif name != "VOID":
             own_first = self._entered(first)
-            self._open_rules[name] = (own_first, last)
-            self._expand(self._rules[name].body, own_first, last, depth)
-            del self._open_rules[name]
+            self._open_rules[rule_id] = (own_first, last)
+            caller = self._owner
+            self._owner = rule_id.grammar
+            self._expand(self._files[rule_id.grammar].rules[name].body, own_first, last, depth)
+            self._owner = caller
+            del self._open_rules[rule_id]
 
     def _cheapest_empty_paths(self, state: int) -> dict[int, _Empty]:
         """Return the cheapest path without a word to each state that one reaches."""
@@ -134,7 +151,7 @@ class _Builder:
                 continue
             paths[path.target] = path
             for arc in self._empties[path.target]:
-                self._step()
+                self._step(1 + len(path.tags) * len(arc.tags))
                 longer = _Empty(path.cost + arc.cost, arc.target, path.rule or arc.rule, path.tags + arc.tags)
                 heapq.heappush(waiting, longer)
         return paths
@@ -153,6 +170,7 @@ class _Builder:
                     arc = Arc(word, END, path.cost, rule=path.rule, tags=path.tags)
                     if END in onward:
                         ending = onward[END]
+                        self._step(len(arc.tags) + len(ending.tags))
                         arcs[-1].append(
                             arc._replace(cost=arc.cost + ending.cost, tags=arc.tags + ending.tags)
                         )
@@ -164,30 +182,77 @@ class _Builder:
         return Grammar(arcs)
 
 
-def _check_references(name: str, rules: Mapping[str, Rule]) -> None:
-    waiting = [rule.body for rule in reversed(list(rules.values()))]
+def _public_rules(file: JsgfFile) -> list[str]:
+    return [name for name, rule in file.rules.items() if rule.is_public]
+
+
+def _referred_rules(reference: Node, owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
+    """Return, by their names, the rules that <grammar.rule> or <grammar.*> means in the grammar `owner`."""
+    qualifier, _, name = reference.text.rpartition(".")
+    grammar = qualifier.rpartition(".")[2]
+    if grammar == files[owner].name:
+        grammar = owner
+    elif grammar not in files:
+        grammar = next((key for key, file in files.items() if file.name == grammar), grammar)
+    if not qualifier or grammar not in files:
+        raise AsrkitError(
+            f"{reference.place}: <{reference.text}> is in no grammar beside this file. Put {grammar or 'NAME'}.gram "
+            "there, or copy its rules in. A grammar that is given as text imports nothing."
+        )
+    visible = list(files[grammar].rules) if grammar == owner else _public_rules(files[grammar])
+    if name != "*" and name not in visible:
+        advice = suggestion(name, visible) or " Define it, and write public before it."
+        raise AsrkitError(f"{reference.place}: there is no public rule <{reference.text}>.{advice}")
+    return {each: _RuleId(grammar, each) for each in (visible if name == "*" else [name])}
+
+
+def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
+    """Return the rule that each reference of one grammar means. Its own rules hide those that it imports."""
+    file = files[owner]
+    imported: dict[str, set[_RuleId]] = {}
+    for reference in file.imports:
+        for name, rule_id in _referred_rules(reference, owner, files).items():
+            imported.setdefault(name, set()).add(rule_id)
+    scope = {name: _RuleId(owner, name) for name in (*file.rules, "NULL", "VOID")}
+    waiting = [rule.body for rule in reversed(list(file.rules.values()))]
     while waiting:
         node = waiting.pop()
         waiting += reversed(node.parts)
-        if node.kind == "rule" and node.text not in rules and node.text not in ("NULL", "VOID"):
-            advice = suggestion(node.text, rules) or " Define it."
-            raise AsrkitError(f"{name}:{node.line}: there is no rule <{node.text}>.{advice}")
+        if node.kind != "rule" or node.text in scope:
+            continue
+        if "." in node.text:
+            meant = set(_referred_rules(node, owner, files).values())
+        else:
+            meant = imported.get(node.text, set())
+        if not meant:
+            advice = suggestion(node.text, [*file.rules, *imported]) or " Define it."
+            raise AsrkitError(f"{node.place}: there is no rule <{node.text}>.{advice}")
+        if len(meant) > 1:
+            choices = " or ".join(f"<{grammar}.{name}>" for grammar, name in sorted(meant))
+            raise AsrkitError(f"{node.place}: <{node.text}> may be several rules. Write {choices}.")
+        scope[node.text] = meant.pop()
+    return scope
 
 
 def jsgf_grammar(listing: Listing, speller: Speller) -> Grammar:
-    """Return the acceptor of the sentences of all public rules."""
-    rules = parse_jsgf(listing)
-    _check_references(listing.name, rules)
-    public = [name for name, rule in rules.items() if rule.is_public]
+    """Return the acceptor of the sentences of the listing's own public rules.
+
+    A word that cannot be spelt is named, and costs only the sentences that have it.
+    """
+    files = {name: parse_jsgf(each) for name, each in ((_MAIN, listing), *listing.imported)}
+    builder = _Builder(listing.name, files, speller)
+    public = _public_rules(files[_MAIN])
     if not public:
         raise AsrkitError(f"{listing.name}: no rule is public. Write public before those that may be said.")
-    builder = _Builder(listing.name, rules, speller)
     for name in public:
         builder.add_public(name)
     grammar = builder.grammar()
     if not any(arc.target == END for arcs in grammar.arcs for arc in arcs):
-        line = rules[public[0]].body.line
+        place = files[_MAIN].rules[public[0]].body.place
         raise AsrkitError(
-            f"{listing.name}:{line}: the grammar allows no sentence that has a word and an end."
+            "\n".join(builder.faults)
+            or f"{place}: the grammar allows no sentence that has a word and an end."
         )
+    for fault in builder.faults:
+        _log.warning(f"{fault} The sentences that have it are left out.")
     return grammar

@@ -27,7 +27,8 @@ _CLOSING = {"(": ")", "[": "]"}
 
 class Node(NamedTuple):
     kind: Literal["words", "rule", "sequence", "choice", "optional", "repeat", "tag"]
-    line: int
+    place: str
+    """Its file and line."""
     text: str = ""
     parts: tuple[Node, ...] = ()
     weights: tuple[float, ...] = ()
@@ -37,6 +38,14 @@ class Node(NamedTuple):
 class Rule(NamedTuple):
     body: Node
     is_public: bool
+
+
+class JsgfFile(NamedTuple):
+    name: str
+    """The last part of the name that it declares; empty if it declares none."""
+    imports: list[Node]
+    """Each is a reference, such as <figures.digit> or <figures.*>."""
+    rules: dict[str, Rule]
 
 
 class _Lexeme(NamedTuple):
@@ -73,7 +82,6 @@ class _Parser:
         self._name = listing.name
         self._lexemes = _lexemes(listing)
         self._next = next(self._lexemes)
-        self._grammar_name = ""
 
     def _fail(self, cause: str, line: int | None = None) -> NoReturn:
         raise AsrkitError(f"{self._name}:{line or self._next.line}: {cause}")
@@ -94,14 +102,22 @@ class _Parser:
             self._fail(f'expected {wanted}, and found "{self._next.text}".')
         return self._take()
 
-    def rules(self) -> dict[str, Rule]:
+    def _place(self, line: int) -> str:
+        return f"{self._name}:{line}"
+
+    def parse(self) -> JsgfFile:
+        grammar_name = ""
         if self._takes_keyword("grammar"):
-            self._grammar_name = self._expect("word", "the grammar's name").text
+            grammar_name = self._expect("word", "the grammar's name").text.rpartition(".")[2]
             self._expect(";", "; after the grammar's name")
+        imports = []
         rules: dict[str, Rule] = {}
         while self._next.kind != "end":
             if self._takes_keyword("import"):
-                self._fail("other grammars cannot be imported. Copy their rules into this file.")
+                name = self._expect("rule", "a rule of another grammar, such as: import <figures.digit>;")
+                imports.append(Node("rule", self._place(name.line), name.text))
+                self._expect(";", "; after the import")
+                continue
             is_public = self._takes_keyword("public")
             name = self._expect("rule", "a rule, such as: public <name> = words;")
             if name.text in rules or name.text in ("NULL", "VOID"):
@@ -109,7 +125,7 @@ class _Parser:
             self._expect("=", f"= after <{name.text}>")
             rules[name.text] = Rule(self._choice(1), is_public)
             self._expect(";", f"; at the end of the rule <{name.text}> of line {name.line}")
-        return rules
+        return JsgfFile(grammar_name, imports, rules)
 
     def _choice(self, depth: int) -> Node:
         line = self._next.line
@@ -122,7 +138,7 @@ class _Parser:
         given = tuple(weight for weight in weights if weight is not None)
         if given and (len(given) < len(parts) or not any(given)):
             self._fail("give each alternative a weight, one of them above 0, or give none.", line)
-        return Node("choice", line, parts=tuple(parts), weights=given or (1.0,) * len(parts))
+        return Node("choice", self._place(line), parts=tuple(parts), weights=given or (1.0,) * len(parts))
 
     def _weight(self) -> float | None:
         if self._next.kind != "weight":
@@ -144,33 +160,31 @@ class _Parser:
             self._fail(
                 f'expected a word or a rule, and found "{self._next.text}". <NULL> stands for nothing.'
             )
-        return Node("sequence", parts[0].line, parts=tuple(parts))
+        return Node("sequence", parts[0].place, parts=tuple(parts))
 
     def _item(self, depth: int) -> Node:
         lexeme = self._take()
-        line = lexeme.line
+        place = self._place(lexeme.line)
         if lexeme.kind == "rule":
-            owner, _, name = lexeme.text.rpartition(".")
-            is_own = f".{self._grammar_name}".endswith(f".{owner}")
-            node = Node("rule", line, name if is_own else lexeme.text)
+            node = Node("rule", place, lexeme.text)
         elif lexeme.kind in _CLOSING:
             if depth >= MOST_DEPTH:
                 self._fail(f"brackets are nested over {MOST_DEPTH} deep. Flatten the grammar.")
             node = self._choice(depth + 1)
             closing = _CLOSING[lexeme.kind]
-            self._expect(closing, f"{closing} for the {lexeme.kind} of line {line}")
+            self._expect(closing, f"{closing} for the {lexeme.kind} of line {lexeme.line}")
             if lexeme.kind == "[":
-                node = Node("optional", line, parts=(node,))
+                node = Node("optional", place, parts=(node,))
         else:
-            node = Node("words", line, lexeme.text)
+            node = Node("words", place, lexeme.text)
 
         while self._next.kind in ("*", "+", "tag"):
             suffix = self._take()
-            node = Node("tag" if suffix.kind == "tag" else "repeat", line, suffix.text.strip(), (node,))
+            node = Node("tag" if suffix.kind == "tag" else "repeat", place, suffix.text.strip(), (node,))
             if suffix.kind == "*":
-                node = Node("optional", line, parts=(node,))
+                node = Node("optional", place, parts=(node,))
         return node
 
 
-def parse_jsgf(listing: Listing) -> dict[str, Rule]:
-    return _Parser(listing).rules()
+def parse_jsgf(listing: Listing) -> JsgfFile:
+    return _Parser(listing).parse()

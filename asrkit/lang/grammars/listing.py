@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,31 +13,24 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 
 _MOST_CHARACTERS = 2_000_000
+_QUALIFIED_RULE = re.compile(r"<(?:\w[\w-]*\.)*?(\w[\w-]*)\.[^<>.\s]+>")
+"""A rule of another JSGF grammar. The name of that grammar has no slash or dot, so its file is in one folder."""
+_GRAMMAR_ENDINGS = (".gram", ".jsgf")
 
 
 class Listing(NamedTuple):
     name: str
     """What messages call it."""
     lines: tuple[str, ...]
+    imported: tuple[tuple[str, Listing], ...] = ()
+    """By their names, the grammars beside a file that it refers to, and those that they refer to."""
 
 
 Listed = Listing | str | os.PathLike[str] | Iterable[str]
 """A file's path, or its lines. A string that begins with #JSGF is the text of a grammar."""
 
 
-def read_listing(given: Listed, name: str) -> Listing:
-    """Return the lines of `given`. `name` is used if it is no file."""
-    if isinstance(given, Listing):
-        return given
-    source: Iterable[str]
-    if isinstance(given, str) and given.lstrip().startswith("#JSGF"):
-        source = given.splitlines()
-    elif isinstance(given, str | os.PathLike):
-        name = os.fspath(given)
-        source = (line for _, line in read_lines(Path(given).expanduser()))
-    else:
-        source = given
-
+def _listing(name: str, source: Iterable[str]) -> Listing:
     lines = []
     size = 0
     for line in source:
@@ -47,3 +41,33 @@ def read_listing(given: Listed, name: str) -> Listing:
             )
         lines.append(unicodedata.normalize("NFC", line))
     return Listing(name, tuple(lines))
+
+
+def _read_file(name: str) -> Listing:
+    return _listing(name, (line for _, line in read_lines(Path(name).expanduser())))
+
+
+def _with_imports(listing: Listing) -> Listing:
+    """Return the listing of a file with its imports. They are read now, so that a changed one is compiled again."""
+    own_path = Path(listing.name).expanduser()
+    imported: dict[str, Listing] = {}
+    waiting = [listing]
+    while waiting:
+        for name in dict.fromkeys(_QUALIFIED_RULE.findall("\n".join(waiting.pop().lines))):
+            paths = (own_path.with_name(name + ending) for ending in _GRAMMAR_ENDINGS)
+            path = next(filter(os.path.isfile, paths), own_path)
+            if path != own_path and name not in imported:
+                imported[name] = _read_file(str(path))
+                waiting.append(imported[name])
+    return listing._replace(imported=tuple(imported.items()))
+
+
+def read_listing(given: Listed, name: str) -> Listing:
+    """Return the lines of `given`. `name` is used if it is no file."""
+    if isinstance(given, Listing):
+        return given
+    if isinstance(given, str) and given.lstrip().startswith("#JSGF"):
+        return _listing(name, given.splitlines())
+    if isinstance(given, str | os.PathLike):
+        return _with_imports(_read_file(os.fspath(given)))
+    return _listing(name, given)

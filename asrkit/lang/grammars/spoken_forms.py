@@ -2,35 +2,75 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import unicodedata
 
 import numpy as np
+import regex
+from num2words import CONVERTER_CLASSES, num2words
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.grammars.grammar import GrammarWord
+from asrkit.lang.grammars.readings import spoken_readings
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.symbols import WORD_START
 
-_SPOKEN_PUNCTUATION = "&%@#"
+_SIGN = regex.compile(r"(?![®™©])[\p{Sm}\p{Sc}\p{So}&%@#*{}\[\]\\]")
+"""A character that means something, unlike punctuation, so that normalisation must not drop it."""
 _MOST_SPELLINGS = 8
+_MOST_READINGS = 32
+_DIGITS = range(2, 10)
 
 
 def _is_spoken(field: str) -> bool:
-    return any(each in _SPOKEN_PUNCTUATION or unicodedata.category(each)[0] in "LNS" for each in field)
+    return any(map(str.isalnum, field)) or bool(_SIGN.search(field))
+
+
+@functools.lru_cache(maxsize=1)
+def _language(speller: Speller) -> str | None:
+    """Return the language whose digits the lexicon has; or else English, if its letters are all that the model has."""
+
+    def known_digits(language: str) -> int:
+        names = (speller.normalizer.recase(num2words(digit, lang=language)) for digit in _DIGITS)
+        return sum(name in speller.lexicon for name in names)
+
+    best = max(["en", *CONVERTER_CLASSES], key=known_digits)
+    if 2 * known_digits(best) > len(_DIGITS):
+        return best
+    is_ascii = all(token.lstrip(WORD_START).isascii() for token in speller.tokens)
+    return "en" if is_ascii else None
+
+
+def _spelt_words(text: str, speller: Speller) -> list[GrammarWord]:
+    """Return the words of a text; none if one cannot be spelt, or if a sign would be lost."""
+    words = speller.normalizer(text)
+    lost_signs = set(_SIGN.findall(speller.normalizer.substituted(text))) - set("".join(words))
+    spellings = [tuple(speller.leniently(word)) for word in words]
+    if lost_signs or not all(spellings):
+        return []
+    return list(map(GrammarWord, words, spellings, [text, *[""] * len(words)]))
+
+
+def _joined_spellings(words: list[GrammarWord]) -> list[Spelling]:
+    variants = itertools.product(*(word.spellings for word in words))
+    return [sum(variant, ()) for variant in itertools.islice(variants, _MOST_SPELLINGS)]
 
 
 def _spelt_field(field: str, speller: Speller, place: str, way_out: str) -> list[GrammarWord]:
-    words = speller.normalizer(field)
-    spellings = [tuple(speller.leniently(word)) for word in words]
-    if not words or not all(spellings):
-        if not speller.by_pieces and speller.g2p_path is None:
-            cause = "is not in the lexicon, and the model has no G2P"
-        else:
-            cause = "has a digit, sign or letter that the model cannot spell"
-        raise AsrkitError(f'{place}: "{field}" {cause}. {way_out}')
-    written = [field, *[""] * (len(words) - 1)]
-    return list(map(GrammarWord, words, spellings, written))
+    """Return a field's words. One with numbers or signs becomes one word, with the spellings of all its readings."""
+    if words := _spelt_words(field, speller):
+        return words
+    language = None if field.isalpha() else _language(speller)
+    readings = spoken_readings(field, language)[:_MOST_READINGS] if language else []
+    spelt = filter(None, (_spelt_words(reading, speller) for reading in readings))
+    if spellings := dict.fromkeys(spelling for words in spelt for spelling in _joined_spellings(words)):
+        return [GrammarWord(field, tuple(spellings), field)]
+    if not speller.by_pieces and speller.g2p_path is None:
+        cause = "is not in the lexicon, and the model has no G2P"
+    else:
+        cause = "has a digit, sign or letter that the model cannot spell"
+    raise AsrkitError(f'{place}: "{field}" {cause}. {way_out}')
 
 
 def spoken_words(text: str, speller: Speller, place: str, way_out: str) -> list[GrammarWord]:
@@ -68,9 +108,8 @@ def respelt_words(written: str, sound: str, speller: Speller, place: str) -> lis
         parts = [(fields, sound)]
     words = []
     for own_fields, own_sound in parts:
-        choices = [word.spellings for word in spoken_words(own_sound, speller, place, way_out)]
-        variants = itertools.islice(itertools.product(*choices), _MOST_SPELLINGS)
-        words += _shared_out(own_fields, [sum(variant, ()) for variant in variants], place)
+        spellings = _joined_spellings(spoken_words(own_sound, speller, place, way_out))
+        words += _shared_out(own_fields, spellings, place)
     return words
 
 
