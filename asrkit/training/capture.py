@@ -6,6 +6,7 @@ The function takes no arguments. It reads and writes tensors that stay where the
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -62,6 +63,7 @@ class CudaRecorder(Recorder):
     def check(self, function: Function) -> None:
         """A wait must be found here, since one within a capture leaves CUDA unusable."""
         mode = torch.cuda.get_sync_debug_mode()
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
         try:
             super().check(function)

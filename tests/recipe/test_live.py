@@ -122,7 +122,7 @@ def test_a_pipe_is_answered_while_it_is_open(exports, tmp_path, capsys):
 
 def test_what_cannot_stream_or_be_searched_is_refused_with_the_way_out(recipe, trained, exports, capsys):
     exp, export = exports("transducer of phones")
-    with pytest.raises(AsrkitError, match=r"cannot stream\. Train with --streaming"):
+    with pytest.raises(AsrkitError, match=r"cannot stream\. Leave out --chunk-ms"):
         Transcriber(trained).stream(16000)
     with pytest.raises(AsrkitError, match="takes chunks of 40 to 10000 ms, not 20"):
         Transcriber(export).stream(16000, 20)

@@ -39,6 +39,9 @@ def register_encoder(name: str, settings: type) -> None:
       rule, such as one whose convolutions have no padding, says so in a method `output_lengths(lengths)`;
     - to stream, a third argument `chunks` for `models/layers/chunks.py`, and `chunk_multiple`: the input frames
       of its shortest chunk.
+
+    On a GPU its passes are replayed as CUDA graphs, with `lengths` on the GPU, if it never waits for a value from
+    there. The members of a list called `blocks` or `layers` are compiled, and checkpointed, one by one.
     """
     if not dataclasses.is_dataclass(settings) or not hasattr(settings, "build"):
         raise AsrkitError(
