@@ -89,6 +89,7 @@ class Stream:
             for heard in self._gate.admit(chunk) if self._gate else [chunk]:
                 if heard is None:
                     self._keep(self._decoder.end_utterance())
+                    self._state = self._network.initial_state  # as each utterance began in training
                 else:
                     self._hear(heard)
 
