@@ -1,4 +1,4 @@
-"""One HTML page of utterances, which plays, sorts and filters them. It needs no server and fetches nothing."""
+"""One HTML page of utterances, which plays, sorts and filters them. It needs no server, and loads only the audio."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ _SCRIPT = """
 const form = document.forms[0], list = document.querySelector("main"), player = document.querySelector("audio");
 const entries = [...list.children];
 const value = name => form.elements[name]?.value ?? "";
-let playing = null, timer = 0;
+const readable = address => { try { return decodeURIComponent(address) } catch { return address } };
+let playing = null, opened = null, timer = 0;
 
 function arrange() {
   const [key, sign] = value("order").split(" ");
@@ -61,25 +62,60 @@ function stop(label = "Play") {
   playing = null;
 }
 
-list.addEventListener("click", ({target}) => {
+// Resolves to whether the player could open the address.
+const load = address => new Promise(resolve => {
+  player.onloadedmetadata = () => resolve(true);
+  player.onerror = () => resolve(false);
+  player.src = address;
+});
+
+// Resolves to whether the button's file is open. A page that has moved alone finds it by its whole path.
+async function open(button) {
+  const {src, path} = button.dataset;
+  if (opened === src && !player.error) return true;
+  opened = null;
+  URL.revokeObjectURL(player.src);
+  let found = await load(src);
+  if (!found && playing === button) found = await load(path);
+  // A server without range requests cannot seek, so the file is fetched whole.
+  if (found && !(player.seekable.length && player.seekable.end(0) > 0)) {
+    const whole = await fetch(player.src).then(response => response.blob()).catch(() => null);
+    found = whole && playing === button && await load(URL.createObjectURL(whole));
+  }
+  if (found) opened = src;
+  return found;
+}
+
+list.addEventListener("click", async ({target}) => {
   if (!target.dataset.src) return;
   const wasPlaying = playing === target;
   stop();
   if (wasPlaying) return;
   playing = target;
   target.textContent = "Stop";
-  if (player.getAttribute("src") !== target.dataset.src || player.error) player.src = target.dataset.src;
+  const found = await open(target);
+  if (playing !== target) return;
+  if (!found) {
+    const places = new Set([new URL(target.dataset.src, location).href, target.dataset.path]);
+    return stop(`The file is not at ${[...places].map(readable).join(" or ")}, or this browser cannot play it`);
+  }
   player.currentTime = +target.dataset.start;
   player.play().catch(() => {});
-  timer = setInterval(() => (player.ended || player.currentTime >= +target.dataset.end) && stop(), 10);
+  clearInterval(timer);
+  timer = setInterval(() => {
+    if (player.error) stop("This browser cannot play this part of the file");
+    else if (player.ended || player.currentTime >= +target.dataset.end) stop();
+  }, 10);
 });
-player.addEventListener("error", () => stop("The file is gone, or this browser cannot play it"));
 form.addEventListener("input", arrange);
 form.addEventListener("submit", event => event.preventDefault());
 arrange();
 """
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
-_POLICY = f"default-src 'none'; style-src 'unsafe-inline'; media-src 'self' file:; script-src 'sha256-{_SCRIPT_HASH}'"
+_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; media-src 'self' file: blob:; connect-src 'self'; "
+    f"script-src 'sha256-{_SCRIPT_HASH}'"
+)
 
 
 class Clip(NamedTuple):
@@ -144,10 +180,11 @@ def _controls(entries: Sequence[Entry], speaker_label: str) -> Iterator[str]:
 
 
 def _play_button(clip: Clip, folder: Path) -> str:
-    """The address is relative, so that a page and its audio can move together."""
-    address = "./" + quote(os.fsencode(os.path.relpath(clip.path, folder)))
+    """The relative address holds if a page and its audio move together, and the absolute one if the page alone does."""
+    relative = "./" + quote(os.fsencode(os.path.relpath(clip.path, folder)))
     return (
-        f'<button data-src="{address}" data-start="{clip.start:.3f}" data-end="{clip.end:.3f}">Play</button>'
+        f'<button data-src="{relative}" data-path="{clip.path.absolute().as_uri()}" '
+        f'data-start="{clip.start:.3f}" data-end="{clip.end:.3f}">Play</button>'
     )
 
 

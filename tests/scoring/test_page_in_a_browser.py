@@ -1,6 +1,9 @@
 """The report, opened from the disk in Chromium."""
 
+import functools
+import http.server
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -80,13 +83,34 @@ def test_it_filters(page, name, value, left):
     assert shown(page) == left and page.locator("output").text_content() == f"{len(left)} of 3"
 
 
-def test_it_plays_an_utterance_from_its_file_and_stops(page):
-    gone, there = page.locator("button").all()
-    gone.click()
-    gone.get_by_text("The file is gone").wait_for()
+def assert_plays_its_utterance_and_stops(page):
     player = page.locator("audio")
     player.evaluate("audio => { audio.onplaying = () => { audio.began = audio.currentTime } }")
-    there.click()
-    there.get_by_text("Play").wait_for()
+    button = page.locator("button").last
+    button.click()
+    button.get_by_text("Play", exact=True).wait_for()
     start, end, paused = player.evaluate("audio => [audio.began, audio.currentTime, audio.paused]")
     assert 7.0 <= start < 7.5 <= end < 15 and paused
+
+
+def test_it_names_a_missing_file_and_plays_another(page, tmp_path):
+    gone = page.locator("button").first
+    gone.click()
+    gone.get_by_text(f"The file is not at file://{tmp_path / 'gone.wav'},").wait_for()
+    assert_plays_its_utterance_and_stops(page)
+
+
+def test_a_copy_at_another_depth_plays(page, tmp_path):
+    page.goto((shutil.copytree(tmp_path / "results", tmp_path / "a" / "b") / "report.html").as_uri())
+    assert_plays_its_utterance_and_stops(page)
+
+
+def test_it_plays_behind_a_server_without_range_requests(page, tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            page.goto(f"http://127.0.0.1:{server.server_port}/results/report.html")
+            assert_plays_its_utterance_and_stops(page)
+        finally:
+            server.shutdown()
