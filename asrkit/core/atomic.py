@@ -28,6 +28,8 @@ _LONGEST_NAME = 255
 """Bytes, on most file systems."""
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_NOT_UTF8 = "backslashreplace"
+"""A byte of a file's name that is not UTF-8 is written as \\udcXX, which JSON reads back as it was."""
 
 
 def _partial_name(name: str) -> str:
@@ -180,7 +182,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as stream:
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", encoding="utf-8", errors=_NOT_UTF8, newline="\n") as stream,
+    ):
         stream.writelines(f"{line}\n" for line in lines)
 
 
@@ -192,6 +197,6 @@ def write_json_lines(path: Path, values: Iterable[object]) -> None:
     """Write them gzipped, and without a date, so that equal values give an equal file."""
     with (
         atomic_path(path) as partial,
-        io.TextIOWrapper(gzip.GzipFile(partial, "wb", 6, mtime=0), "utf-8") as stream,
+        io.TextIOWrapper(gzip.GzipFile(partial, "wb", 6, mtime=0), "utf-8", _NOT_UTF8) as stream,
     ):
         stream.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in values)

@@ -1,14 +1,18 @@
 """segment and label, on tones whose times are known."""
 
+import gzip
 import os
 import random
+from pathlib import Path
 
 import lhotse
 import numpy as np
 import pytest
 import soundfile
 
+from asrkit.core.outputs import RECORD
 from asrkit.inference import Transcriber
+from tests.failing_writes import files_in
 from tests.programs import WORDS, speak
 from tests.recipe.test_transcribe import asrkit, recorded
 from tests.variants import SAVED_AS, write
@@ -89,6 +93,83 @@ def test_another_programs_manifests_are_not_replaced(exports, tmp_path):
     write(tmp_path / "supervisions.jsonl.gz", "mine")
     with pytest.raises(SystemExit, match="would be lost"):
         asrkit("label", exports("mmi")[1], recorded(tmp_path / "a.wav", " HI "), "--output-dir", tmp_path)
+
+
+def said(folder):
+    return {each.recording_id: each.text for each in kept(folder)}
+
+
+def test_a_second_run_adds_its_files_and_renews_only_its_own(exports, tmp_path):
+    model, out = exports("mmi")[1], tmp_path / "out"
+    for name, sentence in zip("ab", SENTENCES):
+        audio = recorded(tmp_path / name / "talk.wav", PAUSE + sentence + PAUSE)
+        asrkit("segment", model, audio, write(tmp_path / "talk.txt", sentence), "--output-dir", out)
+    assert said(out) == {"talk": SENTENCES[0], "talk_2": SENTENCES[1]}
+    assert SENTENCES[0] in (out / "report.html").read_text()
+
+    asrkit("label", model, recorded(tmp_path / "b" / "talk.wav", " HI NO "), "--output-dir", out)
+    assert said(out) == {"talk": SENTENCES[0], "talk_2": "HI NO"}
+    assert ["model_labelled" in each.custom for each in kept(out)] == [False, True]
+
+    (tmp_path / "b").rename(tmp_path / "moved")
+    asrkit("label", model, tmp_path / "moved", "--output-dir", out)
+    assert said(out) == {"talk": SENTENCES[0], "talk_2": "HI NO"}
+
+
+def test_a_run_that_fails_keeps_the_earlier_results(exports, tmp_path):
+    model, out = exports("mmi")[1], tmp_path / "out"
+    audio = recorded(tmp_path / "audio" / "a.wav", " HI NO ")
+    asrkit("label", model, audio, "--output-dir", out)
+    before = files_in(out)
+    with pytest.raises(SystemExit, match="mistyped: there is no such"):
+        asrkit("label", model, tmp_path / "mistyped", "--output-dir", out)
+    recorded(tmp_path / "audio" / "b.wav", " LO ")
+    with pytest.raises(SystemExit, match="2 of 2 failed"):
+        asrkit("segment", model, audio.parent, audio.parent, "--output-dir", out)
+    assert files_in(out) == before
+
+
+def test_corrected_labels_are_kept_and_an_earlier_releases_are_replaced(exports, tmp_path):
+    command = [
+        "label",
+        exports("mmi")[1],
+        recorded(tmp_path / "a.wav", " HI "),
+        "--output-dir",
+        tmp_path / "out",
+    ]
+    asrkit(*command)
+    manifest = tmp_path / "out" / "supervisions.jsonl.gz"
+    manifest.write_bytes(gzip.compress(gzip.decompress(manifest.read_bytes()).replace(b'"HI"', b'"HIGH"')))
+    with pytest.raises(SystemExit, match=r"supervisions\.jsonl\.gz was changed"):
+        asrkit(*command)
+    assert said(tmp_path / "out") == {"a": "HIGH"}
+    (tmp_path / "out" / RECORD).unlink()
+    asrkit(*command)
+    assert said(tmp_path / "out") == {"a": "HI"}
+
+
+@pytest.mark.parametrize("command", ["label", "segment"])
+def test_every_file_has_an_id_of_its_own_and_an_empty_one_stops_nothing(
+    exports, tmp_path, monkeypatch, command
+):
+    monkeypatch.chdir(tmp_path)
+    takes = Path("takes")
+    names = ["take 1", "take_1", os.fsdecode(b"caf\xe9"), os.fsdecode(b"caf\xe8"), "good"]
+    for name, sentence in zip(names, SENTENCES[1:]):
+        recorded(takes / "new.wav", PAUSE + sentence + PAUSE).rename(takes / f"{name}.wav")
+        write(takes / f"{name}.txt", sentence)
+    (takes / "empty.wav").touch()
+    write(takes / "empty.txt", "hi")
+    more = ["--keep", 1] if command == "label" else [takes]
+    asrkit(command, exports("mmi")[1], takes, *more, "--output-dir", "out")
+
+    recordings = lhotse.load_manifest("out/recordings.jsonl.gz")
+    found = {
+        each.recording_id: (Path(recordings[each.recording_id].sources[0].source).stem, each.text)
+        for each in lhotse.load_manifest("out/supervisions.jsonl.gz")
+    }
+    ids = ["takes/take%201.wav", "takes/take_1.wav", "takes/caf%E9.wav", "takes/caf%E8.wav", "good"]
+    assert found == dict(zip(ids, zip(names, SENTENCES[1:])))
 
 
 @pytest.fixture

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from asrkit.core.errors import some
 from asrkit.data.audio.files import AUDIO_ENDINGS, holds_audio
@@ -16,18 +18,37 @@ _log = logging.getLogger(__name__)
 
 
 def find_recordings(paths: Sequence[Path]) -> dict[str, Path]:
-    """Return the files, and the audio anywhere within the folders, by id: the stem, or the path if two share one.
+    """Return the files, and the audio anywhere within the folders, each under an id of its own.
 
-    A folder that holds no audio is returned itself.
+    The id is the stem, or the path if two share that, or the percent-encoded path if two share that too. A folder that
+    holds no audio is returned itself.
     """
     files: list[Path] = []
     for path in paths:
         within = _audio_within(path) if path.is_dir() else []
         files += within or [path]
-    files = list(dict.fromkeys(files))
-    stems = {path: re.sub(r"\s", "_", path.stem) for path in files}
-    counts = Counter(stems.values())
-    return {path.stem if counts[stems[path]] == 1 else path.as_posix(): path for path in files}
+    choices = {path: (_as_id(path.stem), _as_id(path.as_posix()), quote(os.fsencode(path))) for path in files}
+    counts = Counter(choice for own in choices.values() for choice in enumerate(own))
+    by_id: dict[str, Path] = {}
+    for path, own in choices.items():
+        key = next(key for rank, key in enumerate(own) if counts[rank, key] == 1)
+        by_id[free_id(key, by_id)] = path
+    return by_id
+
+
+def _as_id(name: str) -> str:
+    """Return the name with _ for white space, and with ? for each byte that is not UTF-8."""
+    return re.sub(r"\s", "_", name).encode(errors="replace").decode()
+
+
+def free_id(key: str, taken: Container[str]) -> str:
+    """Return `key`, with a number after it if it is taken.
+
+    >>> free_id("talk", {"talk", "talk_2"})
+    'talk_3'
+    """
+    numbered = (f"{key}_{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([key], numbered) if each not in taken)
 
 
 def _audio_within(folder: Path) -> list[Path]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import logging
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
 from asrkit.core.progress import progress
@@ -103,6 +102,8 @@ def label(
     """Transcribe the share of the files that falls to `job`, a rank and their number. The last writes `folder`."""
     rank, num_ranks = job
     files = find_recordings(audio)
+    if not any(path.exists() for path in audio):
+        raise AsrkitError(f"{some(audio)}: there is no such file or folder.")
     versions = {key: version_of(path) for key, path in files.items()}
     check_output_folder(folder)
     transcriber.transcribe([0.0], 16000)  # a model that cannot decode is one error, not one a file
@@ -121,7 +122,7 @@ def label(
         if missing:
             _log.info(f"rank {rank} is done. The one that ends the other {missing:,} files writes {folder}")
             return
-        results = {re.sub(r"\s", "_", key): done[version] for key, version in versions.items()}
+        results = {key: done[version] for key, version in versions.items()}
         recordings = [each._replace(id=key) for key, each in results.items() if isinstance(each, Recording)]
         failures = [each for each in results.values() if isinstance(each, str)]
         chosen = _most_confident(recordings, keep)

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asrkit.core.atomic import write_json_lines, write_lines
-from asrkit.core.errors import AsrkitError
+from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
+from asrkit.core.errors import some
+from asrkit.core.outputs import RECORD, OutputFolder
+from asrkit.core.textfile import read_text
 from asrkit.data.audio.files import AudioFile
+from asrkit.data.audio.folders import free_id
 from asrkit.data.audio.stream import AudioStream
+from asrkit.data.utterances import read_manifest
 from asrkit.scoring.listening_page import Clip, Entry, listening_page, plain_words
 
 PAGE = "report.html"
 LEFT_OUT = "left-out.log"
-_OWN_FILES = ("recordings.jsonl.gz", "supervisions.jsonl.gz", PAGE, LEFT_OUT)
+_RECORDINGS = "recordings.jsonl.gz"
+_SUPERVISIONS = "supervisions.jsonl.gz"
+_OWN_FILES = (_RECORDINGS, _SUPERVISIONS, PAGE, LEFT_OUT)
 _MOST_SHOWN = 5000
 _log = logging.getLogger(__name__)
 
@@ -44,27 +52,25 @@ class Recording(NamedTuple):
 
     @classmethod
     def of(cls, key: str, path: Path, finished: AudioStream, stretches: list[Stretch]) -> Recording:
-        with AudioFile(path) as file:
-            channels = file.channels
-        return cls(
-            re.sub(r"\s", "_", key),
-            str(path.absolute()),
-            finished.rate,
-            channels,
-            finished.position,
-            stretches,
-        )
+        channels = 1
+        if finished.position:  # a file of no bytes is no audio file
+            with AudioFile(path) as file:
+                channels = file.channels
+        return cls(key, str(path.absolute()), finished.rate, channels, finished.position, stretches)
 
     @property
     def duration(self) -> float:
         return self.num_samples / self.rate
 
 
-def check_output_folder(folder: Path) -> None:
-    """Refuse a folder with a file of these commands' names that they did not write."""
-    taken = [name for name in _OWN_FILES if (folder / name).exists()]
-    if taken and not (folder / LEFT_OUT).exists():
-        raise AsrkitError(f"{folder / taken[0]} would be lost. Give another --output-dir.")
+def check_output_folder(folder: Path) -> OutputFolder:
+    """Return the folder, unless a file of the user's has one of the names that are written there."""
+    is_old = (
+        (folder / LEFT_OUT).exists() and (folder / _SUPERVISIONS).exists() and not (folder / RECORD).exists()
+    )
+    output = OutputFolder(folder, "--output-dir", by_earlier_release=lambda path: is_old)
+    output.check(*(folder / name for name in _OWN_FILES))
+    return output
 
 
 def _recording_entry(recording: Recording) -> dict[str, Any]:
@@ -112,6 +118,80 @@ def _entries(recordings: Sequence[Recording]) -> Iterator[Entry]:
         )
 
 
+class _Earlier(NamedTuple):
+    """The entries of the manifests that earlier runs wrote of other audio files."""
+
+    recordings: dict[str, dict[str, Any]]
+    supervisions: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path, renewed: Sequence[Recording]) -> _Earlier:
+        if not ((folder / _RECORDINGS).exists() and (folder / _SUPERVISIONS).exists()):
+            return cls({}, [])
+        renewed_paths = {os.path.realpath(recording.path) for recording in renewed}
+        recordings = {}
+        gone = []
+        for entry in read_manifest(folder / _RECORDINGS):
+            path = entry["sources"][0]["source"]
+            if not os.path.exists(path):
+                gone.append(path)
+            elif os.path.realpath(path) not in renewed_paths:
+                recordings[entry["id"]] = entry
+        if gone:
+            _log.warning(f"{folder}: dropped the earlier utterances of audio that is gone: {some(gone)}")
+        supervisions = read_manifest(folder / _SUPERVISIONS)
+        return cls(recordings, [each for each in supervisions if each["recording_id"] in recordings])
+
+    def entries(self) -> Iterator[Entry]:
+        for each in self.supervisions:
+            path = Path(self.recordings[each["recording_id"]]["sources"][0]["source"])
+            yield Entry(
+                each["id"],
+                [plain_words(each["custom"].get("written") or each["text"])],
+                speaker=each["recording_id"],
+                confidence=each["custom"]["confidence"],
+                status="kept by an earlier run",
+                clip=Clip(path, each["start"], each["start"] + each["duration"]),
+            )
+
+
+def _with_free_ids(recordings: Sequence[Recording], taken: set[str]) -> Iterator[Recording]:
+    for recording in recordings:
+        key = free_id(recording.id, taken)
+        taken.add(key)
+        yield recording._replace(id=key)
+
+
+def _summary(recordings: Sequence[Recording]) -> list[str]:
+    seconds: Counter[str] = Counter()
+    for _, _, stretch in _numbered(recordings):
+        seconds[stretch.left_out_for] += stretch.end - stretch.start  # type: ignore[assignment]
+    total = sum(recording.duration for recording in recordings)
+    count = sum(not stretch.left_out_for for _, _, stretch in _numbered(recordings))
+    kept = f"kept {count:,} utterances: {seconds.pop('', 0) / 60:,.1f} of {total / 60:,.1f} minutes"
+    return [kept, *(f"left out {each / 60:,.1f} minutes: {cause}" for cause, each in seconds.most_common())]
+
+
+def _left_out_lines(recordings: Sequence[Recording]) -> Iterator[str]:
+    for _, recording, stretch in _numbered(recordings):
+        if stretch.left_out_for:
+            yield f"{recording.path}: {stretch.start:.1f} to {stretch.end:.1f} s: {stretch.left_out_for}"
+
+
+def _page(
+    folder: Path,
+    recordings: Sequence[Recording],
+    earlier: _Earlier,
+    summary: list[str],
+    facts: Mapping[str, object],
+) -> Iterator[str]:
+    count = len(earlier.supervisions) + sum(len(recording.stretches) for recording in recordings)
+    stride = 1 + count // _MOST_SHOWN
+    entries = itertools.islice(itertools.chain(_entries(recordings), earlier.entries()), 0, None, stride)
+    shown = [f"one stretch in {stride} is shown"] if stride > 1 else []
+    return listening_page(folder, "Utterances", [*summary, *shown], facts, list(entries), "Recording")
+
+
 def write_output(
     folder: Path,
     recordings: Sequence[Recording],
@@ -119,29 +199,29 @@ def write_output(
     notes: Sequence[str] = (),
     custom: Mapping[str, Any] | None = None,
 ) -> None:
-    """`facts` say how the recordings were recognised, and `notes` what else was left out."""
-    seconds: Counter[str] = Counter()
-    left_out = []
-    for _, recording, stretch in _numbered(recordings):
-        seconds[stretch.left_out_for] += stretch.end - stretch.start  # type: ignore[assignment]
-        if stretch.left_out_for:
-            left_out.append(
-                f"{recording.path}: {stretch.start:.1f} to {stretch.end:.1f} s: {stretch.left_out_for}"
-            )
-    total = sum(recording.duration for recording in recordings)
-    count = sum(not stretch.left_out_for for _, _, stretch in _numbered(recordings))
-    summary = [f"kept {count:,} utterances: {seconds.pop('', 0) / 60:,.1f} of {total / 60:,.1f} minutes"]
-    summary += [f"left out {each / 60:,.1f} minutes: {cause}" for cause, each in seconds.most_common()]
-    write_lines(folder / LEFT_OUT, [*summary, "", *left_out, *notes])
+    """Put the recordings into `folder`, in place of earlier results of the same files and beside those of others.
 
+    `facts` say how the recordings were recognised, and `notes` what else was left out.
+    """
+    if not recordings:
+        return
+    output = check_output_folder(folder)
+    earlier = _Earlier.read(folder, recordings)
+    recordings = list(_with_free_ids(recordings, set(earlier.recordings)))
     used = [each for each in recordings if not all(stretch.left_out_for for stretch in each.stretches)]
-    write_json_lines(folder / "recordings.jsonl.gz", map(_recording_entry, used))
-    write_json_lines(folder / "supervisions.jsonl.gz", _supervisions(used, custom or {}))
+    summary = _summary(recordings)
+    earlier_log = []
+    if earlier.recordings:
+        summary.append(f"{len(earlier.supervisions):,} utterances of other files stay from earlier runs")
+        if (folder / LEFT_OUT).exists():
+            earlier_log = ["", "The run before:", read_text(folder / LEFT_OUT)]
 
-    stride = 1 + (count + len(left_out)) // _MOST_SHOWN
-    entries = [entry for number, entry in enumerate(_entries(recordings)) if number % stride == 0]
-    shown = [f"one stretch in {stride} is shown"] if stride > 1 else []
-    write_lines(
-        folder / PAGE, listening_page(folder, "Utterances", [*summary, *shown], facts, entries, "Recording")
-    )
+    with output.writing(*(folder / name for name in _OWN_FILES)), ExitStack() as stack:
+        # No file is replaced before all are written.
+        partial = {name: stack.enter_context(atomic_path(folder / name)) for name in _OWN_FILES}
+        write_json_lines(partial[_RECORDINGS], [*earlier.recordings.values(), *map(_recording_entry, used)])
+        supervisions = itertools.chain(earlier.supervisions, _supervisions(used, custom or {}))
+        write_json_lines(partial[_SUPERVISIONS], supervisions)
+        write_lines(partial[PAGE], _page(folder, recordings, earlier, summary, facts))
+        write_lines(partial[LEFT_OUT], [*summary, "", *_left_out_lines(recordings), *notes, *earlier_log])
     _log.info("\n".join([*summary, f"{folder / LEFT_OUT} has each place, and {folder / PAGE} plays them"]))
