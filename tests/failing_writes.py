@@ -16,6 +16,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from asrkit.core.errors import reported_errors
+from asrkit.core.outputs import RECORD
 
 _disks = []
 """The disk in use, if any. An audit hook cannot be removed, so the one hook looks here."""
@@ -90,8 +91,9 @@ def run_on_failing_disk(command, folder, fails_at=None):
 
 
 def files_in(folder):
-    """Return the bytes of every file under `folder`, hidden ones too, by its relative name."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Return the bytes of every file under `folder` by its relative name, but for the record, which is a history."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != RECORD]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def check_every_failing_write(command, folder, contents=files_in, every=1):

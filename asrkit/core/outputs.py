@@ -30,7 +30,6 @@ RECORD = ".asrkit-files"
 """JSON lines of a relative path and its digest. A path's last line counts."""
 _BEING_WRITTEN = "being written"
 """In place of a digest. It stays if the process is killed, so that the next run can finish the work."""
-_BOOKKEEPING = (RECORD, ".lock", ".partial.")
 
 
 def _file_ids(paths: Iterable[Path]) -> set[tuple[int, int]]:
@@ -45,7 +44,7 @@ def _files_at(path: Path) -> Iterator[Path]:
             yield path
         return
     for entry in sorted(path.iterdir()):
-        if not entry.name.startswith(_BOOKKEEPING):
+        if entry.name not in (RECORD, ".lock") and not entry.name.startswith(".partial."):
             yield from [entry] if entry.is_symlink() else _files_at(entry)
 
 
@@ -102,6 +101,10 @@ class OutputFolder:
             return None if self._by_earlier_release(file) else "is not recorded as written by asrkit"
         is_unchanged = file.is_file() and fingerprint(file) == digest
         return None if is_unchanged else "was changed after asrkit wrote it"
+
+    def owns(self, path: Path) -> bool:
+        """Return whether all that is at `path` may be replaced."""
+        return not any(map(self.objection, _files_at(path)))
 
     def check(self, *paths: Path) -> None:
         """Raise if replacing `paths` would lose a file of the user's."""

@@ -1,8 +1,10 @@
 """The acoustic model in forms that run without asrkit: TorchScript and ONNX."""
 
+import io
 import logging
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,9 +48,15 @@ def scripted(model: AcousticModel) -> Any:
 
 
 def save_scripted(path: Path, model: AcousticModel, tokens: list[str]) -> None:
+    """Write the model without TorchScript's debugging records, which hold the paths of its source files."""
     module = scripted(model)
+    whole = io.BytesIO()
     with _quietly():
-        module.save(str(path), _extra_files={"tokens.txt": "\n".join(tokens)})
+        torch.jit.save(module, whole, _extra_files={"tokens.txt": "\n".join(tokens)})
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
+        for member in source.infolist():
+            if not member.filename.endswith(".debug_pkl"):
+                target.writestr(member, source.read(member))
 
 
 def load_scripted(path: Path) -> Forward:

@@ -171,6 +171,21 @@ def test_results_of_other_settings_are_moved_aside_and_come_back(recipe, exp):
     assert (folders[9] / "hyp-dev-clean-2.txt").is_file() and len(list(exp.glob("decode/e*"))) == 2
 
 
+def test_a_users_file_stays_beside_the_results_and_a_corrected_one_is_refused(recipe, exp):
+    recipe.decode(exp, *SCALES, "--beam", 12)
+    folder = exp / "decode" / "epoch-8-1best"
+    (folder / ".asrkit-files").unlink()  # as an earlier release left it
+    (folder / "notes.txt").write_text("mine")
+    recipe.decode(exp, *SCALES, "--beam", 9)
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert len(list(exp.glob("decode/*/hyp-dev-clean-2.txt"))) == 2
+
+    (folder / "ref-dev-clean-2.txt").write_text("corrected")
+    with pytest.raises(SystemExit, match=r"ref-dev-clean-2\.txt was changed"):
+        recipe.decode(exp, *SCALES, "--beam", 9)
+    assert (folder / "ref-dev-clean-2.txt").read_text() == "corrected"
+
+
 def test_equal_ids_in_two_tuning_sets_are_both_counted(recipe, exp, tmp_path, capsys):
     recipe.decode(exp)
     words = int(re.search(r"errors in (\d+) words", capsys.readouterr().out)[1])

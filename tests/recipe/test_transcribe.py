@@ -63,7 +63,7 @@ def test_an_export_replaces_only_an_export(trained, exported, tmp_path):
     )
     asrkit("export", trained, folder, *flags)
     write(folder / "notes.txt", "mine")
-    with pytest.raises(SystemExit, match="holds something besides an export"):
+    with pytest.raises(SystemExit, match=r"notes\.txt .* would be lost"):
         asrkit("export", trained, folder, *flags)
     with pytest.raises(AsrkitError, match=r"model\.onnx does not exist"):
         Transcriber(folder, runtime="onnx")

@@ -21,6 +21,8 @@ from asrkit.lang.lm import lm_files
 from asrkit.lang.lm.lm_files import Additions, LmSource
 from asrkit.lang.text.normalization import RULES, Normalizer
 
+_TRANSCRIPT_PRUNING = (0, 0, 1)
+"""An LM of the transcripts loses the n-grams longer than 2 that occur once, from which sentences could be read back."""
 _log = logging.getLogger(__name__)
 
 
@@ -92,9 +94,10 @@ def token_lm_graph(model: TrainedModel, folder: Path, source: LmSource, order: i
 
 def ngram_scorer(graph: DecodingGraph, folder: Path, source: LmSource, order: int) -> NgramScorer:
     additions = _additions(folder)
-    path = _cache_path(folder, "rescoring-{}", source, additions, order=order)
+    prune = () if isinstance(source, Path) else _TRANSCRIPT_PRUNING
+    path = _cache_path(folder, "rescoring-{}", source, additions, order=order, prune=prune)
     if not path.exists():
-        store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order, additions=additions))
+        store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order, prune, additions))
     scorer = NgramScorer(path, graph.words)
     if not scorer.num_known_words:
         raise AsrkitError(

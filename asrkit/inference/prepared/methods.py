@@ -20,6 +20,7 @@ from asrkit.inference.loading.runs import load_neural_lm
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared import method_models
 from asrkit.inference.scorers import NGRAM_SCORERS, ScorerContext, build_scorers
+from asrkit.lang.lm.lm_files import LmSource
 
 Method = Literal[
     "1best",
@@ -88,6 +89,17 @@ class DecodingMethod:
             names.append("neural")
         self.scorer_names = list(dict.fromkeys(names))
         self._check()
+
+    @property
+    def own_lm_source(self) -> LmSource | None:
+        """What the method's larger LM or token LM is made from, if it has one."""
+        if self.name == "token-lm" or self._fuses_lm:
+            return self._lm_source or self._data.texts(self._data.sets().train)
+        return None if NGRAM_SCORERS.keys().isdisjoint(self.scorer_names) else self._lm_source
+
+    @property
+    def _fuses_lm(self) -> bool:
+        return self.name == "modified-beam-search" and bool(self._config.lm or self._config.lm_order)
 
     @property
     def has_word_graph(self) -> bool:
@@ -161,11 +173,9 @@ class DecodingMethod:
 
     def _graph(self) -> DecodingGraph:
         model = self._model
-        fuses_lm = self.name == "modified-beam-search" and bool(self._config.lm or self._config.lm_order)
-        if self.name in ("ctc-decoding", *_OF_TRANSDUCERS) and not fuses_lm:
+        if self.name in ("ctc-decoding", *_OF_TRANSDUCERS) and not self._fuses_lm:
             return method_models.graph_without_word_lm(model, self._lang_dir)
-        if self.name == "token-lm" or fuses_lm:
+        if not self.has_word_graph and (source := self.own_lm_source):
             order = self._config.lm_order or (6 if model.token_set == "char" else 4)
-            source = self._lm_source or self._data.texts(self._data.sets().train)
             return method_models.token_lm_graph(model, self._lang_dir, source, order)
         return method_models.word_graph(model, self._lang_dir, for_scorers=bool(self.scorer_names))

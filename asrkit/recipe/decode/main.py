@@ -33,7 +33,7 @@ from asrkit.recipe.decode.clips import write_clips
 from asrkit.recipe.decode.comparisons import earlier_report, report_before_adapting
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
-from asrkit.recipe.decode.results_folder import results_folder
+from asrkit.recipe.decode.results_folder import check_results, results_folder
 from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter, check_adaptable
 from asrkit.scoring.by_condition import draw_bars, table_lines
 from asrkit.scoring.error_rates import write_transcripts
@@ -129,6 +129,17 @@ def _output_folder(config: DecodeConfig, system: System) -> Path:
     return system.folder
 
 
+def _result_names(config: DecodeConfig, name: str) -> list[str]:
+    """Return the files and folders that are written for a set."""
+    names = [f"{kind}-{name}.txt" for kind in ("ref", "hyp", "errors", "summary")]
+    names += [f"report-{name}.html", f"audio-{name}"]
+    if config.write_lattices:
+        names.append(f"lattices-{name}")
+    if config.robustness.conditions:
+        names += [f"conditions-{name}.md", f"conditions-{name}.png"]
+    return names
+
+
 class _Decoded(NamedTuple):
     hyps: dict[str, list[str]]
     notes: list[str]
@@ -189,7 +200,7 @@ def _decode_set(
     folder = _output_folder(config, system)
     settings = _settings(config, system, pipeline)
     facts = {"model": system.model.name, **settings}
-    with results_folder(folder, settings):
+    with results_folder(folder, settings, _result_names(config, name)):
         clips = write_clips(system.data, report, folder / f"audio-{name}")
         page = page_lines(folder, report, other, facts, clips, decoded.confidences)
         write_transcripts(folder / f"ref-{name}.txt", refs)
@@ -207,7 +218,9 @@ def _decode_conditions(config: DecodeConfig, system: System, name: str, test: Co
     reports = test.reports()
     title = f"{name}, {len(test.utterances):,} utterances"
     lines = [title, "", *table_lines(reports)]
-    with results_folder(system.folder, _settings(config, system, system.pipeline)):
+    with results_folder(
+        system.folder, _settings(config, system, system.pipeline), _result_names(config, name)
+    ):
         write_lines(system.folder / f"conditions-{name}.md", lines)
         draw_bars(system.folder / f"conditions-{name}.png", title, reports)
     return lines
@@ -223,6 +236,8 @@ def decode(config: DecodeConfig) -> None:
             raise AsrkitError(
                 f'{system.data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
             )
+    for name in config.test_sets or sets.test:
+        check_results(_output_folder(config, system), _result_names(config, name))
     if config.adaptation.adapt_to_speakers:
         check_adaptable(system)
     pipeline = _pipeline(system, config.phrases)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from asrkit.core.atomic import atomic_path, write_json
+from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
+from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.settings import bounded, flatten
 from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import LM_SOURCE
@@ -22,6 +24,7 @@ from asrkit.inference.loading.exported import (
     FORMAT_VERSION,
     GRAPH,
     JOINER,
+    ONNX_FILES,
     WORD_LM,
     describe_pipeline,
     read_description,
@@ -34,9 +37,18 @@ from asrkit.lang.lm.lm_files import read_normalized_arpa
 from asrkit.lang.lm.stored import save_lm
 from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.export import sherpa
+from asrkit.recipe.export.model_card import MODEL_CARD, model_card
 from asrkit.recipe.export.networks import chunk_frames, write_networks
 from asrkit.recipe.export.size_limit import fit_into
+from asrkit.recipe.export.wer_loss import check_int8, check_without_lm
 
+_OLD_NAMES = re.compile(
+    r"rescoring/(lm\.json|(key|suffix|log_prob|backoff)\.npy)|"
+    r"sherpa-onnx/((streaming-)?(model|encoder|decoder|joiner)(\.int8)?\.onnx|"
+    r"HLG\.fst|words\.txt|tokens\.txt|settings\.json|transcribe\.py)|"
+    r"(?!rescoring/|sherpa-onnx/).*"
+)
+"""An export without a record lists only its folders. These are the files that it wrote in them."""
 _log = logging.getLogger(__name__)
 
 
@@ -56,16 +68,16 @@ class ExportConfig(SystemConfig):
     max_size: float | None = bounded(None, 0, above=True)
     """Keep only the 8-bit model, compress the graph and prune the LM, as far as is needed to fit into so many MB.
     sherpa-onnx/ gets the pruned graph, and does not count."""
+    max_wer_loss: float = bounded(0.15, 0)
+    """Refuse an 8-bit model, or a transducer for sherpa-onnx, whose WER on the tuning set is higher by more than this
+    share of the model's own, and by more than a point."""
 
 
 def export(config: ExportConfig, out: Path) -> None:
     """Write the export to `out`, which must be new or an earlier export."""
     out = out.resolve()
     with locked_folder(out, beside=True):
-        if _holds_other_files(out):
-            raise AsrkitError(
-                f"{out} holds something besides an export, which would be lost. Give a new folder."
-            )
+        _check_replaceable(out)
         system = System(config)
         if any(scorer.needs_ref for scorer in system.untuned_pipeline.scorers):
             raise AsrkitError(
@@ -73,9 +85,12 @@ def export(config: ExportConfig, out: Path) -> None:
             )
         if config.sherpa_onnx:
             sherpa.check_exportable(system.model, system.untuned_pipeline)
+            check_without_lm(system, config.max_wer_loss)
         with atomic_path(out) as folder:
             folder.mkdir()
             _write_export(folder, system, config)
+            OutputFolder(folder).record(folder)
+            _check_replaceable(out)  # it may have been edited meanwhile
     _log.info(f"exported {system.model.name} to {out}")
 
 
@@ -99,6 +114,8 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         scorer.save(folder)
     with system.model.on_cpu():
         write_networks(folder, system, config.torchscript, config.onnx)
+    if (folder / ONNX_FILES["onnx-int8"]).exists():
+        check_int8(folder, system, config.max_wer_loss)
     if config.max_size:
         pipeline = fit_into(config.max_size, folder, system)
     pipeline = system.calibrated(pipeline)
@@ -106,6 +123,7 @@ def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
         with system.model.on_cpu():
             sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
 
+    write_lines(folder / MODEL_CARD, model_card(system))
     profile = profile_of_data(system.data)
     description = {
         "method": system.method.name,
@@ -132,11 +150,13 @@ def _write_word_lm(path: Path, system: System) -> None:
         _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
 
 
-def _holds_other_files(out: Path) -> bool:
-    """Return whether replacing `out` would lose anything but an export."""
-    if not out.is_dir():
-        return out.exists()
-    names = {path.name for path in out.iterdir()}
-    if DESCRIPTION in names:
-        names -= {DESCRIPTION, *read_description(out).get("files", ())}
-    return bool(names)
+def _check_replaceable(out: Path) -> None:
+    """Raise if replacing `out` would lose anything but an export as it was written."""
+    is_old = (out / DESCRIPTION).is_file() and not (out / RECORD).exists()
+    listed = [DESCRIPTION, *read_description(out).get("files", ())] if is_old else []
+
+    def by_earlier_release(path: Path) -> bool:
+        name = path.relative_to(out)
+        return name.parts[0] in listed and _OLD_NAMES.fullmatch(name.as_posix()) is not None
+
+    OutputFolder(out, by_earlier_release=by_earlier_release).check(out)

@@ -26,8 +26,6 @@ _CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)
 """The lengths of the inputs on which each form of the network is checked."""
 _TOLERANCE = 1e-3
 """The most that a float32 form may differ from eager mode, in probability."""
-_LEAST_AGREEMENT = 0.9
-"""The share of frames on which the int8 form should have eager mode's best token."""
 _log = logging.getLogger(__name__)
 
 
@@ -119,5 +117,3 @@ def _check(
     )
     if path.name != ONNX_FILES["onnx-int8"] and not difference <= _TOLERANCE:
         raise AsrkitError(f"{path.name} does not compute what the model does. Export without that form.")
-    if agreement < _LEAST_AGREEMENT:
-        _log.warning(f"{path.name} differs much from the model. Measure its error rate before you use it.")

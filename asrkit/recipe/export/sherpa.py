@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from asrkit.models.portable import quantize_onnx
 
 FOLDER = "sherpa-onnx"
 _SCRIPT = Path(__file__).with_name("sherpa_transcribe.py")
-_log = logging.getLogger(__name__)
 
 
 def check_exportable(model: TrainedModel, pipeline: Pipeline) -> None:
@@ -73,10 +71,6 @@ def _write_ctc(folder: Path, model: TrainedModel, pipeline: Pipeline, chunk_fram
 
 def _write_transducer(folder: Path, model: TrainedModel, pipeline: Pipeline, chunk_frames: int) -> None:
     assert pipeline.joiner is not None
-    if pipeline.has_lm:
-        _log.warning(
-            "sherpa-onnx searches a transducer without its LM: expect the WER of modified-beam-search"
-        )
     transducer = transducer_of(pipeline.joiner.weights)
     sherpa_forms.save_whole(folder / "encoder.onnx", model.network, transducer.from_encoder)
     if chunk_frames:

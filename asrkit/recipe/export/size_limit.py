@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
-from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
-from asrkit.inference.loading.onnx_sources import onnx_forward
 from asrkit.inference.prepared.evaluation import System
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
@@ -24,11 +20,11 @@ from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.lm.pruning import ngram_worth, pruned
 from asrkit.lang.lm.stored import load_lm
 from asrkit.recipe.export.networks import SCRIPTED
-from asrkit.scoring.error_rates import count_pairs
+from asrkit.recipe.export.wer_loss import int8_outputs, tuning_errors
 
 _MEGABYTE = 1e6
 _DESCRIPTION_BYTES = 4000
-"""Room for export.json, which is written last."""
+"""Room for export.json, README.md and the record of the files, which are written last."""
 _CLOSE_ENOUGH = 0.98
 """The search for the LM's size ends when the graph takes this share of its room."""
 _MOST_TRIES = 6
@@ -80,23 +76,13 @@ def _write_pruned_graph(
     return DecodingGraph.load(path)
 
 
-def _int8_outputs(folder: Path, system: System) -> list[NetworkOutput]:
-    session = onnx_session(folder / ONNX_FILES["onnx-int8"])
-    loader = system.model.loader
-    return [onnx_forward(session, loader(utterance)) for utterance in system.tuning_utterances]
-
-
 def _print_cost(folder: Path, system: System, pipeline: Pipeline) -> None:
-    refs = [output.ref or [] for output in system.tuning_outputs]
-
-    def rate(pipeline: Pipeline, outputs: Sequence[NetworkOutput]) -> float:
-        errors = count_pairs(refs, [result.words for result in pipeline.decode_all(outputs)]).errors
-        return 100 * errors / max(1, sum(map(len, refs)))
-
-    outputs = system.tuning_outputs if (folder / CHECKPOINT).exists() else _int8_outputs(folder, system)
+    outputs = system.tuning_outputs if (folder / CHECKPOINT).exists() else int8_outputs(folder, system)
+    small = tuning_errors(system, pipeline, outputs)
+    whole = tuning_errors(system, system.pipeline, system.tuning_outputs)
     print(
-        f"{folder_bytes(folder) / _MEGABYTE:.1f} MB: WER {rate(pipeline, outputs):.2f} on "
-        f"{', '.join(system.sets.tuning)}, and {rate(system.pipeline, system.tuning_outputs):.2f} at full size",
+        f"{folder_bytes(folder) / _MEGABYTE:.1f} MB: WER {small.rate:.2f} on "
+        f"{', '.join(system.sets.tuning)}, and {whole.rate:.2f} at full size",
         flush=True,
     )
 
