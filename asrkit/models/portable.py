@@ -21,6 +21,7 @@ from asrkit.models.acoustic import AcousticModel
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 """From features and lengths to log probabilities and lengths, and for a transducer the encoder's output."""
 TRACED_FRAMES = 50
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
 
 
 @contextmanager
@@ -38,6 +39,10 @@ def _quietly() -> Iterator[None]:
 
 def scripted(model: AcousticModel) -> Any:
     """Return the model as TorchScript, sharing its weights."""
+    if not HAS_TORCHSCRIPT:
+        raise AsrkitError(
+            f"torch {torch.__version__} has no TorchScript. Do without it, or install torch 2.14 or older."
+        )
     with _quietly():
         try:
             return torch.jit.script(model)

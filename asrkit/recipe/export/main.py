@@ -36,6 +36,7 @@ from asrkit.lang.lexicon.speller import BPE_MODEL
 from asrkit.lang.lm.lm_files import read_normalized_arpa
 from asrkit.lang.lm.stored import save_lm
 from asrkit.lang.text.normalization import RULES
+from asrkit.models.portable import HAS_TORCHSCRIPT
 from asrkit.recipe.export import sherpa
 from asrkit.recipe.export.model_card import MODEL_CARD, model_card
 from asrkit.recipe.export.networks import chunk_frames, write_networks
@@ -59,8 +60,8 @@ class ExportConfig(SystemConfig):
     The method may be any but nbest-oracle.
     """
 
-    torchscript: bool = True
-    """Also write the acoustic model as model.script.pt."""
+    torchscript: bool = HAS_TORCHSCRIPT
+    """Also write the acoustic model as model.script.pt. It is off with a torch that has no TorchScript."""
     onnx: bool = True
     """Also write it as model.onnx and model.int8.onnx, and a streaming one for chunks of chunk_ms, or 320."""
     sherpa_onnx: bool = False
