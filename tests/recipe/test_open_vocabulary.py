@@ -88,7 +88,11 @@ def test_an_export_spells_it_too_with_phrases_and_with_a_pruned_lm(opened, tmp_p
 
     smaller = tmp_path / "whole"
     for _ in range(5):  # each time another part has to go, and at last some of the LM
-        smaller = export("smaller", "--max-size", (folder_bytes(smaller) + 3700) / 1e6 - 0.001)
+        described = sum(
+            (smaller / name).stat().st_size for name in ("export.json", "README.md", ".asrkit-files")
+        )
+        size = folder_bytes(smaller) - described + 4000  # the room that is set aside for those
+        smaller = export("smaller", "--max-size", (size - 100) / 1e6)
         if "longer n-grams" in "".join(capsys.readouterr()):
             break
     else:
