@@ -17,12 +17,18 @@ def demo(args: Namespace) -> None:
 
 def score(args: Namespace) -> None:
     from asrkit.core.atomic import write_lines
+    from asrkit.core.outputs import check_output_file
     from asrkit.lang.text.normalization import RULES, Normalizer
-    from asrkit.scoring.error_rates import read_matched, read_transcripts
+    from asrkit.scoring.error_rates import read_transcripts
+    from asrkit.scoring.matching import Normalize, match
     from asrkit.scoring.report import Report
     from asrkit.scoring.report_page import page_lines
+    from asrkit.scoring.transcript_files import read_transcript_file
 
-    normalize = Normalizer.load(args.lang_dir / RULES) if args.lang_dir else str.split
+    rules_path = args.lang_dir / RULES if args.lang_dir else None
+    if args.html:
+        inputs = [args.ref, args.hyp, args.other, args.utt2spk, rules_path]
+        check_output_file(args.html, "--html", filter(None, inputs))
     speakers = {}
     if args.utt2spk:
         speakers = {key: " ".join(name) for key, name in read_transcripts(args.utt2spk).items()}
@@ -30,11 +36,16 @@ def score(args: Namespace) -> None:
     names = [path.stem.removeprefix("hyp-") for path in paths]
     if len(set(names)) < len(names):
         names = [str(path) for path in paths]
+    ref, *hyps = map(read_transcript_file, [args.ref, *paths])
+    rules = Normalizer.load(rules_path) if rules_path else None
+    normalize: Normalize = rules or str.split
 
     reports = []
-    for name, path in zip(names, paths):
-        refs, hyps = read_matched(args.ref, path, normalize)
-        reports.append(Report(name, refs, hyps, speakers))
+    for name, hyp in zip(names, hyps):
+        matched = match(ref, hyp, normalize)
+        reports.append(Report(name, matched.refs, matched.hyps, matched.speakers | speakers))
+    if reports[0].counts.keys() != reports[-1].counts.keys():
+        raise AsrkitError(f"only one of {args.hyp} and {args.other} has times. Give both in one format.")
     for report in reports:
         print(report.line())
         if args.cer:

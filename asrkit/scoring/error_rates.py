@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.atomic import write_lines
-from asrkit.core.errors import AsrkitError, some
-from asrkit.core.textfile import read_fields
 from asrkit.lang.symbols import UNKNOWN, WORD_START
 from asrkit.lang.text.scripts import is_unspaced
-from asrkit.lang.text.trn import is_trn, read_trn
+from asrkit.lang.text.trn import first_reading
+from asrkit.scoring.transcript_files import read_transcript_file
 
 Transcripts = Mapping[str, Sequence[str]]
 GAP = " "
 """No word holds a space, so none can be mistaken for this."""
-_log = logging.getLogger(__name__)
 
 
 class ErrorCounts(NamedTuple):
@@ -106,49 +103,12 @@ def write_transcripts(path: Path, transcripts: Transcripts) -> None:
     write_lines(path, (" ".join([key, *words]) for key, words in transcripts.items()))
 
 
-def _numbered_transcripts(path: Path) -> Iterator[tuple[int, str, str]]:
-    """Yield each line's number, id and text."""
-    if is_trn(path):
-        yield from read_trn(path)
-        return
-    for number, (key, *words) in read_fields(path):
-        yield number, key, " ".join(words)
+def unify_unknown(words: Iterable[str]) -> list[str]:
+    """Return the words with one spelling for <unk> and <UNK>."""
+    return [UNKNOWN if word.upper() == UNKNOWN else word for word in words]
 
 
-def read_transcripts(path: Path, normalize: Callable[[str], list[str]] = str.split) -> dict[str, list[str]]:
-    """Return the words of each id, from lines of `ID WORD WORD ...` or of NIST's `WORD WORD ... (ID)`."""
-    transcripts: dict[str, list[str]] = {}
-    line_of: dict[str, int] = {}
-    for number, key, text in _numbered_transcripts(path):
-        if key in line_of:
-            raise AsrkitError(
-                f"{path}:{number}: the id {key} is also on line {line_of[key]}. Keep one line for each id."
-            )
-        line_of[key] = number
-        transcripts[key] = [UNKNOWN if word.upper() == UNKNOWN else word for word in normalize(text)]
-    return transcripts
-
-
-def read_matched(
-    ref_path: Path, hyp_path: Path, normalize: Callable[[str], list[str]] = str.split
-) -> tuple[Transcripts, Transcripts]:
-    """Return the references and the hypotheses, after saying where their ids differ."""
-    refs = read_transcripts(ref_path, normalize)
-    hyps = read_transcripts(hyp_path, normalize)
-    if not refs:
-        raise AsrkitError(f"{ref_path}: the file has no transcripts. Write each as: ID WORD WORD ...")
-    if hyps and refs.keys().isdisjoint(hyps):
-        raise AsrkitError(
-            f"{ref_path} and {hyp_path} have no id in common. Begin each line with its utterance's id."
-        )
-
-    missing = [key for key in refs if key not in hyps]
-    if missing:
-        _log.warning(f"{hyp_path} has no line for {some(missing)}; their words count as deleted")
-    extra = [key for key in hyps if key not in refs]
-    if extra:
-        _log.warning(f"{ref_path} has no line for {some(extra)}; they are not scored")
-    silent = [key for key, words in refs.items() if not words and hyps.get(key)]
-    if silent:
-        _log.warning(f"{ref_path} has no words for {some(silent)}; those recognised there count as inserted")
-    return refs, hyps
+def read_transcripts(path: Path) -> dict[str, list[str]]:
+    """Return the words of each id, from a file with one line for each."""
+    segments = read_transcript_file(path).segments
+    return {segment.id: unify_unknown(first_reading(segment.words)) for segment in segments}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from asrkit.scoring.error_rates import GAP, ErrorCounts, Transcripts, aligned, characters, counted, summed
 from asrkit.scoring.uncertainty import compare, interval
 
 _SHOWN_CONFUSIONS = 20
+_FEWEST_SPEAKERS = 10
+"""A bootstrap over fewer gives intervals that are far too narrow."""
 
 
 def _marked(ref: str, hyp: str) -> str:
@@ -30,6 +32,17 @@ class Report:
             pairs = aligned(characters(words), characters(hyps.get(key, ())))
             character_counts.append(counted(pairs))
         self._measures = {"WER": list(self.counts.values()), "CER": character_counts}
+        names = set(self.speaker_of.values())
+        by_speaker = "" not in names and len(names) >= _FEWEST_SPEAKERS
+        # One speaker's utterances are not independent, so speakers are the units where there are enough.
+        self._units = list(self.speaker_of.values() if by_speaker else refs)
+        self._over = f" over {len(names)} speakers" if by_speaker else ""
+
+    def _sum_by_unit(self, counts: Iterable[ErrorCounts]) -> list[ErrorCounts]:
+        groups = defaultdict(list)
+        for unit, each in zip(self._units, counts, strict=True):
+            groups[unit].append(each)
+        return list(map(summed, groups.values()))
 
     def total(self, measure: str = "WER") -> ErrorCounts:
         return summed(self._measures[measure])
@@ -39,13 +52,13 @@ class Report:
 
     def interval(self, measure: str = "WER") -> tuple[float, float]:
         """Return the bounds of the rate's 95% interval."""
-        counts = self._measures[measure]
+        counts = self._sum_by_unit(self._measures[measure])
         return interval([each.errors for each in counts], [each.words for each in counts])
 
     def rates(self) -> Iterator[str]:
         for measure in self._measures:
             low, high = self.interval(measure)
-            yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f})"
+            yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f}{self._over})"
 
     def speakers(self) -> list[tuple[str, ErrorCounts]]:
         """Return each speaker's counts, the highest rate first; none if no speaker is known."""
@@ -93,13 +106,14 @@ class Report:
 
     def comparison(self, other: Report) -> str:
         """Return a line on how `other`, on the same references, differs from this."""
-        own_errors = [counts.errors for counts in self.counts.values()]
-        other_errors = [counts.errors for counts in other.counts.values()]
-        sizes = [counts.words for counts in self.counts.values()]
+        own = self._sum_by_unit(self.counts.values())
+        own_errors = [counts.errors for counts in own]
+        other_errors = [counts.errors for counts in self._sum_by_unit(other.counts.values())]
+        sizes = [counts.words for counts in own]
         difference, (low, high), p_value = compare(own_errors, other_errors, sizes)
         better = self if difference > 0 else other
         verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.name} is better"
         return (
             f"{other.name} less {self.name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
-            f"p = {p_value:.4f} in a paired permutation test: {verdict}"
+            f"p = {p_value:.4f} in a paired permutation test{self._over}: {verdict}"
         )

@@ -1,4 +1,7 @@
-"""How far an error rate, or the difference of two, can be trusted. Utterances are the independent unit."""
+"""How far an error rate, or the difference of two, can be trusted.
+
+Each count is of one independent unit: a speaker or an utterance.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def interval(errors: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> tuple[
     """
     kinds, counts = np.unique(np.stack([errors, sizes], axis=1), axis=0, return_counts=True)
     rng = np.random.default_rng(0)
-    # Utterances with the same errors and size are one kind, and a draw says only how often it takes each kind.
+    # Units with the same errors and size are one kind, and a draw says only how often it takes each kind.
     rates = []
     for _ in range(_DRAWS // _DRAWS_AT_ONCE):
         times_drawn = rng.multinomial(len(sizes), counts / len(sizes), _DRAWS_AT_ONCE)  # [draws, kinds]
@@ -37,7 +40,7 @@ class Comparison(NamedTuple):
 
 
 def compare(first: Sequence[int], second: Sequence[int], sizes: Sequence[int]) -> Comparison:
-    """Return how two systems' errors on the same utterances compare, by a two-sided paired permutation test."""
+    """Return how two systems' errors on the same units compare, by a two-sided paired permutation test."""
     differences = np.subtract(second, first)
     gaps, counts = np.unique(np.abs(differences), return_counts=True)
     kept_signs = np.random.default_rng(0).binomial(counts, 0.5, (_DRAWS, len(gaps)))

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from asrkit.cli import main
+from asrkit.scoring.report import Report
 from asrkit.scoring.uncertainty import compare, interval
 from tests.variants import write
 
@@ -56,3 +57,30 @@ def test_the_page_puts_the_worst_first_and_keeps_text_as_text(tmp_path):
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert (tags.count("script"), tags.count("img"), tags.count("link")) == (1, 0, 0)
     assert texts.count(odd) == 5 and texts.index("<img>") < texts.index("fine")
+
+
+def test_speakers_are_resampled_where_there_are_enough():
+    rng = np.random.default_rng(0)
+    errors = rng.binomial(10, rng.uniform(0, 0.6, (20, 1)), (20, 15))  # [speakers, utterances]
+    refs = {f"{speaker} {n}": ["a"] * 10 for speaker, n in np.ndindex(errors.shape)}
+    hyps = {key: ["a"] * (10 - count) for key, count in zip(refs, errors.flat)}
+
+    def scipy_interval(rates):
+        found = stats.bootstrap((rates,), np.mean, method="percentile", random_state=0).confidence_interval
+        return pytest.approx(tuple(found), abs=0.4)
+
+    speakers = {key: key.split()[0] for key in refs}
+    report = Report("", refs, hyps, speakers)
+    assert report.interval() == scipy_interval(10 * errors.mean(1))
+    assert next(report.rates()).endswith("over 20 speakers)")
+    few = {key: str(int(name) % 2) for key, name in speakers.items()}
+    assert Report("", refs, hyps, few).interval() == scipy_interval(10.0 * errors.ravel())
+
+
+def test_a_gain_on_one_speaker_alone_may_be_chance():
+    refs = {f"{speaker} {n}": ["a"] for speaker in range(10) for n in range(20)}
+    hyps = {key: words for key, words in refs.items() if not key.startswith("0")}
+    speakers = {key: key.split()[0] for key in refs}
+    worse = Report("worse", refs, hyps, {})
+    assert Report("new", refs, refs, {}).comparison(worse).endswith("new is better")
+    assert Report("new", refs, refs, speakers).comparison(worse).endswith("may be chance")
