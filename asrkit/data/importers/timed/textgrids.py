@@ -1,13 +1,15 @@
-"""Praat's TextGrids, in the long and the short text form, through praatio."""
+"""Praat's TextGrids, in the long and the short text form.
+
+As Praat does, this reads only the numbers and the quoted texts, in order. praatio needs the lines that Praat writes
+around them, which scripts often leave out, and stops in silence where a file breaks off.
+"""
 
 from __future__ import annotations
 
 import re
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
-
-from praatio.utilities.errors import PraatioException
-from praatio.utilities.textgrid_io import parseTextgridStr
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
@@ -16,11 +18,15 @@ from asrkit.data.importers.lines import require_access
 from asrkit.data.importers.timed.cues import Cue
 
 _SILENCE = ("", "sil", "sp", "<sil>", "<eps>", "<p:>", "#", "_")
-_TIME = re.compile(r"^(xmin|xmax|number|time) ?= ?(-?\d[\d.,]*(?:[eE][-+]?\d+)?)$", re.M)
-_NUM_TIERS = re.compile(r"<exists>\n(?:size ?= ?)?(\d+)$", re.M)
-_NUM_ENTRIES = re.compile(r'"(?:Interval|Text)Tier"\n.*\n.*\n.*\n(?:\w+: ?size ?= ?)?(\d+)$', re.M)
-_FREE_LAYOUT = re.compile(r"<exists>[ \t]+\S")
-_VALUE_OR_COMMENT = re.compile(r'"(?:[^"]|"")*"|(?<!\S)[-\d<]\S*|!.*')
+_VALUE = re.compile(
+    r"""
+    text\s*=\s*"(?P<line>[^=\n]*)(?<!")"[ \t]*$  # a script may not have doubled the quotes within it
+    | "(?P<quoted>[^"]*(?:""[^"]*)*)"
+    | (?P<number>[-+]?\.?\d[\d.,]*(?:[eE][-+]?\d+)?)
+    | !.* | \[[ \d]*\]  # a comment, or the number of an item
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Tier(NamedTuple):
@@ -29,41 +35,43 @@ class Tier(NamedTuple):
     """The intervals that are not silence. A tier of points has none."""
 
 
-def _plain_time(match: re.Match[str]) -> str:
-    name = "number" if match[1] == "time" else match[1]
-    return f"{name} = {max(0.0, seconds(match[2])):.9f}"
+class _Values:
+    """A file's numbers and texts. Taking one raises ValueError if the next is of the other kind, or is missing."""
+
+    def __init__(self, text: str) -> None:
+        self._matches = deque(match for match in _VALUE.finditer(text) if match.lastgroup)
+
+    def __bool__(self) -> bool:
+        return bool(self._matches)
+
+    def has_number(self) -> bool:
+        return bool(self) and self._matches[0].lastgroup == "number"
+
+    def number(self) -> float:
+        if not self.has_number():
+            raise ValueError
+        return seconds(self._matches.popleft()["number"])
+
+    def text(self) -> str:
+        if not self or self.has_number():
+            raise ValueError
+        match = self._matches.popleft()
+        return match[match.lastindex or 0].replace('""', '"').strip()
 
 
-def _as_praatio_needs(text: str) -> str:
-    """Return the file laid out as Praat writes it, with plain numbers.
-
-    praatio finds the header's values by their line numbers, drops a minus sign and fails on an exponent.
-    """
-    if _FREE_LAYOUT.search(text):  # Praat also takes several values on a line, and comments
-        values = [value for value in _VALUE_OR_COMMENT.findall(text) if not value.startswith("!")]
-        text = "\n".join(values)
-    lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
-    lines.insert(2, "")
-    return _TIME.sub(_plain_time, "\n".join(lines)) + "\n"
-
-
-def _is_complete(text: str, tiers: list[dict]) -> bool:
-    """Return whether there is as much as the file announces. praatio stops in silence where a file breaks off."""
-    num_tiers = _NUM_TIERS.search(text)
-    num_entries = [int(number) for number in _NUM_ENTRIES.findall(text)]
-    if num_tiers is None or int(num_tiers[1]) > len(tiers) or len(num_entries) != len(tiers):
-        return False
-    return all(len(tier["entries"]) >= count for tier, count in zip(tiers, num_entries))
-
-
-def _tier(path: Path, parsed: dict) -> Tier:
-    name = parsed["name"]
+def _read_tier(path: Path, values: _Values) -> Tier:
+    kind, name = values.text(), values.text()
+    _start, _end, size = values.number(), values.number(), values.number()
     cues = []
-    if parsed["class"] == "IntervalTier":
-        for number, (start, end, label) in enumerate(parsed["entries"], 1):
-            if label.lower() not in _SILENCE:
-                place = f'{path}, tier "{name}", interval {number}'
-                cues.append(Cue(place, seconds(start), seconds(end), label))
+    count = 0
+    while values.has_number():
+        count += 1
+        times = [max(0.0, values.number()) for _ in range(2 if kind == "IntervalTier" else 1)]
+        label = values.text()
+        if kind == "IntervalTier" and label.lower() not in _SILENCE:
+            cues.append(Cue(f'{path}, tier "{name}", interval {count}', times[0], times[1], label))
+    if count < size:
+        raise ValueError
     return Tier(name, cues)
 
 
@@ -76,11 +84,15 @@ def read_textgrid(path: Path) -> list[Tier]:
     text = read_text(path)
     if text.startswith('"Praat chronological'):
         raise AsrkitError(f"{path}: chronological TextGrids are not read. Save it from Praat as a text file.")
+    values = _Values(text)
+    tiers = []
     try:
-        text = _as_praatio_needs(text)
-        tiers = parseTextgridStr(text, includeEmptyIntervals=True)["tiers"]
-        if _is_complete(text, tiers):
-            return [_tier(path, tier) for tier in tiers]
-    except (PraatioException, ValueError, IndexError):
-        pass
-    raise AsrkitError(f"{path}: the TextGrid is cut short or damaged. Save it again from Praat.")
+        _file_type, _object_class = values.text(), values.text()
+        _start, _end, size = values.number(), values.number(), values.number()
+        while values or len(tiers) < size:
+            tiers.append(_read_tier(path, values))
+    except ValueError:
+        raise AsrkitError(
+            f"{path}: the TextGrid is cut short or damaged, at tier {len(tiers) + 1}. Save it again from Praat."
+        ) from None
+    return tiers

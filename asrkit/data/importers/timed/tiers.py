@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import fnmatch
+import functools
 import itertools
 import re
 import statistics
@@ -50,38 +51,41 @@ def _holds_phones(tier: Tier) -> bool:
     return len(tier.cues) >= 5 and _median_duration(tier) < _LONGEST_PHONE
 
 
+def _cue_around(cue: Cue, tier: Tier) -> Cue | None:
+    """Return the tier's interval that holds the middle of a cue."""
+    middle = (cue.start + cue.end) / 2
+    index = bisect.bisect(tier.cues, middle, key=lambda each: each.start) - 1
+    return tier.cues[index] if index >= 0 and middle <= tier.cues[index].end else None
+
+
 def _lies_within(inner: Tier, outer: Tier) -> bool:
-    """Return whether most of one tier's intervals have their middle in an interval of another."""
-    starts = [cue.start for cue in outer.cues]
-    inside = 0
-    for cue in inner.cues:
-        middle = (cue.start + cue.end) / 2
-        index = bisect.bisect(starts, middle) - 1
-        inside += index >= 0 and middle <= outer.cues[index].end
-    return inside >= _MOSTLY * len(inner.cues)
+    return sum(_cue_around(cue, outer) is not None for cue in inner.cues) >= _MOSTLY * len(inner.cues)
 
 
-def _shares_boundaries(tier: Tier, other: Tier) -> bool:
-    """Return whether most of a tier's intervals start and end where intervals of another do."""
-    starts = {round(cue.start, 2) for cue in other.cues}
-    ends = {round(cue.end, 2) for cue in other.cues}
-    shared = sum(round(cue.start, 2) in starts and round(cue.end, 2) in ends for cue in tier.cues)
-    return shared >= _MOSTLY * len(tier.cues)
+@functools.lru_cache(16)
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
+
+
+def _repeats(tier: Tier, others: Sequence[Tier]) -> bool:
+    """Return whether most of a tier's texts are part of the text that another tier has at that time."""
+    repeated = 0
+    for cue in tier.cues:
+        around = filter(None, (_cue_around(cue, other) for other in others))
+        repeated += any(_letters(cue.text) in _letters(each.text) for each in around)
+    return 2 * repeated > len(tier.cues)
 
 
 def _guess_speech_tiers(path: Path, tiers: Sequence[Tier]) -> list[Tier]:
-    """Return the tiers that are no annotation. One of single words serves only where no utterances cover it."""
-    candidates = [tier for tier in tiers if not _ANNOTATION.fullmatch(tier.name) and not _holds_phones(tier)]
-    utterances = [tier for tier in candidates if not _holds_words(tier)]
-    speech = []
-    for tier in candidates:
-        if tier in utterances or not any(_lies_within(tier, other) for other in utterances):
-            speech.append(tier)
+    """Return the tiers that are no annotation and repeat no other. Raise unless they take turns, as speakers do."""
+    speech = [tier for tier in tiers if not _ANNOTATION.fullmatch(tier.name) and not _holds_phones(tier)]
+    utterances = [tier for tier in speech if not _holds_words(tier)]
+    speech = [tier for tier in speech if tier in utterances or not _repeats(tier, utterances)]
     for tier, other in itertools.permutations(speech, 2):
-        if _shares_boundaries(tier, other):
+        if _lies_within(tier, other):
             raise AmbiguousError(
-                f'{path}: the tiers "{tier.name}" and "{other.name}" mark the same stretches, so only one of '
-                f'them is what is said. Name the tiers of speech, such as: --tiers "{tier.name}"'
+                f'{path}: the tiers "{tier.name}" and "{other.name}" mark the same stretches, so one of them may '
+                f'not be what is said. Name the tiers of speech, such as: --tiers "{tier.name}"'
             )
     return speech
 
