@@ -70,6 +70,33 @@ def test_rules_that_name_only_case_and_punctuation_keep_marks_and_digits(tmp_pat
     assert rules("[noise] 我们 2nd") == ["[NOISE]", "我们", "2ND"]
 
 
+@pytest.mark.parametrize(
+    ("language", "text", "words"),
+    [
+        (
+            "en",
+            "B12 on the 3rd, $2.50 [noise2]",
+            "b twelve on the third two dollars and fifty cents [noise2]",
+        ),
+        ("en", "1,200 in 1905; 007", "one thousand two hundred in nineteen oh five zero zero seven"),
+        ("de", "21 mal 2,5", "einundzwanzig mal zwei komma fünf"),
+    ],
+)
+def test_digits_are_spelt_in_the_rules_language(tmp_path, language, text, words):
+    Normalizer("lower", digits="spell", language=language).save(tmp_path / "rules.yaml")
+    assert Normalizer.load(tmp_path / "rules.yaml")(text) == words.split()
+
+
+def test_a_language_without_numbers_is_refused(tmp_path):
+    with pytest.raises(AsrkitError, match=r'rules\.yaml:2: numbers cannot be spelt in "xx"'):
+        Normalizer.load(write(tmp_path / "rules.yaml", "digits: spell\nlanguage: xx\n"))
+
+
+def test_a_corpus_shows_its_language_by_its_numerals():
+    rules = Normalizer.suited_to(["uno dos tres cuatro cinco", "seis, siete, ocho y 20"])
+    assert rules("sala 20") == ["sala", "veinte"]
+
+
 def test_a_substitution_without_an_arrow_is_refused(tmp_path):
     with pytest.raises(AsrkitError, match=r'rules\.yaml:2: cannot read "Mr\. = mister"'):
         Normalizer.load(write(tmp_path / "rules.yaml", "case: lower\nsubstitutions: Mr. = mister\n"))

@@ -20,7 +20,11 @@ from asrkit.data.importers.labels import (
     without_labels,
 )
 from asrkit.data.importers.readings import Reading, Readings
+from asrkit.lang.text.normalization import Normalizer
+from asrkit.lang.text.numbers import WRITTEN_NUMBER
+from asrkit.lang.text.replacements import MARK
 from asrkit.lang.text.scripts import is_unspaced
+from asrkit.lang.text.trn import first_reading, parse_alternatives
 
 _FILE_ENDINGS = (
     *ENDINGS,
@@ -48,6 +52,9 @@ _BRACKETED = re.compile(
     r"|[{｛【〔［＜〈⟨⟦]+(?P<other>[^{}｛｝【】〔〕［］＜＞〈〉⟨⟩⟦⟧/]+)[}｝】〕］＞〉⟩⟧]+"
 )
 """Prose has the first three kinds too. The text rules already know [ ] and < >."""
+_ALTERNATIVES = re.compile(r"\{ [^{}]* / [^{}]* \}")
+"""In the notation of sclite."""
+_SPECIAL_WORDS = ("<s>", "</s>", "<unk>")
 _MOST_MARK_WORDS = 5
 _RECURRING_SHARE = 0.002
 """Words in brackets that recur in this share of the texts are a convention of the transcribers."""
@@ -137,11 +144,17 @@ class TextSurvey:
         """What stands in brackets and is all that a text has."""
         self._speaker_labels: dict[int, set[str]] = {}
         self._num_texts = 0
+        self._sample: list[str] = []
+        self._rules = Normalizer()
+        """Those that a new folder gets for the sample."""
+        self._named_marks: Counter[str] = Counter()
 
     def watch(self, clips: Iterable[Clip]) -> Iterator[Clip]:
         for clip in clips:
             self._tallies[clip.reading].add(clip)
             self._num_texts += 1
+            if len(self._sample) < _MOST_COUNTED:
+                self._sample.append(clip.text)
             for match in _BRACKETED.finditer(clip.text):
                 _count(self._bracketed, _inside(match).casefold())
                 if not any(map(str.isalnum, _BRACKETED.sub("", clip.text))):
@@ -154,6 +167,13 @@ class TextSurvey:
             self._speaker_labels[number] = habitual_labels(tally.labels, tally.total)
             self._judge_whole_texts(self._readings.all[number], tally)
             self._judge_prefixes(self._readings.all[number], tally)
+        self._rules = Normalizer.suited_to(self._sample)
+        if self._rules.punctuation == "keep":
+            cause = (
+                "capitals stand inside words, as in a transliteration. Capitals and signs are letters only under the "
+                "text rules case: keep, punctuation: keep and marks: keep, which a new folder gets."
+            )
+            self._report("doubtful texts", next(iter(self._tallies.values())).first_place, cause)
 
     def _doubt(self, reading: Reading, tally: _Tally, finding: str, stop: bool) -> None:
         cause = f"the texts {finding}, such as {tally.examples()}."
@@ -202,7 +222,33 @@ class TextSurvey:
             self._report("label before the text", clip.place, f"{words[0]} is its name, and no speech.")
             clip = clip._replace(text=words[1])
         clip = self._without_label(clip)
-        return clip._replace(text=_BRACKETED.sub(lambda match: self._as_mark(match, clip), clip.text))
+        if self._rules.punctuation == "keep":  # brackets are letters
+            return clip
+        self._note_changed_words(clip)
+        text = _ALTERNATIVES.sub(lambda match: self._first_alternative(match, clip), clip.text)
+        return clip._replace(text=_BRACKETED.sub(lambda match: self._as_mark(match, clip), text))
+
+    def _note_changed_words(self, clip: Clip) -> None:
+        """Name each mark where it first stands, and each number that is spelt out."""
+        for mark in MARK.findall(clip.text):
+            _count(self._named_marks, mark)
+            is_new = self._named_marks[mark] <= 1 and mark.lower() not in _SPECIAL_WORDS
+            if is_new and not _MISSING.fullmatch(mark):
+                cause = (
+                    f"{mark} is a mark, which marks: remove leaves out. If it is said, remove its brackets."
+                )
+                self._report("brackets", clip.place, cause)
+        numbers = re.findall(WRITTEN_NUMBER, MARK.sub("", clip.text))
+        if numbers and self._rules.digits == "spell":
+            spelt = some(f'{number} as "{" ".join(self._rules(number))}"' for number in numbers)
+            self._report(
+                "digits", clip.place, f"digits: spell reads {spelt}. Write out what is said otherwise."
+            )
+
+    def _first_alternative(self, match: re.Match[str], clip: Clip) -> str:
+        words = " ".join(first_reading(parse_alternatives(match[0])))
+        self._report("brackets", clip.place, f'{match[0]} holds alternatives, of which "{words}" is taken.')
+        return words
 
     def _without_label(self, clip: Clip) -> Clip:
         labels = self._speaker_labels[clip.reading]

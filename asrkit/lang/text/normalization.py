@@ -18,9 +18,9 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import build_settings, flatten, read_yaml_settings
 from asrkit.core.textfile import read_text
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
-from asrkit.lang.text import replacements, word_boundaries
+from asrkit.lang.text import numbers, replacements, word_boundaries
 from asrkit.lang.text.replacements import APOSTROPHES, ARROW, MARK, Replacement
-from asrkit.lang.text.scripts import characters_apart, is_unspaced, without_invisibles
+from asrkit.lang.text.scripts import characters_apart, is_transliteration, is_unspaced, without_invisibles
 from asrkit.lang.text.written_words import TracedText, WrittenWord
 
 RULES = "normalization.yaml"
@@ -38,21 +38,25 @@ turkish: {turkish}  # true pairs I with ı and İ with i
 punctuation: {punctuation}  # strip (it becomes a space) or keep
 word_boundaries: {word_boundaries}  # when stripping: unicode (col·lecció and 3.5 are words) or punctuation
 apostrophes: {apostrophes}  # when stripping: inside (keep those within words), keep, remove or split
-digits: {digits}  # keep, or unknown: a word with a digit becomes <UNK>
+digits: {digits}  # spell (42 becomes forty two), keep, or unknown: a word with a digit becomes <UNK>
+language: {language}  # in which digits are spelt
 unspaced: {unspaced}  # split makes each character of Chinese, Japanese or Thai a word; or keep"""
 
 _FIRST_RELEASE_TITLE = "# How text is normalised in transcripts, LM text, the lexicon and scoring."
-_LATER_RULES = {"characters": (), "word_boundaries": "punctuation"}
+_LATER_RULES = {"characters": (), "word_boundaries": "punctuation", "language": "en"}
 """The rules that the first release lacked, with the values that do what it did."""
 _DROPPED = (SENTENCE_START, SENTENCE_END, EPSILON)
 _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _TURKISH = {"upper": str.maketrans("i", "İ"), "lower": str.maketrans("Iİ", "ıi"), "keep": {}}
+_MOST_TURKISH_LETTERS = 60
 _CACHED_FIELDS = 2**17
 
 
 @dataclass(frozen=True, repr=False)
 class Normalizer:
     """Turns a line of text into words.
+
+    The defaults are what a file means if it lacks a rule, and so never change. `suited_to` chooses for a new folder.
 
     >>> Normalizer()("<s> “Well—it’s 'odd',” <unk> </s>")
     ['WELL', "IT'S", 'ODD', '<UNK>']
@@ -66,10 +70,11 @@ class Normalizer:
     marks: Literal["keep", "remove", "unknown"] = "keep"
     turkish: bool = False
     apostrophes: Literal["inside", "keep", "remove", "split"] = "inside"
-    digits: Literal["keep", "unknown"] = "keep"
+    digits: Literal["keep", "unknown", "spell"] = "keep"
     unspaced: Literal["keep", "split"] = "keep"
     characters: tuple[str, ...] = ()
     word_boundaries: Literal["unicode", "punctuation"] = "unicode"
+    language: str = "en"
 
     def __repr__(self) -> str:
         """Stored fingerprints include this, so the first release's rules must read as they did there."""
@@ -95,6 +100,8 @@ class Normalizer:
                     raise AsrkitError(
                         f'{given[name].place}: cannot read "{rule}". Write each of the {name} as: "OLD -> NEW"'
                     )
+        if "language" in given:
+            numbers.check_language(normalizer.language, f"{given['language'].place}: ")
         if _is_from_first_release(path, given):
             return dataclasses.replace(normalizer, word_boundaries="punctuation")
         return normalizer
@@ -104,10 +111,15 @@ class Normalizer:
         """Return rules for a corpus's script and habits."""
         counts: Counter[str] = Counter()
         are_unspaced = []
+        words: list[str] = []
         for text in texts:
+            words += text.split()
             letters = list(filter(str.isalpha, MARK.sub("", text)))
             counts.update(letters)
             are_unspaced.append(2 * sum(map(is_unspaced, letters)) > len(letters))
+        if is_transliteration(words):
+            return cls(case="keep", punctuation="keep", marks="keep")
+        language = numbers.guess_language([word.lower().strip(".,;:!?") for word in words])
         # A small Chinese corpus beside a large English one has few of the letters, and still needs splitting.
         has_unspaced_texts = sum(are_unspaced) > 0.01 * len(are_unspaced)
 
@@ -119,8 +131,26 @@ class Normalizer:
             case="upper" if share(str.isupper) > share(str.islower) else "lower",
             marks="remove",
             turkish=share(lambda letter: letter in "ıİ") > 0.005,
+            digits="spell" if language else "keep",
+            language=language or cls.language,
             unspaced="split" if has_unspaced_texts or share(is_unspaced) > 0.1 else "keep",
         )
+
+    @classmethod
+    def for_letters(cls, letters: str) -> Normalizer:
+        """Return the rules that give a model's own case, from the letters of its tokens.
+
+        >>> Normalizer.for_letters("ABCÄß").case, Normalizer.for_letters("abcAB").case
+        ('upper', 'keep')
+        """
+        upper = set(filter(str.isupper, letters))
+        lower = set(filter(str.islower, letters))
+        paired = [letter for letter in upper if letter.lower() in lower]
+        if 6 * len(paired) >= len(upper | lower):
+            return cls("keep")
+        # A multilingual model has these letters too, and many more.
+        is_turkish = len(upper | lower) < _MOST_TURKISH_LETTERS and ("ı" in lower or "İ" in upper)
+        return cls("upper" if len(upper) > len(lower) else "lower", turkish=is_turkish)
 
     def save(self, path: Path) -> None:
         values = {}
@@ -170,6 +200,11 @@ class Normalizer:
         if mark[0].lower() in (*_DROPPED, UNKNOWN.lower()):
             return f" {mark[0]} "
         return " " if self.marks == "remove" else f" {UNKNOWN} "
+
+    def _spell_number(self, number: re.Match[str]) -> str:
+        if MARK.fullmatch(number[0]):
+            return number[0]
+        return " " + re.sub("[-,]", " ", numbers.readings(number[0], self.language)[0]) + " "
 
     def _words_of(self, field: str) -> tuple[str, ...]:
         """Return the words of a run of text without spaces."""
@@ -266,4 +301,7 @@ def _steps(normalizer: Normalizer) -> list[Replacement | Callable[[str], str]]:
         steps.append(replacements.word_replacement(word_rules, by_unicode))
     if normalizer.marks != "keep":
         steps.append(Replacement(MARK, normalizer._unmarked))
+    if normalizer.digits == "spell":
+        mark_or_number = re.compile(f"{MARK.pattern}|{numbers.WRITTEN_NUMBER}")
+        steps.append(Replacement(mark_or_number, normalizer._spell_number))
     return steps

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
@@ -13,6 +13,8 @@ _UNSPACED = re.compile(
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1b\x7f-\x9f\xad\u200e\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
 )
+_INNER_CAPITAL = re.compile("[a-z][A-Z](?![a-z]{3})")
+"""Not one that begins a part of a name, as in YouTube."""
 _FULL_WIDTH_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _OPENING = ("Ps", "Pi")
 """Unicode's categories of opening brackets and quotation marks."""
@@ -21,6 +23,16 @@ _OPENING = ("Ps", "Pi")
 def is_unspaced(word: str) -> bool:
     """Return whether `word` begins in a script that puts no spaces between words."""
     return _UNSPACED.match(word) is not None
+
+
+def is_transliteration(words: Sequence[str]) -> bool:
+    """Return whether capitals are letters of their own, as in Buckwalter's Arabic or Harvard-Kyoto's Sanskrit.
+
+    >>> is_transliteration("hrb mn AlHrb mE sA}l".split()), is_transliteration("My iPhone is in the car".split())
+    (True, False)
+    """
+    mixed = [word for word in words if _INNER_CAPITAL.search(word)]
+    return len(set(mixed)) >= 3 and len(mixed) > 0.2 * len(words)
 
 
 def without_invisibles(text: str) -> str:
