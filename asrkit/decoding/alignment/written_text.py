@@ -7,7 +7,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.alignment.forced import SpeltWord
@@ -36,11 +36,32 @@ class WrittenWord:
 
 def spell_text(text: str, speller: Speller, place: str) -> list[WrittenWord]:
     """Return `written_words`, of which there must be one, and warn of those that the model cannot spell."""
-    words = written_words(text, speller)
+    is_split = speller.normalizer.unspaced == "split"
+    if not is_split and any(map(is_unspaced, text)) and not speller.lexicon:
+        words = _written_characters(text, speller)
+    else:
+        words = written_words(text, speller)
     if not words:
         raise AsrkitError(f"{place}: the text has no words to align.")
     _report_unspelt(words, speller, place)
     return words
+
+
+def _written_characters(text: str, speller: Speller) -> list[WrittenWord]:
+    """Return a word for each unspaced character, for a model without a lexicon, which may not mark their starts."""
+    words = written_words(text, replace(speller, normalizer=replace(speller.normalizer, unspaced="split")))
+    for word in words:
+        word.parts = [_with_optional_mark(part, speller) for part in word.parts]
+    return words
+
+
+def _with_optional_mark(part: SpeltWord, speller: Speller) -> SpeltWord:
+    spellings = list(part.spellings)
+    for first, *rest in part.spellings:
+        unmarked = tuple(filter(None, [first.removeprefix(symbols.WORD_START), *rest]))
+        if unmarked[0] in speller.ids and unmarked not in spellings:
+            spellings.append(unmarked)
+    return SpeltWord(part.text, spellings)
 
 
 def written_words(text: str, speller: Speller, is_spoken: Callable[[str], bool] = bool) -> list[WrittenWord]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import html
 import itertools
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pysubs2
+import regex
 
 from asrkit.decoding.timed.words import Word
 from asrkit.lang.text.scripts import is_unspaced
@@ -25,7 +26,11 @@ _CUE_COST = 0.15
 _SENTENCE_ENDS = tuple(".!?…。！？؟।")
 _CLAUSE_ENDS = tuple(",;:—–，、；：،")
 _CLOSING = "\"'”’»)」』"
-_ABBREVIATION = re.compile(r"(Mr|Mrs|Ms|Dr|Prof|St|[A-Z])\.")
+_ABBREVIATION = regex.compile(r"\W*(\p{L}|[B-DF-HJ-NP-TV-Zb-df-hj-np-tv-z][b-df-hj-np-tv-xz]+)\.")
+"""An initial, or letters without a vowel: J., Mrs., Sr."""
+_PERHAPS_ABBREVIATION = regex.compile(r"\W*(\p{Lu}\p{Ll}{1,4}|\p{L}{1,2}(\.\p{L}{1,2})+)\.")
+"""Capt., Sra. and e.g. look like Rome. and U.S. at the end of a sentence, which only a pause shows."""
+_ABBREVIATION_COST = 1.5
 
 _SRT_LOOK_ALIKES = str.maketrans("<>{}\\", "‹›｛｝＼")
 """SubRip has no escapes, so what players would read as markup becomes a look-alike."""
@@ -43,24 +48,45 @@ def vtt_lines(words: Sequence[Word]) -> list[str]:
 
 def _file_lines(words: Sequence[Word], format: str, escape: Callable[[str], str]) -> list[str]:
     subtitles = pysubs2.SSAFile()
-    for cue in _cues(words):
+    for cue in _cues([part for word in words for part in _split_unspaced(word)]):
         event = pysubs2.SSAEvent(start=round(1000 * cue[0].start), end=round(1000 * cue[-1].end))
         event.plaintext = "\n".join(escape(line) for line in _wrapped(cue))
         subtitles.append(event)
     return subtitles.to_string(format).splitlines()
 
 
+def _split_unspaced(word: Word) -> list[Word]:
+    """Return a word as its tokens if they are of an unspaced script, where a model's word may be a whole speech."""
+    if "".join(token.text for token in word.tokens) != word.text or not any(map(is_unspaced, word.text)):
+        return [word]
+    parts: list[Word] = []
+    for token in word.tokens:
+        begins = (
+            token.text[:1].isalnum() and parts and (is_unspaced(token.text) or is_unspaced(parts[-1].text))
+        )
+        if begins or not parts:
+            parts.append(Word(token.text, token.start, token.end, word.confidence, after=""))
+        else:
+            parts[-1] = replace(parts[-1], text=parts[-1].text + token.text, end=token.end)
+    parts[0] = replace(parts[0], start=word.start, before=word.before)
+    parts[-1] = replace(parts[-1], end=word.end, after=word.after)
+    return parts
+
+
 def _break_cost(word: Word, following: Word) -> float:
-    """Return how much a break between two words disturbs reading: 0 after a sentence, up to 1 within a phrase."""
-    written = (word.text + (word.after or "")).rstrip().rstrip(_CLOSING)
-    if (
-        written.endswith(_SENTENCE_ENDS)
-        and not _ABBREVIATION.fullmatch(written)
-        and not following.text[0].islower()
-    ):
+    """Return how much a break between two words disturbs reading: 0 after a sentence, up to 1 within a phrase.
+
+    It costs more to part a title from its name.
+    """
+    written = (word.text + (word.after or "")).rstrip()
+    pause = min(1.0, (following.start - word.end) / _CLEAR_PAUSE)
+    if _ABBREVIATION.fullmatch(written) or (pause < 1 and _PERHAPS_ABBREVIATION.fullmatch(written)):
+        return _ABBREVIATION_COST
+    written = written.rstrip(_CLOSING)
+    if written.endswith(_SENTENCE_ENDS) and not following.text[0].islower():
         return 0.0
     within_phrase = 0.5 if written.endswith(_CLAUSE_ENDS) else 1.0
-    return within_phrase * (1 - 0.8 * min(1.0, (following.start - word.end) / _CLEAR_PAUSE))
+    return within_phrase * (1 - 0.8 * pause)
 
 
 def _cues(words: Sequence[Word]) -> list[Sequence[Word]]:
