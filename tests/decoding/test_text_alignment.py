@@ -67,6 +67,12 @@ def test_a_written_word_stays_one_word_however_it_is_normalised():
     assert "".join(token.text for token in aligned.words[0].tokens) == "TWENTYFOUR"
 
 
+def test_a_word_with_dots_is_aligned_as_its_parts(messages):
+    aligned = align(" W O O D NODE JS", "W.O.O.D. Node.js")
+    assert starts(aligned) == [("W.O.O.D.", 1), ("Node.js", 9)] and not messages
+    assert min(word.confidence for word in aligned.words) > 0.99
+
+
 def test_markup_and_symbols_come_back_as_they_were_written():
     text = "MAIZE <script>x</script> =1+1 AND --> RICE"
     aligned = align(" MAIZE X ONE PLUS ONE AND RICE", text)

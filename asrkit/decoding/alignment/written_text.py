@@ -18,6 +18,8 @@ from asrkit.lang.text.scripts import is_unspaced
 _MARK = re.compile(r"<[^<>\s](?:[^<>\n]*[^<>\s])?>|\[[^\[\]\n]+\]|\{[^{}\n]+\}|【[^【】\n]+】|［[^［］\n]+］")
 """Such as [door slams] or <i>. What stands in round brackets is often spoken, and is no mark."""
 _PIECE = re.compile(rf"{_MARK.pattern}|\s+|(?:(?!{_MARK.pattern})\S)+")
+_JOINING_SIGN = re.compile(r"(?<=[^\W\d_])[._](?=[^\W\d_])")
+"""Where a model cannot spell it, it parts words as a hyphen does: W.O.O.D. is said as four letters."""
 _OPENING = ("Ps", "Pi")
 """Unicode's categories of opening brackets and quotes."""
 _log = logging.getLogger(__name__)
@@ -126,7 +128,10 @@ def _spelt_parts(piece: str, speller: Speller) -> list[SpeltWord]:
         mark = speller.normalizer.recase(piece)
         is_trained = speller.normalizer.marks == "keep" and mark in speller.lexicon and " " not in mark
         return [SpeltWord(mark, speller(mark))] if is_trained else []
-    parts = [SpeltWord(word, speller.leniently(word)) for word in speller.normalizer(piece)]
+    words = []
+    for word in speller.normalizer(piece):
+        words += [word] if speller(word) else _JOINING_SIGN.split(word)
+    parts = [SpeltWord(word, speller.leniently(word)) for word in words]
     return [part for part in parts if part.spellings or any(map(str.isalnum, part.text))]
 
 
