@@ -106,14 +106,15 @@ class Report:
 
     def comparison(self, other: Report) -> str:
         """Return a line on how `other`, on the same references, differs from this."""
-        own = self._sum_by_unit(self.counts.values())
+        units = self if self._over else other  # either may know the speakers
+        own = units._sum_by_unit(self.counts.values())
         own_errors = [counts.errors for counts in own]
-        other_errors = [counts.errors for counts in self._sum_by_unit(other.counts.values())]
+        other_errors = [counts.errors for counts in units._sum_by_unit(other.counts.values())]
         sizes = [counts.words for counts in own]
         difference, (low, high), p_value = compare(own_errors, other_errors, sizes)
         better = self if difference > 0 else other
         verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.name} is better"
         return (
             f"{other.name} less {self.name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
-            f"p = {p_value:.4f} in a paired permutation test{self._over}: {verdict}"
+            f"p = {p_value:.4f} in a paired permutation test{units._over}: {verdict}"
         )

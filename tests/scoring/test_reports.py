@@ -84,3 +84,4 @@ def test_a_gain_on_one_speaker_alone_may_be_chance():
     worse = Report("worse", refs, hyps, {})
     assert Report("new", refs, refs, {}).comparison(worse).endswith("new is better")
     assert Report("new", refs, refs, speakers).comparison(worse).endswith("may be chance")
+    assert worse.comparison(Report("new", refs, refs, speakers)).endswith("may be chance")
