@@ -147,8 +147,9 @@ def sounds(phrase):
         ("Xbox™", "XBOX"),
     ],
 )
-def test_numbers_and_signs_are_said(line, sound, caplog):
-    (phrase,) = phrases(line)
+@pytest.mark.parametrize("digits", ["keep", "spell"])
+def test_numbers_and_signs_are_said(line, sound, digits, caplog):
+    (phrase,) = phrases(line, speller=Speller(LETTERS.tokens, Normalizer(digits=digits)))
     assert sound in sounds(phrase) and "C" not in sounds(phrase)
     assert " ".join(word.written for word in phrase.words) == line and not caplog.text
 

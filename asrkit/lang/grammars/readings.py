@@ -11,7 +11,6 @@ from asrkit.lang.text import numbers
 _ENGLISH_SIGNS = {
     r"&": ("and",),
     r"\+": ("plus",),
-    r"^[-−](?=\d)": ("minus",),
     r"#": ("sharp", "hash", "number"),
     r"@": ("at",),
     r"°": ("degrees",),

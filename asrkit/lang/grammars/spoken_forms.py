@@ -7,7 +7,6 @@ import itertools
 
 import numpy as np
 import regex
-from num2words import CONVERTER_CLASSES, num2words
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.grammars.grammar import GrammarWord
@@ -15,12 +14,12 @@ from asrkit.lang.grammars.readings import spoken_readings
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.symbols import WORD_START
+from asrkit.lang.text.numbers import guess_language
 
 _SIGN = regex.compile(r"(?![®™©])[\p{Sm}\p{Sc}\p{So}&%@#*{}\[\]\\]")
 """A character that means something, unlike punctuation, so that normalisation must not drop it."""
 _MOST_SPELLINGS = 8
 _MOST_READINGS = 32
-_DIGITS = range(2, 10)
 
 
 def _is_spoken(field: str) -> bool:
@@ -29,17 +28,11 @@ def _is_spoken(field: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _language(speller: Speller) -> str | None:
-    """Return the language whose digits the lexicon has; or else English, if its letters are all that the model has."""
-
-    def known_digits(language: str) -> int:
-        names = (speller.normalizer.recase(num2words(digit, lang=language)) for digit in _DIGITS)
-        return sum(name in speller.lexicon for name in names)
-
-    best = max(["en", *CONVERTER_CLASSES], key=known_digits)
-    if 2 * known_digits(best) > len(_DIGITS):
-        return best
+    """Return the language of the model's numbers: by its rules or its lexicon, or English if its tokens are ASCII."""
+    if speller.normalizer.digits == "spell":
+        return speller.normalizer.language
     is_ascii = all(token.lstrip(WORD_START).isascii() for token in speller.tokens)
-    return "en" if is_ascii else None
+    return guess_language([word.lower() for word in speller.lexicon]) or ("en" if is_ascii else None)
 
 
 def _spelt_words(text: str, speller: Speller) -> list[GrammarWord]:
@@ -59,7 +52,8 @@ def _joined_spellings(words: list[GrammarWord]) -> list[Spelling]:
 
 def _spelt_field(field: str, speller: Speller, place: str, way_out: str) -> list[GrammarWord]:
     """Return a field's words. One with numbers or signs becomes one word, with the spellings of all its readings."""
-    if words := _spelt_words(field, speller):
+    has_one_reading = speller.normalizer.digits != "spell" or not any(map(str.isdigit, field))
+    if has_one_reading and (words := _spelt_words(field, speller)):
         return words
     language = None if field.isalpha() else _language(speller)
     readings = spoken_readings(field, language)[:_MOST_READINGS] if language else []
