@@ -83,13 +83,31 @@ def align_with_gaps(
     return _align(penalized(x, 0.0), words, speller, frame_seconds, with_gaps=True)
 
 
+def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) -> float:
+    """Return the log probability of the words' best path in `x`, [frames, tokens]; -inf if they have none."""
+    if not words:
+        return float(x[:, quiet_tokens(speller)].max(1).sum())
+    graph, _ = _text_graph(words, speller, with_gaps=False)
+    path = _best_path(graph, _with_wildcards(penalized(x, 0.0), speller))
+    return path.acoustic_score if path.complete else -math.inf
+
+
+def quiet_tokens(speller: Speller) -> list[int]:
+    """Return blank, and the other tokens that are no sound."""
+    return [0, *(speller.ids[name] for name in (speller.silence, symbols.WORD_START) if name in speller.ids)]
+
+
+def _best_path(graph: DecodingGraph, x: np.ndarray) -> Hypothesis:
+    config = SearchConfig(math.inf, max(100, _MOST_RECORDS // max(1, len(x))))
+    return best_path(graph, x, config, Scales())
+
+
 def _align(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, with_gaps: bool
 ) -> Alignment | None:
     x = _with_wildcards(x, speller)
     graph, owners = _text_graph(words, speller, with_gaps)
-    config = SearchConfig(math.inf, max(100, _MOST_RECORDS // max(1, len(x))))
-    path = best_path(graph, x, config, Scales())
+    path = _best_path(graph, x)
     if not path.complete:
         return None
 

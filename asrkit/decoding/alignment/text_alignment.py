@@ -12,7 +12,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.decoding.alignment.forced import Alignment, SpeltWord, align_with_gaps
+from asrkit.decoding.alignment.forced import Alignment, SpeltWord, align_with_gaps, quiet_tokens
 from asrkit.decoding.alignment.written_text import WrittenWord
 from asrkit.decoding.timed.words import Token, Word, placed, placed_time
 from asrkit.lang import symbols
@@ -125,10 +125,7 @@ def _anchors(
     spacing = round(_PIECE_SECONDS / frame_seconds)
     if len(x) < 2 * spacing:
         return []
-    unheard = [
-        0,
-        *(speller.ids[name] for name in (speller.silence, symbols.WORD_START) if name in speller.ids),
-    ]
+    unheard = quiet_tokens(speller)
     best = x.argmax(1)
     hyp_frames = np.flatnonzero((np.diff(best, prepend=0) != 0) & ~np.isin(best, unheard))
     hyp = best[hyp_frames].tolist()
