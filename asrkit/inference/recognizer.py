@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +17,7 @@ from asrkit.data.numpy_features import numpy_features
 from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refined
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.own_words.sentences import SentenceJudge
+from asrkit.decoding.own_words.sentences import SentenceJudge, Verdict, accepted, report_rejections
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
@@ -64,19 +65,27 @@ class Recognizer:
         moved = [placed(word, -self._lead_seconds, math.inf) for word in words]
         return refined(moved, cues, self.source.speller.by_pieces)
 
-    def words(self, stream: AudioStream, pipeline: Pipeline, brief: bool = False) -> Transcription:
-        """Return what `pipeline` finds. `brief` words have no tokens, and their acoustic fit as their confidence."""
+    def words(
+        self,
+        stream: AudioStream,
+        pipeline: Pipeline,
+        verify: Callable[[list[Word], NetworkOutput], list[Word]] | None = None,
+    ) -> Transcription:
+        """Return what `pipeline` finds.
+
+        `verify` revises the words of each window. They then have no tokens, and their acoustic fit as their confidence.
+        """
         source = self.source
         unfinished_windows: list[float] = []
 
         def recognize(samples: np.ndarray) -> list[Word]:
             output = self._output(samples, stream.rate)
-            result = pipeline.decode(output, with_lattice=not brief)
+            result = pipeline.decode(output, with_lattice=not verify)
             if not result.complete:
                 unfinished_windows.append(stream.time)
             words = timed_words(result, output.log_probs, pipeline, source.speller, source.frame_seconds)
-            words = self._refined(words, _cues(samples, stream.rate))
-            return [dataclasses.replace(word, tokens=()) for word in words] if brief else words
+            words = self._refined(verify(words, output) if verify else words, _cues(samples, stream.rate))
+            return [dataclasses.replace(word, tokens=()) for word in words] if verify else words
 
         words, skipped = recognize_by_window(stream, recognize, placed, self._speech_finder(stream))
         if unfinished_windows:
@@ -87,14 +96,19 @@ class Recognizer:
         return Transcription(words, elapsed(stream), skipped)
 
     def sentences(self, stream: AudioStream, judge: SentenceJudge) -> Transcription:
+        all_verdicts: list[Verdict] = []
+
         def recognize(samples: np.ndarray) -> list[Match]:
-            match = judge.judge(self._output(samples, stream.rate))
-            if match is None:
-                return []
-            words = self._refined(list(match.words), _cues(samples, stream.rate))
-            return [dataclasses.replace(match, words=tuple(words))]
+            verdicts = judge.judge(self._output(samples, stream.rate))
+            all_verdicts.extend(each._replace(start=stream.time + each.start) for each in verdicts)
+            cues = _cues(samples, stream.rate)
+            return [
+                dataclasses.replace(match, words=tuple(self._refined(list(match.words), cues)))
+                for match in accepted(verdicts)
+            ]
 
         matches, skipped = recognize_by_window(stream, recognize, placed_match, self._speech_finder(stream))
+        report_rejections(all_verdicts, stream.name)
         words = tuple(word for match in matches for word in match.words)
         return Transcription(words, elapsed(stream), skipped, matches)
 
