@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,11 +15,12 @@ from asrkit.core.textfile import read_text
 from asrkit.data.importers.timed import cues
 from asrkit.data.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
 from asrkit.decoding.alignment.written_text import written_words
+from asrkit.lang.grammars.readings import spoken_readings
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.lang.text.numbers import readings
 
 _SEED_WORDS = 3
 """A run begins with so many words that stand in the text in that order."""
+_BROKEN_WORD = re.compile(r"\b([^\W\d]+)([-‐¬\N{SOFT HYPHEN}])([^\S\n]*\n\s*| +)([^\W\d]+)")
 _log = logging.getLogger(__name__)
 
 Reading = tuple[str, ...]
@@ -47,16 +49,39 @@ def _subtitle_text(path: Path) -> str:
     return "\n".join(cue.text for cue in shown)
 
 
+def _dehyphenated(text: str, speller: Speller) -> str:
+    """Return the text with the words that are broken over two lines made whole.
+
+    The lexicon and the rest of the text tell dis-grace from well-known, whose hyphen is its own.
+    """
+    unbroken = _BROKEN_WORD.sub(" ", text)
+    vocabulary = set(speller.normalizer(unbroken))
+    compounds = set(re.findall(r"\b\w+-\w+", unbroken.casefold()))
+
+    def is_known(written: str) -> bool:
+        return all(word in vocabulary or word in speller.lexicon for word in speller.normalizer(written))
+
+    def mended(found: re.Match[str]) -> str:
+        first, hyphen, space, second = found.groups()
+        if f"{first}-{second}".casefold() in compounds or (first[-1].islower() and second[0].isupper()):
+            return found[0]
+        is_compound = "\n" not in space or (is_known(first) and is_known(second))
+        is_one_word = hyphen not in "-‐" or is_known(first + second) or not is_compound
+        return first + second if is_one_word else found[0]
+
+    return _BROKEN_WORD.sub(mended, text)
+
+
 def read_loose_text(path: Path, speller: Speller, language: str) -> list[TextWord]:
     """Return the spoken words of plain text, or of subtitles, whose times do not count."""
     text = _subtitle_text(path) if path.suffix.lower() in SUBTITLE_ENDINGS else read_text(path)
 
     @functools.cache
     def readings_of(written: str) -> tuple[Reading, ...]:
-        spoken = (tuple(speller.normalizer(reading)) for reading in readings(written, language))
+        spoken = (tuple(speller.normalizer(reading)) for reading in spoken_readings(written, language))
         return tuple(dict.fromkeys(filter(None, spoken)))
 
-    words = written_words(text, speller, lambda piece: bool(readings_of(piece)))
+    words = written_words(_dehyphenated(text, speller), speller, lambda piece: bool(readings_of(piece)))
     if not words:
         raise AsrkitError(f"{path} has no words. Give the text of the recording.")
     return [TextWord(word.before + word.text + word.after, readings_of(word.text)) for word in words]

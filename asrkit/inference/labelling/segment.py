@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import statistics
@@ -19,8 +20,9 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.labelling.biased_graph import biased_graph
 from asrkit.inference.labelling.cutting import LONGEST, cut_in_pauses
-from asrkit.inference.labelling.loose_text import TextWord, matching_runs, read_loose_text
+from asrkit.inference.labelling.loose_text import Run, TextWord, matching_runs, read_loose_text
 from asrkit.inference.labelling.output import Recording, Stretch, check_output_folder, write_output
+from asrkit.inference.labelling.verification import doubt_limit, doubt_of, verify
 from asrkit.inference.recognizer import Recognizer
 from asrkit.lang.text.numbers import check_language
 
@@ -33,6 +35,7 @@ _QUOTED_WORDS = 8
 
 _NOT_IN_TEXT = "what was heard is not in the text"
 _NOT_CUT = f"it matches, but no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from what does not"
+_DOUBTED = "without the text, the model hears other words here"
 _FITS_POORLY = "the text fits the sound poorly"
 _log = logging.getLogger(__name__)
 
@@ -74,6 +77,23 @@ def _left_out(words: Sequence[Word], causes: Sequence[str]) -> Iterator[Stretch]
             yield Stretch(own[0].start, own[-1].end, " ".join(text for text, _ in heard), fit, cause)
 
 
+def _undoubted(
+    run: Run, doubts: Sequence[float], text: Sequence[TextWord], limit: float
+) -> Iterator[list[int]]:
+    """Yield the bounds of the parts of a run between its doubted words.
+
+    A number's reading is a guess, so it may have no doubt at all.
+    """
+    bounds = run.bounds[:1]
+    for index, (first, stop) in enumerate(itertools.pairwise(run.bounds), run.first_written):
+        is_number = any(map(str.isnumeric, text[index].written))
+        if max(doubts[first:stop]) > (0 if is_number else limit):
+            yield bounds
+            bounds = []
+        bounds.append(stop)
+    yield bounds
+
+
 def _stretches(
     words: Sequence[Word], text: Sequence[TextWord], duration: float
 ) -> tuple[list[Stretch], list[bool]]:
@@ -81,13 +101,20 @@ def _stretches(
     causes = [_NOT_IN_TEXT] * len(words)
     was_heard = [False] * len(text)
     stretches = []
-    for run in matching_runs(text, [word.text for word in words]):
+    runs = matching_runs(text, [word.text for word in words])
+    doubts = list(map(doubt_of, words))
+    limit = doubt_limit(runs)
+    for run in runs:
         written_at = {bound: run.first_written + index for index, bound in enumerate(run.bounds)}
         for index in range(run.bounds[0], run.bounds[-1]):
-            causes[index] = _NOT_CUT
+            causes[index] = _DOUBTED
         for index in range(len(run.bounds) - 1):
             was_heard[run.first_written + index] = True
-        for first, stop, start, end in cut_in_pauses(words, run.bounds, duration, _SHORTEST):
+        pieces = []
+        for bounds in _undoubted(run, doubts, text, limit):
+            causes[bounds[0] : bounds[-1]] = [_NOT_CUT] * (bounds[-1] - bounds[0])
+            pieces += cut_in_pauses(words, bounds, duration, _SHORTEST)
+        for first, stop, start, end in pieces:
             causes[first:stop] = [""] * (stop - first)
             spoken = " ".join(word.text for word in words[first:stop])
             written = "".join(word.written for word in text[written_at[first] : written_at[stop]]).strip()
@@ -117,7 +144,8 @@ def _segmented(
         raise AsrkitError(f"{path} has the texts {' and '.join(map(str, texts))}. Keep one.")
     text = read_loose_text(texts[0], recognizer.source.speller, language)
     stream = AudioStream.open(path)
-    heard = recognizer.words(stream, _pipeline(recognizer, text, str(texts[0])), brief=True)
+    verified = functools.partial(verify, free=recognizer.own_pipeline, source=recognizer.source)
+    heard = recognizer.words(stream, _pipeline(recognizer, text, str(texts[0])), verified)
     stretches, was_heard = _stretches(heard.words, text, heard.duration)
     if all(stretch.left_out_for for stretch in stretches):
         _log.warning(f"{path}: nothing is kept. Check that {texts[0]} belongs to it.")

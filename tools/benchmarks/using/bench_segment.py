@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Join a LibriSpeech set's chapters, drop a tenth of their sentences from the text, add a tenth, and segment that."""
+"""Join a LibriSpeech set's chapters, drop a tenth of their sentences from the text, add a tenth, and segment that.
+
+With --changed, that share of the text's sentences also lacks one short word, has one more, or has another in its place.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +25,7 @@ from asrkit.data.utterances import read_manifest
 _ASRKIT = [sys.executable, "-c", "from asrkit.cli import main; main()"]
 _RATE = 16000
 _SHARE = 0.1
+_SHORT_LETTERS = 3
 
 
 class _Sentence(NamedTuple):
@@ -38,10 +43,29 @@ def _transcripts(speech: Path) -> dict[Path, str]:
     }
 
 
-def _join(texts: dict[Path, str], others: Sequence[str], hours: float, folder: Path) -> list[_Sentence]:
+def _changed(text: str, short_words: Sequence[str], draw: random.Random) -> str:
+    words = text.split()
+    short = [index for index, word in enumerate(words) if len(word) <= _SHORT_LETTERS]
+    change = draw.choice(["delete", "insert", "replace"]) if short else "insert"
+    if change == "insert":
+        words.insert(draw.randrange(len(words) + 1), draw.choice(short_words))
+    else:
+        index = draw.choice(short)
+        old = words.pop(index)
+        if change == "replace":
+            words.insert(index, draw.choice([word for word in short_words if word != old]))
+    return " ".join(words)
+
+
+def _join(
+    texts: dict[Path, str], others: Sequence[str], hours: float, changed: float, folder: Path
+) -> list[_Sentence]:
     """Write all.flac and all.txt. A set that is too short for `hours` is repeated."""
     draw = random.Random(0)
     unwritten = set(draw.sample(list(texts), round(_SHARE * len(texts))))
+    changes = random.Random(1)
+    counts = Counter(word for text in others for word in text.split() if len(word) <= _SHORT_LETTERS)
+    short_words = [word for word, _ in counts.most_common(30)]
     sentences: list[_Sentence] = []
     lines = []
     with soundfile.SoundFile(folder / "all.flac", "w", _RATE, 1) as joined:
@@ -52,7 +76,8 @@ def _join(texts: dict[Path, str], others: Sequence[str], hours: float, folder: P
             joined.write(soundfile.read(path, dtype="int16")[0])
             sentences.append(_Sentence(texts[path], start, joined.frames / _RATE, path not in unwritten))
             if path not in unwritten:
-                lines.append(texts[path])
+                is_changed = changes.random() < changed
+                lines.append(_changed(texts[path], short_words, changes) if is_changed else texts[path])
             if draw.random() < _SHARE:
                 lines.append(draw.choice(others))
     (folder / "all.txt").write_text("".join(f"{line.capitalize()}.\n" for line in lines))
@@ -94,10 +119,12 @@ def main() -> None:
     parser.add_argument("speech", type=Path)
     parser.add_argument("other", type=Path, help="another set, whose sentences are added")
     parser.add_argument("--hours", type=float, default=0, help="by default, the whole set once")
+    parser.add_argument("--changed", type=float, default=0, help="a share of the sentences, from 0 to 1")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        sentences = _join(_transcripts(args.speech), [*_transcripts(args.other).values()], args.hours, folder)
+        others = [*_transcripts(args.other).values()]
+        sentences = _join(_transcripts(args.speech), others, args.hours, args.changed, folder)
         files: list[str | Path] = [folder / "all.flac", folder / "all.txt", "--output-dir", folder / "out"]
         process = subprocess.Popen([*_ASRKIT, "segment", args.model, *files])
         _, status, usage = os.wait4(process.pid, 0)
