@@ -37,12 +37,17 @@ def parser() -> argparse.ArgumentParser:
 
     score = add("score", "print the word error rate of HYP against REF, or compare two systems")
     score.add_argument(
-        "ref", metavar="REF", type=Path, help="what was said, as lines of ID WORD WORD ..., or NIST's trn"
+        "ref",
+        metavar="REF",
+        type=Path,
+        help="what was said, as lines of ID WORD WORD ..., or NIST's trn or STM",
     )
-    score.add_argument("hyp", metavar="HYP", type=Path, help="what was recognised, in the same form")
+    score.add_argument("hyp", metavar="HYP", type=Path, help="what was recognised, in such a form or as CTM")
     score.add_argument(
         "other", metavar="HYP2", type=Path, nargs="?", help="a second system, for a paired test"
     )
+    flag(score, "normalize", "ignore case, punctuation and how numbers are written", action="store_true")
+    flag(score, "language", "in which --normalize reads numbers; default: the text's, or en", metavar="CODE")
     flag(score, "lang-dir", "normalise all by this lang_*/ folder's rules", type=Path, metavar="DIR")
     flag(score, "cer", "also print the character error rate", action="store_true")
     flag(score, "details", "also print intervals, speakers and the commonest confusions", action="store_true")

@@ -20,11 +20,14 @@ def score(args: Namespace) -> None:
     from asrkit.core.outputs import check_output_file
     from asrkit.lang.text.normalization import RULES, Normalizer
     from asrkit.scoring.error_rates import read_transcripts
+    from asrkit.scoring.lenient import lenient_normalizer, warn_of_case_and_punctuation
     from asrkit.scoring.matching import Normalize, match
     from asrkit.scoring.report import Report
     from asrkit.scoring.report_page import page_lines
     from asrkit.scoring.transcript_files import read_transcript_file
 
+    if args.language and not args.normalize:
+        raise AsrkitError("--language says how --normalize reads numbers. Give --normalize too.")
     rules_path = args.lang_dir / RULES if args.lang_dir else None
     if args.html:
         inputs = [args.ref, args.hyp, args.other, args.utt2spk, rules_path]
@@ -39,6 +42,8 @@ def score(args: Namespace) -> None:
     ref, *hyps = map(read_transcript_file, [args.ref, *paths])
     rules = Normalizer.load(rules_path) if rules_path else None
     normalize: Normalize = rules or str.split
+    if args.normalize:
+        normalize = lenient_normalizer([ref, *hyps], rules, args.language)
 
     reports = []
     for name, hyp in zip(names, hyps):
@@ -47,6 +52,8 @@ def score(args: Namespace) -> None:
     if reports[0].counts.keys() != reports[-1].counts.keys():
         raise AsrkitError(f"only one of {args.hyp} and {args.other} has times. Give both in one format.")
     for report in reports:
+        if not (rules or args.normalize):
+            warn_of_case_and_punctuation(report)
         print(report.line())
         if args.cer:
             print(report.line("CER"))

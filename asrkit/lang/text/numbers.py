@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"\d+(?:[.,:]\d+)*")
 _ROMAN = re.compile(r"(?=[IVXLC])C{0,3}(XC|XL|L?X{0,3})(IX|IV|V?I{0,3})")
 _ROMAN_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100}
 _ORDINAL_ENDING = re.compile(r"(st|nd|rd|th|er|re|ème|e|º|ª)\b", re.IGNORECASE)
-_ENGLISH_SIGNS = {"%": "percent", "$": "dollars", "€": "euros", "£": "pounds"}
+ENGLISH_SIGNS = {"%": "percent", "$": "dollars", "€": "euros", "£": "pounds"}
 _ENGLISH_PRICE = re.compile(r"(?P<sign>[$€£])(?P<whole>\d{1,12})\.(?P<cents>\d\d)")
 _ENGLISH_CLOCK = re.compile(r"(?P<hour>\d\d?):0(?P<minute>\d)")
 _ENGLISH_DECADE = re.compile(r"(?P<year>(\d\d)?\d0)['’]?[sS]")
@@ -122,7 +122,7 @@ def _english_idioms(written: str) -> list[str]:
     """Return the readings of a price, a time early in the hour or a decade, which are not those of its numbers."""
     if price := _ENGLISH_PRICE.fullmatch(written):
         whole, cents = int(price["whole"]), int(price["cents"])
-        unit = _ENGLISH_SIGNS[price["sign"]]
+        unit = ENGLISH_SIGNS[price["sign"]]
         amount = f"{num2words(whole)} {unit[:-1] if whole == 1 else unit}"
         change = f"{num2words(cents)} {'pence' if unit == 'pounds' else 'cents'}"
         if not (whole and cents):
@@ -169,7 +169,7 @@ def readings(written: str, language: str) -> list[str]:
         idioms = _english_idioms(written.strip('.,:;!?()"“”'))
         if before in ("-", "−"):
             before = "minus"
-        for sign, name in _ENGLISH_SIGNS.items():
+        for sign, name in ENGLISH_SIGNS.items():
             if sign in before + after:
                 before = before.replace(sign, "")
                 after = f"{name.removesuffix('s') if found[0] == '1' else name} {after.replace(sign, '')}"

@@ -1,0 +1,73 @@
+"""`asrkit score --normalize`: comparing words whatever their case, their punctuation and how numbers are written.
+
+Whisper's normaliser does not serve here. It knows only English numbers, strips the vowels of Indic scripts, and
+drops fillers and whatever stands in round brackets. So a number stands for each of num2words' readings of it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Iterable
+
+from asrkit.lang.grammars.readings import spoken_readings
+from asrkit.lang.text.normalization import Normalizer
+from asrkit.lang.text.numbers import ENGLISH_SIGNS, check_language
+from asrkit.lang.text.trn import Network, first_reading
+from asrkit.scoring.matching import Normalize
+from asrkit.scoring.report import Report
+from asrkit.scoring.transcript_files import TranscriptFile
+
+_HAS_READINGS = re.compile(r"[\d¼-¾&+@°]|^[IVXLC]{2,}\W*$")
+"""Not a single V or X, which is more often a letter."""
+_SIGN_APART = re.compile(r"(?<=\d) (?=[%€])")
+_LARGE_AMOUNT = re.compile(r"([$€£])(\d[\d.,]*) (thousand|[mb]illion|trillion)\b", re.IGNORECASE)
+_SAMPLE_LINES = 5000
+_log = logging.getLogger(__name__)
+
+
+def lenient_normalizer(
+    files: Iterable[TranscriptFile], rules: Normalizer | None, language: str | None
+) -> Normalize:
+    """Return the function from a text to its words, each with the ways to say it as alternatives.
+
+    Without `rules` or a `language`, those that suit the files are used.
+    """
+    if rules is None:
+        segments = (segment for file in files for segment in file.segments[:_SAMPLE_LINES])
+        rules = Normalizer.suited_to(" ".join(first_reading(segment.words)) for segment in segments)
+    language = language or rules.language
+    check_language(language)
+    whole_text = dataclasses.replace(rules, case="upper", punctuation="strip", digits="keep")
+    plain = dataclasses.replace(whole_text, characters=(), substitutions=())
+    splitting = dataclasses.replace(plain, word_boundaries="punctuation")
+
+    @functools.cache
+    def network_of(field: str) -> Network:
+        if _HAS_READINGS.search(field):
+            options = [plain(reading) for reading in spoken_readings(field, language)]
+        else:  # e-mail is also email, and U.S.A. is USA and U S A
+            options = [plain(field), splitting(field), plain("".join(splitting(field)))]
+        distinct: list[Network] = [[*words] for words in dict.fromkeys(map(tuple, options))]
+        return distinct[0] if len(distinct) == 1 else [distinct]
+
+    def normalize(text: str) -> Network:
+        text = _SIGN_APART.sub("", whole_text.substituted(text))
+        text = _LARGE_AMOUNT.sub(lambda match: f"{match[2]} {match[3]} {ENGLISH_SIGNS[match[1]]}", text)
+        return [item for field in text.split() for item in network_of(field)]
+
+    return normalize
+
+
+def warn_of_case_and_punctuation(report: Report) -> None:
+    """Name `--normalize` if it would mend some of the errors."""
+    plain = Normalizer()
+    errors = [(ref, hyp) for pairs in report.pairs.values() for ref, hyp in pairs if ref != hyp]
+    count = sum(plain(ref) == plain(hyp) for ref, hyp in errors)
+    if count:
+        _log.warning(
+            f"{report.name}: in {count:,} of {len(errors):,} errors the words differ only in case or punctuation. "
+            "--normalize ignores those."
+        )
