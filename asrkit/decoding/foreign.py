@@ -66,13 +66,7 @@ class TokenTable:
 
     def speller(self) -> Speller:
         letters = "".join(token for token in self.tokens if not is_special(token))
-        if letters.isupper():
-            normalizer = Normalizer("upper")
-        elif letters.islower():
-            normalizer = Normalizer("lower")
-        else:
-            normalizer = Normalizer("keep")
-        return Speller(self.tokens, normalizer, WORD_START if self.lead else None)
+        return Speller(self.tokens, Normalizer.for_letters(letters), WORD_START if self.lead else None)
 
     def greedy_graph(self) -> DecodingGraph:
         return any_pieces(self.tokens, special=False)

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import regex
 import sentencepiece
 
 from asrkit.core.errors import AsrkitError
@@ -20,6 +21,7 @@ from asrkit.lang.symbols import SPOKEN_NOISE, UNKNOWN, WORD_START
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 BPE_MODEL = "bpe.model"
+_PUNCTUATION_BETWEEN_LETTERS = regex.compile(r"(?<=\p{L})[.:·_'](?=\p{L})")
 
 
 def _phones_or_characters(lexicon: Mapping[str, list[Spelling]]) -> str:
@@ -103,12 +105,17 @@ class Speller:
         return [pieces] if all(piece in self.ids for piece in pieces) else []
 
     def leniently(self, word: str) -> list[Spelling]:
-        """Return the spellings of a normalised word, or else of the word without its accents."""
+        """Return the spellings of a normalised word, or else of it without its accents, its punctuation or both.
+
+        >>> Speller(["<blk>", *"CDEJNOS"], Normalizer()).leniently("NODÉ.JS")
+        [('N', 'O', 'D', 'E', 'J', 'S')]
+        """
         if word == UNKNOWN or not word.strip(WORD_START):
             return []
         letters = unicodedata.normalize("NFD", word)
-        bare = "".join(letter for letter in letters if not unicodedata.combining(letter))
-        return self(word) or (self(bare) if bare else [])
+        forms = [word, "".join(letter for letter in letters if not unicodedata.combining(letter))]
+        forms += [_PUNCTUATION_BETWEEN_LETTERS.sub("", form) for form in forms]
+        return next(filter(None, map(self, filter(None, forms))), [])
 
     def encode(self, spellings: Sequence[Spelling]) -> list[list[int]]:
         return [[self.ids[token] for token in spelling] for spelling in spellings]
