@@ -49,3 +49,11 @@ def test_digits_stay_where_the_language_is_in_doubt(check):
 def test_one_of_sclites_alternatives_is_trained_on(check):
     words, report = check("we are { going to / gonna } paint")
     assert words == ["we are going to paint"] and 'of which "going to" is taken' in report
+
+
+def test_an_stm_loses_only_what_is_no_word(tmp_path):
+    soundfile.write(tmp_path / "talk.wav", np.random.default_rng(0).normal(0, 0.1, 96000), 16000)
+    lines = ["0 3 <o,f0,male> it 's <sil> the(2) (uh) gate", "3 6 ignore_time_segment_in_scoring"]
+    write(tmp_path / "talk.stm", "".join(f"talk 1 bo {line}\n" for line in lines))
+    inventory = check_corpus(tmp_path / "talk.stm", ImportConfig(), tmp_path / ".work")
+    assert [(each.text, each.speaker) for each in inventory.utterances()] == [("it's the uh gate", "bo")]

@@ -11,13 +11,10 @@ from asrkit.data.importers.clips import LOUDEST, Audio, Clip, custom_json, secon
 from asrkit.data.importers.job import ImportJob
 from asrkit.data.importers.lines import filled_lines, readable_lines
 from asrkit.data.importers.paths import AudioFinder
+from asrkit.lang.text.stm import NOT_SCORED, split_stm_line
 
 _CHANNELS = {"A": 0, "B": 1, "2": 1}
 """1 is also what a recording of one channel says, so there the loudest is taken."""
-_LABELS = re.compile(r"<([^<>\s]*,[^<>\s]*|[oO]|NA|)>")
-_NOT_SCORED = "ignore_time_segment_in_scoring"
-_NO_WORDS = re.compile(r"(?<=\w)\(\d\)|<sil>|\(\S+-\d+\.\d+-\S+\)\s*$")
-"""A pronunciation's number, a pause, and the id at the end of a line of TED-LIUM 1."""
 _CLITIC = re.compile(r"(?<=\w) (?='(?:s|t|d|m|re|ve|ll)\b)", re.I)
 """TED-LIUM writes "it 's"."""
 _OPTIONAL_WORD = re.compile(r"\((\S+)\)")
@@ -30,8 +27,7 @@ _DETAILS = {
 }
 
 
-def _plain_text(words: list[str]) -> str:
-    text = " ".join(_NO_WORDS.sub("", " ".join(words)).split())
+def _plain_text(text: str) -> str:
     return _CLITIC.sub("", _OPTIONAL_WORD.sub(r"\1", text))
 
 
@@ -40,23 +36,19 @@ def _is_comment(line: str) -> bool:
 
 
 def _clip(line: str, place: str, finder: AudioFinder, has_two_sides: bool) -> Clip:
-    fields = line.split()
-    if len(fields) < 5:
-        raise ValueError("write each line as: RECORDING CHANNEL SPEAKER START END WORD WORD ...")
-    recording, side, speaker, start, end, *words = fields
-    labels = _LABELS.fullmatch(words[0]) if words else None
+    recording, side, speaker, start, end, labels, text = split_stm_line(line)
     channel = _CHANNELS.get(side.upper(), LOUDEST)
     if side == "1" and has_two_sides:
         channel = 0
     return Clip(
         audio=Audio(finder.locate(recording)),
-        text=_plain_text(words[1:] if labels else words),
+        text=_plain_text(text),
         place=place,
         speaker=speaker,
         start=seconds(start),
         end=seconds(end),
         channel=channel,
-        custom=custom_json({"labels": labels[1] if labels else ""}),
+        custom=custom_json({"labels": labels}),
     )
 
 
@@ -70,7 +62,7 @@ def read_stm(path: Path, split: str, job: ImportJob) -> Iterator[Clip]:
         place = f"{path}:{line.number}"
         if _is_comment(line.text):
             continue
-        if _NOT_SCORED in line.text.lower():
+        if NOT_SCORED in line.text.lower():
             job.readings.pass_over(place, "the stretch is marked as not to be scored")
             continue
         try:
