@@ -25,13 +25,13 @@ def speller_of(letters):
         (string.ascii_lowercase + "AI", "Oh I See", "oh i see"),
         (string.ascii_letters, "Oh I See", "Oh I See"),
         (string.ascii_lowercase + "ı" + "".join(map(chr, range(0x430, 0x460))), "It", "it"),
-        (string.ascii_uppercase, "W.O.O.D. isn't Node.js", "WOOD ISNT NODEJS"),
+        (string.ascii_uppercase, "W.O.O.D. isn't Node.js", "W O O D ISNT NODE JS"),
         (string.ascii_uppercase + ".'", "isn't Node.js", "ISN'T NODE.JS"),
     ],
 )
 def test_a_text_is_spelt_in_the_models_letters(letters, text, spelt):
     words = spell_text(text, speller_of(letters), "a.wav")
-    assert ["".join(word.parts[0].spellings[0][1:]) for word in words] == spelt.split()
+    assert ["".join(part.spellings[0][1:]) for word in words for part in word.parts] == spelt.split()
 
 
 def test_a_phrase_is_spelt_without_its_dot():

@@ -50,13 +50,19 @@ def _joined_spellings(words: list[GrammarWord]) -> list[Spelling]:
     return [sum(variant, ()) for variant in itertools.islice(variants, _MOST_SPELLINGS)]
 
 
+def _loses_readings(field: str, speller: Speller) -> bool:
+    """Return whether spelling keeps only one way to say a field: a number's likeliest, or that without its dot."""
+    if speller.normalizer.digits == "spell" and any(map(str.isdecimal, field)):
+        return True
+    return any("." in word and not speller(word) for word in speller.normalizer(field))
+
+
 def _spelt_field(field: str, speller: Speller, place: str, way_out: str) -> list[GrammarWord]:
     """Return a field's words. One with numbers or signs becomes one word, with the spellings of all its readings."""
-    has_one_reading = speller.normalizer.digits != "spell" or not any(map(str.isdigit, field))
-    if has_one_reading and (words := _spelt_words(field, speller)):
+    if not _loses_readings(field, speller) and (words := _spelt_words(field, speller)):
         return words
     language = None if field.isalpha() else _language(speller)
-    readings = spoken_readings(field, language)[:_MOST_READINGS] if language else []
+    readings = spoken_readings(field, language)[:_MOST_READINGS] if language else [field]
     spelt = filter(None, (_spelt_words(reading, speller) for reading in readings))
     if spellings := dict.fromkeys(spelling for words in spelt for spelling in _joined_spellings(words)):
         return [GrammarWord(field, tuple(spellings), field)]
