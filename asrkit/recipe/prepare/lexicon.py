@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 from collections import Counter
@@ -29,6 +30,7 @@ from asrkit.recipe.prepare.base_model import base_inputs, extended_lang, open_ba
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
 from asrkit.recipe.prepare.pronunciations import build_g2p, with_guesses
 
+_RULE_SAMPLE = 5000
 _MOST_LM_WORDS = 200_000
 """A lexicon takes this many of an LM text's commonest words."""
 _WRONG_LEXICON = "Check that it is for this language and corpus."
@@ -40,6 +42,14 @@ def _count_words(lines: Iterable[str], normalizer: Normalizer) -> Counter[str]:
     for line in lines:
         counts.update(normalizer(line))
     return counts
+
+
+def _initial_rules(sources: LangSources) -> Normalizer:
+    """Return rules that remove marks and spell numbers out. Words stay whole, since a given lexicon lists them."""
+    suited = Normalizer.suited_to(sources.transcripts[:: 1 + len(sources.transcripts) // _RULE_SAMPLE])
+    if suited.case == "keep":  # a transliteration
+        return suited
+    return dataclasses.replace(suited, case=sources.config.initial_case, unspaced="keep")
 
 
 def _build_rules(sources: LangSources) -> Normalizer:
@@ -55,7 +65,7 @@ def _build_rules(sources: LangSources) -> Normalizer:
 
         sources.data.refresh(f"{sources.folder.name}/rules", fingerprint(given), [stored], copy)
     elif not stored.exists():
-        Normalizer(sources.config.initial_case).save(stored)
+        _initial_rules(sources).save(stored)
     return Normalizer.load(stored)
 
 
