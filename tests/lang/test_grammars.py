@@ -185,6 +185,7 @@ def test_weights_on_another_scale_are_lowered_unless_they_are_odds(caplog):
         '["yes", "not now", "[unk]"]',
         '{"phrases": [\n  "yes",\n  "not now"\n]}',
         '{"yes": 1, "not now": 1.0}',
+        '// exported\n```json\n["yes", "not now"]\n```',
         "yes | not now",
         "- yes\n* not now",
         "1. yes\n2) not now",

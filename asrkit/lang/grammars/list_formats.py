@@ -11,6 +11,7 @@ from asrkit.lang.symbols import WORD_START
 
 _OPENS_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
 _OPENS_SRGS = re.compile(r"\s*(<\?xml|<grammar\b|#ABNF)")
+_COMMENTS = ("#", "//", "```")
 _BULLET = re.compile(r"[-*•]\s+")
 _NUMBERING = re.compile(r"\d+[.)]\s+")
 _QUOTED = re.compile(r"""(["'])(?P<phrase>(?:(?!\1).)+)\1,?""")
@@ -66,17 +67,17 @@ def _phrases_of(line: str) -> list[str]:
 
 
 def list_entries(listing: Listing) -> list[Entry]:
-    """Return each phrase of a list. Empty lines and those that begin with # have none."""
-    text = "\n".join(listing.lines)
-    if _OPENS_SRGS.match(text):
+    """Return each phrase of a list. Empty lines and comments have none."""
+    if _OPENS_SRGS.match("\n".join(listing.lines)):
         raise AsrkitError(
             f"{listing.name}:1: this is an SRGS grammar. Write it as JSGF, or one phrase a line."
         )
+    stripped = ["" if line.startswith(_COMMENTS) else line for line in map(str.strip, listing.lines)]
+    text = "\n".join(stripped)
     if _OPENS_JSON.match(text):
         entries = _json_entries(text, listing.name)
     else:
-        lines = [(number, line.strip()) for number, line in enumerate(listing.lines, 1)]
-        lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+        lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
         is_numbered = len(lines) > 1 and all(_NUMBERING.match(line) for _, line in lines)
         marker = _NUMBERING if is_numbered else _BULLET
         lines = [(number, marker.sub("", line, 1) if marker.match(line) else line) for number, line in lines]
