@@ -165,3 +165,16 @@ def test_an4s_wav2vec2_settings_fit_a_model_of_that_family(recipe, tmp_path):
     flags = ("--init-from", tmp_path, "--freeze", "feature_projection,pos_conv_embed,layer_norm,layers.0")
     exp = recipe.train(tmp_path / "exp", *flags, base=["--conf", ROOT / "egs/an4/conf/wav2vec2.yaml"])
     assert load_checkpoint(exp / "epoch-1.pt")["model_settings"]["dropout"] == 0.05
+
+
+def test_a_trainers_checkpoint_finds_its_vocabulary_above_it_or_does_without(tmp_path, messages):
+    checkpoint = tmp_path / "run" / "checkpoint-500"
+    checkpoint.mkdir(parents=True)
+    hugging_face_model(checkpoint)
+    tokens = open_initial_model(checkpoint).tokens
+    for path in [*checkpoint.glob("*token*"), checkpoint / "vocab.json"]:
+        path.rename(checkpoint.parent / path.name)
+    assert tokens and open_initial_model(checkpoint).tokens == tokens
+    (checkpoint.parent / "vocab.json").unlink()
+    assert not open_initial_model(checkpoint).tokens
+    assert any("has no vocab.json" in line for line in messages)

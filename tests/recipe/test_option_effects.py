@@ -180,6 +180,7 @@ def test_a_schedule_gives_its_rates(train, flags, rates):
     ],
 )
 def test_an_option_of_the_optimiser_changes_the_updates_and_not_the_first_loss(train, base, option):
+    base += " --momentum 0.9"  # its default, since only SGD takes another
     without = train(base, steps=2)
     given = train(f"{base} {option}", steps=2)
     assert given["loss"][0] == without["loss"][0]

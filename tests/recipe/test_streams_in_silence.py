@@ -52,7 +52,7 @@ def test_a_long_pause_changes_no_word_and_only_shifts_the_times(model, speech):
     )
     assert early and [word.text for word in late] == [word.text for word in early]
     assert [word.start - 12.8 for word in late] == pytest.approx([word.start for word in early], abs=2e-3)
-    assert 2.56 - 0.6 < early[0].start and early[-1].end < 7.56 + 0.7
+    assert early[0].start > 2.56 - 0.6 and early[-1].end < 7.56 + 0.7
 
 
 def test_how_the_samples_are_cut_changes_nothing(model, speech):

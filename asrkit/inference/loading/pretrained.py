@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,10 +65,23 @@ def _choose_language(pretrained: Pretrained, name: str, language: str | None, fl
 
 
 def _load_whisper(hf: Any, name: str, language: str | None, flag: str) -> Pretrained:
-    if language:
+    if language and flag != "--language":  # a command with that flag cannot use Whisper at all, and says so
         raise AsrkitError(f"{name} has one encoder for all languages. Leave {flag} out.")
     model = hf.WhisperModel.from_pretrained(name, weights_only=True)
     return Pretrained(model.encoder.float(), hf.WhisperFeatureExtractor.from_pretrained(name), None)
+
+
+def _holding(name: str, *files: str) -> str | None:
+    """Return `name` if it is on the hub. Of a folder and the one above it, return the first with one of `files`.
+
+    Hugging Face's Trainer keeps the tokenizer above its checkpoints.
+    """
+    if not Path(name).is_dir():
+        return name
+    for folder in (Path(name), Path(name).resolve().parent):
+        if any((folder / file).is_file() for file in files):
+            return str(folder)
+    return None
 
 
 def load_pretrained(
@@ -84,9 +98,18 @@ def load_pretrained(
         model, report = hf.AutoModelForCTC.from_pretrained(
             name, weights_only=True, output_loading_info=True, trust_remote_code=False
         )
-        extractor = hf.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        source = _holding(name, "preprocessor_config.json", "processor_config.json") or name
+        extractor = hf.AutoFeatureExtractor.from_pretrained(source, trust_remote_code=False)
         has_head = not any("head" in key for key in report["missing_keys"])
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False) if has_head else None
+        tokenizer = None
+        if has_head and (vocabulary := _holding(name, "vocab.json", "tokenizer.json")):
+            tokenizer = hf.AutoTokenizer.from_pretrained(
+                vocabulary, config=model.config, trust_remote_code=False
+            )
+        elif has_head:
+            _log.warning(
+                f"{name} has no vocab.json, nor has the folder above it, so its output layer is of no use"
+            )
     except (OSError, ValueError, TypeError) as error:
         if machine_failure(error):
             raise

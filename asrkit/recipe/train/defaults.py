@@ -196,7 +196,7 @@ def with_defaults(given: Mapping[str, Given]) -> dict[str, Given]:
         given = {**given, **_earlier_flags(given, stored)}
         chosen = _present_defaults(given) | _starting_defaults(given, stored)
         defaults = {key: Given(value, _PLACE) for key, value in chosen.items()}
-        kept_flags = [key for key in _flags(given) if key not in _OF_ONE_START]
+        kept_flags = sorted(set(_flags(given)) - _OF_ONE_START)
         records = _front_end(given, stored) | {"kept_flags": Given(kept_flags, _PLACE)}
         return defaults | _init_overrides(given) | dict(given) | records
     model_type = _word(given, "model_type") or "conformer"
