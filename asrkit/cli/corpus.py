@@ -34,6 +34,8 @@ def _add_corpus_arguments(command: ArgumentParser) -> None:
     flag(command, "allow-commands", "run the commands in a wav.scp or a manifest", action="store_true")
     flag(command, "speaker-pattern", "its group is the speaker in an audio file's path", metavar="REGEX")
     flag(command, "max-seconds", "leave out longer utterances; default: 120", type=positive, metavar="X")
+    empty = "which utterances without words are kept, as silence or noise; default: marked, as by [noise]"
+    flag(command, "empty-texts", empty, choices=("marked", "keep", "drop"))
 
 
 def add_new_arguments(command: ArgumentParser) -> None:
@@ -82,6 +84,7 @@ def _import_config(args: Namespace) -> ImportConfig:
         columns=args.columns,
         tiers=args.tiers,
         language=args.language,
+        empty_texts=args.empty_texts or ImportConfig.empty_texts,
     )
 
 

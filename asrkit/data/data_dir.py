@@ -59,6 +59,11 @@ class DataDir:
         return self.folder / "corpus.json"
 
     @property
+    def split_path(self) -> Path:
+        """The role of all speech that an imported corpus has ever had here."""
+        return self.folder / "manifests" / "split.jsonl.gz"
+
+    @property
     def feature_settings_path(self) -> Path:
         return self.folder / "features" / "settings.json"
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from asrkit.core.compute.kernels import kernel
 from asrkit.data.features import WINDOW, FeatureConfig, count_frames, frames_in, mel_fft_size
 
 SPEEDS = (0.9, 1.1)
+SPEED_AFFIX = re.compile(r"(?:^|(?<=[-_/]))sp\d\.\d+[-_]|[-_](?:sp|speed_?)\d\.\d+")
+"""What Kaldi and lhotse add to the id and the speaker of a speed copy."""
+_OTHER_AFFIX = re.compile(r"_[tv]p\d\.\d+|_rvb$|^rev\d+-")
+"""The same for tempo, volume and reverberation."""
 
 # Kaldi's features, as lhotse computes them by default.
 _LOWEST_HZ = 20.0
@@ -47,6 +52,15 @@ def original_id(utterance_id: str) -> str:
     for speed in SPEEDS:
         utterance_id = utterance_id.removesuffix(copy_id("", speed))
     return utterance_id
+
+
+def origin_name(name: str) -> str:
+    """Return an id or a speaker without the affixes of a copy that another toolkit has perturbed.
+
+    >>> origin_name("sp0.9-fash"), origin_name("19-198_sp1.1_vp0.5"), origin_name("wasp2.5-a")
+    ('fash', '19-198', 'wasp2.5-a')
+    """
+    return _OTHER_AFFIX.sub("", SPEED_AFFIX.sub("", name))
 
 
 def _samples_at_speed(seconds: float, rate: int, speed: float) -> int:

@@ -21,7 +21,7 @@ SOUND = speak("LO HI NO")
 
 def corpus(speakers, each=4):
     return [
-        Said(f"p{s}_{n}", f"p{s}", f"{'abcdefghijklmnop'[n]} {'x' * (s + 1)}", SOUND)
+        Said(f"p{s}_{n}", f"p{s}", f"{'abcdefghijklmnop'[n]} {'x' * (s + 1)}", np.roll(SOUND, 16 * s + n + 1))
         for s in range(speakers)
         for n in range(each)
     ]
@@ -95,7 +95,8 @@ def test_leaks_and_gaps_are_noted_with_their_places(tmp_path, checked):
     said = corpus(14)
     forms.hugging_face(tmp_path / "train", said)
     forms.hugging_face(
-        tmp_path / "test", [said[0]._replace(id="again"), Said("new", "q", "a b c zebra", SOUND)]
+        tmp_path / "test",
+        [said[0]._replace(id="again", samples=-SOUND), Said("new", "q", "a b c zebra", SOUND)],
     )
     lexicon = write(tmp_path / ".lexicon", "a A\nb B\nc K\n")
     inventory = checked(

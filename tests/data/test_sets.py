@@ -13,7 +13,7 @@ from tests.corpus_forms import Said
 
 
 def said(word, count=36):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(list(word.encode()))
     return [
         Said(
             f"p{n % 12}_{n}",

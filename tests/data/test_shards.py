@@ -98,7 +98,7 @@ def test_large_pages_of_another_codec_go_into_one_copy(tmp_path, checked):
 
 def test_rows_with_equal_audio_or_none_do_not_lose_the_later_ones(tmp_path, checked):
     corpus = said(6)
-    corpus[2] = corpus[2]._replace(samples=corpus[0].samples)
+    corpus[2] = corpus[2]._replace(samples=corpus[0].samples, speaker=corpus[0].speaker)
     path = forms.parquet(tmp_path, corpus) / "0000.parquet"
     rows = pyarrow.parquet.read_table(path).to_pylist()
     rows.insert(4, {"audio": None, "text": "nothing", "speaker": "p0"})

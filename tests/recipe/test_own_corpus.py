@@ -41,7 +41,7 @@ def corpus(count=60, letters="LOHIN", rate=16000, space=" "):
             f"p{n % 12}_{n}",
             f"p{n % 12}",
             text.translate(written).replace(" ", space),
-            speak(f" {text} ", rate),
+            np.roll(speak(f" {text} ", rate), n),  # no two are copies
             rate,
         )
         for n, text in enumerate(texts)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -131,8 +132,8 @@ def test_a_folder_with_three_sets_keeps_them(tmp_path, capsys):
     forms.sidecars(tmp_path / "corpus" / "test-other", said[42:])
     prepare(folder, "--stop-stage", 1)
     assert len(data.texts(data.sets().test)) == 12 and data.sets().test == ["test"]
-    assert "To have them apart, delete its corpus.json" in "".join(capsys.readouterr())
-    data.sets_path.unlink()
+    assert "To have them apart, delete its manifests/" in "".join(capsys.readouterr())
+    shutil.rmtree(data.split_path.parent)
     prepare(folder, "--stop-stage", 1)
     assert data.sets().test == ["test-clean", "test-other"]
     with pytest.raises(SystemExit, match="--corpus takes one corpus"):

@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
@@ -20,8 +20,10 @@ from asrkit.data.checking.recordings import probe_all
 from asrkit.data.checking.texts import TextSurvey
 from asrkit.data.importers.clips import LOUDEST, WHOLE, Audio, Clip
 from asrkit.data.importers.job import COPY_ENDING
+from asrkit.data.speed_copies import origin_name
 from asrkit.lang.text.scripts import is_unspaced
 
+EmptyTexts = Literal["marked", "keep", "drop"]
 _OVERRUN = 0.5
 """Seconds that a segment may reach past its recording, and be cut to it."""
 _FASTEST = 35
@@ -106,6 +108,12 @@ class _Recording:
     def _sample_at(self, time: float) -> int:
         return min(max(round(time * self._probe.rate), 0), self._probe.samples)
 
+    def _rejects(self, kind: str, clip: Clip, cause: str) -> bool:
+        """Report what is odd about a clip, and return whether it is left out. A given test set is scored whole."""
+        is_test = clip.split == "test"
+        self._report("doubtful test utterance" if is_test else kind, clip.place, cause)
+        return not is_test
+
     def _span(self, clip: Clip, max_seconds: float) -> _Span | None:
         """Return None after reporting why the clip has none."""
         rate = self._probe.rate
@@ -118,23 +126,25 @@ class _Recording:
             return None
         if last - first > max_seconds * rate:
             remedy = f"Cut it up with asrkit align, or raise --max-seconds ({max_seconds:g})."
-            self._report("too long", clip.place, f"it runs from {extent}. {remedy}")
-            return None
+            if self._rejects("too long", clip, f"it runs from {extent}. {remedy}"):
+                return None
         if end > self._duration + 0.01:
             self._report("segment past the end", clip.place, f"it ran from {extent}, and is cut to that.")
         return _Span(first / rate, (last - first) / rate)
 
     def _place_of_twin(self, clip: Clip, span: _Span) -> str | None:
-        """Return the place of an earlier clip of the same speech."""
+        """Return the place of an earlier clip of the same speech in the same split."""
         if self._has_one_clip:
             return None
         return self._inventory.value(
-            "SELECT place FROM utterances WHERE (recording, start, duration, channel, speaker) = (?, ?, ?, ?, ?)",
+            "SELECT place FROM utterances "
+            "WHERE (recording, start, duration, channel, speaker, split) = (?, ?, ?, ?, ?, ?)",
             self._number,
             span.start,
             span.duration,
             clip.channel,
             _one_word(clip.speaker),
+            clip.split,
         )
 
     def _id(self, clip: Clip, span: _Span) -> str:
@@ -152,7 +162,7 @@ class _Recording:
             self._report("duplicate id", clip.place, cause)
         return free_name
 
-    def admit(self, clip: Clip, texts: TextSurvey, max_seconds: float) -> None:
+    def admit(self, clip: Clip, texts: TextSurvey, max_seconds: float, empty_texts: EmptyTexts) -> None:
         audio = self._audio
         if clip.channel >= self._probe.channels:
             self._report("no such channel", clip.place, f"{audio} has no channel {clip.channel}, from 0.")
@@ -167,21 +177,25 @@ class _Recording:
             )
             return
         words = " ".join(self._inventory.normalizer(text))
-        if not words:
-            self._report("empty text", clip.place, f"there is no word for {audio}.")
-            return
+        if not words and not (empty_texts == "keep" or (empty_texts == "marked" and _MARK.search(text))):
+            cause = f"there is no word for {audio}. If nothing is said, give --empty-texts keep."
+            if self._rejects("empty text", clip, cause):
+                return
         letters = _count_letters(words)
         if letters > _SPARE_LETTERS + _FASTEST * span.duration:
             cause = f"{letters} letters cannot be said in {span.duration:.2f} s of {audio}."
-            self._report("text too long", clip.place, cause)
-            return
+            if self._rejects("text too long", clip, cause):
+                return
         twin = self._place_of_twin(clip, span)
         if twin:
             self._report("duplicate", clip.place, f"this part of {audio} is also at {twin}, which is used.")
             return
 
+        key = self._id(clip, span)
+        given_name = _one_word(clip.id or Path(audio.member or audio.path).stem)
+        origin = origin_name(_one_word(clip.origin) or given_name)
         utterance = Checked(
-            id=self._id(clip, span),
+            id=key,
             recording=self._number,
             start=span.start,
             duration=span.duration,
@@ -199,6 +213,10 @@ class _Recording:
             corpus=clip.corpus,
             language=_one_line(clip.language),
             subset=_one_line(clip.subset),
+            name=key.removeprefix(self._prefix),
+            sound=self._probe.sounds[clip.channel],
+            origin=origin,
+            is_copy=origin != given_name,
         )
         self._inventory.keep(utterance)
 
@@ -210,12 +228,14 @@ def _movable_version(audio: Audio, version: str) -> str:
     return version
 
 
-def admit_clips(inventory: Inventory, texts: TextSurvey, allow_commands: bool, max_seconds: float) -> None:
+def admit_clips(
+    inventory: Inventory, texts: TextSurvey, allow_commands: bool, max_seconds: float, empty_texts: EmptyTexts
+) -> None:
     """Decode each listed recording, and keep those of its clips that are sound."""
     report = inventory.problems
     total = inventory.count("recordings")
     recordings = map(inventory.audio, range(1, total + 1))
-    probes = probe_all(recordings, inventory.conversions, allow_commands)
+    probes = probe_all(recordings, inventory.conversions, allow_commands, inventory.probes_name)
     for number, (version, probe) in enumerate(progress(probes, "audio", total, "files"), 1):
         clips = inventory.clips_of(number)
         first = clips[0]
@@ -233,4 +253,4 @@ def admit_clips(inventory: Inventory, texts: TextSurvey, allow_commands: bool, m
         clips = [texts.mended(clip) for clip in clips]
         recording = _Recording(inventory, number, version, probe, clips)
         for clip in with_channels(clips, probe, inventory.conversions):
-            recording.admit(clip, texts, max_seconds)
+            recording.admit(clip, texts, max_seconds, empty_texts)

@@ -13,14 +13,16 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
 from asrkit.data.checking import survey
-from asrkit.data.checking.admission import admit_clips
+from asrkit.data.checking.admission import EmptyTexts, admit_clips
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import printable
 from asrkit.data.checking.report import SHOWN_PROBLEMS
+from asrkit.data.checking.roles import load_roles, warn_of_roles
 from asrkit.data.checking.sets import corpus_names, find_parts, has_several_sets, name_sets
 from asrkit.data.checking.speakers import find_speakers, prefix_speakers
-from asrkit.data.checking.splits import make_splits
+from asrkit.data.checking.splits import SPLITS, make_splits
 from asrkit.data.checking.texts import TextSurvey
+from asrkit.data.data_dir import DataDir
 from asrkit.data.importers.clips import Clip, split_named
 from asrkit.data.importers.corpora.lhotse_recipes import prepared_by_lhotse
 from asrkit.data.importers.hints import Hints
@@ -44,7 +46,7 @@ class ImportConfig:
     speaker_pattern: str | None = None
     """A regular expression whose group is the speaker in an audio file's path, such as '/(p\\d+)_'."""
     max_seconds: float = bounded(120.0, 0, 3600, above=True)
-    """Leave out longer utterances."""
+    """Leave out longer utterances, but for those of a given test set."""
     columns: str | None = None
     """What a table's columns are, by name or by number from 1, such as audio=path,text=3,speaker=none. The other
     roles are id, start, end, duration, channel, split and language; unit= is s, ms, cs, min or samples."""
@@ -52,12 +54,22 @@ class ImportConfig:
     """The tiers of a TextGrid that are speech, such as 'Anna,Speaker *'."""
     language: str | None = None
     """Read only this language, where subtitles, folders or rows are in several, such as en."""
+    empty_texts: EmptyTexts = "marked"
+    """Which utterances without words are kept, as audio in which nothing is said: those with a mark such as [noise],
+    all, or none. A given test set keeps all."""
 
     def __post_init__(self) -> None:
         self.hints()
 
     def hints(self) -> Hints:
         return Hints.parse(self.columns, self.tiers, self.language)
+
+
+def _has_three_sets(data: DataDir) -> bool:
+    if not (data.sets_path.exists() and data.split_path.parent.exists()):
+        return False
+    sets = data.sets()
+    return (*sets.transcribed_train, *sets.tuning, *sets.test) == SPLITS
 
 
 def check_corpus(
@@ -67,24 +79,28 @@ def check_corpus(
     normalizer: Normalizer | None = None,
     lexicon: Path | None = None,
     lm: Path | None = None,
-    three_sets: bool = False,
+    data: DataDir | None = None,
 ) -> Inventory:
     """Return a corpus, or several, read, checked and split. Whatever has to be written goes under `work`.
 
-    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. With `three_sets`,
-    there is one set each for training, tuning and the test, whatever languages and named sets there are.
+    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. Speech keeps
+    the role that it has had in `data`.
     """
     try:
         inventory = take_inventory(paths, config, work, normalizer)
         find_speakers(inventory, config.speaker_pattern)
         find_parts(inventory)
-        if three_sets and has_several_sets(inventory):
-            _log.warning(
-                "the corpus has several languages or named sets. The data folder was made with one set for each of "
-                "train, tuning and test, and keeps those. To have them apart, delete its corpus.json and train anew."
-            )
-            inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
+        if data:
+            load_roles(inventory, data)
+            if _has_three_sets(data) and inventory.distinct("corpus") == [""] and has_several_sets(inventory):
+                _log.warning(
+                    "the corpus has several languages or named sets. The data folder was made with the three sets "
+                    "train, tuning and test, and keeps them. To have them apart, delete its manifests/ and train anew."
+                )
+                inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
         make_splits(inventory)
+        if data:
+            warn_of_roles(inventory, data)
         name_sets(inventory)
         prefix_speakers(inventory)
         _survey(inventory, lexicon, lm)
@@ -115,13 +131,17 @@ def _read_corpora(jobs: Sequence[ImportJob], paths: Sequence[Path], inventory: I
 
 
 def take_inventory(
-    paths: Path | Sequence[Path], config: ImportConfig, work: Path, normalizer: Normalizer | None
+    paths: Path | Sequence[Path],
+    config: ImportConfig,
+    work: Path,
+    normalizer: Normalizer | None,
+    probes_name: str = "probes",
 ) -> Inventory:
     paths = [paths] if isinstance(paths, Path) else paths
     for path in paths:
         if not path.exists():
             raise AsrkitError(f"{path}: there is no such file or folder.")
-    inventory = Inventory(work)
+    inventory = Inventory(work, probes_name)
     readings = Readings()
     jobs = []
     for path in paths:
@@ -136,7 +156,7 @@ def take_inventory(
     _log.info("\n".join(inventory.reading_lines))
     texts.judge()
     inventory.normalizer = normalizer or Normalizer.suited_to(inventory.sample_texts(_RULE_SAMPLE))
-    admit_clips(inventory, texts, config.allow_commands, config.max_seconds)
+    admit_clips(inventory, texts, config.allow_commands, config.max_seconds, config.empty_texts)
     for path, name in zip(paths, corpus_names(paths)):
         if not inventory.has("corpus = ?", name):
             raise _nothing_usable(path, inventory, [])

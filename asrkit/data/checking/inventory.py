@@ -20,8 +20,19 @@ CREATE TABLE clips (recording INTEGER, clip TEXT);
 CREATE TABLE utterances (
     id TEXT UNIQUE, recording INTEGER, start REAL, duration REAL, channel INTEGER, speaker TEXT, text TEXT,
     place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT, custom TEXT,
-    corpus TEXT, language TEXT, subset TEXT, part TEXT, set_name TEXT
+    corpus TEXT, language TEXT, subset TEXT, name TEXT, sound TEXT, origin TEXT, is_copy INTEGER,
+    part TEXT, set_name TEXT, is_stored INTEGER
 );
+CREATE TABLE roles (
+    split TEXT, name TEXT, sound TEXT, start REAL, duration REAL, origin TEXT, is_copy INTEGER, words TEXT,
+    UNIQUE (sound, start, name, split, origin, words)
+);
+CREATE TABLE matches (utterance INTEGER, split TEXT, name TEXT, sound TEXT);
+CREATE INDEX by_sound ON utterances (sound, start);
+CREATE INDEX by_origin ON utterances (origin);
+CREATE INDEX role_by_origin ON roles (origin);
+CREATE INDEX role_by_name ON roles (name);
+CREATE INDEX by_utterance ON matches (utterance);
 CREATE INDEX by_span ON utterances (recording, start);
 CREATE INDEX by_part ON utterances (part, split);
 """
@@ -55,9 +66,18 @@ class Checked(NamedTuple):
     language: str
     subset: str
     """These three are its clip's."""
+    name: str
+    """Its id without the corpus's name."""
+    sound: str
+    """A digest of the samples of its recording's channel."""
+    origin: str
+    is_copy: bool
+    """Whether it is a perturbed copy. `origin` is the name that the corpus gives its original, or else itself."""
     part: str = ""
     """The corpus and the language that are split by themselves, or "" where all is one."""
     set_name: str = ""
+    is_stored: bool = False
+    """Whether its split is from an earlier run."""
 
 
 class CheckedRecording(NamedTuple):
@@ -76,8 +96,9 @@ class CheckedRecording(NamedTuple):
 
 
 class Inventory:
-    def __init__(self, conversions: Path) -> None:
-        """`conversions` is the folder for audio that cannot be read where it lies."""
+    def __init__(self, conversions: Path, probes_name: str = "probes") -> None:
+        """`conversions` is the folder for audio that cannot be read where it lies, and for the stored probes."""
+        self.probes_name = probes_name
         self.conversions = conversions
         self.database = scratch_database()
         self.database.executescript(_SCHEMA)

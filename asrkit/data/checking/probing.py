@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import io
 import json
 import os
 import stat
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +43,8 @@ class Probe(NamedTuple):
     """The problem, as a sentence that lacks the recording as its subject."""
     apart: bool = False
     """Two channels carry different sounds of like strength."""
+    sounds: Sequence[str] = ()
+    """A digest of each channel as 16-bit samples, which a lossless copy in any format shares."""
 
 
 class _Fault(Exception):
@@ -99,12 +103,12 @@ def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
 
 def _fetch(audio: Audio, allow_commands: bool) -> Path | bytes:
     """Return the recording's file, or its bytes if it has no file of its own."""
-    if audio.command:
-        if not allow_commands:
-            raise _Fault("command", "is not fetched. If you trust the command, give --allow-commands.")
-        return _output_of(audio.command, audio.path)
+    if audio.command and not allow_commands:
+        raise _Fault("command", "is not fetched. If you trust the command, give --allow-commands.")
     if audio.cut:
-        return _render(audio.cut)
+        return _render(audio)
+    if audio.command:
+        return _output_of(audio.command, audio.path)
     if not _file_size(audio.path):
         raise _Fault("empty audio", "has no bytes.")
     return audio.read() if audio.size else Path(audio.path)
@@ -136,13 +140,19 @@ def _output_of(command: str, folder: str) -> bytes:
     return done.stdout
 
 
-def _render(cut_json: str) -> bytes:
+def _render(audio: Audio) -> bytes:
     """Return a lhotse cut's audio as a WAV file."""
     from lhotse.cut.set import deserialize_cut
 
+    def run_command(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("type") != "command":
+            return part
+        return part | {"type": "memory", "source": _output_of(part["source"], audio.path)}
+
+    manifest = json.loads(audio.cut, object_hook=run_command)
     wav = io.BytesIO()
     try:
-        cut = deserialize_cut(json.loads(cut_json))
+        cut = deserialize_cut(manifest)
         soundfile.write(wav, cut.load_audio().T, cut.sampling_rate, "FLOAT", format="WAV")
     except (MemoryError, PermissionError):
         raise
@@ -151,14 +161,21 @@ def _render(cut_json: str) -> bytes:
     return wav.getvalue()
 
 
+def _as_16_bits(block: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(np.nan_to_num(block).clip(-1, 1) * 2**15), None, 2**15 - 1).astype("<i2")
+
+
 def _measure(source: Path | bytes) -> tuple[Probe, int]:
     """Return what decoding all of the recording shows, and its number of audio tracks."""
     with AudioFile(source) as file:
         samples = 0
         products = np.zeros((file.channels, file.channels))
+        digests = [hashlib.sha256() for _ in range(file.channels)]
         for block in file.blocks():
             samples += len(block)
             products += np.einsum("tc,td->cd", block, block)
+            for digest, channel in zip(digests, _as_16_bits(block).T):
+                digest.update(channel.tobytes())
     energy = products.diagonal()
     if file.doubt:
         cause = (
@@ -172,7 +189,7 @@ def _measure(source: Path | bytes) -> tuple[Probe, int]:
     if not LOWEST_RATE <= file.rate <= HIGHEST_RATE:
         raise _Fault("undecodable audio", f"has no rate for speech ({file.rate} Hz).")
     found = Probe(file.rate, samples, file.channels, loudest(energy), apart=_are_apart(products))
-    return found, file.tracks
+    return found._replace(sounds=[digest.hexdigest()[:16] for digest in digests]), file.tracks
 
 
 def _are_apart(products: np.ndarray) -> bool:
@@ -210,8 +227,7 @@ def _write_copy(source: Path | bytes, path: Path) -> tuple[int, int]:
             layout = f"{file.channels} channels"
             track = copy.add_stream("pcm_s16le", rate=file.rate, layout=layout)
             for block in filter(len, file.blocks()):
-                integers = np.clip(np.rint(block * 2**15), -(2**15), 2**15 - 1).astype("<i2")
-                packet = av.Packet(integers.tobytes())
+                packet = av.Packet(_as_16_bits(block).tobytes())
                 packet.stream = track
                 packet.pts = packet.dts = samples
                 copy.mux(packet)

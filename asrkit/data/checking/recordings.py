@@ -34,17 +34,23 @@ def _load_probes(path: Path) -> DiskMap:
 
 
 def probe_all(
-    recordings: Iterable[Audio], conversions: Path, allow_commands: bool
+    recordings: Iterable[Audio], conversions: Path, allow_commands: bool, name: str = "probes"
 ) -> Iterator[tuple[str, Probe]]:
-    """Yield each recording's version and probe. Faults are not remembered, since their causes may pass."""
-    path = conversions / "probes.jsonl"
+    """Yield each recording's version and probe, and store them under `name`, but for faults, which may pass."""
+    path = conversions / f"{name}.jsonl"
     known = _load_probes(path)
     waiting = iter(recordings)
 
     def recall_or_probe(audio: Audio, stored: list[Any] | None) -> Probe:
         if stored and (allow_commands or not audio.command):
-            found = Probe._make(stored)
-            if not found.copy or (conversions / found.copy).is_file():
+            found = Probe(*stored)
+            if found.copy and (conversions / found.copy).is_file():
+                # An earlier release stored no digests. Its copy gives them, without running a command again.
+                copy = Audio(str(conversions / found.copy))
+                found = found._replace(sounds=found.sounds or probe(copy, conversions, False).sounds)
+                if found.sounds:
+                    return found
+            elif found.sounds and not found.copy:
                 return found
         return probe(audio, conversions, allow_commands)
 

@@ -13,6 +13,7 @@ from asrkit.data.checking.inventory import Inventory
 from asrkit.data.importers.clips import split_named
 from asrkit.data.importers.job import COPY_ENDING
 from asrkit.data.importers.tables.parquet import PARQUET_ENDINGS
+from asrkit.data.speed_copies import origin_name
 
 _FEWEST_SPEAKERS = 3
 _FEWEST_UTTERANCES = 3
@@ -90,12 +91,22 @@ def _assign_by_guess(inventory: Inventory, corpus: str) -> None:
 
 
 def find_speakers(inventory: Inventory, pattern: str | None) -> None:
-    """Seek `pattern` in each audio path. Without it, the folders and the names' parts are tried in turn."""
+    """Seek `pattern` in each audio path. Without it, the folders and the names' parts are tried in turn.
+
+    A perturbed copy has the speaker of its original.
+    """
     if pattern:
         _assign_by_pattern(inventory, pattern)
     for corpus in inventory.distinct("corpus"):
         if not inventory.has("corpus = ? AND speaker != ''", corpus):
             _assign_by_guess(inventory, corpus)
+    inventory.database.create_function("origin_name", 1, origin_name)
+    of_original = """SELECT MIN(speaker) FROM utterances AS o
+        WHERE (o.origin, o.words, o.is_copy) = (utterances.origin, utterances.words, 0)
+        GROUP BY o.origin HAVING COUNT(DISTINCT speaker) = 1"""
+    inventory.database.execute(
+        f"UPDATE utterances SET speaker = COALESCE(({of_original}), origin_name(speaker)) WHERE is_copy"
+    )
 
 
 def prefix_speakers(inventory: Inventory) -> None:

@@ -55,6 +55,8 @@ def _is_stray(letter: str) -> bool:
 
 
 def _has_odd_pace(utterance: Checked, usual: float) -> bool:
+    if not (utterance.words and usual):
+        return False
     is_slow = utterance.pace < usual / _ODDLY_SLOW and utterance.duration > _LONG_SECONDS
     return is_slow or utterance.pace > _ODDLY_FAST * usual
 

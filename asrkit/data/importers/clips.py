@@ -44,7 +44,7 @@ class Audio(NamedTuple):
     command: str = ""
     """It writes audio to standard output, and runs in the folder `path`."""
     cut: str = ""
-    """The JSON of a cut that only lhotse can render, such as a mixture."""
+    """The JSON of a cut that only lhotse can render, such as a mixture. `command` then shows its commands."""
     block: str = ""
     """The compressed `Block` of the shard within which `offset` counts, if there is one."""
 
@@ -96,6 +96,8 @@ class Clip(NamedTuple):
     language: str = ""
     corpus: str = ""
     """The name of its corpus, where there are several."""
+    origin: str = ""
+    """The id of the utterance that it is a copy of, if the corpus says, as Kaldi's utt2uniq does."""
 
 
 Report = Callable[[str, str, str], None]

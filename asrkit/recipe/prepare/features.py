@@ -15,7 +15,7 @@ from asrkit.data.cache import Cache
 from asrkit.data.data_dir import FORMAT_VERSION, DataDir
 from asrkit.data.extraction import Extraction, Storage
 from asrkit.data.features import FeatureConfig
-from asrkit.data.speed_copies import SPEEDS
+from asrkit.data.speed_copies import SPEED_AFFIX, SPEEDS
 from asrkit.data.utterances import read_manifest
 from asrkit.lang.directory import Lang
 from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
@@ -83,6 +83,10 @@ def _extraction(
 
 def _plan_set(stage: FeatureStage, data: DataDir, name: str, is_training: bool) -> Extraction:
     if not (stage.speed_perturb and is_training):
+        return _extraction(stage, data, name, (1.0,))
+    supervisions = read_manifest(data.require(data.supervisions_path(name), 1))
+    if copy := next(filter(SPEED_AFFIX.search, (entry["id"] for entry in supervisions)), None):
+        _log.info(f"  {name} has speed copies already, such as {copy}, and gets no more")
         return _extraction(stage, data, name, (1.0,))
     with_own_cuts = _extraction(stage, data, name, (1.0, *SPEEDS))
     copies = stage.speed_copies or ("stored" if with_own_cuts.has_stored_copies() else "derived")

@@ -3,44 +3,62 @@
 from __future__ import annotations
 
 import logging
-import os
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.data.checking.check import ImportConfig, take_inventory
+from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.manifests import set_version, write_set
+from asrkit.data.checking.recordings import probe_all
 from asrkit.data.checking.report import SHOWN_PROBLEMS
+from asrkit.data.checking.roles import load_roles, store_roles
 from asrkit.data.data_dir import LABELLED_SET, DataDir, Sets
+from asrkit.data.importers.clips import Audio
+from asrkit.data.speed_copies import origin_name
 from asrkit.data.utterances import read_manifest
 
 _log = logging.getLogger(__name__)
 
 
-def _held_out_files(data: DataDir, sets: Sets) -> set[str]:
-    recordings = (
-        entry for name in [*sets.tuning, *sets.test] for entry in read_manifest(data.recordings_path(name))
-    )
-    return {os.path.realpath(source["source"]) for entry in recordings for source in entry["sources"]}
+def _held_out_speech(inventory: Inventory, data: DataDir, sets: Sets) -> tuple[set[str], set[str]]:
+    """Return the digests of the audio for tuning and the test, and the origins of its utterances."""
+    if data.split_path.exists():
+        rows = inventory.database.execute("SELECT sound, origin FROM roles WHERE split != 'train'").fetchall()
+        return {sound for sound, _ in rows}, {origin for _, origin in rows}
+    names = [*sets.tuning, *sets.test]
+    recordings = [entry for name in names for entry in read_manifest(data.recordings_path(name))]
+    files = (Audio(entry["sources"][0]["source"]) for entry in recordings)
+    probes = probe_all(files, data.conversions, allow_commands=False, name="held-out-probes")
+    return {sound for _, probe in probes for sound in probe.sounds}, {entry["id"] for entry in recordings}
 
 
 def with_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
-    """Return `sets` with the utterances of `folder`, less those in a file of the tuning and test sets."""
+    """Return `sets` with the utterances of `folder`, less those in a recording of the tuning and test sets."""
     if LABELLED_SET in sets.names:
         raise AsrkitError(f'the corpus has a set "{LABELLED_SET}" of its own. Rename it.')
-    inventory = take_inventory(folder, ImportConfig(), data.conversions, None)
+    inventory = take_inventory(folder, ImportConfig(), data.conversions, None, "labelled-probes")
     for line in inventory.problems.lines(SHOWN_PROBLEMS):
         _log.info(f"  {line}")
-    held_out = _held_out_files(data, sets)
+    if data.split_path.exists():
+        load_roles(inventory, data)
+    sounds, origins = _held_out_speech(inventory, data, sets)
     database = inventory.database
-    database.create_function("is_held_out", 1, lambda path: os.path.realpath(path) in held_out)
-    leaked = database.execute("DELETE FROM utterances WHERE is_held_out(path)").rowcount
+    leaked = 0
+    for number in inventory.distinct("recording"):
+        recording = inventory.recording(number)
+        name = Path(recording.audio.path).stem
+        is_copy = origin_name(name) != name and origin_name(name) in origins
+        if is_copy or not sounds.isdisjoint(recording.probe.sounds):
+            leaked += database.execute("DELETE FROM utterances WHERE recording = ?", (number,)).rowcount
     if leaked:
-        _log.warning(f"left out {leaked:,} utterances of {folder}, whose files are in the tuning or test set")
+        _log.warning(f"left out {leaked:,} utterances of {folder}, whose audio is in the tuning or test set")
     if not inventory.count():
         raise AsrkitError(
             f"{folder} has no audio besides that of the tuning and test sets. Label other recordings."
         )
-    database.execute("UPDATE utterances SET set_name = ?", (LABELLED_SET,))
+    database.execute("UPDATE utterances SET split = 'train', set_name = ?", (LABELLED_SET,))
+    if data.split_path.exists():
+        store_roles(inventory, data)  # if it is transcribed later, it is not held out
     paths = [data.recordings_path(LABELLED_SET), data.supervisions_path(LABELLED_SET)]
 
     def write() -> str:

@@ -213,7 +213,7 @@ def _report_unknown_words(sources: LangSources) -> None:
     for name in sources.sets.names:
         counts = _count_words(sources.data.texts([name]), lang.normalizer)
         unknown = Counter({word: count for word, count in counts.items() if word not in lang.lexicon})
-        if name in sources.sets.train and unknown.total() == counts.total():
+        if name in sources.sets.train and counts and unknown.total() == counts.total():
             raise AsrkitError(f"no word of {name} is in the lexicon. {_WRONG_LEXICON}")
         rate = unknown.total() / max(1, counts.total())
         line = f"    out of vocabulary in {name}: {rate:.2%} ({unknown.total():,} of {counts.total():,})"

@@ -14,6 +14,7 @@ from asrkit.data.checking.check import ImportConfig, check_corpus
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.manifests import set_version, write_set
 from asrkit.data.checking.report import write_report
+from asrkit.data.checking.roles import store_roles
 from asrkit.data.checking.splits import SPLITS
 from asrkit.data.data_dir import DataDir, Sets
 from asrkit.lang.text.normalization import Normalizer
@@ -48,21 +49,29 @@ class OwnCorpusConfig(PrepareConfig):
 
 
 def require_sets(inventory: Inventory, paths: Sequence[Path]) -> None:
-    """Raise unless there is speech for training, for tuning and for testing."""
-    if not all(map(inventory.sets, SPLITS)):
-        corpus = " with ".join(map(str, paths))
+    """Raise unless there are words for training, for tuning and for testing."""
+    corpus = " with ".join(map(str, paths))
+    if not inventory.has("split = 'train' AND words != ''"):
         raise AsrkitError(
-            f"{corpus} has too few different sentences for training, tuning and testing. Add more."
+            f"{corpus} has no usable speech for training: all is named for tuning or the test, or left out above. "
+            "Mend or add a training set. To divide another set, give its own file or folder as the corpus."
+        )
+    for split in ("tuning", "test"):
+        if inventory.has("split = ? AND words != ''", split):
+            continue
+        if inventory.sets(split):
+            raise AsrkitError(
+                f"the {split} set of {corpus} has no words. Add its transcripts, or move it away."
+            )
+        anew = ", or delete the data folder's manifests/ and train anew" if inventory.has("is_stored") else ""
+        raise AsrkitError(
+            f"{corpus} has too few different sentences for training, tuning and testing. Add more{anew}."
         )
 
 
 def _write(inventory: Inventory, data: DataDir, name: str) -> str:
     write_set(inventory, name, data.recordings_path(name), data.supervisions_path(name))
     return "written"
-
-
-def _has_three_sets(sets: Sets) -> bool:
-    return (*sets.transcribed_train, *sets.tuning, *sets.test) == SPLITS
 
 
 def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
@@ -73,14 +82,11 @@ def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
     else:
         normalizer = Normalizer(config.initial_case)
     lm = config.lm_arpa or config.lm_text
-    # Dividing a corpus anew would move speech that a model was trained on into the test.
-    three_sets = len(paths) == 1 and data.sets_path.exists() and _has_three_sets(data.sets())
-    inventory = check_corpus(
-        paths, config.importing, data.conversions, normalizer, config.lexicon, lm, three_sets
-    )
+    inventory = check_corpus(paths, config.importing, data.conversions, normalizer, config.lexicon, lm, data)
     for line in write_report(inventory, data.folder / "check"):
         _log.info(f"  {line}")
     require_sets(inventory, paths)
+    store_roles(inventory, data)
     train, tuning, test = map(inventory.sets, SPLITS)
 
     # The manifests name copies of audio by their absolute paths, which change when the data folder moves.

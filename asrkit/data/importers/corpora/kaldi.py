@@ -1,4 +1,4 @@
-"""A Kaldi data directory: wav.scp and text, and perhaps segments, utt2spk and reco2file_and_channel.
+"""A Kaldi data directory: wav.scp and text, and perhaps segments, utt2spk, utt2uniq and reco2file_and_channel.
 
 lhotse's reader would run the commands in wav.scp, hold everything in memory and stop at the first fault.
 """
@@ -101,6 +101,7 @@ class _Directory:
         self._recordings = _KeyedFile(folder / "wav.scp", job.report)
         self._segments = _KeyedFile(folder / "segments", job.report)
         self._speakers = _KeyedFile(folder / "utt2spk", job.report)
+        self._origins = _KeyedFile(folder / "utt2uniq", job.report)
         self._sides = _KeyedFile(folder / "reco2file_and_channel", job.report)
         self._own_files = []
         for path in sorted([*folder.glob("utt2*"), *folder.glob("spk2*")]):
@@ -178,6 +179,7 @@ class _Directory:
             end=segment.end,
             channel=channel,
             custom=self._custom(key, speaker),
+            origin=self._origins.value(key),
         )
 
     def clips(self, split: str) -> Iterator[Clip]:

@@ -52,25 +52,29 @@ def _reported(place: str, report: Report) -> Iterator[None]:
         report("unreadable line", place, str(error))
 
 
-def _with_files_located(part: Any, finder: PathFinder) -> Any:
-    """Return a part of a cut with only its audio, which must all come from files."""
-    if isinstance(part, list):
-        return [_with_files_located(item, finder) for item in part]
-    if not isinstance(part, dict):
-        return part
-    if part.get("type") == "file":
-        return part | {"source": finder.locate(part["source"])}
-    if "source" in part and "channels" in part:
-        raise ValueError(
-            f"audio from a {part['type']} cannot be mixed or transformed here. Write it to a file."
-        )
-    # Features and custom fields may name pickles.
-    wanted = {key: value for key, value in part.items() if key not in ("features", "custom")}
-    return {key: _with_files_located(value, finder) for key, value in wanted.items()}
+def _rendered(cut: _Manifest, finder: PathFinder, folder: Path) -> Audio:
+    """Return a cut's audio, which must all come from files, or from commands that run in `folder`."""
+    commands = []
 
+    def only_audio(part: Any) -> Any:
+        if isinstance(part, list):
+            return [only_audio(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if part.get("type") == "file":
+            return part | {"source": finder.locate(part["source"])}
+        if part.get("type") == "command":
+            if not part["source"].strip():
+                raise ValueError("its command is empty.")
+            commands.append(part["source"])
+            return part
+        if "source" in part and "channels" in part:
+            raise ValueError(f"its audio comes from a {part['type']}, which is not read. Write it to a file.")
+        # Features and custom fields may name pickles.
+        return {key: only_audio(value) for key, value in part.items() if key not in ("features", "custom")}
 
-def _rendered(cut: _Manifest, finder: PathFinder) -> Audio:
-    return Audio(cut=json.dumps(_with_files_located(cut, finder)))
+    manifest = json.dumps(only_audio(cut))
+    return Audio(str(folder.absolute()) if commands else "", command="; ".join(commands), cut=manifest)
 
 
 def _recording_source(recording: _Manifest, channel: Any, finder: PathFinder, folder: Path) -> _Source:
@@ -88,7 +92,7 @@ def _recording_source(recording: _Manifest, channel: Any, finder: PathFinder, fo
             "type": "MonoCut",
             "recording": recording,
         }
-        return _Source(_rendered(whole_cut, finder), 0)
+        return _Source(_rendered(whole_cut, finder, folder), 0)
 
     within = LOUDEST if isinstance(channel, list) else source["channels"].index(wanted)
     if source["type"] == "command":
@@ -198,7 +202,7 @@ class _CutFile:
         if "tracks" in cut:
             from lhotse.cut.set import deserialize_cut
 
-            own_audio = _rendered(cut, self._finder)
+            own_audio = _rendered(cut, self._finder, self._path.parent)
             mixed = deserialize_cut(json.loads(own_audio.cut))
             supervisions = [supervision.to_dict() for supervision in mixed.supervisions]
         elif not cut.get("recording"):
