@@ -46,13 +46,21 @@ def encode(path, samples, rate=16000, kind=None):
     return path
 
 
-def add_track(container, samples, rate, codec, coded_rate=None):
-    """Add a track, and return the function that writes it. All tracks are added before any is written."""
+def add_track(container, samples, rate, codec, coded_rate=None, start=0, lost=(0, 0)):
+    """Add a track, and return the function that writes it. All tracks are added before any is written.
+
+    It begins at `start`, and lacks the packets in the span `lost`. Both are in seconds.
+    """
     planes = np.ascontiguousarray(np.atleast_2d(samples.T), np.float32)
     layout = "mono" if len(planes) == 1 else "stereo"
     track = container.add_stream(codec, rate=coded_rate or rate, layout=layout)
     track.bit_rate = 48000
     frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=layout)
     frame.sample_rate = rate
-    frame.pts = 0
-    return lambda: container.mux([*track.encode(frame), *track.encode(None)])
+    frame.pts = start * rate
+
+    def write():
+        packets = [*track.encode(frame), *track.encode(None)]
+        container.mux([each for each in packets if not lost[0] <= each.pts * each.time_base < lost[1]])
+
+    return write

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,11 @@ from asrkit.core.plugins import load_plugin
 
 if TYPE_CHECKING:
     from asrkit.inference.transcriber import Transcriber
+
+_MODEL_FILES = (
+    *("*.pt", "*.onnx", "*.npz", "*.safetensors", "*.y*ml"),
+    *("export.json", "*config.json", "vocab.json", "tokens.txt", "words.txt", "lexicon*.txt"),
+)
 
 
 def add_model_arguments(command: ArgumentParser) -> None:
@@ -26,9 +33,21 @@ def add_model_arguments(command: ArgumentParser) -> None:
     flag(command, "language", language, metavar="CODE")
     plugin = "a Python file that registers the model's encoder or scorers; may be repeated"
     flag(command, "plugin", plugin, type=Path, metavar="FILE", action="append", default=[])
+    flag(command, "num-threads", "of the CPU; default: one for each core", type=count, metavar="N")
+
+
+def model_files(args: Namespace) -> list[Path]:
+    """Return the files that MODEL and its plugins are read from."""
+    folder = Path(args.model).expanduser()
+    return [*args.plugin, *(path for pattern in _MODEL_FILES for path in folder.glob(pattern))]
 
 
 def load_plugins(args: Namespace) -> None:
+    """Set the number of threads, and then run the plugins, which may import torch."""
+    if args.num_threads:
+        os.environ["OMP_NUM_THREADS"] = str(args.num_threads)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(args.num_threads)
     for plugin in args.plugin:
         load_plugin(plugin)
 

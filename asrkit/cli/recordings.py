@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asrkit.cli.models import add_model_arguments, load_transcriber
+from asrkit.cli.models import add_model_arguments, load_transcriber, model_files
 from asrkit.cli.options import count, flag, number, positive
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
-    from asrkit.inference.own_words import Request
-    from asrkit.inference.transcriber import Transcriber
+    from asrkit.inference.batch_jobs import Job
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _TRUE = ("true", "yes", "on", "1")
@@ -28,16 +30,18 @@ def _switch(text: str) -> bool:
     return text.lower() in _TRUE
 
 
-def _add_output_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
+def _add_shared_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
+    add_model_arguments(command)
     flag(command, "format", "default: by --output's ending, else the first", choices=formats, type=str.lower)
     flag(command, "output", "write to this file, not to standard output", type=Path, metavar="FILE")
     flag(command, "output-dir", "write one file a recording into this folder", type=Path, metavar="DIR")
+    track = "of a file with several, from 1; default: the one that a player takes"
+    flag(command, "audio-track", track, type=count, metavar="N")
     command.set_defaults(formats=formats)
 
 
 def add_transcribe_arguments(command: ArgumentParser) -> None:
-    add_model_arguments(command)
-    _add_output_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
+    _add_shared_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
     command.add_argument(
         "audio", metavar="AUDIO", nargs="+", type=Path, help="files, folders of them, or - for a pipe"
     )
@@ -51,7 +55,7 @@ def add_transcribe_arguments(command: ArgumentParser) -> None:
     flag(command, "vad", vad, type=_switch, default=True, metavar="BOOL")
     chunk = "recognise as a stream, in chunks of up to this many milliseconds"
     flag(command, "chunk-ms", chunk, type=count, metavar="N")
-    rate = "of bare 16-bit samples in a pipe; default: 16000"
+    rate = "of bare samples in a pipe; default: 16000"
     flag(command, "sampling-rate", rate, type=int, metavar="HZ")
     phrases = "words and phrases to favour, one a line; the lexicon need not have them"
     flag(command, "phrases", phrases, type=Path, metavar="FILE")
@@ -66,8 +70,7 @@ def add_transcribe_arguments(command: ArgumentParser) -> None:
 
 
 def add_align_arguments(command: ArgumentParser) -> None:
-    add_model_arguments(command)
-    _add_output_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
+    _add_shared_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
     audio = "a file, lhotse's cuts or recordings (.jsonl.gz), or a corpus in any form that `asrkit new` reads"
     command.add_argument("audio", metavar="AUDIO", type=Path, help=audio)
     text = "a text file, the words in quotes, or lhotse's supervisions"
@@ -86,8 +89,17 @@ def _chosen_format(args: Namespace) -> str:
     return implied if implied in args.formats else args.formats[0]
 
 
-def _load_for_transcribing(args: Namespace) -> Transcriber:
-    return load_transcriber(
+def _job(args: Namespace, several: bool, audio: Iterable[Path]) -> Job:
+    from asrkit.inference.batch_jobs import Job
+    from asrkit.inference.own_words import Request
+    from asrkit.inference.results import Results
+
+    request = Request.of(args.phrases, args.grammar, args.spot, args.min_confidence)
+    if args.phrase_scale is not None and not request.boosts:
+        raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
+    inputs = [*audio, *filter(None, (args.lm, args.phrases, args.grammar)), *model_files(args)]
+    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
+    transcriber = load_transcriber(
         args,
         lm=args.lm,
         lm_scale=args.lm_scale,
@@ -97,56 +109,39 @@ def _load_for_transcribing(args: Namespace) -> Transcriber:
         vad=args.vad,
         phrase_scale=args.phrase_scale,
     )
-
-
-def _request(args: Namespace) -> Request:
-    from asrkit.inference.own_words import Request
-
-    request = Request.of(args.phrases, args.grammar, args.spot, args.min_confidence)
-    if args.phrase_scale is not None and not request.boosts:
-        raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
-    return request
-
-
-def _text_inputs(args: Namespace) -> list[Path]:
-    return [path for path in (args.lm, args.phrases, args.grammar) if path]
-
-
-def _transcribe_pipe(args: Namespace) -> None:
-    from asrkit.data.audio.pipe import open_pipe
-    from asrkit.inference.batch_jobs import print_live, transcribe_audio
-    from asrkit.inference.results import Results
-
-    if len(args.audio) > 1:
-        raise AsrkitError("- stands for a pipe, and cannot be given beside files. Run the command for each.")
-    results = Results(_chosen_format(args), args.output, args.output_dir, False, _text_inputs(args))
-    request = _request(args)
-    transcriber = _load_for_transcribing(args)
-    pipe: Any = sys.stdin.buffer
-    audio = open_pipe(pipe, 16000 if args.sampling_rate is None else args.sampling_rate)
-    if args.chunk_ms and results.format == "text" and not (args.output or args.output_dir):
-        print_live(transcriber, audio, args.chunk_ms, request)
-        return
-    with results.opened():
-        results.write("stdin", transcribe_audio(transcriber, audio, args.chunk_ms, request))
+    return Job(transcriber, request, args.chunk_ms, args.audio_track, results)
 
 
 def transcribe(args: Namespace) -> None:
     from asrkit.data.audio.folders import find_recordings
-    from asrkit.inference.batch_jobs import transcribe_files
-    from asrkit.inference.results import Results
+    from asrkit.inference.batch_jobs import transcribe_files, transcribe_pipe
 
-    if Path("-") in args.audio:
-        _transcribe_pipe(args)
+    pipes = [path for path in args.audio if path == Path("-") or path.is_fifo()]
+    if pipes:
+        path = pipes[0]
+        if len(args.audio) > 1:
+            raise AsrkitError(
+                f"{path} is a pipe, and cannot be given beside files. Run the command for each."
+            )
+        is_stdin = path == Path("-")
+        job = _job(args, False, [Path("/dev/stdin") if is_stdin else path])
+        rate = 16000 if args.sampling_rate is None else args.sampling_rate
+        opened: Any = nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb")
+        with opened as pipe:
+            transcribe_pipe(job, pipe, "stdin" if is_stdin else path.stem, rate)
         return
     if args.sampling_rate is not None:
         raise AsrkitError("--sampling-rate is for a pipe. Files say their own rate, so leave it out.")
     files = find_recordings(args.audio)
     several = len(args.audio) > 1 or args.audio[0].is_dir()
-    inputs = [*files.values(), *_text_inputs(args)]
-    request = _request(args)
-    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
-    transcribe_files(_load_for_transcribing(args), files, results, args.chunk_ms, request)
+    transcribe_files(_job(args, several, files.values()), files)
+
+
+def _corpus_files(args: Namespace) -> Iterator[Path]:
+    """Yield the files within a corpus's folder, but for those named like the results of an earlier `align`."""
+    ending = {"lhotse": ".jsonl", "phone-ctm": ".ctm"}.get(_chosen_format(args), f".{_chosen_format(args)}")
+    if args.output and args.audio.is_dir():
+        yield from (path for path in args.audio.rglob("*") if ending not in path.suffixes)
 
 
 def align(args: Namespace) -> None:
@@ -157,7 +152,12 @@ def align(args: Namespace) -> None:
     is_corpus = args.audio.is_dir() or (args.text is None and args.audio.suffix.lower() in _TABLE_ENDINGS)
     several = is_corpus or is_manifest(args.audio)
     text_is_file = bool(args.text) and os.path.isfile(args.text)
-    inputs = [args.audio, Path(args.text)] if text_is_file else [args.audio]
+    if several and args.audio_track:
+        raise AsrkitError(
+            "--audio-track is for one file. Leave it out, and each recording's default is read."
+        )
+    texts = [Path(args.text)] if text_is_file else []
+    inputs = itertools.chain([args.audio], texts, model_files(args), _corpus_files(args))
     results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
     if is_corpus:
         if args.text:
@@ -177,4 +177,5 @@ def align(args: Namespace) -> None:
         raise AsrkitError(f"{args.text}: there is no such file.")
     text = read_text(Path(args.text)) if text_is_file else args.text
     with results.opened():
-        results.write(args.audio.stem, load_transcriber(args).align(args.audio, text))
+        aligned = load_transcriber(args).align(args.audio, text, audio_track=args.audio_track)
+        results.write(args.audio.stem, aligned)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import sys
@@ -9,16 +10,19 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
+from asrkit.data.audio.pipe import ended_by_signal, open_pipe
+from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.segments import Segment, read_segments
 from asrkit.decoding.live import Settled
 from asrkit.decoding.timed.words import Transcription, placed
 from asrkit.inference.own_words import Request
 from asrkit.inference.results import Results
+from asrkit.inference.speakers import transcribe_speakers
 from asrkit.inference.streams import Stream
 from asrkit.inference.transcriber import Transcriber
 
@@ -27,18 +31,29 @@ _LONGEST_ALIGNED = 3600.0
 _log = logging.getLogger(__name__)
 
 
-def transcribe_audio(
-    transcriber: Transcriber, audio: AudioStream, chunk_ms: int | None, request: Request
-) -> Transcription:
-    """Return the words of a whole recording; with `chunk_ms`, those that a stream finds."""
-    if not chunk_ms:
-        return transcriber.transcribe(audio, **request._asdict())
-    stream = transcriber.stream(audio.rate, chunk_ms, **request._asdict())
-    parts = list(_settled_parts(stream, audio))
-    words = tuple(word for settled in parts for word in settled.words)
-    matches = tuple(match for settled in parts for match in settled.matches)
-    rest = stream.finish()
-    return Transcription(words, rest.duration, matches=None if rest.matches is None else matches)
+class Job(NamedTuple):
+    """How `asrkit transcribe` recognises each recording, and where the words go."""
+
+    transcriber: Transcriber
+    request: Request
+    chunk_ms: int | None
+    audio_track: int | None
+    results: Results
+
+    def check(self) -> None:
+        """Raise if the graph cannot be had or the grammar is faulty, before any audio is read."""
+        self.recognize(AudioStream.of_samples([0.0], 16000))
+
+    def recognize(self, audio: AudioStream) -> Transcription:
+        """Return the words of a whole recording; with `chunk_ms`, those that a stream finds."""
+        if not self.chunk_ms:
+            return self.transcriber.transcribe(audio, **self.request._asdict())
+        stream = self.transcriber.stream(audio.rate, self.chunk_ms, **self.request._asdict())
+        parts = list(_settled_parts(stream, audio))
+        words = tuple(word for settled in parts for word in settled.words)
+        matches = tuple(match for settled in parts for match in settled.matches)
+        rest = stream.finish()
+        return Transcription(words, rest.duration, matches=None if rest.matches is None else matches)
 
 
 def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
@@ -49,33 +64,41 @@ def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
     yield from stream.take_settled()
 
 
-def print_live(transcriber: Transcriber, audio: AudioStream, chunk_ms: int, request: Request) -> None:
-    """Print each word when it has settled, and an utterance to a line. Ctrl-C prints the best guess at the rest."""
-    stream = transcriber.stream(audio.rate, chunk_ms, **request._asdict())
-    _log.info("listening")
+def _print_live(stream: Stream, audio: AudioStream) -> None:
+    """Print each word when it has settled, and an utterance to a line."""
     space = ""
-    try:
-        for settled in _settled_parts(stream, audio):
-            for word in settled.words:
-                print(space + word.text, end="")
-                space = " "
-            if space and (settled.ends_utterance or settled.matches):
-                print()
-                space = ""
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        print(space + stream.accept([]).text, flush=True)
-        raise
+    for settled in _settled_parts(stream, audio):
+        for word in settled.words:
+            print(space + word.text, end="")
+            space = " "
+        if space and (settled.ends_utterance or settled.matches):
+            print()
+            space = ""
+        sys.stdout.flush()
 
 
-def transcribe_files(
-    transcriber: Transcriber, files: dict[str, Path], results: Results, chunk_ms: int | None, request: Request
-) -> None:
+def transcribe_pipe(job: Job, pipe: io.BufferedReader, key: str, rate: int) -> None:
+    """Write the words of a pipe, up to its end or to Ctrl-C. `rate` is that of bare samples."""
+    results = job.results
+    results.check_free(key)
+    job.check()
+    with ended_by_signal(pipe), results.opened():
+        if job.chunk_ms:
+            _log.info("listening")
+        with open_pipe(pipe, key, rate, bool(job.chunk_ms), job.audio_track, results.note_fault) as source:
+            if not job.chunk_ms:
+                results.write(key, transcribe_speakers(source, job.recognize))
+            elif results.is_plain_output:
+                stream = job.transcriber.stream(source.rate, job.chunk_ms, **job.request._asdict())
+                _print_live(stream, AudioStream(source))
+            else:
+                results.write(key, job.recognize(AudioStream(source)))
+
+
+def transcribe_files(job: Job, files: dict[str, Path]) -> None:
     """Write the words of each file under its id, and say how much was skipped."""
-    # A graph that cannot be had, or a faulty grammar, is one error and not one a file.
-    transcriber.transcribe([0.0], 16000, **request._asdict())
-    if chunk_ms:
-        transcriber.stream(16000, chunk_ms)
+    results = job.results
+    job.check()
     started = time.perf_counter()
     total_seconds = 0.0
     skipped_seconds = 0.0
@@ -84,7 +107,8 @@ def transcribe_files(
             with results.attempt():
                 if path.is_dir():
                     raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
-                transcription = transcribe_audio(transcriber, AudioStream.open(path), chunk_ms, request)
+                source = AudioSource.of_file(path, job.audio_track, results.note_fault)
+                transcription = transcribe_speakers(source, job.recognize)
                 results.write(key, transcription)
                 total_seconds += transcription.duration
                 skipped_seconds += sum(end - start for start, end in transcription.skipped)

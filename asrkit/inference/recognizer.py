@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from asrkit.data.audio.silence import without_digital_silence
+from asrkit.data.audio.silence import normalize_level, without_digital_silence
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FeatureConfig
 from asrkit.data.numpy_features import numpy_features
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def _cues(samples: np.ndarray, rate: int) -> np.ndarray:
-    return boundary_cues(numpy_features(samples, rate, _CUE_FEATURES))
+    return boundary_cues(numpy_features(normalize_level(samples, rate), rate, _CUE_FEATURES))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +53,7 @@ class Recognizer:
         return self.source.table.lead * self.source.frame_seconds
 
     def _output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+        samples = normalize_level(samples, rate)
         if self.vad and not self._profile.is_padded:
             samples = without_digital_silence(samples, rate)
         output = self.source.network(samples, rate)
@@ -119,7 +120,8 @@ class Recognizer:
 
         def outputs_and_cues(samples: np.ndarray) -> np.ndarray:
             """Return [frames, tokens + `cues_a_frame`]."""
-            log_probs = source.network(without_digital_silence(samples, stream.rate), stream.rate).log_probs
+            audible = without_digital_silence(normalize_level(samples, stream.rate), stream.rate)
+            log_probs = source.network(audible, stream.rate).log_probs
             cues = _cues(samples, stream.rate)
             filled = cues.take(range(len(log_probs) * cues_a_frame // len(CUES)), axis=0, mode="clip")
             return np.hstack([log_probs, filled.reshape(len(log_probs), cues_a_frame)])

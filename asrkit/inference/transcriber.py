@@ -11,12 +11,14 @@ from typing import Any
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
+from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.timed.words import Transcription
 from asrkit.inference.loading.opening import open_source
 from asrkit.inference.own_words import OwnWords, Request, own_words
 from asrkit.inference.recognizer import Recognizer
+from asrkit.inference.speakers import transcribe_speakers
 from asrkit.inference.streams import Stream
 from asrkit.lang.grammars.listing import Listed
 
@@ -25,14 +27,12 @@ _KEPT_REQUESTS = 16
 """So many lists of phrases or grammars stay compiled."""
 
 
-def _open_audio(audio: Any, sampling_rate: int | None) -> AudioStream:
-    if isinstance(audio, AudioStream):
-        return audio
+def _open_audio(audio: Any, sampling_rate: int | None, track: int | None) -> AudioSource:
     if isinstance(audio, str | os.PathLike):
-        return AudioStream.open(Path(audio))
+        return AudioSource.of_file(Path(audio), track)
     if sampling_rate is None:
         raise ValueError("sampling_rate is needed when audio is samples, not a path")
-    return AudioStream.of_samples(audio, sampling_rate)
+    return AudioSource.of_samples(audio, sampling_rate)
 
 
 def _optional_path(path: _AnyPath | None) -> Path | None:
@@ -105,24 +105,33 @@ class Transcriber:
         grammar: Listed | None = None,
         spot: bool = False,
         min_confidence: float | None = None,
+        audio_track: int | None = None,
     ) -> Transcription:
         """Return the words of a file, or of an array of samples, with their times and confidences.
+
+        Channels that carry different speech are transcribed one by one, and each word then has its `channel`.
 
         Args:
             phrases: a file or a list of words and phrases to favour, which the lexicon need not have.
             grammar: a file or a list of all that may be said, or JSGF. Anything else gives no words.
             spot: return only the phrases, or the grammar's sentences, wherever they stand in running speech.
             min_confidence: from 0 to 1. A sentence or a spotted phrase with less is left out.
+            audio_track: counted from 1, in place of the file's default one.
         """
         own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
-        stream = _open_audio(audio, sampling_rate)
-        if own.judge:
-            return self._recognizer.sentences(stream, own.judge)
-        transcription = self._recognizer.words(stream, own.pipeline)
-        if own.finder is None:
-            return transcription
-        found, _ = own.finder.find(transcription.words)
-        return dataclasses.replace(transcription, words=found.words, matches=found.matches if spot else None)
+
+        def recognize(stream: AudioStream) -> Transcription:
+            if own.judge:
+                return self._recognizer.sentences(stream, own.judge)
+            heard = self._recognizer.words(stream, own.pipeline)
+            if own.finder is None:
+                return heard
+            found, _ = own.finder.find(heard.words)
+            return dataclasses.replace(heard, words=found.words, matches=found.matches if spot else None)
+
+        if isinstance(audio, AudioStream):
+            return recognize(audio)
+        return transcribe_speakers(_open_audio(audio, sampling_rate, audio_track), recognize)
 
     def stream(
         self,
@@ -142,16 +151,20 @@ class Transcriber:
         """
         source = self._source
         if source.chunks is None:
-            raise AsrkitError("a Hugging Face model cannot stream. Train one with --streaming.")
+            raise AsrkitError("a Hugging Face model cannot stream. Leave out --chunk-ms.")
         network = source.chunks(chunk_ms)
         own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
         vad = self._recognizer.vad and source.profile().is_speech
         decoder = own.live(source.speller, source.frame_seconds)
         return Stream(network, decoder, sampling_rate, own.finds_matches, vad)
 
-    def align(self, audio: Any, text: str, sampling_rate: int | None = None) -> Transcription:
+    def align(
+        self, audio: Any, text: str, sampling_rate: int | None = None, *, audio_track: int | None = None
+    ) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""
-        return self._recognizer.aligned(_open_audio(audio, sampling_rate), text)
+        if not isinstance(audio, AudioStream):
+            audio = AudioStream(_open_audio(audio, sampling_rate, audio_track))
+        return self._recognizer.aligned(audio, text)
 
     def _compile(self, request: Request) -> OwnWords:
         source = self._source

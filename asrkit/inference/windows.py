@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from asrkit.data.audio.silence import Span
+from asrkit.data.audio.silence import Span, normalize_level
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Match, Word
 from asrkit.inference.voice.speech_finder import SpeechFinder, Stretch
@@ -47,7 +47,8 @@ def recognize_by_window(
     while len(window := stream.peek(_WHOLE)):
         is_last = len(window) < round(_WHOLE * stream.rate)
         if finder:
-            stretch = finder.next_stretch(window, stream.position, is_last)
+            audible = normalize_level(window, stream.rate).clip(-1, 1)
+            stretch = finder.next_stretch(audible, stream.position, is_last)
         else:
             stretch = Stretch(0, len(window) if is_last else None)
         _skip(stream, stretch.start, skipped)

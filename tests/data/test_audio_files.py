@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import resource
 import signal
 import socket
@@ -16,6 +17,7 @@ from scipy.signal import correlate
 
 from asrkit.core import AsrkitError
 from asrkit.data.audio.files import AudioFile, UnreadableAudio
+from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.checking.probing import probe, version
 from asrkit.data.checking.recordings import probe_all
@@ -85,6 +87,74 @@ def test_a_stream_says_where_its_file_breaks_off(files, tmp_path):
     (tmp_path / "a.wav").write_bytes(files["a.wav"][: 44 + 2 * 32768])
     with pytest.raises(AsrkitError, match=r"a\.wav: the file breaks off after 2\.05 s"):
         AudioStream.open(tmp_path / "a.wav").peek(60)
+
+
+@pytest.mark.parametrize("kind", ["a.wav", "a.aiff", "a.au", "a.w64", "a.rf64", "a.sph"])
+def test_a_header_that_overstates_by_some_milliseconds_is_no_fault(files, tmp_path, kind):
+    short = files[kind][: -2 * 363]
+    assert np.array_equal(read(short)[0], read(files[kind])[0][:-363])
+    assert probed(tmp_path, kind, short).samples == len(SOUND) - 363
+
+
+def onset(samples):
+    """Return the time of the first tone, at 16 kHz."""
+    return np.argmax(np.abs(samples) > 0.15) / 16000
+
+
+@pytest.mark.parametrize("name", ["late.mkv", "late.mp4", "late.ts", "late.flv"])
+def test_sound_that_begins_after_the_picture_keeps_its_time_also_in_a_corpus(tmp_path, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        video = container.add_stream("flv" if name == "late.flv" else "mpeg4", rate=25, width=32, height=32)
+        write = add_track(container, SOUND, 16000, "aac", start=3)
+        for index in range(200):
+            picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8), "rgb24")
+            picture.pts = index
+            container.mux(video.encode(picture))
+        container.mux(video.encode())
+        write()
+    assert onset(read(tmp_path / name)[0]) == pytest.approx(3, abs=0.07)
+    found = probed(tmp_path, name, (tmp_path / name).read_bytes())
+    assert onset(soundfile.read(tmp_path / "copies" / found.copy)[0]) == pytest.approx(3, abs=0.07)
+
+
+@pytest.mark.parametrize("name", ["gap.mkv", "gap.ts", "gap.flv"])
+def test_lost_packets_become_silence_and_move_no_later_sound(tmp_path, messages, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        add_track(container, speak(" HI", pause=8), 16000, "aac", lost=(3, 7))()
+    assert onset(AudioStream.open(tmp_path / name).peek(60)) == pytest.approx(8, abs=0.07)
+    assert re.search(r"has no audio from 3\.\d to 7\.\d s", messages[0])
+
+
+def test_joined_broadcasts_whose_clock_jumps_follow_each_other(tmp_path):
+    data = b""
+    for start in (20, 0, 9000):
+        with av.open(str(tmp_path / "a.ts"), "w") as container:
+            add_track(container, SOUND, 16000, "aac", start=start)()
+        data += (tmp_path / "a.ts").read_bytes()
+    assert seconds_in(data) == pytest.approx(3 * SECONDS, abs=3 * PADDING)
+
+
+@pytest.mark.parametrize("name", ["film.mkv", "film.mp4"])
+def test_the_default_track_is_read_unless_another_is_chosen(tmp_path, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        writers = [add_track(container, SOUND[: 16000 * seconds], 16000, "aac") for seconds in (1, 2, 3)]
+        container.streams[1].disposition = av.stream.Disposition.default
+        for write in writers:
+            write()
+    for track, seconds in ((None, 2), (1, 1), (3, 3)):
+        stream = AudioStream(AudioSource.of_file(tmp_path / name, track))
+        assert len(stream.peek(60)) / 16000 == pytest.approx(seconds, abs=PADDING)
+    with pytest.raises(AsrkitError, match=r"no audio track 4\. Choose one from 1 to 3"):
+        AudioSource.of_file(tmp_path / name, 4)
+
+
+def test_samples_of_16_bits_have_one_scale_in_any_type():
+    pcm = (SOUND * 2**15).astype(np.int16)
+    for part in (pcm, pcm // 4000):  # a stream's chunk may be nearly silent
+        shifted = part.astype(np.int32) << 16
+        wider = [part.astype(kind) for kind in (np.int32, np.int64, np.float32)]
+        for given in (part, part.tolist(), *wider, part / 2**15, *[shifted] * (part is pcm)):
+            assert np.array_equal(AudioStream.of_samples(given, 16000).peek(60), part / 2**15)
 
 
 def test_an_ogg_without_a_last_page_is_read_with_a_warning(files, tmp_path, messages):
@@ -162,7 +232,7 @@ def test_the_first_of_several_tracks_is_read_and_a_longer_one_is_no_fault(tmp_pa
         for write in [add_track(container, part, 16000, "aac") for part in (SOUND[:16000], SOUND)]:
             write()
     assert len(AudioStream.open(tmp_path / name).peek(60)) / 16000 == pytest.approx(1, abs=PADDING)
-    assert "only the first of its 2 audio tracks" in messages[0]
+    assert "audio track 1 of 2 is read" in messages[0]
 
 
 @pytest.mark.parametrize("name", ["list.m3u8", "list.ffconcat", "list.wav"])

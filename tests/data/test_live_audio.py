@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from asrkit.core import AsrkitError
 from asrkit.data.audio.pipe import open_pipe
+from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.live_features import LiveFeatures
+from tests.encoded import KINDS, encode
+from tests.programs import speak
 
 
 @pytest.mark.parametrize("rate", [16000, 8000, 11025, 44100])
@@ -28,7 +30,7 @@ def test_live_features_are_those_of_the_whole_recording_however_it_is_cut(config
 
 
 class Trickle(io.RawIOBase):
-    """A pipe that gives an odd number of bytes at a time."""
+    """A pipe that gives two bytes, and then an odd number at a time."""
 
     def __init__(self, content):
         self.rest = io.BytesIO(content)
@@ -37,7 +39,7 @@ class Trickle(io.RawIOBase):
         return True
 
     def readinto(self, buffer):
-        return self.rest.readinto(memoryview(buffer)[:333])
+        return self.rest.readinto(memoryview(buffer)[: 333 if self.rest.tell() else 2])
 
 
 def saved(samples, container="WAV", subtype="PCM_16"):
@@ -46,27 +48,51 @@ def saved(samples, container="WAV", subtype="PCM_16"):
     return file.getvalue()
 
 
-def test_a_pipe_may_hold_bare_samples_or_wav_whose_header_does_not_know_its_length():
-    samples = np.random.default_rng(0).integers(-9000, 9000, 2000, np.int16)
+def piped(content, is_live):
+    with open_pipe(io.BufferedReader(Trickle(content)), "stdin", 22050, is_live) as source:
+        return source.rate, np.concatenate(list(AudioStream(source).blocks()))
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_pipe_may_hold_bare_samples_or_wav_whose_header_does_not_know_its_length(is_live, messages):
+    samples = np.random.default_rng(0).integers(-9000, 9000, 6000, np.int16)
     stereo = saved(np.stack([samples, samples], 1))
-    for content, rate in (
-        (samples.tobytes(), 22050),
-        (stereo, 8000),
-        (stereo[:40] + bytes(4) + stereo[44:], 8000),
+    after_zeros = np.pad(samples, (9000, 0))
+    for content, rate, expected in (
+        (samples.tobytes(), 22050, samples),
+        ((samples // 5000).tobytes(), 22050, samples // 5000),
+        ((after_zeros / np.float32(2**15)).tobytes(), 22050, after_zeros),
+        (stereo, 8000, samples),
+        (stereo[:40] + bytes(4) + stereo[44:], 8000, samples),
+        (saved(samples, "WAVEX"), 8000, samples),
     ):
-        audio = open_pipe(io.BufferedReader(Trickle(content)), 22050)
-        assert audio.rate == rate
-        assert np.array_equal(np.concatenate(list(audio.blocks())), samples / 2**15)
+        found_rate, found = piped(content, is_live)
+        assert found_rate == rate and np.array_equal(found, expected / 2**15)
+    assert not messages
 
 
-@pytest.mark.parametrize(
-    ("container", "subtype", "cause"),
-    [
-        ("FLAC", "PCM_16", "read only from files"),
-        ("WAV", "PCM_24", "24 bits"),
-        ("WAV", "FLOAT", "header cannot be read"),
-    ],
-)
-def test_other_audio_in_a_pipe_is_not_taken_for_samples(container, subtype, cause):
-    with pytest.raises(AsrkitError, match=f"{cause}.*ffmpeg"):
-        open_pipe(io.BufferedReader(Trickle(saved(np.zeros(100), container, subtype))), 16000)
+@pytest.mark.parametrize("is_live", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pipe_gives_the_samples_of_the_same_file(tmp_path, kind, is_live):
+    path = encode(tmp_path / kind, speak("LO HI NO ION "))
+    file = AudioStream.open(path)
+    expected = file.peek(60)
+    rate, found = piped(path.read_bytes(), is_live)
+    # Without seeking, a decoder does not learn of the padding at the end.
+    assert rate == file.rate and 0 <= len(found) - len(expected) <= 0.1 * rate * is_live
+    assert np.allclose(found[: len(expected)], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("header_bytes", [0, 44])
+def test_live_samples_are_handed_on_as_they_arrive(header_bytes):
+    pipe = Trickle(saved(speak("LO HI NO ION " * 4))[44 - header_bytes :])
+    with open_pipe(io.BufferedReader(pipe), "stdin", 8000, is_live=True) as source:
+        count = 0
+        for block in source.blocks():
+            count += len(block)
+            assert pipe.rest.tell() - 2 * count < 400
+
+
+def test_a_pipe_of_no_known_format_is_warned_of(messages):
+    piped(speak("LO HI NO").astype(np.float64).tobytes(), is_live=True)
+    assert "no known format" in messages[0]

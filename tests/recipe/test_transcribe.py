@@ -1,18 +1,23 @@
 """Exports, transcription and alignment, on tones whose times are known."""
 
 import json
+import os
 import random
 import shutil
 import tracemalloc
 
 import lhotse
 import numpy as np
+import pysubs2
 import pytest
 import soundfile
 import torch
+from praatio import textgrid
 
 from asrkit.cli import main
 from asrkit.core import AsrkitError
+from asrkit.data.audio.source import AudioSource
+from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
 from asrkit.decoding.timed.words import placed
@@ -185,10 +190,14 @@ def test_a_long_recording_loses_no_word_and_takes_no_more_memory(transcriber, tm
     assert np.abs(gaps).max() < 0.15
 
 
+def unscaled(values):
+    return AudioStream(AudioSource(lambda: iter([values[:, None]]), 1000, 1, "values"))
+
+
 def test_windows_give_each_word_once_even_without_pauses():
     """Each sample holds its own time, and words follow each other without a gap. A cut word is misheard."""
     wobble = np.repeat(np.random.default_rng(0).random(2000), 100) * np.resize([0, 0.01], 200_000)
-    stream = AudioStream.of_samples(np.arange(200_000) / 1000 + wobble, 1000)
+    stream = unscaled(np.arange(200_000) / 1000 + wobble)
 
     def recognize(samples):
         start, end = stream.time, stream.time + len(samples) / 1000
@@ -201,9 +210,7 @@ def test_windows_give_each_word_once_even_without_pauses():
 
     words, _ = recognize_by_window(stream, recognize, placed, None)
     assert [word.text for word in words] == list(map(str, range(250)))
-    frames = outputs_by_window(
-        AudioStream.of_samples(np.arange(99_990.0), 1000), lambda x: x[::40, None], 0.04
-    )
+    frames = outputs_by_window(unscaled(np.arange(99_990.0)), lambda x: x[::40, None], 0.04)
     assert frames[:, 0].tolist() == list(range(0, 99_990, 40))
 
 
@@ -226,7 +233,96 @@ def test_bad_files_are_reported_and_the_rest_transcribed(exported, tmp_path, cap
         )
     errors = capsys.readouterr().err
     assert all(f"error: {path}: " in errors for path in bad)
-    assert sorted("LO" in path.read_text() for path in (tmp_path / "out").iterdir()) == [False, True, True]
+    written = (tmp_path / "out").glob("*.srt")
+    assert sorted("LO" in path.read_text() for path in written) == [False, False, True, True]
+    assert "HI NO HI NO" in (tmp_path / "out" / "cut.srt").read_text()
+
+
+def test_a_file_that_breaks_off_gives_its_words_and_its_error(exported, tmp_path):
+    path = recorded(tmp_path / "a.wav", " HI LO  NO ION NO ION ")
+    write(path, path.read_bytes()[: 44 + 2 * 16800])
+    with pytest.raises(SystemExit, match=r"breaks off after 1\.05 s"):
+        asrkit("transcribe", exported, path, "--output", tmp_path / "a.txt")
+    assert (tmp_path / "a.txt").read_text() == "HI LO\n"
+    with pytest.raises(SystemExit, match="2 of 2 failed"):
+        asrkit("transcribe", exported, tmp_path / "b.wav", tmp_path / "c.wav", "--output", tmp_path / "a.txt")
+    assert (tmp_path / "a.txt").read_text() == "HI LO\n"
+
+
+@pytest.mark.parametrize("gain", [1e-6, 1e-3, 3e4])
+def test_the_level_changes_no_word_even_beside_a_click(transcriber, tmp_path, gain):
+    samples = speak(" HI LO NO ION ") * gain
+    samples[100] = 0.9 if gain == 1e-3 else 0
+    soundfile.write(tmp_path / "a.wav", samples, 16000, "FLOAT")
+    assert transcriber.transcribe(tmp_path / "a.wav").text == "HI LO NO ION"
+
+
+def test_a_call_has_a_speaker_on_each_channel_in_every_format(exported, tmp_path, capsys):
+    first = speak(" HI LO NO" + 21 * " " + "HI LO ")
+    second = np.roll(speak("    ION HI" + 26 * " "), 1000)
+    soundfile.write(tmp_path / "call.wav", np.stack([first, 0.5 * second], 1), 16000)
+
+    def written(format):
+        asrkit("transcribe", exported, tmp_path / "call.wav", "--format", format, "--runtime", "onnx")
+        return capsys.readouterr().out
+
+    assert written("text") == "HI LO NO ION HI HI LO\n"
+    assert [line.split()[1::3] for line in written("ctm").splitlines()] == [
+        *(["1", word] for word in ("HI", "LO", "NO", "HI", "LO")),
+        *(["2", word] for word in ("ION", "HI")),
+    ]
+    assert [word["speaker"][-1] for word in json.loads(written("json"))["words"]] == list("1112211")
+    cues = ["Speaker 1: HI LO NO", "Speaker 2: ION HI", "Speaker 1: HI LO"]
+    assert [cue.text for cue in pysubs2.SSAFile.from_string(written("srt"))] == cues
+    vtt = written("vtt")
+    assert vtt.startswith("WEBVTT\n\n1\n") and "\n<v Speaker 2>ION HI\n" in vtt
+    grid = textgrid.openTextgrid(str(write(tmp_path / "a.TextGrid", written("textgrid"))), False)
+    assert [entry.label for entry in grid.getTier("Speaker 2 - words").entries] == ["ION", "HI"]
+
+
+def test_crosstalk_is_muted_and_a_speakers_own_sound_is_not():
+    turns = np.zeros((80000, 2))
+    turns[:24000, 0] = speak("HI LO NO I")
+    turns[48000:72000, 1] = speak("ION HI LO ")
+    mixed = turns @ [[1, 0.07], [0.07, 1]]
+    speakers = split_speakers(AudioSource.of_samples(mixed, 16000))
+    for own, channel, stream in zip(turns.T, mixed.T, speakers.values(), strict=True):
+        assert np.allclose(stream.peek(60), channel * (own != 0), atol=1e-6)
+
+
+@pytest.mark.parametrize(("gain", "delay"), [(1, 0), (-0.3, 0), (1, 37), (0, 0)])
+def test_ordinary_stereo_stays_one(transcriber, gain, delay):
+    left = speak(" HI LO NO ION ")
+    right = gain * np.roll(left, delay) + np.random.default_rng(1).normal(0, 0.003, len(left))
+    said = transcriber.transcribe(np.stack([left, right]), 16000)
+    assert said.text == "HI LO NO ION" and {word.channel for word in said.words} == {None}
+
+
+def test_results_replace_only_what_asrkit_wrote_and_nobody_changed(exported, tmp_path):
+    audio = recorded(tmp_path / "a.wav", " HI LO ")
+    text = write(tmp_path / "a.txt", "hi\n")
+    subtitles = write(tmp_path / "a.srt", "hi lo\n")
+    transcribe = ["transcribe", exported, audio, "--runtime", "onnx", "--output-dir", tmp_path]
+    for command, cause in (
+        (transcribe, "is not recorded as written by asrkit"),
+        ([*transcribe, "--phrases", text], "is an input"),
+        (["align", exported, audio, subtitles, "--format", "srt", "--output-dir", tmp_path], "is an input"),
+        (["align", exported, tmp_path, "--output", text], "is an input"),
+        (["transcribe", exported, audio, "--output", exported / "words.txt"], "is an input"),
+    ):
+        with pytest.raises(SystemExit, match=cause):
+            asrkit(*command)
+    assert (text.read_text(), subtitles.read_text()) == ("hi\n", "hi lo\n")
+
+    write(text, "HI LO\n")  # as an earlier release left it
+    asrkit(*transcribe)
+    for said in (" NO ", " ION "):
+        recorded(audio, said)
+        asrkit(*transcribe)
+        assert text.read_text().split() == said.split()
+    write(text, "corrected\n")
+    with pytest.raises(SystemExit, match="was changed after asrkit wrote it"):
+        asrkit(*transcribe)
 
 
 def test_another_lm_replaces_the_models_own(exported, tmp_path):
@@ -333,3 +429,12 @@ def test_a_hugging_face_model_gives_what_its_own_library_does(monkeypatch, tmp_p
         == pytest.approx(0.02 * first_letter)
     )
     assert transcriber.align(samples, "a 42", 16000).words[1].tokens[0].text == "SPN"
+
+    soundfile.write(tmp_path / "a.wav", samples, 16000, "FLOAT")
+    command = ["transcribe", tmp_path, tmp_path / "a.wav", "--vad", "false", "--output", tmp_path / "a.txt"]
+    with pytest.raises(SystemExit, match="Leave out --chunk-ms"):
+        asrkit(*command, "--chunk-ms", 320)
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    asrkit(*command, "--num-threads", torch.get_num_threads())
+    assert (tmp_path / "a.txt").read_text().split() == expected
+    assert os.environ["OMP_NUM_THREADS"] == str(torch.get_num_threads())

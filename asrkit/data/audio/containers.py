@@ -29,9 +29,8 @@ _COUNT_TIME = ("mov", "matroska", "flv", "asf")
 """The header of these can give the time at which the longest track ends."""
 _COUNT_BYTES = ("wav", "w64", "caf")
 """The header of these can give the size of the audio."""
-_LOSSLESS_SLACK = 0.001
 _SLACK = 0.15
-"""Seconds by which a sound file can fall short of its header. Encoders count their padding in different ways."""
+"""Seconds by which a whole file can fall short of its header. Writers count padding and last buffers differently."""
 
 _SIGNATURES = {
     "wav": rb"(?:RIFF|RF64)....WAVE",
@@ -42,6 +41,8 @@ _SIGNATURES = {
     "flv": rb"FLV\x01.\x00\x00\x00\x09",
 }
 """How those files begin whose demuxers stop at the end of the first, when several were joined."""
+_WAV_HEADER = re.compile(rb"RIFF....WAVE.*?fmt ....(?:\x01\x00|\xfe\xff).{10}(..).*?data....", re.DOTALL)
+"""Of integer samples, up to the first. Its group is the size of one sample of all channels."""
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _CHUNK_HEADER = re.compile(rb"\x00?([\w ]{4})(.{4})", re.DOTALL)
 _SEARCHED_BYTES = 2**24
@@ -88,10 +89,48 @@ class ByteRange:
         return self._position
 
 
-def open_container(data: Any) -> Any:
+class Pipe:
+    """The `head` that was taken from a pipe to probe it, and then the rest as it arrives."""
+
+    def __init__(self, head: bytes, rest: io.BufferedReader) -> None:
+        self.head = head
+        self._unread = io.BytesIO(head)
+        self._rest = rest
+
+    def read(self, size: int = -1, /) -> bytes:
+        return self._unread.read(size) or self._rest.read1(size)
+
+
+def open_live(pipe: Pipe) -> tuple[Any, Iterator[Any]]:
+    """Return a pipe's container, and the packets of all its tracks as they arrive.
+
+    FFmpeg would hold back the first 64 kB of a WAV file, which are seconds of speech. So it gets only the header.
+    """
+    wav = _WAV_HEADER.match(pipe.head)
+    if wav is None:
+        container = open_container(pipe, analyzeduration="1", ignore_length="1")
+        return container, container.demux()
+    container = open_container(io.BytesIO(pipe.head))
+    sample_bytes = max(1, int.from_bytes(wav[1], "little"))
+
+    def packets() -> Iterator[Any]:
+        pipe.read(wav.end())
+        held = b""
+        while arrived := pipe.read(2**16):
+            held += arrived
+            if whole := len(held) - len(held) % sample_bytes:
+                packet = av.Packet(held[:whole])
+                packet.stream = container.streams[0]
+                yield packet
+                held = held[whole:]
+
+    return container, packets()
+
+
+def open_container(data: Any, **options: str) -> Any:
     """Return PyAV's container for an object with `read`. It can open no other file and no address."""
     limits = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    return av.open(data, "r", container_options=limits, **_ANY_TAGS)
+    return av.open(data, "r", container_options=limits | options, **_ANY_TAGS)
 
 
 def _duration_of(data: Any) -> int | None:
@@ -119,9 +158,9 @@ def _is_placeholder(size: int) -> bool:
 class Extent:
     """Reads a container's packets, and keeps track of how far they reach in bytes and in time."""
 
-    def __init__(self, container: Any, data: ByteRange) -> None:
+    def __init__(self, container: Any, track: Any, data: ByteRange) -> None:
         self._container = container
-        self._track = container.streams.audio[0]
+        self._track = track
         self._codec: str = self._track.codec_context.name
         self._format: str = container.format.name.split(",")[0]
         self._data = data
@@ -131,7 +170,7 @@ class Extent:
         self._last_was_partial = False
 
     def packets(self) -> Iterator[Any]:
-        """Yield the first audio track's packets, and then None, which drains a decoder."""
+        """Yield the track's packets, and then None, which drains a decoder."""
         for packet in self._container.demux():
             if not packet.size:
                 continue
@@ -151,7 +190,8 @@ class Extent:
     def is_cut_short(self, seconds: float, failed_at_end: bool) -> bool:
         """Return whether the file shows that it should go on, after `seconds` of it have been decoded."""
         if self._format in _COUNT_BYTES:
-            return self._lacks_bytes()
+            held = self._end_byte - (self._first_byte or 0)
+            return seconds * self._missing_bytes() > _SLACK * held
         if self._format == "ogg":
             return self._last_ogg_flags() is None
         if self._format == "mov" and self._data.read_at(self._end_byte + 4, 4) == b"moof":
@@ -164,8 +204,7 @@ class Extent:
             return failed_at_end or self._last_was_partial
         if self._format in _COUNT_TIME:
             return self._last_was_partial or self._end_seconds < stated - _SLACK
-        lossless = self._codec.startswith(("pcm_", "flac"))
-        return seconds < stated - (_LOSSLESS_SLACK if lossless else _SLACK)
+        return seconds < stated - _SLACK
 
     def doubt(self, seconds: float) -> str:
         """Return why a part may be missing from a file that is not plainly cut short, or nothing."""
@@ -211,11 +250,11 @@ class Extent:
             return None
         return seconds
 
-    def _lacks_bytes(self) -> bool:
-        """Return whether the audio's size, which stands just before it, reaches past the end of the file."""
+    def _missing_bytes(self) -> int:
+        """Return how far the audio's size, which stands just before it, reaches past the end of the file."""
         start = self._first_byte
         if start is None:
-            return False
+            return 0
         signature = self._data.read_at(0, 4)
         if self._format == "caf":
             size = self._number(">q", start - 12) - 4
@@ -226,8 +265,8 @@ class Extent:
         elif self._data.read_at(start - 8, 4) == b"data":
             size = self._number(">I" if signature == b"RIFX" else "<I", start - 4)
         else:
-            return False
-        return not _is_placeholder(size) and start + size > self._data.size + 4
+            return 0
+        return 0 if _is_placeholder(size) else start + size - self._data.size
 
     def _number(self, layout: str, offset: int) -> int:
         size = struct.calcsize(layout)

@@ -1,49 +1,135 @@
-"""Audio from a pipe, which is handed on as it arrives."""
+"""Audio from a pipe: any format that a file may have, or bare samples."""
 
 from __future__ import annotations
 
 import io
 import logging
-import wave
-from collections.abc import Iterator
+import os
+import re
+import shutil
+import signal
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+import av
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.containers import Pipe, open_container
+from asrkit.data.audio.files import AudioFile
+from asrkit.data.audio.source import AudioSource, check_rate
 
-_NAME = "standard input"
-_CONTAINERS = (b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3", b"FORM", b"NIST", b"RF64", b".snd", b"caff")
-_ADVICE = "Give 16-bit samples, bare or as WAV, as from: ffmpeg -i SOURCE -f s16le -ac 1 -ar 16000 -"
+_HEAD_BYTES = 8192
+_SIGNATURE = re.compile(
+    rb"RIF[FX]|RF64|BW64|riff|FORM|caff|NIST|\.snd|fLaC|OggS|ID3[\x02-\x04]|\x1aE\xdf\xa3|....ftyp|FLV\x01|#!AMR"
+    rb"|0&\xb2u|wvpk|MAC |TTA1|\.RMF|\.SoX|ajkg|Creative|\x00\x00\x01\xba",
+    re.DOTALL,
+)
+"""How the formats begin whose header may be longer than the head. FFmpeg finds the others by their frames."""
+_NEEDS_SEEKING = re.compile(rb"....ftyp|caff", re.DOTALL)
+_LEAST_FRAMES = 3
+_WAV_INTEGERS = 1
+_WAV_FLOATS = 3
+_UNKNOWN_SIZE = 2**32 - 1
 _log = logging.getLogger(__name__)
 
 
-def _blocks(pipe: io.BufferedReader, channels: int) -> Iterator[np.ndarray]:
-    """Yield [samples, channels] until the pipe closes, whatever length a WAV header has guessed."""
-    held = b""
-    while arrived := pipe.read1(2**16):
-        held += arrived
-        whole = len(held) - len(held) % (2 * channels)
-        yield np.frombuffer(held[:whole], "<i2").reshape(-1, channels) / np.float32(2**15)
-        held = held[whole:]
-    if held:
-        _log.warning(f"{_NAME} ends within a sample. {_ADVICE}")
+@contextmanager
+def open_pipe(
+    pipe: io.BufferedReader,
+    name: str,
+    rate: int,
+    is_live: bool,
+    track: int | None = None,
+    on_fault: Callable[[AsrkitError], None] | None = None,
+) -> Iterator[AudioSource]:
+    """Yield a pipe's audio. Bare samples are one channel at `rate`, of 16-bit integers or 32-bit floats.
 
-
-def open_pipe(pipe: io.BufferedReader, rate: int) -> AudioStream:
-    """Return WAV, or bare 16-bit little-endian samples of one channel at `rate`."""
+    If `is_live`, the audio is handed on as it arrives, and can be read once. Otherwise it is first copied to a
+    temporary file, as MP4 and CAF always are, whose index may come last.
+    """
     if pipe.isatty():
-        raise AsrkitError(f"{_NAME} is a terminal. Pipe audio into the command, or name a file.")
-    start = pipe.peek(12)
-    if start.startswith(_CONTAINERS) or start[4:8] == b"ftyp":
-        raise AsrkitError(f"{_NAME} is in a format that is read only from files. {_ADVICE}")
-    channels = 1
-    if start.startswith(b"RIFF"):
-        try:
-            with wave.open(pipe) as header:
-                channels, sample_bytes, rate, *_ = header.getparams()
-        except (wave.Error, EOFError) as error:
-            raise AsrkitError(f"{_NAME}: its WAV header cannot be read ({error}). {_ADVICE}") from None
-        if sample_bytes != 2:
-            raise AsrkitError(f"{_NAME} has samples of {8 * sample_bytes} bits. {_ADVICE}")
-    return AudioStream.of_blocks(_blocks(pipe, channels), rate, _NAME)
+        raise AsrkitError(f"{name} is a terminal. Pipe audio into the command, or name a file.")
+    check_rate(rate, name)
+    parts = [pipe.read(_HEAD_BYTES)]
+    while parts[-1] == bytes(_HEAD_BYTES):  # zeros are silence in any format of samples
+        parts.append(pipe.read(_HEAD_BYTES))
+    if len(parts) > 1 or not (_SIGNATURE.match(parts[0]) or _holds_frames(parts[0])):
+        parts.insert(0, _wav_header(parts[-1], rate, name))
+    data = Pipe(b"".join(parts), pipe)
+    if is_live and not _NEEDS_SEEKING.match(parts[0]):
+        yield AudioSource.of_reader(lambda: AudioFile(data, track), name, on_fault, bool(track))
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(data, copy)
+        copy.flush()
+        yield AudioSource.of_file(Path(copy.name), track, on_fault, name)
+
+
+def _holds_frames(head: bytes) -> bool:
+    """Return whether frames of a format without a header, such as MP3, AAC or MPEG-TS, can be decoded from it."""
+    try:
+        with open_container(io.BytesIO(head)) as container:
+            if container.format.name == "mpegts":  # its head may hold only pictures
+                return True
+            # Faint samples such as -1 look like the frames of MPEG's layer 1.
+            tracks = [track for track in container.streams.audio if "mp1" not in track.codec_context.name]
+            frames = zip(range(_LEAST_FRAMES), container.decode(tracks[0])) if tracks else ()
+            return len(list(frames)) == _LEAST_FRAMES
+    except av.FFmpegError:
+        return False
+
+
+def _wav_header(head: bytes, rate: int, name: str) -> bytes:
+    """Return the header that makes a WAV file of the bare samples that `head` is a part of."""
+    floats = np.frombuffer(head, "<f4", len(head) // 4)
+    floats = np.abs(floats[floats.view("<i4") != 0])
+    # Two 16-bit samples make a float of this size only if the second is between 0.3 and 0.7 of full scale.
+    are_floats = len(floats) and np.isfinite(floats).all() and floats.max() < 16 and np.median(floats) > 1e-10
+    if not are_floats and _is_loud_noise(np.frombuffer(head, "<i2", len(head) // 2) / 2**15):
+        _log.warning(
+            f"{name} has no known format, and as 16-bit samples it is loud noise. "
+            "Convert it, as with: ffmpeg -f FORMAT -i SOURCE -f wav -"
+        )
+    kind, size = (_WAV_FLOATS, 4) if are_floats else (_WAV_INTEGERS, 2)
+    format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, kind, 1, rate, rate * size, size, 8 * size)
+    unknown = struct.pack("<I", _UNKNOWN_SIZE)
+    return b"RIFF" + unknown + b"WAVE" + format_chunk + b"data" + unknown
+
+
+def _is_loud_noise(samples: np.ndarray) -> bool:
+    """Return whether samples are near full scale and each is unlike the last, as misread bytes are."""
+    energy = samples @ samples
+    return bool(energy > 0.1 * len(samples) and abs(samples[1:] @ samples[:-1]) < 0.3 * energy)
+
+
+@contextmanager
+def ended_by_signal(pipe: io.BufferedReader) -> Iterator[None]:
+    """Make Ctrl-C or SIGTERM end the pipe, so that the block finishes with what it has read.
+
+    The signal takes its usual effect after the block. A second one does at once.
+    """
+    received: list[int] = []
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def end_pipe(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+        with open(
+            os.devnull, "rb"
+        ) as nothing:  # Python repeats the interrupted read, which then finds the end
+            os.dup2(nothing.fileno(), pipe.fileno())
+
+    handlers = {number: signal.signal(number, end_pipe) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        restore()
+        if received:
+            signal.raise_signal(received[0])

@@ -33,6 +33,13 @@ _SURROUNDING_SECONDS = 1.0
 _STANDING_OUT = 4.0
 """The ratio of powers, 6 dB, by which a sound stands out from so much on either side."""
 
+_USUAL_LEVEL = 0.05
+_ORDINARY_LEVELS = (0.003, 1.0)
+"""Of speech, as the root mean square of its louder frames."""
+_LEAST_SOUND_FRAMES = 40
+_SOUND_RATIO = 30.0
+"""A frame is sound if it has so many times the power of the background, 15 dB."""
+
 _DIGITAL_POWER = 1e-13
 _DIGITAL_AMPLITUDE = 1.5 / 2**15
 """Dither on 16-bit silence stays below this."""
@@ -62,6 +69,25 @@ def _frame_powers(samples: np.ndarray, frame_size: int) -> np.ndarray:
 def _frame_levels(samples: np.ndarray, frame_size: int) -> np.ndarray:
     """Return the level of each whole frame in decibels, [frames]."""
     return 10 * np.log10(_frame_powers(samples, frame_size) + _DIGITAL_POWER)
+
+
+def normalize_level(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return very faint samples, and those past full scale, at the usual level of speech. Others stay as they are.
+
+    Log mel features have a floor, and the voice detector has a range. The level is a percentile of the frames that
+    stand out from the background, so neither long pauses nor a click or a beep decide it.
+    """
+    frame_size = round(_FINE_SECONDS * rate)
+    frames = samples[: len(samples) // frame_size * frame_size].reshape(-1, frame_size)
+    powers = np.sort(frames.var(1, dtype=np.float64))
+    powers = powers[powers > _DIGITAL_POWER * powers.max(initial=0)]
+    if not len(powers):
+        return samples
+    num_sounding = np.count_nonzero(powers > _SOUND_RATIO * np.percentile(powers, 10))
+    level = np.sqrt(np.percentile(powers[-max(num_sounding, _LEAST_SOUND_FRAMES) :], 70))
+    if _ORDINARY_LEVELS[0] <= level <= _ORDINARY_LEVELS[1]:
+        return samples
+    return ((samples - samples.mean(dtype=np.float64)) * (_USUAL_LEVEL / level)).astype(np.float32)
 
 
 def changing_sound(samples: np.ndarray, rate: int) -> list[Span]:

@@ -10,26 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.errors import AsrkitError
-from asrkit.data.audio.files import AUDIO_ENDINGS, HIGHEST_RATE, LOWEST_RATE, AudioFile, UnreadableAudio
+from asrkit.data.audio.files import AUDIO_ENDINGS
+from asrkit.data.audio.source import AudioSource
 
 __all__ = ["AUDIO_ENDINGS", "AudioStream"]
 
-_BLOCK_SAMPLES = 2**16
-_MOST_CHANNELS = 32
 _OPPOSED = -0.5
 """Channels whose correlation is below this would cancel much of each other."""
 _log = logging.getLogger(__name__)
 
 
 def _mixed(blocks: Iterable[np.ndarray], name: str) -> Iterator[np.ndarray]:
-    """Yield the mean of each [samples, channels] block, with samples that are not numbers as 0.
+    """Yield the mean of each [samples, channels] block.
 
     A channel that is the loudest one upside down, as a miswired cable gives it, is turned over first.
     """
     warned = False
     for block in blocks:
-        block = np.nan_to_num(block, posinf=0, neginf=0)
         if block.shape[1] == 1 or not len(block):
             yield block[:, 0]
             continue
@@ -46,75 +43,27 @@ def _mixed(blocks: Iterable[np.ndarray], name: str) -> Iterator[np.ndarray]:
         yield np.where(opposed != opposed[0], -block, block).mean(1)
 
 
-def _read(file: AudioFile, path: Path) -> Iterator[np.ndarray]:
-    """Yield a file's blocks, and close it."""
-    with file:
-        try:
-            yield from file.blocks()
-        except UnreadableAudio as fault:
-            raise AsrkitError(f"{path}: the file {fault}") from None
-    if file.doubt:
-        _log.warning(f"{path}: a part of it may be missing: {file.doubt}")
-
-
 class AudioStream:
     """One channel of float32 samples. Look ahead with `peek`, and move on with `drop`."""
 
-    def __init__(self, blocks: Iterator[np.ndarray], rate: int, name: str) -> None:
-        if not LOWEST_RATE <= rate <= HIGHEST_RATE:
-            raise AsrkitError(f"{name}: {rate} Hz is no sampling rate for speech. Resample it.")
-        self.rate = rate
-        self.name = name
-        """What messages call the recording."""
+    def __init__(self, source: AudioSource) -> None:
+        self.rate = source.rate
+        self.name = source.name
         self.position = 0
         """The samples dropped so far."""
-        self._blocks = blocks
+        self._blocks = _mixed(source.blocks(), source.name)
         self._held = np.empty(0, np.float32)
 
     @classmethod
     def open(cls, path: Path) -> AudioStream:
         """Return a file's audio. If the file breaks off, `peek` raises `AsrkitError` when it gets there."""
-        name = str(path)
-        if not path.is_file():
-            raise AsrkitError(f"{path}: there is no such file.")
-        if not path.stat().st_size:
-            _log.warning(f"{path}: the file is empty")
-            return cls(iter(()), 16000, name)
-        try:
-            file = AudioFile(path)
-        except UnreadableAudio as fault:
-            raise AsrkitError(f"{path}: the file {fault}") from None
-        if file.tracks > 1:
-            _log.warning(f"{path}: only the first of its {file.tracks} audio tracks is read")
-        return cls(_mixed(_read(file, path), name), file.rate, name)
+        return cls(AudioSource.of_file(path))
 
     @classmethod
     def of_samples(
         cls, samples: Any, rate: int, name: str = "the audio", channels_last: bool = False
     ) -> AudioStream:
-        """Return the audio in an array or a tensor.
-
-        It is [samples], or has two dimensions of which the shorter is the channels, or with `channels_last`
-        the second. Integers are scaled to ±1.
-        """
-        array = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
-        if array.ndim not in (1, 2) or array.dtype.kind not in "fi":
-            raise ValueError("audio must be a path, or signed samples in one or two dimensions")
-        if array.ndim == 1 or not array.size:
-            array = array.reshape(-1, 1)
-        elif channels_last and array.shape[1] > _MOST_CHANNELS:
-            raise ValueError(f"samples must be [samples] or [samples, channels], not {list(array.shape)}")
-        elif not channels_last and array.shape[0] <= array.shape[1]:
-            array = array.T
-        scale = 2.0 ** (1 - 8 * array.itemsize) if array.dtype.kind == "i" else 1.0
-        starts = range(0, len(array), _BLOCK_SAMPLES)
-        blocks = (array[start : start + _BLOCK_SAMPLES].astype(np.float32) * scale for start in starts)
-        return cls.of_blocks(blocks, int(rate), name)
-
-    @classmethod
-    def of_blocks(cls, blocks: Iterable[np.ndarray], rate: int, name: str) -> AudioStream:
-        """Return the audio in float32 blocks of [samples, channels]."""
-        return cls(_mixed(blocks, name), rate, name)
+        return cls(AudioSource.of_samples(samples, rate, name, channels_last))
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield the rest of the samples as they arrive, and drop them."""

@@ -29,6 +29,8 @@ class Word:
     """What leads up to it, such as a dash that opens its line."""
     after: str | None = dataclasses.field(default=None, repr=False)
     """What follows it, such as " [laughs] ", a space, or nothing in Chinese. None if it was recognised."""
+    channel: int | None = dataclasses.field(default=None, repr=False)
+    """Counted from 1, if the recording has a speaker on each of its channels."""
 
 
 @dataclass(frozen=True)
