@@ -191,6 +191,22 @@ def test_the_most_confident_share_is_kept_and_marked(exports, unlabelled, tmp_pa
         asrkit("new", tmp_path / "recipe", "--from", tmp_path / "out")
 
 
+def test_a_call_gives_an_utterance_for_each_speaker_and_plain_stereo_gives_one(exports, tmp_path):
+    first = speak(" HI LO NO" + 21 * " " + "LO ")
+    second = np.roll(speak("    ION HI" + 23 * " "), 1000)
+    soundfile.write(tmp_path / "call.wav", np.stack([first, 0.5 * second], 1), 16000)
+    soundfile.write(tmp_path / "stereo.wav", np.outer(speak(" HI NO "), [1, 0.5]), 16000)
+    asrkit("label", exports("mmi")[1], tmp_path, "--output-dir", tmp_path / "out", "--keep", 1)
+    assert [
+        (each.channel, each.speaker, each.text)
+        for each in sorted(kept(tmp_path / "out"), key=lambda each: each.text)
+    ] == [
+        (0, "call-1", "HI LO NO LO"),
+        ([0, 1], None, "HI NO"),
+        (1, "call-2", "ION HI"),
+    ]
+
+
 def test_a_long_recording_is_cut_in_its_pauses(exports, tmp_path):
     spoken = PAUSE + PAUSE.join(SENTENCES * 2) + PAUSE
     audio = recorded(tmp_path / "talk.wav", spoken)

@@ -12,6 +12,8 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
 from asrkit.core.progress import progress
 from asrkit.data.audio.folders import find_recordings
+from asrkit.data.audio.source import AudioSource
+from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.decoding.timed.words import Transcription, Word
@@ -76,8 +78,12 @@ def _labelled(transcriber: Transcriber, key: str, path: Path) -> Recording | str
     try:
         if path.is_dir():
             raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
-        stream = AudioStream.open(path)
-        return Recording.of(key, path, stream, _stretches(transcriber.transcribe(stream)))
+        source = AudioSource.of_file(path)
+        stretches = []
+        for channel, stream in (split_speakers(source) or {0: AudioStream(source)}).items():
+            heard = transcriber.transcribe(stream)
+            stretches += [stretch._replace(channel=channel) for stretch in _stretches(heard)]
+        return Recording.of(key, path, stream, sorted(stretches))
     except AsrkitError as error:
         return str(error)
     except PermissionError as error:

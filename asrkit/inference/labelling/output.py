@@ -40,6 +40,8 @@ class Stretch(NamedTuple):
     left_out_for: str = ""
     """Empty if it is kept."""
     written: str = ""
+    channel: int = 0
+    """Its speaker's, counted from 1, if the channels carry different speech."""
 
 
 class Recording(NamedTuple):
@@ -95,12 +97,15 @@ def _supervisions(recordings: Sequence[Recording], custom: Mapping[str, Any]) ->
     for key, recording, stretch in _numbered(recordings):
         if not stretch.left_out_for:
             written = {"written": stretch.written} if stretch.written else {}
+            channel: int | list[int] = 0 if recording.channels == 1 else list(range(recording.channels))
+            speaker = {"speaker": f"{recording.id}-{stretch.channel}"} if stretch.channel else {}
             yield {
                 "id": key,
                 "recording_id": recording.id,
                 "start": stretch.start,
                 "duration": round(stretch.end - stretch.start, 3),
-                "channel": 0 if recording.channels == 1 else list(range(recording.channels)),
+                "channel": stretch.channel - 1 if stretch.channel else channel,
+                **speaker,
                 "text": stretch.text,
                 "custom": {**custom, **written, "confidence": round(stretch.confidence, 4)},
             }
@@ -112,6 +117,7 @@ def _entries(recordings: Sequence[Recording]) -> Iterator[Entry]:
             key,
             [plain_words(stretch.written or stretch.text)],
             speaker=recording.id,
+            remark=f"channel {stretch.channel}" if stretch.channel else "",
             confidence=stretch.confidence,
             status=stretch.left_out_for or "kept",
             clip=Clip(Path(recording.path), stretch.start, stretch.end),
