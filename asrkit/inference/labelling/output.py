@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -26,6 +27,8 @@ LEFT_OUT = "left-out.log"
 _RECORDINGS = "recordings.jsonl.gz"
 _SUPERVISIONS = "supervisions.jsonl.gz"
 _OWN_FILES = (_RECORDINGS, _SUPERVISIONS, PAGE, LEFT_OUT)
+_OLD_LOG = re.compile(rb"kept [\d,]+ utterances: ")
+"""Tells the folder of a release that kept no record."""
 _MOST_SHOWN = 5000
 _log = logging.getLogger(__name__)
 
@@ -67,9 +70,8 @@ class Recording(NamedTuple):
 
 def check_output_folder(folder: Path) -> OutputFolder:
     """Return the folder, unless a file of the user's has one of the names that are written there."""
-    is_old = (
-        (folder / LEFT_OUT).exists() and (folder / _SUPERVISIONS).exists() and not (folder / RECORD).exists()
-    )
+    log = folder / LEFT_OUT
+    is_old = not (folder / RECORD).exists() and log.is_file() and bool(_OLD_LOG.match(log.read_bytes()))
     output = OutputFolder(folder, "--output-dir", by_earlier_release=lambda path: is_old)
     output.check(*(folder / name for name in _OWN_FILES))
     return output

@@ -45,7 +45,7 @@ def _side_folder(folder: Path, settings: Mapping[str, Any]) -> Path:
 
 
 def _output(folder: Path) -> OutputFolder:
-    is_old = (folder / _SETTINGS).is_file() and not (folder / RECORD).exists()
+    is_old = not (folder / RECORD).exists() and "method" in (_stored_settings(folder) or {})
     output = OutputFolder(folder, "--exp-dir")
     if is_old:
         output.record(*(path for path in folder.iterdir() if _OLD_NAMES.match(path.name)))
