@@ -116,7 +116,7 @@ def check(args: Namespace) -> None:
     from asrkit.core.locking import locked_folder
     from asrkit.data.checking.check import check_corpus
     from asrkit.data.checking.problems import LEFT_OUT
-    from asrkit.data.checking.report import report_lines, write_report
+    from asrkit.data.checking.report import report_folder, report_lines, write_report
     from asrkit.lang.text.normalization import Normalizer
 
     config = _import_config(args)
@@ -132,15 +132,17 @@ def check(args: Namespace) -> None:
         fit = TranscriptFit(args.model)
 
     with ExitStack() as stack:
+        output = None
         if args.output_dir:
+            output = report_folder(args.output_dir, "--output-dir")
             stack.enter_context(locked_folder(args.output_dir, "--output-dir"))
         work = stack.enter_context(tempfile.TemporaryDirectory())
         inventory = check_corpus(args.corpora, config, Path(work), normalizer, args.lexicon, lm)
-        lines = write_report(inventory, args.output_dir) if args.output_dir else report_lines(inventory)
+        lines = write_report(inventory, output) if output else report_lines(inventory)
         for line in lines:
             print(line)
         if fit:
-            for line in fit.ranking(inventory, args.worst, args.output_dir):
+            for line in fit.ranking(inventory, args.worst, output):
                 print(line)
     if inventory.problems.total(LEFT_OUT):
         sys.exit(1)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
+from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.textfile import read_json
 from asrkit.data.cache import Cache, users_cache_for
 from asrkit.data.cut_index import CutIndex, IndexedUtterances
@@ -57,6 +59,10 @@ class DataDir:
     @property
     def sets_path(self) -> Path:
         return self.folder / "corpus.json"
+
+    @property
+    def flags_path(self) -> Path:
+        return self.folder / "prepare_flags.json"
 
     @property
     def split_path(self) -> Path:
@@ -179,12 +185,40 @@ class DataDir:
     def mark_stale(self, step: str) -> None:
         self._stamp(step).unlink(missing_ok=True)
 
-    def refresh(self, step: str, version: str, outputs: Sequence[Path], build: Callable[[], str]) -> None:
-        """Call `build`, and show what it returns, unless `outputs` are there and were built from the same inputs."""
+    def writing(self, *files: Path) -> AbstractContextManager[None]:
+        """Return the context in which `files` are written or deleted. It refuses if one is the user's."""
+        return OutputFolder(self.folder, "--data-dir").writing(*files)
+
+    def record_earlier_files(self) -> None:
+        """Record as asrkit's own what a release that kept no record has written."""
+        if (self.folder / RECORD).exists() or not (
+            self.sets_path.exists() or (self.folder / ".stamps").exists()
+        ):
+            return
+        patterns = ("manifests/*.jsonl.gz", "features/cuts_*.jsonl.gz", self.noise_path.name)
+        files = [path for pattern in patterns for path in self.folder.glob(pattern)]
+        files += [
+            path for rules in self.folder.glob("lang_*/normalization.yaml") for path in rules.parent.iterdir()
+        ]
+        OutputFolder(self.folder).record(*filter(Path.is_file, files))
+
+    def refresh(
+        self,
+        step: str,
+        version: str,
+        outputs: Sequence[Path],
+        build: Callable[[], str],
+        optional: Sequence[Path] = (),
+    ) -> None:
+        """Call `build`, and show what it returns, unless `outputs` are there and were built from the same inputs.
+
+        `build` may also write or delete the files `optional`.
+        """
         if self.version(step) == version and all(path.exists() for path in outputs):
             _log.info(f"  {step}: up to date")
             return
-        self.mark_stale(step)
-        summary = build()
+        with self.writing(*outputs, *optional):
+            self.mark_stale(step)
+            summary = build()
         write_lines(self._stamp(step), [version])
         _log.info(f"  {step}: {summary}")

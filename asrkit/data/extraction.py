@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -25,6 +26,7 @@ Storage = Literal["numpy", "lilcom", "none"]
 _SHARD_SIZE = 200
 """Utterances."""
 _SHARD_CUTS = "cuts.jsonl"
+_SHARD_NAME = re.compile(r"(\.partial\.)?[0-9a-f]{16}-\d{5,}")
 _LHOTSE_NAMES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "mel": "log-mel-spectrogram"}
 _BYTES_A_NUMBER = {"numpy": 4.0, "lilcom": 1.2, "none": 0.0}
 _BYTES_A_CUT = 3000
@@ -196,7 +198,8 @@ class Extraction:
 
     def stale_paths(self) -> list[Path]:
         """Return what `finish` deletes: other versions, and what a killed run left half written."""
-        return sorted(set(self.folder.glob("*")) - {shard.folder for shard in self._shards})
+        shards = {path for path in self.folder.glob("*") if _SHARD_NAME.fullmatch(path.name)}
+        return sorted(shards - {shard.folder for shard in self._shards})
 
     def _planned(self) -> Iterator[_Planned]:
         for speed in self.speeds:

@@ -19,10 +19,15 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest
 from asrkit.recipe import prepare_main
 from tests.encoded import encode
-from tests.variants import write
 
 RATE = 8000
 ROLES = ("train", "tuning", "test")
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
 
 
 def speech(number, seconds=0.5):

@@ -39,8 +39,8 @@ def test_one_file_as_added_words_and_as_added_text_gives_two_lms(fresh, tmp_path
     added = tmp_path / "added.txt"
     added.write_text("HILO\nHILO\n")
     versions = set()
-    for flag in ("--add-words", "--add-text"):
-        fresh.prepare("--tokens", "char", flag, added)
+    for flag, other in (("--add-words", "--add-text"), ("--add-text", "--add-words")):
+        fresh.prepare("--tokens", "char", flag, added, other, "none")
         versions.add(DataDir(fresh.data).version("lang_char/G"))
     assert len(versions) == 2
 

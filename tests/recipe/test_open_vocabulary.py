@@ -70,7 +70,7 @@ def test_preparing_without_it_closes_the_vocabulary_again(opened, tmp_path):
     recipe, exp = opened
     data = shutil.copytree(recipe.data, tmp_path / "data")
     exp = shutil.copytree(exp, tmp_path / "exp")
-    recipe.prepare(*CHARACTERS, "--stage", 5, "--data-dir", data)
+    recipe.prepare(*CHARACTERS, "--stage", 5, "--data-dir", data, "--open-vocabulary", "false")
     recipe.decode(exp, "--data-dir", data)
     assert NEW_WORD not in (exp / "decode" / "epoch-10-1best" / "hyp-dev-clean-2.txt").read_text()
 

@@ -15,6 +15,7 @@ import yaml
 from asrkit.cli import main
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
+from asrkit.core.outputs import RECORD
 from asrkit.data.data_dir import DataDir
 from asrkit.recipe import decode_main, prepare_main
 from asrkit.recipe.new import suggestions
@@ -177,7 +178,9 @@ def test_swapped_transcripts_fit_worst(recipe, trained, tmp_path, capsys):
 def test_a_stop_at_any_write_loses_nothing(prepared, monkeypatch):
     def stored():
         return {
-            p: fingerprint(p) for p in prepared.glob("data/**/*") if p.is_file() and "cuts_" not in p.name
+            p: fingerprint(p)
+            for p in prepared.glob("data/**/*")
+            if p.is_file() and "cuts_" not in p.name and p.name != RECORD
         }
 
     clean, replace = stored(), os.replace

@@ -8,12 +8,14 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import lhotse
 import numpy as np
 import pytest
 import soundfile
 
+from asrkit.core.outputs import RECORD
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
@@ -57,7 +59,9 @@ class Source:
         return list(self.data.utterances(["train"], with_audio))
 
     def files(self):
-        return {path: path.read_bytes() for path in self.data.folder.rglob("*") if path.is_file()}
+        files = filter(Path.is_file, self.data.folder.rglob("*"))
+        bookkeeping = (RECORD, self.data.flags_path.name)
+        return {path: path.read_bytes() for path in files if path.name not in bookkeeping}
 
 
 @pytest.fixture
@@ -165,6 +169,7 @@ def test_a_rerun_keeps_the_first_layout_until_it_has_to_write(source):
     (shard / "cuts.jsonl").write_text(lines)
     source.data.cuts_path("train").write_bytes(gzip.compress(lines.replace('"."', f'"{shard}"').encode()))
     source.data.write_sets(source.data.sets(), 1)
+    (source.data.folder / RECORD).unlink()
     before = source.files()
     source.prepare(*SPEED)
     assert source.files() == before

@@ -56,7 +56,7 @@ def test_corpora_in_shards_are_learnt_with_a_given_bpe_model(tmp_path, capsys, s
     )
     assert [path.name for path in data.conversions.iterdir()] == ["probes.jsonl"]
 
-    fit(build_task, settings(folder, *SMALL, "--num-epochs", 8), (), Ranks())
+    fit(build_task, settings(folder, *SMALL, "--num-epochs", 12), (), Ranks())
     capsys.readouterr()
     decode_main(folder, ["--epoch", "best"])
     lines = re.findall(r"^%WER \S+ \[ (\d+) / (\d+),.*\] (\S+)$", capsys.readouterr().out, re.M)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asrkit.core.atomic import atomic_path, write_lines
+from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.problems import LEFT_OUT, NOTED, REPAIRED
 from asrkit.data.checking.splits import SPLITS
@@ -93,8 +94,19 @@ def short_lines(inventory: Inventory) -> list[str]:
     return [*inventory.problems.lines(SHOWN_PROBLEMS), *_summary_lines(inventory)]
 
 
-def write_report(inventory: Inventory, folder: Path) -> list[str]:
-    """Write everything into `folder`, and return the short form."""
-    write_lines(folder / _REPORT, itertools.chain(inventory.reading_lines, report_lines(inventory)))
-    draw_histograms(inventory, folder / _HISTOGRAMS)
+def report_folder(folder: Path, flag: str) -> OutputFolder:
+    """Return the folder of a report, if one may be written there. An earlier release's has both files and no record."""
+    files = [folder / _REPORT, folder / _HISTOGRAMS]
+    is_earlier = all(map(Path.exists, files)) and not (folder / RECORD).exists()
+    output = OutputFolder(folder, flag, by_earlier_release=lambda _: is_earlier)
+    output.check(*files)
+    return output
+
+
+def write_report(inventory: Inventory, output: OutputFolder) -> list[str]:
+    """Write everything into a `report_folder`, and return the short form."""
+    folder = output.folder
+    with output.writing(folder / _REPORT, folder / _HISTOGRAMS):
+        write_lines(folder / _REPORT, itertools.chain(inventory.reading_lines, report_lines(inventory)))
+        draw_histograms(inventory, folder / _HISTOGRAMS)
     return [*short_lines(inventory), f"the whole report is {folder / _REPORT}, with {_HISTOGRAMS} beside it"]

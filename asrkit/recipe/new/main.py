@@ -220,7 +220,7 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) ->
     inventory.normalizer.save(folder / "conf" / RULES)
     _write_scripts(folder)
     if inputs.unlabelled:
-        write_rounds(folder, inputs.unlabelled, sys.executable, inventory.sets("train"))
+        write_rounds(folder, inputs.unlabelled, inputs.labelled, sys.executable, inventory.sets("train"))
 
 
 def _next_commands(folder: Path, inputs: Inputs) -> str:

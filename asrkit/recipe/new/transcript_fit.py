@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from asrkit.core.atomic import write_lines
+from asrkit.core.outputs import OutputFolder
 from asrkit.core.progress import progress
 from asrkit.data.checking.inventory import Checked, Inventory
 from asrkit.data.checking.manifests import recording_entry, supervision_entry
@@ -76,8 +76,8 @@ class TranscriptFit:
         num_tokens = sum(len(spellings[0]) for spellings in encoded_words)
         return loss / (num_tokens + _SPARE_TOKENS)
 
-    def ranking(self, inventory: Inventory, shown: int | None, folder: Path | None) -> Iterator[str]:
-        """Yield lines for the `shown` worst, and write all to `folder`."""
+    def ranking(self, inventory: Inventory, shown: int | None, output: OutputFolder | None) -> Iterator[str]:
+        """Yield lines for the `shown` worst, and write all to `output`."""
         execute = inventory.database.execute
         total = inventory.count()
         execute("CREATE TABLE fits (misfit REAL, id TEXT, place TEXT, text TEXT)")
@@ -89,8 +89,10 @@ class TranscriptFit:
             for misfit, key, place, text in execute("SELECT * FROM fits ORDER BY misfit DESC, rowid"):
                 yield printable(f"{misfit:8.2f}  {key}  {place}: {text}")
 
-        if folder:
-            write_lines(folder / "ranking.txt", lines())
+        if output:
+            path = output.folder / "ranking.txt"
+            with output.writing(path):
+                write_lines(path, lines())
         shown = min(total, shown or math.ceil(_SHOWN_SHARE * total))
         median = inventory.value("SELECT misfit FROM fits ORDER BY misfit LIMIT 1 OFFSET ?", total // 2)
         yield f"the {shown:,} transcripts that fit worst, by their loss a token (the median is {median:.2f}):"

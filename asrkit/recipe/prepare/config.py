@@ -24,6 +24,7 @@ class PrepareConfig:
 
     0 download, 1 manifests, 2 features, 3 tokens, lexicon and P, 4 word LM, 5 decoding graph.
     It is safe to kill. A rerun skips what is up to date and rebuilds what is stale.
+    data_dir keeps the flags that it is given; --NAME none unsets one.
     """
 
     stage: int = bounded(0, 0, 5)
@@ -98,6 +99,9 @@ class PrepareConfig:
     """Let a model of characters or BPE also spell words that the LM lacks, as often as the tuning set has them."""
     bpe_model: Path | None = field(default=None, kw_only=True)
     """A sentencepiece model to take as it is. Its token set is bpe_N, where N counts its pieces and blank."""
+    lm_keeps_held_out: bool = field(default=False, kw_only=True)
+    """Leave the tuning and test sets' sentences in the word LM's text, as a closed set of commands needs. By
+    default they stay only if they are short, or if the training transcripts repeat a few hundred sentences."""
 
     def __post_init__(self) -> None:
         if self.stage > self.stop_stage:

@@ -124,11 +124,11 @@ def _finish_set(extraction: Extraction, processes: int, data: DataDir, name: str
 
 def _refresh_set(extraction: Extraction, processes: int, data: DataDir, name: str) -> None:
     step = f"features/{name}"
-    if extraction.missing:
+    if extraction.missing or not extraction.folder.is_dir():
         data.mark_stale(step)
     # The cuts name their features by absolute path, for lhotse. After a move they alone are rewritten.
     version = fingerprint(extraction.version, str(data.folder), *extraction.derived_speeds)
-    outputs = [data.cuts_path(name), extraction.folder]
+    outputs = [data.cuts_path(name)]
     data.refresh(step, version, outputs, functools.partial(_finish_set, extraction, processes, data, name))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
+from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
@@ -112,19 +113,24 @@ def build_grammar(sources: LangSources) -> None:
 def _record_source(sources: LangSources) -> None:
     """Write down what G was made from, for the larger LMs that decoding makes."""
     config = sources.config
-    if config.add_text:
-        write_lines(sources.folder / ADDED_TEXT, lm_lines(config.add_text))
+    text = None if sources.arpa else sources.lm_file
     record = {
         "arpa": sources.arpa and str(sources.arpa),
-        "text": config.lm_text and str(config.lm_text),
+        "text": text and str(text),
         "has_added_text": bool(config.add_text),
         "added_words": sources.added_words,
     }
     if config.base_model:
         record |= {"arpa": str(sources.folder / "lm.arpa"), "base_model": str(config.base_model.absolute())}
-    write_json(sources.folder / LM_SOURCE, record)
-    if not config.add_text:
-        (sources.folder / ADDED_TEXT).unlink(missing_ok=True)
+    added, path = sources.folder / ADDED_TEXT, sources.folder / LM_SOURCE
+    if path.exists() and read_json(path) == record and not config.add_text:
+        return
+    with sources.data.writing(added, path):
+        if sources.added_text:
+            write_lines(added, lm_lines(sources.added_text))
+        write_json(path, record)
+        if not sources.added_text:
+            added.unlink(missing_ok=True)
 
 
 def build_decoding_graph(sources: LangSources) -> None:
@@ -146,7 +152,7 @@ def build_decoding_graph(sources: LangSources) -> None:
     if sources.config.open_vocabulary and sources.tokens != "phone":
         _build_open_graph(sources, grammar, version)
     else:
-        (folder / OPEN_GRAPH).unlink(missing_ok=True)
+        sources.remove(OPEN_GRAPH)
 
 
 def _build_open_graph(sources: LangSources, grammar: Path, closed_version: str) -> None:

@@ -15,7 +15,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_fields
 from asrkit.lang import directory, symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.g2p.model import G2p
+from asrkit.lang.g2p.model import G2P_FILE, G2p
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon import subwords
@@ -28,7 +28,7 @@ from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.prepare.base_model import base_inputs, extended_lang, open_base
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
-from asrkit.recipe.prepare.pronunciations import build_g2p, with_guesses
+from asrkit.recipe.prepare.pronunciations import GUESSED_FILE, build_g2p, with_guesses
 
 _RULE_SAMPLE = 5000
 _MOST_LM_WORDS = 200_000
@@ -65,7 +65,8 @@ def _build_rules(sources: LangSources) -> Normalizer:
 
         sources.data.refresh(f"{sources.folder.name}/rules", fingerprint(given), [stored], copy)
     elif not stored.exists():
-        _initial_rules(sources).save(stored)
+        with sources.data.writing(stored):
+            _initial_rules(sources).save(stored)
     return Normalizer.load(stored)
 
 
@@ -97,11 +98,11 @@ def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[s
     if by_letters:
         _warn_of_unspellable(counts, letters, sources.lm_name)
 
-    added_text = sources.config.add_text
+    added_text = sources.added_text
     if added_text:
         added = _count_words(lm_lines(added_text), normalizer)
         if by_letters:
-            _warn_of_unspellable(added, letters, added_text)
+            _warn_of_unspellable(added, letters, sources.config.add_text)
         words += added
     return words
 
@@ -179,14 +180,15 @@ def _refresh_lang(
     if sources.added_inputs:
         version = fingerprint(version, *sources.added_inputs)
     outputs = [sources.folder / name for name in directory.FILES]
-    sources.data.refresh(sources.folder.name, version, outputs, build)
+    optional = [sources.folder / name for name in (BPE_MODEL, G2P_FILE, GUESSED_FILE)]
+    sources.data.refresh(sources.folder.name, version, outputs, build, optional)
 
 
 def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
     config = sources.config
 
     def texts() -> list[object]:
-        return [sources.transcripts, sources.arpa, config.lm_text]
+        return [sources.transcripts, sources.arpa, sources.lm_file]
 
     def extended() -> Lang:
         spoken = _spoken_words(sources, normalizer)

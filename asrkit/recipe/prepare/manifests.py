@@ -72,6 +72,7 @@ def describe_corpus(sets: Sets, noise: Path | None, data: DataDir) -> None:
     """Record the sets, and the recordings in the folder `noise`."""
     if noise:
         paths = find_noise(noise)
-        write_json(data.noise_path, [str(path) for path in paths])
+        with data.writing(data.noise_path):
+            write_json(data.noise_path, [str(path) for path in paths])
         _log.info(f"  noise: {len(paths):,} files in {noise}")
     data.write_sets(sets, data.format_version())

@@ -13,7 +13,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.data.checking.check import ImportConfig, check_corpus
 from asrkit.data.checking.inventory import Inventory
 from asrkit.data.checking.manifests import set_version, write_set
-from asrkit.data.checking.report import write_report
+from asrkit.data.checking.report import report_folder, write_report
 from asrkit.data.checking.roles import store_roles
 from asrkit.data.checking.splits import SPLITS
 from asrkit.data.data_dir import DataDir, Sets
@@ -29,6 +29,7 @@ class OwnCorpusConfig(PrepareConfig):
 
     1 check and manifests, 2 features, 3 tokens, lexicon and P, 4 word LM, 5 decoding graph.
     It is safe to kill. A rerun skips what is up to date and rebuilds what is stale.
+    data_dir keeps the flags that it is given; --NAME none unsets one.
     """
 
     corpus: Path | None = None
@@ -82,8 +83,9 @@ def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
     else:
         normalizer = Normalizer(config.initial_case)
     lm = config.lm_arpa or config.lm_text
+    output = report_folder(data.folder / "check", "--data-dir")
     inventory = check_corpus(paths, config.importing, data.conversions, normalizer, config.lexicon, lm, data)
-    for line in write_report(inventory, data.folder / "check"):
+    for line in write_report(inventory, output):
         _log.info(f"  {line}")
     require_sets(inventory, paths)
     store_roles(inventory, data)

@@ -31,8 +31,7 @@ def build_g2p(sources: LangSources, lexicon: Callable[[], Lexicon], inputs: Sequ
         prepared_without = (sources.folder / "words.txt").exists() and not path.exists()
         wanted = path.exists() or (not prepared_without and len(lexicon()) >= _FEWEST_WORDS)
     if not wanted:
-        path.unlink(missing_ok=True)
-        (sources.folder / GUESSED_FILE).unlink(missing_ok=True)
+        sources.remove(G2P_FILE, GUESSED_FILE)
         return None
 
     def build() -> str:

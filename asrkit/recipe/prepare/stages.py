@@ -7,6 +7,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.recipe.prepare.config import PrepareConfig
 from asrkit.recipe.prepare.features import FeatureStage, build_features, build_indexes
 from asrkit.recipe.prepare.graphs import build_decoding_graph, build_grammar
+from asrkit.recipe.prepare.kept_flags import KeptFlags, flag_keys
 from asrkit.recipe.prepare.labelled import with_labelled_set
 from asrkit.recipe.prepare.lang_sources import LangSources
 from asrkit.recipe.prepare.lexicon import build_lexicon
@@ -123,9 +125,9 @@ def _check_inputs(config: PrepareConfig) -> None:
         path = getattr(config, name)
         if path and not path.is_file():
             raise AsrkitError(f"{path}: there is no such file. Correct --{name.replace('_', '-')}.")
-    if config.corpus_dir and not config.corpus_dir.is_dir():
+    if config.corpus_dir and config.stage <= 1 and not config.corpus_dir.is_dir():
         raise AsrkitError(
-            f"{config.corpus_dir}: there is no such folder. Correct --corpus-dir, or leave it out to download."
+            f"{config.corpus_dir}: there is no such folder. Correct --corpus-dir, or give none to download."
         )
 
 
@@ -137,9 +139,10 @@ def _token_sets(config: PrepareConfig) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*config.tokens, name]))
 
 
-def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
+def prepare(config: PrepareConfig, source: CorpusSource | None, kept: KeptFlags | None = None) -> None:
     """Run the stages that `config` asks for. Without a `source` there is nothing to download."""
     _check_inputs(config)
+    storing = kept.storing(config) if kept else nullcontext()
     config = dataclasses.replace(config, data_dir=config.data_dir.resolve(), tokens=_token_sets(config))
     data = DataDir(config.data_dir)
     data.format_version()  # a newer folder is refused before anything in it is changed
@@ -147,7 +150,8 @@ def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
     first = config.stage if source else max(1, config.stage)
     # The tasks of a job array write side by side, each to shards of its own.
     lock = shared_folder if config.feature_job else locked_folder
-    with lock(data.folder, "--data-dir"):
+    with lock(data.folder, "--data-dir"), storing:
+        data.record_earlier_files()
         for number in range(first, config.stop_stage + 1):
             title, run = _STAGES[number]
             _log.info(f"Stage {number}: {title}")
@@ -156,7 +160,7 @@ def prepare(config: PrepareConfig, source: CorpusSource | None) -> None:
 
 def _check_repeated_flags(argv: Sequence[str]) -> None:
     """Say so if an input is given twice. The last one holds, so that a script's own flags can be overridden."""
-    keys = Counter(word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--"))
+    keys = Counter(flag_keys(argv))
     if keys["corpus"] + keys["corpora"] > 1:
         raise AsrkitError("--corpus takes one corpus. Give several as --corpora A,B, or list them in --conf.")
     for key in (
@@ -194,5 +198,7 @@ def prepare_main(
         _check_repeated_flags(argv)
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}
         conf = recipe_dir / "conf" / "prepare.yaml"
-        config = parse_settings(settings, argv, defaults, conf if conf.exists() else None)
-        prepare(config, source)
+        default_conf = conf if conf.exists() else None
+        kept = KeptFlags(argv, settings, recipe_dir, default_conf)
+        kept.show()
+        prepare(parse_settings(settings, [*argv, *kept.argv], defaults, default_conf), source, kept)
