@@ -108,11 +108,13 @@ class _Recording:
     def _sample_at(self, time: float) -> int:
         return min(max(round(time * self._probe.rate), 0), self._probe.samples)
 
-    def _rejects(self, kind: str, clip: Clip, cause: str) -> bool:
+    def _rejects(self, kind: str, clip: Clip, cause: str, remedy: str = "") -> bool:
         """Report what is odd about a clip, and return whether it is left out. A given test set is scored whole."""
-        is_test = clip.split == "test"
-        self._report("doubtful test utterance" if is_test else kind, clip.place, cause)
-        return not is_test
+        if clip.split == "test":
+            self._report("doubtful test utterance", clip.place, f"{cause} It is scored all the same.")
+            return False
+        self._report(kind, clip.place, f"{cause} {remedy}".strip())
+        return True
 
     def _span(self, clip: Clip, max_seconds: float) -> _Span | None:
         """Return None after reporting why the clip has none."""
@@ -126,7 +128,7 @@ class _Recording:
             return None
         if last - first > max_seconds * rate:
             remedy = f"Cut it up with asrkit align, or raise --max-seconds ({max_seconds:g})."
-            if self._rejects("too long", clip, f"it runs from {extent}. {remedy}"):
+            if self._rejects("too long", clip, f"it runs from {extent}.", remedy):
                 return None
         if end > self._duration + 0.01:
             self._report("segment past the end", clip.place, f"it ran from {extent}, and is cut to that.")
@@ -178,8 +180,8 @@ class _Recording:
             return
         words = " ".join(self._inventory.normalizer(text))
         if not words and not (empty_texts == "keep" or (empty_texts == "marked" and _MARK.search(text))):
-            cause = f"there is no word for {audio}. If nothing is said, give --empty-texts keep."
-            if self._rejects("empty text", clip, cause):
+            remedy = "If nothing is said, give --empty-texts keep."
+            if self._rejects("empty text", clip, f"there is no word for {audio}.", remedy):
                 return
         letters = _count_letters(words)
         if letters > _SPARE_LETTERS + _FASTEST * span.duration:

@@ -82,7 +82,7 @@ def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
         found, tracks = _measure(source)
         found, usable = _as_libsndfile_has_it(found, source)
         if tracks > 1:
-            cause = f"has {tracks} audio tracks. The first is read from a copy as WAV."
+            cause = f"has {tracks} audio tracks. The default one is read from a copy as WAV."
             found = found._replace(kind="converted", cause=cause)
         if audio.command and found.kind == "misstated length":
             found = found._replace(kind="", cause="")  # a program cannot know the length of what it streams
