@@ -18,13 +18,20 @@ from tests.recipe.test_one_pipeline import ONLY_TORCH, SCALES, asrkit
 RESCORING = ("--method", "whole-lattice-rescoring", "--rescoring-scale", 1, "--rescoring-penalty", 0, *SCALES)
 
 
+def transcripts(recipe):
+    lines = next(recipe.inputs[1].rglob("1-7.trans.txt")).read_text().splitlines()
+    return [line.split(" ", 1)[1] for line in lines]
+
+
 @pytest.fixture(scope="module")
 def of_transcripts(recipe, trained, tmp_path_factory):
     """An export that rescores, with LMs that were made from the transcripts."""
     folder = tmp_path_factory.mktemp("of_transcripts")
     data = shutil.copytree(recipe.data, folder / "data")
     source = data / "lang_phone" / "lm_source.json"
-    source.write_text(json.dumps(json.loads(source.read_text()) | {"text": None}))
+    text = source.with_name("lm_transcripts.txt")  # as prepare.sh keeps them without the held-out sentences
+    text.write_text("\n".join(transcripts(recipe)))
+    source.write_text(json.dumps(json.loads(source.read_text()) | {"text": str(text)}))
     asrkit("export", trained, folder / "model", "--data-dir", data, "--onnx", "false", *RESCORING)
     return folder / "model"
 
@@ -53,8 +60,7 @@ def test_the_rescoring_lm_has_no_long_ngram_that_one_transcript_alone_has(recipe
     ngrams = [""]
     for key in np.load(of_transcripts / "rescoring" / "key.npy")[1:]:
         ngrams.append(f"{ngrams[key // len(words)]} {words[key % len(words)]}")
-    lines = next(recipe.inputs[1].rglob("1-7.trans.txt")).read_text().splitlines()
-    text = "".join(f" <s> {line.split(' ', 1)[1]} </s> " for line in lines)
+    text = "".join(f" <s> {line} </s> " for line in transcripts(recipe))
     counts = [len(re.findall(f"(?={ngram} )", text)) for ngram in ngrams if len(ngram.split()) > 2]
     assert min(counts) == 2
     assert "rescoring LM is made from the training transcripts" in (of_transcripts / "README.md").read_text()

@@ -62,6 +62,11 @@ def lm_source(data: DataDir, folder: Path, given: Path | None) -> LmSource | Non
     return Path(recorded["text"]) if recorded["text"] else data.texts(data.sets().transcribed_train)
 
 
+def is_transcripts(source: LmSource) -> bool:
+    """They are in a file if prepare.sh has taken the held-out sentences out of them."""
+    return not isinstance(source, Path) or source.name == "lm_transcripts.txt"
+
+
 def _additions(folder: Path) -> Additions:
     """Return what `--add-text` and `--add-words` added to G, which any other LM of the folder needs too."""
     recorded = read_json(folder / LM_SOURCE) if (folder / LM_SOURCE).is_file() else {}
@@ -94,7 +99,7 @@ def token_lm_graph(model: TrainedModel, folder: Path, source: LmSource, order: i
 
 def ngram_scorer(graph: DecodingGraph, folder: Path, source: LmSource, order: int) -> NgramScorer:
     additions = _additions(folder)
-    prune = () if isinstance(source, Path) else _TRANSCRIPT_PRUNING
+    prune = _TRANSCRIPT_PRUNING if is_transcripts(source) else ()
     path = _cache_path(folder, "rescoring-{}", source, additions, order=order, prune=prune)
     if not path.exists():
         store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order, prune, additions))

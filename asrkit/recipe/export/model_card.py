@@ -8,9 +8,14 @@ from pathlib import Path
 from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import LM_SOURCE
 from asrkit.inference.prepared.evaluation import System
+from asrkit.inference.prepared.method_models import is_transcripts
+from asrkit.lang.lm.lm_files import LmSource
 
 MODEL_CARD = "README.md"
-_TRANSCRIPTS = "the training transcripts"
+
+
+def _origin(source: LmSource) -> str:
+    return "the training transcripts" if is_transcripts(source) else Path(str(source)).name
 
 
 def model_card(system: System) -> Iterator[str]:
@@ -23,7 +28,7 @@ def model_card(system: System) -> Iterator[str]:
     path = system.lang_dir / LM_SOURCE
     recorded = read_json(path) if path.is_file() else {}
     if method.has_word_graph and recorded:
-        origin = Path(recorded["text"]).name if recorded["text"] else _TRANSCRIPTS
+        origin = _origin(Path(recorded["text"]) if recorded["text"] else ())
         if recorded.get("base_model"):
             origin += f" and the LM of {Path(recorded['base_model']).name}"
         elif recorded["arpa"]:
@@ -31,7 +36,7 @@ def model_card(system: System) -> Iterator[str]:
         yield f"- The graph's LM is made from {origin}"
     if source := method.own_lm_source:
         kind = "rescoring" if method.has_word_graph else "token"
-        yield f"- The {kind} LM is made from {source.name if isinstance(source, Path) else _TRANSCRIPTS}"
+        yield f"- The {kind} LM is made from {_origin(source)}"
     if recorded.get("has_added_text") or recorded.get("added_words"):
         yield "- The LMs also hold what prepare.sh got as --add-text or --add-words"
     yield ""
