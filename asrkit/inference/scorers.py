@@ -17,6 +17,7 @@ from asrkit.decoding.scorers.oracle import OracleScorer
 from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.lang.directory import Lang
+from asrkit.lang.graphs.transcript_graphs import Spellings
 
 if TYPE_CHECKING:
     from asrkit.inference.loading.trained_model import TrainedModel
@@ -40,11 +41,20 @@ class ScorerContext:
     @cached_property
     def lang(self) -> Lang:
         lang = Lang.load(self.folder)
-        if lang.words != self.graph.words:
+        if lang.words != self.graph.words[: self.graph.first_piece or None]:
             raise AsrkitError(
                 f"the graph in {self.folder} was built for another words.txt. Run prepare.sh again."
             )
         return lang
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        """The tokens of each of the graph's labels. A piece of an open vocabulary is one token."""
+        lang = self.lang
+        by_label = [lang.lexicon.get(word, ()) for word in lang.words]
+        by_label += [[(piece,)] for piece in self.graph.words[len(lang.words) :]]
+        ids = [[[lang.token_ids[token] for token in spelling] for spelling in each] for each in by_label]
+        return Spellings.build(ids, lang.spellings.silence)
 
 
 def _of_lists(scorer: NgramScorer) -> Scorer:
@@ -61,7 +71,7 @@ NGRAM_SCORERS: dict[str, Callable[[NgramScorer], Scorer]] = {
 def _summed(context: ScorerContext) -> Scorer:
     from asrkit.decoding.scorers.summed import SummedScorer
 
-    return SummedScorer(context.lang.spellings)
+    return SummedScorer(context.spellings)
 
 
 def _attention(context: ScorerContext) -> Scorer:
@@ -72,7 +82,7 @@ def _attention(context: ScorerContext) -> Scorer:
         raise AsrkitError(
             f"{model.name} has no attention decoder. Train with --att-rate, or choose another method."
         )
-    return AttentionScorer(model.attention, context.lang.spellings)
+    return AttentionScorer(model.attention, context.spellings)
 
 
 def _neural(context: ScorerContext) -> Scorer:

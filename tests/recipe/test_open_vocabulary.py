@@ -3,12 +3,21 @@
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import soundfile
 import yaml
 
 from asrkit.cli import main
+from asrkit.decoding.lattice.nbest import nbest
+from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
+from asrkit.decoding.search.lm_graphs import word_graph
 from asrkit.inference import Transcriber
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm.kneser_ney import estimate
 from asrkit.recipe.export.size_limit import folder_bytes
 from tests.programs import CONVNET, error_counts, run, speak
 from tests.recipe.conftest import Recipe
@@ -59,11 +68,35 @@ def test_validation_and_decoding_spell_a_new_word(opened, capsys):
     assert SENTENCE in (exp / "decode" / "epoch-10-1best" / "hyp-dev-clean-2.txt").read_text()
 
 
-def test_a_second_pass_keeps_to_the_lexicon_and_says_so(opened, capsys):
+@pytest.mark.parametrize("method", ["nbest", "nbest-rescoring", "whole-lattice-rescoring"])
+def test_a_second_pass_spells_it_too(opened, method, capsys):
     recipe, exp = opened
-    recipe.decode(exp, "--method", "nbest")
-    assert "takes only the lexicon's words" in capsys.readouterr().err
-    assert NEW_WORD not in (exp / "decode" / "epoch-10-nbest" / "hyp-dev-clean-2.txt").read_text()
+    recipe.decode(exp, "--method", method)
+    assert error_counts(capsys.readouterr().out)[0] == 0
+    assert SENTENCE in (exp / "decode" / f"epoch-10-{method}" / "hyp-dev-clean-2.txt").read_text()
+
+
+def test_rescoring_with_the_graphs_own_lm_changes_no_score_of_a_path_that_spells(opened, tmp_path):
+    speller = Speller.load(opened[0].data / "lang_char", "char")
+    lm = estimate([[0, 1], [1, 2, 0], [2, 2]], ["LO", "HI", "NO"], 2)
+    graph = word_graph(lm, speller, "the LM")
+    store_lm(tmp_path / "lm", lm)
+    scorer = NgramScorer(tmp_path / "lm", graph.words, graph.first_piece)
+    tokens = [speller.ids[token] for word in f"{SENTENCE} HI ION".split() for token in speller(word)[0]]
+    log_probs = np.full((len(tokens), len(speller.tokens)), -7, np.float32)
+    log_probs[range(len(tokens)), tokens] = 0
+    lattice = Pipeline(graph).decode(NetworkOutput(log_probs), with_lattice=True).lattice
+
+    paths = nbest(lattice, Weights(), 5)
+    assert any(NEW_WORD in graph.spell(labels) for labels in paths.labels)
+    assert scorer.score(paths, None) == pytest.approx(paths.lm, abs=1e-3)
+    assert nbest(scorer.rescore(lattice, Weights()), Weights(), 5).lm == pytest.approx(paths.lm, abs=1e-3)
+
+
+def test_an_export_that_rescores_spells_it_too(opened, tmp_path):
+    flags = ["--method", "whole-lattice-rescoring", "--torchscript", "false", "--onnx", "false"]
+    main(["export", str(opened[1]), str(tmp_path / "out"), *flags])
+    assert Transcriber(tmp_path / "out").transcribe(speak(f" {SENTENCE} "), 16000).text == SENTENCE
 
 
 def test_preparing_without_it_closes_the_vocabulary_again(opened, tmp_path):

@@ -21,6 +21,8 @@ class NbestList(NamedTuple):
     lm: np.ndarray
     num_words: np.ndarray
     complete: bool
+    arc_lm: list[np.ndarray]
+    """The lattice's LM score of each label's arc, and of the arc that ends the path."""
 
     def scores(self, weights: Weights) -> np.ndarray:
         return self.acoustic + weights.rescoring_scale * self.lm - weights.rescoring_penalty * self.num_words
@@ -94,4 +96,5 @@ def nbest(lattice: Lattice, weights: Weights, count: int) -> NbestList:
         lm=np.array([lattice.lm[path].sum() for path in paths]),
         num_words=np.array([lattice.starts_word[path].sum() for path in paths]),
         complete=lattice.complete,
+        arc_lm=[lattice.lm[path] for path in paths],
     )

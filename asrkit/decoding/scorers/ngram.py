@@ -66,11 +66,11 @@ def _step(lm: _Trie, history: int, word: int) -> tuple[float, int]:
 
 
 @kernel
-def _sentence(lm: _Trie, history: int, words: np.ndarray) -> float:
+def _sentence(lm: _Trie, history: int, words: np.ndarray, kept_lm: np.ndarray) -> float:
     total = 0.0
-    for word in words:
+    for index, word in enumerate(words):
         log_prob, history = _step(lm, history, word)
-        total += log_prob
+        total += log_prob if np.isnan(kept_lm[index]) else kept_lm[index]
     return total
 
 
@@ -82,6 +82,8 @@ class _LatticeArcs(NamedTuple):
     """In the LM's numbering."""
     other_score: np.ndarray
     """All of an arc's score but the LM's."""
+    kept_lm: np.ndarray
+    """The search's LM score where that stays, and else NaN."""
 
 
 @kernel
@@ -122,6 +124,8 @@ def _compose(lm: _Trie, start: int, lattice: _LatticeArcs, lm_scale: float, most
             for arc in range(lattice.first_arc[node], lattice.first_arc[node + 1]):
                 target = lattice.target[arc]
                 log_prob, next_history = _step(lm, history, lattice.word[arc])
+                if not np.isnan(lattice.kept_lm[arc]):
+                    log_prob = lattice.kept_lm[arc]
                 entering_before.append(last_entering[target])
                 last_entering[target] = len(old_arcs)
                 old_arcs.append(arc)
@@ -164,14 +168,20 @@ def _map_trie(folder: Path, first_node: Sequence[int], num_words: int) -> _Trie:
 
 
 class NgramScorer(Scorer):
-    """A model that `store_lm` wrote, for paths whose labels index `words`."""
+    """A model that `store_lm` wrote, for paths whose labels index `words`.
+
+    With an open vocabulary, the labels from `first_piece` on spell words that no LM lists. Their arcs keep the search's
+    LM score, which is the spelling model's. So does the next arc, whose score includes the end of the spelling.
+    The history begins anew there, as in the graph.
+    """
 
     name = "lm"
     takes_lattices = True
 
-    def __init__(self, folder: Path, words: Sequence[str]) -> None:
+    def __init__(self, folder: Path, words: Sequence[str], first_piece: int = 0) -> None:
         self.version = folder.name
         self._folder = folder
+        self._first_piece = first_piece or len(words)
         try:
             described = read_json(folder / "lm.json")
             ids = {word: index for index, word in enumerate(described["vocabulary"])}
@@ -183,24 +193,31 @@ class NgramScorer(Scorer):
                 raise
             raise AsrkitError(f"{folder}: the LM is damaged. Delete the folder, or export again.") from None
         self.order = len(described["first_node"]) - 2
-        self.num_known_words = sum(word in ids for word in words[1:] if word != UNKNOWN)
+        self.num_known_words = sum(word in ids for word in words[1 : self._first_piece] if word != UNKNOWN)
         unknown = ids.get(UNKNOWN, -1)
         self._word_of_label = np.array([end, *(ids.get(word, unknown) for word in words[1:])], np.int64)
+        self._word_of_label[self._first_piece :] = -1
 
-    def log_prob(self, labels: np.ndarray) -> float:
-        """Return the log probability of a sentence, its end included."""
-        return _sentence(self._lm, self._start, self._word_of_label[np.append(labels, 0)])
+    def log_prob(self, labels: np.ndarray, arc_lm: np.ndarray | float = np.nan) -> float:
+        """Return the log probability of a sentence, its end included. `arc_lm`, [labels + 1], is needed for pieces."""
+        labels = np.append(labels, 0)
+        is_piece = labels >= self._first_piece
+        kept_lm = np.where(is_piece | np.roll(is_piece, 1), arc_lm, np.nan).astype(np.float64)
+        return _sentence(self._lm, self._start, self._word_of_label[labels], kept_lm)
 
     def score(self, paths: NbestList, output: NetworkOutput) -> np.ndarray:
-        return np.array([self.log_prob(labels) for labels in paths.labels])
+        return np.array(list(map(self.log_prob, paths.labels, paths.arc_lm)))
 
     def rescore(self, lattice: Lattice, weights: Weights, most: int = _MOST_HISTORIES) -> Lattice:
         """Return the lattice with this model's scores, and at most `most` times the size."""
+        is_piece = lattice.label >= self._first_piece
+        follows_piece = np.isin(lattice.source, lattice.target[is_piece])
         arcs = _LatticeArcs(
             first_arc=group_starts(lattice.source, lattice.num_nodes),
             target=lattice.target,
             word=self._word_of_label[lattice.label],
             other_score=lattice.scores(weights._replace(rescoring_scale=0.0)),
+            kept_lm=np.where(is_piece | follows_piece, lattice.lm, np.nan).astype(np.float64),
         )
         beam = _HISTORY_BEAM * max(1, most / _MOST_HISTORIES)
         old_arcs, source, target, lm, old_nodes = _compose(

@@ -193,7 +193,7 @@ class Export:
 
     def _scorers(self, names: Sequence[str], graph: DecodingGraph) -> list[Scorer]:
         def larger_lm() -> NgramScorer:
-            return NgramScorer(self.folder / EXPORTED_FOLDER, graph.words)
+            return NgramScorer(self.folder / EXPORTED_FOLDER, graph.words, graph.first_piece)
 
         if NGRAM_SCORERS.keys() >= set(names):
             return [NGRAM_SCORERS[name](larger_lm()) for name in names]

@@ -26,13 +26,9 @@ _TRANSCRIPT_PRUNING = (0, 0, 1)
 _log = logging.getLogger(__name__)
 
 
-def word_graph(model: TrainedModel, folder: Path, for_scorers: bool = False) -> DecodingGraph:
-    """Return L∘G, with its open vocabulary if it has one. Scorers take each label for a word, so they get none."""
-    path = folder / OPEN_GRAPH
-    if for_scorers and path.exists():
-        _log.warning("a second pass takes only the lexicon's words, so 1best alone may do better")
-    if for_scorers or not path.exists():
-        path = folder / "LG.npz"
+def word_graph(model: TrainedModel, folder: Path) -> DecodingGraph:
+    """Return L∘G, with its open vocabulary if it has one."""
+    path = folder / OPEN_GRAPH if (folder / OPEN_GRAPH).exists() else folder / "LG.npz"
     graph = DecodingGraph.load(path)
     model.check_tokens(graph.tokens, path)
     return graph
@@ -103,7 +99,7 @@ def ngram_scorer(graph: DecodingGraph, folder: Path, source: LmSource, order: in
     path = _cache_path(folder, "rescoring-{}", source, additions, order=order, prune=prune)
     if not path.exists():
         store_lm(path, lm_files.word_lm(source, Normalizer.load(folder / RULES), order, prune, additions))
-    scorer = NgramScorer(path, graph.words)
+    scorer = NgramScorer(path, graph.words, graph.first_piece)
     if not scorer.num_known_words:
         raise AsrkitError(
             f"{lm_files.source_name(source)} has no word in common with the graph. Give an LM in the same language."

@@ -178,4 +178,4 @@ class DecodingMethod:
         if not self.has_word_graph and (source := self.own_lm_source):
             order = self._config.lm_order or (6 if model.token_set == "char" else 4)
             return method_models.token_lm_graph(model, self._lang_dir, source, order)
-        return method_models.word_graph(model, self._lang_dir, for_scorers=bool(self.scorer_names))
+        return method_models.word_graph(model, self._lang_dir)
