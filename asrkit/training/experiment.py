@@ -25,6 +25,7 @@ from asrkit.core.checkpoint import (
 )
 from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
+from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.settings import bounded
 from asrkit.training.callbacks.curves import draw_curves
 
@@ -79,6 +80,23 @@ class Progress:
 @dataclass(frozen=True)
 class Experiment(ExpFolder):
     """An `exp/` folder as training writes it."""
+
+    def _outputs(self) -> OutputFolder:
+        """Return the folder's guard. In a run's folder, files without a record are the run's own."""
+        has_settings = self.settings_path.is_file() and b"\nexp_dir: " in self.settings_path.read_bytes()
+        holds_run = (
+            has_settings or (self.folder / RECORD).exists() or self.last_path.is_file() or bool(self.epochs())
+        )
+        return OutputFolder(self.folder, "--exp-dir", by_earlier_release=lambda _: holds_run)
+
+    def check_replaceable(self) -> None:
+        """Refuse a folder in which training would replace a file that the user has made or changed."""
+        figures = [*self.folder.glob("epoch-*-info"), *self._step_info_paths(), self._best_info_path]
+        self._outputs().check(self.settings_path, self.curves_path, self.best_path, *figures)
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        with self._outputs().writing(self.settings_path):
+            write_yaml(self.settings_path, settings)
 
     def _newest_whole(self) -> tuple[Path | None, dict[str, Any] | None]:
         """Return the checkpoint that is furthest on. Damaged ones get a warning, unless there is no other."""
@@ -165,6 +183,10 @@ class Experiment(ExpFolder):
         return folder
 
     @property
+    def settings_path(self) -> Path:
+        return self.folder / "hparams.yml"
+
+    @property
     def curves_path(self) -> Path:
         return self.folder / "curves.png"
 
@@ -227,7 +249,8 @@ class Experiment(ExpFolder):
         infos = [_read_yaml(path) for path in info_paths + self._step_info_paths() if path.is_file()]
         if infos:
             best = _read_yaml(self._best_info_path) if self._best_info_path.is_file() else None
-            draw_curves(self.curves_path, sorted(infos, key=lambda info: info["step"]), best)
+            with self._outputs().writing(self.curves_path):
+                draw_curves(self.curves_path, sorted(infos, key=lambda info: info["step"]), best)
 
     def complete(self) -> None:
         """Write what follows a finished run's final checkpoint, if a kill or a full disk has cost it."""

@@ -345,7 +345,7 @@ class Trainer:
         if ranks.rank == 0:
             if changes:
                 write_yaml(config.exp_dir / f"hparams-until-step-{progress.step}.yml", earlier)
-            write_yaml(config.exp_dir / "hparams.yml", self.settings)
+            self.experiment.write_settings(self.settings)
         verb = "continuing" if progress.step else "starting"
         precision = str(self.optimizer.dtype or torch.float32).removeprefix("torch.")
         _log.info(

@@ -55,24 +55,26 @@ def commands(recipe, trained, exports, tmp_path_factory):
 
 
 def is_guarded(name):
-    """Hidden files and the shards of features are asrkit's working files, which have no record."""
+    """Hidden files and the shards of features are asrkit's working files, which have no record. Logs only grow."""
     parts = name.split("/")
+    if parts[0] == "log":
+        return False
     return not any(part.startswith(".") for part in parts) and not (parts[0] == "features" and len(parts) > 2)
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        *("transcribe", "align", "segment", "label", "new", "export", "prepare.sh", "decode.py"),
-        pytest.param(
-            "check",
-            marks=pytest.mark.xfail(
-                reason="a report.txt beside a histograms.png passes for an earlier release's", strict=False
-            ),
-        ),
-        pytest.param(
-            "train.py", marks=pytest.mark.xfail(reason="exp/ has no record of its files", strict=False)
-        ),
+        "transcribe",
+        "align",
+        "segment",
+        "label",
+        "check",
+        "new",
+        "export",
+        "prepare.sh",
+        "train.py",
+        "decode.py",
     ],
 )
 def test_no_file_of_the_users_changes(commands, tmp_path, name):

@@ -83,7 +83,7 @@ def normalize_level(samples: np.ndarray, rate: int) -> np.ndarray:
     powers = powers[powers > _DIGITAL_POWER * powers.max(initial=0)]
     if not len(powers):
         return samples
-    num_sounding = np.count_nonzero(powers > _SOUND_RATIO * np.percentile(powers, 10))
+    num_sounding = int(np.count_nonzero(powers > _SOUND_RATIO * np.percentile(powers, 10)))
     level = np.sqrt(np.percentile(powers[-max(num_sounding, _LEAST_SOUND_FRAMES) :], 70))
     if _ORDINARY_LEVELS[0] <= level <= _ORDINARY_LEVELS[1]:
         return samples

@@ -17,7 +17,7 @@ from asrkit.data.checking.probing import Probe, probe, version
 from asrkit.data.importers.clips import Audio
 
 _BATCH_SIZE = 512
-_READER_VERSION = 2
+_READER_VERSION = 3
 """Stored with each probe. Raise it when a file may give another probe, so that all are read again."""
 
 

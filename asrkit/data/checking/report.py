@@ -95,9 +95,10 @@ def short_lines(inventory: Inventory) -> list[str]:
 
 
 def report_folder(folder: Path, flag: str) -> OutputFolder:
-    """Return the folder of a report, if one may be written there. An earlier release's has both files and no record."""
+    """Return the folder of a report, if one may be written there. An earlier release's ends in its totals."""
     files = [folder / _REPORT, folder / _HISTOGRAMS]
     is_earlier = all(map(Path.exists, files)) and not (folder / RECORD).exists()
+    is_earlier = is_earlier and files[0].read_bytes().endswith(b" notes\n")
     output = OutputFolder(folder, flag, by_earlier_release=lambda _: is_earlier)
     output.check(*files)
     return output

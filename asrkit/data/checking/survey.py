@@ -68,7 +68,6 @@ def _has_digit(word: str) -> bool:
 def note_texts(inventory: Inventory) -> None:
     report = inventory.problems
     usual_pace = quantile(inventory, "pace", 0.5)
-    fate = "dropped" if inventory.normalizer.punctuation == "strip" else "kept"
     for utterance in inventory.utterances():
         if _has_odd_pace(utterance, usual_pace):
             pace = f"{utterance.pace:.1f} letters a second in {utterance.path}"
@@ -84,8 +83,8 @@ def note_texts(inventory: Inventory) -> None:
 
         letters = set(inventory.normalizer.substituted(utterance.text))
         stray = sorted(filter(_is_stray, letters))
-        if stray:
-            cause = f"{' '.join(stray)} will be {fate}. If it is spoken, add a substitution to the rules."
+        if stray and inventory.normalizer.punctuation == "strip":
+            cause = f"{' '.join(stray)} will be dropped. If it is spoken, add a substitution to the rules."
             report("stray symbols", utterance.place, cause)
 
 

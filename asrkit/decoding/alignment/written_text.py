@@ -128,7 +128,7 @@ def _spelt_parts(piece: str, speller: Speller) -> list[SpeltWord]:
         mark = speller.normalizer.recase(piece)
         is_trained = speller.normalizer.marks == "keep" and mark in speller.lexicon and " " not in mark
         return [SpeltWord(mark, speller(mark))] if is_trained else []
-    words = []
+    words: list[str] = []
     for word in speller.normalizer(piece):
         words += [word] if speller(word) else _JOINING_SIGN.split(word)
     parts = [SpeltWord(word, speller.leniently(word)) for word in words]

@@ -124,7 +124,7 @@ class SentenceJudge:
         x = output.log_probs
         search = _searched(self._bound, output)
         result = search.finish()
-        labels = result.labels if result.complete else []
+        labels = list(result.labels) if result.complete else []
         spelt = [
             SpeltWord(self._spelt.words[label - 1], self._spelt.spellings[label - 1]) for label in labels
         ]

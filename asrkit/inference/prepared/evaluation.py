@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from asrkit.core.compute.devices import choose_device
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint, named_fingerprint
@@ -87,6 +89,8 @@ class SystemConfig:
     """Run a streaming model as it would run live, on chunks of up to this many milliseconds."""
     phrase_scale: float | None = bounded(None, 0)
     """The bonus for each token of a listed phrase."""
+    num_threads: int | None = bounded(None, 1, 4096)
+    """For the network and the search. By default, one for each core."""
 
 
 def _given_scales(config: SystemConfig, pipeline: Pipeline) -> dict[str, float]:
@@ -116,6 +120,8 @@ class System:
     def __init__(self, config: SystemConfig, strict_device: bool = False) -> None:
         """With `strict_device`, a GPU that torch cannot use is an error and not a warning."""
         self.config = config
+        if config.num_threads:
+            torch.set_num_threads(config.num_threads)
         device = choose_device(strict=strict_device)
         self.model, model_name = load_run(config.exp_dir, config.epoch, config.avg, device)
         self.data = DataDir(config.data_dir or data_dir_of(self.model, config.exp_dir))

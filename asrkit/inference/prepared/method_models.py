@@ -55,7 +55,7 @@ def lm_source(data: DataDir, folder: Path, given: Path | None) -> LmSource | Non
     recorded = read_json(folder / LM_SOURCE)
     if recorded["arpa"]:
         return None
-    return Path(recorded["text"]) if recorded["text"] else data.texts(data.sets().transcribed_train)
+    return folder / recorded["text"] if recorded["text"] else data.texts(data.sets().transcribed_train)
 
 
 def is_transcripts(source: LmSource) -> bool:

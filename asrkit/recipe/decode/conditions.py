@@ -74,4 +74,4 @@ class ConditionTest:
         results = self._system.pipeline.decode_all(outputs)
         refs = {each.id: output.ref or [] for each, output in zip(self.utterances, outputs)}
         hyps = {each.id: result.words for each, result in zip(self.utterances, results)}
-        return Report(self._set_name, refs, hyps, {})
+        return Report(self._set_name, refs, hyps, {each.id: each.speaker for each in self.utterances})

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
@@ -19,7 +17,7 @@ from asrkit.core.fingerprint import fingerprint, named_fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
-from asrkit.core.settings import bounded, flatten
+from asrkit.core.settings import flatten
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.own_words.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
@@ -27,6 +25,7 @@ from asrkit.decoding.result import DecodeResult
 from asrkit.inference.own_words import read_grammar
 from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.evaluation import System, SystemConfig
+from asrkit.inference.prepared.leaks import check_not_trained_on, shared_speakers_note
 from asrkit.lang.grammars.listing import read_listing
 from asrkit.lang.symbols import write_symbols
 from asrkit.recipe.decode.clips import write_clips
@@ -57,8 +56,6 @@ class DecodeConfig(SystemConfig):
     """Also print a line for the character error rate, which counts the spaces between words."""
     write_lattices: bool = False
     """Write each utterance's lattice in OpenFst's text form."""
-    num_threads: int | None = bounded(None, 1, 4096)
-    """For the network and the search. By default, one for each core."""
     robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
     phrases: Path | None = None
     """Words and phrases to favour, one a line. The lexicon need not have them."""
@@ -194,7 +191,7 @@ def _decode_set(
         hyps = {key: system.normalizer(" ".join(words)) for key, words in hyps.items()}
 
     report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
-    notes = list(decoded.notes)
+    notes = [*decoded.notes, *shared_speakers_note(system.data, name, utterances)]
     if other:
         notes += [f"{other.name}: WER {other.total().rate:.2f}", other.comparison(report)]
     folder = _output_folder(config, system)
@@ -227,9 +224,8 @@ def _decode_conditions(config: DecodeConfig, system: System, name: str, test: Co
 
 
 def decode(config: DecodeConfig) -> None:
-    if config.num_threads:
-        torch.set_num_threads(config.num_threads)
     system = System(config, strict_device=True)
+    check_not_trained_on(config.exp_dir, system.data)
     sets = system.sets
     for name in config.test_sets:
         if name not in sets.names:

@@ -30,6 +30,7 @@ from asrkit.inference.loading.exported import (
     read_description,
 )
 from asrkit.inference.prepared.evaluation import System, SystemConfig
+from asrkit.inference.prepared.leaks import check_not_trained_on
 from asrkit.lang import directory
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
@@ -80,6 +81,7 @@ def export(config: ExportConfig, out: Path) -> None:
     with locked_folder(out, beside=True):
         _check_replaceable(out)
         system = System(config)
+        check_not_trained_on(config.exp_dir, system.data)
         if any(scorer.needs_ref for scorer in system.untuned_pipeline.scorers):
             raise AsrkitError(
                 f"{system.method.name} reads the references, which an export has not. Choose another method."

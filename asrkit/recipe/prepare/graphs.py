@@ -114,6 +114,8 @@ def _record_source(sources: LangSources) -> None:
     """Write down what G was made from, for the larger LMs that decoding makes."""
     config = sources.config
     text = None if sources.arpa else sources.lm_file
+    if text and text.parent == sources.folder:  # the copy without held-out sentences moves with the folder
+        text = Path(text.name)
     record = {
         "arpa": sources.arpa and str(sources.arpa),
         "text": text and str(text),

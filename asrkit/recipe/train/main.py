@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
+from asrkit.core.exp_folder import ExpFolder
+from asrkit.core.outputs import OutputFolder
 from asrkit.core.plugins import load_plugin
 from asrkit.core.settings import Given, bounded, build_settings, flatten, read_yaml_settings, restore_settings
+from asrkit.data.data_dir import DataDir
+from asrkit.inference.prepared.leaks import TRAINED_SPLIT
 from asrkit.recipe.train.defaults import REVISION, epoch_hours, with_defaults
 from asrkit.recipe.train.planning.made_up_data import with_made_up_data
 from asrkit.recipe.train.planning.requirements import check_requirements
@@ -59,6 +65,17 @@ def _check_initial_model_is_kept(config: TrainConfig) -> None:
         )
 
 
+def _keep_split(config: TrainConfig) -> None:
+    """Copy an imported corpus's split into a run that begins, so that no later division can test on its training."""
+    split = DataDir(config.speech.data_dir).split_path
+    trainer = config.trainer
+    begins = trainer.start_epoch == 1 or not ExpFolder(trainer.exp_dir).has_checkpoint()
+    if begins and split.is_file():
+        path = trainer.exp_dir / TRAINED_SPLIT
+        with OutputFolder(trainer.exp_dir, "--exp-dir").writing(path), atomic_path(path) as partial:
+            shutil.copyfile(split, partial)
+
+
 def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     _check_initial_model_is_kept(config)
     if config.defaults_revision < REVISION:
@@ -85,6 +102,8 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     if best_by in ("wer", "cer") and not (task.recognizer and task.recognizer.pipeline):
         raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
     if not config.planning.dry_run:
+        if ranks.rank == 0:
+            _keep_split(config)
         task.accelerate(autocast_type(optimization.amp, ranks.device))
     return task
 

@@ -85,7 +85,7 @@ def read_textgrid(path: Path) -> list[Tier]:
     if text.startswith('"Praat chronological'):
         raise AsrkitError(f"{path}: chronological TextGrids are not read. Save it from Praat as a text file.")
     values = _Values(text)
-    tiers = []
+    tiers: list[Tier] = []
     try:
         _file_type, _object_class = values.text(), values.text()
         _start, _end, size = values.number(), values.number(), values.number()
