@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from asrkit.data.features import FRAME_SHIFT, FeatureConfig, FeatureFunction, co
 
 _MARGIN_FRAMES = 2
 """Beyond a frame's own 10 ms, its window and the resampler's filter reach no further than this."""
+
+
+class LiveChunk(NamedTuple):
+    features: np.ndarray
+    """[frames, size]"""
+    amplified: Callable[[float], np.ndarray]
+    """Returns the features of the same samples times a gain."""
 
 
 class LiveFeatures:
@@ -34,25 +42,31 @@ class LiveFeatures:
     def _samples_in(self, frames: int) -> int:
         return -(-frames * self._shift * self._rate // self._config.sampling_rate)
 
-    def accept(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield each chunk, [chunk_frames, size], that these samples complete."""
+    def _chunk(self, samples: np.ndarray, features: np.ndarray, first: int) -> LiveChunk:
+        own = slice(first, first + self._chunk_frames)
+        return LiveChunk(
+            features[own], lambda gain: self._compute(samples * gain, self._rate, self._config)[own]
+        )
+
+    def accept(self, samples: np.ndarray) -> Iterator[LiveChunk]:
+        """Yield each chunk that these samples complete."""
         self._held = np.concatenate([self._held, samples])
         while True:
             skipped = self._next_frame - self._first_frame
             needed = self._samples_in(skipped + self._chunk_frames + _MARGIN_FRAMES)
             if len(self._held) < needed:
                 return
-            features = self._compute(self._held[:needed], self._rate, self._config)
+            stretch = self._held[:needed]
             self._next_frame += self._chunk_frames
             first_frame = max(0, self._next_frame - _MARGIN_FRAMES) // self._period * self._period
             self._held = self._held[self._samples_in(first_frame - self._first_frame) :]
             self._first_frame = first_frame
-            yield features[skipped : skipped + self._chunk_frames]
+            yield self._chunk(stretch, self._compute(stretch, self._rate, self._config), skipped)
 
-    def finish(self) -> Iterator[np.ndarray]:
+    def finish(self) -> Iterator[LiveChunk]:
         """Yield the remaining chunks, of which the last may be short."""
         if not len(self._held):
             return
         features = self._compute(self._held, self._rate, self._config)
         for start in range(self._next_frame - self._first_frame, len(features), self._chunk_frames):
-            yield features[start : start + self._chunk_frames]
+            yield self._chunk(self._held, features, start)

@@ -6,11 +6,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.data.live_features import LiveFeatures
+from asrkit.data.live_features import LiveChunk, LiveFeatures
 from asrkit.decoding.live import Live, Settled
 from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match
 from asrkit.inference.loading.source import ChunkNetwork
@@ -81,12 +79,14 @@ class Stream:
     def _duration(self) -> float:
         return math.floor(1000 * self._num_samples / self._rate) / 1000
 
-    def _recognize(self, chunks: Iterable[np.ndarray]) -> None:
-        for features in chunks:
+    def _recognize(self, chunks: Iterable[LiveChunk]) -> None:
+        for live in chunks:
             start = self._num_frames * FRAME_SHIFT
-            self._num_frames += len(features)
-            chunk = Chunk(features, start, self._num_frames * FRAME_SHIFT)
-            for heard in self._gate.admit(chunk) if self._gate else [chunk]:
+            self._num_frames += len(live.features)
+            end = self._num_frames * FRAME_SHIFT
+            for heard in (
+                self._gate.admit(live, start, end) if self._gate else [Chunk(live.features, start, end)]
+            ):
                 if heard is None:
                     self._keep(self._decoder.end_utterance())
                     self._state = self._network.initial_state  # as each utterance began in training

@@ -24,7 +24,7 @@ def test_live_features_are_those_of_the_whole_recording_however_it_is_cut(config
         live = LiveFeatures(config, rate, 15)
         chunks = [chunk for part in np.split(samples, cuts) for chunk in live.accept(part)]
         assert len(chunks) == 8 and len(live._held) < 0.25 * rate
-        results.append(np.concatenate([*chunks, *live.finish()]))
+        results.append(np.concatenate([chunk.features for chunk in (*chunks, *live.finish())]))
     assert np.array_equal(*results)
     assert np.allclose(results[0], compute_features(samples, rate, config), atol=2e-3)
 

@@ -15,9 +15,13 @@ from scipy.signal import resample_poly
 
 from asrkit.cli import main
 from asrkit.core.atomic import write_json_lines
+from asrkit.core.flags import parse_settings
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest
-from asrkit.recipe import prepare_main
+from asrkit.recipe import decode_main, prepare_main
+from asrkit.recipe.train.main import TrainConfig, build_task
+from asrkit.training import Ranks
+from asrkit.training.program import fit
 from tests.encoded import encode
 
 RATE = 8000
@@ -285,3 +289,25 @@ def test_a_given_test_set_is_whole_and_noise_is_trained_on(tmp_path, prepare):
     assert found["test"] == ["u30", "marked200", "blank200", "fast200", "long200"]
     assert found["train"][6:] == ["marked100"]
     assert by_role(prepare(*flags, "--empty-texts", "keep", stop=5))["train"][6:] == ["marked100", "blank100"]
+
+
+def test_a_model_is_not_tested_on_its_training_speech_after_a_new_division(tmp_path, prepare, capsys):
+    corpus = tmp_path / "corpus"
+
+    def divided(train, test):
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        for name, numbers in (("train", train), ("dev", [30, 31]), ("test", test)):
+            table(corpus / f"{name}.csv", rows(corpus, numbers))
+        prepare(stop=5)
+
+    divided(range(7), [7, 20])
+    model = ["--model-type", "convnet", "--width", "8", "--num-encoder-layers", "1", "--tokens", "char"]
+    flags = [*model, "--max-steps", "1", "--tensorboard", "false", "--num-workers", "0"]
+    folders = {"data_dir": tmp_path / "data", "exp_dir": tmp_path / "exp"}
+    fit(build_task, parse_settings(TrainConfig, flags, folders), (), Ranks())
+    scales = ["--epoch", "last", "--lm-scale", "1", "--blank-penalty", "0", "--word-penalty", "0"]
+    decode_main(tmp_path, scales)
+    assert "test: training has 1 of its 2 speaker(s)" in capsys.readouterr().out
+    divided(range(1, 7), [0, 20])
+    with pytest.raises(SystemExit, match=r"was trained on 1 tuning or test utterance\(s\) of .*: u0\."):
+        decode_main(tmp_path, scales)

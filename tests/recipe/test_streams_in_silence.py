@@ -8,7 +8,10 @@ import pytest
 import soundfile
 
 from asrkit.core.flags import parse_settings
+from asrkit.data.features import FeatureConfig, compute_features
+from asrkit.data.live_features import LiveFeatures
 from asrkit.inference import Transcriber
+from asrkit.inference.voice.gate import SpeechGate
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from tests.programs import CONVNET
@@ -61,6 +64,19 @@ def test_how_the_samples_are_cut_changes_nothing(model, speech):
     assert words == streamed(model, samples, piece=777)
     assert words[0].start < 4 and words[-1].start > 7
     assert not [word for word in words if 4.9 < word.start < 6.4]
+
+
+def test_very_faint_speech_is_heard_at_a_usual_level(speech):
+    def heard(samples):
+        gate, live = SpeechGate(RATE), LiveFeatures(FeatureConfig(), RATE, 32)
+        gate.accept(samples)
+        chunks = (gate.admit(chunk, 0.32 * n, 0.32 * (n + 1)) for n, chunk in enumerate(live.accept(samples)))
+        return np.concatenate([chunk.features for admitted in chunks for chunk in admitted if chunk])[-300:]
+
+    ordinary = heard(speech)
+    np.testing.assert_allclose(ordinary, compute_features(speech, RATE, FeatureConfig())[180:480], atol=2e-3)
+    # 60 dB are 13.8 in the features' units.
+    assert abs(heard(speech / 1000).mean() - ordinary.mean()) < 2.5
 
 
 def test_silence_hiss_and_hum_give_no_word(model):

@@ -33,8 +33,8 @@ _SURROUNDING_SECONDS = 1.0
 _STANDING_OUT = 4.0
 """The ratio of powers, 6 dB, by which a sound stands out from so much on either side."""
 
-_USUAL_LEVEL = 0.05
-_ORDINARY_LEVELS = (0.003, 1.0)
+USUAL_LEVEL = 0.05
+ORDINARY_LEVELS = (0.003, 1.0)
 """Of speech, as the root mean square of its louder frames."""
 _LEAST_SOUND_FRAMES = 40
 _SOUND_RATIO = 30.0
@@ -85,9 +85,9 @@ def normalize_level(samples: np.ndarray, rate: int) -> np.ndarray:
         return samples
     num_sounding = int(np.count_nonzero(powers > _SOUND_RATIO * np.percentile(powers, 10)))
     level = np.sqrt(np.percentile(powers[-max(num_sounding, _LEAST_SOUND_FRAMES) :], 70))
-    if _ORDINARY_LEVELS[0] <= level <= _ORDINARY_LEVELS[1]:
+    if ORDINARY_LEVELS[0] <= level <= ORDINARY_LEVELS[1]:
         return samples
-    return ((samples - samples.mean(dtype=np.float64)) * (_USUAL_LEVEL / level)).astype(np.float32)
+    return ((samples - samples.mean(dtype=np.float64)) * (USUAL_LEVEL / level)).astype(np.float32)
 
 
 def changing_sound(samples: np.ndarray, rate: int) -> list[Span]:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asrkit.data.audio.silence import ORDINARY_LEVELS, USUAL_LEVEL
+from asrkit.data.live_features import LiveChunk
 from asrkit.inference.voice.speech_finder import grouped_bursts
 from asrkit.inference.voice.voice_activity import VoiceDetector
 
@@ -19,6 +21,8 @@ _MARGIN_SECONDS = 0.2
 """A chunk is heard if it comes this near to speech."""
 _PAUSE_SECONDS = 1.0
 """A pause of this length ends an utterance. A shorter one is heard whole, once the speech goes on."""
+_HEADROOM = 3.0
+"""Amplified speech may reach this many times the usual level."""
 _HELD_SECONDS = 3.0
 """A chunk waits this long for the detector to become sure of it."""
 
@@ -31,6 +35,22 @@ class Chunk(NamedTuple):
     """Seconds into the stream."""
 
 
+class _Held(NamedTuple):
+    live: LiveChunk
+    start: float
+    end: float
+    level: float
+    """The root mean square of its samples."""
+
+
+def _gain(level: float, gain_so_far: float | None) -> float:
+    """Return an utterance's gain: 1, unless it began very faint. It falls if the speech then grows louder."""
+    to_usual = USUAL_LEVEL / max(level, 1e-9)
+    if gain_so_far is None:
+        return to_usual if level < ORDINARY_LEVELS[0] else 1.0
+    return min(gain_so_far, max(1.0, _HEADROOM * to_usual))
+
+
 class SpeechGate:
     def __init__(self, rate: int) -> None:
         self._rate = rate
@@ -38,33 +58,39 @@ class SpeechGate:
         self._position = 0
         self._unread = np.empty(0, np.float32)
         """The samples from `_position` on."""
-        self._held: deque[Chunk] = deque()
-        self._is_in_utterance = False
+        self._held: deque[_Held] = deque()
+        self._gain: float | None = None
+        """Of the utterance under way. None between utterances."""
 
     def accept(self, samples: np.ndarray) -> None:
         self._unread = np.concatenate([self._unread, samples])
 
-    def admit(self, chunk: Chunk) -> Iterator[Chunk | None]:
+    def admit(self, live: LiveChunk, start: float, end: float) -> Iterator[Chunk | None]:
         """Yield the chunks that are now to be heard, this one or earlier ones, and None where an utterance ends."""
-        self._held.append(chunk)
-        while self._held[0].end < chunk.end - _HELD_SECONDS:
+        # The detector gets the samples up to `end` and no others, so that how they were handed in changes nothing.
+        window, self._unread = np.split(self._unread, [round(end * self._rate) - self._position])
+        speech_start, speech_end = self._latest_speech(window)
+        self._held.append(_Held(live, start, end, float(window.std()) if len(window) else 0.0))
+        while self._held[0].end < end - _HELD_SECONDS:
             self._held.popleft()
-        start, end = self._latest_speech(chunk.end)
-        while self._held and self._held[0].start < end + _MARGIN_SECONDS:
+
+        heard = []
+        while self._held and self._held[0].start < speech_end + _MARGIN_SECONDS:
             held = self._held.popleft()
-            if self._is_in_utterance or held.end > start - _MARGIN_SECONDS:
-                self._is_in_utterance = True
-                yield held
-        if self._is_in_utterance and self._held and chunk.end - end >= _PAUSE_SECONDS:
-            self._is_in_utterance = False
+            if self._gain is not None or held.end > speech_start - _MARGIN_SECONDS:
+                heard.append(held)
+        if heard:
+            self._gain = gain = _gain(max(each.level for each in heard), self._gain)
+            for each in heard:
+                yield Chunk(
+                    each.live.features if gain == 1 else each.live.amplified(gain), each.start, each.end
+                )
+        if self._gain is not None and self._held and end - speech_end >= _PAUSE_SECONDS:
+            self._gain = None
             yield None
 
-    def _latest_speech(self, now: float) -> tuple[float, float]:
-        """Return the start and the end of the last speech before `now`, or −inf twice if there is none of late.
-
-        The detector gets the samples up to `now` and no others, so that how they were handed in changes nothing.
-        """
-        window, self._unread = np.split(self._unread, [round(now * self._rate) - self._position])
+    def _latest_speech(self, window: np.ndarray) -> tuple[float, float]:
+        """Return the start and the end of the last speech up to these samples; without any, −inf twice."""
         groups = grouped_bursts(self._detector.bursts(window, self._position, is_last=False), _PAUSE_SECONDS)
         offset = self._position / self._rate
         self._position += len(window)
