@@ -7,7 +7,7 @@
 set -euo pipefail
 tools=$(cd "$(dirname "$0")" && pwd)
 folder=${ASRKIT_K2_ENV:-${tools%/*}/.venv-k2}
-packages=("k2==1.23.4" "numpy<2" numba pyyaml regex tqdm pytest hypothesis)
+packages=("k2==1.23.4" "numpy<2" numba pyyaml num2words regex tqdm pytest hypothesis)
 
 if [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ]; then
   {
