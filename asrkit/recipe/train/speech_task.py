@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,8 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.batches.noise import NoiseFiles
-from asrkit.data.batches.pauses import Pauses
-from asrkit.data.batches.shapes import Shape, choose_shapes, plan_shaped_batches
 from asrkit.data.conditions.scenes import Scenes
 from asrkit.data.data_dir import DataDir
-from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
@@ -36,10 +32,10 @@ from asrkit.recipe.train.acceleration.choices import accelerate, training_blocks
 from asrkit.recipe.train.adapting import InitialModel, open_initial_model
 from asrkit.recipe.train.distilling.store import TeacherStore
 from asrkit.recipe.train.distilling.student import Lessons, Student
+from asrkit.recipe.train.epochs import Epoch, Epochs
 from asrkit.recipe.train.examples import Examples, with_words_of
 from asrkit.recipe.train.figures import WORK_UNIT, rows_by_set, training_loss, validation_loss
 from asrkit.recipe.train.freezing import freeze
-from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.planning.batch_size import (
     affordable_duration,
     check_weights_fit,
@@ -102,6 +98,8 @@ class SpeechTask:
             self._try_data(
                 fit_norm=initial is None or initial.model.feature_norm != self.config.model.feature_norm
             )
+        if config.torchscript or config.torchscript_epoch:
+            as_script = scripted(self.acoustic)  # a model that cannot be scripted fails now, not epochs later
         self.acceleration = config.acceleration.settled(on_gpu(ranks), config.torchscript)
         self._blocks = [] if config.torchscript else training_blocks(self.model, self.acceleration)
         self._choose_batches(epochs)
@@ -109,10 +107,8 @@ class SpeechTask:
         self.recognizer = Recognizer(self.lang, lang_dir) if config.valid_wer else None
         self.metadata = self._metadata()
         self.identity = self._identity(initial)
-        if config.torchscript or config.torchscript_epoch:
-            module = scripted(self.acoustic)  # a model that cannot be scripted fails now, not epochs later
-            if config.torchscript:
-                self.model.acoustic = module
+        if config.torchscript:
+            self.model.acoustic = as_script
 
     def _adopt(self, initial: InitialModel) -> None:
         """Take the architecture and the features of the model to start from."""
@@ -195,13 +191,13 @@ class SpeechTask:
         with_audio = config.on_the_fly_feats or bool(noise) or conditions.enabled
         weights = config.mix.given_weights(sets.train)
         self.train = self._examples(data, list(weights), with_audio, self.lang)
-        self.mix = Mix(
-            list(weights.values()), config.mix.set_temperature, self.train.set_numbers, self.train.frames
+        self.epochs = Epochs(
+            config, self.train, list(weights.values()), self.features, self.seed, self.ranks.world_size
         )
         self.valid = self._examples(data, sets.tuning, with_audio, self._valid_lang)
         _log.info(f"training on {self.train.description}")
-        if self._set_weights():
-            _log.info(f"an epoch goes through the sets so many times: {self._set_weights()}")
+        if self.epochs.set_weights:
+            _log.info(f"an epoch goes through the sets so many times: {self.epochs.set_weights}")
         _log.info(f"validating on {self.valid.description}")
 
         scenes = None
@@ -210,12 +206,6 @@ class SpeechTask:
         self.loader = FeatureLoader(
             self.features, config.on_the_fly_feats, noise, on_device, scenes, conditions
         )
-
-    def _set_weights(self) -> str:
-        """Return the weights as `--set-weights` takes them, or nothing if all are 1."""
-        weights = self.mix.weights
-        entries = [f"{name}={weight:.3g}" for name, weight in zip(self.train.set_names, weights)]
-        return ",".join(entries) if (weights != 1).any() else ""
 
     def _add_teacher(self, data: DataDir) -> TeacherStore:
         config = self.config.distillation
@@ -241,24 +231,17 @@ class SpeechTask:
         utterances = self.train.utterances
         self.loader(utterances[0])
         # This loads the compiled kernels once, which each epoch's workers would otherwise do.
-        self._batches(utterances, [np.array([0])], self.config.augmentation)[0]
+        self._batches(Epoch(utterances, [np.array([0])]), self.config.augmentation)[0]
         norm: Any = self.acoustic.feature_norm
         if fit_norm and hasattr(norm, "fit"):
             every = -(-len(utterances) // _NORM_UTTERANCES)
             norm.fit(self.loader(utterances[index]) for index in range(0, len(utterances), every))
 
-    @property
-    def _time_stretch(self) -> float:
-        augmentation = self.config.augmentation
-        return augmentation.time_stretch if augmentation.augment and not self.acoustic.takes_waveform else 0.0
-
     def _choose_batches(self, epochs: int) -> None:
-        frames = self.train.frames[self.mix.draw(self.seed, 1)]
-        self.epoch_seconds = float(frames.sum()) * FRAME_SHIFT
         graphs = bool(self.acceleration.cuda_graphs)
         self.batching = batching = choose_batches(
             self.config.batching,
-            self.epoch_seconds,
+            self.epochs.seconds,
             epochs,
             self.ranks.world_size,
             lambda: affordable_duration(self.model, self._blocks, graphs, self.train, self.ranks),
@@ -267,15 +250,12 @@ class SpeechTask:
             _log.info(
                 f"batches of up to {batching.max_duration:.3g} s a rank; --max-duration sets another size"
             )
-        self.shapes: list[Shape] = []
-        if count := self.acceleration.batch_shapes:
-            frames = np.append(frames, self.train.frames.max())  # a later epoch may draw it
-            rows = min(batching.most_utterances, math.ceil(len(frames) / self.ranks.world_size))
-            self.shapes = choose_shapes(frames, self._time_stretch, count, batching.most_frames, rows)
+        if self.acceleration.batch_shapes:
+            self.epochs.fix_shapes(self.acceleration.batch_shapes, batching)
 
     def accelerate(self, dtype: torch.dtype | None) -> None:
         """Compile and capture the encoder, for autocast to `dtype`. It must come before the sync strategy."""
-        accelerate(self.model, self._blocks, self.acceleration, self.shapes, dtype)
+        accelerate(self.model, self._blocks, self.acceleration, self.epochs.shapes, dtype)
 
     def _metadata(self) -> dict[str, Any]:
         config = self.config
@@ -298,8 +278,8 @@ class SpeechTask:
             "own output rate": config.adaptation.output_lr_factor != 1,
             "tokens": f"{len(lang.tokens)} of {config.tokens} ({fingerprint(lang.tokens)})",
             "pronunciations": fingerprint(lang.silence, pronunciations),
-            "weighted training data" if self._set_weights() else "training data": self.train.description,
-            "set weights": self._set_weights(),
+            "weighted training data" if self.epochs.set_weights else "training data": self.train.description,
+            "set weights": self.epochs.set_weights,
             "validation data": self.valid.description,
             "init_from": initial.version() if initial else None,
             "consistency_weight": config.consistency.consistency_weight,
@@ -315,10 +295,10 @@ class SpeechTask:
     def follow(self, plan: Plan) -> dict[str, Any]:
         """Return the task's part of the plan, after fitting the head to it."""
         return {
-            "hours_per_epoch": round(self.epoch_seconds / 3600, 1),
+            "hours_per_epoch": round(self.epochs.seconds / 3600, 1),
             "max_duration": self.batching.max_duration and round(self.batching.max_duration, 1),
-            "seconds_per_update": round(self.epoch_seconds / plan.updates_per_epoch, 1),
-            "batch_shapes": len(self.shapes),
+            "seconds_per_update": round(self.epochs.seconds / plan.updates_per_epoch, 1),
+            "batch_shapes": len(self.epochs.shapes),
             "cuda_graphs": self.acceleration.cuda_graphs,
             "noise": self.config.noise.enable_musan,
             "loss": self.config.objective.loss,
@@ -337,64 +317,36 @@ class SpeechTask:
             return {}
         return dict.fromkeys(self.model.acoustic.output.parameters(), factor)
 
-    def _epoch_utterances(self, epoch: int) -> tuple[Sequence[Utterance], np.ndarray]:
-        """Return the training set as this epoch has it, spliced and with pauses, and each utterance's frames."""
-        config = self.config
+    def train_batches(self, epoch: int) -> Batches:
         seed = (self.seed, epoch)
         utterances: Sequence[Utterance] = self.train.utterances
         if self.splicer and epoch >= self.splicer.config.splice_start_epoch:
             self.splicer.prepare(self.acoustic, self.loader, self.ranks)
             utterances = self.splicer.utterances(seed)
-        if not (config.pauses.pause_prob and config.augmentation.augment):
-            return utterances, self.train.frames
-        paused = Pauses(utterances, self.train.frames, config.pauses, self.features, seed)
-        return paused, paused.frames
-
-    def train_batches(self, epoch: int) -> Batches:
-        seed = (self.seed, epoch)
-        rng = np.random.default_rng(seed)
-        drawn = self.mix.draw(self.seed, epoch)
-        utterances, frames = self._epoch_utterances(epoch)
-        frames = frames[drawn]
-        tempos = None
-        if self.shapes:
-            tempos = 1 + rng.uniform(-self._time_stretch, self._time_stretch, len(frames))
-            groups = plan_shaped_batches(np.ceil(frames / tempos), self.shapes, self.ranks.world_size, rng)
-        else:
-            groups = plan_batches(frames, self.batching, self.ranks.world_size, rng)
-        augmentation = self.config.augmentation
         return self._batches(
-            utterances, groups, augmentation, seed, drawn=drawn, tempos=tempos, shapes=self.shapes
+            self.epochs.plan(epoch, utterances, self.batching), self.config.augmentation, seed
         )
 
     def valid_batches(self) -> Batches:
         groups = plan_batches(self.valid.frames, self.batching, self.ranks.world_size)
-        return self._batches(self.valid.utterances, groups)
+        return self._batches(Epoch(self.valid.utterances, groups))
 
     def _batches(
-        self,
-        utterances: Sequence[Utterance],
-        groups: Sequence[np.ndarray],
-        augmentation: AugmentConfig | None = None,
-        seed: Sequence[int] = (),
-        **epoch: Any,
+        self, epoch: Epoch, augmentation: AugmentConfig | None = None, seed: Sequence[int] = ()
     ) -> Batches:
-        """Without `augmentation`, the batches are for validation. `epoch` has `Batches`' further arguments."""
-        ranks = self.ranks
+        """Without `augmentation`, the batches are for validation."""
 
         def make_targets(indices: list[int]) -> Targets:
-            return self._targets([utterances[index] for index in indices], augmentation is not None)
+            return self._targets([epoch.utterances[index] for index in indices], augmentation is not None)
 
         return Batches(
-            utterances,
-            self.loader,
-            groups,
-            ranks.rank,
-            ranks.world_size,
-            augmentation,
-            seed,
-            make_targets,
-            **epoch,
+            loader=self.loader,
+            rank=self.ranks.rank,
+            world_size=self.ranks.world_size,
+            augmentation=augmentation,
+            seed=seed,
+            make_targets=make_targets,
+            **epoch._asdict(),
         )
 
     def _targets(self, utterances: Sequence[Utterance], training: bool) -> Targets:
