@@ -46,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport():
     """With ASRKIT_NO_SKIPS set, as in CI, a test that lacks something fails."""
     report = yield
+    # A worker cannot send the log of a file whose name is no UTF-8.
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
     if report.skipped and os.environ.get("ASRKIT_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", report.longrepr[2]
     return report

@@ -174,6 +174,10 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
         for context in (
             _triton(device, triton),
             mock.patch.multiple(torch.cuda, **_cuda_functions(device, gigabytes, bfloat16)),
+            # A torch that was built for CUDA would pin memory and ask for streams through these.
+            mock.patch.multiple(
+                torch.accelerator, is_available=lambda: False, current_accelerator=lambda **_: None
+            ),
             mock.patch.object(torch.autograd, "_engine_run_backward", backward),
             mock.patch.object(torch.onnx, "export", export),
             mock.patch.object(
