@@ -178,6 +178,7 @@ def pretend_gpu(triton="missing", bfloat16=True, gigabytes=80):
             mock.patch.multiple(
                 torch.accelerator, is_available=lambda: False, current_accelerator=lambda **_: None
             ),
+            mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda _: None),
             mock.patch.object(torch.autograd, "_engine_run_backward", backward),
             mock.patch.object(torch.onnx, "export", export),
             mock.patch.object(
