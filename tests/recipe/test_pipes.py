@@ -15,7 +15,9 @@ from tests.programs import speak
 @pytest.mark.parametrize(
     ("kind", "flags"), [("a.wav", ["--chunk-ms", "320"]), ("a.wav", []), ("lame.mp3", ["--chunk-ms", "320"])]
 )
-def test_ctrl_c_keeps_what_was_heard(exports, tmp_path, kind, flags):
+def test_ctrl_c_keeps_what_was_heard(request, exports, tmp_path, kind, flags):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     _, export = exports("mmi")
     # More than a pipe holds follows the words, so they have been read when the write returns.
     content = encode(tmp_path / kind, speak(" HI LO NO" + 150 * " ")).read_bytes()
