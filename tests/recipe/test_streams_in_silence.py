@@ -76,7 +76,10 @@ def test_very_faint_speech_is_heard_at_a_usual_level(speech):
     ordinary = heard(speech)
     np.testing.assert_allclose(ordinary, compute_features(speech, RATE, FeatureConfig())[180:480], atol=2e-3)
     # 60 dB are 13.8 in the features' units.
-    assert abs(heard(speech / 1000).mean() - ordinary.mean()) < 2.5
+    faint = speech / 1000
+    assert abs(heard(faint).mean() - ordinary.mean()) < 2.5
+    faint[100] = 1.0
+    assert abs(heard(faint).mean() - ordinary.mean()) < 2.5
 
 
 def test_silence_hiss_and_hum_give_no_word(model):

@@ -43,6 +43,12 @@ class _Held(NamedTuple):
     """The root mean square of its samples."""
 
 
+def _without_clicks(samples: np.ndarray) -> np.ndarray:
+    """Return the samples clipped far above their loudest hundredth, so that a click cannot set the level."""
+    limit = np.float32(4 * np.percentile(np.abs(samples), 99)) if len(samples) else 0
+    return samples.clip(-limit, limit)
+
+
 def _gain(level: float, gain_so_far: float | None) -> float:
     """Return an utterance's gain: 1, unless it began very faint. It falls if the speech then grows louder."""
     to_usual = USUAL_LEVEL / max(level, 1e-9)
@@ -69,6 +75,7 @@ class SpeechGate:
         """Yield the chunks that are now to be heard, this one or earlier ones, and None where an utterance ends."""
         # The detector gets the samples up to `end` and no others, so that how they were handed in changes nothing.
         window, self._unread = np.split(self._unread, [round(end * self._rate) - self._position])
+        window = _without_clicks(window)
         speech_start, speech_end = self._latest_speech(window)
         self._held.append(_Held(live, start, end, float(window.std()) if len(window) else 0.0))
         while self._held[0].end < end - _HELD_SECONDS:
