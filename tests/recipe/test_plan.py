@@ -173,6 +173,20 @@ def test_the_model_and_the_updates_follow_the_hours_without_any_data(monkeypatch
     assert 20_000 < small["updates"] < 24_000 and large["updates"] >= 78_000
 
 
+def test_a_plan_for_given_hours_owes_nothing_to_the_run_in_the_folder(trained):
+    flags = (
+        "--conf",
+        RECIPE / "conf" / "conformer_mmi.yaml",
+        "--exp-dir",
+        trained,
+        "--dry-run",
+        "--hours",
+        960,
+    )
+    config = settings(*flags)
+    assert (config.speech.model.encoder.attention_dim, config.trainer.num_epochs) == (512, 20)
+
+
 def test_the_plan_counts_the_graphs_memory_and_what_checkpointing_saves(monkeypatch, capsys, tmp_path):
     flags = ("--hours", 10_000, "--gpu-memory", 3, "--attention-dim", 128, "--feedforward-dim", 256)
     with_graphs, plain, checkpointed = (

@@ -168,6 +168,8 @@ def _init_overrides(given: Mapping[str, Given]) -> dict[str, Given]:
 
 def _stored_settings(given: Mapping[str, Given]) -> dict[str, Any]:
     """Return the settings of the run that this command continues, or nothing if it starts one."""
+    if _word(given, "hours"):  # it plans for other data
+        return {}
     start = as_path(given["from_checkpoint"]) if "from_checkpoint" in given else None
     if start is not None and start.is_file():
         return peek_checkpoint(start)["settings"]
