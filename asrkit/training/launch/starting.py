@@ -144,14 +144,20 @@ def _take_device(place: Placement) -> torch.device:
     return open_gpu(torch.device("cuda", index))
 
 
+def _leave_group() -> None:
+    dist.destroy_process_group()
+    # DDP keeps gloo's threads alive. One that frees its last tensors while Python shuts down aborts the process.
+    time.sleep(0.2)
+
+
 def _run_in_group(run: Callable[[Ranks], None], ranks: Ranks) -> None:
     try:
         run(ranks)
     except SystemExit:  # all ranks have stopped together
-        dist.destroy_process_group()
+        _leave_group()
         raise
     ranks.barrier()
-    dist.destroy_process_group()
+    _leave_group()
 
 
 def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placement) -> None:
