@@ -105,3 +105,47 @@ def messages():
     logger.addHandler(handler)
     yield collected
     logger.handlers = []
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    from tests.tiny_recipe import Recipe  # not at the top: the tests against k2 lack its packages
+
+    return Recipe(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    from tests.tiny_recipe import Recipe
+
+    recipe = Recipe(tmp_path_factory.mktemp("recipe"))
+    recipe.prepare("--tokens", "phone,char,bpe_12")
+    return recipe
+
+
+@pytest.fixture(scope="session")
+def trained(recipe):
+    return recipe.train(recipe.folder / "exp", "--num-epochs", 8, "--tensorboard")
+
+
+@pytest.fixture(scope="session")
+def exports(recipe):
+    """Return a function from a head's name to its streaming run and that one's export."""
+    from asrkit.cli import main
+    from tests.programs import CONVNET, HEADS
+
+    def made(name):
+        exp = recipe.folder / f"live {name}"
+        export = recipe.folder / f"live {name} export"
+        if not export.exists():
+            recipe.train(exp, "--streaming", *HEADS[name], base=CONVNET)
+            sherpa = [] if name == "transducer of phones" else ["--sherpa-onnx"]
+            main(["export", str(exp), str(export), "--torchscript", "false", *sherpa])
+        return exp, export
+
+    return made
+
+
+@pytest.fixture
+def weights():
+    return lambda path: torch.load(path, weights_only=True)["model"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from asrkit.decoding.own_words.sentences import DEFAULT_MIN_CONFIDENCE
+from asrkit.decoding.biasing.grammar_decoder import DEFAULT_MIN_CONFIDENCE
 from asrkit.lang.grammars import jsgf, jsgf_syntax, listing, phrase_lists
 from tests.programs import ROOT
 

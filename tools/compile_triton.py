@@ -22,7 +22,7 @@ from asrkit.fsa import gpu
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Bigram, Strings, Term, Trellises
+from asrkit.fsa.terms import BigramTerm, Term, TokenGraphTerm, TrellisTerm
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.transducer import triton_kernels
 from asrkit.fsa.weighing import bigram_weights
@@ -76,11 +76,11 @@ def _call_loss(
     bigram = torch.zeros(classes, classes, requires_grad=learn_weights)
     counts = rng.integers(0, rng.choice([20, 200, 700]), batch)
     graphs = TokenGraphs.linear(rng.integers(1, classes, counts.sum()), counts)
-    denominator: Term = Bigram(bigram)
+    denominator: Term = BigramTerm(bigram)
     if as_trellis:
         trellis = bigram_trellis(np.ones((classes, classes), bool))
-        denominator = Trellises([trellis], trellis.arc_weights(bigram))
-    terms = [denominator, Strings(graphs, bigram_weights(graphs, bigram), -1.0)]
+        denominator = TrellisTerm([trellis], trellis.arc_weights(bigram))
+    terms = [denominator, TokenGraphTerm(graphs, bigram_weights(graphs, bigram), -1.0)]
     value, _ = path_sum(terms, x, np.full(batch, span), torch.inf, DeviceBackend(triton=True))
     if learn_weights:
         value.sum().backward()

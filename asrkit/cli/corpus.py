@@ -13,7 +13,7 @@ from asrkit.cli.options import count, flag, positive
 from asrkit.core.errors import AsrkitError
 
 if TYPE_CHECKING:
-    from asrkit.data.checking.check import ImportConfig
+    from asrkit.corpus.checking.check import ImportConfig
 
 _CORPUS = (
     "a folder of audio and text, a table, JSON, Parquet, tar shards, a Kaldi directory or lhotse's manifests"
@@ -74,7 +74,7 @@ def add_check_arguments(command: ArgumentParser) -> None:
 
 
 def _import_config(args: Namespace) -> ImportConfig:
-    from asrkit.data.checking.check import ImportConfig
+    from asrkit.corpus.checking.check import ImportConfig
 
     return ImportConfig(
         lhotse_corpus=args.lhotse_corpus,
@@ -114,9 +114,9 @@ def new(args: Namespace) -> None:
 def check(args: Namespace) -> None:
     """Print the report, and end with status 1 if anything is left out."""
     from asrkit.core.locking import locked_folder
-    from asrkit.data.checking.check import check_corpus
-    from asrkit.data.checking.problems import LEFT_OUT
-    from asrkit.data.checking.report import report_folder, report_lines, write_report
+    from asrkit.corpus.checking.check import check_corpus
+    from asrkit.corpus.checking.problems import LEFT_OUT
+    from asrkit.corpus.checking.report import report_folder, report_lines, write_report
     from asrkit.lang.text.normalization import Normalizer
 
     config = _import_config(args)

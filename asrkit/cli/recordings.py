@@ -91,10 +91,10 @@ def _chosen_format(args: Namespace) -> str:
 
 def _job(args: Namespace, several: bool, audio: Iterable[Path]) -> Job:
     from asrkit.inference.batch_jobs import Job
-    from asrkit.inference.own_words import Request
+    from asrkit.inference.biasing import BiasingRequest
     from asrkit.inference.results import Results
 
-    request = Request.of(args.phrases, args.grammar, args.spot, args.min_confidence)
+    request = BiasingRequest.of(args.phrases, args.grammar, args.spot, args.min_confidence)
     if args.phrase_scale is not None and not request.boosts:
         raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
     inputs = [*audio, *filter(None, (args.lm, args.phrases, args.grammar)), *model_files(args)]

@@ -9,7 +9,7 @@ LONGEST_CHUNK_MS = 10_000
 FRAME_MS = 10
 
 
-def checked_chunk_frames(chunk_ms: int, multiple: int, model_name: str) -> int:
+def check_chunk_frames(chunk_ms: int, multiple: int, model_name: str) -> int:
     """Return the most input frames within `chunk_ms` that are a `multiple`, which is 0 if a model cannot stream."""
     if not multiple:
         raise AsrkitError(

@@ -28,7 +28,7 @@ _PLAIN_NPY_HEADER = re.compile(
 )
 
 
-class Location(NamedTuple):
+class FeatureLocation(NamedTuple):
     """Where one matrix lies, in the terms of lhotse's `Features`. The path is relative to the shard."""
 
     storage_type: str
@@ -42,14 +42,14 @@ class KaldiArchive:
     def __init__(self, folder: Path) -> None:
         self._stream = (folder / "features.ark").open("wb")
 
-    def add(self, name: str, values: np.ndarray) -> Location:
+    def add(self, name: str, values: np.ndarray) -> FeatureLocation:
         """Store [frames, size]."""
         key = re.sub(r"\s", "_", name)
         self._stream.write(f"{key} ".encode())
         offset = self._stream.tell()
         self._stream.write(_MATRIX_HEADER.pack(_MATRIX_MARK, 4, values.shape[0], 4, values.shape[1]))
         self._stream.write(np.ascontiguousarray(values, "<f4").data)
-        return Location(_KALDI, f"features.ark:{offset}", key)
+        return FeatureLocation(_KALDI, f"features.ark:{offset}", key)
 
     def close(self) -> None:
         self._stream.close()
@@ -63,9 +63,9 @@ class LilcomArchive:
 
         self._writer = LilcomChunkyWriter(folder / "features.lca")
 
-    def add(self, name: str, values: np.ndarray) -> Location:
+    def add(self, name: str, values: np.ndarray) -> FeatureLocation:
         """Store [frames, size]."""
-        return Location(self._writer.name, "features.lca", self._writer.write(name, values))
+        return FeatureLocation(self._writer.name, "features.lca", self._writer.write(name, values))
 
     def close(self) -> None:
         self._writer.close()

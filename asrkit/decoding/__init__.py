@@ -1,6 +1,6 @@
 """Search, lattices, rescoring, alignment and scoring."""
 
-from asrkit.decoding.foreign import CtcDecoder
+from asrkit.decoding.ctc_decoder import CtcDecoder
 from asrkit.decoding.timed.words import Match, Token, Transcription, Word
 
 __all__ = ["CtcDecoder", "Match", "Token", "Transcription", "Word"]

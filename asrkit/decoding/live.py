@@ -9,9 +9,9 @@ import numpy as np
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
-from asrkit.decoding.search.graph import Group
-from asrkit.decoding.search.graph_search import Progress
-from asrkit.decoding.timed.words import Match, Word, placed
+from asrkit.decoding.search.graph_search import SearchState
+from asrkit.decoding.timed.words import Match, Word, shift_word
+from asrkit.lang.graphs.decoding_graph import Group
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.symbols import WORD_START
 
@@ -94,7 +94,7 @@ class LiveDecoder:
         self._begin_utterance()
         return Settled(tuple(words), ends_utterance=bool(groups))
 
-    def _is_at_end(self, progress: Progress) -> bool:
+    def _is_at_end(self, progress: SearchState) -> bool:
         lasted = (self._frames - self._first_frame) * self._frame_seconds
         spoken = progress.token_frames[~np.isin(progress.tokens, self._quiet_tokens)]
         if not len(spoken):
@@ -115,9 +115,9 @@ class LiveDecoder:
             spelt = spelt[:-1]
         now = round(self._frames * seconds, 3)
         offset = now - len(self._log_probs) * seconds
-        words = [placed(word, offset, now) for word in aligned]
+        words = [shift_word(word, offset, now) for word in aligned]
         for group in groups[len(words) :]:
             met = (self._first_frame + result.label_frames[group.labels.start]) * seconds
             start = max(float(met), words[-1].end if words else offset)
-            words.append(placed(Word(group.text, start, start + seconds, 0.0), 0, now))
+            words.append(shift_word(Word(group.text, start, start + seconds, 0.0), 0, now))
         return words

@@ -11,23 +11,23 @@ import numpy as np
 
 from asrkit.core.progress import progress
 from asrkit.decoding.lattice.nbest import NbestList, nbest
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import (
     GraphSearch,
     Scales,
     Search,
     SearchConfig,
+    apply_blank_penalty,
     for_each_output,
-    penalized,
 )
 from asrkit.decoding.search.joiner import Joiner
 from asrkit.decoding.search.prefix_search import PrefixSearch
 from asrkit.decoding.search.transducer_search import TransducerSearch, greedy_search
 from asrkit.decoding.timed.calibration import WITH_LM, WITHOUT_LM, Calibration
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _SEARCH_SCORES = ("acoustic", "lm")
 _INTERNAL_LM_SCALE = 0.2
@@ -90,14 +90,14 @@ class Pipeline:
         """The scales that can change which candidate is chosen."""
         if not self.scorers or any(scorer.needs_ref for scorer in self.scorers):
             return []
-        return [*Weights._fields, *(f"{scorer.name}_scale" for scorer in self._adding_scorers)]
+        return [*LatticeScales._fields, *(f"{scorer.name}_scale" for scorer in self._adding_scorers)]
 
     @property
     def needs_encoder(self) -> bool:
         return bool(self.joiner) or any(scorer.needs_encoder for scorer in self.scorers)
 
     @property
-    def lattice_weights(self) -> Weights:
+    def lattice_weights(self) -> LatticeScales:
         """The weights under which the paths of a result's lattice compete."""
         return self._scorer_weights if self.scorers and not self._list_scorers else self._search_weights
 
@@ -214,14 +214,14 @@ class Pipeline:
         return [scorer for scorer in self._list_scorers if scorer.name not in _SEARCH_SCORES]
 
     @property
-    def _search_weights(self) -> Weights:
+    def _search_weights(self) -> LatticeScales:
         scales = self.scales
-        return Weights(scales["lm_scale"], scales["word_penalty"])
+        return LatticeScales(scales["lm_scale"], scales["word_penalty"])
 
     @property
-    def _scorer_weights(self) -> Weights:
+    def _scorer_weights(self) -> LatticeScales:
         scales = self.scales
-        return Weights(scales["rescoring_scale"], scales["rescoring_penalty"])
+        return LatticeScales(scales["rescoring_scale"], scales["rescoring_penalty"])
 
     def _search(self, frames: np.ndarray, with_lattice: bool) -> DecodeResult:
         search = self.new_search(with_lattice)
@@ -238,7 +238,9 @@ class Pipeline:
 
     def _scored_list(self, lattice: Lattice, output: NetworkOutput) -> Candidates:
         paths = nbest(lattice, self._search_weights, self.num_paths)
-        output = output._replace(log_probs=penalized(output.log_probs, self.scales["blank_penalty"]))
+        output = output._replace(
+            log_probs=apply_blank_penalty(output.log_probs, self.scales["blank_penalty"])
+        )
         added = {}
         for scorer in self._list_scorers:
             scores = np.asarray(scorer.score(paths, output))

@@ -12,7 +12,7 @@ _MOST_STEPS = 12
 _LOWEST_LM_SCALE = 0.001
 
 
-def narrowed(config: SearchConfig) -> SearchConfig:
+def narrow_search(config: SearchConfig) -> SearchConfig:
     """Return a search that is several times as quick, and still wide enough to rank scales."""
     return dataclasses.replace(config, beam=0.75 * config.beam, max_active=math.ceil(config.max_active / 4))
 

@@ -21,7 +21,7 @@ def whole_numbers(values: Any, name: str) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def checked_lengths(log_probs: Tensor, lengths: Any) -> np.ndarray:
+def check_lengths(log_probs: Tensor, lengths: Any) -> np.ndarray:
     """Check a batch of network outputs, and return its lengths as an array."""
     if not isinstance(log_probs, Tensor) or not log_probs.is_floating_point():
         raise ValueError("log_probs must be a floating-point tensor")
@@ -46,7 +46,7 @@ def check_batch_size(name: str, size: int, batch: int, owner: str = "log_probs")
         raise ValueError(f"{name} has {size} entries, but {owner} has a batch of {batch}")
 
 
-def checked_targets(
+def check_targets(
     targets: Sequence[Sequence[int]], batch: int, classes: int, owner: str = "log_probs"
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the tokens of all targets, end to end, and how many each has."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asrkit.core.errors import AsrkitError
 from asrkit.fsa.denominator import bigram_trellis
-from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, cleaned
+from asrkit.fsa.terms import BigramTerm, Sums, Term, TokenGraphTerm, TrellisTerm, as_trellises, mask_invalid
 from asrkit.fsa.trellis import Trellis
 
 _NO_BEAM = 1e10
@@ -105,19 +105,19 @@ class K2Backend:
         _k2()
 
     def adapt(self, term: Term, x: Tensor) -> Term:
-        if isinstance(term, Bigram):
+        if isinstance(term, BigramTerm):
             graph = bigram_trellis((term.weights > -torch.inf).cpu().numpy())
-            return Trellises([graph], graph.arc_weights(term.weights), term.scale)
-        return as_trellises(term) if isinstance(term, Strings) else term
+            return TrellisTerm([graph], graph.arc_weights(term.weights), term.scale)
+        return as_trellises(term) if isinstance(term, TokenGraphTerm) else term
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
-        x, spoilt = cleaned(x, torch.from_numpy(lengths).to(x.device))
+        x, spoilt = mask_invalid(x, torch.from_numpy(lengths).to(x.device))
         x = torch.nn.functional.pad(x.float(), (0, 0, 1, 0))
-        results = [self._sum(term, x, lengths + 1, grad) for term in terms if isinstance(term, Trellises)]
+        results = [self._sum(term, x, lengths + 1, grad) for term in terms if isinstance(term, TrellisTerm)]
         return [sums._replace(totals=sums.totals.masked_fill(spoilt, torch.nan)) for sums in results]
 
     @torch.enable_grad()
-    def _sum(self, term: Trellises, x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> Sums:
+    def _sum(self, term: TrellisTerm, x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> Sums:
         k2 = _k2()
         shared = len(term.graphs) == 1
         x = x.detach().requires_grad_()

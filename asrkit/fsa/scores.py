@@ -18,10 +18,10 @@ from torch import Tensor
 
 from asrkit.core.compute.threads import for_each
 from asrkit.fsa.acceptor import Fsa
-from asrkit.fsa.checks import check_batch_size, check_log_weights, checked_lengths
+from asrkit.fsa.checks import check_batch_size, check_lengths, check_log_weights
 from asrkit.fsa.cpu import viterbi
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Trellises
+from asrkit.fsa.terms import TrellisTerm
 
 
 class BestPath(NamedTuple):
@@ -34,7 +34,7 @@ class BestPath(NamedTuple):
 
 
 def _check(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Sequence[int]) -> np.ndarray:
-    frames = checked_lengths(log_probs, lengths)
+    frames = check_lengths(log_probs, lengths)
     if not isinstance(graphs, Sequence):
         raise ValueError("graphs must be a sequence with one Fsa an utterance, such as [graph] * batch")
     check_batch_size("graphs", len(graphs), len(frames))
@@ -66,7 +66,7 @@ def total_scores(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seq
     weights = [
         trellis.arc_weights(graph.scores).to(log_probs.device) for trellis, graph in zip(trellises, distinct)
     ]
-    term = Trellises(trellises, torch.cat(weights) if weights else torch.empty(0))
+    term = TrellisTerm(trellises, torch.cat(weights) if weights else torch.empty(0))
     totals, _ = path_sum([term], log_probs, frames, no_path=-torch.inf)
     return totals
 

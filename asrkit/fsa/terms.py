@@ -15,7 +15,7 @@ from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.trellis import Trellis
 
 
-class Strings(NamedTuple):
+class TokenGraphTerm(NamedTuple):
     """H∘graph for each of a batch of token graphs, with one weight an arc."""
 
     graphs: TokenGraphs
@@ -25,14 +25,14 @@ class Strings(NamedTuple):
     """The same graphs for the GPU's kernels, if they were packed ahead."""
 
 
-class Bigram(NamedTuple):
+class BigramTerm(NamedTuple):
     """H∘P for a matrix of log P(column | row), shared by the batch."""
 
     weights: Tensor
     scale: float = 1.0
 
 
-class Trellises(NamedTuple):
+class TrellisTerm(NamedTuple):
     """One trellis an utterance, or a single one for all, with their arcs' weights end to end."""
 
     graphs: Sequence[Trellis]
@@ -42,7 +42,7 @@ class Trellises(NamedTuple):
     """Prune to this beam, on the CPU."""
 
 
-Term = Union[Strings, Bigram, Trellises]  # noqa: UP007 (evaluated on Python 3.9 too)
+Term = Union[TokenGraphTerm, BigramTerm, TrellisTerm]  # noqa: UP007 (evaluated on Python 3.9 too)
 
 
 class Sums(NamedTuple):
@@ -54,7 +54,7 @@ class Sums(NamedTuple):
     """Maps a factor for each utterance to the gradient of Σ factor·total in the term's weights."""
 
 
-def as_trellises(term: Strings) -> Trellises:
+def as_trellises(term: TokenGraphTerm) -> TrellisTerm:
     """Return the same sum in the form that the general kernels take."""
     graphs = [term.graphs.trellis(row) for row in range(len(term.graphs.first_arc) - 1)]
     origin = np.concatenate(
@@ -64,7 +64,7 @@ def as_trellises(term: Strings) -> Trellises:
         ]
     )
     index = torch.from_numpy(origin).to(term.weights.device, non_blocking=True)
-    return Trellises(graphs, torch.cat([term.weights, term.weights.new_zeros(1)])[index], term.scale)
+    return TrellisTerm(graphs, torch.cat([term.weights, term.weights.new_zeros(1)])[index], term.scale)
 
 
 def per_arc(counts: Tensor, arcs: np.ndarray) -> Callable[[Tensor], Tensor]:
@@ -77,7 +77,7 @@ def per_arc(counts: Tensor, arcs: np.ndarray) -> Callable[[Tensor], Tensor]:
     return weight_grad
 
 
-def cleaned(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+def mask_invalid(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
     """Return `x` with -inf for all that is impossible or not a number, and which utterances that spoilt."""
     finite_or_less = x < torch.inf
     within = torch.arange(x.shape[1], device=x.device) < frames[:, None]

@@ -12,7 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT, load_audio
 from asrkit.data.utterances import Utterance
-from asrkit.inference.voice.speech_finder import AudioProfile, measure_profile
+from asrkit.inference.vad.segmenter import AudioProfile, measure_profile
 
 _MOST_UTTERANCES = 100
 _MOST_SECONDS = 300.0

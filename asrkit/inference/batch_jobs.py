@@ -19,8 +19,8 @@ from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.segments import Segment, read_segments
 from asrkit.decoding.live import Settled
-from asrkit.decoding.timed.words import Transcription, placed
-from asrkit.inference.own_words import Request
+from asrkit.decoding.timed.words import Transcription, shift_word
+from asrkit.inference.biasing import BiasingRequest
 from asrkit.inference.results import Results
 from asrkit.inference.speakers import transcribe_speakers
 from asrkit.inference.streams import Stream
@@ -35,7 +35,7 @@ class Job(NamedTuple):
     """How `asrkit transcribe` recognises each recording, and where the words go."""
 
     transcriber: Transcriber
-    request: Request
+    request: BiasingRequest
     chunk_ms: int | None
     audio_track: int | None
     results: Results
@@ -128,9 +128,9 @@ def _summary(total_seconds: float, skipped_seconds: float, taken_seconds: float)
 
 def align_corpus(transcriber: Transcriber, path: Path, results: Results) -> None:
     """Align each utterance of a corpus in any form that is recognised, and say which could not be read."""
-    from asrkit.data.checking.check import ImportConfig, take_inventory  # the importers load torch
-    from asrkit.data.checking.manifests import recording_entry, supervision_entry
-    from asrkit.data.checking.problems import LEFT_OUT
+    from asrkit.corpus.checking.check import ImportConfig, take_inventory  # the importers load torch
+    from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
+    from asrkit.corpus.checking.problems import LEFT_OUT
 
     with tempfile.TemporaryDirectory() as work:
         inventory = take_inventory(path, ImportConfig(max_seconds=_LONGEST_ALIGNED), Path(work), None)
@@ -177,7 +177,7 @@ def _lhotse_alignment(aligned: Transcription, start: float) -> dict[str, Any]:
     words = []
     phones = []
     for unplaced in aligned.words:
-        word = placed(unplaced, start, start + aligned.duration)
+        word = shift_word(unplaced, start, start + aligned.duration)
         words.append([word.text, word.start, round(word.end - word.start, 3), round(word.confidence, 4)])
         for token in word.tokens:
             phones.append([token.text, token.start, round(token.end - token.start, 3), None])

@@ -14,16 +14,16 @@ from asrkit.data.audio.silence import normalize_level, without_digital_silence
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FeatureConfig
 from asrkit.data.numpy_features import numpy_features
-from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refined
+from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refine_boundaries
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.own_words.sentences import SentenceJudge, Verdict, accepted, report_rejections
+from asrkit.decoding.biasing.grammar_decoder import GrammarDecoder, GrammarResult, accepted, report_rejections
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
-from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match, placed_time
+from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
 from asrkit.inference.loading.source import Source
-from asrkit.inference.voice.speech_finder import AudioProfile, SpeechFinder
+from asrkit.inference.vad.segmenter import AudioProfile, SpeechSegmenter
 from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window
 
 _CUE_FEATURES = FeatureConfig(num_mel_bins=24)
@@ -59,12 +59,12 @@ class Recognizer:
         output = self.source.network(samples, rate)
         return output._replace(log_probs=self.source.table.arrange(output.log_probs))
 
-    def _speech_finder(self, stream: AudioStream) -> SpeechFinder | None:
-        return SpeechFinder(stream.rate, self._profile) if self.vad else None
+    def _speech_finder(self, stream: AudioStream) -> SpeechSegmenter | None:
+        return SpeechSegmenter(stream.rate, self._profile) if self.vad else None
 
     def _refined(self, words: list[Word], cues: np.ndarray) -> list[Word]:
-        moved = [placed(word, -self._lead_seconds, math.inf) for word in words]
-        return refined(moved, cues, self.source.speller.by_pieces)
+        moved = [shift_word(word, -self._lead_seconds, math.inf) for word in words]
+        return refine_boundaries(moved, cues, self.source.speller.by_pieces)
 
     def words(
         self,
@@ -88,7 +88,7 @@ class Recognizer:
             words = self._refined(verify(words, output) if verify else words, _cues(samples, stream.rate))
             return [dataclasses.replace(word, tokens=()) for word in words] if verify else words
 
-        words, skipped = recognize_by_window(stream, recognize, placed, self._speech_finder(stream))
+        words, skipped = recognize_by_window(stream, recognize, shift_word, self._speech_finder(stream))
         if unfinished_windows:
             _log.warning(
                 f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
@@ -96,8 +96,8 @@ class Recognizer:
             )
         return Transcription(words, elapsed(stream), skipped)
 
-    def sentences(self, stream: AudioStream, judge: SentenceJudge) -> Transcription:
-        all_verdicts: list[Verdict] = []
+    def sentences(self, stream: AudioStream, judge: GrammarDecoder) -> Transcription:
+        all_verdicts: list[GrammarResult] = []
 
         def recognize(samples: np.ndarray) -> list[Match]:
             verdicts = judge.judge(self._output(samples, stream.rate))
@@ -108,7 +108,7 @@ class Recognizer:
                 for match in accepted(verdicts)
             ]
 
-        matches, skipped = recognize_by_window(stream, recognize, placed_match, self._speech_finder(stream))
+        matches, skipped = recognize_by_window(stream, recognize, shift_match, self._speech_finder(stream))
         report_rejections(all_verdicts, stream.name)
         words = tuple(word for match in matches for word in match.words)
         return Transcription(words, elapsed(stream), skipped, matches)
@@ -131,10 +131,10 @@ class Recognizer:
         alignment = align_text(log_probs, written, source.speller, source.frame_seconds, stream.name)
         duration = elapsed(stream)
         cues = outputs[:, -cues_a_frame:].reshape(-1, len(CUES))
-        words = [placed(word, 0, duration) for word in self._refined(alignment.words, cues)]
+        words = [shift_word(word, 0, duration) for word in self._refined(alignment.words, cues)]
         offset = -self._lead_seconds
         gaps = [
-            (placed_time(start, offset, duration), placed_time(end, offset, duration))
+            (shift_time(start, offset, duration), shift_time(end, offset, duration))
             for start, end in alignment.gaps
         ]
         return Transcription(tuple(words), duration, tuple(gaps))

@@ -15,8 +15,8 @@ from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.scorers.oracle import OracleScorer
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.lang.directory import Lang
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.transcript_graphs import Spellings
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from asrkit.data.audio.stream import AudioStream
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.live_features import LiveChunk, LiveFeatures
 from asrkit.decoding.live import Live, Settled
-from asrkit.decoding.timed.words import Match, Transcription, Word, placed, placed_match
+from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_word
 from asrkit.inference.loading.source import ChunkNetwork
-from asrkit.inference.voice.gate import Chunk, SpeechGate
+from asrkit.inference.vad.gate import Chunk, SpeechGate
 
 
 class Stream:
@@ -101,14 +101,14 @@ class Stream:
 
     def _keep(self, settled: Settled) -> None:
         if settled.words or settled.ends_utterance:
-            words = tuple(placed(word, self._skipped, self._duration) for word in settled.words)
-            matches = tuple(placed_match(match, self._skipped, self._duration) for match in settled.matches)
+            words = tuple(shift_word(word, self._skipped, self._duration) for word in settled.words)
+            matches = tuple(shift_match(match, self._skipped, self._duration) for match in settled.matches)
             self._settled.append(Settled(words, settled.ends_utterance, matches))
             self._matches += matches
             self._settled_words += words
 
     def _transcription(self) -> Transcription:
-        unsettled = (placed(word, self._skipped, self._duration) for word in self._decoder.unsettled)
+        unsettled = (shift_word(word, self._skipped, self._duration) for word in self._decoder.unsettled)
         words = (*self._settled_words, *unsettled)
         return Transcription(
             words, self._duration, matches=tuple(self._matches) if self._finds_matches else None

@@ -15,8 +15,8 @@ from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.timed.words import Transcription
+from asrkit.inference.biasing import Biasing, BiasingRequest, own_words
 from asrkit.inference.loading.opening import open_source
-from asrkit.inference.own_words import OwnWords, Request, own_words
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.speakers import transcribe_speakers
 from asrkit.inference.streams import Stream
@@ -118,7 +118,7 @@ class Transcriber:
             min_confidence: from 0 to 1. A sentence or a spotted phrase with less is left out.
             audio_track: counted from 1, in place of the file's default one.
         """
-        own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
+        own = self._own_words(BiasingRequest.of(phrases, grammar, spot, min_confidence))
 
         def recognize(stream: AudioStream) -> Transcription:
             if own.judge:
@@ -153,7 +153,7 @@ class Transcriber:
         if source.chunks is None:
             raise AsrkitError("a Hugging Face model cannot stream. Leave out --chunk-ms.")
         network = source.chunks(chunk_ms)
-        own = self._own_words(Request.of(phrases, grammar, spot, min_confidence))
+        own = self._own_words(BiasingRequest.of(phrases, grammar, spot, min_confidence))
         vad = self._recognizer.vad and source.profile().is_speech
         decoder = own.live(source.speller, source.frame_seconds)
         return Stream(network, decoder, sampling_rate, own.finds_matches, vad)
@@ -166,7 +166,7 @@ class Transcriber:
             audio = AudioStream(_open_audio(audio, sampling_rate, audio_track))
         return self._recognizer.aligned(audio, text)
 
-    def _compile(self, request: Request) -> OwnWords:
+    def _compile(self, request: BiasingRequest) -> Biasing:
         source = self._source
         pipeline = self._pipeline
         if request.boosts and "phrase_scale" not in self._scales:

@@ -11,7 +11,7 @@ import numpy as np
 from asrkit.data.audio.silence import Span, normalize_level
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Match, Word
-from asrkit.inference.voice.speech_finder import SpeechFinder, Stretch
+from asrkit.inference.vad.segmenter import SpeechSamples, SpeechSegmenter
 
 # All in seconds.
 _WHOLE = 36.0
@@ -35,7 +35,7 @@ def recognize_by_window(
     stream: AudioStream,
     recognize: Callable[[np.ndarray], list[_Found]],
     place: Callable[[_Found, float, float], _Found],
-    finder: SpeechFinder | None,
+    finder: SpeechSegmenter | None,
 ) -> tuple[tuple[_Found, ...], tuple[Span, ...]]:
     """Return the words or sentences of a whole recording, and what was skipped. Without a `finder`, all is heard.
 
@@ -50,7 +50,7 @@ def recognize_by_window(
             audible = normalize_level(window, stream.rate).clip(-1, 1)
             stretch = finder.next_stretch(audible, stream.position, is_last)
         else:
-            stretch = Stretch(0, len(window) if is_last else None)
+            stretch = SpeechSamples(0, len(window) if is_last else None)
         _skip(stream, stretch.start, skipped)
         if stretch.stop == stretch.start:
             continue

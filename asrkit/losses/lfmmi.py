@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asrkit.fsa.checks import check_log_weights, checked_lengths, checked_targets
+from asrkit.fsa.checks import check_lengths, check_log_weights, check_targets
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Bigram, Strings
+from asrkit.fsa.terms import BigramTerm, TokenGraphTerm
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.weighing import bigram_weights
 
@@ -39,7 +39,7 @@ def lfmmi_loss(
     >>> lfmmi_loss(log_probs, [2], [[1]], torch.zeros(2, 2)).neg().exp()  # three paths of four
     tensor([0.7500])
     """
-    frames = checked_lengths(log_probs, lengths)
+    frames = check_lengths(log_probs, lengths)
     classes = log_probs.shape[2]
     if not isinstance(bigram, Tensor) or not bigram.is_floating_point():
         raise ValueError("bigram must be a floating-point tensor")
@@ -48,8 +48,8 @@ def lfmmi_loss(
     check_log_weights("bigram", bigram)
     if not math.isfinite(den_scale):
         raise ValueError(f"den_scale must be finite, not {den_scale}")
-    graphs = TokenGraphs.linear(*checked_targets(targets, len(frames), classes))
-    denominator = Bigram(bigram, float(den_scale))
-    numerator = Strings(graphs, bigram_weights(graphs, bigram), -1.0)
+    graphs = TokenGraphs.linear(*check_targets(targets, len(frames), classes))
+    denominator = BigramTerm(bigram, float(den_scale))
+    numerator = TokenGraphTerm(graphs, bigram_weights(graphs, bigram), -1.0)
     losses, _ = path_sum([denominator, numerator], log_probs, frames, no_path=torch.inf)
     return losses

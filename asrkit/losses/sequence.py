@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.fsa.checks import check_batch_size, checked_lengths
+from asrkit.fsa.checks import check_batch_size, check_lengths
 from asrkit.fsa.denominator import backoff_trellis
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
 from asrkit.fsa.packing import PackedGraphs, pack_graphs
 from asrkit.fsa.path_sum import Backend, path_sum
-from asrkit.fsa.terms import Bigram, Strings, Term, Trellises
+from asrkit.fsa.terms import BigramTerm, Term, TokenGraphTerm, TrellisTerm
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.fsa.weighing import bigram_entries, intersect
@@ -66,7 +66,7 @@ class Numerators(NamedTuple):
     packed: PackedGraphs | None
     bigram_entries: Tensor | None
     """[arcs], if P is a matrix: where each arc's weight lies in it."""
-    with_lm: Strings | None
+    with_lm: TokenGraphTerm | None
     """P∘L∘w, if P has back-off."""
 
 
@@ -113,7 +113,7 @@ class SequenceLoss(nn.Module):
         learnt = config.loss == "mmi" and config.learn_p
         self.p_logits = nn.Parameter(torch.zeros(num_classes, num_classes)) if learnt else None
         matrix = None
-        self.denominator: Trellises | None = None
+        self.denominator: TrellisTerm | None = None
         if config.loss == "mmi" and not learnt:
             if lm is None or lm.num_classes != num_classes:
                 raise ValueError(f"lm must be a model over {num_classes} classes")
@@ -121,7 +121,7 @@ class SequenceLoss(nn.Module):
             if matrix is None:
                 trellis, weights = backoff_trellis(lm)
                 beam = config.den_beam if config.use_pruned_intersect else None
-                self.denominator = Trellises(
+                self.denominator = TrellisTerm(
                     [trellis], trellis.arc_weights(weights).float(), config.den_scale, beam
                 )
         self.register_buffer("bigram", None if matrix is None else torch.from_numpy(matrix), persistent=False)
@@ -147,7 +147,7 @@ class SequenceLoss(nn.Module):
         if self.denominator is not None:
             assert self.token_lm is not None
             lm_graphs, weights = intersect(graphs, self.token_lm)
-            with_lm = Strings(lm_graphs, weights, -1.0, pack_graphs(lm_graphs) if for_triton else None)
+            with_lm = TokenGraphTerm(lm_graphs, weights, -1.0, pack_graphs(lm_graphs) if for_triton else None)
         elif self.config.loss == "mmi":
             entries = bigram_entries(graphs, self.num_classes)
         return Numerators(graphs, pack_graphs(graphs) if for_triton else None, entries, with_lm)
@@ -162,8 +162,8 @@ class SequenceLoss(nn.Module):
         weights = bigram.take(numerators.bigram_entries.to(bigram.device, non_blocking=True))
         # With its gradient from the numerator alone, a learnt P tends to the transcripts' own bigram.
         return [
-            Bigram(bigram.detach(), self.config.den_scale),
-            Strings(numerators.graphs, weights, -1.0, numerators.packed),
+            BigramTerm(bigram.detach(), self.config.den_scale),
+            TokenGraphTerm(numerators.graphs, weights, -1.0, numerators.packed),
         ]
 
     def forward(
@@ -182,7 +182,7 @@ class SequenceLoss(nn.Module):
             step: the updates made so far. Without it there is no warm-up.
         """
         config = self.config
-        frames = checked_lengths(log_probs, lengths)
+        frames = check_lengths(log_probs, lengths)
         if log_probs.shape[2] != self.num_classes:
             raise ValueError(
                 f"log_probs has {log_probs.shape[2]} classes, but there are {self.num_classes} tokens"
@@ -198,7 +198,7 @@ class SequenceLoss(nn.Module):
         ctc_weight = config.ctc_weight if mmi else 1.0
         if ctc_weight:
             no_weights = log_probs.new_zeros(len(numerators.graphs.source))
-            terms.append(Strings(numerators.graphs, no_weights, -ctc_weight, numerators.packed))
+            terms.append(TokenGraphTerm(numerators.graphs, no_weights, -ctc_weight, numerators.packed))
         total, totals = path_sum(terms, log_probs, frames, torch.inf, self.backend)
         if self.p_logits is not None and not mmi:
             # DistributedDataParallel waits for every parameter's gradient.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asrkit.fsa.checks import checked_targets, lengths_within
+from asrkit.fsa.checks import check_targets, lengths_within
 from asrkit.fsa.transducer.sums import UNUSED, arc_scores, lattice_total
 
 
@@ -60,7 +60,7 @@ def transducer_loss(
         return transducer_loss(logits.cpu(), lengths, targets).to(logits.device)
     batch, span, width, classes = logits.shape
     frames = lengths_within(lengths, logits, "logits")
-    tokens, counts = checked_targets(targets, batch, classes, "logits")
+    tokens, counts = check_targets(targets, batch, classes, "logits")
     if batch == 0:
         return logits.sum((1, 2, 3))
     if counts.max() >= width:

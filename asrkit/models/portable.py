@@ -37,7 +37,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def scripted(model: AcousticModel) -> Any:
+def script_model(model: AcousticModel) -> Any:
     """Return the model as TorchScript, sharing its weights."""
     if not HAS_TORCHSCRIPT:
         raise AsrkitError(
@@ -54,7 +54,7 @@ def scripted(model: AcousticModel) -> Any:
 
 def save_scripted(path: Path, model: AcousticModel, tokens: list[str]) -> None:
     """Write the model without TorchScript's debugging records, which hold the paths of its source files."""
-    module = scripted(model)
+    module = script_model(model)
     whole = io.BytesIO()
     with _quietly():
         torch.jit.save(module, whole, _extra_files={"tokens.txt": "\n".join(tokens)})

@@ -1,6 +1,6 @@
 """What a recipe's scripts call, and the class that uses a trained model."""
 
-from asrkit.data.corpus import Corpus, Transcript
+from asrkit.corpus.transcripts import Corpus, Transcript
 from asrkit.inference.transcriber import Transcriber
 from asrkit.recipe.decode.main import decode_main
 from asrkit.recipe.lm.main import train_lm_main

@@ -50,7 +50,7 @@ class ErrorCounts(NamedTuple):
         ).rstrip()
 
 
-def aligned(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
+def align_words(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
     """Return pairs of a reference word and a hypothesis word, with the fewest errors.
 
     >>> aligned(["A", "B", "C"], ["B", "D"])
@@ -67,14 +67,14 @@ def aligned(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
     return pairs
 
 
-def counted(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
+def count_edits(pairs: Sequence[tuple[str, str]]) -> ErrorCounts:
     insertions = sum(ref == GAP for ref, _ in pairs)
     deletions = sum(hyp == GAP for _, hyp in pairs)
     errors = sum(ref != hyp for ref, hyp in pairs)
     return ErrorCounts(len(pairs) - insertions, insertions, deletions, errors - insertions - deletions)
 
 
-def summed(counts: Iterable[ErrorCounts]) -> ErrorCounts:
+def sum_counts(counts: Iterable[ErrorCounts]) -> ErrorCounts:
     columns = zip(ErrorCounts(0, 0, 0, 0), *counts)
     return ErrorCounts(*map(sum, columns))
 
@@ -91,7 +91,7 @@ def characters(words: Sequence[str]) -> list[str]:
 
 def count_pairs(refs: Iterable[Sequence[str]], hyps: Iterable[Sequence[str]]) -> ErrorCounts:
     """Return the errors of the hypotheses, each against the reference in the same place."""
-    return summed(counted(aligned(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
+    return sum_counts(count_edits(align_words(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
 
 
 def count_errors(refs: Transcripts, hyps: Transcripts) -> ErrorCounts:

@@ -118,13 +118,13 @@ _POLICY = (
 )
 
 
-class Clip(NamedTuple):
+class AudioExcerpt(NamedTuple):
     path: Path
     start: float
     end: float
 
 
-class Entry(NamedTuple):
+class PageEntry(NamedTuple):
     id: str
     rows: Sequence[str]
     """HTML, in which the user's text has been escaped."""
@@ -132,7 +132,7 @@ class Entry(NamedTuple):
     errors: int | None = None
     confidence: float | None = None
     status: str = ""
-    clip: Clip | None = None
+    clip: AudioExcerpt | None = None
     remark: str = ""
     change: int | None = None
     """Another system's errors, less this one's."""
@@ -157,7 +157,7 @@ def _select(label: str, name: str, options: Mapping[str, str]) -> str:
     return f'<label>{label} <select name="{name}">{"".join(tags)}</select></label>'
 
 
-def _controls(entries: Sequence[Entry], speaker_label: str) -> Iterator[str]:
+def _controls(entries: Sequence[PageEntry], speaker_label: str) -> Iterator[str]:
     orders = {"none 1": "as listed", "speaker 1": f"by {speaker_label.lower()}"}
     fields = []
     for name, label in (("speaker", speaker_label), ("status", "Show")):
@@ -179,7 +179,7 @@ def _controls(entries: Sequence[Entry], speaker_label: str) -> Iterator[str]:
     yield '<label>Find <input name="search" type="search"></label><output name="shown"></output></form>'
 
 
-def _play_button(clip: Clip, folder: Path) -> str:
+def _play_button(clip: AudioExcerpt, folder: Path) -> str:
     """The relative address holds if a page and its audio move together, and the absolute one if the page alone does."""
     relative = "./" + quote(os.fsencode(os.path.relpath(clip.path, folder)))
     return (
@@ -188,7 +188,7 @@ def _play_button(clip: Clip, folder: Path) -> str:
     )
 
 
-def _entry_lines(entry: Entry, folder: Path) -> Iterator[str]:
+def _entry_lines(entry: PageEntry, folder: Path) -> Iterator[str]:
     data = {name: getattr(entry, name) for name in ("speaker", "errors", "confidence", "status", "change")}
     attributes = "".join(
         f' data-{name}="{escape(str(value))}"' for name, value in data.items() if value is not None
@@ -211,7 +211,7 @@ def listening_page(
     title: str,
     summary: Sequence[str],
     facts: Mapping[str, object],
-    entries: Sequence[Entry],
+    entries: Sequence[PageEntry],
     speaker_label: str = "Speaker",
     overview: Iterable[str] = (),
 ) -> Iterator[str]:

@@ -13,7 +13,7 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.text.trn import Network
 from asrkit.scoring.alternatives import closest_readings
 from asrkit.scoring.error_rates import Transcripts, unify_unknown
-from asrkit.scoring.transcript_files import Segment, TranscriptFile
+from asrkit.scoring.transcript_files import TranscriptFile, TranscriptLine
 
 Normalize = Callable[[str], Iterable["str | list[Network]"]]
 """From a text to its words, among which may be alternatives."""
@@ -37,7 +37,7 @@ def _normalize_network(network: Network, normalize: Normalize) -> Network:
     return normalized
 
 
-def _group(file: TranscriptFile, by_channel: bool) -> dict[str, list[Segment]]:
+def _group(file: TranscriptFile, by_channel: bool) -> dict[str, list[TranscriptLine]]:
     """Return the segments of each id, or of each channel of a recording, in the order of time."""
     groups = defaultdict(list)
     for segment in file.segments:
@@ -45,7 +45,9 @@ def _group(file: TranscriptFile, by_channel: bool) -> dict[str, list[Segment]]:
     return {key: sorted(group, key=lambda segment: segment.start) for key, group in groups.items()}
 
 
-def _respell_ids(hyps: dict[str, list[Segment]], ref_ids: Collection[str]) -> dict[str, list[Segment]]:
+def _respell_ids(
+    hyps: dict[str, list[TranscriptLine]], ref_ids: Collection[str]
+) -> dict[str, list[TranscriptLine]]:
     """Return the hypotheses under the references' ids, where those differ only in case and no other does."""
     spellings = {key.casefold(): key for key in ref_ids}
     counts = Counter(key.casefold() for key in ref_ids) | Counter(key.casefold() for key in hyps)
@@ -55,14 +57,14 @@ def _respell_ids(hyps: dict[str, list[Segment]], ref_ids: Collection[str]) -> di
     }
 
 
-def _join(segments: Iterable[Segment]) -> Network:
+def _join(segments: Iterable[TranscriptLine]) -> Network:
     return [item for segment in segments if segment.is_scored for item in segment.words]
 
 
-def _divide_by_time(refs: list[Segment], hyps: list[Segment]) -> list[list[Segment]]:
+def _divide_by_time(refs: list[TranscriptLine], hyps: list[TranscriptLine]) -> list[list[TranscriptLine]]:
     """Return the hypotheses of each reference. As in sclite, a word goes to the first that ends after its middle."""
     ends = list(itertools.accumulate((ref.end for ref in refs), max))
-    parts: list[list[Segment]] = [[] for _ in refs]
+    parts: list[list[TranscriptLine]] = [[] for _ in refs]
     for hyp in hyps:
         index = bisect.bisect(ends, (hyp.start + hyp.end) / 2)
         parts[min(index, len(refs) - 1)].append(hyp)
@@ -70,8 +72,8 @@ def _divide_by_time(refs: list[Segment], hyps: list[Segment]) -> list[list[Segme
 
 
 def _pair_by_time(
-    file: TranscriptFile, refs: dict[str, list[Segment]], hyps: dict[str, list[Segment]]
-) -> dict[str, tuple[Segment, Network]]:
+    file: TranscriptFile, refs: dict[str, list[TranscriptLine]], hyps: dict[str, list[TranscriptLine]]
+) -> dict[str, tuple[TranscriptLine, Network]]:
     pairs = {}
     overlapping = []
     for key, segments in refs.items():
@@ -121,7 +123,7 @@ def match(ref: TranscriptFile, hyp: TranscriptFile, normalize: Normalize = str.s
     if both_timed and ref.format == "stm":
         pairs = _pair_by_time(ref, refs, hyps)
     else:
-        pairs = {key: (Segment(key, _join(refs[key])), _join(hyps.get(key, []))) for key in refs}
+        pairs = {key: (TranscriptLine(key, _join(refs[key])), _join(hyps.get(key, []))) for key in refs}
 
     ref_words, hyp_words = {}, {}
     for key, (segment, heard) in pairs.items():

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from asrkit.scoring.error_rates import GAP, ErrorCounts, Transcripts, aligned, characters, counted, summed
+from asrkit.scoring.error_rates import (
+    GAP,
+    ErrorCounts,
+    Transcripts,
+    align_words,
+    characters,
+    count_edits,
+    sum_counts,
+)
 from asrkit.scoring.uncertainty import compare, interval
 
 _SHOWN_CONFUSIONS = 20
@@ -24,13 +32,13 @@ class Report:
 
     def __init__(self, name: str, refs: Transcripts, hyps: Transcripts, speakers: Mapping[str, str]) -> None:
         self.name = name
-        self.pairs = {key: aligned(words, hyps.get(key, ())) for key, words in refs.items()}
-        self.counts = {key: counted(pairs) for key, pairs in self.pairs.items()}
+        self.pairs = {key: align_words(words, hyps.get(key, ())) for key, words in refs.items()}
+        self.counts = {key: count_edits(pairs) for key, pairs in self.pairs.items()}
         self.speaker_of = {key: speakers.get(key, "") for key in refs}
         character_counts = []
         for key, words in refs.items():
-            pairs = aligned(characters(words), characters(hyps.get(key, ())))
-            character_counts.append(counted(pairs))
+            pairs = align_words(characters(words), characters(hyps.get(key, ())))
+            character_counts.append(count_edits(pairs))
         self._measures = {"WER": list(self.counts.values()), "CER": character_counts}
         names = set(self.speaker_of.values())
         by_speaker = "" not in names and len(names) >= _FEWEST_SPEAKERS
@@ -42,10 +50,10 @@ class Report:
         groups = defaultdict(list)
         for unit, each in zip(self._units, counts, strict=True):
             groups[unit].append(each)
-        return list(map(summed, groups.values()))
+        return list(map(sum_counts, groups.values()))
 
     def total(self, measure: str = "WER") -> ErrorCounts:
-        return summed(self._measures[measure])
+        return sum_counts(self._measures[measure])
 
     def line(self, measure: str = "WER") -> str:
         return self.total(measure).line(self.name, measure)
@@ -67,7 +75,7 @@ class Report:
         groups = defaultdict(list)
         for key, counts in self.counts.items():
             groups[self.speaker_of[key] or "(unknown)"].append(counts)
-        totals = [(name, summed(group)) for name, group in groups.items()]
+        totals = [(name, sum_counts(group)) for name, group in groups.items()]
         return sorted(totals, key=lambda row: -row[1].rate)
 
     def confusions(self) -> dict[str, list[tuple[str, int]]]:

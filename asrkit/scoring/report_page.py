@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from asrkit.scoring.error_rates import GAP
-from asrkit.scoring.listening_page import Clip, Entry, listening_page, table
+from asrkit.scoring.listening_page import AudioExcerpt, PageEntry, listening_page, table
 from asrkit.scoring.report import Report
 
 _LEGEND = (
@@ -35,10 +35,10 @@ def _words(report: Report, key: str, label: str = "") -> str:
     return " ".join([f"<b>{label}</b>", *words] if label else words)
 
 
-def _entry(report: Report, other: Report | None, key: str) -> Entry:
+def _entry(report: Report, other: Report | None, key: str) -> PageEntry:
     counts = report.counts[key]
     remark = f"{counts.errors} wrong of {counts.words}"
-    entry = Entry(key, [_words(report, key)], report.speaker_of[key], counts.errors, remark=remark)
+    entry = PageEntry(key, [_words(report, key)], report.speaker_of[key], counts.errors, remark=remark)
     if other is None:
         return entry
     change = other.counts[key].errors - counts.errors
@@ -69,7 +69,7 @@ def page_lines(
     report: Report,
     other: Report | None = None,
     facts: Mapping[str, object] | None = None,
-    clips: Mapping[str, Clip] | None = None,
+    clips: Mapping[str, AudioExcerpt] | None = None,
     confidences: Mapping[str, float] | None = None,
 ) -> Iterator[str]:
     """Yield the lines of a page in `folder`, the most errors first. `other` is a second system on the same set."""

@@ -21,7 +21,7 @@ _CHANNELS = {"A": "1", "B": "2"}
 _SAMPLE_LINES = 50
 
 
-class Segment(NamedTuple):
+class TranscriptLine(NamedTuple):
     """One line of a file."""
 
     id: str
@@ -39,7 +39,7 @@ class TranscriptFile(NamedTuple):
     path: Path
     format: str
     """text, trn, stm or ctm."""
-    segments: list[Segment]
+    segments: list[TranscriptLine]
 
     @property
     def is_timed(self) -> bool:
@@ -56,34 +56,36 @@ def _channel(field: str) -> str:
     return _CHANNELS.get(field.upper(), field)
 
 
-def _text_segment(line: str) -> Segment:
+def _text_segment(line: str) -> TranscriptLine:
     key, *words = line.split()
-    return Segment(key, [*words])
+    return TranscriptLine(key, [*words])
 
 
-def _trn_segment(line: str) -> Segment:
+def _trn_segment(line: str) -> TranscriptLine:
     parts = split_trn_line(line)
     if parts is None:
         raise ValueError("the line ends in no id. Write each as: WORD WORD ... (ID)")
-    return Segment(parts[0], parse_alternatives(parts[1]))
+    return TranscriptLine(parts[0], parse_alternatives(parts[1]))
 
 
-def _stm_segment(line: str) -> Segment:
+def _stm_segment(line: str) -> TranscriptLine:
     fields = split_stm_line(line)
     start, end = _seconds(fields.start), _seconds(fields.end)
     if end < start:
         raise ValueError("the segment ends before it starts. Give its start and its end, not its duration.")
     words = parse_alternatives(fields.text)
     is_scored = NOT_SCORED not in fields.text.lower()
-    return Segment(fields.recording, words, _channel(fields.channel), start, end, fields.speaker, is_scored)
+    return TranscriptLine(
+        fields.recording, words, _channel(fields.channel), start, end, fields.speaker, is_scored
+    )
 
 
-def _ctm_segment(line: str) -> Segment:
+def _ctm_segment(line: str) -> TranscriptLine:
     fields = line.split()
     if len(fields) < 5 or (len(fields) > 5 and fields[5] != "NA" and not _SECONDS.fullmatch(fields[5])):
         raise ValueError("write each line as: RECORDING CHANNEL START DURATION WORD [CONFIDENCE]")
     recording, channel, start, duration, word, *_ = fields
-    return Segment(
+    return TranscriptLine(
         recording, [word], _channel(channel), _seconds(start), _seconds(start) + _seconds(duration)
     )
 

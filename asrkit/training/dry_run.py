@@ -32,7 +32,7 @@ class DryRunConfig:
 
 
 @dataclass(frozen=True)
-class ImaginedRanks(Ranks):
+class DryRunRanks(Ranks):
     """Rank 0 on this machine's CPU, standing for ranks that are all like it."""
 
     gpu_bytes: int = 0
@@ -48,7 +48,7 @@ class ImaginedRanks(Ranks):
     gather = all_gather
 
 
-def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> ImaginedRanks:
+def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRanks:
     nodes = launch.nodes or 1
     if launch.world_size or launch.nodes:
         world_size = launch.world_size or nodes * (launch.num_proc or max(1, torch.cuda.device_count()))
@@ -65,10 +65,10 @@ def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> ImaginedR
         gpu_bytes = _ASSUMED_GPU_GB * 1e9
     else:
         gpu_bytes = 0
-    return ImaginedRanks(0, world_size, local_size, gpu_bytes=int(gpu_bytes))
+    return DryRunRanks(0, world_size, local_size, gpu_bytes=int(gpu_bytes))
 
 
-def _described(task: Task, config: TrainerConfig, ranks: ImaginedRanks) -> dict[str, Any]:
+def _described(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[str, Any]:
     plan, choices = plan_task(task, config)
     optimization = plan.optimization
     peak_step = max(0, plan.warmup_updates - 1)

@@ -25,7 +25,7 @@ from asrkit.training.callbacks.validation import Validation
 from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
 from asrkit.training.launch.interruptions import Requests
-from asrkit.training.launch.last_words import stack_on_stall
+from asrkit.training.launch.watchdog import stack_on_stall
 from asrkit.training.loading import default_workers, load
 from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.plan import plan_task

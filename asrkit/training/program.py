@@ -18,7 +18,7 @@ from asrkit.training.callbacks.logs import start_logging
 from asrkit.training.config import TrainerConfig
 from asrkit.training.dry_run import DryRunConfig, print_plan
 from asrkit.training.experiment import Experiment
-from asrkit.training.launch.faults import lost_ranks_named, sole_use
+from asrkit.training.launch.faults import name_lost_ranks, sole_use
 from asrkit.training.launch.placement import LaunchConfig, is_first_local_rank
 from asrkit.training.launch.starting import launch
 from asrkit.training.loop import Trainer
@@ -41,7 +41,7 @@ C = TypeVar("C", bound=RunConfig)
 def fit(build: Callable[[C, Ranks], Task], config: C, callbacks: Sequence[Callback], ranks: Ranks) -> None:
     folder = config.trainer.exp_dir
     Experiment(folder).check_replaceable()
-    with lost_ranks_named(folder, ranks), sole_use(folder, ranks):
+    with name_lost_ranks(folder, ranks), sole_use(folder, ranks):
         start_logging(folder, ranks.rank)
         settings = flatten(config) | {"local_rank": None}
         Trainer(build(config, ranks), config.trainer, ranks, settings, callbacks).run()

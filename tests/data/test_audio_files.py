@@ -16,12 +16,12 @@ import soxr
 from scipy.signal import correlate
 
 from asrkit.core import AsrkitError
+from asrkit.corpus.checking.probing import probe, version
+from asrkit.corpus.checking.recordings import probe_all
+from asrkit.corpus.importers.clips import Audio
 from asrkit.data.audio.files import AudioFile, UnreadableAudio
 from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.checking.probing import probe, version
-from asrkit.data.checking.recordings import probe_all
-from asrkit.data.importers.clips import Audio
 from tests.encoded import KINDS, add_track, encode
 from tests.programs import speak
 

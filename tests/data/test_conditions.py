@@ -8,7 +8,13 @@ from scipy.signal import welch
 from asrkit.core import AsrkitError
 from asrkit.data.conditions.channels import through_codec, through_telephone
 from asrkit.data.conditions.rooms import read_room, reverberate, simulate_room
-from asrkit.data.conditions.scenes import BACKGROUNDS, CONDITIONS, ConditionConfig, RecordedSources, Scenes
+from asrkit.data.conditions.simulator import (
+    BACKGROUNDS,
+    CONDITIONS,
+    ConditionConfig,
+    ConditionSimulator,
+    RecordedSources,
+)
 
 RATE = 16000
 HISS = np.random.default_rng(0).normal(0, 0.1, 2 * RATE).astype(np.float32)
@@ -24,7 +30,9 @@ class Voice:
 
 
 def met(name, samples, seed, rate=RATE, **folders):
-    scenes = Scenes(RecordedSources(**folders), (7, 7), [Voice(hertz) for hertz in (500, 1000, 2000)])
+    scenes = ConditionSimulator(
+        RecordedSources(**folders), (7, 7), [Voice(hertz) for hertz in (500, 1000, 2000)]
+    )
     rng = np.random.default_rng(seed)
     return scenes.transmitted(scenes.at_microphone(samples, rate, [name], "1000", rng), rate, [name], rng)
 

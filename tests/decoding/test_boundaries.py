@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from asrkit.decoding.alignment.boundaries import boundary_cues, refined
+from asrkit.decoding.alignment.boundaries import boundary_cues, refine_boundaries
 from asrkit.decoding.timed.words import Token, Word
 
 PHONE = 0.12
@@ -23,11 +23,13 @@ def marked(start):
 
 @pytest.mark.parametrize("lag", [0.01, 0.03, 0.05, 0.08])
 def test_times_do_not_depend_on_how_late_a_model_marks_its_tokens(lag):
-    words = refined([marked(start + lag) for start in STARTS], cues(), by_pieces=False)
+    words = refine_boundaries([marked(start + lag) for start in STARTS], cues(), by_pieces=False)
     assert [word.start for word in words] == pytest.approx(STARTS, abs=0.006)
     assert [word.end for word in words] == pytest.approx(STARTS + 3 * PHONE, abs=0.011)
 
 
 def test_without_a_change_of_the_sound_no_lag_is_assumed():
-    words = refined([marked(start) for start in STARTS], boundary_cues(np.zeros((600, 24))), by_pieces=False)
+    words = refine_boundaries(
+        [marked(start) for start in STARTS], boundary_cues(np.zeros((600, 24))), by_pieces=False
+    )
     assert words[1].start == pytest.approx(STARTS[1] - 0.4 * PHONE)

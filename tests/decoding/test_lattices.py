@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
 from asrkit.decoding.lattice.nbest import nbest
-from asrkit.decoding.lattice.word_lattice import Weights
+from asrkit.decoding.lattice.word_lattice import LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.decoding.scorers.summed import summed_scores
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, for_each_output
-from asrkit.decoding.search.lm_graphs import any_pieces
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.lm_graphs import any_pieces
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.kneser_ney import estimate
@@ -94,7 +94,7 @@ def listed(lattice, weights):
 @given(seeds, st.integers(0, 4), some_scales)
 def test_a_wide_beam_gives_every_sentence_with_its_exact_scores(seed, frames, scales):
     graph, x = random_case(seed, frames)
-    expected, weights = every_sentence(graph, x, scales), Weights(scales.lm_scale, scales.word_penalty)
+    expected, weights = every_sentence(graph, x, scales), LatticeScales(scales.lm_scale, scales.word_penalty)
     lattice, one = search_lattice(graph, x, WIDE, scales), best_path(graph, x, WIDE, scales)
     found = listed(lattice, weights)
     assert found.keys() == expected.keys()
@@ -113,9 +113,9 @@ def test_a_lattice_keeps_all_within_its_beam_and_no_arc_beyond(seed, beam):
         search_lattice(graph, x, SearchConfig(1000, 10**6, beam), Scales()),
     )
     found, floor, scores = (
-        listed(lattice, Weights()),
+        listed(lattice, LatticeScales()),
         max(expected.values())[0] - beam,
-        lattice.scores(Weights()),
+        lattice.scores(LatticeScales()),
     )
     for words, (total, *_) in expected.items():
         assert total < floor + 1e-4 or found[words][0] == pytest.approx(total, abs=1e-4)
@@ -138,14 +138,14 @@ def test_rescoring_gives_kenlms_scores(tmp_path_factory, seed, order):
     write_arpa(folder / "lm.arpa", lm)
     reference, rescorer = kenlm.Model(str(folder / "lm.arpa")), NgramScorer(folder / "lm", WORDS)
     lattice = search_lattice(*random_case(seed, 3), WIDE, Scales())
-    found = listed(rescorer.rescore(lattice, Weights(), most=1000), Weights())
-    assert found.keys() == listed(lattice, Weights()).keys()
+    found = listed(rescorer.rescore(lattice, LatticeScales(), most=1000), LatticeScales())
+    assert found.keys() == listed(lattice, LatticeScales()).keys()
     for words, (_, _, score) in found.items():
         expected = reference.score(" ".join(WORDS[word] for word in words)) * math.log(10)
         assert (score, rescorer.log_prob(np.array(words, int))) == pytest.approx(
             (expected, expected), abs=1e-3
         )
-    assert len(rescorer.rescore(lattice, Weights(), most=2).frame) <= 2 * len(lattice.frame)
+    assert len(rescorer.rescore(lattice, LatticeScales(), most=2).frame) <= 2 * len(lattice.frame)
 
 
 def test_a_damaged_rescoring_lm_is_refused(tmp_path):
@@ -158,17 +158,17 @@ def test_a_damaged_rescoring_lm_is_refused(tmp_path):
 @given(seeds)
 def test_openfst_reads_the_text_and_finds_the_same_best_path(seed):
     lattice = search_lattice(*random_case(seed, 4), WIDE, Scales())
-    fst = kaldifst.compile("\n".join(lattice.text_lines(Weights())) + "\n")
+    fst = kaldifst.compile("\n".join(lattice.text_lines(LatticeScales())) + "\n")
     _, _, labels, cost = kaldifst.get_linear_symbol_sequence(kaldifst.shortest_path(fst))
-    assert labels == lattice.best(Weights()).tolist()
-    assert -cost.value == pytest.approx(max(listed(lattice, Weights()).values())[0], abs=1e-4)
+    assert labels == lattice.best(LatticeScales()).tolist()
+    assert -cost.value == pytest.approx(max(listed(lattice, LatticeScales()).values())[0], abs=1e-4)
 
 
 def test_flat_outputs_leave_a_lattice_and_its_list_small():
     tokens = ["<blk>", *(f"▁{i}" for i in range(60))]
     x = np.random.default_rng(0).normal(0, 0.1, (200, 61))
     lattice = search_lattice(any_pieces(tokens), x, SearchConfig(), Scales())
-    assert len(lattice.label) < 500 * 2 * len(x) and len(nbest(lattice, Weights(), 20).labels) == 20
+    assert len(lattice.label) < 500 * 2 * len(x) and len(nbest(lattice, LatticeScales(), 20).labels) == 20
 
 
 def test_summed_scores_equal_torchs_ctc():

@@ -6,15 +6,15 @@ import re
 import numpy as np
 import pytest
 
-from asrkit.decoding.own_words.boosting import with_phrases
-from asrkit.decoding.own_words.finding import PhraseFinder
+from asrkit.decoding.biasing.boosting import with_phrases
+from asrkit.decoding.biasing.spotting import PhraseSpotter
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.decoding.search.lm_graphs import any_pieces
 from asrkit.decoding.timed.words import Word
-from asrkit.inference.own_words import read_grammar
+from asrkit.inference.biasing import read_grammar
 from asrkit.lang.grammars.listing import read_listing
+from asrkit.lang.graphs.lm_graphs import any_pieces
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.normalization import Normalizer
 
@@ -48,7 +48,7 @@ def test_the_best_path_has_the_bonus_of_its_whole_phrases(seed):
 
 
 def test_a_phrase_is_not_spotted_across_a_long_pause():
-    finder = PhraseFinder(read_grammar(read_listing(["a b"], ""), SPELLER), spots=True)
+    finder = PhraseSpotter(read_grammar(read_listing(["a b"], ""), SPELLER), spots=True)
     starts = [4.0, 65.0, 70.0, 70.9, 72.0, 75.0]
     found, _ = finder.find([Word(text, start, start + 0.4, 1.0) for text, start in zip("ABABAB", starts)])
     assert [(match.text, match.start) for match in found.matches] == [("a b", 70.0)]

@@ -7,7 +7,7 @@ import pytest
 
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.timed.subtitles import srt_lines
 from asrkit.lang.grammars.spoken_forms import spoken_words
 

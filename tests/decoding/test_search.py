@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm.kneser_ney import estimate

@@ -6,11 +6,11 @@ import torch
 
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.search.joiner import Joiner
-from asrkit.decoding.search.lm_graphs import any_pieces
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.lm_graphs import any_pieces
 from asrkit.models.heads.transducer import Transducer, TransducerConfig
 
 TOKENS = ["<blk>", "\N{LOWER ONE EIGHTH BLOCK}A", "B", "C"]

@@ -6,7 +6,7 @@ import torch
 
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Bigram, Strings
+from asrkit.fsa.terms import BigramTerm, TokenGraphTerm
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.weighing import bigram_weights
 from asrkit.lang.graphs.transcript_graphs import Spellings
@@ -46,17 +46,17 @@ def test_triton_sums_a_bigram_with_holes_in_either_kernel(device, monkeypatch, w
     bigram[:, 2] = -np.inf
     x = sharpness * noise(4, 5, 6)
     x[1, 2] = -np.inf
-    assert_matches_the_cpu(Bigram, x, bigram, [5, 4, 0, 3], device)
+    assert_matches_the_cpu(BigramTerm, x, bigram, [5, 4, 0, 3], device)
 
 
 def test_triton_spreads_a_wide_bigram_over_several_groups_of_utterances(device, monkeypatch):
     monkeypatch.setattr("asrkit.fsa.gpu.triton_bigram.NARROW", 0)
     lengths = [1] * 15 + [0, 3, 2]
-    assert_matches_the_cpu(Bigram, noise(18, 3, 5), noise(5, 5), lengths, device)
+    assert_matches_the_cpu(BigramTerm, noise(18, 3, 5), noise(5, 5), lengths, device)
 
 
 def numerator(graphs):
-    return lambda bigram: Strings(graphs, bigram_weights(graphs, bigram))
+    return lambda bigram: TokenGraphTerm(graphs, bigram_weights(graphs, bigram))
 
 
 def test_triton_sums_a_numerator_with_more_states_and_arcs_than_a_tile(device):
@@ -88,6 +88,6 @@ def test_triton_gives_nan_for_weights_that_are_not_probabilities(device, poison)
     bigram = noise(3, 3)
     bigram[1, 2] = poison
     x = noise(1, 2, 3).to(device)
-    value, grad, _ = sum_and_gradients(Bigram, x, bigram.to(device), [2], DeviceBackend(triton=True))
+    value, grad, _ = sum_and_gradients(BigramTerm, x, bigram.to(device), [2], DeviceBackend(triton=True))
     assert value.isnan().all()
     assert not grad.any()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from asrkit.lang.lm.interpolation import best_weight, interpolated
+from asrkit.lang.lm.interpolation import best_weight, interpolate
 from asrkit.lang.lm.kneser_ney import estimate
 from asrkit.lang.lm.stored import load_lm, save_lm
 from tests.lang.test_pruning import LM, WORDS, sentences
@@ -18,7 +18,7 @@ def probability(lm, history, word):
 
 
 def test_seen_ngrams_get_the_mean_and_every_history_sums_to_one():
-    lm = interpolated(LM, OTHER, 0.3)
+    lm = interpolate(LM, OTHER, 0.3)
     assert probability(lm, [], "X") == pytest.approx(0.3 * probability(OTHER, [], "X"), rel=1e-4)
     mean = 0.7 * probability(LM, ["D", "G"], "A") + 0.3 * 0
     assert probability(lm, ["D", "G"], "A") == pytest.approx(mean, rel=1e-4)

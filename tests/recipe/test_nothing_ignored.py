@@ -15,7 +15,7 @@ from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Callback, Metric
 from asrkit.training.loop import Trainer
 from asrkit.training.ranks import Ranks
-from tests.recipe.test_transcribe import recorded
+from tests.inference.test_transcribe import recorded
 
 
 def trainer_of(recipe, exp, *flags, callbacks=()):

@@ -157,7 +157,7 @@ def test_two_ranks_learn_over_nccl_and_replays_change_nothing(request, recipe, t
             runs.append((pretends and name != "learnt", flags))
 
     env = {"CUDA_VISIBLE_DEVICES": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    command = [sys.executable, "-m", "tests.recipe.one_of_two_ranks"]
+    command = [sys.executable, "-m", "tests.recipe.train.one_of_two_ranks"]
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(

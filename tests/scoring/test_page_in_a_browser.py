@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from asrkit.core.atomic import write_lines
-from asrkit.scoring.listening_page import Clip
+from asrkit.scoring.listening_page import AudioExcerpt
 from asrkit.scoring.report import Report
 from asrkit.scoring.report_page import page_lines
 
@@ -34,7 +34,7 @@ def page(browser, tmp_path):
     speakers = {"one": "Zoe", "two": "Ann", ODD: ODD}
     first = Report("first", REFS, {"one": ["a", "b"], "two": ["x", "y"], ODD: [ODD, "y"]}, speakers)
     second = Report("second", REFS, {"one": ["x", "y"], "two": ["a", "b"], ODD: [ODD, "y"]}, speakers)
-    clips = {"one": Clip(audio, 7.0, 7.5), "two": Clip(tmp_path / "gone.wav", 0, 1)}
+    clips = {"one": AudioExcerpt(audio, 7.0, 7.5), "two": AudioExcerpt(tmp_path / "gone.wav", 0, 1)}
     confidences = {"one": 0.5, "two": 0.9, ODD: 0.1}
     path = tmp_path / "results" / "report.html"
     path.parent.mkdir()

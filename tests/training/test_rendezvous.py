@@ -12,8 +12,8 @@ from asrkit.core import AsrkitError
 from asrkit.training import Ranks
 from asrkit.training.launch import rendezvous
 from asrkit.training.launch.placement import LaunchConfig, Placement
-from asrkit.training.launch.shared_memory import loader_failures_explained
-from tests.training.test_last_words import in_a_fork
+from asrkit.training.launch.shared_memory import explain_loader_failures
+from tests.training.test_watchdog import in_a_fork
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled cuda error, NCCL version 2.28.9
 ncclUnhandledCudaError: Call to CUDA function failed.
@@ -38,7 +38,7 @@ def join(gpus):
 
     def task(rank):
         place = Placement("SLURM", rank, len(gpus), rank, len(gpus))
-        with loader_failures_explained():
+        with explain_loader_failures():
             rendezvous.join(LaunchConfig(timeout=1), place, torch.device("cuda", gpus[rank]))
 
     with ThreadPoolExecutor(len(gpus)) as pool:

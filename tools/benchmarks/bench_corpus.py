@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from asrkit.data.checking.check import ImportConfig, check_corpus
+from asrkit.corpus.checking.check import ImportConfig, check_corpus
 
 _ASRKIT = [sys.executable, "-c", "from asrkit.cli import main; main()"]
 _LINKS = 50_000

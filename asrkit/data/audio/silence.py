@@ -107,7 +107,7 @@ def changing_sound(samples: np.ndarray, rate: int) -> list[Span]:
     return [(first * seconds, last * seconds) for first, last in true_runs(in_no_steady_window)] or whole
 
 
-def sharpened(samples: np.ndarray, rate: int, speech: Span) -> Span:
+def sharpen_edges(samples: np.ndarray, rate: int, speech: Span) -> Span:
     """Return a span of detected speech with its edges moved to where the level rises and falls."""
     duration = len(samples) / rate
     start = _onset(samples, rate, max(speech[0], 0.0))

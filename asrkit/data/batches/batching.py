@@ -16,7 +16,7 @@ from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.batches.shapes import Shape, padded_frames
 from asrkit.data.device.distortions import pack_distortions
 from asrkit.data.device.pending import PendingRows
-from asrkit.data.device.sounds import Sound, pack_sounds
+from asrkit.data.device.waveforms import Waveform, pack_sounds
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 
@@ -187,8 +187,8 @@ class Batches(Sequence[Batch]):
                 tempo = float(self.tempos[place])
             rng = np.random.default_rng([*self.seed, 2, place]) if augmentation else None
             found = self.loader.read(self.utterances[int(self.drawn[place])], rng)
-            is_pending.append(isinstance(found, Sound))
-            if isinstance(found, Sound):
+            is_pending.append(isinstance(found, Waveform))
+            if isinstance(found, Waveform):
                 sounds.append(found)
                 if augmentation and rng:
                     distortions.append(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asrkit.data.batches.augmentation import DRIFT_BANDS, DRIFT_FRAMES, Distortion
-from asrkit.data.device.sounds import send
+from asrkit.data.device.waveforms import send
 
 
 class Distortions(NamedTuple):

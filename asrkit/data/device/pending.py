@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asrkit.data.device.distortions import Distortions, distort
-from asrkit.data.device.sounds import Sounds, features_of, send
+from asrkit.data.device.waveforms import WaveformBatch, features_of, send
 
 
 class PendingRows(NamedTuple):
@@ -17,7 +17,7 @@ class PendingRows(NamedTuple):
     """[utterances]: for each row of the batch, whether it is among these."""
     lengths: np.ndarray
     """[pending]: the frames that each will have."""
-    sounds: Sounds
+    sounds: WaveformBatch
     distortions: Distortions | None
 
     def complete(self, ready: Tensor) -> Tensor:

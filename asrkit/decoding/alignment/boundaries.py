@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asrkit.decoding.timed.words import Token, Word, placed
+from asrkit.decoding.timed.words import Token, Word, shift_word
 
 CUE_SECONDS = 0.01
 _LEVEL, _CHANGE = CUES = range(2)
@@ -124,11 +124,11 @@ def _moved(word: Word, start: float, end: float, share: float) -> Word:
     return dataclasses.replace(word, start=start, end=end, tokens=tuple(map(Token, names, times, times[1:])))
 
 
-def refined(words: Sequence[Word], cues: np.ndarray, by_pieces: bool) -> list[Word]:
+def refine_boundaries(words: Sequence[Word], cues: np.ndarray, by_pieces: bool) -> list[Word]:
     """Return aligned words with better times. `cues` are the `boundary_cues` of the same audio."""
     share = _SHARE_OF_PIECES if by_pieces else _SHARE_OF_PHONES
     lag = _lag(words, cues[:, _CHANGE], share)
-    words = [placed(word, -lag, math.inf) for word in words]
+    words = [shift_word(word, -lag, math.inf) for word in words]
     bounds = [
         _between(before, after, cues[:, _LEVEL], share)
         for before, after in itertools.pairwise([None, *words, None])

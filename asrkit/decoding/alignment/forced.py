@@ -8,10 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import Hypothesis, Scales, SearchConfig, best_path, penalized
+from asrkit.decoding.search.graph_search import (
+    Hypothesis,
+    Scales,
+    SearchConfig,
+    apply_blank_penalty,
+    best_path,
+)
 from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang import symbols
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
@@ -72,7 +78,7 @@ def align_words(
     """
     if not words:
         return []
-    alignment = _align(penalized(x, blank_penalty), words, speller, frame_seconds, with_gaps=False)
+    alignment = _align(apply_blank_penalty(x, blank_penalty), words, speller, frame_seconds, with_gaps=False)
     return alignment.words if alignment else None
 
 
@@ -80,7 +86,7 @@ def align_with_gaps(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
 ) -> Alignment | None:
     """Return what `align_words` does, and the stretches of speech that lie between the words or around them."""
-    return _align(penalized(x, 0.0), words, speller, frame_seconds, with_gaps=True)
+    return _align(apply_blank_penalty(x, 0.0), words, speller, frame_seconds, with_gaps=True)
 
 
 def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) -> float:
@@ -88,7 +94,7 @@ def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) 
     if not words:
         return float(x[:, quiet_tokens(speller)].max(1).sum())
     graph, _ = _text_graph(words, speller, with_gaps=False)
-    path = _best_path(graph, _with_wildcards(penalized(x, 0.0), speller))
+    path = _best_path(graph, _with_wildcards(apply_blank_penalty(x, 0.0), speller))
     return path.acoustic_score if path.complete else -math.inf
 
 

@@ -14,7 +14,7 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.alignment.forced import Alignment, SpeltWord, align_with_gaps, quiet_tokens
 from asrkit.decoding.alignment.written_text import WrittenWord
-from asrkit.decoding.timed.words import Token, Word, placed, placed_time
+from asrkit.decoding.timed.words import Token, Word, shift_time, shift_word
 from asrkit.lang import symbols
 from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
 from asrkit.lang.lexicon.speller import Speller
@@ -110,10 +110,9 @@ def _align_in_pieces(
 
 
 def _shifted(piece: Alignment, offset: float) -> Alignment:
-    words = [placed(word, offset, math.inf) for word in piece.words]
+    words = [shift_word(word, offset, math.inf) for word in piece.words]
     gaps = [
-        (placed_time(start, offset, math.inf), placed_time(end, offset, math.inf))
-        for start, end in piece.gaps
+        (shift_time(start, offset, math.inf), shift_time(end, offset, math.inf)) for start, end in piece.gaps
     ]
     return Alignment(words, gaps)
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.compute.kernels import kernel
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
-from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.fsa.trellis import group_starts
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _MOST_LINKS_A_FRAME = 500
 _MOST_LINKS_ANYWAY = 20_000
@@ -22,7 +22,7 @@ _MOST_LINKS_ANYWAY = 20_000
 _ROUNDING = 1e-6
 
 
-class Trellis(NamedTuple):
+class SearchTrace(NamedTuple):
     """What a finished search leaves, in the terms of `beam_search`."""
 
     first_record: np.ndarray
@@ -75,7 +75,7 @@ def _relax(ends: np.ndarray, weights: np.ndarray, first: int, last: int, backwar
 
 
 @kernel
-def _near_best(trellis: Trellis, backward: np.ndarray, beam: float) -> tuple[np.ndarray, np.ndarray]:
+def _near_best(trellis: SearchTrace, backward: np.ndarray, beam: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the links whose best path is within `beam` of the best of all, and how far behind each is.
 
     `backward` holds each record's best score to the end. Only the last step's is given; the rest is filled in.
@@ -163,7 +163,7 @@ def _best_routes(
     return _Routes(np.array(sources), np.array(last_links), np.array(route_scores), np.array(route_lms))
 
 
-def _prune(trellis: Trellis, beam: float) -> tuple[np.ndarray, np.ndarray, float]:
+def _prune(trellis: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, float]:
     """Return the links to keep, each record's best score to the end, and the lowest score of a path to keep."""
     before_last_step = np.full(trellis.first_record[-2], -np.inf)
     backward = np.concatenate([before_last_step, trellis.final_scores, [0]])
@@ -176,7 +176,7 @@ def _prune(trellis: Trellis, beam: float) -> tuple[np.ndarray, np.ndarray, float
 
 
 def _kept_links(
-    graph: DecodingGraph, trellis: Trellis, kept: np.ndarray, floor: float
+    graph: DecodingGraph, trellis: SearchTrace, kept: np.ndarray, floor: float
 ) -> tuple[_Links, np.ndarray]:
     """Return the `kept` links with those that end a path, and the old number of each of their records."""
     end = trellis.first_record[-1]
@@ -216,7 +216,7 @@ def _best_of_parallel(
 
 
 def word_lattice(
-    graph: DecodingGraph, trellis: Trellis, complete: bool, beam: float, weights: Weights
+    graph: DecodingGraph, trellis: SearchTrace, complete: bool, beam: float, weights: LatticeScales
 ) -> Lattice:
     """Return the lattice of every word sequence whose best path is within `beam` of the best of all.
 

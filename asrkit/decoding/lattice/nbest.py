@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.compute.kernels import kernel
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.fsa.trellis import group_starts
 
 
@@ -24,7 +24,7 @@ class NbestList(NamedTuple):
     arc_lm: list[np.ndarray]
     """The lattice's LM score of each label's arc, and of the arc that ends the path."""
 
-    def scores(self, weights: Weights) -> np.ndarray:
+    def scores(self, weights: LatticeScales) -> np.ndarray:
         return self.acoustic + weights.rescoring_scale * self.lm - weights.rescoring_penalty * self.num_words
 
 
@@ -73,7 +73,7 @@ def _best_first(
     return step_arcs, steps_before, last_steps
 
 
-def nbest(lattice: Lattice, weights: Weights, count: int) -> NbestList:
+def nbest(lattice: Lattice, weights: LatticeScales, count: int) -> NbestList:
     """Return up to `count` different label sequences, the best first."""
     scores = lattice.scores(weights)
     first_arc = group_starts(lattice.source, lattice.num_nodes)

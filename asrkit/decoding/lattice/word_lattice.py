@@ -10,7 +10,7 @@ import numpy as np
 from asrkit.core.compute.kernels import kernel
 
 
-class Weights(NamedTuple):
+class LatticeScales(NamedTuple):
     """In a lattice or a list, a path scores acoustic + rescoring_scale · LM − rescoring_penalty · words."""
 
     rescoring_scale: float = 1.0
@@ -71,7 +71,7 @@ class Lattice(NamedTuple):
             lm=self.lm[arcs],
         )
 
-    def scores(self, weights: Weights) -> np.ndarray:
+    def scores(self, weights: LatticeScales) -> np.ndarray:
         """Return each arc's score, [arcs]."""
         penalties = weights.rescoring_penalty * self.starts_word
         return self.acoustic + weights.rescoring_scale * self.lm - penalties
@@ -88,7 +88,7 @@ class Lattice(NamedTuple):
         totals, _ = _sweep(source, target, scores[::-1].copy(), self.num_nodes, self.num_nodes - 1, summing)
         return totals
 
-    def best_arcs(self, weights: Weights) -> np.ndarray:
+    def best_arcs(self, weights: LatticeScales) -> np.ndarray:
         """Return the best path, without its arc into the last node."""
         _, best_arcs = _sweep(self.source, self.target, self.scores(weights), self.num_nodes, 0, False)
         path = []
@@ -98,7 +98,7 @@ class Lattice(NamedTuple):
             node = self.source[best_arcs[node]]
         return np.array(path[::-1], np.int64)
 
-    def best(self, weights: Weights) -> np.ndarray:
+    def best(self, weights: LatticeScales) -> np.ndarray:
         """Return the best path's labels."""
         return self.label[self.best_arcs(weights)]
 
@@ -108,7 +108,7 @@ class Lattice(NamedTuple):
         backward = self.backward(scores, summing=True)
         return np.exp(forward[self.source] + scores + backward[self.target] - backward[0])
 
-    def text_lines(self, weights: Weights) -> Iterator[str]:
+    def text_lines(self, weights: LatticeScales) -> Iterator[str]:
         """Yield OpenFst's text form, with each label as both input and output."""
         costs = 0.0 - self.scores(weights)  # negation alone would write "-0"
         arcs = zip(self.source.tolist(), self.target.tolist(), self.label.tolist(), costs.tolist())

@@ -9,7 +9,7 @@ import numpy as np
 from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.models.language.causal_lm import CausalLm
 
 

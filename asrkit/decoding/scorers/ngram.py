@@ -14,7 +14,7 @@ from asrkit.core.compute.kernels import inline, kernel
 from asrkit.core.errors import AsrkitError, machine_failure
 from asrkit.core.textfile import read_json
 from asrkit.decoding.lattice.nbest import NbestList
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.fsa.trellis import group_starts
@@ -208,7 +208,7 @@ class NgramScorer(Scorer):
     def score(self, paths: NbestList, output: NetworkOutput) -> np.ndarray:
         return np.array(list(map(self.log_prob, paths.labels, paths.arc_lm)))
 
-    def rescore(self, lattice: Lattice, weights: Weights, most: int = _MOST_HISTORIES) -> Lattice:
+    def rescore(self, lattice: Lattice, weights: LatticeScales, most: int = _MOST_HISTORIES) -> Lattice:
         """Return the lattice with this model's scores, and at most `most` times the size."""
         is_piece = lattice.label >= self._first_piece
         follows_piece = np.isin(lattice.source, lattice.target[is_piece])

@@ -8,7 +8,7 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 
 class OracleScorer(Scorer):

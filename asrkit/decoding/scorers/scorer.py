@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from asrkit.decoding.lattice.nbest import NbestList
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.result import NetworkOutput
 
 
@@ -32,7 +32,7 @@ class Scorer:
         """Return a log score for each path, [paths]. The blank penalty is already in `output.log_probs`."""
         raise NotImplementedError
 
-    def rescore(self, lattice: Lattice, weights: Weights) -> Lattice:
+    def rescore(self, lattice: Lattice, weights: LatticeScales) -> Lattice:
         """Return the lattice with this scorer's scores. `weights` are the search's, for pruning."""
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from asrkit.decoding.lattice.nbest import NbestList
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import Strings
+from asrkit.fsa.terms import TokenGraphTerm
 from asrkit.lang.graphs.transcript_graphs import Spellings
 
 
@@ -20,7 +20,7 @@ def summed_scores(
 ) -> np.ndarray:
     """Return the log probability of each array of word ids, over all its pronunciations and alignments."""
     graphs = spellings.graphs(transcripts)
-    term = Strings(graphs, torch.zeros(len(graphs.source)))
+    term = TokenGraphTerm(graphs, torch.zeros(len(graphs.source)))
     copies = torch.from_numpy(log_probs).expand(len(transcripts), -1, -1)
     lengths = np.full(len(transcripts), len(log_probs))
     _, term_scores = path_sum([term], copies, lengths, -np.inf)

@@ -11,18 +11,18 @@ import numpy as np
 
 from asrkit.core.compute.threads import for_each
 from asrkit.core.settings import bounded
-from asrkit.decoding.lattice.building import Trellis, word_lattice
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.building import SearchTrace, word_lattice
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search import beam_search
-from asrkit.decoding.search.graph import DecodingGraph, Detour
+from asrkit.lang.graphs.decoding_graph import ContextGraph, DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 
 T = TypeVar("T")
 _FIRST_HYPS = 2048
 _FIRST_RECORDS = 64 * _FIRST_HYPS
 """The room that a search begins with. It doubles as needed."""
-_NO_DETOUR = Detour(Fst.build([], [], [], [], [], [np.inf]), 0, (), ())
+_NO_DETOUR = ContextGraph(Fst.build([], [], [], [], [], [np.inf]), 0, (), ())
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Hypothesis(NamedTuple):
     """False if no path reached a final state, and this is the best partial one."""
 
 
-class Progress(NamedTuple):
+class SearchState(NamedTuple):
     """Where a search stands that will get more frames."""
 
     best: DecodeResult
@@ -98,7 +98,7 @@ class _Ending(NamedTuple):
     complete: bool
 
 
-def penalized(log_probs: np.ndarray, blank_penalty: float) -> np.ndarray:
+def apply_blank_penalty(log_probs: np.ndarray, blank_penalty: float) -> np.ndarray:
     """Return a float32 copy of [frames, tokens] with the penalty taken from blank, and with -inf for NaN."""
     log_probs = np.array(log_probs, np.float32, order="C")
     log_probs[:, 0] -= blank_penalty
@@ -199,7 +199,7 @@ class GraphSearch:
     def advance(self, frames: np.ndarray) -> None:
         """Read the next log probabilities, [frames, tokens]. After a frame that no path can read, none count."""
         check_shape(frames, self._graph)
-        self._run_steps(penalized(frames, self._scales.blank_penalty), len(frames))
+        self._run_steps(apply_blank_penalty(frames, self._scales.blank_penalty), len(frames))
 
     def _run_steps(
         self, frames: np.ndarray, num_steps: int, contexts: beam_search.Contexts = beam_search.NO_CONTEXTS
@@ -245,7 +245,7 @@ class GraphSearch:
         """Return the best path so far, in whatever state it is."""
         return self._result(self._open_ending(), None)
 
-    def progress(self) -> Progress:
+    def progress(self) -> SearchState:
         graph = self._graph
         ending = self._open_ending()
         row, moves, frames = self._trace_back(ending)
@@ -254,7 +254,7 @@ class GraphSearch:
         shared = moves[: beam_search.count_shared_moves(self._records, first_record + row, active)]
         num_settled = np.count_nonzero(graph.outputs(shared[shared >= 0]))
         tokens = graph.inputs(moves[moves >= 0])
-        return Progress(
+        return SearchState(
             self._result(ending, None), int(num_settled), tokens[tokens > 0], frames[moves >= 0][tokens > 0]
         )
 
@@ -336,7 +336,7 @@ class GraphSearch:
     def _lattice(self, ending: _Ending) -> Lattice:
         steps = self._cursor.steps
         num_links = self._links.first[steps, 0]
-        trellis = Trellis(
+        trellis = SearchTrace(
             first_record=self._records.first[: steps + 1],
             forward=self._records.scores,
             first_link=self._links.first[: steps + 1],
@@ -345,7 +345,7 @@ class GraphSearch:
             final_scores=ending.scores,
             final_costs=ending.costs,
         )
-        weights = Weights(self._scales.lm_scale, self._scales.word_penalty)
+        weights = LatticeScales(self._scales.lm_scale, self._scales.word_penalty)
         return word_lattice(self._graph, trellis, ending.complete, self._beams.lattice_beam, weights)
 
 

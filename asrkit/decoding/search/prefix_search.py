@@ -8,9 +8,9 @@ import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
 from asrkit.decoding.result import DecodeResult
-from asrkit.decoding.search.graph import DecodingGraph, piece_labels, word_starts
-from asrkit.decoding.search.graph_search import Scales, check_shape, grown, penalized
+from asrkit.decoding.search.graph_search import Scales, apply_blank_penalty, check_shape, grown
 from asrkit.fsa.token_lm import TokenLm
+from asrkit.lang.graphs.decoding_graph import DecodingGraph, piece_labels, word_starts
 
 _FIRST_NODES = 4096
 _END = 0
@@ -217,7 +217,7 @@ class PrefixSearch:
     def advance(self, frames: np.ndarray) -> None:
         """Read the next log probabilities, [frames, tokens]."""
         check_shape(frames, self._graph)
-        frames = penalized(frames, self._blank_penalty)
+        frames = apply_blank_penalty(frames, self._blank_penalty)
         while len(frames):
             done, self._beam = _read_frames(
                 frames,

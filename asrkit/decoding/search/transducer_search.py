@@ -8,9 +8,9 @@ import numpy as np
 
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search import beam_search
-from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.graph_search import GraphSearch, Scales, SearchConfig, penalized
+from asrkit.decoding.search.graph_search import GraphSearch, Scales, SearchConfig, apply_blank_penalty
 from asrkit.decoding.search.joiner import Joiner
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _GREEDY_BATCH = 64
 
@@ -39,7 +39,7 @@ class TransducerSearch(GraphSearch):
             contexts, rows = beam_search.best_contexts(
                 self._frontier, self._cursor.num_active, self._max_contexts
             )
-            scores = penalized(
+            scores = apply_blank_penalty(
                 joiner.scores(frame, contexts, self._internal_lm_scale), self._scales.blank_penalty
             )
             self._run_steps(scores, 1, beam_search.Contexts(rows, joiner.num_classes))

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
-from asrkit.decoding.lattice.word_lattice import Lattice, Weights
+from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.timed.calibration import probabilities, word_evidence
@@ -16,7 +16,7 @@ from asrkit.lang.lexicon.speller import Speller
 
 
 def _label_posteriors(
-    lattice: Lattice, weights: Weights, labels: np.ndarray, frames: np.ndarray
+    lattice: Lattice, weights: LatticeScales, labels: np.ndarray, frames: np.ndarray
 ) -> np.ndarray:
     """Return, for each of a path's labels, the share of all paths that have it in about that place, [labels].
 

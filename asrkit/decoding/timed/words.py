@@ -78,20 +78,20 @@ class Transcription:
         return "".join(parts).strip()
 
 
-def placed_time(time: float, offset: float, end: float) -> float:
+def shift_time(time: float, offset: float, end: float) -> float:
     """Return the time `offset` seconds later, but between 0 and `end`, to the millisecond."""
     return min(round(max(time + offset, 0.0), 3), end)
 
 
-def placed(word: Word, offset: float, end: float) -> Word:
-    """Return the word with `placed_time` of all its times."""
+def shift_word(word: Word, offset: float, end: float) -> Word:
+    """Return the word with `shift_time` of all its times."""
 
     def moved(time: float) -> float:
-        return placed_time(time, offset, end)
+        return shift_time(time, offset, end)
 
     tokens = tuple(Token(token.text, moved(token.start), moved(token.end)) for token in word.tokens)
     return dataclasses.replace(word, start=moved(word.start), end=moved(word.end), tokens=tokens)
 
 
-def placed_match(match: Match, offset: float, end: float) -> Match:
-    return dataclasses.replace(match, words=tuple(placed(word, offset, end) for word in match.words))
+def shift_match(match: Match, offset: float, end: float) -> Match:
+    return dataclasses.replace(match, words=tuple(shift_word(word, offset, end) for word in match.words))

@@ -15,7 +15,7 @@ from asrkit.core.compute.threads import for_each
 from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
 from asrkit.fsa.cpu.simd import LANES
 from asrkit.fsa.denominator import bigram_trellis
-from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, per_arc
+from asrkit.fsa.terms import BigramTerm, Sums, Term, TokenGraphTerm, TrellisTerm, as_trellises, per_arc
 from asrkit.fsa.trellis import Trellis
 
 _LARGEST_WEIGHT = 10.0
@@ -56,7 +56,7 @@ def _array(weights: Tensor) -> np.ndarray:
     return weights.detach().contiguous().numpy()
 
 
-def _strings(term: Strings, batch: _Batch) -> Sums:
+def _strings(term: TokenGraphTerm, batch: _Batch) -> Sums:
     weights = _array(term.weights)
     graphs = tuple(term.graphs)
     totals = np.empty(len(batch.x))
@@ -107,7 +107,7 @@ def _forget_untrusted(batch: _Batch, totals: np.ndarray) -> None:
         batch.grad[np.isnan(totals)] = 0
 
 
-def _bigram(term: Bigram, batch: _Batch) -> Sums:
+def _bigram(term: BigramTerm, batch: _Batch) -> Sums:
     matrix = _array(term.weights)
     counting = term.weights.requires_grad and len(batch.grad) > 0
     classes = len(matrix)
@@ -161,7 +161,7 @@ def _bigram(term: Bigram, batch: _Batch) -> Sums:
     return Sums(torch.from_numpy(totals), weight_grad)
 
 
-def _shared(term: Trellises, batch: _Batch) -> Sums:
+def _shared(term: TrellisTerm, batch: _Batch) -> Sums:
     """Return the sums over one fixed graph for all: within a beam if there is one, else eight utterances at a time."""
     (graph,) = term.graphs
     weights = _array(term.weights)
@@ -193,7 +193,7 @@ def _shared(term: Trellises, batch: _Batch) -> Sums:
     return Sums(torch.from_numpy(totals))
 
 
-def _trellises(term: Trellises, batch: _Batch) -> Sums:
+def _trellises(term: TrellisTerm, batch: _Batch) -> Sums:
     arcs = np.array([len(graph.source) for graph in term.graphs])
     weights = np.split(_array(term.weights), np.cumsum(arcs)[:-1])
     totals = np.empty(len(batch.x))
@@ -215,7 +215,7 @@ def _moderate(weights: Tensor) -> bool:
     return weights.dtype == torch.float32 and _array(weights).max(initial=0) <= _LARGEST_WEIGHT
 
 
-def _is_worth_sharing(term: Trellises, batch_size: int) -> bool:
+def _is_worth_sharing(term: TrellisTerm, batch_size: int) -> bool:
     is_fixed = len(term.graphs) == 1 and not term.weights.requires_grad
     return is_fixed and (batch_size > 1 or term.beam is not None) and _moderate(term.weights)
 
@@ -224,11 +224,11 @@ class CpuBackend:
     """float32 input takes the vector kernels, float64 input the exact one."""
 
     def adapt(self, term: Term, x: Tensor) -> Term:
-        if isinstance(term, Strings) and x.dtype == torch.float64:
+        if isinstance(term, TokenGraphTerm) and x.dtype == torch.float64:
             return as_trellises(term)
-        if isinstance(term, Bigram) and not _moderate(term.weights):
+        if isinstance(term, BigramTerm) and not _moderate(term.weights):
             graph = bigram_trellis(_array(term.weights) > -np.inf)
-            return Trellises([graph], graph.arc_weights(term.weights), term.scale)
+            return TrellisTerm([graph], graph.arc_weights(term.weights), term.scale)
         return term
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
@@ -242,9 +242,9 @@ class CpuBackend:
         )
         results = []
         for term in terms:
-            if isinstance(term, Strings):
+            if isinstance(term, TokenGraphTerm):
                 sums = _strings(term, batch)
-            elif isinstance(term, Bigram):
+            elif isinstance(term, BigramTerm):
                 assert term is terms[0]
                 sums = _bigram(term, batch)
             elif term is terms[0] and _is_worth_sharing(term, len(x)):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
-from asrkit.fsa.cpu.extended import from_log, normalised, shift_down, to_log
+from asrkit.fsa.cpu.extended import from_log, normalise, shift_down, to_log
 from asrkit.fsa.cpu.simd import ZERO_EXPONENT
 
 
@@ -74,10 +74,10 @@ def forward_backward(
                 output[c, 0], output[c, 1] = from_log(np.float64(x[t - 1, c]))
             for q in range(emitting):
                 m, e = _sum(alpha, t - 1, first_arc[q], first_arc[q + 1], source, weight)
-                alpha[t, q, 0], alpha[t, q, 1] = normalised(m * output[label[q], 0], e + output[label[q], 1])
+                alpha[t, q, 0], alpha[t, q, 1] = normalise(m * output[label[q], 0], e + output[label[q], 1])
         for q in range(emitting, end):
             m, e = _sum(alpha, t, first_arc[q], first_arc[q + 1], source, weight)
-            alpha[t, q, 0], alpha[t, q, 1] = normalised(m, e)
+            alpha[t, q, 0], alpha[t, q, 1] = normalise(m, e)
     m, e = _sum(alpha, frames, first_arc[end], first_arc[end + 1], source, weight)
     total = to_log(m, e)
     if total == -np.inf or len(counts) == 0:

@@ -37,7 +37,7 @@ def shift_down(by: float) -> float:
 
 
 @inline
-def normalised(m: float, e: float) -> tuple[float, float]:
+def normalise(m: float, e: float) -> tuple[float, float]:
     """Return the same number with its mantissa in [1, 2)."""
     if m == 0:
         return 1.0, ZERO_EXPONENT

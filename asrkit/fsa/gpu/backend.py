@@ -11,7 +11,16 @@ from torch import Tensor
 
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.gpu import plain
-from asrkit.fsa.terms import Bigram, Strings, Sums, Term, Trellises, as_trellises, cleaned, per_arc
+from asrkit.fsa.terms import (
+    BigramTerm,
+    Sums,
+    Term,
+    TokenGraphTerm,
+    TrellisTerm,
+    as_trellises,
+    mask_invalid,
+    per_arc,
+)
 from asrkit.fsa.trellis import Trellis
 
 
@@ -58,11 +67,11 @@ class DeviceBackend:
     def adapt(self, term: Term, x: Tensor) -> Term:
         if self.is_fused(x):
             return term
-        if isinstance(term, Strings):
+        if isinstance(term, TokenGraphTerm):
             return as_trellises(term)
-        if isinstance(term, Bigram):
+        if isinstance(term, BigramTerm):
             graph = _full_bigram(len(term.weights))
-            return Trellises([graph], graph.arc_weights(term.weights), term.scale)
+            return TrellisTerm([graph], graph.arc_weights(term.weights), term.scale)
         return term
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
@@ -81,23 +90,23 @@ class DeviceBackend:
 
     def _cleaned(self, x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_fused(x):
-            return cleaned(x, frames)
+            return mask_invalid(x, frames)
         from asrkit.fsa.gpu import triton_cleaning
 
-        return triton_cleaning.cleaned(x, frames)
+        return triton_cleaning.mask_invalid(x, frames)
 
     def _sum(self, term: Term, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
-        if isinstance(term, Bigram):
+        if isinstance(term, BigramTerm):
             from asrkit.fsa.gpu import triton_bigram
 
             return triton_bigram.forward_backward(term, x, frames, longest, grad)
-        if isinstance(term, Strings):
+        if isinstance(term, TokenGraphTerm):
             from asrkit.fsa.gpu import triton_strings
 
             return triton_strings.forward_backward(term, x, frames, grad)
         return self._trellises(term, x, frames, grad)
 
-    def _trellises(self, term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:
+    def _trellises(self, term: TrellisTerm, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:
         shared = len(term.graphs) == 1
         arcs = np.array([len(graph.source) for graph in term.graphs])
         counts = None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.fsa.terms import Trellises
+from asrkit.fsa.terms import TrellisTerm
 from asrkit.fsa.trellis import Trellis
 
 
@@ -68,7 +68,7 @@ def _summed(terms: Tensor, index: Tensor, like: Tensor) -> Tensor:
 
 
 def forward_backward(
-    term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
+    term: TrellisTerm, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
 ) -> Tensor:
     """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
     batch, span, _ = x.shape

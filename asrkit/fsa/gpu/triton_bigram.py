@@ -16,7 +16,7 @@ from asrkit.fsa.gpu import triton_products
 from asrkit.fsa.gpu.triton_jit import kernel
 from asrkit.fsa.gpu.triton_log import accumulate, exp32, finite_or_zero, normaliser, to_log
 from asrkit.fsa.gpu.triton_recursion import add_posteriors, new_states
-from asrkit.fsa.terms import Bigram, Sums
+from asrkit.fsa.terms import BigramTerm, Sums
 
 NARROW = 128
 """The most classes whose matrix fits in one program's registers."""
@@ -138,7 +138,7 @@ def _weight_grad(bigram: Tensor, frames: Tensor, states: Tensor, totals: Tensor,
     return counts
 
 
-def forward_backward(term: Bigram, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
+def forward_backward(term: BigramTerm, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
     """Return the totals, and add the term's factor times its posteriors to `grad`.
 
     `longest` is the largest of `frames`, which the host would otherwise have to wait for.

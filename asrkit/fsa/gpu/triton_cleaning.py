@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""`terms.cleaned` in one launch."""
+"""`terms.mask_invalid` in one launch."""
 
 import torch
 import triton.language as tl
@@ -27,7 +27,7 @@ def cleaning_kernel(x, frames, clean, spoilt, impossible, span, classes, TILE: t
     tl.store(spoilt + row, tl.max(faults) > 0)
 
 
-def cleaned(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+def mask_invalid(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
     """What lies past an utterance's length is not written, as no kernel reads it."""
     batch, span, classes = x.shape
     clean = torch.empty_like(x)

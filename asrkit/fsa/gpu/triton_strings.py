@@ -22,7 +22,7 @@ from asrkit.fsa.gpu.triton_jit import kernel
 from asrkit.fsa.gpu.triton_log import exp32, finite_or_zero, to_log
 from asrkit.fsa.gpu.triton_recursion import add_posteriors, advance, after_steps, frame_read, new_states
 from asrkit.fsa.packing import GraphTables, pack_graphs
-from asrkit.fsa.terms import Strings, Sums
+from asrkit.fsa.terms import Sums, TokenGraphTerm
 
 _THREADS = (128, 256, 512)
 """A batch takes the fewest that hold its largest graph. Each is compiled once."""
@@ -162,7 +162,7 @@ def _weight_grad(
     return torch.where(counted, taken, 0).sum(0) * factors[row]
 
 
-def forward_backward(term: Strings, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:
+def forward_backward(term: TokenGraphTerm, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:
     """Return the totals, and add the term's factor times its posteriors to `grad`."""
     batch, span, classes = x.shape
     packed = pack_graphs(term.graphs) if term.packed is None else term.packed

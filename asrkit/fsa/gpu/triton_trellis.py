@@ -15,7 +15,7 @@ from torch import Tensor
 
 from asrkit.fsa.gpu.triton_jit import kernel
 from asrkit.fsa.gpu.triton_log import accumulate, exp32, normaliser, to_log
-from asrkit.fsa.terms import Trellises
+from asrkit.fsa.terms import TrellisTerm
 from asrkit.fsa.trellis import Trellis
 
 TILES = {"sparse": {"NODES": 256, "ARCS": 4}, "dense": {"NODES": 128, "ARCS": 16}}
@@ -184,7 +184,7 @@ def _packed(graphs: Sequence[Trellis], device: torch.device) -> list[Tensor]:
 
 
 def forward_backward(
-    term: Trellises, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
+    term: TrellisTerm, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
 ) -> Tensor:
     """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
     batch, span, classes = x.shape

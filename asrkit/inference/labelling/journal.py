@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from asrkit.inference.labelling.output import Recording, Stretch
+from asrkit.inference.labelling.output import LabelledSegment, Recording
 
 _FOLDER = ".journal"
 
@@ -42,7 +42,7 @@ class Journal:
                     if not isinstance(result, str):
                         recording = Recording(*result)
                         result = recording._replace(
-                            stretches=[Stretch(*each) for each in recording.stretches]
+                            stretches=[LabelledSegment(*each) for each in recording.stretches]
                         )
                     yield version, result
 

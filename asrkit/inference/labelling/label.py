@@ -19,7 +19,7 @@ from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.decoding.timed.words import Transcription, Word
 from asrkit.inference.labelling.cutting import LONGEST, Piece, cut_in_pauses
 from asrkit.inference.labelling.journal import Journal, version_of
-from asrkit.inference.labelling.output import Recording, Stretch, check_output_folder, write_output
+from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
 from asrkit.inference.transcriber import Transcriber
 
 _SHORTEST = 1.0
@@ -32,16 +32,16 @@ _NOT_CUT = f"no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from the rest"
 _log = logging.getLogger(__name__)
 
 
-def _stretch(words: Sequence[Word], start: float, end: float, cause: str = "") -> Stretch:
+def _stretch(words: Sequence[Word], start: float, end: float, cause: str = "") -> LabelledSegment:
     confidence = statistics.fmean(word.confidence for word in words)
-    return Stretch(start, end, " ".join(word.text for word in words), confidence, cause)
+    return LabelledSegment(start, end, " ".join(word.text for word in words), confidence, cause)
 
 
-def _stretches(heard: Transcription) -> list[Stretch]:
+def _stretches(heard: Transcription) -> list[LabelledSegment]:
     """Return a short recording whole, and a long one cut in its pauses."""
     words = heard.words
     if not words:
-        return [Stretch(0, heard.duration, "", 0, _NO_WORDS)]
+        return [LabelledSegment(0, heard.duration, "", 0, _NO_WORDS)]
     if heard.duration <= LONGEST:
         return [_stretch(words, 0, heard.duration)]
     pieces = cut_in_pauses(words, range(len(words) + 1), heard.duration, _SHORTEST)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
-from asrkit.data.importers.timed import cues
-from asrkit.data.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
+from asrkit.corpus.importers.timed import cues
+from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
 from asrkit.decoding.alignment.written_text import written_words
 from asrkit.lang.grammars.readings import spoken_readings
 from asrkit.lang.lexicon.speller import Speller
@@ -33,7 +33,7 @@ class TextWord(NamedTuple):
     """The normalised words that it may be read as."""
 
 
-class Run(NamedTuple):
+class MatchedRun(NamedTuple):
     """Written words that were heard one after the other."""
 
     first_written: int
@@ -44,7 +44,7 @@ class Run(NamedTuple):
 def _subtitle_text(path: Path) -> str:
     shown = read_subtitles(path, lambda _, place, cause: _log.warning(f"{place}: {cause}"))
     if cues.is_rolling(shown):
-        shown = cues.unrolled(shown)
+        shown = cues.unroll_captions(shown)
     shown = cues.with_labels_as_speakers(shown, cues.speaker_labels(shown))
     return "\n".join(cue.text for cue in shown)
 
@@ -97,7 +97,7 @@ def _openings(text: Sequence[TextWord], position: int, length: int) -> Iterator[
                 yield (*reading, *rest)[:length]
 
 
-def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first: int) -> Run:
+def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first: int) -> MatchedRun:
     """Return the run that begins with `text[position]` at `hyp[first]`. Of readings that fit, it takes the longest."""
     bounds = [first]
     for index in range(position, len(text)):
@@ -106,10 +106,10 @@ def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first
         if not sizes:
             break
         bounds.append(at + max(sizes))
-    return Run(position, bounds)
+    return MatchedRun(position, bounds)
 
 
-def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]:
+def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[MatchedRun]:
     positions_of = defaultdict(list)
     for position in range(len(text)):
         for opening in set(_openings(text, position, _SEED_WORDS)):
@@ -131,7 +131,9 @@ def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Run]:
         expected = best.first_written + len(best.bounds) - 1
 
 
-def _begun_earlier(text: Sequence[TextWord], run: Run, hyp: Sequence[str], earliest: int) -> Run:
+def _begun_earlier(
+    text: Sequence[TextWord], run: MatchedRun, hyp: Sequence[str], earliest: int
+) -> MatchedRun:
     """Return `run` with the words before it that match too, from `hyp[earliest]` on."""
     position = run.first_written
     starts = [run.bounds[0]]
@@ -143,15 +145,15 @@ def _begun_earlier(text: Sequence[TextWord], run: Run, hyp: Sequence[str], earli
             break
         starts.append(at - max(sizes))
         position -= 1
-    return Run(position, starts[::-1] + run.bounds[1:])
+    return MatchedRun(position, starts[::-1] + run.bounds[1:])
 
 
-def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> list[Run]:
+def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> list[MatchedRun]:
     """Return the longest runs, in the order of `hyp`. They may lie anywhere in the text, and repeat it.
 
     Words that would fit two runs go to the longer, since a short one may match by chance.
     """
-    runs: list[Run] = []
+    runs: list[MatchedRun] = []
     for run in _greedy_runs(text, hyp):
         if runs:
             previous = runs[-1]

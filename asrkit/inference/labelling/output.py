@@ -20,7 +20,7 @@ from asrkit.data.audio.files import AudioFile
 from asrkit.data.audio.folders import free_id
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import read_manifest
-from asrkit.scoring.listening_page import Clip, Entry, listening_page, plain_words
+from asrkit.scoring.listening_page import AudioExcerpt, PageEntry, listening_page, plain_words
 
 PAGE = "report.html"
 LEFT_OUT = "left-out.log"
@@ -33,7 +33,7 @@ _MOST_SHOWN = 5000
 _log = logging.getLogger(__name__)
 
 
-class Stretch(NamedTuple):
+class LabelledSegment(NamedTuple):
     """A part of a recording, in seconds, with its normalised words."""
 
     start: float
@@ -53,10 +53,10 @@ class Recording(NamedTuple):
     rate: int
     channels: int
     num_samples: int
-    stretches: list[Stretch]
+    stretches: list[LabelledSegment]
 
     @classmethod
-    def of(cls, key: str, path: Path, finished: AudioStream, stretches: list[Stretch]) -> Recording:
+    def of(cls, key: str, path: Path, finished: AudioStream, stretches: list[LabelledSegment]) -> Recording:
         channels = 1
         if finished.position:  # a file of no bytes is no audio file
             with AudioFile(path) as file:
@@ -89,7 +89,7 @@ def _recording_entry(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _numbered(recordings: Sequence[Recording]) -> Iterator[tuple[str, Recording, Stretch]]:
+def _numbered(recordings: Sequence[Recording]) -> Iterator[tuple[str, Recording, LabelledSegment]]:
     for recording in recordings:
         for number, stretch in enumerate(recording.stretches):
             yield f"{recording.id}-{number:04}", recording, stretch
@@ -113,16 +113,16 @@ def _supervisions(recordings: Sequence[Recording], custom: Mapping[str, Any]) ->
             }
 
 
-def _entries(recordings: Sequence[Recording]) -> Iterator[Entry]:
+def _entries(recordings: Sequence[Recording]) -> Iterator[PageEntry]:
     for key, recording, stretch in _numbered(recordings):
-        yield Entry(
+        yield PageEntry(
             key,
             [plain_words(stretch.written or stretch.text)],
             speaker=recording.id,
             remark=f"channel {stretch.channel}" if stretch.channel else "",
             confidence=stretch.confidence,
             status=stretch.left_out_for or "kept",
-            clip=Clip(Path(recording.path), stretch.start, stretch.end),
+            clip=AudioExcerpt(Path(recording.path), stretch.start, stretch.end),
         )
 
 
@@ -150,16 +150,16 @@ class _Earlier(NamedTuple):
         supervisions = read_manifest(folder / _SUPERVISIONS)
         return cls(recordings, [each for each in supervisions if each["recording_id"] in recordings])
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[PageEntry]:
         for each in self.supervisions:
             path = Path(self.recordings[each["recording_id"]]["sources"][0]["source"])
-            yield Entry(
+            yield PageEntry(
                 each["id"],
                 [plain_words(each["custom"].get("written") or each["text"])],
                 speaker=each["recording_id"],
                 confidence=each["custom"]["confidence"],
                 status="kept by an earlier run",
-                clip=Clip(path, each["start"], each["start"] + each["duration"]),
+                clip=AudioExcerpt(path, each["start"], each["start"] + each["duration"]),
             )
 
 

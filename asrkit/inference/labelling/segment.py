@@ -12,18 +12,18 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.progress import progress
+from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS
 from asrkit.data.audio.folders import find_recordings
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.importers.timed.subtitles import SUBTITLE_ENDINGS
-from asrkit.decoding.foreign import FOREIGN_SCALES
+from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.timed.words import Word
-from asrkit.inference.labelling.biased_graph import biased_graph
 from asrkit.inference.labelling.cutting import LONGEST, cut_in_pauses
-from asrkit.inference.labelling.loose_text import Run, TextWord, matching_runs, read_loose_text
-from asrkit.inference.labelling.output import Recording, Stretch, check_output_folder, write_output
+from asrkit.inference.labelling.loose_text import MatchedRun, TextWord, matching_runs, read_loose_text
+from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
 from asrkit.inference.labelling.verification import doubt_limit, doubt_of, verify
 from asrkit.inference.recognizer import Recognizer
+from asrkit.lang.graphs.biased_graph import biased_graph
 from asrkit.lang.text.numbers import check_language
 
 _TEXT_ENDINGS = (".txt", ".lab", *SUBTITLE_ENDINGS)
@@ -64,21 +64,23 @@ def _pipeline(recognizer: Recognizer, text: Sequence[TextWord], place: str) -> P
     own = recognizer.own_pipeline
     scales = own.given_scales if own.has_lm or own.joiner else FOREIGN_SCALES._asdict()
     return Pipeline(
-        biased_graph(text, recognizer.source.speller, place), given_scales=scales, joiner=own.joiner
+        biased_graph([word.readings for word in text], recognizer.source.speller, place),
+        given_scales=scales,
+        joiner=own.joiner,
     )
 
 
-def _left_out(words: Sequence[Word], causes: Sequence[str]) -> Iterator[Stretch]:
+def _left_out(words: Sequence[Word], causes: Sequence[str]) -> Iterator[LabelledSegment]:
     for cause, pairs in itertools.groupby(zip(words, causes), key=lambda pair: pair[1]):
         own = [word for word, _ in pairs]
         if cause:
             heard = itertools.groupby("…" if word.text.startswith("<") else word.text for word in own)
             fit = statistics.fmean(word.confidence for word in own)
-            yield Stretch(own[0].start, own[-1].end, " ".join(text for text, _ in heard), fit, cause)
+            yield LabelledSegment(own[0].start, own[-1].end, " ".join(text for text, _ in heard), fit, cause)
 
 
 def _undoubted(
-    run: Run, doubts: Sequence[float], text: Sequence[TextWord], limit: float
+    run: MatchedRun, doubts: Sequence[float], text: Sequence[TextWord], limit: float
 ) -> Iterator[list[int]]:
     """Yield the bounds of the parts of a run between its doubted words.
 
@@ -96,7 +98,7 @@ def _undoubted(
 
 def _stretches(
     words: Sequence[Word], text: Sequence[TextWord], duration: float
-) -> tuple[list[Stretch], list[bool]]:
+) -> tuple[list[LabelledSegment], list[bool]]:
     """Return what is kept and left out of a recording, and whether each written word was heard."""
     causes = [_NOT_IN_TEXT] * len(words)
     was_heard = [False] * len(text)
@@ -120,7 +122,7 @@ def _stretches(
             written = "".join(word.written for word in text[written_at[first] : written_at[stop]]).strip()
             fit = statistics.fmean(word.confidence for word in words[first:stop])
             stretches.append(
-                Stretch(start, end, spoken, fit, _FITS_POORLY if fit < _POOR_FIT else "", written)
+                LabelledSegment(start, end, spoken, fit, _FITS_POORLY if fit < _POOR_FIT else "", written)
             )
     return sorted([*stretches, *_left_out(words, causes)]), was_heard
 

@@ -21,7 +21,7 @@ from asrkit.decoding.alignment.forced import SpeltWord, acoustic_score
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.words import Word
-from asrkit.inference.labelling.loose_text import Run
+from asrkit.inference.labelling.loose_text import MatchedRun
 from asrkit.inference.loading.source import Source
 
 _TOKEN_ALLOWANCE = 0.5
@@ -80,7 +80,7 @@ def doubt_of(word: Word) -> float:
     return word.doubt
 
 
-def doubt_limit(runs: Sequence[Run]) -> float:
+def doubt_limit(runs: Sequence[MatchedRun]) -> float:
     """Return the most doubt that a kept word of a recording may have.
 
     Where one run follows another in the text but for a word, the text is so clearly wrong that its own LM gave way.

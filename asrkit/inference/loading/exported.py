@@ -15,16 +15,16 @@ from asrkit.core.mapped_arrays import map_arrays
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.core.textfile import read_json
 from asrkit.data.features import FeatureConfig
-from asrkit.decoding.own_words.boosting import DEFAULT_PHRASE_SCALE
+from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.scorers.ngram import EXPORTED_FOLDER, NgramScorer
 from asrkit.decoding.scorers.scorer import Scorer
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.search.joiner import Joiner
 from asrkit.decoding.timed.calibration import WITH_LM
 from asrkit.inference.scorers import NGRAM_SCORERS, ScorerContext, build_scorers
-from asrkit.inference.voice.speech_finder import AudioProfile, profile_by_vocabulary
+from asrkit.inference.vad.segmenter import AudioProfile, profile_by_vocabulary
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.speller import Speller
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from asrkit.core.exp_folder import ExpFolder
 from asrkit.inference.loading.exported import DESCRIPTION
 
 
-class Location(NamedTuple):
+class ModelLocation(NamedTuple):
     kind: Literal["export", "run", "checkpoint", "huggingface"]
     path: Path
     name: str
@@ -28,16 +28,16 @@ def _hub_name(model: str | Path, path: Path) -> str | None:
     return None
 
 
-def locate_model(model: str | Path) -> Location | None:
+def locate_model(model: str | Path) -> ModelLocation | None:
     """Return what `model` is, or None if it is nothing that asrkit can open."""
     path = Path(model).expanduser()
     if path.is_file():
-        return Location("checkpoint", path, str(path))
+        return ModelLocation("checkpoint", path, str(path))
     if (path / DESCRIPTION).is_file():
-        return Location("export", path, str(path))
+        return ModelLocation("export", path, str(path))
     if ExpFolder(path).has_checkpoint():
-        return Location("run", path, str(path))
+        return ModelLocation("run", path, str(path))
     if (path / "config.json").is_file():
-        return Location("huggingface", path, str(path))
+        return ModelLocation("huggingface", path, str(path))
     name = _hub_name(model, path)
-    return Location("huggingface", path, name) if name else None
+    return ModelLocation("huggingface", path, name) if name else None

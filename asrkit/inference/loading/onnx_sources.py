@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.chunk_sizes import FRAME_MS, checked_chunk_frames
+from asrkit.core.chunk_sizes import FRAME_MS, check_chunk_frames
 from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.data.numpy_features import numpy_features
-from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.result import NetworkOutput
 from asrkit.inference.loading.exported import ONNX_FILES, Export, chunk_file
 from asrkit.inference.loading.source import ChunkNetwork, Source, padded_chunk
@@ -74,7 +74,7 @@ def onnx_source(export: Export, runtime: str) -> Source:
 
     @functools.cache
     def chunks(chunk_ms: int) -> ChunkNetwork:
-        frames = checked_chunk_frames(chunk_ms, export.chunk_multiple, str(export.folder))
+        frames = check_chunk_frames(chunk_ms, export.chunk_multiple, str(export.folder))
         return onnx_chunks(chunk_file(path), features, frames)
 
     return Source(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
-from asrkit.decoding.foreign import cached_word_graph
+from asrkit.decoding.ctc_decoder import cached_word_graph
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.inference.loading.exported import ONNX_FILES, Export

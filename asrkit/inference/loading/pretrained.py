@@ -12,7 +12,7 @@ import torch
 from asrkit.core.compute.devices import choose_device
 from asrkit.core.errors import AsrkitError, machine_failure, some, suggestion
 from asrkit.data.features import resample
-from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.models.encoders.huggingface import import_transformers
 
 _SHORTEST_SECONDS = 0.1

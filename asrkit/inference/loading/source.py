@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.data.features import FeatureConfig, FeatureFunction
-from asrkit.decoding.foreign import TokenTable
-from asrkit.decoding.own_words.boosting import DEFAULT_PHRASE_SCALE
+from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE
+from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.inference.voice.speech_finder import AudioProfile
+from asrkit.inference.vad.segmenter import AudioProfile
 from asrkit.lang.lexicon.speller import Speller
 
 Network = Callable[[np.ndarray, int], NetworkOutput]

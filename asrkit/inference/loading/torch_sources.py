@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from asrkit.data.features import FRAME_SHIFT, compute_features
-from asrkit.decoding.foreign import FOREIGN_SCALES, TokenTable
+from asrkit.decoding.ctc_decoder import FOREIGN_SCALES, TokenTable
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales
@@ -21,7 +21,7 @@ from asrkit.inference.loading.pretrained import PretrainedModel
 from asrkit.inference.loading.source import ChunkNetwork, Source, padded_chunk
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared.evaluation import System, SystemConfig
-from asrkit.inference.voice.speech_finder import AudioProfile, profile_by_vocabulary
+from asrkit.inference.vad.segmenter import AudioProfile, profile_by_vocabulary
 from asrkit.lang.lexicon.speller import Speller
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.chunk_sizes import checked_chunk_frames
+from asrkit.core.chunk_sizes import check_chunk_frames
 from asrkit.core.compute.devices import choose_device
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
@@ -147,7 +147,7 @@ class TrainedModel:
 
     def chunk_frames(self, chunk_ms: int) -> int:
         """Return the input frames of the longest chunk that the model can take within `chunk_ms`."""
-        return checked_chunk_frames(chunk_ms, self.chunk_multiple, self.name)
+        return check_chunk_frames(chunk_ms, self.chunk_multiple, self.name)
 
     @property
     def chunk_multiple(self) -> int:

@@ -12,7 +12,7 @@ from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.timed.calibration import Calibration, area_under_curve, calibration_error, probabilities
 from asrkit.decoding.timed.confidences import words_with_evidence
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.scoring.error_rates import GAP, aligned
+from asrkit.scoring.error_rates import GAP, align_words
 
 
 class JudgedWords(NamedTuple):
@@ -38,7 +38,7 @@ class JudgedWords(NamedTuple):
         utterance = []
         for index, (result, output) in enumerate(zip(results, outputs)):
             words, evidence = words_with_evidence(result, output.log_probs, pipeline, speller, frame_seconds)
-            pairs = aligned(output.ref or [], [word.text for word in words])
+            pairs = align_words(output.ref or [], [word.text for word in words])
             parts.append(evidence)
             is_right += [ref == hyp for ref, hyp in pairs if hyp != GAP]
             utterance += [index] * len(words)

@@ -10,11 +10,11 @@ from asrkit.core.fingerprint import named_fingerprint
 from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH, DataDir
 from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
-from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.lm_graphs import any_pieces, piece_graph
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.lm_graphs import any_pieces, piece_graph
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import lm_files

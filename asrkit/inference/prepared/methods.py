@@ -14,12 +14,12 @@ from asrkit.core.settings import bounded
 from asrkit.data.data_dir import DataDir
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.scorers.ngram import NgramScorer
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.inference.loading.runs import load_neural_lm
 from asrkit.inference.loading.trained_model import TrainedModel
 from asrkit.inference.prepared import method_models
 from asrkit.inference.scorers import NGRAM_SCORERS, ScorerContext, build_scorers
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lm.lm_files import LmSource
 
 Method = Literal[

@@ -7,10 +7,10 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from asrkit.decoding.own_words.boosting import DEFAULT_PHRASE_SCALE, with_phrases
+from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE, with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.tuning import narrowed, tune_scales
+from asrkit.decoding.tuning import narrow_search, tune_scales
 from asrkit.lang.grammars.grammar import GrammarWord
 from asrkit.lang.grammars.phrase_lists import Phrase, phrase_grammar
 from asrkit.lang.lexicon.speller import Speller
@@ -38,7 +38,7 @@ def tune_phrase_scale(
     listed += generator.sample(unsaid, min(len(unsaid), _NUM_UNSAID))
     words = [GrammarWord(word, tuple(speller.leniently(word)), word) for word in listed]
     grammar = phrase_grammar([Phrase([word], 1.0) for word in words if word.spellings])
-    config = pipeline.config if pipeline.is_greedy else narrowed(pipeline.config)
+    config = pipeline.config if pipeline.is_greedy else narrow_search(pipeline.config)
     first_pass = dataclasses.replace(pipeline, config=config, scorers=())
 
     def errors_with(scales: Mapping[str, float]) -> int:

@@ -12,7 +12,7 @@ from asrkit.core.atomic import write_json
 from asrkit.core.progress import progress
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
-from asrkit.decoding.tuning import narrowed, tune_scales
+from asrkit.decoding.tuning import narrow_search, tune_scales
 from asrkit.scoring.error_rates import count_pairs
 
 TUNED = "tuned.json"
@@ -41,7 +41,7 @@ def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: b
                 errors_with, start.scales, [name for name in names if name not in start.given_scales]
             )
 
-    config = narrowed(pipeline.config) if quick else pipeline.config
+    config = narrow_search(pipeline.config) if quick else pipeline.config
     first_pass = dataclasses.replace(pipeline, config=config, scorers=())
     scales, errors = tune(first_pass, pipeline.search_scale_names, lambda each: each.decode_all(outputs))
     pipeline = pipeline.with_scales(scales)

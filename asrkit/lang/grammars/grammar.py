@@ -39,7 +39,7 @@ class Arc(NamedTuple):
     tags: tuple[str, ...] = ()
 
 
-class Reading(NamedTuple):
+class PrefixMatch(NamedTuple):
     arcs: tuple[Arc, ...]
     """Those of the longest sentence with which the words begin; none if there is none."""
     is_open: bool
@@ -66,7 +66,7 @@ class Grammar:
                 index.setdefault((state, arc.word.text), []).append(arc)
         return index
 
-    def read(self, words: Sequence[str], first: int = 0, stop: int | None = None) -> Reading:
+    def read(self, words: Sequence[str], first: int = 0, stop: int | None = None) -> PrefixMatch:
         """Return the longest sentence with which `words[first:stop]` begins, by its cheapest path."""
         paths: dict[int, tuple[float, tuple[Arc, ...]]] = {START: (0.0, ())}
         longest: tuple[Arc, ...] = ()
@@ -81,7 +81,7 @@ class Grammar:
                 _, longest = extended.pop(END)
             paths = extended
             position += 1
-        return Reading(longest, is_open=bool(paths))
+        return PrefixMatch(longest, is_open=bool(paths))
 
     def spelt(self, speller: Speller, cost_of: Callable[[Arc], float]) -> SpeltGrammar:
         """Return L∘G, with optional silence around every word."""

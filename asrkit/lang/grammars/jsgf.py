@@ -12,7 +12,7 @@ from typing import NamedTuple
 from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord
 from asrkit.lang.grammars.jsgf_syntax import MOST_DEPTH, JsgfFile, Node, parse_jsgf
-from asrkit.lang.grammars.listing import Listing
+from asrkit.lang.grammars.listing import ListSource
 from asrkit.lang.grammars.spoken_forms import spoken_words
 from asrkit.lang.lexicon.speller import Speller
 
@@ -234,7 +234,7 @@ def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
     return scope
 
 
-def jsgf_grammar(listing: Listing, speller: Speller) -> Grammar:
+def jsgf_grammar(listing: ListSource, speller: Speller) -> Grammar:
     """Return the acceptor of the sentences of the listing's own public rules.
 
     A word that cannot be spelt is named, and costs only the sentences that have it.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, NoReturn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.grammars.listing import Listing
+from asrkit.lang.grammars.listing import ListSource
 
 MOST_DEPTH = 100
 _OPENS_JSGF = re.compile(r"\s*(#JSGF|grammar\s+\S+\s*;|(public\s*)?<[^<>]+>\s*=)", re.IGNORECASE)
@@ -55,11 +55,11 @@ class _Lexeme(NamedTuple):
     line: int
 
 
-def is_jsgf(listing: Listing) -> bool:
+def is_jsgf(listing: ListSource) -> bool:
     return any(map(_OPENS_JSGF.match, listing.lines))
 
 
-def _lexemes(listing: Listing) -> Iterator[_Lexeme]:
+def _lexemes(listing: ListSource) -> Iterator[_Lexeme]:
     text = "\n".join(listing.lines)
     position = 0
     line = 1
@@ -78,7 +78,7 @@ def _lexemes(listing: Listing) -> Iterator[_Lexeme]:
 
 
 class _Parser:
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: ListSource) -> None:
         self._name = listing.name
         self._lexemes = _lexemes(listing)
         self._next = next(self._lexemes)
@@ -186,5 +186,5 @@ class _Parser:
         return node
 
 
-def parse_jsgf(listing: Listing) -> JsgfFile:
+def parse_jsgf(listing: ListSource) -> JsgfFile:
     return _Parser(listing).parse()

@@ -6,7 +6,7 @@ import json
 import re
 
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.grammars.listing import Listing
+from asrkit.lang.grammars.listing import ListSource
 from asrkit.lang.symbols import WORD_START
 
 _OPENS_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
@@ -66,7 +66,7 @@ def _phrases_of(line: str) -> list[str]:
     return [part.strip() for part in line.split("|")]
 
 
-def list_entries(listing: Listing) -> list[Entry]:
+def list_entries(listing: ListSource) -> list[Entry]:
     """Return each phrase of a list. Empty lines and comments have none."""
     if _OPENS_SRGS.match("\n".join(listing.lines)):
         raise AsrkitError(

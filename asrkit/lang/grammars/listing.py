@@ -18,19 +18,19 @@ _QUALIFIED_RULE = re.compile(r"<(?:\w[\w-]*\.)*?(\w[\w-]*)\.[^<>.\s]+>")
 _GRAMMAR_ENDINGS = (".gram", ".jsgf")
 
 
-class Listing(NamedTuple):
+class ListSource(NamedTuple):
     name: str
     """What messages call it."""
     lines: tuple[str, ...]
-    imported: tuple[tuple[str, Listing], ...] = ()
+    imported: tuple[tuple[str, ListSource], ...] = ()
     """By their names, the grammars beside a file that it refers to, and those that they refer to."""
 
 
-Listed = Listing | str | os.PathLike[str] | Iterable[str]
+Listed = ListSource | str | os.PathLike[str] | Iterable[str]
 """A file's path, or its lines. A string that begins with #JSGF is the text of a grammar."""
 
 
-def _listing(name: str, source: Iterable[str]) -> Listing:
+def _listing(name: str, source: Iterable[str]) -> ListSource:
     lines = []
     size = 0
     for line in source:
@@ -40,17 +40,17 @@ def _listing(name: str, source: Iterable[str]) -> Listing:
                 f"{name} has over {_MOST_CHARACTERS:,} characters. So much text belongs in --lm."
             )
         lines.append(unicodedata.normalize("NFC", line))
-    return Listing(name, tuple(lines))
+    return ListSource(name, tuple(lines))
 
 
-def _read_file(name: str) -> Listing:
+def _read_file(name: str) -> ListSource:
     return _listing(name, (line for _, line in read_lines(Path(name).expanduser())))
 
 
-def _with_imports(listing: Listing) -> Listing:
+def _with_imports(listing: ListSource) -> ListSource:
     """Return the listing of a file with its imports. They are read now, so that a changed one is compiled again."""
     own_path = Path(listing.name).expanduser()
-    imported: dict[str, Listing] = {}
+    imported: dict[str, ListSource] = {}
     waiting = [listing]
     while waiting:
         for name in dict.fromkeys(_QUALIFIED_RULE.findall("\n".join(waiting.pop().lines))):
@@ -62,9 +62,9 @@ def _with_imports(listing: Listing) -> Listing:
     return listing._replace(imported=tuple(imported.items()))
 
 
-def read_listing(given: Listed, name: str) -> Listing:
+def read_listing(given: Listed, name: str) -> ListSource:
     """Return the lines of `given`. `name` is used if it is no file."""
-    if isinstance(given, Listing):
+    if isinstance(given, ListSource):
         return given
     if isinstance(given, str) and given.lstrip().startswith("#JSGF"):
         return _listing(name, given.splitlines())

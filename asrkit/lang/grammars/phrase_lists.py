@@ -10,7 +10,7 @@ from typing import NamedTuple
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord
 from asrkit.lang.grammars.list_formats import list_entries
-from asrkit.lang.grammars.listing import Listing
+from asrkit.lang.grammars.listing import ListSource
 from asrkit.lang.grammars.spoken_forms import respelt_words, spoken_words
 from asrkit.lang.lexicon.speller import Speller
 
@@ -66,7 +66,7 @@ def _phrase(line: str, speller: Speller, place: str) -> Phrase:
     return Phrase(words, last_weight or first_weight or 1.0)
 
 
-def read_phrases(listing: Listing, speller: Speller, as_odds: bool = False) -> list[Phrase]:
+def read_phrases(listing: ListSource, speller: Speller, as_odds: bool = False) -> list[Phrase]:
     """Return the phrases. A faulty line is named and costs only itself, unless no phrase is left.
 
     Weights are lowered to the highest boost, unless they count `as_odds`.

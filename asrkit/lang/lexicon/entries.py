@@ -11,7 +11,7 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.bad_lines import BadLines
-from asrkit.lang.lexicon.reading import FORM, Entry, read_entries
+from asrkit.lang.lexicon.reading import FORM, LexiconEntry, read_entries
 from asrkit.lang.symbols import BLANK, EPSILON, SILENCE, SPOKEN_NOISE, is_disambiguation
 from asrkit.lang.text.normalization import Normalizer
 
@@ -26,7 +26,7 @@ _ENTRIES_PER_PHONE = 20
 _log = logging.getLogger(__name__)
 
 
-def _fault(entry: Entry, inventory: Collection[str] | None) -> str | None:
+def _fault(entry: LexiconEntry, inventory: Collection[str] | None) -> str | None:
     """Return why an entry cannot be used, with the way out."""
     if not entry.phones:
         return f'"{entry.word}" has no phones. {FORM}'
@@ -41,7 +41,7 @@ def _fault(entry: Entry, inventory: Collection[str] | None) -> str | None:
     return None
 
 
-def _sound_entries(path: Path, inventory: Collection[str] | None, bare_words: bool) -> list[Entry]:
+def _sound_entries(path: Path, inventory: Collection[str] | None, bare_words: bool) -> list[LexiconEntry]:
     bad = BadLines(path)
     entries = []
     num_bare = 0
@@ -63,11 +63,11 @@ def _without_stress(phone: str) -> str:
     return phone[:-1] if _STRESSED.fullmatch(phone) else phone
 
 
-def _named(entries: Sequence[Entry]) -> str:
+def _named(entries: Sequence[LexiconEntry]) -> str:
     return some(f'"{entry.word}" (line {entry.number})' for entry in entries)
 
 
-def _warn_of_lone_phones(path: Path, entries: Sequence[Entry]) -> None:
+def _warn_of_lone_phones(path: Path, entries: Sequence[LexiconEntry]) -> None:
     """A typing error or a stray column makes a phone that no model could learn."""
     counts = Counter(phone for entry in entries for phone in set(map(_without_stress, entry.phones)))
     if len(entries) < _ENTRIES_PER_PHONE * len(counts):
@@ -98,8 +98,8 @@ def read_lexicon(
     entries = _sound_entries(path, inventory, bare_words)
     if bare_words and not entries:
         return {}
-    plain: dict[str, list[Entry]] = {}
-    punctuated: dict[str, list[Entry]] = {}
+    plain: dict[str, list[LexiconEntry]] = {}
+    punctuated: dict[str, list[LexiconEntry]] = {}
     not_one_word = []
     for entry in entries:
         written = _VARIANT.sub("", entry.word)

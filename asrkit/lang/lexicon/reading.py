@@ -28,7 +28,7 @@ _HEADINGS = re.compile(
 _log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class LexiconEntry(NamedTuple):
     number: int
     """Its line."""
     word: str
@@ -93,7 +93,7 @@ def _phone_column(rows: Sequence[list[str]]) -> tuple[int, int] | None:
 
 def _split_words(
     path: Path, lines: Sequence[tuple[int, str]], separator: re.Pattern[str] | None
-) -> list[Entry]:
+) -> list[LexiconEntry]:
     """Return each line's word, and as its phones all that may be phones."""
     rows = []
     for _, line in lines:
@@ -104,10 +104,10 @@ def _split_words(
         column, width = table
         _log.info(f"    {path.name}: the phones are in column {column + 1} of {width}; the rest is not used")
         rows = [[row[0], row[column]] if len(row) == width else row for row in rows]
-    return [Entry(number, row[0], " ".join(row[1:]).split()) for (number, _), row in zip(lines, rows)]
+    return [LexiconEntry(number, row[0], " ".join(row[1:]).split()) for (number, _), row in zip(lines, rows)]
 
 
-def _count_number_columns(entries: Sequence[Entry]) -> int:
+def _count_number_columns(entries: Sequence[LexiconEntry]) -> int:
     """Return how many columns of numbers stand between the words and their phones.
 
     Phones can be digits too, as in SAMPA, so whole numbers are a column only if nearly all lines have them.
@@ -134,7 +134,7 @@ def _count_number_columns(entries: Sequence[Entry]) -> int:
     return count
 
 
-def _without_numbers(path: Path, entries: Sequence[Entry]) -> list[Entry]:
+def _without_numbers(path: Path, entries: Sequence[LexiconEntry]) -> list[LexiconEntry]:
     """Return the entries without the probabilities that follow their words."""
     columns = _count_number_columns(entries)
     # Some files weigh only a few of their words. There a 1 is a weight, unless it is also used as a phone.
@@ -167,7 +167,7 @@ def _count_leading_numbers(fields: Sequence[str]) -> int:
     return count
 
 
-def _with_phrases_joined(entries: Sequence[Entry]) -> list[Entry]:
+def _with_phrases_joined(entries: Sequence[LexiconEntry]) -> list[LexiconEntry]:
     """Return the entries with `ice cream AY S ...` as a phrase, in a file that has only spaces to go by.
 
     A word that has strayed among the phones never ends an entry, nor follows a phone. It also has an
@@ -195,18 +195,18 @@ def _with_phrases_joined(entries: Sequence[Entry]) -> list[Entry]:
         while count < len(entry.phones) and is_stray_word(entry.phones[count]):
             count += 1
         phrase = " ".join([entry.word, *entry.phones[:count]])
-        result.append(Entry(entry.number, phrase, entry.phones[count:]))
+        result.append(LexiconEntry(entry.number, phrase, entry.phones[count:]))
     return result
 
 
-def _refuse_symbol_table(path: Path, entries: Sequence[Entry]) -> None:
+def _refuse_symbol_table(path: Path, entries: Sequence[LexiconEntry]) -> None:
     if len(entries) > 1 and all(entry.phones == [str(index)] for index, entry in enumerate(entries)):
         raise AsrkitError(
             f"{path}: this is a table of symbols and their ids. Give the lexicon.txt beside it."
         )
 
 
-def read_entries(path: Path, bad: BadLines) -> list[Entry]:
+def read_entries(path: Path, bad: BadLines) -> list[LexiconEntry]:
     """Return a lexicon's entries, some of which may lack phones. Lines that are not text go to `bad`."""
     refuse_folder(path)
     lines = _entry_lines(path, bad)

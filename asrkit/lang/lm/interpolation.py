@@ -45,7 +45,7 @@ def best_weight(first: NgramLm, second: NgramLm, sentences: Iterable[Sequence[st
     return float(_WEIGHTS[np.argmin(entropies)]), float(np.exp(min(entropies)))
 
 
-def interpolated(first: NgramLm, second: NgramLm, weight: float) -> NgramLm:
+def interpolate(first: NgramLm, second: NgramLm, weight: float) -> NgramLm:
     """Return the model of all n-grams of both. Each has its exact mean probability, and the rest back off."""
     models = (first, second)
     vocabulary = list(dict.fromkeys([*first.vocabulary, *second.vocabulary]))

@@ -85,7 +85,7 @@ def ngram_worth(lm: NgramLm) -> np.ndarray:
     return worth
 
 
-def pruned(lm: NgramLm, worth: np.ndarray, count: int) -> NgramLm:
+def prune_lm(lm: NgramLm, worth: np.ndarray, count: int) -> NgramLm:
     """Return the model of all unigrams and the `count` worthiest other n-grams, with back-offs that fit them."""
     kept = np.sort(np.argsort(-worth, kind="stable")[: lm.first_node[2] + count])
     history, word = lm.split_keys(kept)

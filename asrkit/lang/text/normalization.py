@@ -21,7 +21,7 @@ from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, 
 from asrkit.lang.text import numbers, replacements, word_boundaries
 from asrkit.lang.text.replacements import APOSTROPHES, ARROW, MARK, Replacement
 from asrkit.lang.text.scripts import characters_apart, is_transliteration, is_unspaced, without_invisibles
-from asrkit.lang.text.written_words import TracedText, WrittenWord
+from asrkit.lang.text.written_words import TextSpan, TracedText
 
 RULES = "normalization.yaml"
 _TEMPLATE = """\
@@ -163,7 +163,7 @@ class Normalizer:
         words_of = _cached_words_of(self)
         return [word for field in self.substituted(text).split() for word in words_of(field)]
 
-    def written_words(self, text: str) -> list[WrittenWord]:
+    def written_words(self, text: str) -> list[TextSpan]:
         """Return each word of a text as it is written, beside the normalised words that it became.
 
         Together they hold all of the text but its white space, and all of `self(text)`, in order.

@@ -13,7 +13,7 @@ from asrkit.lang.text.scripts import character_cuts
 _FIELD = re.compile(r"\S+")
 
 
-class WrittenWord(NamedTuple):
+class TextSpan(NamedTuple):
     """A stretch of a text, beside what it became."""
 
     text: str
@@ -79,7 +79,7 @@ class TracedText:
         self._origins = origins + self._origins[done:]
         self._text = replacement.apply(self._text)
 
-    def written_words(self, words_of: Callable[[str], Sequence[str]]) -> list[WrittenWord]:
+    def written_words(self, words_of: Callable[[str], Sequence[str]]) -> list[TextSpan]:
         """Return the written words, given how a run of text without spaces becomes normalised words."""
         num_pieces = len(self._starts) - 1
         words: list[list[str]] = [[] for _ in range(num_pieces)]
@@ -98,5 +98,5 @@ class TracedText:
         for first, last in itertools.pairwise([*firsts, num_pieces]):
             text = self._written[self._starts[first] : self._starts[last]].rstrip()
             normalized = tuple(itertools.chain.from_iterable(words[first:last]))
-            result.append(WrittenWord(text, normalized, self._starts[first]))
+            result.append(TextSpan(text, normalized, self._starts[first]))
         return result

@@ -12,13 +12,13 @@ from asrkit.models.layers.attention import (
     RelativeSelfAttention,
     RotarySelfAttention,
     key_bias,
-    pooled,
+    pool_frames,
+    repeat_frames,
     residual_stream,
     rotations,
     sinusoids,
-    unpooled,
 )
-from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, rejoined, visible_keys
+from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, join_chunks, visible_keys
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
@@ -92,9 +92,9 @@ class _Block(nn.Module):
         self, x: Tensor, positions: Tensor, valid: Tensor, bias: Tensor, chunks: Chunks | None
     ) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
-        attending = pooled(self.attention_norm(x), valid, self.stride)
+        attending = pool_frames(self.attention_norm(x), valid, self.stride)
         attended = self.attention(attending, positions, bias, coarser(chunks, self.stride))
-        x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
+        x = x + self.dropout(repeat_frames(attended, self.stride, x.shape[1]))
         x = x + self.dropout(self.convolution(x, valid, chunks))
         x = x.add(self.dropout(self.second_feed_forward(x)), alpha=0.5)
         return self.norm(x)
@@ -137,7 +137,7 @@ class Conformer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
-        x = rejoined(
+        x = join_chunks(
             self._front_end(parts, part_lengths), features, self.subsampling, self.front_reach, chunks
         )
         lengths = strided_lengths(lengths, self.subsampling)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
-from asrkit.models.layers.chunks import Chunks, as_utterances, by_frame, coarser, rejoined, running_sum
+from asrkit.models.layers.chunks import Chunks, as_utterances, by_frame, coarser, join_chunks, running_sum
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.masking import frame_mask, strided_lengths
@@ -99,7 +99,7 @@ class ConvNet(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, bins] and theirs."""
         parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
-        x = rejoined(
+        x = join_chunks(
             self._front_end(parts, part_lengths), features, self.subsampling, self.front_reach, chunks
         )
         lengths = strided_lengths(lengths, self.subsampling)

@@ -11,11 +11,11 @@ from asrkit.models.layers.attention import (
     PlainSelfAttention,
     RotarySelfAttention,
     key_bias,
-    pooled,
+    pool_frames,
+    repeat_frames,
     residual_stream,
     rotations,
     sinusoids,
-    unpooled,
 )
 from asrkit.models.layers.depthwise import DepthwiseConv
 from asrkit.models.layers.dropout import Dropout
@@ -135,9 +135,9 @@ class _Block(nn.Module):
         config.shrink(self.attention.out, self.feed_forward[-1])
 
     def forward(self, x: Tensor, turns: Tensor, valid: Tensor, bias: Tensor) -> Tensor:
-        attending = pooled(self.norm(x), valid, self.stride)
+        attending = pool_frames(self.norm(x), valid, self.stride)
         attended = self.attention(attending, turns, bias)
-        x = x + self.dropout(unpooled(attended, self.stride, x.shape[1]))
+        x = x + self.dropout(repeat_frames(attended, self.stride, x.shape[1]))
         seen = x
         if self.neighbours is not None:
             seen = self.neighbours(x * valid[:, :, None])

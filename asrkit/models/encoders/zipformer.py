@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.attention import key_bias, rotations, unpooled
-from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, rejoined, visible_keys
+from asrkit.models.layers.attention import key_bias, repeat_frames, rotations
+from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, join_chunks, visible_keys
 from asrkit.models.layers.depthwise import check_odd
 from asrkit.models.layers.image_conv import ImageConv
 from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
@@ -143,7 +143,7 @@ class _Stack(nn.Module):
         for block in self.blocks:
             x = block(x, turns, valid, bias, chunks)
         if self.bypass is not None:
-            x = self.bypass(before, unpooled(x, self.stride, before.shape[1]))
+            x = self.bypass(before, repeat_frames(x, self.stride, before.shape[1]))
         return x
 
 
@@ -181,7 +181,7 @@ class Zipformer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths. Each channel is that of the last stack that has it."""
         parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
-        x = rejoined(
+        x = join_chunks(
             self._front_end(parts, part_lengths), features, self.front_stride, self.front_reach, chunks
         )
         valid = valid_frames(strided_lengths(lengths, self.front_stride), x)

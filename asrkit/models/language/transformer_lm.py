@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.layers.attention import attention_weights, by_head, key_bias, rotated, rotations
+from asrkit.models.layers.attention import apply_rotary, attention_weights, by_head, key_bias, rotations
 
 _HEAD_DIM = 64
 _FIRST_GAIN = 0.25
@@ -49,8 +49,8 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor, visible: Tensor | None) -> Tensor:
         normed = self.attention_norm(x)
-        query = rotated(self.query(normed), turns, _HEAD_DIM)
-        key = rotated(self.key(normed), turns, _HEAD_DIM)
+        query = apply_rotary(self.query(normed), turns, _HEAD_DIM)
+        key = apply_rotary(self.key(normed), turns, _HEAD_DIM)
         value = by_head(self.value(normed), self.heads)
         if self.training and x.is_cpu and visible is None:
             causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()

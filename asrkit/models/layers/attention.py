@@ -21,7 +21,7 @@ def by_head(x: Tensor, heads: int) -> Tensor:
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
-def pooled(x: Tensor, valid: Tensor, stride: int) -> Tensor:
+def pool_frames(x: Tensor, valid: Tensor, stride: int) -> Tensor:
     """Return [batch, ceil(frames / stride), width]: the mean of every `stride` frames, with padding as zero."""
     if stride == 1:
         return x
@@ -39,7 +39,7 @@ def residual_stream(x: Tensor) -> Tensor:
     return x.float() if x.is_cuda and x.element_size() == 2 else x
 
 
-def unpooled(x: Tensor, stride: int, frames: int) -> Tensor:
+def repeat_frames(x: Tensor, stride: int, frames: int) -> Tensor:
     """Return [batch, frames, width], in which each frame of `x` stands `stride` times."""
     if stride == 1:
         return x
@@ -93,7 +93,7 @@ class Attention(_MultiHead):
 
 
 def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
-    """Return [2, frames, 1, head_dim]: the two factors with which `rotated` turns each frame."""
+    """Return [2, frames, 1, head_dim]: the two factors with which `apply_rotary` turns each frame."""
     waves = sinusoids(torch.arange(frames, device=like.device), head_dim // 2 * 2)
     unpaired = torch.ones_like(waves[:, : head_dim % 2])  # an odd last channel stays as it is
     sines = waves[:, 0::2]
@@ -104,7 +104,7 @@ def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
     return factors[:, :, None].to(like.dtype)
 
 
-def rotated(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+def apply_rotary(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
     """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 have turned as a pair."""
     x = x.reshape(x.shape[0], x.shape[1], -1, head_dim)
     parts = list(x.split([head_dim // 2] * 2 + [1] * (head_dim % 2), 3))
@@ -142,8 +142,8 @@ class RotarySelfAttention(_MultiHead):
     def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
         """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `bias` is their `key_bias`."""
         query, key, value = self.query_key_value(x)
-        query = rotated(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
-        key = rotated(as_keys(key, chunks), turns, self.head_dim)
+        query = apply_rotary(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
+        key = apply_rotary(as_keys(key, chunks), turns, self.head_dim)
         value = by_head(as_keys(value, chunks), self.heads)
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
             attended = attention_weights(query, key, bias) @ value

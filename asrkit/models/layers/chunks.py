@@ -76,7 +76,7 @@ def as_utterances(
     return divided.flatten(0, 1), own_lengths.flatten()
 
 
-def rejoined(x: Tensor, features: Tensor, stride: int, reach: int, chunks: Chunks | None) -> Tensor:
+def join_chunks(x: Tensor, features: Tensor, stride: int, reach: int, chunks: Chunks | None) -> Tensor:
     """Return [batch, frames, width] from what a front end with this `stride` made of `as_utterances`."""
     if chunks is None:
         return x

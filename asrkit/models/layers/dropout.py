@@ -33,7 +33,7 @@ def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
         bits[i] = bits[i] if h >= word(threshold) else 0
 
 
-def masked(x: Tensor, rate: float, key: int) -> Tensor:
+def apply_mask(x: Tensor, rate: float, key: int) -> Tensor:
     """Return the contiguous `x`, after zeroing a share `rate` of it in place. `key` decides which entries."""
     bits = x.view(-1).view(_BITS[x.dtype]).numpy()
     threshold = int(rate * 2**32)
@@ -48,7 +48,7 @@ def draw_key() -> int:
 
 
 def on_cpu(x: Tensor) -> bool:
-    """Return whether `masked` can take `x`."""
+    """Return whether `apply_mask` can take `x`."""
     return x.is_cpu and x.dtype in _BITS and not torch.compiler.is_compiling()
 
 
@@ -58,13 +58,13 @@ class _Dropout(torch.autograd.Function):
         ctx.rate = rate
         ctx.key = draw_key()
         scaled = x.detach() / (1 - rate)
-        return masked(scaled.contiguous(), rate, ctx.key)
+        return apply_mask(scaled.contiguous(), rate, ctx.key)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         scaled = upstream / (1 - ctx.rate)
-        return masked(scaled.contiguous(), ctx.rate, ctx.key), None
+        return apply_mask(scaled.contiguous(), ctx.rate, ctx.key), None
 
 
 class Dropout(nn.Dropout):

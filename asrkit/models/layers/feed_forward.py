@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.models.layers.dropout import Dropout, draw_key, masked, on_cpu
+from asrkit.models.layers.dropout import Dropout, apply_mask, draw_key, on_cpu
 
 
 class _SiluDropoutLinear(torch.autograd.Function):
@@ -19,7 +19,7 @@ class _SiluDropoutLinear(torch.autograd.Function):
         ctx.key = draw_key()
         ctx.scale = 1 / (1 - rate)
         ctx.save_for_backward(x, weight)
-        activated = masked(F.silu(x.detach()), rate, ctx.key)
+        activated = apply_mask(F.silu(x.detach()), rate, ctx.key)
         return torch.addmm(bias, activated, weight.T, alpha=ctx.scale)
 
     @staticmethod
@@ -27,10 +27,10 @@ class _SiluDropoutLinear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         scaled = upstream * ctx.scale
-        activated = masked(F.silu(x), ctx.rate, ctx.key)
+        activated = apply_mask(F.silu(x), ctx.rate, ctx.key)
         weight_grad = scaled.T @ activated
         # From here on, each wide tensor is written over the one before.
-        activated_grad = masked(torch.mm(scaled, weight, out=activated), ctx.rate, ctx.key)
+        activated_grad = apply_mask(torch.mm(scaled, weight, out=activated), ctx.rate, ctx.key)
         x_grad = torch.ops.aten.silu_backward(activated_grad, x, grad_input=activated_grad)
         return x_grad, weight_grad, upstream.sum(0), None
 

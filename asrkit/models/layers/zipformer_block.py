@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.layers.attention import attention_weights, by_head, projections, rotated
+from asrkit.models.layers.attention import apply_rotary, attention_weights, by_head, projections
 from asrkit.models.layers.chunks import Chunks, as_keys
 from asrkit.models.layers.depthwise import DepthwiseConv
 from asrkit.models.layers.dropout import Dropout
@@ -90,8 +90,8 @@ class _AttentionWeights(nn.Module):
     def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None) -> Tensor:
         """Return [batch, heads, frames, keys]."""
         query, key = projections(x, [self.query.weight, self.key.weight], [self.query.bias, self.key.bias])
-        query = rotated(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
-        return attention_weights(query, rotated(as_keys(key, chunks), turns, self.head_dim), bias)
+        query = apply_rotary(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
+        return attention_weights(query, apply_rotary(as_keys(key, chunks), turns, self.head_dim), bias)
 
 
 class _SelfAttention(nn.Module):

@@ -11,7 +11,7 @@ from asrkit.core.file_names import file_name_for
 from asrkit.data.audio.shards import read_member, shard_of
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest, with_copy_in
-from asrkit.scoring.listening_page import Clip
+from asrkit.scoring.listening_page import AudioExcerpt
 from asrkit.scoring.report import Report
 
 _MOST_COPIES = 50
@@ -27,7 +27,7 @@ def _entries(data: DataDir, name: str) -> Iterator[tuple[dict[str, Any], str]]:
         yield entry, recording["sources"][0]["source"]
 
 
-def write_clips(data: DataDir, report: Report, folder: Path) -> dict[str, Clip]:
+def write_clips(data: DataDir, report: Report, folder: Path) -> dict[str, AudioExcerpt]:
     """Return the clip of each utterance of the report's set that has a file.
 
     A browser cannot play from a shard, so the audio with the most errors is copied from there into `folder`.
@@ -44,5 +44,5 @@ def write_clips(data: DataDir, report: Report, folder: Path) -> dict[str, Clip]:
             folder.mkdir(exist_ok=True)
             path.write_bytes(read_member(shard, *place))
         if path.is_file():
-            clips[entry["id"]] = Clip(path, entry["start"], entry["start"] + entry["duration"])
+            clips[entry["id"]] = AudioExcerpt(path, entry["start"], entry["start"] + entry["duration"])
     return clips

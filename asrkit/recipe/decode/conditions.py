@@ -10,7 +10,7 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.conditions.scenes import BACKGROUNDS, CONDITIONS, RecordedSources, Scenes
+from asrkit.data.conditions.simulator import BACKGROUNDS, CONDITIONS, ConditionSimulator, RecordedSources
 from asrkit.inference.prepared.evaluation import System
 from asrkit.scoring.report import Report
 
@@ -53,7 +53,7 @@ class ConditionTest:
         self._system = system
         self._set_name = set_name
         everyone = system.data.utterances([set_name], with_audio=True)
-        self._scenes = Scenes(config, [config.condition_snr] * 2, everyone)
+        self._scenes = ConditionSimulator(config, [config.condition_snr] * 2, everyone)
         count = min(len(everyone), config.condition_utterances or len(everyone))
         self.utterances = [everyone[index] for index in (np.arange(count) * len(everyone) // count).tolist()]
 

@@ -19,10 +19,10 @@ from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import flatten
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.own_words.boosting import with_phrases
+from asrkit.decoding.biasing.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
-from asrkit.inference.own_words import read_grammar
+from asrkit.inference.biasing import read_grammar
 from asrkit.inference.prepared.calibrating import JudgedWords
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.inference.prepared.leaks import check_not_trained_on, shared_speakers_note

@@ -17,7 +17,7 @@ import soundfile
 from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_fields
-from asrkit.data.corpus import Corpus, Transcript
+from asrkit.corpus.transcripts import Corpus, Transcript
 from asrkit.recipe.demo.espeak import Synthesizer
 from asrkit.recipe.prepare.config import PrepareConfig
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
 from asrkit.inference.prepared.evaluation import System
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
 from asrkit.lang.graphs.building import grammar_graph
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm.ngram import NgramLm
-from asrkit.lang.lm.pruning import ngram_worth, pruned
+from asrkit.lang.lm.pruning import ngram_worth, prune_lm
 from asrkit.lang.lm.stored import load_lm
 from asrkit.recipe.export.networks import SCRIPTED
 from asrkit.recipe.export.wer_loss import int8_outputs, tuning_errors
@@ -45,7 +45,7 @@ def _write_pruned_graph(
     unlisted_share = share_of_unlisted_words(lang, system.data.texts(system.sets.tuning))
 
     def write(count: int) -> int:
-        grammar = grammar_graph(pruned(lm, worth, count), lang)
+        grammar = grammar_graph(prune_lm(lm, worth, count), lang)
         if system.pipeline.graph.first_piece:
             graph = open_vocabulary_graph(lang, grammar, unlisted_share)
         else:

@@ -21,8 +21,8 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.settings import flatten
-from asrkit.data.checking.check import ImportConfig, check_corpus
-from asrkit.data.checking.report import short_lines
+from asrkit.corpus.checking.check import ImportConfig, check_corpus
+from asrkit.corpus.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
 from asrkit.inference.loading.exported import DESCRIPTION
 from asrkit.lang.lexicon.subwords import BpeModel

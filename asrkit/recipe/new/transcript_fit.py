@@ -12,9 +12,9 @@ import torch
 from asrkit.core.atomic import write_lines
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.progress import progress
-from asrkit.data.checking.inventory import Checked, Inventory
-from asrkit.data.checking.manifests import recording_entry, supervision_entry
-from asrkit.data.checking.problems import printable
+from asrkit.corpus.checking.inventory import Checked, Inventory
+from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
+from asrkit.corpus.checking.problems import printable
 from asrkit.data.extraction import cut_of
 from asrkit.data.features import load_audio
 from asrkit.inference.loading.opening import open_source

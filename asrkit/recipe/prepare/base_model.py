@@ -16,7 +16,7 @@ from asrkit.lang.directory import Lang
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.added_words import with_added_words
 from asrkit.lang.lexicon.speller import BPE_MODEL
-from asrkit.lang.lm.interpolation import best_weight, interpolated
+from asrkit.lang.lm.interpolation import best_weight, interpolate
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.lm.stored import load_lm
 from asrkit.lang.text.normalization import Normalizer
@@ -39,12 +39,12 @@ def open_base(sources: LangSources) -> Export:
 
 
 def base_inputs(export: Export) -> list[Path]:
-    """Return the files that `extended_lang` reads."""
+    """Return the files that `extend_lang` reads."""
     names = ("tokens.txt", "lexicon.txt", G2P_FILE, BPE_MODEL)
     return [export.folder / name for name in names if (export.folder / name).is_file()]
 
 
-def extended_lang(
+def extend_lang(
     sources: LangSources, normalizer: Normalizer, spoken: Counter[str], more: Iterable[str]
 ) -> Lang:
     """Return the export's lexicon with more words, and copy what spells them. New letters become tokens."""
@@ -85,7 +85,7 @@ def tuning_text(sources: LangSources) -> list[str]:
     return sources.data.texts(sources.sets.tuning)
 
 
-def adapted_lm(sources: LangSources, own: NgramLm) -> tuple[NgramLm, str]:
+def adapt_lm(sources: LangSources, own: NgramLm) -> tuple[NgramLm, str]:
     """Return the export's LM with `own` mixed in, and what it comes from."""
     path = base_lm_path(sources)
     if path is None:
@@ -101,4 +101,4 @@ def adapted_lm(sources: LangSources, own: NgramLm) -> tuple[NgramLm, str]:
         _log.info(f"    chose --lm-weight {weight:g}, for a perplexity of {perplexity:.0f} on the tuning set")
     if not weight:
         return base, str(path)
-    return interpolated(base, own, weight), f"{path} and {sources.lm_name}"
+    return interpolate(base, own, weight), f"{path} and {sources.lm_name}"

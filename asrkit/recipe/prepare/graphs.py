@@ -11,18 +11,18 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
-from asrkit.decoding.search.graph import DecodingGraph
-from asrkit.decoding.search.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
-from asrkit.recipe.prepare.base_model import adapted_lm, base_lm_path, tuning_text
+from asrkit.recipe.prepare.base_model import adapt_lm, base_lm_path, tuning_text
 from asrkit.recipe.prepare.lang_sources import LangSources
 
 _ARPA_READING = "words merged"
@@ -87,7 +87,7 @@ def build_grammar(sources: LangSources) -> None:
         lm = _read_lm(sources, arpa) if arpa else _estimate_lm(sources)
         origin = sources.lm_name
         if config.base_model:
-            lm, origin = adapted_lm(sources, lm)
+            lm, origin = adapt_lm(sources, lm)
         if config.base_model or not arpa:
             write_arpa(sources.folder / "lm.arpa", lm)
         graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)

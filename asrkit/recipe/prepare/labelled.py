@@ -6,14 +6,14 @@ import logging
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.checking.check import ImportConfig, take_inventory
-from asrkit.data.checking.inventory import Inventory
-from asrkit.data.checking.manifests import set_version, write_set
-from asrkit.data.checking.recordings import probe_all
-from asrkit.data.checking.report import SHOWN_PROBLEMS
-from asrkit.data.checking.roles import load_roles, store_roles
+from asrkit.corpus.checking.check import ImportConfig, take_inventory
+from asrkit.corpus.checking.inventory import Inventory
+from asrkit.corpus.checking.manifests import set_version, write_set
+from asrkit.corpus.checking.recordings import probe_all
+from asrkit.corpus.checking.report import SHOWN_PROBLEMS
+from asrkit.corpus.checking.roles import load_roles, store_roles
+from asrkit.corpus.importers.clips import Audio
 from asrkit.data.data_dir import LABELLED_SET, DataDir, Sets
-from asrkit.data.importers.clips import Audio
 from asrkit.data.speed_copies import origin_name
 from asrkit.data.utterances import read_manifest
 

@@ -26,7 +26,7 @@ from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.prepare.base_model import base_inputs, extended_lang, open_base
+from asrkit.recipe.prepare.base_model import base_inputs, extend_lang, open_base
 from asrkit.recipe.prepare.lang_sources import LangSources, own_file
 from asrkit.recipe.prepare.pronunciations import GUESSED_FILE, build_g2p, with_guesses
 
@@ -192,7 +192,7 @@ def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
 
     def extended() -> Lang:
         spoken = _spoken_words(sources, normalizer)
-        return extended_lang(sources, normalizer, spoken, _lm_words(sources, normalizer, spoken))
+        return extend_lang(sources, normalizer, spoken, _lm_words(sources, normalizer, spoken))
 
     if config.base_model:
         _refresh_lang(sources, normalizer, [*base_inputs(open_base(sources)), *texts()], extended)

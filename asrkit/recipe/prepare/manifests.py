@@ -9,8 +9,8 @@ from pathlib import Path
 
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
+from asrkit.corpus.transcripts import Corpus, Transcript, transcripts_version, write_manifests
 from asrkit.data.batches.noise import find_noise
-from asrkit.data.corpus import Corpus, Transcript, transcripts_version, write_manifests
 from asrkit.data.data_dir import DataDir, Sets
 
 _LONGEST_SET_NAME = 160

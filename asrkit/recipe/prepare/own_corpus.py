@@ -10,12 +10,12 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.checking.check import ImportConfig, check_corpus
-from asrkit.data.checking.inventory import Inventory
-from asrkit.data.checking.manifests import set_version, write_set
-from asrkit.data.checking.report import report_folder, write_report
-from asrkit.data.checking.roles import store_roles
-from asrkit.data.checking.splits import SPLITS
+from asrkit.corpus.checking.check import ImportConfig, check_corpus
+from asrkit.corpus.checking.inventory import Inventory
+from asrkit.corpus.checking.manifests import set_version, write_set
+from asrkit.corpus.checking.report import report_folder, write_report
+from asrkit.corpus.checking.roles import store_roles
+from asrkit.corpus.checking.splits import SPLITS
 from asrkit.data.data_dir import DataDir, Sets
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.prepare.config import PrepareConfig

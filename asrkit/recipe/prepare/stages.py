@@ -16,7 +16,7 @@ from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.flags import parse_settings
 from asrkit.core.locking import locked_folder, shared_folder
 from asrkit.core.progress import log_to_terminal
-from asrkit.data.corpus import Corpus
+from asrkit.corpus.transcripts import Corpus
 from asrkit.data.data_dir import DataDir, Sets
 from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.recipe.prepare.config import PrepareConfig

@@ -12,7 +12,7 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
 from asrkit.data.batches.pauses import PauseConfig
-from asrkit.data.conditions.scenes import ConditionConfig
+from asrkit.data.conditions.simulator import ConditionConfig
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
@@ -21,7 +21,7 @@ from asrkit.recipe.train.acceleration.choices import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.consistency import ConsistencyConfig
-from asrkit.recipe.train.distilling.teacher import TeacherConfig
+from asrkit.recipe.train.distillation.teacher import TeacherConfig
 from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.splicing import SpliceConfig
 

@@ -20,18 +20,18 @@ from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import Batch, Batches, plan_batches
 from asrkit.data.batches.loader import FeatureLoader
 from asrkit.data.batches.noise import NoiseFiles
-from asrkit.data.conditions.scenes import Scenes
+from asrkit.data.conditions.simulator import ConditionSimulator
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.inference.loading.trained_model import describe_model
 from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import AcousticModel, check_encoder, output_lengths
 from asrkit.models.heads.head import Head, HeadContext
-from asrkit.models.portable import save_scripted, scripted
+from asrkit.models.portable import save_scripted, script_model
 from asrkit.recipe.train.acceleration.choices import accelerate, training_blocks
 from asrkit.recipe.train.adapting import InitialModel, open_initial_model
-from asrkit.recipe.train.distilling.store import TeacherStore
-from asrkit.recipe.train.distilling.student import Lessons, Student
+from asrkit.recipe.train.distillation.store import TeacherStore
+from asrkit.recipe.train.distillation.student import Student, TeacherOutputs
 from asrkit.recipe.train.epochs import Epoch, Epochs
 from asrkit.recipe.train.examples import Examples, with_words_of
 from asrkit.recipe.train.figures import WORK_UNIT, rows_by_set, training_loss, validation_loss
@@ -45,8 +45,8 @@ from asrkit.recipe.train.planning.batch_size import (
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
 from asrkit.recipe.train.training_model import Step, Targets, TrainingModel
-from asrkit.recipe.train.validation import Recognizer
-from asrkit.training.dry_run import ImaginedRanks
+from asrkit.recipe.train.validation import ValidationDecoder
+from asrkit.training.dry_run import DryRunRanks
 from asrkit.training.plan import Plan, suitable_warm_up
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss, Metric
@@ -94,17 +94,19 @@ class SpeechTask:
         self.splicer = None
         if config.splicing.splice_prob and config.augmentation.augment:
             self.splicer = Splicer(config.splicing, self.train, self.lang, exp_dir)
-        if not isinstance(ranks, ImaginedRanks):
+        if not isinstance(ranks, DryRunRanks):
             self._try_data(
                 fit_norm=initial is None or initial.model.feature_norm != self.config.model.feature_norm
             )
         if config.torchscript or config.torchscript_epoch:
-            as_script = scripted(self.acoustic)  # a model that cannot be scripted fails now, not epochs later
+            as_script = script_model(
+                self.acoustic
+            )  # a model that cannot be scripted fails now, not epochs later
         self.acceleration = config.acceleration.settled(on_gpu(ranks), config.torchscript)
         self._blocks = [] if config.torchscript else training_blocks(self.model, self.acceleration)
         self._choose_batches(epochs)
 
-        self.recognizer = Recognizer(self.lang, lang_dir) if config.valid_wer else None
+        self.recognizer = ValidationDecoder(self.lang, lang_dir) if config.valid_wer else None
         self.metadata = self._metadata()
         self.identity = self._identity(initial)
         if config.torchscript:
@@ -202,7 +204,7 @@ class SpeechTask:
 
         scenes = None
         if conditions.enabled:
-            scenes = Scenes(conditions, conditions.background_snr, self.train.utterances)
+            scenes = ConditionSimulator(conditions, conditions.background_snr, self.train.utterances)
         self.loader = FeatureLoader(
             self.features, config.on_the_fly_feats, noise, on_device, scenes, conditions
         )
@@ -210,7 +212,7 @@ class SpeechTask:
     def _add_teacher(self, data: DataDir) -> TeacherStore:
         config = self.config.distillation
         utterances = data.utterances(data.sets().train, with_audio=True)
-        is_planning = isinstance(self.ranks, ImaginedRanks)
+        is_planning = isinstance(self.ranks, DryRunRanks)
         store = TeacherStore(config, utterances, data.cache_folder, self.ranks, fill=not is_planning)
         self.model.student = Student(self.width, store.dims, config.teacher_weight).to(self.ranks.device)
         return store
@@ -360,7 +362,7 @@ class SpeechTask:
         targets = self.model.targets(transcripts, [each.custom for each in utterances], self.ranks.device)
         if self.lessons is None or not training:
             return targets
-        return targets._replace(lessons=Lessons.of([self.lessons[each] for each in utterances]))
+        return targets._replace(lessons=TeacherOutputs.of([self.lessons[each] for each in utterances]))
 
     def loss(self, model: nn.Module, batch: Batch, step: int | None) -> Loss:
         batch = batch.on(self.ranks.device)

@@ -18,7 +18,7 @@ from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelO
 from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.alignment_model import AlignmentModel
 from asrkit.recipe.train.consistency import ConsistencyConfig, divergences, mean_of_views, two_views
-from asrkit.recipe.train.distilling.student import Lessons, Student
+from asrkit.recipe.train.distillation.student import Student, TeacherOutputs
 
 
 class Targets(NamedTuple):
@@ -26,7 +26,7 @@ class Targets(NamedTuple):
 
     head: Any
     decoder: Any
-    lessons: Lessons | None = None
+    lessons: TeacherOutputs | None = None
     """A teacher's outputs. Validation has none."""
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from asrkit.data.data_dir import OPEN_GRAPH
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.search.joiner import Joiner
 from asrkit.lang.directory import Lang
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.models.heads.transducer import transducer_weights
 from asrkit.recipe.train.training_model import Step
 from asrkit.scoring.error_rates import characters, count_pairs
@@ -27,7 +27,7 @@ _SHOWN_UTTERANCES = 3
 _log = logging.getLogger(__name__)
 
 
-class Recognizer:
+class ValidationDecoder:
     def __init__(self, lang: Lang, lang_dir: Path) -> None:
         self._lang = lang
         self._graph_path = lang_dir / (OPEN_GRAPH if (lang_dir / OPEN_GRAPH).exists() else "LG.npz")

@@ -72,7 +72,7 @@ def _cause(error: RuntimeError, absent: list[int], logs: Path, timeout: float) -
 
 
 @contextmanager
-def lost_ranks_named(folder: Path, ranks: Ranks) -> Iterator[None]:
+def name_lost_ranks(folder: Path, ranks: Ranks) -> Iterator[None]:
     """Turn a failed exchange into an error that names the ranks that did not take part in it."""
     roll_call = ranks.fresh_name()
     try:

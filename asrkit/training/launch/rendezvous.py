@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.training.launch.last_words import exit_on_stall
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, master
 from asrkit.training.launch.shared_memory import loader_failure
+from asrkit.training.launch.watchdog import exit_on_stall
 from asrkit.training.ranks import Ranks
 
 _LOOPBACK = "127.0.0.1"

@@ -58,7 +58,7 @@ def loader_failure(error: BaseException) -> str | None:
 
 
 @contextmanager
-def loader_failures_explained() -> Iterator[None]:
+def explain_loader_failures() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -25,10 +25,10 @@ from asrkit.core.errors import AsrkitError, explanation
 from asrkit.core.progress import log_to_terminal
 from asrkit.training.launch.faults import GRACE_SECONDS
 from asrkit.training.launch.interruptions import SIGNALS
-from asrkit.training.launch.last_words import abort_explained, nccl_abort_message
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement, find_placement, master
 from asrkit.training.launch.rendezvous import join
-from asrkit.training.launch.shared_memory import loader_failures_explained, warn_if_small
+from asrkit.training.launch.shared_memory import explain_loader_failures, warn_if_small
+from asrkit.training.launch.watchdog import explain_abort, nccl_abort_message
 from asrkit.training.ranks import Ranks
 
 _PARENT = "ASRKIT_PARENT"
@@ -169,12 +169,12 @@ def _run_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placeme
         warn_if_small(place.local_size)
     ranks = Ranks(place.rank, place.world_size, place.local_size, device, config.timeout)
     with ExitStack() as stack:
-        stack.enter_context(loader_failures_explained())
+        stack.enter_context(explain_loader_failures())
         if place.world_size == 1:
             run(ranks)
             return
         if device.type == "cuda" and place.launcher != "asrkit":  # as the parent, asrkit says it itself
-            stack.enter_context(abort_explained(nccl_abort_message(place.rank, config.timeout)))
+            stack.enter_context(explain_abort(nccl_abort_message(place.rank, config.timeout)))
         join(config, place, device)
         _run_in_group(run, ranks)
 

@@ -18,16 +18,16 @@ from asrkit.core.progress import progress
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.features import load_audio
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.foreign import TokenTable
+from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
-from asrkit.decoding.tuning import narrowed, tune_scales
+from asrkit.decoding.tuning import narrow_search, tune_scales
 from asrkit.inference.loading.pretrained import PretrainedModel
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.arpa import read_arpa, write_arpa
 from asrkit.lang.lm.lm_files import word_lm
@@ -54,7 +54,7 @@ class Outputs(NamedTuple):
         return self.wer_through(Pipeline(graph, given_scales=scales._asdict()))
 
     def tuned(self, graph: DecodingGraph, start: Scales, free: Sequence[str] = Scales._fields) -> Scales:
-        pipeline = Pipeline(graph, narrowed(SearchConfig()), start._asdict())
+        pipeline = Pipeline(graph, narrow_search(SearchConfig()), start._asdict())
 
         def errors_with(scales: Mapping[str, float]) -> int:
             return round(1e4 * self.wer_through(pipeline.with_scales(scales)))

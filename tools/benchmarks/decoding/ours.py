@@ -9,10 +9,10 @@ from typing import Any
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.ngram import store_lm
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lm.lm_files import word_lm

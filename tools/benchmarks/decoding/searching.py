@@ -9,11 +9,11 @@ from typing import Any
 import kaldifst
 import numpy as np
 
-from asrkit.decoding.foreign import FOREIGN_SCALES
-from asrkit.decoding.search.graph import DecodingGraph
+from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
 from asrkit.decoding.search.graph_search import Scales
-from asrkit.decoding.search.lm_graphs import word_graph
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.lm_graphs import word_graph
 from asrkit.lang.lm.arpa import read_arpa
 from tools.benchmarks.decoding.graphs import compiled
 from tools.benchmarks.decoding.inputs import Inputs, Outputs

@@ -12,15 +12,15 @@ import soundfile
 from scipy.stats import mannwhitneyu
 
 from asrkit.decoding import Word
-from asrkit.decoding.foreign import FOREIGN_SCALES
+from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.search.graph import DecodingGraph
 from asrkit.decoding.timed.confidences import timed_words
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.recipe import Transcriber
 from asrkit.recipe.export.main import ExportConfig, export
-from asrkit.scoring.error_rates import GAP, aligned
+from asrkit.scoring.error_rates import GAP, align_words
 from tools.benchmarks.decoding.inputs import Inputs, Outputs, samples_of
 from tools.benchmarks.decoding.searching import open_graph
 from tools.benchmarks.decoding.worker import call
@@ -74,7 +74,7 @@ def area_under_roc(refs: Sequence[Sequence[str]], hyps: Sequence[Sequence[Word]]
     right: list[float] = []
     wrong: list[float] = []
     for ref, words in zip(refs, hyps):
-        pairs = aligned(ref, [word.text for word in words])
+        pairs = align_words(ref, [word.text for word in words])
         ref_words = [ref_word for ref_word, hyp_word in pairs if hyp_word != GAP]
         for ref_word, word in zip(ref_words, words):
             (right if word.text == ref_word else wrong).append(word.confidence)

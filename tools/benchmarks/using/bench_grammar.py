@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from asrkit.decoding.own_words.sentences import DEFAULT_MIN_CONFIDENCE
+from asrkit.decoding.biasing.grammar_decoder import DEFAULT_MIN_CONFIDENCE
 from asrkit.decoding.timed.words import Transcription
 from asrkit.inference import Transcriber
 from asrkit.scoring.error_rates import count_pairs

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from asrkit.decoding.own_words.boosting import with_phrases
+from asrkit.decoding.biasing.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.inference.own_words import read_grammar
+from asrkit.inference.biasing import read_grammar
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.grammars.listing import read_listing
-from asrkit.scoring.error_rates import GAP, aligned
+from asrkit.scoring.error_rates import GAP, align_words
 
 
 def _boosted(system: System, lines: Sequence[str], scale: float) -> Pipeline:
@@ -36,7 +36,9 @@ def _report(
     results = pipeline.decode_all(outputs)
     seconds = time.process_time() - started
     pairs = [
-        pair for output, result in zip(outputs, results) for pair in aligned(output.ref or [], result.words)
+        pair
+        for output, result in zip(outputs, results)
+        for pair in align_words(output.ref or [], result.words)
     ]
     said = sum(ref in unknown for ref, _ in pairs)
     found = sum(ref in unknown and ref == hyp for ref, hyp in pairs)

@@ -17,7 +17,7 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.training_model import Targets, TrainingModel
-from asrkit.training.dry_run import ImaginedRanks
+from asrkit.training.dry_run import DryRunRanks
 from asrkit.training.ranks import Ranks
 
 _PROCESS_BYTES = 2**30
@@ -57,12 +57,12 @@ def _kept_for_backward(
 
 def on_gpu(ranks: Ranks) -> bool:
     """Return whether the ranks train on GPUs, or in a dry run would."""
-    return ranks.device.type == "cuda" or (isinstance(ranks, ImaginedRanks) and ranks.gpu_bytes > 0)
+    return ranks.device.type == "cuda" or (isinstance(ranks, DryRunRanks) and ranks.gpu_bytes > 0)
 
 
 def _memory(ranks: Ranks) -> int:
     """Return the bytes of one rank's device."""
-    if isinstance(ranks, ImaginedRanks) and ranks.gpu_bytes:
+    if isinstance(ranks, DryRunRanks) and ranks.gpu_bytes:
         return ranks.gpu_bytes
     if ranks.device.type == "cuda":
         return torch.cuda.get_device_properties(ranks.device).total_memory

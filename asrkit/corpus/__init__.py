@@ -1,0 +1,1 @@
+"""Importing and checking users' corpora. Training and decoding never import this package."""

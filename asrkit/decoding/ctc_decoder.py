@@ -1,0 +1,146 @@
+"""Decoding the outputs of CTC models that asrkit did not train."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import fingerprint
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.lm_graphs import any_pieces, is_special, word_graph
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lm.lm_files import word_lm
+from asrkit.lang.symbols import BLANK, WORD_START
+from asrkit.lang.text.normalization import Normalizer
+
+FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
+"""Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
+_TEXT_ORDER = 3
+_TEXT_PRUNING = (0, 0, 1)
+_GRAPH_RECIPE = 2
+"""Part of a cached graph's name: raise it when the same inputs should give another graph."""
+_log = logging.getLogger(__name__)
+
+
+class TokenTable:
+    """A model's tokens in asrkit's arrangement: blank first, and the word separator as a mark before each word."""
+
+    def __init__(self, tokens: Sequence[str], blank: int | str = 0, separator: str | None = None) -> None:
+        tokens = list(tokens)
+        valid_blanks = tokens if isinstance(blank, str) else range(-len(tokens), len(tokens))
+        if blank not in valid_blanks or len(tokens) < 2:
+            raise ValueError(f"blank is {blank!r}, but must be one of two or more tokens, or its index")
+        blank_column = tokens.index(blank) if isinstance(blank, str) else blank % len(tokens)
+        other_columns = [column for column in range(len(tokens)) if column != blank_column]
+        self._columns = [blank_column, *other_columns]
+        rest = [tokens[column] for column in other_columns]
+        if separator is not None and separator not in rest:
+            raise ValueError(f"separator is {separator!r}, which is not among the tokens")
+        marked = [WORD_START if token == separator else re.sub(r"\s", WORD_START, token) for token in rest]
+        self.tokens = [BLANK, *marked]
+        self.lead = int(separator is not None or " " in rest)
+        """Frames put before the output, in which the first word's mark is free."""
+
+    def arrange(self, log_probs: Any) -> np.ndarray:
+        """Return the model's [frames, tokens] with the columns in the order of `tokens`, after the lead."""
+        if hasattr(log_probs, "detach"):
+            log_probs = log_probs.detach().float().cpu().numpy()
+        log_probs = np.asarray(log_probs)
+        if log_probs.ndim != 2 or log_probs.shape[1] != len(self.tokens):
+            raise ValueError(
+                f"log_probs must have shape [frames, {len(self.tokens)}], not {list(log_probs.shape)}"
+            )
+        free_mark = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)
+        lead = np.tile(free_mark, (self.lead, 1))
+        return np.concatenate([lead, log_probs[:, self._columns]], dtype=np.float32)
+
+    def speller(self) -> Speller:
+        letters = "".join(token for token in self.tokens if not is_special(token))
+        return Speller(self.tokens, Normalizer.for_letters(letters), WORD_START if self.lead else None)
+
+    def greedy_graph(self) -> DecodingGraph:
+        return any_pieces(self.tokens, special=False)
+
+
+def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
+    """Return the graph of an ARPA file or a text. It is compiled once, into the user's cache folder."""
+    if not path.is_file():
+        raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
+    spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, dict(speller.lexicon))
+    guessing = [speller.g2p_path] if speller.g2p_path else []
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asrkit")
+    stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling, *guessing)}.npz"
+    if stored.is_file():
+        return DecodingGraph.load(stored)
+    _log.info(f"compiling the graph of {path}, once, into {stored}")
+    lm = word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
+    graph = word_graph(lm, speller, path)
+    try:
+        graph.save(stored)
+    except OSError as error:
+        _log.warning(
+            f"the graph cannot be kept in {folder} ({error.strerror}). XDG_CACHE_HOME names another place."
+        )
+    return graph
+
+
+class CtcDecoder:
+    """Turns any CTC model's log probabilities into text, with or without a word LM.
+
+    Args:
+        tokens: the name of each column. Pieces that begin with ▁ or a space begin a word.
+        blank: its index or its name.
+        separator: the token between words, such as "|", if there is one.
+        lm: an ARPA file, or plain text to estimate a trigram from. Words that it lacks can still be
+            spelt. Without one, decoding is greedy.
+
+    A path scores acoustic + `lm_scale` · LM − `word_penalty` · words − `blank_penalty` · blank frames.
+
+    >>> import torch
+    >>> log_probs = torch.eye(4)[[0, 1, 1, 2, 3, 1]].log()
+    >>> CtcDecoder(["H", "I", "|", "<pad>"], blank="<pad>", separator="|").decode([log_probs])
+    ['HI I']
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        blank: int | str = 0,
+        separator: str | None = None,
+        lm: str | os.PathLike[str] | None = None,
+        *,
+        lm_scale: float = FOREIGN_SCALES.lm_scale,
+        word_penalty: float = 0.0,
+        blank_penalty: float | None = None,
+        beam: float = SearchConfig.beam,
+        max_active: int = SearchConfig.max_active,
+    ) -> None:
+        if not (beam > 0 and max_active >= 1 and lm_scale >= 0):
+            raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
+        self._table = TokenTable(tokens, blank, separator)
+        graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
+        if blank_penalty is None:
+            blank_penalty = FOREIGN_SCALES.blank_penalty if lm else 0.0
+        scales = Scales(lm_scale, blank_penalty, word_penalty)
+        self._pipeline = Pipeline(graph, SearchConfig(beam, int(max_active)), scales._asdict())
+
+    def decode(self, log_probs: Sequence[Any]) -> list[str]:
+        """Return the text of each [frames, tokens] array or tensor, using torch's threads."""
+        outputs = [NetworkOutput(self._table.arrange(each)) for each in log_probs]
+        results = self._pipeline.decode_all(outputs)
+        unfinished = sum(not result.complete for result in results)
+        if unfinished:
+            _log.warning(
+                f"{unfinished} search(es) reached no final state; kept the best partial paths. Widen the beam."
+            )
+        return [" ".join(result.words) for result in results]

@@ -1,0 +1,94 @@
+"""An error's advice leads somewhere: its flags exist, and following it gives a result."""
+
+import argparse
+import ast
+import re
+import shlex
+from contextlib import suppress
+
+import pytest
+
+from asrkit.cli import main
+from asrkit.core.flags import _hints
+from asrkit.recipe.decode.main import DecodeConfig
+from asrkit.recipe.export.main import ExportConfig
+from asrkit.recipe.lm.main import LmConfig
+from asrkit.recipe.prepare.own_corpus import OwnCorpusConfig
+from asrkit.recipe.train.main import TrainConfig
+from tests.inference.test_transcribe import asrkit, recorded
+from tests.programs import ROOT
+from tests.recipe.train.test_teachers import whisper
+
+SCALES = ["--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", 0]
+
+
+def flags_of_every_command(monkeypatch):
+    flags = {
+        "--conf",
+        "--plugin",
+        "--name",
+        "--nproc-per-node",
+    }  # the last two: a placeholder, and torchrun's
+    for settings in (OwnCorpusConfig, TrainConfig, DecodeConfig, ExportConfig, LmConfig):
+        flags |= {f"--{name.replace('_', '-')}" for name, _ in _hints(settings)}
+    add_argument = argparse._ActionsContainer.add_argument
+
+    def noting(parser, *names, **options):
+        flags.update(names)
+        return add_argument(parser, *names, **options)
+
+    monkeypatch.setattr(argparse._ActionsContainer, "add_argument", noting)
+    for command in ("new", "check", "transcribe", "align", "segment", "label", "score", "demo"):
+        with suppress(SystemExit):
+            main([command, "--help"])
+    return flags
+
+
+def test_every_flag_that_an_error_or_a_warning_names_is_some_commands(monkeypatch):
+    named = {}
+    for path in (ROOT / "asrkit").rglob("*.py"):
+        for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(call, ast.Call) and re.search("Error$|warning$", ast.unparse(call.func)):
+                text = " ".join(str(node.value) for node in ast.walk(call) if isinstance(node, ast.Constant))
+                named |= dict.fromkeys(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9]", text), path.name)
+    known = flags_of_every_command(monkeypatch)
+    assert len(named) > 50
+    assert {flag: file for flag, file in named.items() if flag not in known} == {}
+
+
+def refusal(*words):
+    with pytest.raises(SystemExit) as ended:
+        asrkit(*words)
+    return str(ended.value)
+
+
+def followed(words, message):
+    """Return the command with the flag that the message gives, or without the one that it says to leave out."""
+    if found := re.search(r"Leave out (--[\w-]+)", message):
+        place = words.index(found[1])
+        return words[:place] + words[place + 2 :]
+    flag, value = shlex.split(re.search(r"Use (--[\w-]+ \w+)", message)[1])
+    return [value if before == flag else word for before, word in zip(["", *words], words)]
+
+
+def test_the_advice_about_whisper_leads_to_a_transcript(recipe, tmp_path, capsys):
+    audio = recorded(tmp_path / "a.wav", " HI NO ")
+    whisper(source := tmp_path / "whisper")
+    assert "Fine-tune it with train.py --init-from" in refusal(
+        "transcribe", source, audio, "--language", "de"
+    )
+    flags = ("--init-from", source, "--max-steps", 1, "--max-duration", 4, "--valid-wer", "false")
+    exp = recipe.train(tmp_path / "exp", *flags, base=[])
+    asrkit("export", exp, tmp_path / "export", "--epoch", "last", "--num-threads", 1, *SCALES)
+    for more in (["--chunk-ms", "320"], ["--runtime", "onnx"]):
+        words = ["transcribe", tmp_path / "export", audio, "--format", "json", "--num-threads", 1, *more]
+        words = followed(words, refusal(*words))
+        capsys.readouterr()
+        asrkit(*words)
+        assert '"words"' in capsys.readouterr().out
+
+
+def test_another_toolkits_model_is_not_called_a_wrong_path(tmp_path):
+    (tmp_path / "model.nemo").write_bytes(b"tar")
+    message = refusal("transcribe", tmp_path / "model.nemo", recorded(tmp_path / "a.wav", " HI "))
+    assert "reads no other toolkit's files" in message

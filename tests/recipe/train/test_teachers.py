@@ -1,0 +1,145 @@
+"""Whisper's encoder, and distilling it or another model."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from asrkit.cli import main
+from asrkit.core import AsrkitError
+from asrkit.core.checkpoint import load_checkpoint
+from asrkit.data.batches.batching import collate
+from asrkit.data.data_dir import DataDir
+from asrkit.inference import Transcriber
+from asrkit.recipe.train.adapting import open_initial_model
+from asrkit.recipe.train.distillation import store
+from asrkit.recipe.train.distillation.student import TeacherOutputs
+from asrkit.recipe.train.distillation.teacher import Teacher, TeacherConfig
+from asrkit.training.ranks import Ranks
+from tests.inference.test_one_pipeline import decoded, transcribed
+from tests.programs import ROOT, error_counts, speak
+from tests.recipe.train.test_adapting import info
+
+SCALES = ["--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", 0]
+
+
+def whisper(folder, seconds=1):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 64}
+    sizes |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "vocab_size": 8}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = hf.WhisperConfig(max_source_positions=50 * seconds, init_std=0.1, **sizes, **tokens)
+    model = hf.WhisperForConditionalGeneration(config).eval()
+    extractor = hf.WhisperFeatureExtractor(chunk_length=seconds)
+    model.save_pretrained(folder)
+    extractor.save_pretrained(folder)
+    return model.model.encoder, extractor
+
+
+def test_whispers_encoder_computes_what_the_library_does_whatever_the_padding(tmp_path):
+    theirs, extractor = whisper(tmp_path)
+    initial = open_initial_model(tmp_path)
+    encoder = initial.model.encoder.build(160).eval()
+    encoder.load_state_dict(
+        {name: initial.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
+    )
+    samples = np.pad(speak("LO HIN")[800:], (0, 2400))  # the library mirrors the end of a whole chunk
+    longer = 3 * speak("HI NO LO ION")
+    found, lengths = encoder(*collate([samples.reshape(-1, 160), longer.reshape(-1, 160)]))
+    features = extractor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    assert lengths.tolist() == [50, 90]
+    torch.testing.assert_close(found[0, :50], theirs(features).last_hidden_state[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("loss", ["ctc", "mmi"])
+def test_whispers_encoder_trains_and_then_needs_no_source(recipe, tmp_path, loss):
+    """With random weights it learns the training set by heart, so its error rate says nothing."""
+    whisper(tmp_path / "whisper")
+    flags = ["--init-from", tmp_path / "whisper", "--loss", loss, "--num-epochs", 2, "--max-duration", 6]
+    flags += ["--learning-rate", 0.003, "--ctc-warmup-steps", 0, "--amp", "false", "--valid-wer", "false"]
+    exp = recipe.train(tmp_path / "exp", *flags, base=[])
+    assert info(exp, 2)["train_loss"] < 0.8 * info(exp, 1)["train_loss"]
+    shutil.rmtree(tmp_path / "whisper")
+    scales = ["--lm-scale", 0.1, "--blank-penalty", 5, "--word-penalty", -3]
+    recipe.decode(exp, *scales)
+    main([str(word) for word in ("export", exp, tmp_path / "export", *scales)])
+    hyps = decoded(exp, "epoch-2-1best")
+    assert transcribed(recipe, tmp_path / "export", tmp_path) == hyps
+    assert any(len(line.split()) > 1 for line in hyps)
+
+
+def test_librispeechs_whisper_settings_leave_the_frozen_parts_alone(recipe, tmp_path):
+    whisper(tmp_path / "whisper")
+    flags = ("--init-from", tmp_path / "whisper", "--valid-wer", "false")
+    exp = recipe.train(tmp_path / "exp", *flags, base=["--conf", ROOT / "egs/librispeech/conf/whisper.yaml"])
+    before = open_initial_model(tmp_path / "whisper").weights
+    after = load_checkpoint(exp / "epoch-1.pt")["model"]
+    for part, is_frozen in {"conv1": True, "layers.1.fc1": True, "layer_norm": False}.items():
+        name = f"acoustic.encoder.{part}.weight"
+        assert torch.equal(before[name], after[name]) == is_frozen
+
+
+def test_whisper_by_itself_is_no_recogniser(tmp_path):
+    whisper(tmp_path)
+    with pytest.raises(AsrkitError, match=r"Fine-tune it with train\.py --init-from"):
+        Transcriber(tmp_path)
+
+
+def test_lessons_are_stretched_as_torch_interpolates():
+    outputs = [np.random.default_rng(frames).normal(size=(frames, 3)).astype("f") for frames in (20, 7, 1)]
+    lengths = [13, 11, 2]
+    found = TeacherOutputs.of(outputs).stretched(torch.tensor(lengths), torch.zeros(3, 15, 3))
+    for row, (output, length) in enumerate(zip(outputs, lengths)):
+        expected = torch.nn.functional.interpolate(torch.from_numpy(output).T[None], length, mode="linear")
+        torch.testing.assert_close(found[row, :length], expected[0].T)
+
+
+def test_the_store_holds_the_teachers_whitened_outputs_and_resumes(recipe, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_SHARD_UTTERANCES", 16)
+    utterances = DataDir(recipe.data).utterances(["train-clean-5"], with_audio=True)
+    originals = [each for each in utterances if "_sp" not in each.id]
+    config = TeacherConfig(trained, teacher_dims=8)
+    stored = store.TeacherStore(config, utterances, tmp_path, Ranks())
+    kept = np.concatenate([stored[each] for each in originals]).astype(float)
+    teacher = Teacher(config, torch.device("cpu"))
+    whole = np.concatenate([teacher(each) for each in originals])
+    components = np.linalg.svd(whole - whole.mean(0), full_matrices=False)[0][:, :8] * len(whole) ** 0.5
+    np.testing.assert_allclose(np.abs(kept), np.abs(components), atol=0.02)
+    assert np.array_equal(
+        stored[originals[20]._replace(id=f"{originals[20].id}_sp0.9")], stored[originals[20]]
+    )
+
+    (shard,) = tmp_path.glob("teacher-*/1")
+    shard.rename(tmp_path / "lost")
+    calls = []
+    monkeypatch.setattr(
+        Teacher, "__call__", lambda _, each, run=Teacher.__call__: calls.append(1) or run(_, each)
+    )
+    store.TeacherStore(config, utterances, tmp_path, Ranks(rank=1, world_size=2))
+    assert len(calls) == 16
+    assert (shard / "frames.npy").read_bytes() == (tmp_path / "lost" / "frames.npy").read_bytes()
+
+
+def test_a_student_of_other_tokens_and_frame_rate_learns_to_predict_its_teacher(
+    recipe, trained, tmp_path, capsys
+):
+    flags = ["--teacher", trained, "--teacher-dims", 4, "--tokens", "char", "--subsampling", 3]
+    exp = recipe.train(tmp_path, *flags, "--num-epochs", 6, "--valid-wer", "false")
+    assert info(exp, 6)["train_teacher"] < 0.5 < info(exp, 1)["train_teacher"]
+    recipe.decode(exp, *SCALES)
+    errors, words = error_counts(capsys.readouterr().out)
+    assert errors < 0.2 * words
+
+
+def test_a_layer_of_a_hugging_face_teacher_can_be_chosen(recipe, tmp_path):
+    whisper(tmp_path)
+    utterance = DataDir(recipe.data).utterances(["dev-clean"], with_audio=True)[0]
+    first, second, last = (
+        Teacher(TeacherConfig(tmp_path, layer), torch.device("cpu"))(utterance) for layer in (1, 2, None)
+    )
+    assert np.array_equal(second, last) and not np.allclose(first, last)
+    with pytest.raises(AsrkitError, match="fewer than 3 layers"):
+        Teacher(TeacherConfig(tmp_path, 3), torch.device("cpu"))
