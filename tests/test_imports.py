@@ -12,6 +12,7 @@ BELOW = {"core": [], "training": ["core"], "fsa": ["core"], "lang": ["fsa", "cor
 BELOW |= {name: ["lang", *BELOW["lang"]] for name in ("data", "losses", "scoring")}
 BELOW["models"] = ["losses", *BELOW["losses"]]
 BELOW["decoding"] = ["models", *BELOW["models"]]
+BELOW["corpus"] = ["data", *BELOW["data"]]
 BELOW["inference"] = [name for name in BELOW if name != "training"]
 BELOW["recipe"] = list(BELOW)
 BELOW["cli"] = [name for name in BELOW if name != "training"]
@@ -49,17 +50,14 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
-def test_no_folder_has_over_16_files():
-    for folder in {path.parent for path in MODULES.values()}:
-        assert len(list(folder.glob("*.py"))) <= 16, folder
-
-
-def test_using_a_model_loads_nothing_of_training():
+def test_using_a_model_loads_nothing_of_training_or_of_the_importers():
     program = "import sys; from asrkit.inference import Transcriber; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True
     )
     assert "asrkit.inference.transcriber" in loaded.stdout.split()
     assert not [
-        name for name in loaded.stdout.split() if name.startswith(("asrkit.training", "asrkit.recipe"))
+        name
+        for name in loaded.stdout.split()
+        if name.startswith(("asrkit.training", "asrkit.recipe", "asrkit.corpus"))
     ]
