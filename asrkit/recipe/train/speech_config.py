@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrkit.core.chunk_sizes import LONGEST_CHUNK_MS
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded
+from asrkit.core.settings import Given, bounded, build_settings, flatten, restore_settings
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
@@ -21,9 +22,12 @@ from asrkit.recipe.train.acceleration.choices import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.consistency import ConsistencyConfig
+from asrkit.recipe.train.defaults import REVISION, with_defaults
 from asrkit.recipe.train.distillation.teacher import TeacherConfig
 from asrkit.recipe.train.mixing import MixConfig
+from asrkit.recipe.train.planning.requirements import check_requirements
 from asrkit.recipe.train.splicing import SpliceConfig
+from asrkit.training import RunConfig
 
 
 @dataclass(frozen=True)
@@ -76,3 +80,31 @@ class SpeechConfig:
             for name in ("compile", "cuda_graphs", "gradient_checkpointing"):
                 if getattr(self.acceleration, name):
                     raise AsrkitError(f"torchscript and {name} cannot be combined. Keep one.")
+
+
+@dataclass(frozen=True)
+class TrainConfig(RunConfig):
+    """Train an acoustic model. Run it with torchrun or with python; the same command continues the run."""
+
+    speech: SpeechConfig = field(default_factory=SpeechConfig)
+    defaults_revision: int = bounded(REVISION, 1, REVISION)
+    """A record of the defaults under which the run began. It keeps their model, batches and schedule."""
+    kept_flags: tuple[str, ...] = ()
+    """A record of the settings that were given as flags. They hold in later starts until they are given anew."""
+    hours: float | None = bounded(None, 0, 100_000, above=True)
+    """For --dry-run: plan for so many hours of speech, in utterances like LibriSpeech's, and read no data."""
+    hours_get_copies: bool = False
+    """Add speed copies to those hours. The default is speed_perturb in the recipe's conf/prepare.yaml."""
+
+    def __post_init__(self) -> None:
+        if self.hours and not self.planning.dry_run:
+            raise AsrkitError("--hours is for --dry-run. A run trains on all that prepare.sh has made.")
+
+    @staticmethod
+    def completed(given: Mapping[str, Given]) -> dict[str, Given]:
+        completed = with_defaults(given)
+        if "defaults_revision" not in given:  # a run's hparams.yml has every setting
+            config = build_settings(TrainConfig, completed)
+            settings = flatten(config) | {"schedule": config.trainer.optimization.course}
+            check_requirements(settings, flatten(restore_settings(TrainConfig, {}, "")), given)
+        return completed
