@@ -49,6 +49,8 @@ class ModelOutput(NamedTuple):
 class Head(nn.Module):
     """Override `losses`, and whichever of the rest does not suit. A head's own layers are trained and saved."""
 
+    search: str = "ctc"
+    """The name under which `asrkit.decoding` has registered the search that decodes this head's models."""
     default_method = "1best"
     """The `--method` with which its models are decoded unless another is given."""
     token_lm: TokenLm | None = None
