@@ -1,10 +1,10 @@
-"""Telling whether the inputs of something stored have changed."""
+"""Digests that tell whether the inputs of something stored have changed."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +13,59 @@ import numpy as np
 _BLOCK_BYTES = 2**20
 
 
-def _as_bytes(value: Any) -> Iterator[bytes]:
-    if isinstance(value, np.ndarray):
-        yield value.tobytes()
-    elif isinstance(value, Path):
-        with value.open("rb") as stream:
-            while block := stream.read(_BLOCK_BYTES):
-                yield block
-    elif isinstance(value, Iterator):
-        yield b"["
-        for index, item in enumerate(value):
-            if index:
-                yield b", "
-            yield json.dumps(item).encode()
-        yield b"]"
-    else:
-        yield json.dumps(value).encode()
-
-
-def fingerprint(*inputs: Any) -> str:
-    """Return a digest of plain values, arrays and files. A file counts by its content, not its name or date.
-
-    An iterator has the digest of the list of its items, which need not fit in memory.
-
-    The inputs are joined with nothing in between, so `(1, 23)` and `(12, 3)` are alike. Checkpoints and stamps
-    hold these digests, so that cannot change. Anything new should use `named_fingerprint`.
-    """
+def checksum(content: Path | Iterable[bytes | np.ndarray]) -> str:
+    """Return the first 16 digits of the SHA-256 of one file, or of blocks of bytes such as a model's weights."""
+    if isinstance(content, Path):
+        with content.open("rb") as stream:
+            return checksum(iter(lambda: stream.read(_BLOCK_BYTES), b""))
     digest = hashlib.sha256()
-    for value in inputs:
-        for block in _as_bytes(value):
-            digest.update(block)
+    for block in content:
+        digest.update(block.tobytes() if isinstance(block, np.ndarray) else block)
     return digest.hexdigest()[:16]
 
 
-def _described(value: Any) -> list[Any]:
-    """Return plain values that tell `value` from any other, of whatever kind."""
+def json_blocks(value: Any) -> Iterator[bytes]:
+    """Yield `value` as JSON. An iterator gives the list of its items, which need not fit in memory."""
+    if not isinstance(value, Iterator):
+        yield json.dumps(value).encode()
+        return
+    yield b"["
+    for index, item in enumerate(value):
+        yield (b", " if index else b"") + json.dumps(item).encode()
+    yield b"]"
+
+
+def _describe(value: Any) -> list[Any]:
+    """Return the kind of `value` and the checksum of its content."""
     if isinstance(value, np.ndarray):
-        return ["array", value.dtype.str, value.shape, fingerprint(value)]
+        return ["array", value.dtype.str, value.shape, checksum([value])]
     if isinstance(value, Path) and value.is_dir():
-        return ["folder", [[path.name, _described(path)] for path in sorted(value.iterdir())]]
+        return ["folder", [[path.name, _describe(path)] for path in sorted(value.iterdir())]]
     if isinstance(value, Path):
-        return ["file", fingerprint(value)]
-    return ["value", fingerprint(value)]
+        return ["file", checksum(value)]
+    return ["value", checksum(json_blocks(value))]
 
 
-def named_fingerprint(**inputs: Any) -> str:
-    """Return a digest in which no input can pass for another, or for part of one. Folders count by content too.
+def _encode(inputs: Iterable[Any]) -> Iterator[bytes]:
+    for value in inputs:
+        if isinstance(value, np.ndarray):
+            yield value.tobytes()
+        elif isinstance(value, Path):
+            with value.open("rb") as stream:
+                yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
+        else:
+            yield from json_blocks(value)
 
-    >>> named_fingerprint(order=1, size=23) == named_fingerprint(order=12, size=3)
-    False
+
+def fingerprint(*inputs: Any, **named: Any) -> str:
+    """Return a digest of JSON values, iterators of them, arrays, files and folders.
+
+    Files and folders count by their content, not by their name or date. The order of `named` does not count.
+    Checkpoints and data folders store these digests, so the encoding cannot change without an upgrade.
     """
-    return fingerprint({name: _described(inputs[name]) for name in sorted(inputs)})
+    if named:
+        inputs += ({name: _describe(named[name]) for name in sorted(named)},)
+    return checksum(_encode(inputs))
+
+
+named_fingerprint = fingerprint
