@@ -65,6 +65,10 @@ class Pipeline:
     def with_scales(self, scales: Mapping[str, float]) -> Pipeline:
         return dataclasses.replace(self, given_scales={**self.given_scales, **scales})
 
+    def with_graph(self, graph: DecodingGraph, config: SearchConfig) -> Pipeline:
+        """Return a first pass over another graph, with this pipeline's search and scales."""
+        return Pipeline(graph, config, self.scales, joiner=self.joiner)
+
     @property
     def scales(self) -> dict[str, float]:
         """Every scale by name. The second pass starts from those of the search."""
