@@ -24,7 +24,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.fingerprint import checksum
 
 RECORD = ".asrkit-files"
 """JSON lines of a relative path and its digest. A path's last line counts."""
@@ -99,7 +99,7 @@ class OutputFolder:
         digest = self._digests.get(str(name))
         if digest is None:
             return None if self._by_earlier_release(file) else "is not recorded as written by asrkit"
-        is_unchanged = file.is_file() and fingerprint(file) == digest
+        is_unchanged = file.is_file() and checksum(file) == digest
         return None if is_unchanged else "was changed after asrkit wrote it"
 
     def owns(self, path: Path) -> bool:
@@ -129,7 +129,7 @@ class OutputFolder:
 
     def record(self, *paths: Path) -> None:
         """Record what is at `paths` as asrkit's own. `writing` does so, and a new folder needs no more."""
-        digests = {file: fingerprint(file) for path in paths for file in _files_at(path) if file.is_file()}
+        digests = {file: checksum(file) for path in paths for file in _files_at(path) if file.is_file()}
         self._append({**dict.fromkeys(paths), **digests})
 
     def _append(self, digests: dict[Path, str | None]) -> None:
