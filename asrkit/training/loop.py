@@ -32,7 +32,7 @@ from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.step import take_step
 from asrkit.training.sync import STRATEGIES
-from asrkit.training.task import Task
+from asrkit.training.task import Task, as_task
 
 _LONG_EPOCH = 5000
 """By default, an epoch of more updates is validated after multiples of so many."""
@@ -53,10 +53,10 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         """`settings` is the whole command's, for the record."""
-        self.task = task
+        self.task = task = as_task(task)
         self.config = config
         self.ranks = ranks
-        self.settings = task.recorded(settings) if hasattr(task, "recorded") else dict(settings)
+        self.settings = dict(task.recorded(settings))
         self.experiment = Experiment(config.exp_dir)
         self.requests = Requests()
         self.identity = {**task.identity, "optimizer": config.optimization.optimizer}
@@ -313,9 +313,13 @@ class Trainer:
             task.model.load_state_dict(checkpoint["model"])
 
         strategy = STRATEGIES[config.syncing.sync]
-        rate_factors = task.rate_factors() if hasattr(task, "rate_factors") else None
         self.optimizer = Optimizer(
-            config.optimization, task.model, task.hidden_matrices(), ranks, strategy.local, rate_factors
+            config.optimization,
+            task.model,
+            task.hidden_matrices(),
+            ranks,
+            strategy.local,
+            task.rate_factors(),
         )
         self.sync = strategy(task.model, self.optimizer, ranks, config.syncing.strategy)
         if path and checkpoint:

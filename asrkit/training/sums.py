@@ -26,6 +26,8 @@ def add(sums: dict[str, Any], values: Mapping[str, Any]) -> None:
 
 def add_loss(sums: dict[str, Any], loss: Loss) -> None:
     add(sums, {"count": loss.count, **loss.tallies})
+    add(sums, {f"{name} {LEFT_OUT}": count for name, count in loss.left_out.items()})
+    add(sums, {TIME + name: seconds for name, seconds in loss.seconds.items()})
     metrics = {"loss": (loss.total, loss.count), **loss.metrics}
     for name, (total, divisor, *_) in metrics.items():
         add(sums, {_METRIC + name: total, _DIVISOR + name: divisor})

@@ -1,82 +1,111 @@
-"""What the trainer needs to know about the thing that it trains."""
+"""The interface between the trainer and what it trains: a `Task` makes batches, and a `Loss` for each."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 
 class Metric(NamedTuple):
-    """A figure as a sum and what to divide it by, so that it can be added up over batches and ranks."""
+    """A mean, kept as a sum and its divisor so that it can be added up over batches and ranks."""
 
     total: Tensor | float
     divisor: Tensor | float
     higher_is_better: bool = False
-    """The direction in which `--best-by` looks."""
+    """Whether `--best-by` takes the highest value or the lowest."""
 
 
 @dataclass(frozen=True)
 class Loss:
-    """One batch's result. Everything is a sum, so that it can be added up over batches and ranks."""
+    """One batch's result. Every number is a sum over the batch, and all ranks must give the same names."""
 
     total: Tensor
     count: Tensor | float
-    """What `total` is summed over. The trainer divides by the count over all ranks, so the gradient does
-    not depend on how a batch was split."""
-    metrics: Mapping[str, Metric | tuple[Tensor | float, Tensor | float]]
-    """Further figures. All ranks must give the same names. A plain pair counts as a `Metric` that is better
-    when higher only if its name ends in "accuracy"."""
-    tallies: Mapping[str, Tensor | float]
-    """Sums that are reported as they are. The task's `work_unit` is one, and gives the throughput. Those
-    named `time: ...` are seconds, and are reported as a share of the time. Those named `... left out`
-    are a warning in validation."""
+    """The number of items, such as frames, that `total` sums over. The trainer divides by the count of all ranks,
+    so the gradient does not depend on how a batch was split."""
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    """Means to log, such as an accuracy."""
+    tallies: Mapping[str, Tensor | float] = field(default_factory=dict)
+    """Counts to log for each epoch. The count that is named by the task's `work_unit` gives the throughput."""
     shown: Mapping[str, Tensor | str] = field(default_factory=dict)
-    """Two-dimensional pictures and text for TensorBoard, which takes those of each epoch's first batch."""
+    """Images, [height, width], and text for TensorBoard, which takes them from each epoch's first batch."""
+    _: KW_ONLY
+    left_out: Mapping[str, Tensor | float] = field(default_factory=dict)
+    """Counts of the items that `total` omits, such as "utterances without a path". Validation warns of any."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """Time spent on parts of the step, such as "in the loss". The log gives each as a share of the epoch."""
+
+    def __post_init__(self) -> None:
+        """Accept a pair (total, divisor) for a metric. Such a pair is better when higher only for an accuracy."""
+        metrics = {
+            name: value if isinstance(value, Metric) else Metric(*value, name.endswith("accuracy"))
+            for name, value in self.metrics.items()
+        }
+        object.__setattr__(self, "metrics", metrics)
 
 
-class Task(Protocol):
-    """It may also have three more methods:
-
-    - `rate_factors()` maps some parameters to a factor on their learning rate;
-    - `follow(plan)` is called before training, and returns what it chose for `--dry-run` to print. A
-      resumed run has the plan's length that it began with;
-    - `recorded(settings)` returns the command's settings as they took effect, for `hparams.yml`.
-    """
+class Task(ABC):
+    """Set `model`, and write the abstract methods. The other members have defaults."""
 
     model: nn.Module
     """Holds every parameter, and is already on the rank's device."""
-    work_unit: str
+    work_unit: str = "examples"
+    """The name of the tally that measures throughput, such as "words"."""
+    width: int = 256
+    """The model's dimension. Only the Noam schedule uses it."""
+    identity: Mapping[str, Any] = MappingProxyType({})
+    """What must stay the same when a run is resumed: the model, the loss and the data."""
+    metadata: Mapping[str, Any] = MappingProxyType({})
+    """Further entries for each checkpoint: whatever is needed, besides the weights, to use the model."""
 
-    @property
-    def width(self) -> int:
-        """The model's width, for the Noam schedule."""
-
-    @property
-    def identity(self) -> Mapping[str, Any]:
-        """What must not change if a run is to be continued: the model, the loss, the data."""
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """What a checkpoint must carry besides the weights for the model to be used."""
-
-    def hidden_matrices(self) -> Collection[nn.Parameter]:
-        """The weight matrices between hidden layers, which Muon takes."""
-
+    @abstractmethod
     def train_batches(self, epoch: int) -> Sequence[Any]:
-        """This rank's batches, equally many on all ranks. Each is a function of the epoch and its position."""
+        """Return this rank's batches. All ranks have equally many, and a batch depends only on epoch and index."""
 
+    @abstractmethod
     def valid_batches(self) -> Sequence[Any]:
-        """This rank's batches, equally many on all ranks, which count each item once between them."""
+        """Return this rank's batches. All ranks have equally many, and together they count each item once."""
 
+    @abstractmethod
     def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
         """Run `model`, which wraps `self.model`, on a batch. `step` is None in validation."""
 
-    def describe(self, batch: Any) -> str:
-        """Name the items of a training batch, for a message."""
+    @abstractmethod
+    def hidden_matrices(self) -> Collection[nn.Parameter]:
+        """Return the weight matrices between hidden layers. Muon updates these, and Adam the rest."""
 
-    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
-        """Called on rank 0 after the validation that ends an epoch, before the checkpoint is saved in `folder`."""
+    def rate_factors(self) -> Mapping[nn.Parameter, float]:
+        """Return a factor on the learning rate for some of the parameters that are not hidden matrices."""
+        return {}
+
+    def follow(self, plan: Any) -> Mapping[str, Any]:
+        """Adapt to the run's `Plan` before training, and return the choices for `--dry-run` to print.
+
+        A resumed run gets the number of updates that was planned at its first start.
+        """
+        return {}
+
+    def recorded(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the settings for `hparams.yml`: the command's `settings`, with any that the task has replaced."""
+        return settings
+
+    def describe(self, batch: Any) -> str:
+        """Name the items of a training batch, for the warning that it ran out of memory."""
+        return "a batch"
+
+    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:  # noqa: B027
+        """Called on rank 0 after an epoch's validation, before its checkpoint is saved in `folder`."""
+
+
+def as_task(task: Any) -> Task:
+    """Return `task`. If it has the methods of a `Task` without being one, it first inherits the defaults."""
+    if not isinstance(task, Task):
+        subclass = type(type(task).__name__, (type(task), Task), {})
+        object.__setattr__(task, "__class__", subclass)
+    return task

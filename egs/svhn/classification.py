@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,7 @@ import torch
 from mat_files import Digits, read_digits
 from torch import Tensor, nn
 
-from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig
+from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task
 
 _MOST_HELD_OUT = 6000
 
@@ -55,9 +54,8 @@ def scores(model: nn.Module, pictures: np.ndarray, device: torch.device) -> Tens
     return model(torch.from_numpy(pictures).to(device).float()).float()
 
 
-class Classification:
+class Classification(Task):
     work_unit = "pictures"
-    width = 256
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         parts = [read_digits(config.data_dir, "train")]
@@ -105,6 +103,3 @@ class Classification:
 
     def describe(self, batch: Draw) -> str:
         return f"pictures {', '.join(map(str, batch.indices))}"
-
-    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
-        pass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,7 +15,7 @@ from treebanks import read_part
 
 from asrkit.core import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig
+from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task
 
 _UNSEEN = -100
 """A tag that training lacks: always wrong, and without a loss."""
@@ -46,7 +45,7 @@ class Config(RunConfig):
             raise AsrkitError(f"BERT's 4 heads do not divide the width {self.width}. Choose a multiple of 4.")
 
 
-class Tagging:
+class Tagging(Task):
     work_unit = "words"
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
@@ -106,6 +105,3 @@ class Tagging:
 
     def describe(self, batch: Draw) -> str:
         return ", ".join(self.train[index].place for index in batch.indices)
-
-    def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
-        pass

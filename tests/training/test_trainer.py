@@ -15,6 +15,8 @@ from asrkit.training.task import Loss
 
 
 class Regression:
+    """Written as the last release's examples were: with no base class, and with a plain pair for a metric."""
+
     work_unit, width, identity, metadata = "points", 4, {}, {}
 
     def __init__(self, bad_steps=()):

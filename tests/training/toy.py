@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from asrkit.core.flags import parse_settings
-from asrkit.training import Callback, Loss, RunConfig, Sampler, SamplingConfig, fit_main
+from asrkit.training import Callback, Loss, RunConfig, Sampler, SamplingConfig, Task, fit_main
 from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement
 from asrkit.training.launch.starting import _run_rank
 from asrkit.training.program import fit
@@ -64,8 +64,9 @@ def exhaust_memory(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-class Toy:
-    work_unit, width, identity, metadata = "points", 4, {}, {}
+class Toy(Task):
+    work_unit = "points"
+    width = 4
 
     def __init__(self, config, ranks):
         torch.manual_seed(0)
@@ -111,9 +112,6 @@ class Toy:
 
     def describe(self, batch):
         return f"points {batch[0].indices.tolist()}"
-
-    def end_epoch(self, folder, epoch, validation):
-        pass
 
 
 class Statistics(nn.Module):

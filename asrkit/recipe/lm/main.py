@@ -20,7 +20,7 @@ from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.models.language.pieces import BOUNDARY, FEWEST_PIECES
 from asrkit.models.language.transformer_lm import TransformerLm, TransformerLmConfig
 from asrkit.recipe.lm.text import EncodedText
-from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, fit_main
+from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task, fit_main
 
 _PADDING = -100
 _VALID_SHARE = 0.02
@@ -68,7 +68,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack(losses).sum()
 
 
-class LanguageModelling:
+class LanguageModelling(Task):
     work_unit = "words"
 
     def __init__(self, config: LmConfig, ranks: Ranks) -> None:
