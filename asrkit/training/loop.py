@@ -54,6 +54,7 @@ class Trainer:
     ) -> None:
         """`settings` is the whole command's, for the record."""
         self.task = task = as_task(task)
+        task.setup()
         self.config = config
         self.ranks = ranks
         self.settings = dict(task.recorded(settings))

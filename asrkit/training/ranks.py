@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the exchanges between them."""
+"""This process's rank and device, and the collective operations between ranks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from asrkit.core.compute.machine import available_memory
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,17 @@ class Ranks:
     """The number of ranks on this machine."""
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     timeout: float = 600.0
-    """Seconds that an exchange waits for the other ranks."""
+    """Seconds that a collective operation waits for the other ranks."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def device_memory(self) -> int:
+        """Return the bytes of this rank's GPU, or on a CPU its share of the machine's memory."""
+        if self.on_gpu:
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return available_memory() // self.local_size
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the ranks, and return it."""
@@ -47,10 +59,10 @@ class Ranks:
     def sum(
         self, values: Mapping[str, Tensor | float], size: int = 0, own: Mapping[str, Tensor] | None = None
     ) -> dict[str, float]:
-        """Return the sums over all ranks, in one message and with one wait for the device.
+        """Return the sums of `values` over all ranks, with one all-reduce and one device synchronisation.
 
-        All must give the same names in the same order. With `size`, the message has that many numbers, so a
-        rank may leave out the last ones. `own` is read from the device at the same time, and not summed.
+        All ranks must give the same names in the same order. With `size`, the message is padded with zeros to
+        that many numbers, so a rank may omit the last values. `own` is read from the device too, but not summed.
         """
         own = own or {}
         every_value = [*own.values(), *values.values()]
@@ -59,7 +71,7 @@ class Ranks:
             for place, value in enumerate(every_value)
             if isinstance(value, Tensor) and not value.is_cpu
         }
-        # The host's numbers cross to the device in one copy.
+        # The numbers that are on the host go to the device in one copy.
         on_host = [0.0 if place in on_device else float(value) for place, value in enumerate(every_value)]
         on_host += [0.0] * (size - len(values))
         numbers = torch.tensor(on_host, dtype=torch.float64).to(self.device, non_blocking=True)
@@ -70,22 +82,15 @@ class Ranks:
         return dict(zip((*own, *values), numbers.tolist()))
 
     def minimum(self, value: float) -> float:
-        """Return the least of all ranks' values."""
+        """Return the minimum of `value` over the ranks."""
         own = torch.tensor([value], dtype=torch.float64, device=self.device)
         return self.all_gather(own).min().item()
 
     def barrier(self) -> None:
-        """Return when all ranks have got here."""
+        """Return when all ranks have reached this call."""
         self.minimum(0)
 
     def fresh_name(self) -> str:
         """Return a name that is the same on all ranks, and new on each call."""
         microseconds = time.time_ns() // 1000
         return f"{self.minimum(microseconds):.0f}"
-
-    # Other public names of the same methods.
-    add = all_reduce
-    gather = all_gather
-    deal = all_to_all
-    least = minimum
-    wait = barrier

@@ -80,6 +80,12 @@ class Task(ABC):
     def hidden_matrices(self) -> Collection[nn.Parameter]:
         """Return the weight matrices between hidden layers. Muon updates these, and Adam the rest."""
 
+    def setup(self) -> None:  # noqa: B027
+        """Do the work that `--dry-run` must skip, such as filling a cache or compiling the model.
+
+        It is called once on every rank, before a checkpoint is loaded and before the model is wrapped.
+        """
+
     def rate_factors(self) -> Mapping[nn.Parameter, float]:
         """Return a factor on the learning rate for some of the parameters that are not hidden matrices."""
         return {}

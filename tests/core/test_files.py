@@ -10,7 +10,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.atomic import write_lines
 from asrkit.core.checkpoint import load_averaged, load_checkpoint, save_checkpoint
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.textfile import read_fields, read_text
+from asrkit.core.textfile import read_blocks, read_fields, read_text
 from tests.variants import every_way_of_saving, write
 
 
@@ -51,6 +51,18 @@ def test_short_transcripts_that_charset_normalizer_misreads_are_read_or_refused(
     else:
         with pytest.raises(AsrkitError, match="this is not UTF-8"):
             read_text(path)
+
+
+@pytest.mark.parametrize("size", [1, 4, 100])
+def test_blocks_hold_the_same_numbered_lines_at_any_size(tmp_path, size):
+    path = write(tmp_path / "a.txt", b"one\r\n\ntwo\nb\xe9d\ncafe\xcc\x81")
+    skipped = []
+    blocks = read_blocks(path, size, lambda number, _: skipped.append(number))
+    lines = {
+        number: line for first, text in blocks for number, line in enumerate(text.split("\n"), first) if line
+    }
+    assert lines == {1: "one", 3: "two", 5: "café"}
+    assert skipped == [4]
 
 
 @every_way_of_saving

@@ -11,7 +11,7 @@ import numpy as np
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import named_fingerprint
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
 from asrkit.lang.chunks import Column, chunks, expand_ranges
 from asrkit.lang.lm.arpa import is_arpa
@@ -83,7 +83,7 @@ class EncodedText:
             raise AsrkitError(f"{path}: there is no such file. Correct --text.")
         if is_arpa(path):
             raise AsrkitError(f"{path} is an ARPA file. A neural LM needs the text, one sentence a line.")
-        self.version = named_fingerprint(text=path, rules=repr(normalizer), num_pieces=num_pieces)
+        self.version = fingerprint(text=path, rules=repr(normalizer), num_pieces=num_pieces)
         folder = data_dir / f"text-{self.version}"
         with locked_folder(folder, wait_seconds=math.inf, beside=True):
             if not folder.is_dir():
