@@ -6,18 +6,26 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 
+_loaded: list[Path] = []
+
 
 def load_plugin(path: Path) -> None:
-    """Run a Python file that registers parts of its own. Only the command line may name one: data files never do."""
+    """Run a plugin, once in a process. Only the command line may name one: data files never do."""
     path = path.resolve()
+    if path in _loaded:
+        return
     name = f"asrkit_plugin_{path.stem}"
     while name in sys.modules:
-        if sys.modules[name].__file__ == str(path):
-            return
-        name += "_"  # another folder's file of the same name
+        name += "_"  # another folder has a plugin of the same name
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise AsrkitError(f"{path}: there is no such Python file. Correct --plugin.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module
     spec.loader.exec_module(module)
+    _loaded.append(path)
+
+
+def loaded_plugins() -> list[Path]:
+    """Return the plugins that this process has run, in order."""
+    return list(_loaded)

@@ -68,7 +68,7 @@ def upgrade_data_settings(folder: Path) -> dict[str, Any]:
     """Return what can be told of the settings of a `data/` that has no settings.yml. A new folder has none."""
     if (folder / "prepare_flags.json").is_file():
         return _settings_from_flags(read_json(folder / "prepare_flags.json"))
-    if not (folder / "sets.json").is_file():
+    if not (folder / "corpus.json").is_file():
         return {}
     settings = dict(_MISSING_KEYS["data folder"])
     newest = max(folder.glob("lang_*/lm_source.json"), key=os.path.getmtime, default=None)
@@ -76,7 +76,7 @@ def upgrade_data_settings(folder: Path) -> dict[str, Any]:
     if lm.get("text"):
         settings["lm_text"] = lm["text"]
     elif (
-        lm.get("arpa") not in (None, read_json(folder / "sets.json").get("lm_arpa"))
+        lm.get("arpa") not in (None, read_json(folder / "corpus.json").get("lm_arpa"))
         and "base_model" not in lm
     ):
         settings["lm_arpa"] = lm["arpa"]

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.machine import available_cores
+from asrkit.core.compute.machine import available_cores, available_memory
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
 from asrkit.training.launch.placement import LaunchConfig, find_placement
 from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
-from asrkit.training.task import Task
+from asrkit.training.task import Task, as_task
 
 _ASSUMED_GPU_GB = 80.0
 
@@ -44,8 +44,12 @@ class DryRunRanks(Ranks):
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.expand(self.world_size, *tensor.shape).clone()
 
-    add = all_reduce
-    gather = all_gather
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_bytes > 0
+
+    def device_memory(self) -> int:
+        return self.gpu_bytes or available_memory() // self.local_size
 
 
 def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRanks:
@@ -100,5 +104,5 @@ def print_plan(
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
         return
     ranks = _imagined_ranks(launch, gpu_memory)
-    for key, value in _described(build(ranks), config, ranks).items():
+    for key, value in _described(as_task(build(ranks)), config, ranks).items():
         print(f"{key}: {value}")

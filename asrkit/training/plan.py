@@ -101,5 +101,4 @@ def plan_task(
         plan = _settle(config.optimization, stored["epochs"], stored["updates_per_epoch"], parameters)
     else:
         plan = make_plan(config, len(task.train_batches(1)), parameters)
-    choices = task.follow(plan) if hasattr(task, "follow") else {}
-    return plan, dict(choices)
+    return plan, dict(task.follow(plan))
