@@ -11,29 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import fingerprint
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.lm_graphs import any_pieces, is_special, word_graph
+from asrkit.lang.graphs.lm_graphs import any_pieces, is_special, load_or_build_lm_graph
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.lang.text.normalization import Normalizer
 
 FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
-"""Chosen for facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
-_TEXT_ORDER = 3
-_TEXT_PRUNING = (0, 0, 1)
-_GRAPH_RECIPE = 2
-"""Part of a cached graph's name: raise it when the same inputs should give another graph."""
+"""For a CTC model that has no tuned scales. Chosen with facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
+cached_word_graph = load_or_build_lm_graph
 _log = logging.getLogger(__name__)
 
 
 class TokenTable:
-    """A model's tokens in asrkit's arrangement: blank first, and the word separator as a mark before each word."""
+    """Converts an external model's tokens to asrkit's order: blank first, and ▁ in place of the word separator."""
 
     def __init__(self, tokens: Sequence[str], blank: int | str = 0, separator: str | None = None) -> None:
         tokens = list(tokens)
@@ -49,10 +43,11 @@ class TokenTable:
         marked = [WORD_START if token == separator else re.sub(r"\s", WORD_START, token) for token in rest]
         self.tokens = [BLANK, *marked]
         self.lead = int(separator is not None or " " in rest)
-        """Frames put before the output, in which the first word's mark is free."""
+        """The number of frames that `arrange` prepends, 0 or 1. The graph expects ▁ before every word, but a model with
+        a separator emits none before its first word. The prepended frame allows it at no cost."""
 
     def arrange(self, log_probs: Any) -> np.ndarray:
-        """Return the model's [frames, tokens] with the columns in the order of `tokens`, after the lead."""
+        """Return the model's [frames, tokens] with the columns in the order of `tokens`, after `lead` extra frames."""
         if hasattr(log_probs, "detach"):
             log_probs = log_probs.detach().float().cpu().numpy()
         log_probs = np.asarray(log_probs)
@@ -70,28 +65,6 @@ class TokenTable:
 
     def greedy_graph(self) -> DecodingGraph:
         return any_pieces(self.tokens, special=False)
-
-
-def cached_word_graph(path: Path, speller: Speller) -> DecodingGraph:
-    """Return the graph of an ARPA file or a text. It is compiled once, into the user's cache folder."""
-    if not path.is_file():
-        raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
-    spelling = (list(speller.tokens), repr(speller.normalizer), speller.silence, dict(speller.lexicon))
-    guessing = [speller.g2p_path] if speller.g2p_path else []
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asrkit")
-    stored = folder / f"LG-{fingerprint(_GRAPH_RECIPE, path, *spelling, *guessing)}.npz"
-    if stored.is_file():
-        return DecodingGraph.load(stored)
-    _log.info(f"compiling the graph of {path}, once, into {stored}")
-    lm = word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
-    graph = word_graph(lm, speller, path)
-    try:
-        graph.save(stored)
-    except OSError as error:
-        _log.warning(
-            f"the graph cannot be kept in {folder} ({error.strerror}). XDG_CACHE_HOME names another place."
-        )
-    return graph
 
 
 class CtcDecoder:
@@ -128,7 +101,7 @@ class CtcDecoder:
         if not (beam > 0 and max_active >= 1 and lm_scale >= 0):
             raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
         self._table = TokenTable(tokens, blank, separator)
-        graph = cached_word_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
+        graph = load_or_build_lm_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
         if blank_penalty is None:
             blank_penalty = FOREIGN_SCALES.blank_penalty if lm else 0.0
         scales = Scales(lm_scale, blank_penalty, word_penalty)

@@ -15,7 +15,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.inference import Transcriber
-from asrkit.lang.graphs.lm_graphs import word_graph
+from asrkit.lang.graphs.lm_graphs import build_lm_graph
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm.kneser_ney import estimate
 from asrkit.recipe.export.size_limit import folder_bytes
@@ -79,7 +79,7 @@ def test_a_second_pass_spells_it_too(opened, method, capsys):
 def test_rescoring_with_the_graphs_own_lm_changes_no_score_of_a_path_that_spells(opened, tmp_path):
     speller = Speller.load(opened[0].data / "lang_char", "char")
     lm = estimate([[0, 1], [1, 2, 0], [2, 2]], ["LO", "HI", "NO"], 2)
-    graph = word_graph(lm, speller, "the LM")
+    graph = build_lm_graph(lm, speller, "the LM")
     store_lm(tmp_path / "lm", lm)
     scorer = NgramScorer(tmp_path / "lm", graph.words, graph.first_piece)
     tokens = [speller.ids[token] for word in f"{SENTENCE} HI ION".split() for token in speller(word)[0]]

@@ -123,7 +123,7 @@ def test_a_bad_arpa_file_is_explained(tmp_path, content, message):
 
 @given(texts)
 def test_a_bigram_p_has_exactly_the_models_probabilities(text):
-    from asrkit.lang.graphs.token_lm_files import from_ngram
+    from asrkit.lang.graphs.building import from_ngram
 
     lm = estimate(text, WORDS, 2)
     bigram = from_ngram(lm, ["<blk>", *WORDS]).as_bigram()

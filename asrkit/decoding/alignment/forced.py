@@ -17,8 +17,8 @@ from asrkit.decoding.search.graph_search import (
 )
 from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang import symbols
-from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.fst import Fst
+from asrkit.lang.graphs.decoding_graph import DecodingGraph, Group
+from asrkit.lang.graphs.text_graphs import GAP, NO_WORD, build_alignment_graph
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
 
@@ -30,12 +30,6 @@ _TRAILING_SECONDS = 0.08
 # Costs in natural-log units. A wildcard is a token that scores as the frame's best one does, less a cost.
 _UNSPELT_FRAME_COST = 1.0
 _GAP_FRAME_COST = 1.0
-_GAP_COST = 20.0
-"""For each stretch of speech that the text lacks, so that no misheard word is taken for one."""
-
-_NO_WORD = -1
-_GAP = -2
-"""The owners of arcs that belong to no word: silence, and speech that the text lacks."""
 
 
 class SpeltWord(NamedTuple):
@@ -50,19 +44,28 @@ class Alignment(NamedTuple):
     """The start and end of each stretch of speech that the text lacks, in seconds."""
 
 
-class _Arc(NamedTuple):
-    source: int
-    target: int
-    token: int
-    owner: int
-    """The index of its word, `_NO_WORD` or `_GAP`."""
-    cost: float = 0.0
-
-
 class _TimedToken(NamedTuple):
     name: str
     first_frame: int
     end_frame: int
+
+
+def spell_groups(groups: Sequence[Group], speller: Speller) -> list[SpeltWord]:
+    """Return the words of a decoded path with their spellings: the graph's, or else the tokenizer's."""
+    return [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
+
+
+def align_decoded(
+    x: np.ndarray, groups: Sequence[Group], speller: Speller, frame_seconds: float, blank_penalty: float
+) -> list[Word]:
+    """Return the words of a decoded path with their times in `x`, [frames, tokens].
+
+    A partial path may end inside a word. The last words are dropped until there are enough frames for the rest.
+    """
+    words = spell_groups(groups, speller)
+    while (aligned := align_words(x, words, speller, frame_seconds, blank_penalty)) is None:
+        words.pop()
+    return aligned
 
 
 def align_words(
@@ -93,7 +96,7 @@ def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) 
     """Return the log probability of the words' best path in `x`, [frames, tokens]; -inf if they have none."""
     if not words:
         return float(x[:, quiet_tokens(speller)].max(1).sum())
-    graph, _ = _text_graph(words, speller, with_gaps=False)
+    graph, _ = build_alignment_graph([word.spellings for word in words], speller, with_gaps=False)
     path = _best_path(graph, _with_wildcards(apply_blank_penalty(x, 0.0), speller))
     return path.acoustic_score if path.complete else -math.inf
 
@@ -112,23 +115,23 @@ def _align(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, with_gaps: bool
 ) -> Alignment | None:
     x = _with_wildcards(x, speller)
-    graph, owners = _text_graph(words, speller, with_gaps)
+    graph, owners = build_alignment_graph([word.spellings for word in words], speller, with_gaps)
     path = _best_path(graph, x)
     if not path.complete:
         return None
 
     tokens: list[list[_TimedToken]] = [[] for _ in words]
     gaps: list[tuple[float, float]] = []
-    previous_owner = _NO_WORD
+    previous_owner = NO_WORD
     for token, first, end, arc in zip(path.tokens, path.token_frames, path.token_ends, path.token_arcs):
         owner = owners[arc]
-        if owner == _GAP:
-            start = gaps.pop()[0] if previous_owner == _GAP else first * frame_seconds
+        if owner == GAP:
+            start = gaps.pop()[0] if previous_owner == GAP else first * frame_seconds
             gaps.append((start, end * frame_seconds))
         # A mark that stands alone lies in the pause before its word.
-        elif owner != _NO_WORD and graph.tokens[token] != symbols.WORD_START:
+        elif owner != NO_WORD and graph.tokens[token] != symbols.WORD_START:
             tokens[owner].append(_TimedToken(graph.tokens[token], first, end))
-        if owner != _NO_WORD:
+        if owner != NO_WORD:
             previous_owner = owner
 
     if symbols.WORD_START in speller.ids:
@@ -159,42 +162,6 @@ def _with_wildcards(x: np.ndarray, speller: Speller) -> np.ndarray:
         is_sound[speller.ids[speller.silence]] = False
     best = x.max(1, where=is_sound, initial=-np.inf)
     return np.column_stack([x, best - _UNSPELT_FRAME_COST, x[:, 1:].max(1) - _GAP_FRAME_COST])
-
-
-def _text_graph(
-    words: Sequence[SpeltWord], speller: Speller, with_gaps: bool
-) -> tuple[DecodingGraph, np.ndarray]:
-    """Return the graph of the text, and each arc's owner. Word i leads from state i to state i + 1."""
-    unspelt_token = len(speller.tokens)
-    gap_token = unspelt_token + 1
-    boundaries = range(len(words) + 1)
-    num_states = len(boundaries)
-    arcs: list[_Arc] = []
-    for index, word in enumerate(words):
-        if not word.spellings:
-            arcs.append(_Arc(index, index + 1, unspelt_token, index))
-            arcs.append(_Arc(index + 1, index + 1, unspelt_token, index))
-        for spelling in speller.encode(word.spellings):
-            route = [index, *range(num_states, num_states + len(spelling) - 1), index + 1]
-            num_states += len(spelling) - 1
-            arcs += [_Arc(*step, index) for step in zip(route, route[1:], spelling)]
-    if speller.silence:
-        arcs += [_Arc(state, state, speller.ids[speller.silence], _NO_WORD) for state in boundaries]
-    if with_gaps:
-        for state in boundaries:
-            within = num_states + state
-            arcs.append(_Arc(state, within, gap_token, _GAP, _GAP_COST))
-            arcs.append(_Arc(within, within, gap_token, _GAP))
-            arcs.append(_Arc(within, state, 0, _GAP))
-        num_states += len(boundaries)
-
-    source, target, token, owner, cost = zip(*arcs)
-    final_cost = np.where(np.arange(num_states) == len(words), 0, np.inf)
-    # Building sorts the arcs, so the owners travel as outputs.
-    fst = Fst.build(source, target, token, owner, cost, final_cost)
-    acceptor = fst._replace(output=np.zeros_like(fst.output))
-    tokens = [*speller.tokens, symbols.SPOKEN_NOISE, symbols.SPOKEN_NOISE]
-    return DecodingGraph(acceptor, tokens, [symbols.EPSILON]), fst.output
 
 
 def _cumulative_losses(x: np.ndarray, path: Hypothesis) -> np.ndarray:

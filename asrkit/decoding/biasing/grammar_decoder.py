@@ -20,7 +20,12 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.errors import some
-from asrkit.decoding.alignment.forced import SpeltWord, acoustic_score, align_words, quiet_tokens
+from asrkit.decoding.alignment.forced import (
+    acoustic_score,
+    align_words,
+    quiet_tokens,
+    spell_groups,
+)
 from asrkit.decoding.biasing.spotting import as_match
 from asrkit.decoding.live import LiveDecoder, Settled
 from asrkit.decoding.pipeline import Pipeline
@@ -28,9 +33,8 @@ from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import GraphSearch, SearchConfig
 from asrkit.decoding.timed.words import Match, Word, shift_match
 from asrkit.lang.grammars.grammar import Grammar
-from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.grammar_graphs import build_grammar_lg
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.lang.symbols import EPSILON
 
 DEFAULT_MIN_CONFIDENCE = 0.3
 _SEARCH = SearchConfig(beam=60.0)
@@ -92,8 +96,7 @@ class GrammarDecoder:
         self._speller = speller
         self._frame_seconds = frame_seconds
         self._min_confidence = min_confidence
-        self._spelt = grammar.spelt(speller, lambda arc: arc.cost)
-        graph = DecodingGraph(self._spelt.arcs, speller.tokens, [EPSILON, *self._spelt.words])
+        graph = build_grammar_lg(grammar, speller)
         self._bound = Pipeline(graph, _SEARCH, free.scales, joiner=free.joiner)
 
     def judge(self, output: NetworkOutput) -> list[GrammarResult]:
@@ -124,10 +127,7 @@ class GrammarDecoder:
         x = output.log_probs
         search = _searched(self._bound, output)
         result = search.finish()
-        labels = list(result.labels) if result.complete else []
-        spelt = [
-            SpeltWord(self._spelt.words[label - 1], self._spelt.spellings[label - 1]) for label in labels
-        ]
+        spelt = spell_groups(self._bound.graph.group(result.labels), self._speller) if result.complete else []
         words = align_words(x, spelt, self._speller, self._frame_seconds, self._bound.scales["blank_penalty"])
         if not words:
             return GrammarResult(start, None, math.inf, is_accepted=False)

@@ -305,7 +305,7 @@ class GraphSearch:
         return self._frontier.hyps[: len(self._last_scores()), beam_search.STATE]
 
     def _open_ending(self) -> _Ending:
-        is_unearned = self._graph.is_within_detour(self._last_states())
+        is_unearned = self._graph.is_inside_phrase(self._last_states())
         return _Ending(np.zeros(len(is_unearned)), np.where(is_unearned, -np.inf, 0), complete=False)
 
     def _final_ending(self) -> _Ending:

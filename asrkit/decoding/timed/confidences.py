@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.decoding.alignment.forced import align_decoded
 from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
@@ -35,17 +35,11 @@ def _label_posteriors(
     return np.array(posteriors)
 
 
-def _aligned(
+def _align_result(
     result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
 ) -> list[Word]:
     groups = pipeline.graph.group(result.labels)
-    spelt = [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
-    blank_penalty = pipeline.scales["blank_penalty"]
-    words = align_words(log_probs, spelt, speller, frame_seconds, blank_penalty)
-    while words is None:  # a partial path may end within a word, for which there are then too few frames
-        spelt.pop()
-        words = align_words(log_probs, spelt, speller, frame_seconds, blank_penalty)
-    return words
+    return align_decoded(log_probs, groups, speller, frame_seconds, pipeline.scales["blank_penalty"])
 
 
 def words_with_evidence(
@@ -53,7 +47,7 @@ def words_with_evidence(
 ) -> tuple[list[Word], np.ndarray]:
     """Return the timed words of a result that has a lattice, and their `word_evidence`."""
     assert result.lattice is not None
-    words = _aligned(result, log_probs, pipeline, speller, frame_seconds)
+    words = _align_result(result, log_probs, pipeline, speller, frame_seconds)
     if not words:
         return [], np.zeros((0, len(pipeline.calibration)))
     of_labels = _label_posteriors(
@@ -79,7 +73,7 @@ def timed_words(
     Without a lattice, a word's confidence is its acoustic fit alone.
     """
     if result.lattice is None:
-        return _aligned(result, log_probs, pipeline, speller, frame_seconds)
+        return _align_result(result, log_probs, pipeline, speller, frame_seconds)
     words, evidence = words_with_evidence(result, log_probs, pipeline, speller, frame_seconds)
     confidences = probabilities(evidence, pipeline.calibration).tolist()
     return [dataclasses.replace(word, confidence=each) for word, each in zip(words, confidences)]

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.prefix_trees import compile_lg
-from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lexicon.entries import Spelling
-from asrkit.lang.lexicon.speller import Speller
 
 START = 0
 END = 1
@@ -46,13 +40,6 @@ class PrefixMatch(NamedTuple):
     """Whether more words could make a longer one."""
 
 
-class SpeltGrammar(NamedTuple):
-    arcs: Fst
-    """From tokens to words. `START` and `END` keep their numbers, and label i stands for `words[i - 1]`."""
-    words: list[str]
-    spellings: list[tuple[Spelling, ...]]
-
-
 @dataclass(frozen=True, eq=False)
 class Grammar:
     arcs: Sequence[Sequence[Arc]]
@@ -82,20 +69,3 @@ class Grammar:
             paths = extended
             position += 1
         return PrefixMatch(longest, is_open=bool(paths))
-
-    def spelt(self, speller: Speller, cost_of: Callable[[Arc], float]) -> SpeltGrammar:
-        """Return L∘G, with optional silence around every word."""
-        labels: dict[tuple[str, tuple[Spelling, ...]], int] = {}
-        rows = []
-        for state, arcs in enumerate(self.arcs):
-            for arc in arcs:
-                label = labels.setdefault((arc.word.text, arc.word.spellings), len(labels) + 1)
-                rows.append((state, arc.target, label, cost_of(arc)))
-        source, target, output, cost = zip(*rows)
-        final_cost = np.where(np.arange(len(self.arcs)) == END, 0, np.inf)
-        acceptor = Fst.build(source, target, output, output, cost, final_cost)
-
-        spellings = [spellings for _, spellings in labels]
-        silence = speller.ids[speller.silence] if speller.silence else 0
-        lexicon = Spellings.build([[], *map(speller.encode, spellings)], silence)
-        return SpeltGrammar(compile_lg(lexicon, acceptor), [text for text, _ in labels], spellings)

@@ -1,1 +1,1 @@
-"""The graphs L, G and P, and those of transcripts."""
+"""Every graph builder: H, L, G and P, decoding graphs, and the graphs of transcripts and of users' grammars."""

@@ -1,4 +1,4 @@
-"""The decoding graph, and its file."""
+"""The decoding graph: an `Fst` with its symbol tables and an optional context graph, and its file format."""
 
 from __future__ import annotations
 
@@ -20,32 +20,36 @@ from asrkit.lang.symbols import WORD_START
 
 FORMAT_VERSION = 1
 ANY_STATE = -1
+"""As the entry of a context graph: a phrase may begin at any state."""
 
 
-def _packed(symbols: Sequence[str]) -> np.ndarray:
+def _pack_symbols(symbols: Sequence[str]) -> np.ndarray:
     return np.frombuffer("\n".join(symbols).encode(), np.uint8)
 
 
-def _unpacked(packed: np.ndarray) -> list[str]:
+def _unpack_symbols(packed: np.ndarray) -> list[str]:
     return packed.tobytes().decode().split("\n")
 
 
-def _looked_up(indices: np.ndarray, own: np.ndarray, further: np.ndarray | None) -> np.ndarray:
-    """Return the items of two arrays laid end to end, without copying either."""
-    if further is None:
-        return own[indices]
-    is_own = indices < len(own)
-    return np.where(is_own, own[indices * is_own], further[(indices - len(own)) * ~is_own])
+def _look_up(indices: np.ndarray, main: np.ndarray, context: np.ndarray | None) -> np.ndarray:
+    """Return `concatenate([main, context])[indices]`, without copying either array."""
+    if context is None:
+        return main[indices]
+    is_main = indices < len(main)
+    return np.where(is_main, main[indices * is_main], context[(indices - len(main)) * ~is_main])
 
 
 def word_starts(tokens: Sequence[str]) -> np.ndarray:
-    """Return whether each token begins a word, [tokens]. Where none has the mark, as in Chinese, each does."""
+    """Return whether each token begins a word, [tokens]. If no token has the mark ▁, as in Chinese, all do."""
     starts = np.array([token.startswith(WORD_START) for token in tokens])
     return starts if starts.any() else np.arange(len(tokens)) > 0
 
 
 def piece_labels(tokens: Sequence[str], first_piece: int) -> np.ndarray:
-    """Return each token's label as a piece, [tokens]: from `first_piece` on, those that begin a word first."""
+    """Return the output label of each token as a piece, [tokens].
+
+    Labels count from `first_piece`, and the tokens that begin a word come first.
+    """
     order = 1 + np.argsort(~word_starts(tokens)[1:], kind="stable")
     labels = np.zeros(len(tokens), np.int32)
     labels[order] = first_piece + np.arange(len(order))
@@ -53,25 +57,26 @@ def piece_labels(tokens: Sequence[str], first_piece: int) -> np.ndarray:
 
 
 class Group(NamedTuple):
-    """One word among a path's labels."""
+    """One word of a path, and the output labels that make it: one label, or several pieces."""
 
     text: str
     labels: slice
     spellings: Sequence[Spelling]
-    """Empty if they are the lexicon's."""
+    """Empty if the word is spelt as in the lexicon."""
 
 
 class ContextGraph(NamedTuple):
-    """More paths, which lie beside a graph and leave it as it is. They have no epsilon arc.
+    """Extra paths for contextual biasing, which are searched beside a decoding graph. They have no epsilon arcs.
 
-    The numbers of their states, arcs and words go on from the graph's, and `arcs.target` and `arcs.output` hold such
-    numbers. The first state is one with `entry`. Only the second may be final, or lead back into the graph.
+    Their states, arcs and words are numbered after the decoding graph's, and `arcs.target` and `arcs.output` use those
+    numbers. The arcs of the first state also leave `entry`. The second state ends a phrase: only it may be final or
+    have arcs back into the decoding graph.
     """
 
     arcs: Fst
-    """Its costs count as they are, with no LM scale."""
+    """The search does not multiply these costs by the LM scale."""
     entry: int
-    """A state of the graph, or `ANY_STATE`."""
+    """A state of the decoding graph, or `ANY_STATE`."""
     words: Sequence[str]
     spellings: Sequence[Sequence[Spelling]]
 
@@ -87,23 +92,25 @@ class DecodingGraph:
     tokens: Sequence[str]
     words: Sequence[str]
     first_piece: int = 0
-    """Unless it is 0, the words from here on are the tokens, as pieces; first those that begin a word."""
+    """The first label of `words` that is a piece and not a whole word, or 0 if there is none. See `piece_labels`."""
     detour: ContextGraph | None = None
+    spellings: Sequence[Sequence[Spelling]] = ()
+    """Each word's, if they are not the lexicon's, as in a user's grammar. They are not saved."""
 
     def __post_init__(self) -> None:
-        if self.detour:  # it is added to a graph that has been checked
+        if self.detour:  # the graph was checked before the context graph was added
             return
         arcs = self.arcs
         if (
-            not arcs.is_sound()
+            not arcs.is_valid()
             or arcs.input.max() >= len(self.tokens)
             or arcs.output.max() >= len(self.words)
         ):
-            raise ValueError("arcs do not fit together, or have labels outside tokens and words")
+            raise ValueError("the arrays of arcs are inconsistent, or have labels outside tokens and words")
 
     @cached_property
     def first_suffix(self) -> int:
-        """Those of `words` from here on continue the word before them."""
+        """The first label of `words` that continues a word."""
         if not self.first_piece:
             return len(self.words)
         return self.first_piece + int(word_starts(self.tokens).sum())
@@ -111,44 +118,44 @@ class DecodingGraph:
     @cached_property
     def has_costs(self) -> bool:
         costs = self.arcs.cost
-        return bool(costs[:1000].any() or costs.any())  # the first look spares reading a mapped graph
+        return bool(costs[:1000].any() or costs.any())  # the first test avoids reading a whole mapped graph
 
     def starts_word(self, labels: np.ndarray) -> np.ndarray:
         return ((labels > 0) & (labels < self.first_suffix)) | (labels >= len(self.words))
 
     def inputs(self, arcs: np.ndarray) -> np.ndarray:
-        return _looked_up(arcs, self.arcs.input, self.detour.arcs.input if self.detour else None)
+        return _look_up(arcs, self.arcs.input, self.detour.arcs.input if self.detour else None)
 
     def outputs(self, arcs: np.ndarray) -> np.ndarray:
-        return _looked_up(arcs, self.arcs.output, self.detour.arcs.output if self.detour else None)
+        return _look_up(arcs, self.arcs.output, self.detour.arcs.output if self.detour else None)
 
     def lm_costs(self, arcs: np.ndarray) -> np.ndarray:
-        return _looked_up(arcs, self.arcs.cost, np.zeros_like(self.detour.arcs.cost) if self.detour else None)
+        return _look_up(arcs, self.arcs.cost, np.zeros_like(self.detour.arcs.cost) if self.detour else None)
 
     def final_costs(self, states: np.ndarray) -> np.ndarray:
-        return _looked_up(states, self.arcs.final_cost, self.detour.arcs.final_cost if self.detour else None)
+        return _look_up(states, self.arcs.final_cost, self.detour.arcs.final_cost if self.detour else None)
 
-    def is_within_detour(self, states: np.ndarray) -> np.ndarray:
-        """Return whether each state lies on a path of the detour before that path's end."""
+    def is_inside_phrase(self, states: np.ndarray) -> np.ndarray:
+        """Return whether each state belongs to an unfinished phrase of the context graph."""
         return states > len(self.arcs.final_cost) + 1
 
     def group(self, labels: Sequence[int] | np.ndarray) -> list[Group]:
-        """Return the words that a path's labels spell."""
+        """Group a path's output labels into words."""
         is_start = self.starts_word(np.asarray(labels))
         is_start[:1] = True
         starts = np.flatnonzero(is_start).tolist()
         groups = [self._group(labels, slice(*ends)) for ends in zip(starts, [*starts[1:], len(labels)])]
         return [group for group in groups if group.text]
 
-    def _group(self, labels: Sequence[int] | np.ndarray, own: slice) -> Group:
-        first = labels[own.start]
+    def _group(self, labels: Sequence[int] | np.ndarray, span: slice) -> Group:
+        first = labels[span.start]
         if self.detour and first >= len(self.words):
             index = first - len(self.words)
-            return Group(self.detour.words[index], own, self.detour.spellings[index])
+            return Group(self.detour.words[index], span, self.detour.spellings[index])
         if 0 < self.first_piece <= first:
-            pieces = tuple(self.words[label] for label in labels[own])
-            return Group("".join(join_pieces(pieces)), own, [pieces])
-        return Group(self.words[first], own, [])
+            pieces = tuple(self.words[label] for label in labels[span])
+            return Group("".join(join_pieces(pieces)), span, [pieces])
+        return Group(self.words[first], span, self.spellings[first] if self.spellings else [])
 
     def spell(self, labels: Sequence[int] | np.ndarray) -> list[str]:
         return [group.text for group in self.group(labels)]
@@ -159,8 +166,8 @@ class DecodingGraph:
             "format_version": FORMAT_VERSION,
             "first_piece": self.first_piece,
             **self.arcs._asdict(),
-            "tokens": _packed(self.tokens),
-            "words": _packed(self.words),
+            "tokens": _pack_symbols(self.tokens),
+            "words": _pack_symbols(self.words),
         }
         write = save_compressed if compressed else save_arrays
         write(path, arrays)
@@ -177,8 +184,8 @@ class DecodingGraph:
                     f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
                 )
             arcs = Fst(int(stored["start"]), *(stored[name] for name in Fst._fields[1:]))
-            tokens = _unpacked(stored["tokens"])
-            words = _unpacked(stored["words"])
+            tokens = _unpack_symbols(stored["tokens"])
+            words = _unpack_symbols(stored["words"])
             graph = cls(arcs, tokens, words, int(stored.get("first_piece", 0)))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise AsrkitError(f"{path}: the graph is damaged. Delete it and make it again.") from None

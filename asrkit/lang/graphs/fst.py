@@ -1,8 +1,8 @@
-"""Transducers as arrays, and their passage to and from OpenFst.
+"""`Fst`, the transducer type that modules pass to each other, and its conversion to and from OpenFst.
 
-kaldifst's Python calls handle one arc at a time, so whole graphs travel in OpenFst's binary form. After
-its header that is all 32-bit fields. Each state has its final cost and a 64-bit count of arcs, and is
-followed by its arcs, each as input, output, cost and target.
+kaldifst's Python calls handle one arc at a time, so whole graphs are converted through OpenFst's binary format. After
+the header, that format has only 32-bit fields. Each state has its final cost and a 64-bit count of arcs, followed by
+its arcs, each as input, output, cost and target.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import kaldifst
 import numpy as np
 
 from asrkit.core.atomic import atomic_path
@@ -33,7 +32,7 @@ _ARC_FIELDS = 4
 
 @kernel
 def _first_arcs(body: Any, num_states: int) -> Any:
-    """Return each state's first arc and then the number of arcs, or nothing if they do not fill `body`."""
+    """Return each state's first arc, [states + 1], or an empty array if the counts do not match the size of `body`."""
     first_arc = np.zeros(num_states + 1, np.int64)
     at = 0
     for state in range(num_states):
@@ -46,7 +45,7 @@ def _first_arcs(body: Any, num_states: int) -> Any:
 
 
 def _layout(first_arc: np.ndarray) -> Iterator[tuple[slice, np.ndarray, slice, np.ndarray]]:
-    """Yield runs of states with the first field of each in the binary form, and likewise their arcs."""
+    """Yield the binary format in chunks: a range of states, their offsets, a range of arcs and theirs."""
     num_arcs = np.diff(first_arc)
     for states in weighted_chunks(num_arcs + 1):
         state = np.arange(states.start, states.stop)
@@ -57,7 +56,7 @@ def _layout(first_arc: np.ndarray) -> Iterator[tuple[slice, np.ndarray, slice, n
 
 
 class Fst(NamedTuple):
-    """Arcs are sorted by source. Label 0 is epsilon, and costs are negated natural logarithms."""
+    """A weighted transducer in arrays. Arcs are sorted by source, label 0 is epsilon, and a cost is −ln(probability)."""
 
     start: int
     first_arc: np.ndarray
@@ -87,9 +86,9 @@ class Fst(NamedTuple):
 
     @classmethod
     def join(cls, parts: Iterable[Fst]) -> Fst:
-        """Return the transducer whose consecutive runs of states are `parts`. It starts in state 0.
+        """Concatenate `parts`, which each hold consecutive states of one transducer that starts in state 0.
 
-        A part's targets are states of the whole.
+        The targets of a part's arcs are already state numbers of the whole transducer.
         """
         first_arc = Column(np.int64)
         first_arc.extend(np.array([0]))
@@ -105,8 +104,8 @@ class Fst(NamedTuple):
     def source(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.final_cost), dtype=np.int32), np.diff(self.first_arc))
 
-    def is_sound(self) -> bool:
-        """Return whether the arrays fit together, so that following arcs stays within them."""
+    def is_valid(self) -> bool:
+        """Return whether the arrays are consistent, so that following arcs never indexes outside them."""
         num_states = len(self.final_cost)
         num_arcs = len(self.target)
         return bool(
@@ -182,11 +181,13 @@ class Fst(NamedTuple):
         graph = cls(
             start, first_arc, target, input, output, cost.view(np.float32), final_cost.view(np.float32)
         )
-        if num_states and not graph.is_sound():
+        if num_states and not graph.is_valid():
             raise damaged
         return graph
 
     def to_openfst(self) -> Any:
+        import kaldifst  # here, so that P can be built where only k2 is installed
+
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "graph.fst")
             self.save(path)

@@ -1,15 +1,22 @@
-"""Decoding graphs that spell: over tokens alone, and over an LM's words with a way out for all others."""
+"""Decoding graphs, from an LM over words, from an LM over tokens, or with no LM.
+
+With characters or BPE a graph can also output tokens, as pieces of words. That gives it an open vocabulary.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from asrkit.core.cache import cached, user_cache_folder
 from asrkit.core.errors import AsrkitError, some
+from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
@@ -18,12 +25,18 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import kneser_ney
+from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.lm.ngram import NgramLm
 
-_UNLISTED_SHARE = 0.03
-"""The probability, after backing off to unigrams, of a word that the LM does not list."""
+_OOV_SHARE = 0.03
+"""The unigram probability of all out-of-vocabulary words together, where no tuning set measures it."""
 _SPELLING_ORDER = 3
 _LETTER_SPELLING_ORDER = 5
+_TEXT_ORDER = 3
+_TEXT_PRUNING = (0, 0, 1)
+"""The LM that `load_or_build_lm_graph` estimates from plain text."""
+_CACHE_VERSION = 2
+"""Raise this when the same inputs should give a different graph."""
 _MARKS = (*symbols.LM_MARKS, symbols.EPSILON)
 _log = logging.getLogger(__name__)
 
@@ -37,28 +50,67 @@ def _special_ids(tokens: Sequence[str]) -> list[int]:
     return [index for index, token in enumerate(tokens) if index and is_special(token)]
 
 
-def _with_pieces(words: Sequence[str], tokens: Sequence[str]) -> tuple[list[str], np.ndarray]:
-    """Return `words` followed by the tokens as pieces, and each token's label there."""
+def _append_pieces(words: Sequence[str], tokens: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Return the output symbols, which are `words` and then the tokens, and each token's output label."""
     labels = piece_labels(tokens, len(words))
     in_label_order = 1 + np.argsort(labels[1:])
     return [*words, *(tokens[token] for token in in_label_order)], labels
 
 
 def piece_graph(arcs: Fst, tokens: Sequence[str]) -> DecodingGraph:
-    """Return the graph that outputs the tokens that `arcs` reads, as pieces of words."""
-    words, labels = _with_pieces([symbols.EPSILON], tokens)
+    """Return `arcs` as a decoding graph that outputs the tokens that it reads, as pieces of words."""
+    words, labels = _append_pieces([symbols.EPSILON], tokens)
     return DecodingGraph(arcs._replace(output=labels[arcs.input]), tokens, words, first_piece=1)
 
 
 def any_pieces(tokens: Sequence[str], special: bool = True) -> DecodingGraph:
-    """Return the graph of all token strings, over which the search is greedy decoding."""
+    """Return the graph that accepts any token string at no cost. Searching it is greedy decoding.
+
+    Without `special`, tokens such as <s> are not accepted.
+    """
     labels = np.setdiff1d(np.arange(1, len(tokens)), [] if special else _special_ids(tokens))
     zeros = np.zeros_like(labels)
     return piece_graph(Fst.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
 
 
+def build_token_ngram_graph(lm: NgramLm, tokens: Sequence[str]) -> DecodingGraph:
+    """Return the decoding graph of an n-gram model over characters or BPE pieces."""
+    return piece_graph(graphs.ngram_token_graph(lm, tokens), tokens)
+
+
+def build_piece_graph(tokens: Sequence[str], token_lm: TokenLm | None) -> DecodingGraph:
+    """Return the graph for characters or BPE without a word LM: P for an LF-MMI model, or else any token string."""
+    return piece_graph(graphs.token_graph(token_lm), tokens) if token_lm else any_pieces(tokens)
+
+
+def build_lexicon_graph(lang: Lang, token_lm: TokenLm | None) -> DecodingGraph:
+    """Return the graph for phones without a word LM: P∘L for an LF-MMI model, or else a loop over L."""
+    arcs = compile_lg(lang.spellings, graphs.word_loop(lang))
+    if token_lm:
+        arcs = graphs.compose(graphs.token_graph(token_lm), arcs)
+    return DecodingGraph(arcs, lang.tokens, lang.words)
+
+
+def build_lg(lang: Lang, grammar: Fst) -> DecodingGraph:
+    """Return L∘G, which outputs only words of the lexicon."""
+    return DecodingGraph(compile_lg(lang.spellings, grammar), lang.tokens, lang.words)
+
+
+def build_hlg(graph: DecodingGraph, lm_scale: float, word_penalty: float) -> Fst:
+    """Return H∘`graph` with the scales folded into its costs, for decoders that do not apply H themselves."""
+    arcs = graph.arcs
+    cost = lm_scale * arcs.cost + word_penalty * graph.starts_word(arcs.output)
+    final_cost = arcs.final_cost.copy()
+    final_cost[final_cost < np.inf] *= lm_scale
+    scaled = arcs._replace(cost=cost.astype(np.float32), final_cost=final_cost)
+    return graphs.compose(graphs.build_h(len(graph.tokens)), scaled)
+
+
 def _spelling_model(lang: Lang, order: int) -> Fst:
-    """Return the graph of an n-gram of tokens whose sentences are the lexicon's words. It can begin any word."""
+    """Return the graph of a token n-gram that is estimated on the lexicon's words, each as a sentence.
+
+    Every token that can begin a word is added as a sentence, so that any word has a path.
+    """
     sentences = [[lang.token_ids[token] - 1 for token in spellings[0]] for spellings in lang.lexicon.values()]
     first_tokens = set(np.flatnonzero(word_starts(lang.tokens)[1:]).tolist())
     unseen = first_tokens - {sentence[0] for sentence in sentences}
@@ -67,39 +119,40 @@ def _spelling_model(lang: Lang, order: int) -> Fst:
     return graphs.ngram_token_graph(lm, lang.tokens)
 
 
-def _with_spelling(arcs: Fst, grammar: Fst, lang: Lang, unlisted_share: float, order: int) -> DecodingGraph:
-    """Return L∘G with a detour from G's unigram state and back, which spells any word as the listed ones are."""
+def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, order: int) -> DecodingGraph:
+    """Return L∘G with a spelling model for out-of-vocabulary words, entered and left at G's unigram state."""
+    arcs = compile_lg(lang.spellings, grammar)
     backs_off = np.isin(np.arange(len(grammar.final_cost)), grammar.source[grammar.output == 0])
-    hub = int(np.argmin(backs_off))
-    detour = _spelling_model(lang, order)
-    words, labels = _with_pieces(lang.words, lang.tokens)
+    unigram_state = int(np.argmin(backs_off))
+    spelling = _spelling_model(lang, order)
+    words, labels = _append_pieces(lang.words, lang.tokens)
     offset = len(arcs.final_cost)
 
-    starts_word = word_starts(lang.tokens)[detour.input]
-    from_start = detour.source == detour.start
+    starts_word = word_starts(lang.tokens)[spelling.input]
+    from_start = spelling.source == spelling.start
     entering = from_start & starts_word
     within = ~from_start & ~starts_word
-    kept = (entering | within) & ~np.isin(detour.input, _special_ids(lang.tokens))
-    exits = np.flatnonzero(detour.final_cost < np.inf)
+    kept = (entering | within) & ~np.isin(spelling.input, _special_ids(lang.tokens))
+    exits = np.flatnonzero(spelling.final_cost < np.inf)
     epsilons = np.zeros_like(exits)
 
-    def joined(old: np.ndarray, of_detour: np.ndarray, of_exits: np.ndarray) -> np.ndarray:
-        return np.concatenate([old, of_detour[kept], of_exits], dtype=old.dtype)
+    def join_arcs(old: np.ndarray, of_spelling: np.ndarray, of_exits: np.ndarray) -> np.ndarray:
+        return np.concatenate([old, of_spelling[kept], of_exits], dtype=old.dtype)
 
     whole = Fst.build(
-        joined(arcs.source, np.where(entering, hub, detour.source + offset), exits + offset),
-        joined(arcs.target, detour.target + offset, np.full_like(exits, hub)),
-        joined(arcs.input, detour.input, epsilons),
-        joined(arcs.output, labels[detour.input], epsilons),
-        joined(arcs.cost, detour.cost - entering * math.log(unlisted_share), detour.final_cost[exits]),
-        np.append(arcs.final_cost, np.full(len(detour.final_cost), np.inf)),
+        join_arcs(arcs.source, np.where(entering, unigram_state, spelling.source + offset), exits + offset),
+        join_arcs(arcs.target, spelling.target + offset, np.full_like(exits, unigram_state)),
+        join_arcs(arcs.input, spelling.input, epsilons),
+        join_arcs(arcs.output, labels[spelling.input], epsilons),
+        join_arcs(arcs.cost, spelling.cost - entering * math.log(oov_share), spelling.final_cost[exits]),
+        np.append(arcs.final_cost, np.full(len(spelling.final_cost), np.inf)),
         arcs.start,
     )
     return DecodingGraph(whole, lang.tokens, words, first_piece=len(lang.words))
 
 
-def word_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph:
-    """Return L∘G for those of the model's words that can be spelt. Pieces can also spell any other word."""
+def build_lm_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph:
+    """Return L∘G for the words of `lm` that the tokenizer can spell. With pieces, the vocabulary is open."""
     spelt = {word: speller(word) for word in lm.vocabulary if word not in _MARKS}
     lexicon = {word: spellings for word, spellings in spelt.items() if spellings}
     if not lexicon:
@@ -111,21 +164,43 @@ def word_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph:
         )
     lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
     grammar = graphs.grammar_graph(lm, lang)
-    arcs = compile_lg(lang.spellings, grammar)
     if not speller.by_pieces:
-        return DecodingGraph(arcs, lang.tokens, lang.words)
-    return _with_spelling(arcs, grammar, lang, _UNLISTED_SHARE, _SPELLING_ORDER)
+        return build_lg(lang, grammar)
+    return _build_open_lg(lang, grammar, _OOV_SHARE, _SPELLING_ORDER)
+
+
+def load_or_build_lm_graph(path: Path, speller: Speller) -> DecodingGraph:
+    """Return `build_lm_graph` of an ARPA file or a text. It is compiled once, into the user's cache folder."""
+    if not path.is_file():
+        raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
+
+    def build(output: Path) -> None:
+        _log.info(f"compiling the graph of {path}; later runs read it from the cache")
+        lm = word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
+        build_lm_graph(lm, speller, path).save(output)
+
+    inputs = {
+        "version": _CACHE_VERSION,
+        "lm": path,
+        "tokens": list(speller.tokens),
+        "rules": dataclasses.asdict(speller.normalizer),
+        "silence": speller.silence,
+        "lexicon": dict(speller.lexicon),
+        "bpe": speller.bpe and speller.bpe.serialized_model_proto().hex(),
+        "g2p": speller.g2p_path,
+    }
+    return DecodingGraph.load(cached(user_cache_folder() / "LG.npz", inputs, build))
 
 
 def share_of_unlisted_words(lang: Lang, texts: Iterable[str]) -> float:
-    """Return how much of `texts` the lexicon lacks, as if they had one more such word, so that it is never 0."""
+    """Return the out-of-vocabulary rate of `texts`. One such word is added, so that the rate is never 0."""
     words = [word for text in texts for word in lang.normalizer(text)]
-    unlisted = sum(word not in lang.lexicon for word in words)
-    return (unlisted + 1) / (len(words) + 1)
+    num_oov = sum(word not in lang.lexicon for word in words)
+    return (num_oov + 1) / (len(words) + 1)
 
 
-def open_vocabulary_graph(lang: Lang, grammar: Fst, unlisted_share: float) -> DecodingGraph:
-    """Return L∘G for characters or BPE, in which an n-gram of the lexicon's spellings can spell any other word."""
+def open_vocabulary_graph(lang: Lang, grammar: Fst, oov_share: float) -> DecodingGraph:
+    """Return L∘G for characters or BPE, with `oov_share` of the unigram probability for out-of-vocabulary words."""
     are_letters = all(len(token) == 1 or is_special(token) for token in lang.tokens)
     order = _LETTER_SPELLING_ORDER if are_letters else _SPELLING_ORDER
-    return _with_spelling(compile_lg(lang.spellings, grammar), grammar, lang, unlisted_share, order)
+    return _build_open_lg(lang, grammar, oov_share, order)

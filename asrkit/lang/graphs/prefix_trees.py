@@ -1,9 +1,9 @@
 """L∘G, built directly: each state of G becomes a prefix tree of the words that leave it.
 
-That is what determinising the composition gives, without the composition's size. An arc into a subtree
-pays what the subtree's cheapest word costs, so the search sees the LM early. A word is output as soon as
-it is alone in its subtree, and the rest of its spelling is shared by all histories that lead to the
-same state of G. So a word's label always lies on one of its own tokens.
+The result is what determinising the composition would give, but the large composition is never built. LM weights are
+pushed: an arc into a subtree pays for the subtree's cheapest word, so that the search can prune early. A word is output
+as soon as it is alone in its subtree, so its label is always on one of its own tokens. The rest of its spelling, the
+tail, is shared by all histories that lead to the same state of G.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings
 
 _FIRST, _LAST, _DEPTH = range(3)
-"""A state of a tree stands for the entries from FIRST up to LAST, of which DEPTH tokens have been read."""
+"""A tree state covers the entries from FIRST up to LAST, and has read DEPTH of their tokens."""
 _TAIL = -1
-"""In place of LAST: the state has one entry, whose word has been output."""
+"""As the value of LAST: the state is in the tail of one entry, whose word has been output."""
 
 
 class _Entries(NamedTuple):
-    """One for each word arc of G and each spelling of its word, in alphabetical order within a state of G."""
+    """One entry for each word arc of G and each spelling of its word. A state's entries are sorted by spelling."""
 
     first: np.ndarray
     """[states of G + 1]"""
@@ -71,13 +71,13 @@ def _grow_trees(grammar: Fst, entries: _Entries, spellings: Spellings, room: int
     num_roots = len(grammar.first_arc) - 1
     # Pages that are never written take no memory.
     subtree = np.empty((room, 3), np.int32)
-    paid = np.empty(room, np.float32)  # on the way from the root to each state
+    paid = np.empty(room, np.float32)  # the cost from the root to each state
     first_arc = np.empty(room + 1, np.int64)
     target = np.empty(room, np.int32)
     input = np.empty(room, np.int32)
     output = np.empty(room, np.int32)
     cost = np.empty(room, np.float32)
-    tails = {-1: np.int32(0)}  # by a place in a spelling and the state of G that the word leads to
+    tails = {-1: np.int32(0)}  # (position in a spelling, target state in G) -> tail state
 
     num_states = num_roots
     num_arcs = 0

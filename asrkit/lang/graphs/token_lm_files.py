@@ -1,4 +1,4 @@
-"""P: estimating it from transcripts, and reading and writing it."""
+"""P, the token LM of the LF-MMI denominator: estimating it from transcripts, and reading and writing it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,10 @@ from asrkit.core.textfile import read_fields
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.graphs.ngram_graph import whole_graph
+from asrkit.lang.graphs.building import from_ngram
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import read_arpa
 from asrkit.lang.lm.arpa_sections import DATA_MARK
-from asrkit.lang.lm.ngram import NgramLm
 
 _SILENCE_AT_EDGES = 0.8
 _SILENCE_BETWEEN_WORDS = 0.2
@@ -28,21 +27,8 @@ _PRUNING = (0, 0, 1)
 _LONGEST_BACKOFF_CHAIN = 20
 
 
-def from_ngram(lm: NgramLm, tokens: Sequence[str]) -> TokenLm:
-    """Return `lm` as P. N-grams of symbols that are not tokens are left out."""
-    ids = {token: index for index, token in enumerate(tokens) if index > 0}
-    ids[symbols.SENTENCE_END] = 0
-    ids.setdefault(symbols.UNKNOWN, ids.get(symbols.UNKNOWN.lower(), -1))
-    graph = whole_graph(lm, for_summing=True)
-    label = np.array([ids.get(word, -1) for word in lm.vocabulary])[graph.word]
-    weight = np.where(label < 0, -np.inf, graph.weight)
-    return TokenLm.build(
-        len(tokens), graph.source, graph.target, label, weight, graph.backoff, graph.backoff_weight
-    )
-
-
 def _draw_spelling(lang: Lang, text: str, rng: random.Random) -> list[str]:
-    """Return the tokens of a transcript, with its variants and silences drawn at random."""
+    """Return the tokens of a transcript, with pronunciations and optional silences drawn at random."""
     words = lang.encode(text)
     tokens = []
     for position in range(len(words) + 1):
@@ -87,7 +73,7 @@ def write_token_lm(path: Path, lm: TokenLm) -> None:
 
 
 class _Line(NamedTuple):
-    """An arc of OpenFst's text, or with the target -1 a final state."""
+    """A line of OpenFst's text format: an arc, or a final state if the target is -1."""
 
     number: int
     source: int
@@ -198,10 +184,10 @@ def _read_fst(path: Path, tokens: Sequence[str]) -> TokenLm:
 def _read_token_arpa(path: Path, tokens: Sequence[str]) -> TokenLm:
     lm = read_arpa(path)
     known = {*tokens, symbols.SENTENCE_START, symbols.SENTENCE_END, symbols.UNKNOWN}
-    foreign = [word for word in lm.vocabulary if word not in known]
-    if foreign:
+    unknown = [word for word in lm.vocabulary if word not in known]
+    if unknown:
         raise AsrkitError(
-            f"{path}: {some(foreign)}: not in tokens.txt. Give a model over the tokens, not words."
+            f"{path}: {some(unknown)}: not in tokens.txt. Give a model over the tokens, not words."
         )
     return from_ngram(lm, tokens)
 

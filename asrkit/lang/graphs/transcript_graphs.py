@@ -1,8 +1,8 @@
-"""L∘w, compiled for each batch: every token string that spells a transcript, each exactly once.
+"""L∘transcript, the numerator graph, compiled for each batch. It accepts every spelling of a transcript exactly once.
 
-A string can arise twice, as when the last phone of one word's variant is the first of the next
-word's. Counting it twice would let the numerator exceed the denominator, so the graph is
-determinised by the subset construction over positions in the spellings.
+The same token string can arise twice, as when the last phone of one word's pronunciation is the first of the next
+word's. Counting it twice would let the numerator exceed the denominator. So the graph is determinised, by the subset
+construction over positions in the spellings.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from asrkit.fsa.token_graphs import TokenGraphs
 
 
 class Spellings(NamedTuple):
-    """A lexicon as arrays: word w has the spellings from `first_spelling[w]`, each from `first_token`."""
+    """A lexicon as arrays. Word w starts at spelling `first_spelling[w]`, and spelling s at token `first_token[s]`."""
 
     first_spelling: np.ndarray
     first_token: np.ndarray
@@ -54,7 +54,7 @@ class Spellings(NamedTuple):
 
 
 class _Positions(NamedTuple):
-    """One transcript laid out: the start, then for each word its optional silence and all of its spellings.
+    """The positions of one transcript: the start, then for each word its optional silence and all of its spellings.
 
     Position p may be followed by `choices[follow[p, 0]:follow[p, 1]]`, where -1 is the end, or by p + 1
     if that range is empty.
@@ -161,7 +161,7 @@ def _compile(words: np.ndarray, first_word: np.ndarray, spellings: Any) -> Any:
         members = [0]
         first_member = [0, 1]
         state_of_subset = [0]
-        # Subsets are chained by their lowest position and visited in its order, which is topological.
+        # Subsets with the same lowest position form a linked list. Visiting the lists in order is topological.
         chain = np.full(size, -1)
         chain[0] = 0
         next_in_chain = [-1]

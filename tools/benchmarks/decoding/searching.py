@@ -6,14 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import kaldifst
-import numpy as np
-
 from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
 from asrkit.decoding.search.graph_search import Scales
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import word_graph
+from asrkit.lang.graphs.lm_graphs import build_hlg, build_lm_graph
 from asrkit.lang.lm.arpa import read_arpa
 from tools.benchmarks.decoding.graphs import compiled
 from tools.benchmarks.decoding.inputs import Inputs, Outputs
@@ -21,18 +17,6 @@ from tools.benchmarks.decoding.worker import call
 
 _SLACK = 1.02
 _HEAD = "| System | Setting | WER | Seconds | × asrkit's time | Peak MB |\n|---|---|--:|--:|--:|--:|"
-
-
-def _write_hlg(graph: DecodingGraph, path: Path) -> None:
-    """Compose the CTC topology with LG. FasterDecoder counts its inputs from 1."""
-    classes = len(graph.tokens)
-    source, target = np.divmod(np.arange(classes**2), classes)
-    output = np.where(source == target, 0, target)
-    topology = Fst.build(source, target, target + 1, output, 0 * source, np.zeros(classes)).to_openfst()
-    words = graph.arcs.to_openfst()
-    kaldifst.arcsort(topology, "olabel")
-    kaldifst.arcsort(words, "ilabel")
-    kaldifst.compose(topology, words).write(str(path))
 
 
 def _row(name: str, row: dict[str, Any], ours: dict[str, Any], target: float) -> None:
@@ -59,7 +43,9 @@ def _closed(inputs: Inputs, model: str, tuning: Outputs, test: Outputs) -> None:
         _row(name, call(inputs.peer_python, module, function, lang_dir=lang, **own, **common), ours, target)
 
     if "FasterDecoder" not in inputs.without:
-        hlg = inputs.made(f"{model}-HLG.fst", lambda to: _write_hlg(graph, to))
+        hlg = inputs.made(
+            f"{model}-HLG.fst", lambda to: build_hlg(graph, lm_scale=1.0, word_penalty=0.0).save(to)
+        )
         peer("FasterDecoder", "peers", "faster_decoder", graph=hlg)
     if "flashlight-text" not in inputs.without:
         peer("flashlight-text", "peers", "flashlight", arpa=inputs.arpa)
@@ -78,7 +64,7 @@ def strong(inputs: Inputs) -> None:
 
 def open_graph(inputs: Inputs) -> Path:
     return inputs.made(
-        "open.npz", lambda to: word_graph(read_arpa(inputs.arpa), inputs.table.speller(), "").save(to)
+        "open.npz", lambda to: build_lm_graph(read_arpa(inputs.arpa), inputs.table.speller(), "").save(to)
     )
 
 
