@@ -97,7 +97,7 @@ class GrammarDecoder:
         self._frame_seconds = frame_seconds
         self._min_confidence = min_confidence
         graph = build_grammar_lg(grammar, speller)
-        self._bound = Pipeline(graph, _SEARCH, free.scales, joiner=free.joiner)
+        self._bound = free.with_graph(graph, _SEARCH)
 
     def judge(self, output: NetworkOutput) -> list[GrammarResult]:
         """Return the sentences of one utterance, accepted or not, in their order."""

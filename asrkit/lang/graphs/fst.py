@@ -56,7 +56,7 @@ def _layout(first_arc: np.ndarray) -> Iterator[tuple[slice, np.ndarray, slice, n
 
 
 class Fst(NamedTuple):
-    """A weighted transducer in arrays. Arcs are sorted by source, label 0 is epsilon, and a cost is −ln(probability)."""
+    """A weighted transducer in arrays. Arcs are sorted by source, label 0 is epsilon, and a cost is −ln p."""
 
     start: int
     first_arc: np.ndarray
