@@ -6,15 +6,15 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 
-_loaded: list[Path] = []
+_PREFIX = "asrkit_plugin_"
 
 
 def load_plugin(path: Path) -> None:
     """Run a plugin, once in a process. Only the command line may name one: data files never do."""
     path = path.resolve()
-    if path in _loaded:
+    if path in loaded_plugins():
         return
-    name = f"asrkit_plugin_{path.stem}"
+    name = f"{_PREFIX}{path.stem}"
     while name in sys.modules:
         name += "_"  # another folder has a plugin of the same name
     spec = importlib.util.spec_from_file_location(name, path)
@@ -23,9 +23,10 @@ def load_plugin(path: Path) -> None:
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module
     spec.loader.exec_module(module)
-    _loaded.append(path)
 
 
 def loaded_plugins() -> list[Path]:
     """Return the plugins that this process has run, in order."""
-    return list(_loaded)
+    return [
+        Path(str(module.__file__)) for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)
+    ]
