@@ -18,9 +18,10 @@ from asrkit.core.atomic import atomic_path, write_json_lines
 from asrkit.core.compute.processes import map_in_processes
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
+from asrkit.data.audio.cuts import audio_fields, make_cut, read_cut
 from asrkit.data.feature_files import KaldiArchive, LilcomArchive, least_file_size
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features, load_audio
-from asrkit.data.utterances import SPEED_COPIES, audio_fields, read_manifest, with_copy_in
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
+from asrkit.data.utterances import SPEED_COPIES, read_manifest, with_copy_in
 
 Storage = Literal["numpy", "lilcom", "none"]
 _SHARD_SIZE = 200
@@ -73,55 +74,36 @@ def _with_recordings(recordings_path: Path, supervisions_path: Path) -> Iterator
 
 
 def cut_of(recording: dict[str, Any], supervision: dict[str, Any], speed: float = 1.0) -> Any:
-    """Return lhotse's cut for entries of the two manifests, without the user's own fields."""
-    from lhotse import MonoCut, Recording, SupervisionSegment
+    from lhotse import MonoCut
 
-    segment = SupervisionSegment.from_dict(supervision | {"custom": None})
-    cut = MonoCut(
-        id=segment.id,
-        start=segment.start,
-        duration=segment.duration,
-        channel=segment.channel,
-        supervisions=[dataclasses.replace(segment, start=0)],
-        recording=Recording.from_dict(dict(recording)),
-        custom=audio_fields(supervision),
-    )
-    return cut if speed == 1 else cut.perturb_speed(speed)
-
-
-def _manifest_entry(cut: Any, supervision: dict[str, Any]) -> dict[str, Any]:
-    """Return the cut as its manifest has it, with all of the supervision's `custom` as its own."""
-    entry = cut.to_dict()
-    if supervision.get("custom"):
-        entry["custom"] = supervision["custom"]
-    return entry
+    cut = MonoCut.from_dict(make_cut(recording, supervision | {"custom": None}, speed))
+    cut.custom = audio_fields(supervision)
+    return cut
 
 
 def _extract_shard(
     folder: Path, utterances: Sequence[_Planned], config: FeatureConfig, storage: Storage
 ) -> None:
-    from lhotse import Features
-
     with atomic_path(folder) as partial:
         partial.mkdir()
         archive = KaldiArchive(partial) if storage == "numpy" else LilcomArchive(partial)
         with closing(archive), (partial / _SHARD_CUTS).open("w", encoding="utf-8") as cuts:
             for planned in utterances:
-                cut = cut_of(*planned)
-                values = compute_features(load_audio(cut), cut.sampling_rate, config)
-                cut.features = Features(
-                    type=_LHOTSE_NAMES.get(config.feature_type, config.feature_type),
-                    num_frames=len(values),
-                    num_features=values.shape[1],
-                    frame_shift=FRAME_SHIFT,
-                    sampling_rate=config.sampling_rate,
-                    start=cut.start,
-                    duration=cut.duration,
-                    recording_id=cut.recording_id,
-                    channels=cut.channel,
-                    **archive.add(cut.id, values)._asdict(),
-                )
-                print(json.dumps(_manifest_entry(cut, planned.supervision), ensure_ascii=False), file=cuts)
+                cut = make_cut(*planned)
+                values = compute_features(*read_cut(cut), config)
+                cut["features"] = {
+                    "type": _LHOTSE_NAMES.get(config.feature_type, config.feature_type),
+                    "num_frames": len(values),
+                    "num_features": values.shape[1],
+                    "frame_shift": FRAME_SHIFT,
+                    "sampling_rate": config.sampling_rate,
+                    "start": cut["start"],
+                    "duration": cut["duration"],
+                    **archive.add(cut["id"], values)._asdict(),
+                    "recording_id": cut["recording"]["id"],
+                    "channels": cut["channel"],
+                }
+                print(json.dumps(cut, ensure_ascii=False), file=cuts)
 
 
 class _Shard(NamedTuple):
@@ -242,7 +224,7 @@ class Extraction:
 
     def _unstored_cuts(self) -> Iterator[dict[str, Any]]:
         for planned in self._planned():
-            yield _manifest_entry(cut_of(*planned), planned.supervision)
+            yield make_cut(*planned)
 
     def _stored_cuts(self) -> Iterator[dict[str, Any]]:
         for shard in self._shards:

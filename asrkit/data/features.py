@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.audio.shards import read_member, shard_of
+from asrkit.data.audio.cuts import read_cut
 
 FRAME_SHIFT = 0.01
 """Seconds."""
@@ -56,27 +55,6 @@ FeatureFunction = Callable[[np.ndarray, int, FeatureConfig], np.ndarray]
 """From samples and their rate to [frames, size]."""
 
 
-def _with_audio_from_shard(cut: Any) -> Any:
-    """Return the cut with its audio file, which lies within a shard, in memory.
-
-    lhotse reads `shard.tar/member` too, but searches the shard for it each time.
-    """
-    (source,) = cut.recording.sources
-    content = read_member(_file_of(cut), *cut.custom["bytes"])
-    in_memory = dataclasses.replace(source, type="memory", source=content)
-    return dataclasses.replace(cut, recording=dataclasses.replace(cut.recording, sources=[in_memory]))
-
-
-def _lies_in_shard(cut: Any) -> bool:
-    return "bytes" in (cut.custom or ())
-
-
-def _file_of(cut: Any) -> str:
-    """Return the path of the file on disk that holds the cut's audio."""
-    source = cut.recording.sources[0].source
-    return shard_of(source) if _lies_in_shard(cut) else source
-
-
 def raise_machine_failure(path: str | Path, error: Exception) -> None:
     """Raise MemoryError or OSError if that is why a decoder gave `error` for the audio in `path`.
 
@@ -96,24 +74,7 @@ def raise_machine_failure(path: str | Path, error: Exception) -> None:
 
 
 def load_audio(cut: Any) -> np.ndarray:
-    """Return one channel of a lhotse cut, [samples].
-
-    A manifest may name files only: commands in it are never run.
-    """
-    for source in cut.recording.sources:
-        if source.type != "file":
-            raise AsrkitError(
-                f"the recording {cut.recording.id} comes from a {source.type}, not a file. Write it to a file."
-            )
-    try:
-        readable = _with_audio_from_shard(cut) if _lies_in_shard(cut) else cut
-        return readable.load_audio()[0]
-    except Exception as error:  # lhotse passes on whatever its decoders raise
-        raise_machine_failure(_file_of(cut), error)
-        raise AsrkitError(
-            f"{cut.recording.sources[0].source}: the audio is missing, truncated or undecodable. "
-            "Replace the file, or remove its transcript."
-        ) from None
+    return read_cut(cut.to_dict())[0]
 
 
 @functools.cache

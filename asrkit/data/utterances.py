@@ -12,13 +12,12 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
+from asrkit.data.audio.cuts import AUDIO_FIELDS, audio_fields, read_cut
 from asrkit.data.feature_files import path_after_move, read_features
-from asrkit.data.features import FeatureConfig, frames_in, load_audio
+from asrkit.data.features import FeatureConfig, frames_in
 from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
 from asrkit.data.splices import Splice
 
-AUDIO_FIELDS = ("copy", "bytes")
-"""In a manifest's `custom`: a converted copy's name, or where the audio lies in a shard, as `read_member` takes it."""
 SPEED_COPIES = "speed_copies"
 """In a cut's `custom`: the other speeds at which it is read too."""
 RESERVED_FIELDS = (*AUDIO_FIELDS, SPEED_COPIES)
@@ -50,13 +49,10 @@ class Utterance(NamedTuple):
 
     def load_audio(self) -> tuple[np.ndarray, int]:
         """Return [samples] and their rate."""
-        from lhotse import MonoCut
-
-        cut = MonoCut.from_dict(json.loads(self.audio))
-        samples = load_audio(cut)
+        samples, rate = read_cut(json.loads(self.audio))
         if self.splice is not None:
-            samples = self.splice.of_samples(samples, cut.sampling_rate)
-        return samples, cut.sampling_rate
+            samples = self.splice.of_samples(samples, rate)
+        return samples, rate
 
     def load_features(self) -> np.ndarray:
         """Return [frames, size]."""
@@ -108,15 +104,6 @@ def with_copy_in(conversions: Path, recording: dict[str, Any], owner: dict[str, 
         return recording
     source = recording["sources"][0] | {"source": str(conversions / name)}
     return recording | {"sources": [source]}
-
-
-def audio_fields(owner: dict[str, Any]) -> dict[str, Any] | None:
-    """Return those `custom` fields of a cut or supervision that say where its audio lies.
-
-    lhotse gets no others, since it takes a user's field that has a `width`, for one, for an image.
-    """
-    custom = owner.get("custom") or {}
-    return {key: custom[key] for key in AUDIO_FIELDS if key in custom} or None
 
 
 def frames_by_speed(cut: dict[str, Any]) -> dict[float, int]:

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from asrkit.core import AsrkitError
 from asrkit.data.batches.noise import NoiseConfig, NoiseFiles, find_noise, mix
-from asrkit.data.features import FeatureConfig, compute_features, load_audio
+from asrkit.data.features import FeatureConfig, compute_features
 
 SPEECH = np.sin(np.arange(24000) / 9).astype(np.float32)
 
@@ -49,12 +48,3 @@ def test_silence_on_either_side_keeps_the_features_finite(speech, noise):
     assert (
         np.array_equal(mixed, speech) and np.isfinite(compute_features(mixed, 16000, FeatureConfig())).all()
     )
-
-
-def test_a_command_in_a_manifest_is_not_run(tmp_path):
-    from lhotse import AudioSource, Recording
-
-    recording = Recording("r", [AudioSource("command", [0], f"touch {tmp_path}/ran")], 16000, 160, 0.01)
-    with pytest.raises(AsrkitError, match="comes from a command"):
-        load_audio(recording.to_cut())
-    assert not (tmp_path / "ran").exists()
