@@ -1,4 +1,4 @@
-"""One bad line costs that line, and many mean that the whole file is misunderstood."""
+"""The rule for bad lines in lexicons and LMs: a few are reported and left out, and many are an error."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 
 _NAMED = 10
-"""This many bad lines are named one by one, and are never too many for a file that is mostly good."""
+"""This many bad lines are reported one by one. A file that is mostly good may always have this many."""
 _LARGEST_SHARE = 0.05
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class BadLines:
         self._messages: list[str] = []
 
     def add(self, number: int, cause: str) -> None:
-        """Note a line. `cause` also gives the way out."""
+        """Record a bad line. `cause` should also say how to correct it."""
         self.count += 1
         if self.count <= _NAMED:
             self._messages.append(f"{self._path}:{number}: {cause}")
@@ -36,7 +36,7 @@ class BadLines:
             raise AsrkitError(f"{self._messages[0]} ({self.count:,} of {total:,} lines cannot be used)")
 
     def report(self, good: int) -> None:
-        """Warn of the lines that are left out, or refuse them if they are many beside the `good` ones."""
+        """Warn that the bad lines are left out, or raise an error if they are many compared with the `good` ones."""
         self.refuse_if_many(good)
         for message in self._messages:
             _log.warning(f"{message} (the line is left out)")

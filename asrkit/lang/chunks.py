@@ -18,7 +18,7 @@ def chunks(first: int, last: int) -> Iterator[slice]:
 
 
 def weighted_chunks(sizes: np.ndarray, limit: int = 0) -> Iterator[slice]:
-    """Yield slices that cover `sizes`, each a single item or with a sum of at most `limit` or a chunk.
+    """Yield slices that cover `sizes`. Each is one item, or sums to at most max(`limit`, `CHUNK_SIZE`).
 
     >>> list(weighted_chunks(np.array([1, CHUNK_SIZE, 1, 1])))
     [slice(0, 1, None), slice(1, 2, None), slice(2, 4, None)]
@@ -44,7 +44,7 @@ def expand_ranges(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.
 
 
 class Column:
-    """An array that grows at its end. Unlike a list of pieces, it needs no second copy to be joined."""
+    """An array that can be extended. Unlike concatenating a list of arrays, it never holds its data twice."""
 
     def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = np.dtype(dtype)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from asrkit.lang.lm.interpolation import best_weight, interpolate
 from asrkit.lang.lm.kneser_ney import estimate
-from asrkit.lang.lm.stored import load_lm, save_lm
+from asrkit.lang.lm.ngram import load_lm, save_lm
+from asrkit.lang.lm.pruning import best_weight, interpolate
 from tests.lang.test_pruning import LM, WORDS, sentences
 
 OTHER_WORDS = [*WORDS[:2:-1], "X", "Y", "Z"]

@@ -14,7 +14,7 @@ from asrkit.lang import chunks
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.lm import arpa_sections, merging
+from asrkit.lang.lm import arpa, merging
 from asrkit.lang.lm.arpa import is_arpa, read_arpa, read_arpa_words, write_arpa
 from asrkit.lang.lm.kneser_ney import estimate
 from asrkit.lang.lm.lm_files import read_normalized_arpa, word_lm
@@ -59,7 +59,7 @@ def random_text(seed, vocabulary_size, sentences):
 
 def use_tiny_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_SIZE", 5)
-    monkeypatch.setattr(arpa_sections, "_BLOCK_LINES", 7)
+    monkeypatch.setattr(arpa, "_BLOCK_CHARACTERS", 50)
 
 
 def listed_ngrams(lm):
@@ -136,9 +136,8 @@ def test_memory_is_little_more_than_the_model(tmp_path, monkeypatch):
     words = [f"W{index}" for index in range(300)]
     lang = Lang.for_phones({word: [("A",)] for word in words}, True, Normalizer())
     text = np.random.default_rng(0).integers(len(words), size=(1500, 20)).tolist()
-    read_arpa(write(tmp_path / "small.arpa", ARPA))  # loads the compiled parser
     monkeypatch.setattr(chunks, "CHUNK_SIZE", 2048)
-    monkeypatch.setattr(arpa_sections, "_BLOCK_LINES", 512)
+    monkeypatch.setattr(arpa, "_BLOCK_CHARACTERS", 8192)
 
     tracemalloc.start()
     try:
@@ -203,7 +202,12 @@ def test_a_number_may_be_written_in_any_way(tmp_path, number):
         ("-1.0 <unk>", "-1.0 new york", ":6: cannot read"),
     ],
 )
-def test_a_wrong_count_or_one_bad_line_is_named_and_the_rest_is_read(tmp_path, messages, old, new, message):
+@pytest.mark.parametrize("tiny_chunks", [False, True])
+def test_a_wrong_count_or_one_bad_line_is_named_and_the_rest_is_read(
+    tmp_path, monkeypatch, messages, old, new, message, tiny_chunks
+):
+    if tiny_chunks:
+        use_tiny_chunks(monkeypatch)
     path = write(tmp_path / "lm.arpa", ARPA.replace(old, new).encode("latin-1"))
     assert is_arpa(path)
     assert read_arpa(path).score(["yes", "no"]) == pytest.approx(-0.6 * math.log(10))

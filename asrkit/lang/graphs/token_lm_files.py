@@ -18,8 +18,7 @@ from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.building import from_ngram
 from asrkit.lang.lm import kneser_ney
-from asrkit.lang.lm.arpa import read_arpa
-from asrkit.lang.lm.arpa_sections import DATA_MARK
+from asrkit.lang.lm.arpa import DATA_MARK, read_arpa
 
 _SILENCE_AT_EDGES = 0.8
 _SILENCE_BETWEEN_WORDS = 0.2

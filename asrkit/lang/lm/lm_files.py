@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
 from asrkit.lang import symbols
@@ -15,24 +16,33 @@ from asrkit.lang.bad_lines import BadLines
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import is_arpa, read_arpa
-from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.text.normalization import Normalizer
+
+_NAMED = 10
 
 LmSource = Path | Sequence[str]
 """A file, or sentences."""
 _TOKEN_PRUNING = (0, 0, 0, 1)
 
+_log = logging.getLogger(__name__)
+
+
+def warn_of_words(words: Collection[str], total: int, source: object, fate: str) -> None:
+    """Warn that `words`, if there are any, of the `total` distinct words of `source` meet a `fate`."""
+    if words:
+        _log.warning(f"{len(words):,} of the {total:,} words of {source} {fate}: {some(words, _NAMED)}")
+
 
 class Additions(NamedTuple):
-    """What the user has added to an LM."""
+    """The text and the words that the user adds to an LM, with --add-text and --add-words."""
 
     text: Path | None = None
     words: Sequence[str] = ()
     """Normalised."""
 
     def lines(self) -> Iterable[str]:
-        """Return it as sentences. An added word is one."""
+        """Return the additions as sentences. Each added word is a sentence."""
         return itertools.chain(lm_lines(self.text or ()), self.words)
 
 
@@ -40,7 +50,7 @@ _NOTHING_ADDED = Additions()
 
 
 def numbered_lm_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield the lines of an LM's text with their numbers. A few that are not text are named and left out."""
+    """Yield the lines of an LM's text with their numbers. A few undecodable lines are reported and left out."""
     bad = BadLines(path)
     good = 0
     for number, line in progress(read_lines(path, bad.add), path.name, unit="lines"):
@@ -60,8 +70,8 @@ def source_name(source: LmSource) -> str:
     return str(source) if isinstance(source, Path) else "the transcripts"
 
 
-def _not_empty(sentences: Iterable[list[int]], source: LmSource) -> Iterator[list[int]]:
-    """Yield the sentences that have words, of which there must be one."""
+def _drop_empty(sentences: Iterable[list[int]], source: LmSource) -> Iterator[list[int]]:
+    """Yield the sentences that have words. Raise an error if there are none."""
     found = False
     for sentence in sentences:
         if sentence:
@@ -74,9 +84,9 @@ def _not_empty(sentences: Iterable[list[int]], source: LmSource) -> Iterator[lis
 
 
 def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str] = ()) -> NgramLm:
-    """Return the model in an ARPA file over normalised words, as `read_arpa` does.
+    """Return the model in an ARPA file, with its words normalised.
 
-    A word that becomes several, none or `<UNK>` keeps its written form, which no normalised text has.
+    A word that normalises to several words, to none or to `<UNK>` keeps its written form, so it is never used.
     """
     unusable = []
 
@@ -100,9 +110,9 @@ def word_lm(
     prune: Sequence[int] = (),
     additions: Additions = _NOTHING_ADDED,
 ) -> NgramLm:
-    """Return the model in an ARPA file, or one estimated over all words of a text.
+    """Return the model in an ARPA file, or one that is estimated over all words of a text.
 
-    Of `additions`, an ARPA file gets each word that it lacks as a unigram.
+    `additions` are appended to a text. For an ARPA file, each of their words that it lacks gets a unigram.
     """
     if isinstance(source, Path) and is_arpa(source):
         added_words = dict.fromkeys(word for line in additions.lines() for word in normalizer(line))
@@ -113,23 +123,23 @@ def word_lm(
         for line in itertools.chain(lm_lines(source), additions.lines()):
             yield [ids.setdefault(word, len(ids)) for word in normalizer(line)]
 
-    return kneser_ney.estimate(_not_empty(sentences(), source), ids, order, prune, source_name(source))
+    return kneser_ney.estimate(_drop_empty(sentences(), source), ids, order, prune, source_name(source))
 
 
 def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
     lm = read_arpa(path)
     words = [word for word in lm.vocabulary if word not in symbols.LM_MARKS]
-    foreign = [word for word in words if word not in speller.ids]
-    if 2 * len(foreign) > len(words):
+    unknown = [word for word in words if word not in speller.ids]
+    if 2 * len(unknown) > len(words):
         raise AsrkitError(f"{path}: most of its words are not tokens. Give a model over tokens, or text.")
-    warn_of_words(foreign, len(words), path, "are not tokens, and are left out")
+    warn_of_words(unknown, len(words), path, "are not tokens, and are left out")
     return lm
 
 
 def token_ngram(
     source: LmSource, speller: Speller, order: int, additions: Additions = _NOTHING_ADDED
 ) -> NgramLm:
-    """Return the model in an ARPA file over tokens, or one estimated from a text's spelling."""
+    """Return the model in an ARPA file over tokens, or one that is estimated from the tokenized text."""
     if isinstance(source, Path) and is_arpa(source):
         return _read_token_arpa(source, speller)
     ids = {token: index for index, token in enumerate(speller.tokens[1:])}
@@ -146,7 +156,9 @@ def token_ngram(
             yield [token for word in speller.normalizer(line) for token in spell(word)]
 
     name = source_name(source)
-    lm = kneser_ney.estimate(_not_empty(sentences(), source), speller.tokens[1:], order, _TOKEN_PRUNING, name)
-    unspelt = [word for word, tokens in spelt.items() if not tokens]
-    warn_of_words(unspelt, len(spelt), name, "cannot be spelt and are left out")
+    lm = kneser_ney.estimate(
+        _drop_empty(sentences(), source), speller.tokens[1:], order, _TOKEN_PRUNING, name
+    )
+    unspellable = [word for word, tokens in spelt.items() if not tokens]
+    warn_of_words(unspellable, len(spelt), name, "cannot be spelt and are left out")
     return lm

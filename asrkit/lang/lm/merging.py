@@ -1,12 +1,12 @@
-"""Merging the words of an n-gram model that have been given the same name, such as BOYS and BOYS'.
+"""Merging the words of an n-gram model that normalise to the same word, such as BOYS and BOYS'.
 
 A merged word c stands for its members w, and a merged history H for its variants h. The merged model Q
 lists an n-gram wherever the original P lists one of its variants, with
 
     Q(c | H) = Σ_h P(h | H) Σ_w P(w | h).
 
-All that P needs to know of a variant is the longest node that it ends with. So each merged n-gram carries
-a weight for each such node, and hands it on to its continuations, as in the forward algorithm.
+P(w | h) depends only on the longest suffix of h that is a node of P. So each merged n-gram keeps a weight for
+each such node, and passes the weights on to the n-grams that continue it, as in the forward algorithm.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from asrkit.lang.lm.ngram import Level, NgramLm, whole_histories
 _MOST_VARIANTS = 32
 """A history keeps this many of its likeliest variants, which bounds the work on an LM of raw text."""
 _LEAST_MASS = 1e-5
-"""Less probability than this, left over for back-off, may be only the rounding of an ARPA file."""
+"""If less probability than this is left for back-off, it may be only the rounding error of an ARPA file."""
 
 
 class _Variants(NamedTuple):
@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     first: int
     """The first one's index in its level."""
     is_mixed: np.ndarray
-    """Whether each holds a word with several members."""
+    """Whether each n-gram has a word with several members."""
     variants: _Variants
 
 
@@ -60,7 +60,7 @@ class _GrowingLevel:
         return Level(self.key.take(), self.log_prob.take(), self.backoff.take())
 
 
-def _likeliest(variants: _Variants) -> _Variants:
+def _keep_likeliest(variants: _Variants) -> _Variants:
     """Return at most `_MOST_VARIANTS` of each n-gram's variants, with weights that sum to one."""
     counts = np.bincount(variants.ngram)
     if counts.max() > _MOST_VARIANTS:
@@ -96,13 +96,13 @@ class _Merger:
         first_variant = group_starts(variants.ngram, len(histories.is_mixed))
         num_variants = np.diff(first_variant)
 
-        # A variant that is not listed whole continues nothing: its node is a shorter n-gram.
+        # If P does not list a variant, its node is a shorter n-gram, whose children do not continue the variant.
         is_listed = variants.node >= lm.first_node[histories.length]
         first_child = lm.first_child(variants.node)
         num_children = (lm.first_child(variants.node + 1) - first_child) * is_listed
 
-        for some in weighted_chunks(np.add.reduceat(num_children, first_variant[:-1])):
-            rows = slice(first_variant[some.start], first_variant[some.stop])
+        for batch in weighted_chunks(np.add.reduceat(num_children, first_variant[:-1])):
+            rows = slice(first_variant[batch.start], first_variant[batch.stop])
             row, children = expand_ranges(first_child[rows], num_children[rows])
             _, original_word = lm.split_keys(children)
             keys = np.sort(variants.ngram[rows][row] * self._size + self._merged_id[original_word])
@@ -112,7 +112,7 @@ class _Merger:
                 self._add(histories, first_variant, history[part], word[part])
 
     def _add(self, histories: _Run, first_variant: np.ndarray, history: np.ndarray, word: np.ndarray) -> None:
-        """Add the n-grams of each `history`, an index into the run, and `word`, and all that continue them."""
+        """Add the n-grams `history` + `word`, and then all that continue them. `history` indexes `histories`."""
         lm = self._lm
 
         # One term of the sum for each n-gram, variant of its history and member of its word.
@@ -138,7 +138,7 @@ class _Merger:
         term[probability[ngram] == 0] = 1
         codes, index = np.unique(ngram * len(lm.key) + node, return_inverse=True)
         ngram, node = np.divmod(codes, len(lm.key))
-        variants = _likeliest(_Variants(ngram, node, np.bincount(index, term)))
+        variants = _keep_likeliest(_Variants(ngram, node, np.bincount(index, term)))
 
         is_listed = variants.node >= lm.first_node[length]
         backoff = np.exp(np.where(is_listed, lm.backoff[variants.node], 0), dtype=np.float64)
@@ -150,11 +150,11 @@ class _Merger:
 
 
 def _renormalize(lm: NgramLm, is_mixed: np.ndarray) -> None:
-    """Set the back-off weights of the nodes `is_mixed`, so that what follows each sums to one.
+    """Set the back-off weights of the nodes `is_mixed`, so that the probabilities after each sum to one.
 
-    γ(H) = (1 − Σ Q(c | H)) / (1 − Σ Q(c | H less its first word)), summed over the words listed after H.
-    Where that is lost in rounding, the mean of the variants' weights stays. Other histories have only one
-    variant, whose weight is still exact.
+    γ(H) = (1 − Σ Q(c | H)) / (1 − Σ Q(c | H without its first word)), summed over the words listed after H.
+    Where rounding makes that unreliable, γ stays the mean of the variants' back-off weights. A history that is not
+    mixed has one variant, whose back-off weight is still exact.
     """
     for length in progress(range(2, lm.order + 1), "back-off weights", unit="orders"):
         first = lm.first_node[length]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.mapped_arrays import save_compressed
 from asrkit.lang.chunks import chunks
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
@@ -31,9 +34,9 @@ class Level:
 
 @dataclass(frozen=True, eq=False)
 class NgramLm:
-    """Node 0 is the empty history, and every other node an n-gram, the shorter ones first.
+    """A trie in which node 0 is the empty history and every other node is an n-gram. Shorter n-grams come first.
 
-    A node's key is parent · len(vocabulary) + last word. Keys rise with the nodes, so one binary search
+    A node's key is parent · len(vocabulary) + last word. Keys increase with the node number, so one binary search
     finds any n-gram. Every word has a unigram, at node word + 1. Logarithms are natural.
     """
 
@@ -44,7 +47,7 @@ class NgramLm:
     first_node: list[int]
     """Where the n-grams of length 0, 1, ... begin, and where the last ones end."""
     known_suffix: np.ndarray | None = None
-    """`suffix`, if whoever built the model had it at hand."""
+    """`suffix`, if it was computed while the model was built."""
 
     @classmethod
     def from_levels(cls, vocabulary: list[str], levels: list[Level]) -> NgramLm:
@@ -58,7 +61,7 @@ class NgramLm:
         if num_nodes > MOST_NGRAMS:
             raise AsrkitError(f"the LM has over {MOST_NGRAMS:,} n-grams. Prune it, or lower its order.")
 
-        # Zeros take no memory until they are written, which the longest n-grams' back-offs never are.
+        # Zeros take no memory until they are written, and the highest order's back-off weights are never written.
         key = np.zeros(num_nodes, np.int64)
         log_prob = np.zeros(num_nodes, levels[0].log_prob.dtype)
         backoff = np.zeros(num_nodes, log_prob.dtype)
@@ -97,7 +100,7 @@ class NgramLm:
         return np.divmod(self.key[nodes], len(self.vocabulary))
 
     def first_child(self, nodes: np.ndarray) -> np.ndarray:
-        """Return where the n-grams that continue each node begin. They end where the next node's begin."""
+        """Return each node's first child. Its children end where those of the next node begin."""
         return _search(self.key, nodes.astype(np.int64) * len(self.vocabulary))
 
     @cached_property
@@ -106,7 +109,7 @@ class NgramLm:
 
     @cached_property
     def suffix(self) -> np.ndarray:
-        """For each node, the longest other node that it ends with."""
+        """Each node's back-off node: its longest proper suffix that is in the model, [nodes]."""
         if self.known_suffix is not None:
             return self.known_suffix
         suffix = np.zeros(len(self.key), np.int32)
@@ -117,7 +120,7 @@ class NgramLm:
         return suffix
 
     def advance(self, history: np.ndarray, word: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return log P(word | history), and the longest node that the two together end with."""
+        """Return log P(word | history), and the node of the longest suffix of history + word. All are [n]."""
         return self._advance(history, word, self.suffix)
 
     def _advance(
@@ -136,7 +139,7 @@ class NgramLm:
         return log_prob, node
 
     def backed_off(self, nodes: np.ndarray) -> np.ndarray:
-        """Return the log probability that n-grams longer than 1 would have if they were not listed."""
+        """Return the log probability that backing off would give each n-gram, which must not be a unigram."""
         history, word = self.split_keys(nodes)
         log_prob, _ = self.advance(self.suffix[history], word)
         return self.backoff[history] + log_prob
@@ -155,7 +158,7 @@ class NgramLm:
 
 
 def _search(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return `np.searchsorted(keys, wanted)`. Searches made in order find their keys in the cache."""
+    """Return `np.searchsorted(keys, wanted)`. Many queries are sorted first, which avoids cache misses."""
     if len(wanted) < _WORTH_SORTING or (wanted[:-1] <= wanted[1:]).all():
         return np.searchsorted(keys, wanted)
     order = np.argsort(wanted)
@@ -173,10 +176,34 @@ def find_keys(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def whole_histories(keys: np.ndarray, vocabulary_size: int, first: int, last: int) -> Iterator[slice]:
-    """Yield chunks of `keys[first:last]` that never part the n-grams of one history."""
+    """Yield chunks of `keys[first:last]`, such that all n-grams of one history are in the same chunk."""
     start = first
     while start < last:
         last_history = keys[next(chunks(start, last)).stop - 1] // vocabulary_size
         stop = int(np.searchsorted(keys, (last_history + 1) * vocabulary_size))
         yield slice(start, stop)
         start = stop
+
+
+def save_lm(path: Path, lm: NgramLm) -> None:
+    """Write the model as one compressed .npz file."""
+    arrays = {
+        "vocabulary": np.frombuffer("\n".join(lm.vocabulary).encode(), np.uint8),
+        "key_steps": np.diff(lm.key, prepend=0),
+        "log_prob": lm.log_prob.astype(np.float32),
+        "backoff": lm.backoff.astype(np.float32),
+        "first_node": lm.first_node,
+    }
+    save_compressed(path, arrays)
+
+
+def load_lm(path: Path) -> NgramLm:
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            vocabulary = stored["vocabulary"].tobytes().decode().split("\n")
+            key = stored["key_steps"].cumsum()
+            return NgramLm(
+                vocabulary, key, stored["log_prob"], stored["backoff"], stored["first_node"].tolist()
+            )
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        raise AsrkitError(f"{path} is damaged. Export again.") from None
