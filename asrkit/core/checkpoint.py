@@ -13,6 +13,8 @@ import torch
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, machine_failure
+from asrkit.core.upgrade_settings import upgrade_checkpoint_settings
+from asrkit.core.upgrade_trainer import upgrade_trainer_state
 
 FORMAT_VERSION = 1
 _DESCRIPTIVE_KEYS = ("progress", "settings", "model_settings")
@@ -31,12 +33,14 @@ def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
         with atomic_path(path) as partial, partial.open("wb") as stream:
             torch.save({"format_version": FORMAT_VERSION, **contents}, stream)
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch's writer trips over it
+        cause = (
+            error if isinstance(error, OSError) else error.__context__
+        )  # torch's writer raises a second error
         if not isinstance(cause, OSError):
             raise
         raise AsrkitError(
-            f"cannot write {path}: {cause.strerror}. Earlier checkpoints are whole. Put that right, and run the "
-            "same command again; --keep-last saves space."
+            f"cannot write {path}: {cause.strerror}. Earlier checkpoints are intact. Fix the cause, and run the "
+            "same command again. --keep-last saves space."
         ) from None
 
 
@@ -46,7 +50,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def peek_checkpoint(path: Path) -> dict[str, Any]:
-    """Return the entries that say what a checkpoint is, without reading or checking any tensor."""
+    """Return a checkpoint's progress and settings, without reading or checking any tensor."""
     contents = _load(path, with_tensors=False)
     return {key: contents[key] for key in _DESCRIPTIVE_KEYS if key in contents}
 
@@ -79,13 +83,13 @@ def _load(path: Path, with_tensors: bool) -> dict[str, Any]:
             f"{path}: the checkpoint has format {contents['format_version']}, and this asrkit reads up to "
             f"{FORMAT_VERSION}. Upgrade asrkit."
         )
-    return contents
+    return upgrade_trainer_state(upgrade_checkpoint_settings(contents), path)
 
 
 def differences(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
-    """Return the keys that tell two runs apart.
+    """Return the keys that both have, with different values.
 
-    A key that one side lacks belongs to another release, or follows from one that does differ.
+    A key that only one has depends on another key, as an encoder's settings depend on `model_type`.
     """
     return [key for key in identity if key in stored and stored[key] != identity[key]]
 
