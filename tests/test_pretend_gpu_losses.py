@@ -7,7 +7,7 @@ import torch
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.fsa.transducer.sums import arc_scores, lattice_total
 from asrkit.lang.graphs.transcript_graphs import Spellings
-from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.losses.sequence import MmiConfig, MmiHead
 from tests.enumeration import assert_close
 from tests.fsa.test_triton import noise
 from tests.pretend_gpu import pretend_gpu
@@ -17,12 +17,12 @@ def mmi_with_ctc(device):
     """Return a function that gives the loss of a batch and its gradient."""
     lm = TokenLm.from_bigram(noise(5, 5).log_softmax(1).numpy())
     spellings = Spellings.build([[[1, 2]], [[3], [3, 3]]], silence=4)
-    loss = SequenceLoss(LossConfig(ctc_weight=0.2), spellings, 5, lm).to(device)
-    numerators = loss.numerators([np.array([0, 1]), np.array([1])], torch.device(device))
+    loss = MmiHead(MmiConfig(ctc_weight=0.2), 5, lm).to(device)
+    numerators = loss.numerators(spellings.graphs([np.array([0, 1]), np.array([1])]), torch.device(device))
     x = noise(2, 6, 5).to(device).requires_grad_()
 
     def both_passes():
-        total = loss(x, torch.tensor([6, 4]), numerators).total
+        total = loss(x, torch.tensor([6, 4]), numerators)
         return total, *torch.autograd.grad(total.sum(), x)
 
     return both_passes

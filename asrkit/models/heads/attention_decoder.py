@@ -1,4 +1,4 @@
-"""The attention decoder: a Transformer that predicts each token from those before it and the encoder's output."""
+"""The attention decoder: a Transformer that predicts each token from earlier tokens and the encoder's output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.losses.head import HeadContext
 from asrkit.models.encoders.transformer import with_positions
-from asrkit.models.heads.head import Head, ModelOutput
 from asrkit.models.layers.attention import Attention
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
@@ -25,15 +25,18 @@ class DecoderConfig:
     att_rate: float = bounded(0.0, 0, 0.99)
     """The attention decoder's share of the loss; CTC or LF-MMI has the rest. With 0 no decoder is built."""
     num_decoder_layers: int = bounded(6, 1)
-    """The decoder's blocks. It is as wide as the encoder's output."""
+    """The number of layers in the attention decoder, which is as wide as the encoder's output."""
     decoder_nhead: int = bounded(4, 1)
-    """Its attention heads; they must divide that width."""
+    """The attention decoder's number of heads. It must divide the width of the encoder's output."""
     decoder_feedforward_dim: int = bounded(2048, 1)
-    """The width inside its feed-forward modules."""
+    """The inner width of the attention decoder's feed-forward modules."""
     decoder_dropout: float = bounded(0.1, 0, 0.9)
-    """On each of its modules' outputs."""
+    """The dropout on the output of each of the attention decoder's modules."""
     label_smoothing: float = bounded(0.1, 0, 0.9)
-    """The share of each target that is spread over all tokens."""
+    """The share of each target's probability that is spread over all tokens."""
+
+    def build(self, context: HeadContext) -> "AttentionDecoder | None":
+        return AttentionDecoder(self, context.width, context.num_classes) if self.att_rate else None
 
 
 class _Block(nn.Module):
@@ -55,8 +58,8 @@ class _Block(nn.Module):
         return x + self.dropout(self.feed_forward(x))
 
 
-class AttentionDecoder(Head):
-    """Class 0, which is blank elsewhere, begins and ends a sentence here."""
+class AttentionDecoder(nn.Module):
+    """Class 0, the blank of the other heads, is the start and end symbol."""
 
     def __init__(self, config: DecoderConfig, width: int, num_classes: int) -> None:
         super().__init__()
@@ -64,6 +67,7 @@ class AttentionDecoder(Head):
             raise AsrkitError(
                 f"decoder_nhead {config.decoder_nhead} does not divide the encoder's width {width}. Change either."
             )
+        self.att_rate = config.att_rate
         self.label_smoothing = config.label_smoothing
         self.embed = nn.Embedding(num_classes, width)
         nn.init.normal_(self.embed.weight, std=width**-0.5)
@@ -79,18 +83,12 @@ class AttentionDecoder(Head):
             x = block(x, encoded, valid)
         return self.output(self.norm(x)).float()
 
-    def losses(
-        self, output: ModelOutput, targets: Sequence[np.ndarray], step: int | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        losses = self.loss(output.encoded, output.lengths, targets)
-        return losses, {"attention": losses.detach()}
-
     def loss(
         self, encoded: Tensor, lengths: Tensor, targets: Sequence[np.ndarray], smoothed: bool = True
     ) -> Tensor:
-        """Return [targets]: each one's cross-entropy, summed over its tokens and its end.
+        """Return each target's cross-entropy, [targets], summed over its tokens and the end symbol.
 
-        `encoded` is [targets, frames, width], or has one row that serves all.
+        `encoded` is [targets, frames, width], or [1, frames, width] if all targets are for one utterance.
         """
         longest = max(len(target) for target in targets)
         rows = np.full((len(targets), longest + 2), _PADDING)

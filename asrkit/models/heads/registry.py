@@ -1,4 +1,4 @@
-"""The heads that `--loss` can name, the user's own among them."""
+"""The heads that `--loss` can name. `losses/head.py` has their base class, and `losses/sequence.py` CTC and LF-MMI."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import variant
-from asrkit.models.heads.graph_head import CtcConfig, MmiConfig
+from asrkit.losses.head import Head, HeadContext
+from asrkit.losses.sequence import CtcConfig, MmiConfig
 from asrkit.models.heads.transducer import TransducerConfig
 
 HEADS: dict[str, type] = {"mmi": MmiConfig, "ctc": CtcConfig, "transducer": TransducerConfig}
@@ -17,9 +18,15 @@ HEADS: dict[str, type] = {"mmi": MmiConfig, "ctc": CtcConfig, "transducer": Tran
 @dataclass(frozen=True)
 class HeadConfig:
     loss: str = "mmi"
-    """The head and its objective: mmi, ctc, transducer or one from --plugin. mmi and ctc sum over pronunciations and
-    optional silence."""
+    """The loss: mmi (LF-MMI), ctc, transducer or one from --plugin. mmi and ctc sum over all pronunciations and
+    optional silence. Add it to --help to see that loss's settings."""
     head: Any = variant("loss", HEADS)
+
+    def build(self, context: HeadContext) -> Head:
+        head = self.head.build(context)
+        if not isinstance(head, Head):
+            raise AsrkitError(f'build() of the head "{self.loss}" must return an asrkit.models.Head.')
+        return head
 
 
 def register_head(name: str, settings: type) -> None:

@@ -16,14 +16,14 @@ _MASK_FRAMES = 15
 @dataclass(frozen=True)
 class ConsistencyConfig:
     consistency_weight: float = bounded(0.0, 0)
-    """CR-CTC: run each utterance twice, with different time masks, and add this much of the divergence between the
-    two outputs. The paper has 0.2. A step takes twice the time and the memory, so halve the epochs."""
+    """CR-CTC: run each utterance twice with different time masks, and add the KL divergence between the two outputs
+    with this weight. The paper uses 0.2. A step takes twice the time and memory, so halve the epochs."""
     consistency_mask_share: float = bounded(0.2, 0, 0.9)
-    """About this share of each copy's frames is masked, besides the masks that both copies have."""
+    """CR-CTC masks about this share of each view's frames, in addition to SpecAugment's masks."""
 
 
-def two_views(features: Tensor, lengths: Tensor, mask_share: float) -> tuple[Tensor, Tensor]:
-    """Return [2 · batch, frames, bins] and its lengths: the batch twice, with spans of each copy set to its mean."""
+def make_two_views(features: Tensor, lengths: Tensor, mask_share: float) -> tuple[Tensor, Tensor]:
+    """Return the batch twice, [2 · batch, frames, bins], with different time masks in each view, and its lengths."""
     features = features.repeat(2, 1, 1)
     lengths = lengths.repeat(2)
     valid = frame_mask(lengths, features)
@@ -33,12 +33,7 @@ def two_views(features: Tensor, lengths: Tensor, mask_share: float) -> tuple[Ten
     return features.lerp(mean, masked * valid), lengths
 
 
-def divergences(log_probs: Tensor, lengths: Tensor) -> Tensor:
-    """Return KL(the other copy ‖ this one) over the frames of each row, [2 · batch]. The other copy is held fixed."""
+def kl_between_views(log_probs: Tensor, lengths: Tensor) -> Tensor:
+    """Return KL(other view ‖ this view), [2 · batch], summed over the frames. The other view gets no gradient."""
     other = log_probs.detach().roll(len(log_probs) // 2, 0)
     return (other.exp() * (other - log_probs) * frame_mask(lengths, log_probs)).sum((1, 2))
-
-
-def mean_of_views(values: Tensor) -> Tensor:
-    """Return [batch] for [2 · batch]."""
-    return values.view(2, -1).mean(0)

@@ -1,17 +1,18 @@
-"""Utterances with their transcripts as word ids, ready to train or validate on."""
+"""The prepared data as training reads it: the language, and the utterances that fit their transcripts."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.data.cut_index import IndexedUtterances
+from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
@@ -20,29 +21,44 @@ from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
 T = TypeVar("T")
 _FrameRule = Callable[[np.ndarray], np.ndarray]
-_MANY = 0.02
-"""The share of a set that subsampling may cost without a warning."""
+_TOLERATED_LOSS = 0.02
+"""Warn if subsampling makes more than this share of a set too short."""
 _log = logging.getLogger(__name__)
 
 
-def with_words_of(texts: Iterable[str], lang: Lang, lang_dir: Path, token_set: str) -> Lang:
-    """Return `lang` with those further words of `texts` that can be spelt. Its own words keep their ids.
+def open_data(path: Path) -> DataDir:
+    """Return the folder that prepare.sh made. If its manifests or features are missing, name the first such stage."""
+    data = DataDir(path)
+    data.sets()
+    data.feature_config()
+    return data
 
-    As <UNK>, which training hardly meets, they would make the validation loss rise as the model learns.
-    """
-    unlisted = {word for text in texts for word in lang.normalizer(text)} - lang.lexicon.keys()
-    if not unlisted:
-        return lang
-    speller = Speller.load(lang_dir, token_set)
-    spelt = {word: speller(word) for word in sorted(unlisted)}
-    added = {word: spellings for word, spellings in spelt.items() if spellings}
+
+class TrainingLanguage(NamedTuple):
+    lang: Lang
+    valid_lang: Lang
+    """`lang` with the validation set's other words appended, as far as they can be spelt. As <UNK>, which training
+    hardly sees, those words would make the validation loss rise as the model learns."""
+    folder: Path
+
+
+def load_language(data: DataDir, token_set: str) -> TrainingLanguage:
+    folder = data.lang_folder(token_set)
+    lang = Lang.load(folder)
+    valid = data.utterances(data.sets().tuning)
+    unlisted = {word for utterance in valid for word in lang.normalizer(utterance.text)} - lang.lexicon.keys()
+    added = {}
+    if unlisted:
+        speller = Speller.load(folder, token_set)
+        added = {word: spellings for word in sorted(unlisted) if (spellings := speller(word))}
     if not added:
-        return lang
-    return dataclasses.replace(lang, words=[*lang.words, *added], lexicon=lang.lexicon | added)
+        return TrainingLanguage(lang, lang, folder)
+    valid_lang = dataclasses.replace(lang, words=[*lang.words, *added], lexicon=lang.lexicon | added)
+    return TrainingLanguage(lang, valid_lang, folder)
 
 
-class View(Sequence[T]):
-    """A sequence whose items are made when they are asked for."""
+class LazySequence(Sequence[T]):
+    """A sequence that computes each item when it is read."""
 
     def __init__(self, size: int, item: Callable[[int], T]) -> None:
         self._size = size
@@ -56,9 +72,9 @@ class View(Sequence[T]):
 
 
 class Examples:
-    """Those of `utterances` that have a transcript and are long enough for it. The others are counted and logged.
+    """The utterances that have a transcript and enough frames for it. The others are left out, with a warning.
 
-    Only a few numbers of each are held: `utterances` may lie on disk, and words are encoded when asked for.
+    Memory holds only a few numbers for each utterance: `utterances` may be on disk, and text is encoded when needed.
     """
 
     def __init__(
@@ -70,7 +86,7 @@ class Examples:
         output_frames: _FrameRule | None = None,
         fewest_frames: _FrameRule | None = None,
     ) -> None:
-        """`output_frames` is the encoder's rule, and `fewest_frames` the head's. By default they are CTC's."""
+        """`output_frames` maps input to output lengths, and `fewest_frames` is the head's method of that name."""
         measures = measure_transcripts(utterances, lang)
         transcribed = measures.transcribed
         if not transcribed.any():
@@ -103,18 +119,17 @@ class Examples:
                 f"{some(short_ids)}"
             )
         lost_to_subsampling = (too_short & (needed <= measures.frames)).mean()
-        if lost_to_subsampling > _MANY:
+        if lost_to_subsampling > _TOLERATED_LOSS:
             _log.warning(
                 f"subsampling by {subsampling} costs {lost_to_subsampling:.0%} of {title}. "
                 "Subsample less, or use longer tokens such as BPE."
             )
 
-        self.utterances = View(len(kept), lambda index: utterances[kept[index]])
-        self.words: Sequence[np.ndarray] = View(
-            len(kept), lambda index: lang.encode(self.utterances[index].text)
-        )
+        self.utterances = LazySequence(len(kept), lambda index: utterances[kept[index]])
+        self.lang = lang
+        self.words = LazySequence(len(kept), lambda index: self.word_ids(self.utterances[index]))
         self.frames = measures.frames[kept]
-        """[kept utterances], before subsampling."""
+        """[kept utterances]: each one's input frames."""
         self.set_numbers = np.zeros(len(kept), np.int16)
         """[kept utterances]: which of `set_names` each belongs to."""
         self.set_names = [title]
@@ -122,7 +137,12 @@ class Examples:
             self.set_numbers = utterances.set_numbers[kept]
             self.set_names = utterances.names
         self.spoken = word_counts > 0
-        """For each word, whether an utterance that is kept has it."""
+        """[words]: whether the word occurs in a kept utterance."""
         hours = measures.frames.sum() * FRAME_SHIFT / 3600
         self.description = f"{title}: {len(utterances):,} utterances, {hours:.2f} h ({measures.version})"
-        """Checkpoints hold it, and a run continues only on data with the same."""
+        """Checkpoints store this, and a run resumes only on data with the same description."""
+
+    def word_ids(self, utterance: Utterance) -> np.ndarray:
+        """Return the word ids of one of the utterances, reordered if it has been spliced."""
+        words = self.lang.encode(utterance.text)
+        return words if utterance.splice is None else words[utterance.splice.word_order]

@@ -12,7 +12,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 
 _MOST_UTTERANCES = 10**8
-"""In one epoch, whose plan takes some 50 bytes for each."""
+"""The limit for one epoch. Planning an epoch takes about 50 bytes for each utterance."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class MixConfig:
     set_weights: tuple[str, ...] = ()
     """How often an epoch goes through each training set, such as train=3,labelled=0.5. The default is once."""
     set_temperature: float = bounded(1.0, 0.1, 1000)
-    """Give each training set a share of the epoch in proportion to its hours to the power 1 / this: with 1 its
-    own share, with 5 nearly an equal one. The epoch keeps its length. set_weights multiply the result."""
+    """Sample each training set in proportion to hours^(1 / temperature): 1 keeps the natural shares, and 5 makes
+    them nearly equal. The epoch keeps its length. set_weights multiply the result."""
 
     def given_weights(self, names: Sequence[str]) -> dict[str, float]:
-        """Return the weight of each of these sets, but for those that `set_weights` leaves out.
+        """Return the weight of each of these sets, leaving out those with weight 0.
 
         >>> MixConfig(("a=2.5", "c=0")).given_weights(["a", "b", "c"])
         {'a': 2.5, 'b': 1.0}
@@ -51,13 +51,12 @@ class Mix:
     def __init__(
         self, given: Sequence[float], temperature: float, set_numbers: np.ndarray, frames: np.ndarray
     ) -> None:
-        """`given` has each set's weight, and the two arrays have each utterance's set and length."""
+        """`given` has each set's weight. `set_numbers` and `frames` have each utterance's set and length."""
         self._members = [np.flatnonzero(set_numbers == number) for number in range(len(given))]
-        self.frames = np.bincount(set_numbers, frames, len(given))
-        """[sets]"""
-        tempered = self.frames.clip(min=1) ** (1 / temperature - 1)
-        self.weights = np.array(given) * tempered * (self.frames.sum() / (self.frames @ tempered))
-        """[sets]: how often an epoch goes through each."""
+        set_frames = np.bincount(set_numbers, frames, len(given))
+        tempered = set_frames.clip(min=1) ** (1 / temperature - 1)
+        self.weights = np.array(given) * tempered * (set_frames.sum() / (set_frames @ tempered))
+        """[sets]: how often an epoch goes through each set."""
         self._counts = [math.ceil(round(w * len(each), 6)) for w, each in zip(self.weights, self._members)]
         if sum(self._counts) > _MOST_UTTERANCES:
             raise AsrkitError(
@@ -65,10 +64,10 @@ class Mix:
             )
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
-        """Return the utterances of one epoch, some perhaps several times.
+        """Return the indices of one epoch's utterances. A weight above 1 repeats some.
 
-        What a fraction of a weight adds comes from a fixed random order, in which each epoch goes on where the one
-        before stopped. So no utterance is used twice more often than another of its set.
+        For the fractional part of a weight, each epoch takes the next utterances from one fixed random order. So
+        the use counts of a set's utterances never differ by more than one.
         """
         parts = []
         for number, (members, count) in enumerate(zip(self._members, self._counts)):

@@ -1,4 +1,7 @@
-"""Training on spliced utterances. The model aligns the training set itself, once it has learnt enough to."""
+"""Splicing: cutting training utterances between words, and shuffling the phrases.
+
+The model in training finds the word boundaries by forced alignment, once, before `splice_start_epoch`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ import torch
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import named_fingerprint
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
 from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
@@ -23,31 +26,30 @@ from asrkit.data.speed_copies import original_id
 from asrkit.data.splices import draw_splice
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
-from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.models.acoustic import AcousticModel
-from asrkit.recipe.train.examples import Examples, View
-from asrkit.training.ranks import Ranks
+from asrkit.recipe.train.examples import Examples, LazySequence
+from asrkit.training import Ranks
 
-_ALIGNED_AT_ONCE = BatchConfig(max_duration=100)
+_ALIGNMENT_BATCHES = BatchConfig(max_duration=100)
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SpliceConfig:
     splice_prob: float = bounded(0.0, 0, 1)
-    """The share of the training utterances that are cut between words and put together in a random order. A
-    model that hears the same sentences for many epochs then cannot learn them by heart."""
+    """The share of the training utterances that are cut between words and joined again in a random order. This
+    keeps a model from memorising the sentences of a small corpus."""
     splice_words: float = bounded(3.0, 1)
-    """The mean number of words between two cuts."""
+    """The mean number of words in a spliced phrase."""
     splice_start_epoch: int = bounded(2, 2)
-    """Before this epoch the model aligns the training set, and from then on utterances are spliced."""
+    """The first epoch with splicing. The model aligns the training set just before that epoch."""
 
 
-def _word_cuts(log_probs: np.ndarray, words: Sequence[str], speller: Speller) -> np.ndarray:
-    """Return where each word gives way to the next, [words − 1], as shares of the frames; NaN if they do not fit.
+def _find_word_cuts(log_probs: np.ndarray, words: Sequence[str], speller: Speller) -> np.ndarray:
+    """Return the word boundaries, [words − 1], as fractions of the utterance. They are NaN if alignment fails.
 
-    A cut lies halfway between the frames on which the tokens on either side of it begin.
+    A boundary lies halfway between the start of one word's last token and the start of the next word.
     """
     frame = 1 / len(log_probs)
     aligned = align_words(log_probs, [SpeltWord(word, speller(word)) for word in words], speller, frame)
@@ -58,12 +60,11 @@ def _word_cuts(log_probs: np.ndarray, words: Sequence[str], speller: Speller) ->
 
 
 class Splicer:
-    """A speed copy is cut where its original is. The cuts are kept with the run, which resumes with the same."""
+    """A speed copy shares the cuts of its original. The cuts are saved in exp/, so a resumed run uses the same."""
 
-    def __init__(self, config: SpliceConfig, examples: Examples, lang: Lang, exp_dir: Path) -> None:
+    def __init__(self, config: SpliceConfig, examples: Examples, exp_dir: Path) -> None:
         self.config = config
         self._examples = examples
-        self._lang = lang
         self._path = exp_dir / "word_cuts.npz"
         self._cuts: np.ndarray | None = None
 
@@ -76,25 +77,27 @@ class Splicer:
             self._original_of[index] = number
             if number == len(self._originals):
                 self._originals.append(index)
-                counts.append(max(0, len(lang.normalizer(utterance.text)) - 1))
+                counts.append(max(0, len(examples.lang.normalizer(utterance.text)) - 1))
         self._first_cut = np.cumsum([0, *counts])
-        self._version = named_fingerprint(data=examples.description, first_cut=self._first_cut)
+        self._version = fingerprint(data=examples.description, first_cut=self._first_cut)
 
-    def _place(self, number: int) -> slice:
+    def _cuts_slice(self, number: int) -> slice:
         return slice(self._first_cut[number], self._first_cut[number + 1])
 
-    def prepare(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> None:
-        """Read the cuts, or else find and keep them. All ranks must call it."""
+    def _read_or_align(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> np.ndarray:
+        """Return the saved cuts. If any rank has none, find them and save them."""
         if self._cuts is None:
             self._cuts = self._read()
         if ranks.minimum(self._cuts is not None):
-            return
+            assert self._cuts is not None
+            return self._cuts
         _log.info("aligning the training set, to splice it")
         own_cuts = torch.from_numpy(self._align(model, loader, ranks))
         self._cuts = ranks.all_reduce(own_cuts.to(ranks.device)).cpu().numpy()
         if ranks.rank == 0:
             with atomic_path(self._path) as partial, partial.open("wb") as file:
                 np.savez(file, version=self._version, cuts=self._cuts)
+        return self._cuts
 
     def _read(self) -> np.ndarray | None:
         if not self._path.exists():
@@ -108,12 +111,12 @@ class Splicer:
     @torch.no_grad()
     def _align(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> np.ndarray:
         """Return the cuts of this rank's share of the utterances, and zeros in place of the others."""
-        lang = self._lang
+        lang = self._examples.lang
         speller = Speller(lang.tokens, lang.normalizer, lang.silence, lang.lexicon)
-        utterances = View(
+        utterances = LazySequence(
             len(self._originals), lambda number: self._examples.utterances[self._originals[number]]
         )
-        groups = plan_batches(self._examples.frames[self._originals], _ALIGNED_AT_ONCE, ranks.world_size)
+        groups = plan_batches(self._examples.frames[self._originals], _ALIGNMENT_BATCHES, ranks.world_size)
         batches = Batches(utterances, loader, groups, ranks.rank, ranks.world_size)
         cuts = np.zeros(self._first_cut[-1], np.float32)
         model.eval()
@@ -126,20 +129,21 @@ class Splicer:
             ):
                 words = [lang.words[word] for word in lang.encode(utterances[number].text)]
                 if len(words) > 1:
-                    cuts[self._place(number)] = _word_cuts(padded[:length], words, speller)
+                    cuts[self._cuts_slice(number)] = _find_word_cuts(padded[:length], words, speller)
         return cuts
 
-    def utterances(self, seed: Sequence[int]) -> Sequence[Utterance]:
-        """Return the training set of one epoch, in which `seed` decides what is spliced and how."""
-        all_cuts = self._cuts
-        assert all_cuts is not None
+    def splice(
+        self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks, seed: Sequence[int]
+    ) -> Sequence[Utterance]:
+        """Return one epoch's training set, in which `seed` decides what is spliced and how. All ranks must call it."""
+        all_cuts = self._read_or_align(model, loader, ranks)
 
-        def drawn(index: int) -> Utterance:
+        def draw(index: int) -> Utterance:
             utterance = self._examples.utterances[index]
-            cuts = all_cuts[self._place(self._original_of[index])]
+            cuts = all_cuts[self._cuts_slice(self._original_of[index])]
             rng = np.random.default_rng([*seed, 3, index])
             if rng.random() >= self.config.splice_prob or not len(cuts) or np.isnan(cuts).any():
                 return utterance
             return utterance._replace(splice=draw_splice(cuts, self.config.splice_words, rng))
 
-        return View(len(self._original_of), drawn)
+        return LazySequence(len(self._original_of), draw)

@@ -1,4 +1,4 @@
-"""Everything that one training step runs: the acoustic model and its heads."""
+"""The model in training. `TrainingModel.forward` is a batch's whole way from features to the loss."""
 
 from __future__ import annotations
 
@@ -11,37 +11,44 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
-from asrkit.losses.sequence import Losses
-from asrkit.models.acoustic import AcousticModel, output_lengths
-from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
-from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
+from asrkit.core.errors import AsrkitError
+from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
+from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
+from asrkit.models.heads.attention_decoder import AttentionDecoder
 from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.alignment_model import AlignmentModel
-from asrkit.recipe.train.consistency import ConsistencyConfig, divergences, mean_of_views, two_views
+from asrkit.recipe.train.consistency import ConsistencyConfig, kl_between_views, make_two_views
 from asrkit.recipe.train.distillation.student import Student, TeacherOutputs
 
 
 class Targets(NamedTuple):
-    """A batch's transcripts, as each head takes them."""
+    """A batch's targets, as each term of the loss takes them."""
 
     head: Any
     decoder: Any
-    lessons: TeacherOutputs | None = None
-    """A teacher's outputs. Validation has none."""
+    teacher: TeacherOutputs | None = None
+    """None in validation."""
 
 
-class Step(NamedTuple):
-    losses: Losses
+class BatchResult(NamedTuple):
+    total: Tensor
+    """[batch]: each utterance's loss. It is inf where the transcript does not fit the frames."""
+    parts: dict[str, Tensor]
+    """The loss's terms by name, each [batch] and unweighted."""
     log_probs: Tensor
-    """[batch, frames, classes]."""
-    lengths: Tensor
-    loss_seconds: float
+    """[batch, frames, classes], without the alignment model's prior."""
     encoded: Tensor
     """[batch, frames, width]."""
+    lengths: Tensor
+    """[batch], on the host."""
+    head_seconds: float
+
+
+Step = BatchResult
 
 
 class TrainingModel(nn.Module):
-    """One forward pass for DistributedDataParallel, since heads have parameters too.
+    """The acoustic model and all terms of its loss. It is one module because DistributedDataParallel wraps one.
 
     Checkpoints name the weights after the attributes `acoustic`, `loss` (the head), `decoder` and `student`.
     """
@@ -51,87 +58,98 @@ class TrainingModel(nn.Module):
         acoustic: AcousticModel,
         head: Head,
         context: HeadContext,
-        decoder: DecoderConfig,
+        *,
+        decoder: AttentionDecoder | None,
         aligner: AlignmentModel | None,
+        student: Student | None,
+        consistency: ConsistencyConfig,
+        chunks_ms: Sequence[int],
     ) -> None:
+        """A streaming model draws each training batch's chunk size from `chunks_ms`."""
         super().__init__()
+        if consistency.consistency_weight and head.output_is_probe:
+            raise AsrkitError(
+                "consistency_weight acts through the CTC layer. Give --ctc-weight too, such as 0.1."
+            )
         self.acoustic = acoustic
         self.loss = head
-        self.att_rate = decoder.att_rate
-        self.decoder = None
-        if decoder.att_rate:
-            self.decoder = AttentionDecoder(decoder, context.width, len(context.lang.tokens))
-        self.student: Student | None = None
-        self.consistency = ConsistencyConfig()
-        self.chunks_ms: Sequence[int] = ()
-        """What a streaming model draws from."""
-        self.captured: CapturedEncoder | None = None
-        self._spellings = context.lang.spellings
-        self._aligner = aligner
-
-    @property
-    def views(self) -> int:
+        self.decoder = decoder
+        self.student = student
+        self.aligner = aligner
+        self.consistency = consistency
+        self.views = 2 if consistency.consistency_weight else 1
         """How often a training step runs each utterance. Its targets must be repeated as often."""
-        return 2 if self.consistency.consistency_weight else 1
+        self.chunks_ms = chunks_ms if acoustic.streaming else ()
+        self.layer_reader = LayerReader(acoustic, head.encoder_layers)
+        self.captured: CapturedEncoder | None = None
+        """The encoder as CUDA graphs, once `accelerate` has captured it."""
+        self._spellings = context.lang.spellings
+
+    def forward(self, features: Tensor, lengths: Tensor, targets: Targets, step: int | None) -> BatchResult:
+        """Return each utterance's loss, and the network's outputs.
+
+        Args:
+            features: [batch, input frames, bins].
+            lengths: [batch], on the host.
+            step: the number of updates made so far, or None in validation.
+        """
+        training = step is not None
+        batch = len(features)
+        with_two_views = training and self.views == 2
+        if with_two_views:
+            features, lengths = make_two_views(features, lengths, self.consistency.consistency_mask_share)
+
+        # The network.
+        packed, frames = self._encode(features, lengths, training)
+        encoded, layers = self.layer_reader.split(packed, frames, lengths)
+        log_probs = self.acoustic.classify(encoded.detach() if self.loss.output_is_probe else encoded)
+
+        # The alignment model's prior, early in training.
+        with_prior = self.aligner.guided(log_probs, features, lengths, step) if self.aligner else log_probs
+        output = ModelOutput(encoded, with_prior, frames, layers)
+
+        # The head: LF-MMI, CTC, the transducer or a plugin's.
+        started = time.perf_counter()
+        total, parts = self.loss.losses(output, targets.head, step)
+        head_seconds = time.perf_counter() - started
+
+        # The attention decoder.
+        if self.decoder is not None:
+            attention = self.decoder.loss(encoded, frames, targets.decoder)
+            total = (1 - self.decoder.att_rate) * total + self.decoder.att_rate * attention
+            parts = parts | {"attention": attention}
+
+        # Distillation from a teacher.
+        if self.student is not None and targets.teacher is not None:
+            error = self.student.losses(output, targets.teacher)
+            total = total + self.student.weight * error
+            parts = parts | {"teacher": error}
+
+        # Consistency between the two views, whose losses are then averaged.
+        if with_two_views:
+            divergence = kl_between_views(log_probs, frames)
+            total = (total + self.consistency.consistency_weight * divergence).view(2, batch).mean(0)
+            parts = parts | {"consistency": divergence}
+            parts = {name: part.view(2, batch).mean(0) for name, part in parts.items()}
+            log_probs, encoded, frames = log_probs[:batch], encoded[:batch], frames[:batch]
+
+        return BatchResult(total, parts, log_probs, encoded, frames, head_seconds)
+
+    def _encode(self, features: Tensor, lengths: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        """Run the encoder, or replay its CUDA graph. Return what `LayerReader.encode` does."""
+        chunk_ms = 0
+        if self.chunks_ms and training:
+            chunk_ms = self.chunks_ms[int(torch.randint(len(self.chunks_ms), ()))]
+        elif self.chunks_ms:
+            chunk_ms = DEFAULT_CHUNK_MS
+        if training and self.captured and self.captured.takes(features, chunk_ms):
+            return self.captured(features, lengths, chunk_ms), output_lengths(self.acoustic.encoder, lengths)
+        return self.layer_reader.encode(self.acoustic, features, lengths, chunk_ms)
 
     def targets(
         self, words: Sequence[np.ndarray], custom: Sequence[Mapping[str, Any]], device: torch.device
     ) -> Targets:
-        """Return the targets for utterances with these word ids and own fields. A loader's worker can call it."""
+        """Return the targets of utterances with these word ids and custom fields. A loader's worker can call it."""
         transcripts = BatchTranscripts(words, self._spellings, custom)
-        for_decoder = None if self.decoder is None else self.decoder.targets(transcripts, device)
+        for_decoder = None if self.decoder is None else transcripts.tokens()
         return Targets(self.loss.targets(transcripts, device), for_decoder)
-
-    def forward(self, features: Tensor, lengths: Tensor, targets: Targets, step: int | None) -> Step:
-        """Return the losses and the outputs.
-
-        Args:
-            features: [batch, frames, bins].
-            lengths: [batch], on the host.
-            step: the updates made so far; None in validation.
-        """
-        if step is None or self.views == 1:
-            return self._step(features, lengths, targets, step)
-        batch = len(features)
-        both = self._step(
-            *two_views(features, lengths, self.consistency.consistency_mask_share), targets, step
-        )
-        divergence = divergences(both.log_probs, both.lengths)
-        total = both.losses.total + self.consistency.consistency_weight * divergence
-        parts = both.losses.parts | {"consistency": divergence.detach()}
-        losses = Losses(mean_of_views(total), {name: mean_of_views(part) for name, part in parts.items()})
-        return Step(
-            losses, both.log_probs[:batch], both.lengths[:batch], both.loss_seconds, both.encoded[:batch]
-        )
-
-    def _encode(self, features: Tensor, lengths: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        chunk_ms = 0
-        if self.chunks_ms:
-            chunk_ms = (
-                self.chunks_ms[int(torch.randint(len(self.chunks_ms), ()))] if training else DEFAULT_CHUNK_MS
-            )
-        if training and self.captured and self.captured.takes(features, chunk_ms):
-            return self.captured(features, lengths, chunk_ms), output_lengths(self.acoustic.encoder, lengths)
-        if chunk_ms:
-            return self.acoustic.encode_at_latency(features, lengths, chunk_ms)
-        return self.acoustic.encode(features, lengths)  # the only one that TorchScript has
-
-    def _step(self, features: Tensor, lengths: Tensor, targets: Targets, step: int | None) -> Step:
-        encoded, frames = self._encode(features, lengths, training=step is not None)
-        log_probs = self.acoustic.classify(encoded.detach() if self.loss.output_is_probe else encoded)
-        scored = self._aligner.guided(log_probs, features, lengths, step) if self._aligner else log_probs
-        output = ModelOutput(encoded, scored, frames)
-
-        started = time.perf_counter()
-        total, parts = self.loss.losses(output, targets.head, step)
-        seconds = time.perf_counter() - started
-
-        if self.decoder is not None:
-            attention, its_parts = self.decoder.losses(output, targets.decoder, step)
-            total = (1 - self.att_rate) * total + self.att_rate * attention
-            parts = parts | its_parts
-        if self.student is not None and targets.lessons is not None:
-            errors = self.student.losses(output, targets.lessons)
-            total = total + self.student.weight * errors
-            parts = parts | {"teacher": errors}
-        return Step(Losses(total, parts), log_probs, frames, seconds, encoded)

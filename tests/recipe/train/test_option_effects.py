@@ -18,7 +18,7 @@ from tests.releases.commands import as_a_program
 PLAIN = (
     "--amp false --log-interval 1 --tensorboard false --valid-wer false --max-duration 4 --num-epochs 1 "
     "--optimizer sgd --momentum 0 --schedule constant --learning-rate 0.01 --warm-step 0 --weight-decay 0 "
-    "--grad-clip 0 --loss mmi --ctc-weight 0 --ctc-warmup-steps 0 "
+    "--grad-clip 0 "
     "--time-stretch 0 --frequency-stretch 0 --spectral-drift 0 --frequency-masks 0 --time-masks-per-second 0"
 )
 TRANSFORMER = "--attention-dim 8 --nhead 2 --num-encoder-layers 1 --feedforward-dim 16 --frontend-channels 2"
@@ -82,7 +82,8 @@ def train(recipe, tmp_path_factory):
     @functools.cache
     def figures(flags="", encoder="convnet", steps=1):
         model = f"--model-type {encoder} {ENCODERS[encoder]} --dropout 0"
-        command = f"train.py --data-dir {shlex.quote(str(recipe.data))} {PLAIN} {model} {flags}"
+        loss = "" if "--loss" in flags else "--loss mmi --ctc-weight 0 --ctc-warmup-steps 0"
+        command = f"train.py --data-dir {shlex.quote(str(recipe.data))} {PLAIN} {model} {loss} {flags}"
         folder = tmp_path_factory.mktemp("options")
         recorder = _Recorder(steps)
         with as_a_program(shlex.split(command), folder), contextlib.suppress(_Recorded):

@@ -9,7 +9,7 @@ import torch
 from asrkit.core.flags import parse_settings
 from asrkit.data.splices import draw_splice
 from asrkit.inference import Transcriber
-from asrkit.recipe.train.consistency import divergences, two_views
+from asrkit.recipe.train.consistency import kl_between_views, make_two_views
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from tests.programs import TONES
@@ -63,7 +63,7 @@ def test_the_two_views_differ_only_in_their_masks_and_their_divergence_is_torchs
     torch.manual_seed(0)
     features = torch.randn(2, 2000, 3)
     features[1, 1500:] = 0
-    views, lengths = two_views(features, torch.tensor([2000, 1500]), 0.2)
+    views, lengths = make_two_views(features, torch.tensor([2000, 1500]), 0.2)
     masked = (views != features.repeat(2, 1, 1)).any(2)
     assert 0.13 < masked[0::2].float().mean() < 0.25 and not masked[1::2, 1500:].any()
     assert (masked[0] != masked[2]).float().mean() > 0.2
@@ -72,7 +72,7 @@ def test_the_two_views_differ_only_in_their_masks_and_their_divergence_is_torchs
     expected = torch.nn.functional.kl_div(
         log_probs[1, :1500], log_probs[3, :1500], reduction="sum", log_target=True
     )
-    assert divergences(log_probs, lengths)[1].item() == pytest.approx(expected.item(), rel=1e-4)
+    assert kl_between_views(log_probs, lengths)[1].item() == pytest.approx(expected.item(), rel=1e-4)
 
 
 def test_a_model_learns_under_consistency_regularisation(recipe, tmp_path, capsys):

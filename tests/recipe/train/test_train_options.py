@@ -11,9 +11,9 @@ from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.flags import parse_settings
 from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.models import ModelOutput
 from asrkit.models.encoders.registry import ENCODERS
-from asrkit.recipe.train.main import TrainConfig
-from asrkit.recipe.train.speech_task import SpeechTask
+from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training.ranks import Ranks
 from tests.programs import RECIPE, ROOT, error_counts, run
 
@@ -37,7 +37,9 @@ DECODER = (
 
 
 def task_of(recipe, *flags):
-    return SpeechTask(parse_settings(TrainConfig, recipe.train_flags("exp", *flags), {}).speech, Ranks(), 0)
+    task = build_task(parse_settings(TrainConfig, recipe.train_flags("exp", *flags), {}), Ranks())
+    task.setup()
+    return task
 
 
 def info(exp, epoch):
@@ -60,7 +62,7 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
     flags = recipe.train_flags(tmp_path, "--tokens", "char", "--max-duration", 2, base=["--conf", conf])
     config = parse_settings(TrainConfig, flags, {})
     stated = {"model_type": "conformer", "ctc_weight": 0.2} | stated_settings(conf)  # the defaults
-    task = SpeechTask(config.speech, Ranks(), 0)
+    task = build_task(config, Ranks())
     assert task.metadata["model_settings"]["model_type"] == stated["model_type"]
     if stated["model_type"] != "quartznet":  # whose last layers are wider than its blocks
         assert task.width == stated.get("attention_dim", stated.get("width", task.width))
@@ -131,7 +133,8 @@ def test_a_40_ms_utterance_stops_neither_training_nor_decoding(fresh, capsys):
 
 @pytest.mark.parametrize("loss", ["ctc", "mmi"])
 def test_the_attention_decoder_learns_beside_either_loss(recipe, trained, tmp_path, weights, capsys, loss):
-    exp = recipe.train(tmp_path, "--num-epochs", 8, "--loss", loss, "--ctc-weight", 0, *DECODER)
+    alone = ("--ctc-weight", 0) if loss == "mmi" else ()
+    exp = recipe.train(tmp_path, "--num-epochs", 8, "--loss", loss, *alone, *DECODER)
     last = info(exp, 8)
     assert last["valid_loss"] == pytest.approx(
         0.6 * last[f"valid_{loss}"] + 0.4 * last["valid_attention"], rel=1e-4
@@ -160,10 +163,9 @@ def test_the_alignment_model_is_added_early_in_training_only(recipe, tmp_path):
     inputs = (batch.features, batch.lengths, batch.targets)
     guide, frames = TrainedModel(load_checkpoint(tmp_path / "ali" / "epoch-1.pt"), "").network(*inputs[:2])
     for step, weight in ((0, 1), (1500, 0.25), (4000, 0), (None, 0)):
-        expected = plain.model.loss(
-            plain.acoustic(*inputs[:2])[0] + weight * guide, frames, batch.targets.head, step
-        ).total
-        torch.testing.assert_close(helped.model(*inputs, step).losses.total, expected)
+        output = ModelOutput(None, plain.acoustic(*inputs[:2])[0] + weight * guide, frames)
+        expected, _ = plain.model.loss.losses(output, batch.targets.head, step)
+        torch.testing.assert_close(helped.model(*inputs, step).total, expected)
     with pytest.raises(AsrkitError, match="another frame rate: its subsampling is 4, not 2"):
         task_of(recipe, *aligning, "--subsampling", 2)
     with pytest.raises(AsrkitError, match=r"epoch-1\.pt and the model in training do not belong together"):
@@ -192,7 +194,7 @@ def test_noise_reaches_training_batches_and_never_validation(fresh, unpacked):
     fresh.prepare("--stop-stage", 3, "--musan-dir", unpacked("musan"))
     noisy, clean, bare = (
         task_of(fresh, "--enable-musan", "--musan-prob", 1),
-        task_of(fresh),
+        task_of(fresh, "--enable-musan", "false"),
         task_of(fresh, "--augment", "false"),
     )
     assert torch.equal(noisy.train_batches(1)[0].features, noisy.train_batches(1)[0].features)
@@ -220,7 +222,8 @@ def test_the_best_model_can_be_chosen_by_wer(recipe, tmp_path):
 def test_output_that_stays_all_blank_gets_a_warning(recipe, tmp_path, messages):
     task = task_of(recipe, "--loss", "ctc")
     task.acoustic.output.bias.data[0] = 50
-    metrics = task.loss(task.model, task.valid_batches()[0], None).metrics
+    with torch.no_grad():
+        metrics = task.loss(task.model, task.valid_batches()[0], None).metrics
     task.end_epoch(
         tmp_path, 2, {name: float(total / divisor) for name, (total, divisor, _) in metrics.items()}
     )

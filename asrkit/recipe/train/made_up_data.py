@@ -1,9 +1,12 @@
-"""A small data folder that stands for a corpus of any size, so that a run can be planned before it is prepared."""
+"""For `--dry-run --hours`: a small made-up data folder that stands in for a corpus of any size."""
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +20,19 @@ from asrkit.lang.directory import RULES, Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.text.normalization import Normalizer
+from asrkit.recipe.train.defaults import epoch_hours
 from asrkit.recipe.train.mixing import MixConfig
-from asrkit.recipe.train.speech_config import SpeechConfig
+from asrkit.recipe.train.speech_config import TrainConfig
 
 _UTTERANCES = 1000
-_SECONDS_AT_SHARE = {0.0: 1.5, 0.2: 9.0, 0.5: 13.8, 0.9: 15.9, 0.999: 17.5, 1.0: 25.0}
-"""The share of the utterances that are at most so long, about as in LibriSpeech."""
+_DURATION_QUANTILES = {0.0: 1.5, 0.2: 9.0, 0.5: 13.8, 0.9: 15.9, 0.999: 17.5, 1.0: 25.0}
+"""Quantiles of the utterances' durations in seconds, roughly those of LibriSpeech."""
 _CLASSES = {"phone": 42, "char": 30}
 _TOKENS_A_SECOND = {"phone": 10, "char": 14, "bpe": 4}
 
 
 def _write_lang(folder: Path, token_set: str) -> list[str]:
-    """Return the words, each of which is one token."""
+    """Write a language in which each word is one token, and return its words."""
     kind, _, size = token_set.partition("_")
     tokens = [f"T{number}" for number in range(1, int(size or _CLASSES[kind]))]
     lexicon: Lexicon = {token: [(token,)] for token in tokens}
@@ -40,17 +44,21 @@ def _write_lang(folder: Path, token_set: str) -> list[str]:
     return tokens
 
 
-def with_made_up_data(config: SpeechConfig, hours: float, folder: Path) -> SpeechConfig:
-    """Return `config` for an epoch of so many `hours`, after writing the manifests and tokens into `folder`."""
+def with_made_up_data(config: TrainConfig) -> TrainConfig:
+    """Return `config` with a temporary data folder, weighted so that an epoch has `config.hours` of speech."""
+    speech = config.speech
+    hours = epoch_hours(config.hours or 0, config.hours_get_copies)
+    folder = Path(tempfile.mkdtemp(prefix="asrkit-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     data = DataDir(folder)
     data.write_sets(Sets(["train"], ["train"], [], None, None, None), FORMAT_VERSION)
     write_json(data.feature_settings_path, flatten(FeatureConfig()))
-    words = _write_lang(data.lang_folder(config.tokens), config.tokens)
+    words = _write_lang(data.lang_folder(speech.tokens), speech.tokens)
 
     rng = np.random.default_rng(0)
-    shares, seconds = zip(*_SECONDS_AT_SHARE.items())
+    shares, seconds = zip(*_DURATION_QUANTILES.items())
     durations = np.interp(np.linspace(0, 1, _UTTERANCES), shares, seconds).tolist()
-    rate = _TOKENS_A_SECOND[config.tokens.partition("_")[0]]
+    rate = _TOKENS_A_SECOND[speech.tokens.partition("_")[0]]
     cuts = [
         {
             "id": str(number),
@@ -65,10 +73,11 @@ def with_made_up_data(config: SpeechConfig, hours: float, folder: Path) -> Speec
         for number, duration in enumerate(durations)
     ]
     write_lines(data.cuts_path("train"), map(json.dumps, cuts))
-    return dataclasses.replace(
-        config,
+    speech = dataclasses.replace(
+        speech,
         data_dir=folder,
         valid_wer=False,
-        noise=dataclasses.replace(config.noise, enable_musan=False),
+        noise=dataclasses.replace(speech.noise, enable_musan=False),
         mix=MixConfig((f"train={3600 * hours / sum(durations)}",)),
     )
+    return dataclasses.replace(config, speech=speech)
