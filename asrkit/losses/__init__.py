@@ -1,4 +1,4 @@
-"""Sequence losses. Needs only torch, numpy and numba."""
+"""Sequence losses: as functions of plain token targets, and as the heads that train.py uses."""
 
 from asrkit.losses.lfmmi import lfmmi_loss
 from asrkit.losses.transducer import transducer_loss

@@ -27,26 +27,26 @@ class Lattices(NamedTuple):
     """[batch, tokens + 1], as `transducer.next_tokens` gives them."""
     frames: Tensor
     counts: Tensor
-    """[batch]: each utterance's frames and tokens."""
+    """[batch] each: the number of frames and the number of tokens."""
 
 
 def simple_loss(
-    acoustic: Tensor, linguistic: Tensor, lattices: Lattices, lm_share: float
+    acoustic: Tensor, predictor: Tensor, lattices: Lattices, lm_share: float
 ) -> tuple[Tensor, Tensor]:
     """Return the loss, [batch], and the arcs' posteriors, [batch, frames, tokens + 1, 2].
 
-    With a = `acoustic`, [batch, frames, classes], and l = `linguistic`, [batch, tokens + 1, classes], class k in
+    With a = `acoustic`, [batch, frames, classes], and l = `predictor`, [batch, tokens + 1, classes], class k in
     cell (t, u) scores (1 − lm_share) · log_softmax(a[t] + l[u])[k] + lm_share · log_softmax(l[u])[k].
     """
     with torch.autocast(acoustic.device.type, enabled=False):
         acoustic = acoustic.float().log_softmax(2)
-        linguistic = linguistic.float().log_softmax(2)
-        norms = (acoustic.exp() @ linguistic.exp().transpose(1, 2) + _TINY).log()
+        predictor = predictor.float().log_softmax(2)
+        norms = (acoustic.exp() @ predictor.exp().transpose(1, 2) + _TINY).log()
         tokens = lattices.next_tokens.clamp(min=0)
-        heard_token = acoustic.gather(2, tokens[:, None].expand_as(norms))
-        expected_token = linguistic.gather(2, tokens[:, :, None]).transpose(1, 2)
-        blank = (1 - lm_share) * (acoustic[:, :, :1] - norms) + linguistic[:, None, :, 0]
-        token = (1 - lm_share) * (heard_token - norms) + expected_token
+        acoustic_token = acoustic.gather(2, tokens[:, None].expand_as(norms))
+        predictor_token = predictor.gather(2, tokens[:, :, None]).transpose(1, 2)
+        blank = (1 - lm_share) * (acoustic[:, :, :1] - norms) + predictor[:, None, :, 0]
+        token = (1 - lm_share) * (acoustic_token - norms) + predictor_token
         totals, posteriors = lattice_total(torch.stack([blank, token], 3), lattices.frames, lattices.counts)
     return -totals, posteriors
 
@@ -54,11 +54,12 @@ def simple_loss(
 def choose_windows(posteriors: Tensor, lattices: Lattices, window: int) -> Tensor:
     """Return the first cell of each frame's window, [batch, frames].
 
-    A window lies where it holds most of the posterior, as far as a path can then go through all of them: the
-    first begins at 0, the last holds the last cell, and each begins at most one cell after the one before.
+    Each window is placed to hold the most posterior mass, and then moved so that a path can pass through all of
+    them: the first starts at cell 0, the last contains the last cell, and each starts at most one cell later than
+    the one before.
     """
-    before = F.pad(posteriors.sum(3), [1, window - 1]).cumsum(2)
-    first = (before[:, :, window:] - before[:, :, :-window]).argmax(2)
+    mass_before = F.pad(posteriors.sum(3), [1, window - 1]).cumsum(2)
+    first = (mass_before[:, :, window:] - mass_before[:, :, :-window]).argmax(2)
 
     t = torch.arange(posteriors.shape[1], device=posteriors.device)
     last = (lattices.counts[:, None] + 1 - window).clamp(min=0)

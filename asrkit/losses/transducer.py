@@ -14,22 +14,22 @@ from asrkit.fsa.transducer.sums import UNUSED, arc_scores, lattice_total
 
 
 def next_tokens(tokens: np.ndarray, counts: np.ndarray, width: int) -> Tensor:
-    """Return [batch, width]: each target's tokens, then 0, then `UNUSED`. `tokens` holds them end to end."""
+    """Return [batch, width]: each target's tokens, then 0, then `UNUSED`. `tokens` is all targets concatenated."""
     places = np.arange(width)
     padded = np.where(places > counts[:, None], UNUSED, 0)
     padded[places < counts[:, None]] = tokens
     return torch.from_numpy(padded)
 
 
-def _by_diagonal(scores: Tensor) -> Tensor:
+def _skew_diagonals(scores: Tensor) -> Tensor:
     """Return [batch, frames + tokens, tokens + 1, 2], in which cell (t, u) has moved to (t + u, u).
 
-    A token's arc stays within its frame, and blank's leaves it. Both lead to the next diagonal, so in this
+    A token's arc goes to (t, u + 1), and blank's to (t + 1, u). Both lead to the next diagonal, so in this
     layout every arc takes one step.
     """
     batch, frames, width, _ = scores.shape
     padded = F.pad(scores.transpose(1, 2), [0, 0, 0, width], value=-torch.inf)
-    # Rows that are read one element shorter than they were written begin ever later.
+    # Reshaping with rows one element shorter shifts row u to the right by u.
     shifted = padded.flatten(1, 2)[:, :-width].reshape(batch, width, frames + width - 1, 2)
     return shifted.transpose(1, 2)
 
@@ -74,6 +74,6 @@ def transducer_loss(
     cell_tokens = torch.where(
         is_padding[:, :, None], UNUSED, on_device(next_tokens(tokens, counts, width))[:, None]
     )
-    scores = _by_diagonal(arc_scores(logits, cell_tokens))
+    scores = _skew_diagonals(arc_scores(logits, cell_tokens))
     totals, _ = lattice_total(scores, on_device(frames + counts), on_device(counts))
     return -totals

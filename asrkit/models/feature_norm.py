@@ -11,13 +11,13 @@ from asrkit.models.layers.chunks import Chunks, by_frame, running_sum
 from asrkit.models.layers.masking import valid_frames
 
 
-def _scaled(centred: Tensor, variance: Tensor) -> Tensor:
-    """Return `centred` at unit variance. The floor keeps digital silence from being blown up."""
+def _normalize(centred: Tensor, variance: Tensor) -> Tensor:
+    """Return `centred` at unit variance. The added constant keeps digital silence from being amplified."""
     return centred * torch.rsqrt(variance + 0.01)
 
 
 class UtteranceNorm(nn.Module):
-    """Gives each utterance zero mean in every bin, which removes the channel, and unit variance overall."""
+    """Gives each utterance zero mean in every bin, which removes the channel's effect, and unit variance overall."""
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
@@ -29,11 +29,11 @@ class UtteranceNorm(nn.Module):
         mean = features.sum(1, keepdim=True) / frames
         centred = (features - mean) * valid
         variance = centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / frames
-        return _scaled(centred, variance)
+        return _normalize(centred, variance)
 
 
 class GlobalNorm(nn.Module):
-    """Uses the training set's mean in every bin, and its variance overall. Each frame is treated by itself."""
+    """Uses the training set's mean of each bin, and one variance for all bins. Frames are independent."""
 
     mean: Tensor
     variance: Tensor
@@ -51,7 +51,7 @@ class GlobalNorm(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         valid = valid_frames(lengths, features)[:, :, None]
-        return torch.where(valid, _scaled(features - self.mean, self.variance), 0.0)
+        return torch.where(valid, _normalize(features - self.mean, self.variance), 0.0)
 
     def in_chunks(self, features: Tensor, lengths: Tensor, chunks: Chunks) -> Tensor:
         return self(features, lengths)
@@ -60,7 +60,7 @@ class GlobalNorm(nn.Module):
 class RunningNorm(GlobalNorm):
     """Removes the mean of the frames so far, so that no output depends on a later frame.
 
-    mean(t) = (n · global mean + Σ of the frames up to t) / (n + t + 1), with n frames of prior.
+    mean(t) = (n · global mean + Σ of the frames up to t) / (n + t + 1), where the prior counts as n frames.
     """
 
     def __init__(self, num_features: int) -> None:
@@ -72,14 +72,14 @@ class RunningNorm(GlobalNorm):
         offsets = torch.where(valid, features - self.mean, 0.0)
         counts = torch.arange(features.shape[1], device=features.device) + 1 + self.prior_frames
         drift = offsets.cumsum(1) / counts[:, None]
-        return _scaled(offsets - drift, self.variance) * valid
+        return _normalize(offsets - drift, self.variance) * valid
 
     def in_chunks(self, features: Tensor, lengths: Tensor, chunks: Chunks) -> Tensor:
-        """The mean reaches to the end of each chunk, and forgets, so that a long stream follows a new speaker."""
+        """Use the mean up to the end of each chunk. Old frames decay, so a long stream adapts to a new speaker."""
         valid = valid_frames(lengths, features)[:, :, None]
         offsets = torch.where(valid, features - self.mean, 0.0)
         drift = running_sum(offsets, chunks) / (running_sum(valid, chunks) + self.prior_frames)
-        return _scaled(offsets - by_frame(drift, features.shape[1], chunks), self.variance) * valid
+        return _normalize(offsets - by_frame(drift, features.shape[1], chunks), self.variance) * valid
 
 
 FEATURE_NORMS: dict[str, Callable[[int], nn.Module]] = {
@@ -93,8 +93,8 @@ def register_feature_norm(name: str, build: Callable[[int], nn.Module]) -> None:
     """Make a normalisation available as `--feature-norm name`.
 
     `build(num_features)` returns a module whose `forward(features, lengths)` keeps the shape
-    [batch, frames, bins] and zeroes the padding. If it has `fit(utterances)`, a new run calls that with the
-    features of some training utterances. To stream, it needs `in_chunks`, as `RunningNorm` has.
+    [batch, frames, bins] and zeroes the padding. If it has `fit(utterances)`, a new run calls that method with
+    the features of some training utterances. To stream, it needs `in_chunks`, as `RunningNorm` has.
     """
     if FEATURE_NORMS.setdefault(name.lower(), build) is not build:
         raise AsrkitError(

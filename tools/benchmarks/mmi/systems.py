@@ -22,7 +22,7 @@ from asrkit.core.compute.machine import available_memory, resident_megabytes
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.losses import lfmmi_loss
-from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.losses.sequence import MmiConfig, MmiHead
 
 Case = Mapping[str, np.ndarray]
 Loss = Callable[[Tensor], Tensor]
@@ -48,12 +48,11 @@ def _asrkit(case: Case, device: str, beam: float | None = None) -> Loss:
     if "bigram" in case:
         bigram = torch.from_numpy(case["bigram"]).to(device)
         return lambda x: lfmmi_loss(x, lengths, targets, bigram).sum()
-    config = LossConfig(use_pruned_intersect=beam is not None, den_beam=beam or 1)
-    loss = SequenceLoss(
-        config, Spellings.build([[[c]] for c in range(1, classes)], 0), classes, _token_lm(case)
-    )
+    config = MmiConfig(ctc_weight=0, use_pruned_intersect=beam is not None, den_beam=beam or 1)
+    head = MmiHead(config, classes, _token_lm(case))
+    spellings = Spellings.build([[[c]] for c in range(1, classes)], 0)
     words = [np.array(target, np.int64) - 1 for target in targets]
-    return lambda x: loss(x, lengths, words).total.sum()
+    return lambda x: head(x, lengths, spellings.graphs(words)).sum()
 
 
 def _ctc(case: Case, device: str) -> Loss:
