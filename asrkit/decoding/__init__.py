@@ -1,4 +1,4 @@
-"""Search, lattices, rescoring, alignment and scoring."""
+"""Searches, lattices, rescoring, forced alignment, and words with times."""
 
 from asrkit.decoding.ctc_decoder import CtcDecoder
 from asrkit.decoding.timed.words import Match, Token, Transcription, Word

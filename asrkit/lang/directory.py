@@ -1,4 +1,4 @@
-"""The `lang_*/` folder: tokens, words, the lexicon between them and the text normalisation."""
+"""The `lang_*/` folder: its tokens, words, lexicon and text normalisation, and adding the user's words to it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_fields
 from asrkit.lang import symbols
 from asrkit.lang.graphs.transcript_graphs import Spellings
-from asrkit.lang.lexicon.entries import Lexicon, Spelling, disambiguate
+from asrkit.lang.lexicon.entries import Lexicon, Spelling, disambiguate, read_lexicon
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 FILES = ("tokens.txt", "words.txt", "lexicon.txt", "lexicon_disambig.txt", "optional_silence.txt")
 SPELLING_FILES = (RULES, "tokens.txt", "lexicon.txt", "optional_silence.txt")
-"""Those that recognition needs."""
+"""The files that a tokenizer reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class Lang:
 
     @cached_property
     def disambiguated(self) -> list[tuple[str, Spelling]]:
-        """Every word and spelling, ending in `#n` where needed. Optional silence spells epsilon."""
+        """Every word and spelling, ending in `#n` where needed. Optional silence is the spelling of epsilon."""
         entries = [(word, spelling) for word in self.words[1:] for spelling in self.lexicon[word]]
         if self.silence:
             entries.append((symbols.EPSILON, (self.silence,)))
@@ -89,7 +89,7 @@ class Lang:
         return self.encode_words(self.normalizer(text))
 
     def encode_words(self, words: Sequence[str]) -> np.ndarray:
-        """Return the same for words that are normalised already."""
+        """Return the ids of words that are already normalised."""
         ids = self.word_ids
         unknown = ids[symbols.UNKNOWN]
         return np.array([ids.get(word, unknown) for word in words], np.int64)
@@ -165,3 +165,45 @@ def _read_lexicon(path: Path, words: Sequence[str], tokens: set[str]) -> Lexicon
                 f'{path}: "{word}" has no entry. Add one, or delete the file and run prepare.sh.'
             )
     return lexicon
+
+
+def read_added_words(path: Path, normalizer: Normalizer) -> dict[str, int]:
+    """Return the normalised words of each line's first field, each with the number of its line."""
+    line_of = {}
+    for number, (written, *_) in read_fields(path):
+        if written.startswith(("#", ";;;")):
+            continue
+        without_variant, _, _ = written.partition("(")
+        words = normalizer(without_variant)
+        if not words:
+            raise AsrkitError(f'{path}:{number}: "{written}" is no word once normalised. Spell it out.')
+        for word in words:
+            line_of[word] = number
+    return line_of
+
+
+def with_added_words(lang: Lang, path: Path, keep_stress: bool, bare_words: bool) -> Lang:
+    """Return `lang` with the pronunciations in `path` and the same tokens. `bare_words` is as in `read_lexicon`."""
+    added = read_lexicon(path, lang.normalizer, keep_stress, bare_words=bare_words)
+    tokens = set(lang.tokens)
+    for word, number in read_added_words(path, lang.normalizer).items():
+        unknown = {phone for spelling in added.get(word, ()) for phone in spelling} - tokens
+        if unknown:
+            raise AsrkitError(
+                f'{path}:{number}: "{word}" has the phone {min(unknown)}, which is not in tokens.txt. '
+                "Use those, and give each word a line of its own."
+            )
+
+    lexicon = dict(lang.lexicon)
+    for word, spellings in added.items():
+        lexicon[word] = list(dict.fromkeys([*lexicon.get(word, ()), *spellings]))
+    return Lang.create(lang.tokens[1:], lexicon, lang.silence, lang.normalizer)
+
+
+def check_added_words(lang: Lang, path: Path) -> None:
+    """Raise an error if a word in `path` is not in the lexicon."""
+    for word, number in read_added_words(path, lang.normalizer).items():
+        if word not in lang.lexicon:
+            raise AsrkitError(
+                f'{path}:{number}: "{word}" cannot be spelt in the tokens of the transcripts. Respell it.'
+            )

@@ -16,7 +16,7 @@ UNKNOWN = "<UNK>"
 SENTENCE_START = "<s>"
 SENTENCE_END = "</s>"
 LM_MARKS = (SENTENCE_START, SENTENCE_END, UNKNOWN)
-"""What an LM's vocabulary holds besides words."""
+"""The symbols in an LM's vocabulary that are not words."""
 BACKOFF = "#0"
 SILENCE = "SIL"
 SPOKEN_NOISE = "SPN"

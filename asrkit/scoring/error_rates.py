@@ -1,4 +1,4 @@
-"""Word error rates, and files of `id word word ...` lines."""
+"""Word error rates, their confidence intervals and significance tests, and files of `id word word ...` lines."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.atomic import write_lines
 from asrkit.lang.symbols import UNKNOWN, WORD_START
+from asrkit.lang.text.nist import first_reading
 from asrkit.lang.text.scripts import is_unspaced
-from asrkit.lang.text.trn import first_reading
 from asrkit.scoring.transcript_files import read_transcript_file
 
 Transcripts = Mapping[str, Sequence[str]]
 GAP = " "
-"""No word holds a space, so none can be mistaken for this."""
+"""The missing side of an insertion or a deletion. No word contains a space, so none can be mistaken for it."""
+
+_DRAWS = 10_000
+_DRAWS_AT_ONCE = 500
 
 
 class ErrorCounts(NamedTuple):
@@ -53,7 +57,7 @@ class ErrorCounts(NamedTuple):
 def align_words(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
     """Return pairs of a reference word and a hypothesis word, with the fewest errors.
 
-    >>> aligned(["A", "B", "C"], ["B", "D"])
+    >>> align_words(["A", "B", "C"], ["B", "D"])
     [('A', ' '), ('B', 'B'), ('C', 'D')]
     """
     ids: dict[str, int] = {}
@@ -112,3 +116,43 @@ def read_transcripts(path: Path) -> dict[str, list[str]]:
     """Return the words of each id, from a file with one line for each."""
     segments = read_transcript_file(path).segments
     return {segment.id: unify_unknown(first_reading(segment.words)) for segment in segments}
+
+
+def interval(errors: Sequence[int] | np.ndarray, sizes: Sequence[int]) -> tuple[float, float]:
+    """Return the bootstrap 95% interval of 100 · Σ errors / Σ sizes (Bisani and Ney 2004).
+
+    Each element counts one independent unit: a speaker or an utterance.
+
+    >>> interval([1, 1], [10, 10])
+    (10.0, 10.0)
+    """
+    kinds, counts = np.unique(np.stack([errors, sizes], axis=1), axis=0, return_counts=True)
+    rng = np.random.default_rng(0)
+    # Units with the same errors and size are one kind, so a resample is only a count for each kind.
+    rates = []
+    for _ in range(_DRAWS // _DRAWS_AT_ONCE):
+        times_drawn = rng.multinomial(len(sizes), counts / len(sizes), _DRAWS_AT_ONCE)  # [draws, kinds]
+        total_errors, total_sizes = (times_drawn @ kinds).T
+        rates.append(100 * total_errors / np.maximum(total_sizes, 1))
+    low, high = np.percentile(np.concatenate(rates), [2.5, 97.5])
+    return float(low), float(high)
+
+
+class Comparison(NamedTuple):
+    difference: float
+    """The second system's rate minus the first's, in percentage points."""
+    interval: tuple[float, float]
+    p_value: float
+
+
+def compare(first: Sequence[int], second: Sequence[int], sizes: Sequence[int]) -> Comparison:
+    """Return how two systems' errors on the same units compare, by a two-sided paired permutation test."""
+    differences = np.subtract(second, first)
+    gaps, counts = np.unique(np.abs(differences), return_counts=True)
+    kept_signs = np.random.default_rng(0).binomial(counts, 0.5, (_DRAWS, len(gaps)))
+    as_large = np.abs((2 * kept_signs - counts) @ gaps) >= abs(differences.sum())
+    return Comparison(
+        100 * int(differences.sum()) / max(1, sum(sizes)),
+        interval(differences, sizes),
+        (int(as_large.sum()) + 1) / (_DRAWS + 1),
+    )

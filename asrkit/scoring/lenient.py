@@ -1,7 +1,7 @@
 """`asrkit score --normalize`: comparing words whatever their case, their punctuation and how numbers are written.
 
-Whisper's normaliser does not serve here. It knows only English numbers, strips the vowels of Indic scripts, and
-drops fillers and whatever stands in round brackets. So a number stands for each of num2words' readings of it.
+A number matches any of num2words' readings of it. Whisper's normaliser is not used, because it knows only English
+numbers, strips the vowels of Indic scripts, and drops fillers and all text in round brackets.
 """
 
 from __future__ import annotations
@@ -12,16 +12,15 @@ import logging
 import re
 from collections.abc import Iterable
 
-from asrkit.lang.grammars.readings import spoken_readings
+from asrkit.lang.text.nist import Network, first_reading
 from asrkit.lang.text.normalization import Normalizer
-from asrkit.lang.text.numbers import ENGLISH_SIGNS, check_language
-from asrkit.lang.text.trn import Network, first_reading
+from asrkit.lang.text.numbers import ENGLISH_SIGNS, check_language, spoken_readings
 from asrkit.scoring.matching import Normalize
 from asrkit.scoring.report import Report
 from asrkit.scoring.transcript_files import TranscriptFile
 
 _HAS_READINGS = re.compile(r"[\d¼-¾&+@°]|^[IVXLC]{2,}\W*$")
-"""Not a single V or X, which is more often a letter."""
+"""A field with a digit, a sign or a Roman numeral. A single V or X is more often a letter, so it does not match."""
 _SIGN_APART = re.compile(r"(?<=\d) (?=[%€])")
 _LARGE_AMOUNT = re.compile(r"([$€£])(\d[\d.,]*) (thousand|[mb]illion|trillion)\b", re.IGNORECASE)
 _SAMPLE_LINES = 5000
@@ -31,9 +30,9 @@ _log = logging.getLogger(__name__)
 def lenient_normalizer(
     files: Iterable[TranscriptFile], rules: Normalizer | None, language: str | None
 ) -> Normalize:
-    """Return the function from a text to its words, each with the ways to say it as alternatives.
+    """Return a function from a text to its words, with each word's readings as alternatives.
 
-    Without `rules` or a `language`, those that suit the files are used.
+    If `rules` or `language` is None, it is chosen to suit the files.
     """
     if rules is None:
         segments = (segment for file in files for segment in file.segments[:_SAMPLE_LINES])
@@ -62,7 +61,7 @@ def lenient_normalizer(
 
 
 def warn_of_case_and_punctuation(report: Report) -> None:
-    """Name `--normalize` if it would mend some of the errors."""
+    """Suggest `--normalize` if some errors differ only in case or punctuation."""
     plain = Normalizer()
     errors = [(ref, hyp) for pairs in report.pairs.values() for ref, hyp in pairs if ref != hyp]
     count = sum(plain(ref) == plain(hyp) for ref, hyp in errors)

@@ -1,4 +1,4 @@
-"""Pairing each reference with its hypothesis, by id or by time, and normalising both."""
+"""Pairing each reference with its hypothesis, by id or by time, normalising both, and choosing among alternatives."""
 
 from __future__ import annotations
 
@@ -6,18 +6,75 @@ import bisect
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from asrkit.core.errors import AsrkitError, some
-from asrkit.lang.text.trn import Network
-from asrkit.scoring.alternatives import closest_readings
+from asrkit.lang.text.nist import Network, first_reading
 from asrkit.scoring.error_rates import Transcripts, unify_unknown
 from asrkit.scoring.transcript_files import TranscriptFile, TranscriptLine
 
 Normalize = Callable[[str], Iterable["str | list[Network]"]]
 """From a text to its words, among which may be alternatives."""
+
 _log = logging.getLogger(__name__)
+
+
+def _advance(errors: np.ndarray, network: Network, words: np.ndarray, direction: int = 1) -> np.ndarray:
+    """Return Levenshtein's row after `network`: `errors[j]` is the fewest errors against the first j `words`.
+
+    With `direction` -1 the network is read from its end.
+    """
+    positions = np.arange(len(errors), dtype=errors.dtype)
+    for item in network[::direction]:
+        if isinstance(item, str):
+            reached = errors + 1
+            reached[1:] = np.minimum(reached[1:], errors[:-1] + (words != item))
+            errors = np.minimum.accumulate(reached - positions) + positions  # insertions
+        else:
+            errors = np.min([_advance(errors, option, words, direction) for option in item], axis=0)
+    return errors
+
+
+def _choose(network: Network, words: np.ndarray, before: np.ndarray, after: np.ndarray) -> list[str]:
+    """Return the best reading, given Levenshtein's forward row `before` the network and backward row `after` it."""
+    rows_after = []
+    for item in reversed(network):
+        if not isinstance(item, str):
+            rows_after.append(after)
+        after = _advance(after, [item], words[::-1], -1)
+
+    reading = []
+    for item in network:
+        if isinstance(item, str):
+            chosen = [item]
+        else:
+            after = rows_after.pop()
+            totals = [(_advance(before, option, words) + after[::-1]).min() for option in item]
+            chosen = _choose(item[np.argmin(totals)], words, before, after)
+        before = _advance(before, [*chosen], words)
+        reading += chosen
+    return reading
+
+
+def closest_reading(network: Network, words: Sequence[str]) -> list[str]:
+    """Return the reading with the fewest errors against `words`. A tie goes to the earlier alternative.
+
+    >>> closest_reading(["a", [["grey"], ["gray"]], [["um"], []], "cat"], ["a", "gray", "cat"])
+    ['a', 'gray', 'cat']
+    """
+    if all(isinstance(item, str) for item in network):
+        return first_reading(network)
+    insertions = np.arange(len(words) + 1, dtype=np.int32)
+    return _choose(network, np.array(words, dtype=object), insertions, insertions)
+
+
+def closest_readings(ref: Network, hyp: Network) -> tuple[list[str], list[str]]:
+    """Return a reading of each. If both have alternatives, they are chosen in turn, which may miss the best pair."""
+    hyp_words = closest_reading(hyp, closest_reading(ref, first_reading(hyp)))
+    return closest_reading(ref, hyp_words), hyp_words
 
 
 class Matched(NamedTuple):
@@ -45,10 +102,10 @@ def _group(file: TranscriptFile, by_channel: bool) -> dict[str, list[TranscriptL
     return {key: sorted(group, key=lambda segment: segment.start) for key, group in groups.items()}
 
 
-def _respell_ids(
+def _match_id_case(
     hyps: dict[str, list[TranscriptLine]], ref_ids: Collection[str]
 ) -> dict[str, list[TranscriptLine]]:
-    """Return the hypotheses under the references' ids, where those differ only in case and no other does."""
+    """Return the hypotheses under the references' ids, where an id differs only in case and that is unambiguous."""
     spellings = {key.casefold(): key for key in ref_ids}
     counts = Counter(key.casefold() for key in ref_ids) | Counter(key.casefold() for key in hyps)
     return {
@@ -62,7 +119,7 @@ def _join(segments: Iterable[TranscriptLine]) -> Network:
 
 
 def _divide_by_time(refs: list[TranscriptLine], hyps: list[TranscriptLine]) -> list[list[TranscriptLine]]:
-    """Return the hypotheses of each reference. As in sclite, a word goes to the first that ends after its middle."""
+    """Return each reference's hypothesis words. As in sclite, a word goes to the first that ends after its middle."""
     ends = list(itertools.accumulate((ref.end for ref in refs), max))
     parts: list[list[TranscriptLine]] = [[] for _ in refs]
     for hyp in hyps:
@@ -77,11 +134,11 @@ def _pair_by_time(
     pairs = {}
     overlapping = []
     for key, segments in refs.items():
-        heard = _divide_by_time(segments, hyps.get(key, []))
+        hyp_network = _divide_by_time(segments, hyps.get(key, []))
         for index, segment in enumerate(segments):
             name = f"{key}-{index + 1:04}"
             if segment.is_scored:
-                pairs[name] = (segment, _join(heard[index]))
+                pairs[name] = (segment, _join(hyp_network[index]))
             if index and segment.start < segments[index - 1].end:
                 overlapping.append(f"{segment.id} at {segment.start:g} s")
     if overlapping:
@@ -102,7 +159,7 @@ def _check_ids(
         kind = "recording and channel" if ref.is_timed and hyp.is_timed else "id"
         raise AsrkitError(
             f"{ref.path} and {hyp.path} have no {kind} in common: one has {some(refs)}, and the other "
-            f"{some(hyps)}. Name the same speech alike in both."
+            f"{some(hyps)}. Use the same ids in both files."
         )
     if missing:
         _log.warning(f"{hyp.path} has no line for {some(missing)}; their words count as deleted")
@@ -112,13 +169,13 @@ def _check_ids(
 
 
 def match(ref: TranscriptFile, hyp: TranscriptFile, normalize: Normalize = str.split) -> Matched:
-    """Return the words of each reference and of its hypothesis, after saying where the files' ids differ.
+    """Return the words of each reference and of its hypothesis, and warn of ids that only one file has.
 
     An STM's segments are scored one by one if the hypothesis has times. Otherwise a recording is one utterance.
     """
     both_timed = ref.is_timed and hyp.is_timed
     refs = _group(ref, both_timed)
-    hyps = _respell_ids(_group(hyp, both_timed), refs)
+    hyps = _match_id_case(_group(hyp, both_timed), refs)
     _check_ids(ref, hyp, refs, hyps)
     if both_timed and ref.format == "stm":
         pairs = _pair_by_time(ref, refs, hyps)
@@ -126,8 +183,10 @@ def match(ref: TranscriptFile, hyp: TranscriptFile, normalize: Normalize = str.s
         pairs = {key: (TranscriptLine(key, _join(refs[key])), _join(hyps.get(key, []))) for key in refs}
 
     ref_words, hyp_words = {}, {}
-    for key, (segment, heard) in pairs.items():
-        both = closest_readings(*(_normalize_network(side, normalize) for side in (segment.words, heard)))
+    for key, (segment, hyp_network) in pairs.items():
+        both = closest_readings(
+            *(_normalize_network(side, normalize) for side in (segment.words, hyp_network))
+        )
         ref_words[key], hyp_words[key] = map(unify_unknown, both)
     silent = [key for key, words in ref_words.items() if not words and hyp_words[key]]
     if silent:

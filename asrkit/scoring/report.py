@@ -1,34 +1,37 @@
-"""One system's errors on one set, summed up in the ways that help to find their cause."""
+"""Error reports: one system's errors by speaker and by word, two systems compared, and WER by acoustic condition."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
+from asrkit.core.atomic import atomic_path
 from asrkit.scoring.error_rates import (
     GAP,
     ErrorCounts,
     Transcripts,
     align_words,
     characters,
+    compare,
     count_edits,
+    interval,
     sum_counts,
 )
-from asrkit.scoring.uncertainty import compare, interval
 
 _SHOWN_CONFUSIONS = 20
 _FEWEST_SPEAKERS = 10
-"""A bootstrap over fewer gives intervals that are far too narrow."""
+"""A bootstrap over fewer speakers gives intervals that are far too narrow."""
 
 
-def _marked(ref: str, hyp: str) -> str:
+def _mark_error(ref: str, hyp: str) -> str:
     if ref == hyp:
         return ref
     return f"({ref.strip() or '*'}->{hyp.strip() or '*'})"
 
 
 class Report:
-    """A reference without a hypothesis counts as deleted."""
+    """One system's errors on one set. The words of a reference without a hypothesis count as deleted."""
 
     def __init__(self, name: str, refs: Transcripts, hyps: Transcripts, speakers: Mapping[str, str]) -> None:
         self.name = name
@@ -44,7 +47,7 @@ class Report:
         by_speaker = "" not in names and len(names) >= _FEWEST_SPEAKERS
         # One speaker's utterances are not independent, so speakers are the units where there are enough.
         self._units = list(self.speaker_of.values() if by_speaker else refs)
-        self._over = f" over {len(names)} speakers" if by_speaker else ""
+        self._unit_note = f" over {len(names)} speakers" if by_speaker else ""
 
     def _sum_by_unit(self, counts: Iterable[ErrorCounts]) -> list[ErrorCounts]:
         groups = defaultdict(list)
@@ -66,7 +69,7 @@ class Report:
     def rates(self) -> Iterator[str]:
         for measure in self._measures:
             low, high = self.interval(measure)
-            yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f}{self._over})"
+            yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f}{self._unit_note})"
 
     def speakers(self) -> list[tuple[str, ErrorCounts]]:
         """Return each speaker's counts, the highest rate first; none if no speaker is known."""
@@ -110,11 +113,11 @@ class Report:
         yield self.line()
         for key, pairs in self.pairs.items():
             yield f"\n{self.counts[key].line(key)}"
-            yield " ".join(_marked(ref, hyp) for ref, hyp in pairs)
+            yield " ".join(_mark_error(ref, hyp) for ref, hyp in pairs)
 
     def comparison(self, other: Report) -> str:
-        """Return a line on how `other`, on the same references, differs from this."""
-        units = self if self._over else other  # either may know the speakers
+        """Return a line that compares the WER of `other`, on the same references, with this report's."""
+        units = self if self._unit_note else other  # either may know the speakers
         own = units._sum_by_unit(self.counts.values())
         own_errors = [counts.errors for counts in own]
         other_errors = [counts.errors for counts in units._sum_by_unit(other.counts.values())]
@@ -124,5 +127,41 @@ class Report:
         verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.name} is better"
         return (
             f"{other.name} less {self.name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
-            f"p = {p_value:.4f} in a paired permutation test{units._over}: {verdict}"
+            f"p = {p_value:.4f} in a paired permutation test{units._unit_note}: {verdict}"
         )
+
+
+def table_lines(reports: Mapping[str, Report]) -> Iterator[str]:
+    """Yield a Markdown table of one system's WER under each condition. The first report is of clean speech."""
+    clean, *_ = (report.total().rate for report in reports.values())
+    width = max(map(len, ["Condition", *reports]))
+    yield f"| {'Condition':{width}} |    WER |     95% interval | × clean |"
+    yield f"|-{'-' * width}-|-------:|-----------------:|--------:|"
+    for name, report in reports.items():
+        rate = report.total().rate
+        low, high = report.interval()
+        bounds = f"{low:.2f} to {high:.2f}"
+        ratio = f"{rate / clean:.2f}" if clean else ""
+        yield f"| {name:{width}} | {rate:6.2f} | {bounds:>16} | {ratio:>7} |"
+
+
+def draw_bars(path: Path, title: str, reports: Mapping[str, Report]) -> None:
+    """Draw a bar for each condition with its 95% interval, and a line at the first, which is clean speech."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 1.2 + 0.38 * len(reports)), layout="constrained")
+    axes = figure.add_subplot(xlabel="word error rate, %")
+    axes.set_title(title, parse_math=False)
+    for row, report in enumerate(reports.values()):
+        rate = report.total().rate
+        low, high = report.interval()
+        axes.barh(row, rate, color="C0" if row else "0.6")
+        axes.hlines(row, low, high, color="black")
+        axes.annotate(f"{rate:.1f}", (high, row), (4, 0), textcoords="offset points", va="center")
+        if row == 0:
+            axes.axvline(rate, color="0.3", linestyle=":", linewidth=1)
+    axes.set_yticks(range(len(reports)), list(reports), parse_math=False)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    with atomic_path(path) as partial:
+        figure.savefig(partial, dpi=100)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
-from asrkit.lang.text.stm import NOT_SCORED, split_stm_line
-from asrkit.lang.text.trn import Network, parse_alternatives, split_trn_line
+from asrkit.lang.text.nist import NOT_SCORED, Network, parse_alternatives, split_stm_line, split_trn_line
 
 _SECONDS = re.compile(r"-?(\d{1,9}[.,]?\d*|\.\d+)([eE]-\d+)?")
 _TIMED_LINES = {
@@ -25,7 +24,7 @@ class TranscriptLine(NamedTuple):
     """One line of a file."""
 
     id: str
-    """Of the utterance; in STM and CTM, of the recording."""
+    """The utterance's id, or in STM and CTM the recording's."""
     words: Network
     channel: str = ""
     start: float = 0.0
@@ -48,7 +47,7 @@ class TranscriptFile(NamedTuple):
 
 def _seconds(field: str) -> float:
     if not _SECONDS.fullmatch(field):
-        raise ValueError(f'"{field}" is no time. Give seconds, such as 12.5.')
+        raise ValueError(f'"{field}" is not a time. Give seconds, such as 12.5.')
     return float(field.replace(",", "."))
 
 
@@ -64,7 +63,7 @@ def _text_segment(line: str) -> TranscriptLine:
 def _trn_segment(line: str) -> TranscriptLine:
     parts = split_trn_line(line)
     if parts is None:
-        raise ValueError("the line ends in no id. Write each as: WORD WORD ... (ID)")
+        raise ValueError("the line does not end in an id. Write each as: WORD WORD ... (ID)")
     return TranscriptLine(parts[0], parse_alternatives(parts[1]))
 
 
@@ -94,7 +93,7 @@ _PARSERS = {"text": _text_segment, "trn": _trn_segment, "stm": _stm_segment, "ct
 
 
 def _format_of(path: Path, lines: Sequence[str]) -> str:
-    """Return the format that the name's ending gives, or else the one that all of the first lines have."""
+    """Return the format by the file name's ending, or else by the form of the first lines."""
     ending = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     if ending in _PARSERS:
         return ending

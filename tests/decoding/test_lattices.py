@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.decoding.lattice.nbest import nbest
-from asrkit.decoding.lattice.word_lattice import LatticeScales
+from asrkit.decoding.lattices import LatticeScales, nbest
+from asrkit.decoding.ngram_rescoring import NgramScorer, store_lm
 from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.rescoring import summed_scores
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
-from asrkit.decoding.scorers.summed import summed_scores
 from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path, for_each_output
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.decoding_graph import DecodingGraph

@@ -6,14 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from asrkit.decoding.biasing.boosting import with_phrases
-from asrkit.decoding.biasing.spotting import PhraseSpotter
+from asrkit.decoding.biasing.phrases import PhraseSpotter, with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.biasing import read_grammar
-from asrkit.lang.grammars.listing import read_listing
+from asrkit.lang.grammars.grammar import read_listing
 from asrkit.lang.graphs.lm_graphs import any_pieces
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.normalization import Normalizer

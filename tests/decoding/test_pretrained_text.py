@@ -5,10 +5,9 @@ import string
 import numpy as np
 import pytest
 
-from asrkit.decoding.alignment.text_alignment import align_text
-from asrkit.decoding.alignment.written_text import spell_text
+from asrkit.decoding.alignment.text_alignment import align_text, spell_text
 from asrkit.decoding.ctc_decoder import TokenTable
-from asrkit.decoding.timed.subtitles import srt_lines
+from asrkit.decoding.timed.formats import srt_lines
 from asrkit.lang.grammars.spoken_forms import spoken_words
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from asrkit.decoding.timed.subtitles import srt_lines
+from asrkit.decoding.timed.formats import srt_lines
 from asrkit.decoding.timed.words import Token, Word
 
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from asrkit.core import AsrkitError
 from asrkit.decoding import Transcription
 from asrkit.decoding.alignment import forced as alignment
-from asrkit.decoding.alignment.text_alignment import align_text
-from asrkit.decoding.alignment.written_text import spell_text
+from asrkit.decoding.alignment.text_alignment import align_text, spell_text
 from asrkit.decoding.timed.formats import FORMATS
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.normalization import Normalizer

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.lang.g2p.graphones import divide
-from asrkit.lang.g2p.model import MOST_LETTERS, G2p
+from asrkit.lang.lexicon.g2p import MOST_LETTERS, G2p, Graphone, align_graphones
+from asrkit.lang.lm.kneser_ney import estimate
 
 
 def by_rule(word):
@@ -41,12 +41,21 @@ def test_it_learns_rules_that_depend_on_either_neighbour(g2p, words):
     assert [g2p(word) for word in words[:200]] == [by_rule(word) for word in words[:200]]
 
 
-def test_the_search_finds_the_best_of_all_graphone_strings(g2p):
-    for word in ("CE", "XEC", "SHEE", "HCS", "ECSH"):
-        choices = [range(*g2p._range_of[letter]) for letter in reversed(word)]
-        said = [ids for ids in itertools.product(*choices) if any(g2p._graphones[i].phones for i in ids)]
-        best = max(said, key=lambda ids: g2p._lm.score([str(i) for i in ids]))
-        assert g2p(word)[::-1] == tuple(phone for i in best for phone in g2p._graphones[i].phones)
+def test_the_search_finds_the_best_of_all_graphone_strings():
+    graphones = [
+        Graphone(letter, phones) for letter in "ABC" for phones in [(), (letter.lower(),), ("x", "y")]
+    ]
+    names = [str(index) for index in range(len(graphones))]
+    text = np.random.default_rng(0).integers(len(graphones), size=(300, 5))
+    lm = estimate(text.tolist(), names, 3)
+    g2p = G2p(graphones, lm)
+    for word in ("A", "CB", "BAAC", "CABBA"):
+        choices = [
+            [i for i, each in enumerate(graphones) if each.letter == letter] for letter in reversed(word)
+        ]
+        audible = [ids for ids in itertools.product(*choices) if any(graphones[i].phones for i in ids)]
+        best = max(audible, key=lambda ids: lm.score([names[i] for i in ids]))
+        assert g2p(word)[::-1] == tuple(phone for i in best for phone in graphones[i].phones)
 
 
 def test_a_word_is_never_all_silent(g2p):
@@ -71,7 +80,7 @@ def test_a_letter_may_stand_for_many_phones_where_most_do():
 
 def test_an_abbreviation_is_not_divided(words):
     entries = [("T", tuple("tesla")), *((word, by_rule(word)) for word in words)]
-    divided = divide(entries)
+    divided = align_graphones(entries)
     assert divided[0] == []
     for (word, phones), graphones in zip(entries[1:], divided[1:]):
         assert "".join(each.letter for each in graphones) == word

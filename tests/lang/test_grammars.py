@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
+from asrkit.lang.grammars.grammar import read_listing
 from asrkit.lang.grammars.jsgf import jsgf_grammar
-from asrkit.lang.grammars.listing import read_listing
 from asrkit.lang.grammars.phrase_lists import read_phrases
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.normalization import Normalizer
@@ -260,3 +260,13 @@ def test_files_read_alike_however_they_were_saved(tmp_path, saved):
     rules = "public <call> = call (Zoë | Ng) {name};\n"
     path = write(tmp_path / "grammar", saved(f"#JSGF V1.0 UTF-8 en;\ngrammar g;\n{rules}"))
     assert jsgf_grammar(read_listing(path, ""), LETTERS).arcs == jsgf(rules).arcs
+
+
+def test_the_documented_limits_of_a_list_hold(messages):
+    assert len(phrases(*["bee"] * 20_000, speller=PHONES)) == 20_000
+    with pytest.raises(AsrkitError, match="over 20,000 phrases"):
+        phrases(*["bee"] * 20_001, speller=PHONES)
+    with pytest.raises(AsrkitError, match="over 2,000,000 characters"):
+        read_listing(["b" * 999] * 2001, "list")
+    assert [phrase.weight for phrase in phrases("bee :10", "bee :11", speller=PHONES)] == [10, 10]
+    assert messages == ["list:2: the weight is lowered to 10. A usual one is 1 to 3."]

@@ -1,8 +1,6 @@
 import unicodedata
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
 from asrkit.lang.text.normalization import Normalizer
@@ -168,40 +166,3 @@ def test_characters_are_replaced_inside_words_and_words_only_whole(tmp_path, rul
     assert normalizer(text) == words.split()
     normalizer.save(tmp_path / "copy.yaml")
     assert Normalizer.load(tmp_path / "copy.yaml") == normalizer
-
-
-def test_written_words_keep_their_punctuation():
-    rules = Normalizer("lower", marks="remove", unspaced="split", substitutions=("dr. no -> doctor no",))
-    written = rules.written_words(" “Dr. No’s” -- Dr.  No, [door slams] x-ray 他说：「好PC。」")
-    assert [(word.text, " ".join(word.words)) for word in written] == [
-        ("“Dr.", "dr"),
-        ("No’s”", "no's"),
-        ("--", ""),
-        ("Dr.  No,", "doctor no"),
-        ("[door slams]", ""),
-        ("x-ray", "x ray"),
-        ("他", "他"),
-        ("说：", "说"),
-        ("「好", "好"),
-        ("PC。」", "pc"),
-    ]
-
-
-@given(
-    st.text("ab e\u0301[]<>s.’-,我好「\u202fᠣ3\n", max_size=25),
-    st.builds(
-        Normalizer,
-        punctuation=st.sampled_from(["strip", "keep"]),
-        substitutions=st.sampled_from([(), ("a b -> c", "b. ->", "我好 -> d e")]),
-        marks=st.sampled_from(["keep", "remove", "unknown"]),
-        unspaced=st.sampled_from(["keep", "split"]),
-        characters=st.sampled_from([(), ("é -> a", "- ->", ". -> U+0020", "好我 -> b", "sU+0020 -> s")]),
-        word_boundaries=st.sampled_from(["unicode", "punctuation"]),
-    ),
-)
-@settings(max_examples=300)
-def test_written_words_hold_the_whole_text_and_all_of_its_words(text, rules):
-    written = rules.written_words(text)
-    assert [word for each in written for word in each.words] == rules(text)
-    assert all(text[each.start : each.end] == each.text for each in written)
-    assert "".join("".join(each.text for each in written).split()) == "".join(text.split())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.cli import main
-from asrkit.scoring.alternatives import closest_reading
+from asrkit.scoring.matching import closest_reading
 from tests.variants import every_way_of_saving, write
 
 CASES = Path(__file__).parents[1] / "faults" / "cases"
@@ -128,7 +128,7 @@ def test_no_other_reading_has_fewer_errors(network, hyp):
     ("name", "text", "message"),
     [
         ("ref.trn", "a { b / c (u)", "ref.trn:1: the braces do not pair up"),
-        ("ref.stm", "u 1 x 0 two a", 'ref.stm:1: "two" is no time'),
+        ("ref.stm", "u 1 x 0 two a", 'ref.stm:1: "two" is not a time'),
         ("ref.stm", "\nu 1 x 5 2 a", "ref.stm:2: the segment ends before it starts"),
         ("ref.ctm", "u 1 0 1 new york", "ref.ctm:1: write each line as: RECORDING CHANNEL START"),
     ],

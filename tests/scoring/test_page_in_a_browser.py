@@ -10,9 +10,8 @@ import pytest
 import soundfile
 
 from asrkit.core.atomic import write_lines
-from asrkit.scoring.listening_page import AudioExcerpt
+from asrkit.scoring.pages import AudioExcerpt, page_lines
 from asrkit.scoring.report import Report
-from asrkit.scoring.report_page import page_lines
 
 ODD = "\"'><img/src=x/onerror=document.title='run'>"
 REFS = {"one": ["a", "b"], "two": ["a", "b"], ODD: [ODD, "b"]}

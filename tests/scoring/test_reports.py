@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from asrkit.cli import main
+from asrkit.scoring.error_rates import compare, interval
 from asrkit.scoring.report import Report
-from asrkit.scoring.uncertainty import compare, interval
 from tests.variants import write
 
 

@@ -1,10 +1,10 @@
-"""From the frames on which a network marks a word's tokens to where the word begins and ends.
+"""Refining word boundaries, from the CTC spikes of a word's tokens to where its sound begins and ends.
 
-A network marks a token near the middle of its sound, so a boundary lies before the mark, by a share of the distance
-from the mark before. Beside a pause that distance says nothing, and the sound's level decides.
+A network's spike is near the middle of its token, so the token begins before the spike, by a share of the distance
+from the previous spike. Next to a pause that distance means nothing, and the energy decides.
 
-Nothing in training fixes how late the marks come, and two runs of one recipe differ by a frame. So the marks are first
-moved by the lag at which the boundaries inside words best meet the changes of the spectrum.
+Training does not fix how late the spikes come: two runs of one recipe can differ by a frame. So all spikes are first
+shifted by the lag at which the token boundaries inside words best match the changes of the spectrum.
 """
 
 from __future__ import annotations
@@ -25,24 +25,24 @@ _LEVEL, _CHANGE = CUES = range(2)
 _SHARE_OF_PHONES = 0.4
 _SHARE_OF_PIECES = 0.45
 _QUIET = 0.15
-"""How far a quiet frame's level may lie from the background's towards that of speech."""
+"""A frame is quiet if its level is below this share of the way from the background's level to that of speech."""
 _LAGS = np.arange(-5, 6)
-"""In frames of the cues."""
-_USUAL_LAG = 2.0
-"""The lag's standard deviation over models, which holds it near zero where there are few words."""
+"""The lags that are tried, in frames of `CUE_SECONDS`."""
+_LAG_DEVIATION = 2.0
+"""The standard deviation of the lag's Gaussian prior, which keeps the lag near zero where there are few words."""
 _EVIDENCE = 0.1
 """The log odds that a lag gains from one boundary, for each standard deviation of the change there."""
 
 # In seconds.
 _LONGEST_STEP = 0.2
-"""Marks that are further apart count as this far."""
+"""Spikes that are further apart count as this far apart."""
 _SHORTEST_PAUSE = 0.05
 _LONGEST_LEAD = 0.1
-"""How far from its first mark a word may begin."""
+"""A word begins at most this long before its first spike."""
 _LONGEST_TAIL = 0.05
-"""How long it may go on after the end that the aligner gave it."""
+"""A word ends at most this long after the end that the aligner gave it."""
 _SURROUNDINGS = 2.0
-"""The levels of background and speech are taken from this much on each side."""
+"""The levels of background and speech are measured over this long on each side of a pause."""
 
 
 def boundary_cues(fbank: np.ndarray) -> np.ndarray:
@@ -58,28 +58,28 @@ def _frame(time: float) -> int:
     return max(0, round(time / CUE_SECONDS))
 
 
-def _before_mark(mark: float, previous_mark: float, share: float) -> float:
-    return mark - share * min(mark - previous_mark, _LONGEST_STEP)
+def _start_before_spike(spike: float, previous_spike: float, share: float) -> float:
+    return spike - share * min(spike - previous_spike, _LONGEST_STEP)
 
 
 def _inner_boundaries(word: Word, share: float) -> list[float]:
-    marks = [token.start for token in word.tokens]
-    return [_before_mark(mark, previous, share) for previous, mark in itertools.pairwise(marks)]
+    spikes = [token.start for token in word.tokens]
+    return [_start_before_spike(spike, previous, share) for previous, spike in itertools.pairwise(spikes)]
 
 
-def _lag(words: Sequence[Word], change: np.ndarray, share: float) -> float:
-    """Return the expected seconds by which the words come after their sound."""
+def _estimate_lag(words: Sequence[Word], change: np.ndarray, share: float) -> float:
+    """Return the posterior mean of the lag, in seconds, by which the aligned words come after their sound."""
     frames = np.array([_frame(time) for word in words for time in _inner_boundaries(word, share)])
     if not len(frames) or not change.any():
         return 0.0
     standard = (change - change.mean()) / change.std()
-    met = standard.take(frames[:, None] - _LAGS, mode="clip").sum(0)
-    log_odds = _EVIDENCE * met - (_LAGS / _USUAL_LAG) ** 2 / 2
+    matched_change = standard.take(frames[:, None] - _LAGS, mode="clip").sum(0)
+    log_odds = _EVIDENCE * matched_change - (_LAGS / _LAG_DEVIATION) ** 2 / 2
     return CUE_SECONDS * float(np.average(_LAGS, weights=np.exp(log_odds - log_odds.max())))
 
 
-def _quiet_span(levels: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
-    """Return from where the first pause between two times begins to where the last ends, which may be later."""
+def _find_pause(levels: np.ndarray, start: float, end: float) -> tuple[float, float] | None:
+    """Return the start of the first pause between two times and the end of the last, which may be after `end`."""
     around = levels[_frame(start - _SURROUNDINGS) : _frame(end + _SURROUNDINGS)]
     if not len(around):
         return None
@@ -96,28 +96,28 @@ def _quiet_span(levels: np.ndarray, start: float, end: float) -> tuple[float, fl
     return float(first), float(last)
 
 
-def _last_mark(word: Word) -> float:
+def _last_spike(word: Word) -> float:
     return word.tokens[-1].start if word.tokens else word.start
 
 
-def _between(
+def _boundaries_between(
     before: Word | None, after: Word | None, levels: np.ndarray, share: float
 ) -> tuple[float, float]:
     """Return the end of one word and the start of the next. None stands for an end of the recording."""
-    last_mark = _last_mark(before) if before else 0.0
+    last_spike = _last_spike(before) if before else 0.0
     end = before.end if before else 0.0
-    mark = after.start if after else max(end, len(levels) * CUE_SECONDS)
-    start = _before_mark(mark, last_mark, share)
-    if before and after and end >= mark:
+    spike = after.start if after else max(end, len(levels) * CUE_SECONDS)
+    start = _start_before_spike(spike, last_spike, share)
+    if before and after and end >= spike:
         return start, start
-    pause = _quiet_span(levels, last_mark + CUE_SECONDS, mark)
+    pause = _find_pause(levels, last_spike + CUE_SECONDS, spike)
     if pause is None:
         return (start if after and start - end < _LONGEST_TAIL else min(end, start)), start
-    start = max(pause[1], mark - _LONGEST_LEAD)
+    start = max(pause[1], spike - _LONGEST_LEAD)
     return min(pause[0], end + _LONGEST_TAIL), start
 
 
-def _moved(word: Word, start: float, end: float, share: float) -> Word:
+def _retime_word(word: Word, start: float, end: float, share: float) -> Word:
     inner = _inner_boundaries(word, share)
     times = [start, *(min(max(time, start), end) for time in inner), end]
     names = [token.text for token in word.tokens]
@@ -127,13 +127,13 @@ def _moved(word: Word, start: float, end: float, share: float) -> Word:
 def refine_boundaries(words: Sequence[Word], cues: np.ndarray, by_pieces: bool) -> list[Word]:
     """Return aligned words with better times. `cues` are the `boundary_cues` of the same audio."""
     share = _SHARE_OF_PIECES if by_pieces else _SHARE_OF_PHONES
-    lag = _lag(words, cues[:, _CHANGE], share)
+    lag = _estimate_lag(words, cues[:, _CHANGE], share)
     words = [shift_word(word, -lag, math.inf) for word in words]
     bounds = [
-        _between(before, after, cues[:, _LEVEL], share)
+        _boundaries_between(before, after, cues[:, _LEVEL], share)
         for before, after in itertools.pairwise([None, *words, None])
     ]
     return [
-        _moved(word, start, max(start, end), share)
+        _retime_word(word, start, max(start, end), share)
         for word, (_, start), (end, _) in zip(words, bounds, bounds[1:])
     ]

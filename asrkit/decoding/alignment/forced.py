@@ -1,4 +1,4 @@
-"""Forced alignment: where in a network's output the words of a known text lie."""
+"""Forced alignment: finding the frames of each word of a known text in a network's output."""
 
 from __future__ import annotations
 
@@ -23,25 +23,27 @@ from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.speller import Speller
 
 _MOST_RECORDS = 50_000_000
-"""Frames × hypotheses, at 8 bytes each. Within that, about five minutes of speech, the search is exact."""
-_TRAILING_SECONDS = 0.08
-"""CTC marks a token on a frame or two. A word lasts this much longer, unless the next one begins."""
+"""The limit on frames × hypotheses, at 8 bytes each. Up to about five minutes of speech, the search is exact."""
+_WORD_TAIL_SECONDS = 0.08
+"""CTC emits a token as a spike of a frame or two. A word ends this long after its last spike, or at the next word."""
 
-# Costs in natural-log units. A wildcard is a token that scores as the frame's best one does, less a cost.
+# A wildcard token scores as the frame's best token, minus one of these costs in natural-log units.
 _UNSPELT_FRAME_COST = 1.0
 _GAP_FRAME_COST = 1.0
 
 
 class SpeltWord(NamedTuple):
+    """A word with its possible token sequences."""
+
     text: str
     spellings: Sequence[Spelling]
-    """If there are none, the word matches any speech."""
+    """If there are none, the word is aligned as a wildcard, which matches any speech."""
 
 
 class Alignment(NamedTuple):
     words: list[Word]
     gaps: list[tuple[float, float]]
-    """The start and end of each stretch of speech that the text lacks, in seconds."""
+    """The start and end of each segment of speech that the text lacks, in seconds."""
 
 
 class _TimedToken(NamedTuple):
@@ -75,9 +77,9 @@ def align_words(
     frame_seconds: float,
     blank_penalty: float = 0.0,
 ) -> list[Word] | None:
-    """Return the words with their times in `x`, [frames, tokens], or None if it has too few frames for them.
+    """Return the words with their times in the log probabilities `x`, [frames, tokens]; None if frames are too few.
 
-    A word's confidence is how much of the best free reading's probability its own keeps, per token.
+    A word's confidence is its path's probability over that of the greedy path on the same frames, per token.
     """
     if not words:
         return []
@@ -88,7 +90,7 @@ def align_words(
 def align_with_gaps(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
 ) -> Alignment | None:
-    """Return what `align_words` does, and the stretches of speech that lie between the words or around them."""
+    """Like `align_words`, but speech that the text lacks may lie before, between and after the words."""
     return _align(apply_blank_penalty(x, 0.0), words, speller, frame_seconds, with_gaps=True)
 
 
@@ -97,12 +99,12 @@ def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) 
     if not words:
         return float(x[:, quiet_tokens(speller)].max(1).sum())
     graph, _ = build_alignment_graph([word.spellings for word in words], speller, with_gaps=False)
-    path = _best_path(graph, _with_wildcards(apply_blank_penalty(x, 0.0), speller))
+    path = _best_path(graph, _add_wildcards(apply_blank_penalty(x, 0.0), speller))
     return path.acoustic_score if path.complete else -math.inf
 
 
 def quiet_tokens(speller: Speller) -> list[int]:
-    """Return blank, and the other tokens that are no sound."""
+    """Return the ids of the tokens that are not speech: blank, and silence and ▁ if the model has them."""
     return [0, *(speller.ids[name] for name in (speller.silence, symbols.WORD_START) if name in speller.ids)]
 
 
@@ -114,7 +116,7 @@ def _best_path(graph: DecodingGraph, x: np.ndarray) -> Hypothesis:
 def _align(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, with_gaps: bool
 ) -> Alignment | None:
-    x = _with_wildcards(x, speller)
+    x = _add_wildcards(x, speller)
     graph, owners = build_alignment_graph([word.spellings for word in words], speller, with_gaps)
     path = _best_path(graph, x)
     if not path.complete:
@@ -128,44 +130,47 @@ def _align(
         if owner == GAP:
             start = gaps.pop()[0] if previous_owner == GAP else first * frame_seconds
             gaps.append((start, end * frame_seconds))
-        # A mark that stands alone lies in the pause before its word.
+        # A ▁ by itself is emitted in the pause before its word, so it does not count towards the word's time.
         elif owner != NO_WORD and graph.tokens[token] != symbols.WORD_START:
             tokens[owner].append(_TimedToken(graph.tokens[token], first, end))
         if owner != NO_WORD:
             previous_owner = owner
 
     if symbols.WORD_START in speller.ids:
-        is_mark = x.argmax(1) == speller.ids[symbols.WORD_START]
-        tokens = [own if word.spellings else _after_mark(own, is_mark) for word, own in zip(words, tokens)]
+        is_word_start = x.argmax(1) == speller.ids[symbols.WORD_START]
+        tokens = [
+            word_tokens if word.spellings else _skip_word_start(word_tokens, is_word_start)
+            for word, word_tokens in zip(words, tokens)
+        ]
     losses = _cumulative_losses(x, path)
-    next_frames = [*(own[0].first_frame for own in tokens[1:]), len(x)]
+    next_frames = [*(word_tokens[0].first_frame for word_tokens in tokens[1:]), len(x)]
     timed = [
-        _timed_word(word, own, next_frame, losses, frame_seconds)
-        for word, own, next_frame in zip(words, tokens, next_frames)
+        _timed_word(word, word_tokens, next_frame, losses, frame_seconds)
+        for word, word_tokens, next_frame in zip(words, tokens, next_frames)
     ]
     return Alignment(timed, gaps)
 
 
-def _after_mark(tokens: list[_TimedToken], is_mark: np.ndarray) -> list[_TimedToken]:
-    """Return a wildcard's tokens without the first frames, on which the model hears only that a word begins."""
+def _skip_word_start(tokens: list[_TimedToken], is_word_start: np.ndarray) -> list[_TimedToken]:
+    """Return a wildcard's tokens without the first frames, on which the model's best token is ▁."""
     for index, token in enumerate(tokens):
         for frame in range(token.first_frame, token.end_frame):
-            if not is_mark[frame]:
+            if not is_word_start[frame]:
                 return [token._replace(first_frame=frame), *tokens[index + 1 :]]
     return tokens
 
 
-def _with_wildcards(x: np.ndarray, speller: Speller) -> np.ndarray:
+def _add_wildcards(x: np.ndarray, speller: Speller) -> np.ndarray:
     """Return `x` with two more columns: for a word that has no spelling, and for speech that the text lacks."""
-    is_sound = np.arange(len(speller.tokens)) > 0
+    is_speech = np.arange(len(speller.tokens)) > 0
     if speller.silence:
-        is_sound[speller.ids[speller.silence]] = False
-    best = x.max(1, where=is_sound, initial=-np.inf)
+        is_speech[speller.ids[speller.silence]] = False
+    best = x.max(1, where=is_speech, initial=-np.inf)
     return np.column_stack([x, best - _UNSPELT_FRAME_COST, x[:, 1:].max(1) - _GAP_FRAME_COST])
 
 
 def _cumulative_losses(x: np.ndarray, path: Hypothesis) -> np.ndarray:
-    """Return how far the path has fallen behind the best free reading before each frame, [frames + 1]."""
+    """Return the greedy path's score minus `path`'s, summed over the frames before each frame, [frames + 1]."""
     read = np.zeros(len(x), np.int64)
     for token, first, end in zip(path.tokens, path.token_frames, path.token_ends):
         read[first:end] = token
@@ -179,7 +184,7 @@ def _timed_word(
     first_frame = tokens[0].first_frame
     end_frame = tokens[-1].end_frame
     start = first_frame * frame_seconds
-    end = min(end_frame * frame_seconds + _TRAILING_SECONDS, next_frame * frame_seconds)
+    end = min(end_frame * frame_seconds + _WORD_TAIL_SECONDS, next_frame * frame_seconds)
     if not word.spellings:
         return Word(word.text, start, end, 0.0, (Token(symbols.SPOKEN_NOISE, start, end),))
     confidence = math.exp((losses[first_frame] - losses[end_frame]) / len(tokens))

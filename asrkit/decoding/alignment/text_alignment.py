@@ -1,11 +1,19 @@
-"""Aligning a written text of any length, which may lack some of the speech or hold words that were not said."""
+"""Aligning a written text of any length, which may lack some of the speech or have words that were not spoken.
+
+The text is first split into spoken words and the markup and punctuation between them, so that the result can be
+written as the text was. A long recording is then cut at anchors, and each piece is aligned by itself.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,23 +21,183 @@ from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.decoding.alignment.forced import Alignment, SpeltWord, align_with_gaps, quiet_tokens
-from asrkit.decoding.alignment.written_text import WrittenWord
 from asrkit.decoding.timed.words import Token, Word, shift_time, shift_word
 from asrkit.lang import symbols
 from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
 from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.text.scripts import is_unspaced
+
+_MARK = re.compile(r"<[^<>\s](?:[^<>\n]*[^<>\s])?>|\[[^\[\]\n]+\]|\{[^{}\n]+\}|【[^【】\n]+】|［[^［］\n]+］")
+"""Markup such as [door slams] or <i>. Text in round brackets is often spoken, so it is not markup."""
+_PIECE = re.compile(rf"{_MARK.pattern}|\s+|(?:(?!{_MARK.pattern})\S)+")
+_JOINING_SIGN = re.compile(r"(?<=[^\W\d_])[._](?=[^\W\d_])")
+"""If a model cannot spell this sign, it separates words as a hyphen does: W.O.O.D. is read as four letters."""
+_OPENING = ("Ps", "Pi")
+"""Unicode's categories of opening brackets and quotes."""
 
 _PIECE_SECONDS = 30.0
 """A long recording is cut at anchors that are at least this far apart."""
 _ANCHOR_TOKENS = 6
-"""An anchor is a word boundary with this many tokens on each side that the model hears just as they are spelt."""
+"""An anchor is a word boundary where the text's tokens equal the greedy hypothesis for this many on each side."""
 
 _SHORTEST_GAP = 1.0
-"""Seconds of speech that the text must lack before that is reported."""
+"""A gap, which is speech that the text lacks, is reported if it lasts this many seconds."""
 _POOR_FIT = 0.06
-_JUDGED_WORDS = 9
-"""The text fits poorly where the median confidence of so many words in a row is below `_POOR_FIT`."""
+_FIT_WINDOW = 9
+"""The text fits poorly where the median confidence of this many consecutive words is below `_POOR_FIT`."""
+
 _log = logging.getLogger(__name__)
+
+
+@dataclass
+class WrittenWord:
+    """A word as it is written, with the unspoken text on either side."""
+
+    text: str
+    parts: list[SpeltWord]
+    """The normalised words that it is read as: two for "twenty-four"."""
+    before: str = ""
+    after: str = ""
+
+
+def spell_text(text: str, speller: Speller, place: str) -> list[WrittenWord]:
+    """Return the `written_words` of a text, which must have some. Warn of those that cannot be spelt."""
+    is_split = speller.normalizer.unspaced == "split"
+    if not is_split and any(map(is_unspaced, text)) and not speller.lexicon:
+        words = _written_characters(text, speller)
+    else:
+        words = written_words(text, speller)
+    if not words:
+        raise AsrkitError(f"{place}: the text has no words to align.")
+    _report_unspellable(words, speller, place)
+    return words
+
+
+def _written_characters(text: str, speller: Speller) -> list[WrittenWord]:
+    """Return a word for each character of an unspaced script. A model without a lexicon may omit ▁ before these."""
+    words = written_words(text, replace(speller, normalizer=replace(speller.normalizer, unspaced="split")))
+    for word in words:
+        word.parts = [_make_word_start_optional(part, speller) for part in word.parts]
+    return words
+
+
+def _make_word_start_optional(part: SpeltWord, speller: Speller) -> SpeltWord:
+    spellings = list(part.spellings)
+    for first, *rest in part.spellings:
+        unmarked = tuple(filter(None, [first.removeprefix(symbols.WORD_START), *rest]))
+        if unmarked[0] in speller.ids and unmarked not in spellings:
+            spellings.append(unmarked)
+    return SpeltWord(part.text, spellings)
+
+
+def written_words(text: str, speller: Speller, is_spoken: Callable[[str], bool] = bool) -> list[WrittenWord]:
+    """Return the spoken words of `text`. With their `before` and `after`, they add up to the text on one line."""
+    parts_of = functools.cache(lambda piece: _spell_piece(piece, speller) if is_spoken(piece) else [])
+    words: list[WrittenWord] = []
+    between = ""
+    for piece in _pieces(unicodedata.normalize("NFC", text), speller):
+        parts = parts_of(piece)
+        if not parts:
+            between += piece
+            continue
+        word = WrittenWord(piece, parts)
+        if words:
+            words[-1].after, word.before = _divide_between_words(between)
+        else:
+            word.before = _one_line(between).lstrip()
+        words.append(word)
+        between = ""
+    if words:
+        words[-1].after = _one_line(between).rstrip()
+    return words
+
+
+def _pieces(text: str, speller: Speller) -> Iterator[str]:
+    """Split the whole text into markup, runs of white space, and the fields between them."""
+    for piece in _PIECE.findall(text):
+        if speller.normalizer.unspaced == "split" and not _MARK.fullmatch(piece):
+            yield from _split_characters(piece)
+        else:
+            yield piece
+
+
+def _split_characters(field: str) -> list[str]:
+    """Return a field cut around each character of an unspaced script. Punctuation stays with its word.
+
+    >>> _split_characters("我用PC，「好」。")
+    ['我', '用', 'PC，', '「好」。']
+    """
+    pieces = [""]
+    last_letter = ""
+    for character in field:
+        category = unicodedata.category(character)
+        is_letter = category[0] in "LN"
+        begins_word = is_letter or category in _OPENING
+        is_wide = is_unspaced(character) if is_letter else unicodedata.east_asian_width(character) in "WF"
+        if last_letter and begins_word and (is_unspaced(last_letter) or is_wide):
+            pieces.append("")
+            last_letter = ""
+        pieces[-1] += character
+        if is_letter:
+            last_letter = character
+    return pieces
+
+
+def _spell_piece(piece: str, speller: Speller) -> list[SpeltWord]:
+    """Return the normalised words of a piece of text with their spellings; none if the piece is not spoken."""
+    if _MARK.fullmatch(piece):
+        if piece.upper() == symbols.UNKNOWN:
+            return [SpeltWord(symbols.UNKNOWN, [])]
+        # Markup such as [noise] is aligned only if the model was trained with it as a word.
+        mark = speller.normalizer.recase(piece)
+        is_trained = speller.normalizer.marks == "keep" and mark in speller.lexicon and " " not in mark
+        return [SpeltWord(mark, speller(mark))] if is_trained else []
+    words: list[str] = []
+    for word in speller.normalizer(piece):
+        words += [word] if speller(word) else _JOINING_SIGN.split(word)
+    parts = [SpeltWord(word, speller.leniently(word)) for word in words]
+    return [part for part in parts if part.spellings or any(map(str.isalnum, part.text))]
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"\s+", " ", text)
+
+
+def _divide_between_words(between: str) -> tuple[str, str]:
+    """Divide the unspoken text between two words into the first word's `after` and the second's `before`.
+
+    The second gets the start of its line, anything attached to it, and an opening quote or bracket.
+
+    >>> _divide_between_words(" [laughs]\\n- "), _divide_between_words(" — <i>"), _divide_between_words(" « ")
+    ((' [laughs] ', '- '), (' — ', '<i>'), (' ', '« '))
+    """
+    split = len(between)
+    if "\n" in between:
+        split = between.rindex("\n") + 1
+    elif " " in between:
+        split = between.rindex(" ") + 1
+    for index, character in enumerate(between[:split]):
+        if (
+            character not in "[{【［"
+            and unicodedata.category(character) in _OPENING
+            and not _MARK.search(between)
+        ):
+            split = index
+            break
+    return _one_line(between[:split]), _one_line(between[split:]).lstrip()
+
+
+def _report_unspellable(words: list[WrittenWord], speller: Speller, place: str) -> None:
+    unspelt = [word.text for word in words if not all(part.spellings for part in word.parts)]
+    if not unspelt:
+        return
+    named = some(dict.fromkeys(unspelt))
+    parts = [part for word in words for part in word.parts]
+    has_letters = any(letter.isalpha() for text in unspelt for letter in text)
+    if has_letters and not any(part.spellings for part in parts):
+        how = "can be spelt in the model's letters" if speller.by_pieces else "is in the model's lexicon"
+        raise AsrkitError(f"{place}: no word of the text {how}: {named}. Check its language.")
+    _log.warning(f"{place}: the model cannot spell {named}; aligned as unknown speech")
 
 
 class _Anchor(NamedTuple):
@@ -44,7 +212,7 @@ def align_text(
 ) -> Alignment:
     """Return the written words with their times in `x`, [frames, tokens], and warn where they fit poorly."""
     parts = [part for word in words for part in word.parts]
-    # Nothing tells where one unspelt word ends and the next begins, so a run of them is aligned as one.
+    # Consecutive words without spellings cannot be told apart, so they are aligned as one wildcard.
     runs: list[list[SpeltWord]] = []
     for part in parts:
         if runs and not part.spellings and not runs[-1][0].spellings:
@@ -63,8 +231,8 @@ def align_text(
             f"{len(x) * frame_seconds:.2f} s. Check that the text belongs to it."
         )
 
-    timed_parts = (part for run, timed in zip(runs, alignment.words) for part in _divided(timed, run))
-    timed = [_joined(word, list(itertools.islice(timed_parts, len(word.parts)))) for word in words]
+    timed_parts = (part for run, timed in zip(runs, alignment.words) for part in _divide_run(timed, run))
+    timed = [_join_parts(word, list(itertools.islice(timed_parts, len(word.parts)))) for word in words]
     gaps = [(start, end) for start, end in alignment.gaps if end - start >= _SHORTEST_GAP]
     if gaps:
         spans = some(f"{start:.1f} to {end:.1f} s" for start, end in gaps)
@@ -83,11 +251,11 @@ def _fewest_frames(words: Sequence[SpeltWord], speller: Speller) -> int:
 def _align_in_pieces(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
 ) -> Alignment | None:
-    """Return the alignment of each piece between two anchors, joined.
+    """Align each piece between two anchors, and join the results.
 
-    One search of a long recording must be pruned, and loses its way for good where the text lacks some minutes.
+    A single search of a long recording would need pruning, and would not recover where the text lacks some minutes.
     """
-    anchors = [_Anchor(0, 0), *_anchors(x, words, speller, frame_seconds), _Anchor(len(words), len(x))]
+    anchors = [_Anchor(0, 0), *_find_anchors(x, words, speller, frame_seconds), _Anchor(len(words), len(x))]
     pieces: list[Alignment] = []
     while len(pieces) + 1 < len(anchors):
         first, last = anchors[len(pieces) : len(pieces) + 2]
@@ -96,10 +264,10 @@ def _align_in_pieces(
         if _fewest_frames(own_words, speller) <= last.frame - first.frame:
             piece = align_with_gaps(x[first.frame : last.frame], own_words, speller, frame_seconds)
         if piece is not None:
-            pieces.append(_shifted(piece, first.frame * frame_seconds))
+            pieces.append(_shift_alignment(piece, first.frame * frame_seconds))
         elif len(anchors) == 2:
             return None
-        # A piece with more text than time is joined to a neighbour.
+        # A piece with too few frames for its text is merged with a neighbour.
         elif last != anchors[-1]:
             anchors.remove(last)
         else:
@@ -109,7 +277,7 @@ def _align_in_pieces(
     return Alignment(timed, [gap for piece in pieces for gap in piece.gaps])
 
 
-def _shifted(piece: Alignment, offset: float) -> Alignment:
+def _shift_alignment(piece: Alignment, offset: float) -> Alignment:
     words = [shift_word(word, offset, math.inf) for word in piece.words]
     gaps = [
         (shift_time(start, offset, math.inf), shift_time(end, offset, math.inf)) for start, end in piece.gaps
@@ -117,16 +285,16 @@ def _shifted(piece: Alignment, offset: float) -> Alignment:
     return Alignment(words, gaps)
 
 
-def _anchors(
+def _find_anchors(
     x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
 ) -> list[_Anchor]:
-    """Return places where the text surely lies, found by comparing its tokens with the greedy reading."""
+    """Return the anchors, found by a Levenshtein alignment of the text's tokens with the greedy hypothesis."""
     spacing = round(_PIECE_SECONDS / frame_seconds)
     if len(x) < 2 * spacing:
         return []
-    unheard = quiet_tokens(speller)
+    quiet = quiet_tokens(speller)
     best = x.argmax(1)
-    hyp_frames = np.flatnonzero((np.diff(best, prepend=0) != 0) & ~np.isin(best, unheard))
+    hyp_frames = np.flatnonzero((np.diff(best, prepend=0) != 0) & ~np.isin(best, quiet))
     hyp = best[hyp_frames].tolist()
 
     ref: list[int] = []
@@ -134,7 +302,7 @@ def _anchors(
     for index, word in enumerate(words):
         word_at[len(ref)] = index
         spellings = speller.encode(word.spellings) or [[len(speller.tokens)]]
-        ref += [token for token in spellings[0] if token not in unheard]
+        ref += [token for token in spellings[0] if token not in quiet]
 
     anchors: list[_Anchor] = []
     last_frame = 0
@@ -142,15 +310,15 @@ def _anchors(
         for step in range(_ANCHOR_TOKENS, match.size - _ANCHOR_TOKENS + 1):
             previous, following = hyp_frames[match.b + step - 1 : match.b + step + 1].tolist()
             if match.a + step in word_at and last_frame + spacing <= following <= len(x) - spacing:
-                # The mark that begins a word, if the model has one, must lie in the same piece as the word.
-                marks = np.flatnonzero(np.isin(best[previous:following], unheard[1:]))
+                # A word's ▁, if the model has that token, must be in the same piece as the word.
+                marks = np.flatnonzero(np.isin(best[previous:following], quiet[1:]))
                 last_frame = previous + int(marks[0]) if len(marks) else following
                 anchors.append(_Anchor(word_at[match.a + step], last_frame))
     return anchors
 
 
-def _divided(timed: Word, run: Sequence[SpeltWord]) -> list[Word]:
-    """Return a timed word for each word of a run, which share its time by their lengths."""
+def _divide_run(timed: Word, run: Sequence[SpeltWord]) -> list[Word]:
+    """Return a timed word for each word of a run. They share the run's time in proportion to their lengths."""
     if len(run) == 1:
         return [timed]
     lengths = np.cumsum([0, *(len(word.text) for word in run)])
@@ -161,7 +329,7 @@ def _divided(timed: Word, run: Sequence[SpeltWord]) -> list[Word]:
     ]
 
 
-def _joined(word: WrittenWord, parts: Sequence[Word]) -> Word:
+def _join_parts(word: WrittenWord, parts: Sequence[Word]) -> Word:
     """Return a written word with the times of its parts."""
     tokens = tuple(token for part in parts for token in part.tokens)
     confidence = min(part.confidence for part in parts)
@@ -178,9 +346,9 @@ def _report_poor_fit(words: Sequence[Word], place: str) -> None:
         )
         return
     is_poor = np.zeros(len(words), bool)
-    for first in range(len(words) - _JUDGED_WORDS + 1):
-        judged = slice(first, first + _JUDGED_WORDS)
-        is_poor[judged] |= np.median(confidences[judged]) < _POOR_FIT
+    for first in range(len(words) - _FIT_WINDOW + 1):
+        window = slice(first, first + _FIT_WINDOW)
+        is_poor[window] |= np.median(confidences[window]) < _POOR_FIT
     places = []
     for poor, indices in itertools.groupby(range(len(words)), is_poor.__getitem__):
         if poor:

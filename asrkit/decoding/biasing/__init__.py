@@ -1,1 +1,1 @@
-"""Recognising with the user's own phrases or grammar."""
+"""Contextual biasing, keyword spotting, and decoding with a grammar."""

@@ -1,1 +1,1 @@
-"""The first pass: searches over a graph or over token prefixes."""
+"""The first pass: searches over a graph or over token prefixes, and lattice generation."""

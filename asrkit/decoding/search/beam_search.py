@@ -1,19 +1,20 @@
-"""The compiled Viterbi beam search over H∘graph, with H applied on the fly.
+"""The compiled Viterbi beam search over H∘graph, with the CTC topology H applied on the fly.
 
-A hypothesis is a state of the graph and the token that it is inside, 0 for blank. From one frame to the
-next it may go to blank, stay in its token, or take an arc with another token. Epsilon arcs are followed
-within the frame, and keep the token. For a transducer, the context of its last two tokens stands in the token's
-place: blank keeps it, an arc moves it on, and there is no staying.
+A hypothesis is a state of the graph and the token that it is inside, 0 for blank. From one frame to the next it
+makes a move: it goes to blank, stays in its token, or takes an arc with a different token. Epsilon arcs are followed
+within the frame, and keep the token. For a transducer, the predictor's context (the last two tokens) takes the
+token's place: blank keeps the context, an arc shifts a token into it, and there is no move that stays.
 
-Step 0 follows the epsilon arcs from the start, and step t + 1 reads frame t. Every hypothesis of every step
-gets a numbered record. For a lattice, each move that is nearly as good as the best into its hypothesis is
-kept as a link between two records.
+Step 0 follows the epsilon arcs from the start, and step t + 1 reads frame t. Every hypothesis of every step gets a
+numbered record with its back-pointer. For a lattice, each move within the lattice beam of the best move into its
+hypothesis is also kept, as a link between two records.
 
-A graph may have a detour, whose arcs are read after its own. Hypotheses on a detour hold a bonus that they have yet
-to earn, so they never set the beam, and the paths that do without it are still there if it comes to nothing.
+Contextual biasing adds a context graph, which is expanded after the main graph in each step. A hypothesis inside an
+unfinished phrase already has part of the phrase's bonus, and will die if the phrase does not complete. If it set the
+pruning threshold, it could prune the unbiased paths and then leave nothing. So only main-graph hypotheses set it.
 
-The kernels allocate nothing that lasts. When an array is full they say which, and the caller repeats the step
-with a larger one. Indices are made unsigned in the inner loops, which spares numba's test for negative ones.
+The kernels allocate nothing that outlives a call. When an array is full they return which, and the caller repeats
+the step with a larger one. Indices are unsigned in the inner loops, which avoids numba's test for negative indices.
 """
 
 from __future__ import annotations
@@ -51,8 +52,8 @@ _BEAM_MARGIN = 1.0
 """When max_active cuts a frame, the next one's beam is this much wider than that cut."""
 
 
-class Arcs(NamedTuple):
-    """A graph with no cycle of epsilon arcs, and what a path pays on it."""
+class PackedFst(NamedTuple):
+    """The kernels' form of the main graph or the context graph, with its scales. It has no cycle of epsilon arcs."""
 
     start: int
     first_arc: np.ndarray
@@ -64,13 +65,13 @@ class Arcs(NamedTuple):
     """Output labels from here on continue a word, and pay no word penalty."""
     lm_scale: float
     word_penalty: float
-    most_gain: float
-    """No arc adds more than this to a score."""
+    max_gain: float
+    """An upper bound on what one arc adds to a score, through a negative word penalty or a phrase's bonus."""
     first_state: int
     first_move: int
-    """The numbers of the first state and of the first arc: 0, but for a detour."""
+    """The numbers of the first state and the first arc: 0 for the main graph, and its sizes for the context graph."""
     entry: int
-    """The graph's state that also has a detour's first state's arcs, or `ANY_STATE`."""
+    """For the context graph: the main graph's state from which phrases begin, or `ANY_STATE`."""
 
 
 class Beams(NamedTuple):
@@ -81,12 +82,12 @@ class Beams(NamedTuple):
 
 
 class Contexts(NamedTuple):
-    """Where a transducer's hypotheses find their scores."""
+    """The predictor contexts of a transducer's step, each of which has its own row of joiner scores."""
 
     rows: np.ndarray
-    """For each active hypothesis, its row among the frame's; -1 drops it."""
+    """For each active hypothesis, its row of scores, or -1 to drop the hypothesis."""
     num_classes: int
-    """0 if the model is no transducer. A frame then has one row."""
+    """0 if the model is not a transducer. A frame then has one row."""
 
 
 NO_CONTEXTS = Contexts(np.empty(0, np.int64), 0)
@@ -96,11 +97,12 @@ class Workspace(NamedTuple):
     """The hypotheses of the step under way."""
 
     hyps: np.ndarray
-    """[size, 4]"""
+    """[size, 4]: state, token, bucket in `table`, and whether the hypothesis is on `stack`."""
     scores: np.ndarray
     table: np.ndarray
     """A hash table from (state, token) to a row of `hyps`. It is all -1 between steps."""
     stack: np.ndarray
+    """The rows whose epsilon arcs have yet to be followed."""
 
 
 class Frontier(NamedTuple):
@@ -131,10 +133,10 @@ class Links(NamedTuple):
 
 class Cursor(NamedTuple):
     steps: int
-    """How many are finished."""
+    """The number of finished steps."""
     num_active: int
     beam: float
-    """For the next step."""
+    """The beam for the next step."""
 
 
 def new_workspace(size: int) -> Workspace:
@@ -171,7 +173,7 @@ def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, to
 def _read_frame(
     frame: np.ndarray,
     contexts: Contexts,
-    arcs: Arcs,
+    arcs: PackedFst,
     lattice_beam: float,
     cursor: Cursor,
     frontier: Frontier,
@@ -182,54 +184,57 @@ def _read_frame(
     cutoff: float,
     num_links: int,
 ) -> tuple[int, int, float, int]:
-    """Return a status, and what the number of hypotheses, the cutoff and the number of links have become.
+    """Extend the active hypotheses of `frontier` by `frame`, [rows, tokens], into `workspace`.
 
-    The active hypotheses of `frontier` are extended by `frame`, [rows, tokens], into `workspace`.
+    Return a status, and the new values of `count` (the hypotheses in `workspace`), `cutoff` and `num_links`.
     """
-    first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty, most_gain = arcs[1:10]
-    first_state, first_move, entry = arcs[10:]
-    old_hyps, old_scores, active = frontier
-    hyps, scores, table, _ = workspace
-    _, link_ends, link_weights = links
+    old_hyps = frontier.hyps
+    hyps = workspace.hyps
+    scores = workspace.scores
     back_pointers = records.back_pointers
     old_base = records.first[cursor.steps - 1]
     base = records.first[cursor.steps]
     beam = cursor.beam
 
     best_token_scores = np.array([frame[row, 1:].max() for row in range(len(frame))])
-    context_rows, classes = contexts
-    for position, old in enumerate(active[: cursor.num_active]):
+    classes = contexts.num_classes
+    for position, old in enumerate(frontier.active[: cursor.num_active]):
         state = old_hyps[old, STATE]
-        enters = state < first_state
-        if (enters and state != entry and entry != ANY_STATE) or state - first_state >= len(first_arc) - 1:
+        # In the context graph's pass, a hypothesis at the main graph's entry state takes the arcs of state 0.
+        enters_phrase = state < arcs.first_state
+        if enters_phrase and state != arcs.entry and arcs.entry != ANY_STATE:
             continue
-        own_state = np.uint32(0 if enters else state - first_state)
+        if (
+            state - arcs.first_state >= len(arcs.first_arc) - 1
+        ):  # in the main graph's pass, skip phrase states
+            continue
+        local_state = np.uint32(0 if enters_phrase else state - arcs.first_state)
         inside = old_hyps[old, _TOKEN]
         frame_row = np.uint32(0)
         after_blank = 0
         before_token = 0
         if classes:
-            if context_rows[position] < 0:
+            if contexts.rows[position] < 0:
                 continue
-            frame_row = np.uint32(context_rows[position])
+            frame_row = np.uint32(contexts.rows[position])
             after_blank = inside
             before_token = inside % classes * classes
             inside = 0
-        score = old_scores[old]
+        score = frontier.scores[old]
         first = 0
         last = 0
-        # Most frames are surely blank, and then the graph need not be touched.
-        if score + best_token_scores[frame_row] + most_gain > cutoff:
-            first = first_arc[own_state]
-            last = first_arc[own_state + np.uint32(1)]
-        most_moves = last - first + 2
-        if count + most_moves > len(hyps):
+        # On most frames no token can pass the cutoff, and then the state's arcs need not be read.
+        if score + best_token_scores[frame_row] + arcs.max_gain > cutoff:
+            first = arcs.first_arc[local_state]
+            last = arcs.first_arc[local_state + np.uint32(1)]
+        max_moves = last - first + 2
+        if count + max_moves > len(hyps):
             return NO_ROOM_FOR_HYPS, count, cutoff, num_links
-        if lattice_beam and num_links + most_moves > len(link_ends):
+        if lattice_beam and num_links + max_moves > len(links.ends):
             return NO_ROOM_FOR_LINKS, count, cutoff, num_links
 
-        # The indices just before the state's arcs stand for the moves that take no arc.
-        before_arcs = 0 if enters else STAY if inside else TO_BLANK
+        # The indices first − 2 and first − 1 stand for the moves STAY and TO_BLANK.
+        before_arcs = 0 if enters_phrase else STAY if inside else TO_BLANK
         for arc in range(first + before_arcs, last):
             if arc < first:
                 move = arc - first
@@ -239,38 +244,39 @@ def _read_frame(
                 token += after_blank
             else:
                 at = np.uint64(arc)
-                token = input[at]
+                token = arcs.input[at]
                 value = score + frame[frame_row, np.uint32(token)]
-                if value + most_gain <= cutoff or token == 0 or token == inside:
+                if value + arcs.max_gain <= cutoff or token == 0 or token == inside:
                     continue
-                move = first_move + arc
+                move = arcs.first_move + arc
                 token += before_token
-                next_state = target[at]
-                value -= lm_scale * cost[at] + (word_penalty if 0 < output[at] < first_suffix else 0.0)
+                next_state = arcs.target[at]
+                penalty = arcs.word_penalty if 0 < arcs.output[at] < arcs.first_suffix else 0.0
+                value -= arcs.lm_scale * arcs.cost[at] + penalty
             if not value > cutoff:
                 continue
-            row = np.uint64(_find_or_add(table, hyps, count, next_state, token))
+            row = np.uint64(_find_or_add(workspace.table, hyps, count, next_state, token))
             record = np.uint64(base) + row
             is_new = row == np.uint64(count)
             if is_new or value > scores[row]:
                 count += is_new
                 scores[row] = value
-                if not first_state:
+                if not arcs.first_state:  # only the main graph sets the cutoff
                     cutoff = max(cutoff, value - beam)
                 back_pointers[record, _MOVE] = move
                 back_pointers[record, _PARENT] = old_base + old
             if lattice_beam and value >= scores[row] - lattice_beam:
-                link_ends[num_links, 0] = old_base + old
-                link_ends[num_links, 1] = record
-                link_ends[num_links, 2] = move
-                link_weights[num_links] = value - score
+                links.ends[num_links, 0] = old_base + old
+                links.ends[num_links, 1] = record
+                links.ends[num_links, 2] = move
+                links.weights[num_links] = value - score
                 num_links += 1
     return DONE, count, cutoff, num_links
 
 
 @kernel
 def _follow_epsilons(
-    arcs: Arcs,
+    arcs: PackedFst,
     lattice_beam: float,
     step: int,
     count: int,
@@ -280,18 +286,18 @@ def _follow_epsilons(
     links: Links,
 ) -> tuple[int, int, int]:
     """Return a status and the numbers of hypotheses and links, after adding what epsilon arcs reach."""
-    first_arc, target, input, output, cost, first_suffix, lm_scale, word_penalty = arcs[1:9]
-    hyps, scores, table, stack = workspace
-    _, link_ends, link_weights = links
+    hyps = workspace.hyps
+    scores = workspace.scores
+    stack = workspace.stack
     back_pointers = records.back_pointers
     base = records.first[step]
     num_links = links.first[step, 1]
 
     # Links are made in a second round, when no score can improve any more.
-    for linking in range(2 if lattice_beam else 1):
+    for is_linking in range(2 if lattice_beam else 1):
         waiting = 0
         for row in range(count):
-            if scores[row] > cutoff and hyps[row, STATE] < len(first_arc) - 1:
+            if scores[row] > cutoff and hyps[row, STATE] < len(arcs.first_arc) - 1:
                 hyps[row, _QUEUED] = 1
                 stack[waiting] = row
                 waiting += 1
@@ -300,23 +306,24 @@ def _follow_epsilons(
             row = stack[waiting]
             hyps[row, _QUEUED] = 0
             state = np.uint32(hyps[row, STATE])
-            for arc in range(first_arc[state], first_arc[state + np.uint32(1)]):
-                if input[arc]:
+            for arc in range(arcs.first_arc[state], arcs.first_arc[state + np.uint32(1)]):
+                if arcs.input[arc]:
                     break
-                weight = -lm_scale * cost[arc] - (word_penalty if 0 < output[arc] < first_suffix else 0.0)
+                penalty = arcs.word_penalty if 0 < arcs.output[arc] < arcs.first_suffix else 0.0
+                weight = -arcs.lm_scale * arcs.cost[arc] - penalty
                 value = scores[row] + weight
                 if not value > cutoff:
                     continue
                 if count == len(hyps):
                     return NO_ROOM_FOR_HYPS, count, num_links
-                reached = _find_or_add(table, hyps, count, target[arc], hyps[row, _TOKEN])
-                if linking:
-                    if num_links == len(link_ends):
+                reached = _find_or_add(workspace.table, hyps, count, arcs.target[arc], hyps[row, _TOKEN])
+                if is_linking:
+                    if num_links == len(links.ends):
                         return NO_ROOM_FOR_LINKS, count, num_links
-                    link_ends[num_links, 0] = base + row
-                    link_ends[num_links, 1] = base + reached
-                    link_ends[num_links, 2] = arc
-                    link_weights[num_links] = weight
+                    links.ends[num_links, 0] = base + row
+                    links.ends[num_links, 1] = base + reached
+                    links.ends[num_links, 2] = arc
+                    links.weights[num_links] = weight
                     num_links += 1
                 elif reached == count or value > scores[reached]:
                     count += reached == count
@@ -334,12 +341,13 @@ def _follow_epsilons(
 def _prune(
     scores: np.ndarray, hyps: np.ndarray, num_states: int, beams: Beams, active: np.ndarray
 ) -> tuple[int, float]:
-    """Return how many hypotheses survive, and the next step's beam. Their rows are written to `active`.
+    """Write the rows of the surviving hypotheses to `active`. Return their number, and the next step's beam.
 
-    The best within the graph's own `num_states` comes first, so that the next cutoff is tight at once. The cut for
-    `max_active` is read from a histogram, and those in its last bin stay as far as there is room.
+    The best hypothesis in the main graph, which has `num_states`, comes first, so that the next step's cutoff is
+    tight from the start. The threshold for `max_active` is read from a histogram, whose last bin is kept in part.
     """
-    beam, max_active, _ = beams
+    beam = beams.beam
+    max_active = beams.max_active
     best = 0
     for row in range(len(scores)):
         if scores[row] > scores[best] and hyps[row, STATE] < num_states:
@@ -363,11 +371,11 @@ def _prune(
     num_active = 1
     for row in range(len(scores)):
         if row != best and top - scores[row] <= span:
-            own_bin = int(max(0.0, top - scores[row]) * bins_per_unit)
-            if own_bin < last_bin or (own_bin == last_bin and room):
+            score_bin = int(max(0.0, top - scores[row]) * bins_per_unit)
+            if score_bin < last_bin or (score_bin == last_bin and room):
                 active[num_active] = row
                 num_active += 1
-                room -= own_bin == last_bin
+                room -= score_bin == last_bin
     if last_bin == _BINS:
         return num_active, beam
     return num_active, min(beam, last_bin / bins_per_unit + _BEAM_MARGIN)
@@ -379,7 +387,7 @@ def run_steps(
     contexts: Contexts,
     first_step: int,
     num_steps: int,
-    parts: tuple[Arcs, Arcs],
+    parts: tuple[PackedFst, PackedFst],
     beams: Beams,
     cursor: Cursor,
     frontier: Frontier,
@@ -387,14 +395,17 @@ def run_steps(
     records: Records,
     links: Links,
 ) -> tuple[int, Cursor]:
-    """Return why the search stopped, and where it stands. After a lack of room, the workspace must be new.
+    """Run `num_steps` steps, and return a status and the new cursor. After a NO_ROOM status, pass a new workspace.
 
     `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`. For a
-    transducer, all rows belong to that one step. `parts` are the graph and its detour, which may have no arcs.
+    transducer, all rows belong to that one step. `parts` are the main graph and the context graph, which may be empty.
     """
     arcs = parts[0]
-    hyps, scores, table, _ = workspace
-    old_hyps, old_scores, active = frontier
+    hyps = workspace.hyps
+    scores = workspace.scores
+    table = workspace.table
+    old_hyps = frontier.hyps
+    old_scores = frontier.scores
     record_scores = records.scores
     lattice_beam = beams.lattice_beam
     while cursor.steps < first_step + num_steps:
@@ -448,7 +459,7 @@ def run_steps(
                 record_scores[base + offset] = scores[offset]
         records.first[step + 1] = base + count
         links.first[step + 1, 0] = num_links
-        num_active, next_beam = _prune(scores[:count], hyps, len(arcs.first_arc) - 1, beams, active)
+        num_active, next_beam = _prune(scores[:count], hyps, len(arcs.first_arc) - 1, beams, frontier.active)
         cursor = Cursor(step + 1, num_active, next_beam)
     return DONE, cursor
 
@@ -459,7 +470,7 @@ def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.nd
     active = frontier.active[:num_active]
     contexts = np.empty(min(most, num_active), np.int64)
     rows = np.full(num_active, -1)
-    contexts[0] = frontier.hyps[active[0], _TOKEN]  # even if those on a detour score more
+    contexts[0] = frontier.hyps[active[0], _TOKEN]  # keep the main graph's best, even if phrases score more
     count = 1
     for position in np.argsort(-frontier.scores[active]):
         context = frontier.hyps[active[position], _TOKEN]
@@ -476,9 +487,8 @@ def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.nd
 @kernel
 def count_shared_moves(records: Records, best: int, others: np.ndarray) -> int:
     """Return how many moves, from the start, the paths to all `others` share with that to the record `best`."""
-    moves_after = {
-        0: 0
-    }  # for the best path's records, how many of its moves follow; -1 for others that were met
+    # For each record on the best path, the number of that path's moves after it; -1 for other visited records.
+    moves_after = {0: 0}
     length = 0
     while best > 0:
         moves_after[best] = length

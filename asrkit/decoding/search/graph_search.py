@@ -1,4 +1,4 @@
-"""The search over a decoding graph, which takes the network's output a few frames or a whole file at a time."""
+"""The search over a decoding graph. It takes the network's output a few frames at a time, or all at once."""
 
 from __future__ import annotations
 
@@ -11,30 +11,30 @@ import numpy as np
 
 from asrkit.core.compute.threads import for_each
 from asrkit.core.settings import bounded
-from asrkit.decoding.lattice.building import SearchTrace, word_lattice
-from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
+from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search import beam_search
+from asrkit.decoding.search.lattice_generation import SearchTrace, generate_lattice
 from asrkit.lang.graphs.decoding_graph import ContextGraph, DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 
 T = TypeVar("T")
 _FIRST_HYPS = 2048
 _FIRST_RECORDS = 64 * _FIRST_HYPS
-"""The room that a search begins with. It doubles as needed."""
-_NO_DETOUR = ContextGraph(Fst.build([], [], [], [], [], [np.inf]), 0, (), ())
+"""The initial sizes of a search's arrays. They double when they are full."""
+_NO_CONTEXT_GRAPH = ContextGraph(Fst.build([], [], [], [], [], [np.inf]), 0, (), ())
 
 
 @dataclass(frozen=True)
 class SearchConfig:
     beam: float = bounded(16.0, 0, above=True)
-    """Drop paths this far below the best one, in natural-log units."""
+    """Search beam: prune paths that are this far below the best one, in natural-log units."""
     max_active: int = bounded(2000, 1)
-    """Keep at most this many paths a frame."""
+    """Keep at most this many paths on each frame."""
     lattice_beam: float = bounded(8.0, 0, above=True)
-    """A lattice keeps the paths that end up this close to the best one."""
+    """Lattice beam: keep the paths whose total score is within this of the best one."""
     max_contexts: int = bounded(24, 1, 10_000)
-    """A transducer keeps paths with at most this many different pairs of last tokens."""
+    """For a transducer, keep at most this many predictor contexts (pairs of last tokens) on each frame."""
 
 
 class Scales(NamedTuple):
@@ -46,7 +46,7 @@ class Scales(NamedTuple):
 
 
 class Search(Protocol):
-    """The search of one utterance. How its frames are cut into calls of `advance` changes nothing."""
+    """The search of one utterance. The result does not depend on how the frames are split among calls of `advance`."""
 
     def advance(self, frames: np.ndarray) -> None:
         """Read the next log probabilities, [frames, tokens]. There may be none."""
@@ -78,18 +78,18 @@ class Hypothesis(NamedTuple):
 
 
 class SearchState(NamedTuple):
-    """Where a search stands that will get more frames."""
+    """The partial result of a streaming search."""
 
     best: DecodeResult
     num_settled: int
-    """How many of its labels all paths within the beam share. Later frames cannot change those."""
+    """The number of `best`'s labels that all active paths share, which later frames cannot change."""
     tokens: np.ndarray
     token_frames: np.ndarray
     """The best path's tokens, and the frame on which each begins."""
 
 
 class _Ending(NamedTuple):
-    """How the last step's hypotheses end. A path that may stop anywhere has no costs."""
+    """What it costs each hypothesis of the last step to end. For a partial result, any state may end at no cost."""
 
     costs: np.ndarray
     """The graph's final cost for each, before scaling."""
@@ -121,7 +121,7 @@ def grown(array: np.ndarray, rows: int = 0) -> np.ndarray:
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """A mapped graph's arrays are read-only. With all alike, the kernels are compiled once."""
+    """Return a read-only view. A mapped graph's arrays are read-only, and numba would compile again for others."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -133,46 +133,46 @@ def _arrays(fst: Fst) -> dict[str, Any]:
     }
 
 
-def _kernel_arcs(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.Arcs, beam_search.Arcs]:
-    """Return the graph's arcs and its detour's."""
+def _pack_graph(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.PackedFst, beam_search.PackedFst]:
+    """Return the main graph and its context graph, in the kernels' form."""
     fst = graph.arcs
-    detour = graph.detour or _NO_DETOUR
+    context = graph.detour or _NO_CONTEXT_GRAPH
     word_penalty = float(scales.word_penalty)
     word_gain = max(0.0, -word_penalty)
-    own = beam_search.Arcs(
+    main = beam_search.PackedFst(
         start=int(fst.start),
         **_arrays(fst),
         first_suffix=graph.first_suffix,
         lm_scale=float(scales.lm_scale),
         word_penalty=word_penalty,
-        most_gain=word_gain,
+        max_gain=word_gain,
         first_state=0,
         first_move=0,
         entry=0,
     )
-    beside = beam_search.Arcs(
+    biasing = beam_search.PackedFst(
         start=0,
-        **_arrays(detour.arcs),
-        first_suffix=len(graph.words) + len(detour.words),
+        **_arrays(context.arcs),
+        first_suffix=len(graph.words) + len(context.words),
         lm_scale=1.0,
         word_penalty=word_penalty,
-        most_gain=word_gain - float(detour.arcs.cost.min(initial=0)),
+        max_gain=word_gain - float(context.arcs.cost.min(initial=0)),
         first_state=len(fst.final_cost),
         first_move=len(fst.target),
-        entry=detour.entry,
+        entry=context.entry,
     )
-    return own, beside
+    return main, biasing
 
 
 class GraphSearch:
-    """A `Search` for the best path through H∘`graph`, and if asked for the lattice around it."""
+    """A `Search` for the best path through H∘`graph`, and optionally for the lattice."""
 
     def __init__(
         self, graph: DecodingGraph, config: SearchConfig, scales: Scales, with_lattice: bool = False
     ) -> None:
         self._graph = graph
         self._scales = scales
-        self._arcs = _kernel_arcs(graph, scales)
+        self._arcs = _pack_graph(graph, scales)
         lattice_beam = float(config.lattice_beam) if with_lattice else 0.0
         self._beams = beam_search.Beams(float(config.beam), int(config.max_active), lattice_beam)
         self._cursor = beam_search.Cursor(steps=0, num_active=0, beam=float(config.beam))
@@ -197,7 +197,7 @@ class GraphSearch:
         self._run_steps(np.empty((0, len(graph.tokens)), np.float32), 0)
 
     def advance(self, frames: np.ndarray) -> None:
-        """Read the next log probabilities, [frames, tokens]. After a frame that no path can read, none count."""
+        """Read the next log probabilities, [frames, tokens]. If no path survives a frame, later frames are ignored."""
         check_shape(frames, self._graph)
         self._run_steps(apply_blank_penalty(frames, self._scales.blank_penalty), len(frames))
 
@@ -305,8 +305,10 @@ class GraphSearch:
         return self._frontier.hyps[: len(self._last_scores()), beam_search.STATE]
 
     def _open_ending(self) -> _Ending:
-        is_unearned = self._graph.is_inside_phrase(self._last_states())
-        return _Ending(np.zeros(len(is_unearned)), np.where(is_unearned, -np.inf, 0), complete=False)
+        is_inside_phrase = self._graph.is_inside_phrase(self._last_states())
+        return _Ending(
+            np.zeros(len(is_inside_phrase)), np.where(is_inside_phrase, -np.inf, 0), complete=False
+        )
 
     def _final_ending(self) -> _Ending:
         scores = self._last_scores() + self._open_ending().scores
@@ -336,7 +338,7 @@ class GraphSearch:
     def _lattice(self, ending: _Ending) -> Lattice:
         steps = self._cursor.steps
         num_links = self._links.first[steps, 0]
-        trellis = SearchTrace(
+        trace = SearchTrace(
             first_record=self._records.first[: steps + 1],
             forward=self._records.scores,
             first_link=self._links.first[: steps + 1],
@@ -346,7 +348,7 @@ class GraphSearch:
             final_costs=ending.costs,
         )
         weights = LatticeScales(self._scales.lm_scale, self._scales.word_penalty)
-        return word_lattice(self._graph, trellis, ending.complete, self._beams.lattice_beam, weights)
+        return generate_lattice(self._graph, trace, ending.complete, self._beams.lattice_beam, weights)
 
 
 def best_path(

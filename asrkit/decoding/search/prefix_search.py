@@ -1,4 +1,4 @@
-"""CTC prefix beam search: the token string whose alignments together are the likeliest."""
+"""CTC prefix beam search: it finds the token string with the highest probability summed over its alignments."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _END = 0
 
 
 class _Prior(NamedTuple):
-    """What a string scores besides its alignments: the arrays of a `TokenLm`, its scale, and the word penalty."""
+    """What a string scores besides its acoustics: the arrays of a `TokenLm`, its scale, and the word penalty."""
 
     first_arc: np.ndarray
     label: np.ndarray
@@ -37,9 +37,10 @@ class _Trie(NamedTuple):
     parent: np.ndarray
     token: np.ndarray
     frame: np.ndarray
-    """On which the prefix was first met."""
+    """The frame on which the prefix was created."""
     lm_state: np.ndarray
     prior: np.ndarray
+    """The prefix's scaled LM score, minus its word penalties."""
     row: np.ndarray
     """Its row among the present frame's candidates. It is -1 between frames."""
 
@@ -73,7 +74,7 @@ def _lm_step(prior: _Prior, state: int, token: int) -> tuple[float, int]:
 
 @kernel
 def _no_children() -> dict[int, int]:
-    """Return a table from `parent · tokens + token` to a node. It holds the root, so its length counts nodes."""
+    """Return a table from `parent · tokens + token` to a node. It holds the root too, so its length counts nodes."""
     return {-1: 0}
 
 
@@ -154,7 +155,7 @@ def _read_frames(
 
 @kernel
 def _best_to_end(prior: _Prior, trie: _Trie, beam: _Beam) -> int:
-    """Return the node of the best prefix with its end scored, or -1 if the LM lets none end."""
+    """Return the node of the best prefix after adding the LM's end score, or -1 if no prefix can end."""
     best = -1
     highest = -np.inf
     for row in range(len(beam.node)):
@@ -178,7 +179,7 @@ class PrefixSearch:
     """A `Search` that keeps `width` prefixes, and extends them by a frame's `width` best tokens.
 
     Args:
-        graph: one that outputs its tokens as pieces. Only its names are used.
+        graph: a graph that outputs its tokens as pieces. Only its symbol tables are used.
         lm: the P that the model was trained with, if any.
         token_beam: tokens this far below a frame's best one are not tried, in natural-log units.
     """
@@ -239,7 +240,7 @@ class PrefixSearch:
         return self._result(self._beam.node[0], complete=False)
 
     def finish(self) -> DecodeResult:
-        """Return the best string, or the best prefix if the LM lets none of those kept end."""
+        """Return the best string, or the best prefix if the LM lets no prefix in the beam end."""
         node = _best_to_end(self._prior, self._trie, self._beam)
         return self._result(node, complete=True) if node >= 0 else self.partial()
 

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from asrkit.decoding.alignment.forced import align_decoded
-from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
+from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.timed.calibration import probabilities, word_evidence
@@ -18,10 +18,10 @@ from asrkit.lang.lexicon.speller import Speller
 def _label_posteriors(
     lattice: Lattice, weights: LatticeScales, labels: np.ndarray, frames: np.ndarray
 ) -> np.ndarray:
-    """Return, for each of a path's labels, the share of all paths that have it in about that place, [labels].
+    """Return the lattice posterior of each label of a path, [labels].
 
-    Other paths put the label at other frames, but not beyond those of this path's neighbours. Two equal
-    neighbours divide the frames between them in the middle.
+    It sums the arcs that have the same label and lie between the frames of the previous and the next label. Two equal
+    labels in a row divide the frames between them in the middle.
     """
     arc_posteriors = lattice.posteriors(lattice.scores(weights))
     arc_frames = lattice.frame[lattice.target]
@@ -57,12 +57,12 @@ def words_with_evidence(
         of_labels[group.labels].min() for group in pipeline.graph.group(result.labels)[: len(words)]
     ]
     best = np.exp(log_probs.max(1))
-    sureness = [
+    peaks = [
         best[round(word.start / frame_seconds) : round(word.end / frame_seconds)].min() for word in words
     ]
     fits = [word.confidence for word in words]
     num_tokens = [len(word.tokens) for word in words]
-    return words, word_evidence(*map(np.array, (posteriors, fits, sureness, num_tokens)))
+    return words, word_evidence(*map(np.array, (posteriors, fits, peaks, num_tokens)))
 
 
 def timed_words(

@@ -1,19 +1,178 @@
-"""Writing timed words. In every format a word stays text, whatever it holds."""
+"""Writing timed words as text, JSON, CTM, subtitles or a TextGrid. No format lets a word be read as markup."""
 
 from __future__ import annotations
 
+import functools
+import html
 import itertools
 import json
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pysubs2
+import regex
 from praatio import textgrid
 
-from asrkit.decoding.timed.subtitles import srt_lines, vtt_lines
 from asrkit.decoding.timed.words import Match, Token, Transcription, Word
+from asrkit.lang.text.scripts import is_unspaced
+
+_LONGEST_PAUSE = 0.7
+_CLEAR_PAUSE = 0.3
+_SHORTEST_CUE = 0.8
+_LONGEST_CUE = 6.0
+"""In seconds. A cue is one subtitle."""
+_COLUMNS = 42
+_CUE_COST = 0.15
+"""Each cue's cost, added to `_break_cost`. It is higher for a very short cue, and for one that spans sentences."""
+_SENTENCE_ENDS = tuple(".!?…。！？؟।")
+_CLAUSE_ENDS = tuple(",;:—–，、；：،")
+_CLOSING = "\"'”’»)」』"
+_ABBREVIATION = regex.compile(r"\W*(\p{L}|[B-DF-HJ-NP-TV-Zb-df-hj-np-tv-z][b-df-hj-np-tv-xz]+)\.")
+"""An initial, or letters without a vowel: J., Mrs., Sr."""
+_PERHAPS_ABBREVIATION = regex.compile(r"\W*(\p{Lu}\p{Ll}{1,4}|\p{L}{1,2}(\.\p{L}{1,2})+)\.")
+"""Capt., Sra. and e.g. look like Rome. and U.S. at the end of a sentence. Only a pause tells them apart."""
+_ABBREVIATION_COST = 1.5
+
+_SRT_LOOK_ALIKES = str.maketrans("<>{}\\", "‹›｛｝＼")
+"""SubRip has no escapes, so what players would read as markup becomes a look-alike."""
+_VTT_ENTITIES = str.maketrans({"{": "&#123;", "}": "&#125;", "\\": "&#92;"})
+"""WebVTT would show these as they are, but pysubs2 takes them for markup of its own."""
+
+
+def srt_lines(words: Sequence[Word]) -> list[str]:
+    return _subtitle_file_lines(words, "srt", lambda line: line.translate(_SRT_LOOK_ALIKES))
+
+
+def vtt_lines(words: Sequence[Word]) -> list[str]:
+    return _subtitle_file_lines(
+        words, "vtt", lambda line: html.escape(line, quote=False).translate(_VTT_ENTITIES)
+    )
+
+
+def _subtitle_file_lines(words: Sequence[Word], format: str, escape: Callable[[str], str]) -> list[str]:
+    subtitles = pysubs2.SSAFile()
+    for cue in _cues([part for word in words for part in _split_unspaced(word)]):
+        event = pysubs2.SSAEvent(start=round(1000 * cue[0].start), end=round(1000 * cue[-1].end))
+        event.plaintext = "\n".join(escape(line) for line in _wrap_lines(cue))
+        subtitles.append(event)
+    return subtitles.to_string(format).splitlines()
+
+
+def _split_unspaced(word: Word) -> list[Word]:
+    """Split a word of an unspaced script into its tokens, since a model may output a whole sentence as one word."""
+    if "".join(token.text for token in word.tokens) != word.text or not any(map(is_unspaced, word.text)):
+        return [word]
+    parts: list[Word] = []
+    for token in word.tokens:
+        begins = (
+            token.text[:1].isalnum() and parts and (is_unspaced(token.text) or is_unspaced(parts[-1].text))
+        )
+        if begins or not parts:
+            parts.append(Word(token.text, token.start, token.end, word.confidence, after=""))
+        else:
+            parts[-1] = replace(parts[-1], text=parts[-1].text + token.text, end=token.end)
+    parts[0] = replace(parts[0], start=word.start, before=word.before)
+    parts[-1] = replace(parts[-1], end=word.end, after=word.after)
+    return parts
+
+
+def _break_cost(word: Word, following: Word) -> float:
+    """Return the cost of a break between two words: 0 after a sentence, and up to 1 within a phrase.
+
+    A break after an abbreviation costs more, since it would separate a title from its name.
+    """
+    written = (word.text + (word.after or "")).rstrip()
+    pause = min(1.0, (following.start - word.end) / _CLEAR_PAUSE)
+    if _ABBREVIATION.fullmatch(written) or (pause < 1 and _PERHAPS_ABBREVIATION.fullmatch(written)):
+        return _ABBREVIATION_COST
+    written = written.rstrip(_CLOSING)
+    if written.endswith(_SENTENCE_ENDS) and not following.text[0].islower():
+        return 0.0
+    within_phrase = 0.5 if written.endswith(_CLAUSE_ENDS) else 1.0
+    return within_phrase * (1 - 0.8 * pause)
+
+
+def _cues(words: Sequence[Word]) -> list[Sequence[Word]]:
+    """Return the words of each cue. Dynamic programming finds the breaks with the lowest total cost."""
+    breaks = [*map(_break_cost, words, words[1:]), 0.0]
+    costs = [0.0]
+    firsts = [0]
+    for stop in range(1, len(words) + 1):
+        options = []
+        inner_sentences = 0
+        for first in range(stop - 1, -1, -1):
+            if first < stop - 1:
+                if not _fits(words[first:stop]):
+                    break
+                inner_sentences += breaks[first] == 0
+            is_brief = words[stop - 1].end - words[first].start < _SHORTEST_CUE
+            options.append((costs[first] + _CUE_COST * (1 + 2 * is_brief + 2 * inner_sentences), first))
+        cost, first = min(options)
+        costs.append(cost + breaks[stop - 1])
+        firsts.append(first)
+
+    cues = []
+    stop = len(words)
+    while stop:
+        cues.append(words[firsts[stop] : stop])
+        stop = firsts[stop]
+    return cues[::-1]
+
+
+def _fits(cue: Sequence[Word]) -> bool:
+    """Return whether the words fit in one cue, given that they do without the first word."""
+    if cue[1].start - cue[0].end > _LONGEST_PAUSE or cue[-1].end - cue[0].start > _LONGEST_CUE:
+        return False
+    return bool(_line_breaks(cue))
+
+
+def _display_texts(words: Sequence[Word]) -> list[str]:
+    followers = [*words[1:], None]
+    return [
+        word.before + word.text + _separator(word, following) for word, following in zip(words, followers)
+    ]
+
+
+def _line_breaks(words: Sequence[Word]) -> list[tuple[float, int]]:
+    """Return each way to fit the words into one or two lines, as its cost and the number of words in the first line."""
+    shown = _display_texts(words)
+    ends = list(itertools.accumulate(map(_width, shown)))
+    widths = [end - (len(text) - len(text.rstrip())) for end, text in zip(ends, shown)]
+    if widths[-1] <= _COLUMNS:
+        return [(0.0, len(words))]
+    ways = []
+    for count in range(1, len(words)):
+        upper = widths[count - 1]
+        lower = widths[-1] - ends[count - 1]
+        if max(upper, lower) <= _COLUMNS:
+            ways.append((abs(upper - lower) / _COLUMNS + _break_cost(words[count - 1], words[count]), count))
+    return ways
+
+
+def _wrap_lines(words: Sequence[Word]) -> list[str]:
+    """Return one line, or two of about the same length. A line breaks only between words."""
+    _, count = min(_line_breaks(words), default=(0.0, len(words)))
+    shown = _display_texts(words)
+    return ["".join(line).strip() for line in (shown[:count], shown[count:]) if line]
+
+
+def _separator(word: Word, following: Word | None) -> str:
+    """Return what was written after a word. Between recognised words it is a space, if their script has spaces."""
+    if word.after is not None:
+        return word.after
+    return "" if following and is_unspaced(word.text) and is_unspaced(following.text) else " "
+
+
+@functools.lru_cache(4096)
+def _width(text: str) -> int:
+    """Return the columns that a text takes: two for a Chinese character, and none for a combining mark."""
+    visible = [character for character in text if unicodedata.category(character) != "Mn"]
+    return len(visible) + sum(unicodedata.east_asian_width(character) in "WF" for character in visible)
 
 
 class Format(NamedTuple):
@@ -44,12 +203,13 @@ def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
     def timed(part: Match | Word | Token) -> dict[str, Any]:
         return {"text": part.text, "start": part.start, "end": part.end}
 
-    def heard(part: Match | Word, channel: int | None) -> dict[str, Any]:
+    def scored(part: Match | Word, channel: int | None) -> dict[str, Any]:
         speaker = {"speaker": _speaker(channel), "channel": channel} if channel else {}
         return {**timed(part), "confidence": round(part.confidence, 4), **speaker}
 
     words = [
-        {**heard(word, word.channel), "tokens": list(map(timed, word.tokens))} for word in transcription.words
+        {**scored(word, word.channel), "tokens": list(map(timed, word.tokens))}
+        for word in transcription.words
     ]
     entry: dict[str, Any] = {
         "id": key,
@@ -61,16 +221,15 @@ def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
     }
     if transcription.matches is not None:
         entry["matches"] = [
-            {**heard(match, match.words[0].channel), "rule": match.rule, "tags": match.tags}
+            {**scored(match, match.words[0].channel), "rule": match.rule, "tags": match.tags}
             for match in transcription.matches
         ]
     yield json.dumps(entry, ensure_ascii=False)
 
 
 def _ctm_lines(key: str, transcription: Transcription) -> Iterator[str]:
-    for word in sorted(
-        transcription.words, key=lambda word: word.channel or 1
-    ):  # the order that sclite needs
+    # sclite needs the words sorted by channel.
+    for word in sorted(transcription.words, key=lambda word: word.channel or 1):
         times = f"{word.start:.3f} {word.end - word.start:.3f}"
         yield f"{key} {word.channel or 1} {times} {word.text} {word.confidence:.3f}"
 
@@ -83,7 +242,7 @@ def _phone_ctm_lines(key: str, transcription: Transcription) -> Iterator[str]:
 def _subtitle_lines(
     lines_of: Callable[[Sequence[Word]], list[str]], label: str, _: str, transcription: Transcription
 ) -> list[str]:
-    """Return the subtitles of all speakers in order of time. Each begins with `label`, filled with their name."""
+    """Return the cues of all speakers in order of time. Each begins with `label`, formatted with the speaker's name."""
     speakers = _by_channel(transcription)
     if 0 in speakers:
         return lines_of(transcription.words)

@@ -1,4 +1,4 @@
-"""What is said in a recording, and when. Times are seconds from its start."""
+"""Words with times and confidences. Times are in seconds from the start of the recording."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ class Token:
 
 @dataclass(frozen=True)
 class Word:
-    """A spoken word. One that was aligned also carries what its text has around it, which is not spoken."""
+    """A spoken word. An aligned word also has the unspoken text on each side of it."""
 
     text: str
     start: float
     end: float
     confidence: float
-    """From 0 to 1. From `transcribe`, the probability that the word is right; else how well it fits the sound."""
+    """From 0 to 1. From `transcribe`, the probability that the word is right; from `align`, its acoustic fit."""
     tokens: tuple[Token, ...] = ()
     before: str = dataclasses.field(default="", repr=False)
-    """What leads up to it, such as a dash that opens its line."""
+    """The unspoken text before it, such as a dash that begins its line."""
     after: str | None = dataclasses.field(default=None, repr=False)
-    """What follows it, such as " [laughs] ", a space, or nothing in Chinese. None if it was recognised."""
+    """The unspoken text after it, such as " [laughs] ", a space, or "" in Chinese. None for a recognised word."""
     channel: int | None = dataclasses.field(default=None, repr=False)
     """Counted from 1, if the recording has a speaker on each of its channels."""
 
@@ -40,7 +40,7 @@ class Match:
     words: tuple[Word, ...]
     confidence: float
     rule: str = ""
-    """The public rule of a JSGF grammar that it follows."""
+    """The public JSGF rule that matched."""
     tags: tuple[str, ...] = ()
 
     @property
@@ -61,14 +61,14 @@ class Transcription:
     words: tuple[Word, ...]
     duration: float
     skipped: tuple[tuple[float, float], ...] = ()
-    """The start and end of each stretch that has no words because it was left out: when transcribing, what was
-    not taken for speech; when aligning, speech that is not in the text."""
+    """The start and end of each segment that was left out. For `transcribe` that is audio which voice activity
+    detection rejected, and for `align` it is speech that the text lacks."""
     matches: tuple[Match, ...] | None = None
-    """With a grammar, or when spotting, the sentences that the words make."""
+    """With a grammar, or when spotting, the sentences or phrases that were found."""
 
     @property
     def confidence(self) -> float:
-        """The mean of the words', which is the share of them that is expected to be right; 0 without words."""
+        """The mean confidence of the words, which is the expected share of right ones; 0 without words."""
         return sum(word.confidence for word in self.words) / max(1, len(self.words))
 
     @property

@@ -1,4 +1,4 @@
-"""Cutting timed words into utterances, in their pauses."""
+"""Cutting a recording's timed words into utterances, at pauses."""
 
 from __future__ import annotations
 
@@ -11,23 +11,26 @@ from asrkit.decoding.timed.words import Word
 LONGEST = 20.0
 _SHORTEST_PAUSE = 0.08
 _GOOD_PAUSE = 0.4
-"""A cut in a longer pause is a gain, and one in a shorter pause a loss."""
+"""A cut in a longer pause adds to the score, and a cut in a shorter pause subtracts from it."""
 _LONGEST_INNER_PAUSE = 2.0
 _MARGIN = 0.25
-"""The most that an utterance takes of the pause on each side."""
-_CUT_WORTH = 0.1
-"""The factor on a cut's gain or loss, beside the seconds that are kept."""
+"""An utterance includes at most this much of the pause on each side."""
+_CUT_WEIGHT = 0.1
+"""The weight of that term. The rest of the score is the seconds of speech that are kept."""
 
 
 class Piece(NamedTuple):
+    """An utterance: `words[first:stop]`, from `start` to `end` seconds."""
+
     first: int
     stop: int
-    """It holds `words[first:stop]`."""
     start: float
     end: float
 
 
 class _Cut(NamedTuple):
+    """A possible cut before a word: the pause there, where the previous utterance would end, and the next start."""
+
     word: int
     pause: float
     end_before: float
@@ -47,17 +50,17 @@ def _cut_before(words: Sequence[Word], index: int, duration: float) -> _Cut:
 def cut_in_pauses(
     words: Sequence[Word], bounds: Sequence[int], duration: float, shortest: float
 ) -> list[Piece]:
-    """Return the pieces of `shortest` to `LONGEST` seconds that keep the most speech, and are cut in the best pauses.
+    """Return utterances of `shortest` to `LONGEST` seconds that keep the most speech and are cut in the longest pauses.
 
-    A piece may begin and end only at `bounds`, rising indices into a recording's `words`.
+    They are found by dynamic programming. One may begin and end only at `bounds`, increasing indices into `words`.
     """
     cuts = [_cut_before(words, index, duration) for index in bounds]
     cuts = [cut for cut in cuts if cut.pause >= _SHORTEST_PAUSE]
-    worth = [0.0] * len(cuts)
+    best_score = [0.0] * len(cuts)
     opened_at: list[int | None] = [None] * len(cuts)
     for last in range(1, len(cuts)):
         closing = cuts[last]
-        worth[last] = worth[last - 1]
+        best_score[last] = best_score[last - 1]
         speech = 0.0
         for first in range(last - 1, -1, -1):
             opening = cuts[first]
@@ -65,9 +68,9 @@ def cut_in_pauses(
             if seconds > LONGEST:
                 break
             speech += words[cuts[first + 1].word - 1].end - words[opening.word].start
-            total = worth[first] + speech + _CUT_WORTH * (min(closing.pause, 1.0) - _GOOD_PAUSE)
-            if seconds >= shortest and total > worth[last]:
-                worth[last] = total
+            total = best_score[first] + speech + _CUT_WEIGHT * (min(closing.pause, 1.0) - _GOOD_PAUSE)
+            if seconds >= shortest and total > best_score[last]:
+                best_score[last] = total
                 opened_at[last] = first
             if opening.pause > _LONGEST_INNER_PAUSE:
                 break

@@ -1,4 +1,4 @@
-"""A text that roughly matches a recording, and the runs of recognised words that it bears out."""
+"""Reading a text that roughly matches a recording, and finding the runs of recognised words that match it exactly."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 from asrkit.corpus.importers.timed import cues
 from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
-from asrkit.decoding.alignment.written_text import written_words
-from asrkit.lang.grammars.readings import spoken_readings
+from asrkit.decoding.alignment.text_alignment import written_words
 from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.text.numbers import spoken_readings
 
 _SEED_WORDS = 3
-"""A run begins with so many words that stand in the text in that order."""
+"""A run starts from this many recognised words that are consecutive in the text."""
 _BROKEN_WORD = re.compile(r"\b([^\W\d]+)([-‐¬\N{SOFT HYPHEN}])([^\S\n]*\n\s*| +)([^\W\d]+)")
 _log = logging.getLogger(__name__)
 
@@ -28,31 +28,32 @@ Reading = tuple[str, ...]
 
 class TextWord(NamedTuple):
     written: str
-    """With the punctuation and the space around it."""
+    """The word with the punctuation and spaces around it."""
     readings: tuple[Reading, ...]
     """The normalised words that it may be read as."""
 
 
 class MatchedRun(NamedTuple):
-    """Written words that were heard one after the other."""
+    """Consecutive words of the text that match consecutive recognised words."""
 
     first_written: int
+    """The index of the run's first word in the text."""
     bounds: list[int]
-    """Where the recognised words of each begin, and where the last end."""
+    """For each written word, the index of its first recognised word; and then the index after the last."""
 
 
 def _subtitle_text(path: Path) -> str:
-    shown = read_subtitles(path, lambda _, place, cause: _log.warning(f"{place}: {cause}"))
-    if cues.is_rolling(shown):
-        shown = cues.unroll_captions(shown)
-    shown = cues.with_labels_as_speakers(shown, cues.speaker_labels(shown))
-    return "\n".join(cue.text for cue in shown)
+    subtitles = read_subtitles(path, lambda _, place, cause: _log.warning(f"{place}: {cause}"))
+    if cues.is_rolling(subtitles):
+        subtitles = cues.unroll_captions(subtitles)
+    subtitles = cues.with_labels_as_speakers(subtitles, cues.speaker_labels(subtitles))
+    return "\n".join(cue.text for cue in subtitles)
 
 
-def _dehyphenated(text: str, speller: Speller) -> str:
-    """Return the text with the words that are broken over two lines made whole.
+def _dehyphenate(text: str, speller: Speller) -> str:
+    """Return the text with words rejoined that were hyphenated at the end of a line.
 
-    The lexicon and the rest of the text tell dis-grace from well-known, whose hyphen is its own.
+    The lexicon and the rest of the text distinguish dis-grace from well-known, which keeps its hyphen.
     """
     unbroken = _BROKEN_WORD.sub(" ", text)
     vocabulary = set(speller.normalizer(unbroken))
@@ -61,7 +62,7 @@ def _dehyphenated(text: str, speller: Speller) -> str:
     def is_known(written: str) -> bool:
         return all(word in vocabulary or word in speller.lexicon for word in speller.normalizer(written))
 
-    def mended(found: re.Match[str]) -> str:
+    def mend(found: re.Match[str]) -> str:
         first, hyphen, space, second = found.groups()
         if f"{first}-{second}".casefold() in compounds or (first[-1].islower() and second[0].isupper()):
             return found[0]
@@ -69,11 +70,11 @@ def _dehyphenated(text: str, speller: Speller) -> str:
         is_one_word = hyphen not in "-‐" or is_known(first + second) or not is_compound
         return first + second if is_one_word else found[0]
 
-    return _BROKEN_WORD.sub(mended, text)
+    return _BROKEN_WORD.sub(mend, text)
 
 
 def read_loose_text(path: Path, speller: Speller, language: str) -> list[TextWord]:
-    """Return the spoken words of plain text, or of subtitles, whose times do not count."""
+    """Return the spoken words of a plain text or of subtitles. The subtitles' times are ignored."""
     text = _subtitle_text(path) if path.suffix.lower() in SUBTITLE_ENDINGS else read_text(path)
 
     @functools.cache
@@ -81,24 +82,24 @@ def read_loose_text(path: Path, speller: Speller, language: str) -> list[TextWor
         spoken = (tuple(speller.normalizer(reading)) for reading in spoken_readings(written, language))
         return tuple(dict.fromkeys(filter(None, spoken)))
 
-    words = written_words(_dehyphenated(text, speller), speller, lambda piece: bool(readings_of(piece)))
+    words = written_words(_dehyphenate(text, speller), speller, lambda piece: bool(readings_of(piece)))
     if not words:
         raise AsrkitError(f"{path} has no words. Give the text of the recording.")
     return [TextWord(word.before + word.text + word.after, readings_of(word.text)) for word in words]
 
 
-def _openings(text: Sequence[TextWord], position: int, length: int) -> Iterator[Reading]:
+def _spoken_prefixes(text: Sequence[TextWord], position: int, length: int) -> Iterator[Reading]:
     """Yield the first `length` spoken words of each way to read the text from `position` on."""
     if length <= 0:
         yield ()
     elif position < len(text):
         for reading in text[position].readings:
-            for rest in _openings(text, position + 1, length - len(reading)):
+            for rest in _spoken_prefixes(text, position + 1, length - len(reading)):
                 yield (*reading, *rest)[:length]
 
 
-def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first: int) -> MatchedRun:
-    """Return the run that begins with `text[position]` at `hyp[first]`. Of readings that fit, it takes the longest."""
+def _extend_forwards(text: Sequence[TextWord], position: int, hyp: Sequence[str], first: int) -> MatchedRun:
+    """Return the run that starts with `text[position]` at `hyp[first]`. Each word takes its longest match."""
     bounds = [first]
     for index in range(position, len(text)):
         at = bounds[-1]
@@ -112,8 +113,8 @@ def _followed(text: Sequence[TextWord], position: int, hyp: Sequence[str], first
 def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[MatchedRun]:
     positions_of = defaultdict(list)
     for position in range(len(text)):
-        for opening in set(_openings(text, position, _SEED_WORDS)):
-            positions_of[opening].append(position)
+        for prefix in set(_spoken_prefixes(text, position, _SEED_WORDS)):
+            positions_of[prefix].append(position)
 
     at = 0
     expected = 0
@@ -121,7 +122,7 @@ def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Match
         nearest_first = sorted(
             positions_of.get(tuple(hyp[at : at + _SEED_WORDS]), ()), key=lambda i: abs(i - expected)
         )
-        runs = (_followed(text, position, hyp, at) for position in nearest_first)
+        runs = (_extend_forwards(text, position, hyp, at) for position in nearest_first)
         best = max(runs, key=lambda run: run.bounds[-1], default=None)
         if best is None or best.bounds[-1] == at:
             at += 1
@@ -131,10 +132,10 @@ def _greedy_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> Iterator[Match
         expected = best.first_written + len(best.bounds) - 1
 
 
-def _begun_earlier(
+def _extend_backwards(
     text: Sequence[TextWord], run: MatchedRun, hyp: Sequence[str], earliest: int
 ) -> MatchedRun:
-    """Return `run` with the words before it that match too, from `hyp[earliest]` on."""
+    """Return `run` extended by the matching words before it, back to `hyp[earliest]` at most."""
     position = run.first_written
     starts = [run.bounds[0]]
     while position > 0:
@@ -149,15 +150,15 @@ def _begun_earlier(
 
 
 def matching_runs(text: Sequence[TextWord], hyp: Sequence[str]) -> list[MatchedRun]:
-    """Return the longest runs, in the order of `hyp`. They may lie anywhere in the text, and repeat it.
+    """Return the longest runs, in the order of `hyp`. They may come from anywhere in the text, and may repeat.
 
-    Words that would fit two runs go to the longer, since a short one may match by chance.
+    Words that would fit two runs go to the longer one, since a short run may match by chance.
     """
     runs: list[MatchedRun] = []
     for run in _greedy_runs(text, hyp):
         if runs:
             previous = runs[-1]
-            longer = _begun_earlier(text, run, hyp, previous.bounds[0])
+            longer = _extend_backwards(text, run, hyp, previous.bounds[0])
             if len(longer.bounds) > len(previous.bounds):
                 run = longer
                 runs[-1] = previous._replace(

@@ -1,11 +1,14 @@
-"""The folder that `segment` and `label` write: lhotse's manifests, what was left out, and a page to listen to."""
+"""The folder that `segment` and `label` write: lhotse manifests, a log of what was left out, and a page to listen to.
+
+`label` also keeps a journal there, so that it can resume.
+"""
 
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,37 +17,39 @@ from typing import Any, NamedTuple
 
 from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
 from asrkit.core.errors import some
-from asrkit.core.outputs import RECORD, OutputFolder
+from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_text
+from asrkit.core.upgrade_lang import is_unrecorded_labelling_output
 from asrkit.data.audio.files import AudioFile
 from asrkit.data.audio.folders import free_id
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import read_manifest
-from asrkit.scoring.listening_page import AudioExcerpt, PageEntry, listening_page, plain_words
+from asrkit.scoring.pages import AudioExcerpt, PageEntry, listening_page, plain_words
 
 PAGE = "report.html"
 LEFT_OUT = "left-out.log"
 _RECORDINGS = "recordings.jsonl.gz"
 _SUPERVISIONS = "supervisions.jsonl.gz"
 _OWN_FILES = (_RECORDINGS, _SUPERVISIONS, PAGE, LEFT_OUT)
-_OLD_LOG = re.compile(rb"kept [\d,]+ utterances: ")
-"""Tells the folder of a release that kept no record."""
 _MOST_SHOWN = 5000
+
+_JOURNAL = ".journal"
+
 _log = logging.getLogger(__name__)
 
 
 class LabelledSegment(NamedTuple):
-    """A part of a recording, in seconds, with its normalised words."""
+    """A segment of a recording, with its times in seconds and its normalised words."""
 
     start: float
     end: float
     text: str
     confidence: float
     left_out_for: str = ""
-    """Empty if it is kept."""
+    """The reason why it is left out, or empty if it is kept."""
     written: str = ""
     channel: int = 0
-    """Its speaker's, counted from 1, if the channels carry different speech."""
+    """The speaker's channel, counted from 1, if the channels carry different speech; otherwise 0."""
 
 
 class Recording(NamedTuple):
@@ -58,7 +63,7 @@ class Recording(NamedTuple):
     @classmethod
     def of(cls, key: str, path: Path, finished: AudioStream, stretches: list[LabelledSegment]) -> Recording:
         channels = 1
-        if finished.position:  # a file of no bytes is no audio file
+        if finished.position:  # an empty file cannot be opened as audio
             with AudioFile(path) as file:
                 channels = file.channels
         return cls(key, str(path.absolute()), finished.rate, channels, finished.position, stretches)
@@ -69,9 +74,8 @@ class Recording(NamedTuple):
 
 
 def check_output_folder(folder: Path) -> OutputFolder:
-    """Return the folder, unless a file of the user's has one of the names that are written there."""
-    log = folder / LEFT_OUT
-    is_old = not (folder / RECORD).exists() and log.is_file() and bool(_OLD_LOG.match(log.read_bytes()))
+    """Return the output folder. Raise an error if writing it would replace a file of the user's."""
+    is_old = is_unrecorded_labelling_output(folder / LEFT_OUT)
     output = OutputFolder(folder, "--output-dir", by_earlier_release=lambda path: is_old)
     output.check(*(folder / name for name in _OWN_FILES))
     return output
@@ -89,51 +93,51 @@ def _recording_entry(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _numbered(recordings: Sequence[Recording]) -> Iterator[tuple[str, Recording, LabelledSegment]]:
+def _number_segments(recordings: Sequence[Recording]) -> Iterator[tuple[str, Recording, LabelledSegment]]:
     for recording in recordings:
-        for number, stretch in enumerate(recording.stretches):
-            yield f"{recording.id}-{number:04}", recording, stretch
+        for number, segment in enumerate(recording.stretches):
+            yield f"{recording.id}-{number:04}", recording, segment
 
 
 def _supervisions(recordings: Sequence[Recording], custom: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for key, recording, stretch in _numbered(recordings):
-        if not stretch.left_out_for:
-            written = {"written": stretch.written} if stretch.written else {}
+    for key, recording, segment in _number_segments(recordings):
+        if not segment.left_out_for:
+            written = {"written": segment.written} if segment.written else {}
             channel: int | list[int] = 0 if recording.channels == 1 else list(range(recording.channels))
-            speaker = {"speaker": f"{recording.id}-{stretch.channel}"} if stretch.channel else {}
+            speaker = {"speaker": f"{recording.id}-{segment.channel}"} if segment.channel else {}
             yield {
                 "id": key,
                 "recording_id": recording.id,
-                "start": stretch.start,
-                "duration": round(stretch.end - stretch.start, 3),
-                "channel": stretch.channel - 1 if stretch.channel else channel,
+                "start": segment.start,
+                "duration": round(segment.end - segment.start, 3),
+                "channel": segment.channel - 1 if segment.channel else channel,
                 **speaker,
-                "text": stretch.text,
-                "custom": {**custom, **written, "confidence": round(stretch.confidence, 4)},
+                "text": segment.text,
+                "custom": {**custom, **written, "confidence": round(segment.confidence, 4)},
             }
 
 
 def _entries(recordings: Sequence[Recording]) -> Iterator[PageEntry]:
-    for key, recording, stretch in _numbered(recordings):
+    for key, recording, segment in _number_segments(recordings):
         yield PageEntry(
             key,
-            [plain_words(stretch.written or stretch.text)],
+            [plain_words(segment.written or segment.text)],
             speaker=recording.id,
-            remark=f"channel {stretch.channel}" if stretch.channel else "",
-            confidence=stretch.confidence,
-            status=stretch.left_out_for or "kept",
-            clip=AudioExcerpt(Path(recording.path), stretch.start, stretch.end),
+            remark=f"channel {segment.channel}" if segment.channel else "",
+            confidence=segment.confidence,
+            status=segment.left_out_for or "kept",
+            clip=AudioExcerpt(Path(recording.path), segment.start, segment.end),
         )
 
 
-class _Earlier(NamedTuple):
-    """The entries of the manifests that earlier runs wrote of other audio files."""
+class _EarlierRuns(NamedTuple):
+    """The manifest entries that earlier runs wrote for other audio files."""
 
     recordings: dict[str, dict[str, Any]]
     supervisions: list[dict[str, Any]]
 
     @classmethod
-    def read(cls, folder: Path, renewed: Sequence[Recording]) -> _Earlier:
+    def read(cls, folder: Path, renewed: Sequence[Recording]) -> _EarlierRuns:
         if not ((folder / _RECORDINGS).exists() and (folder / _SUPERVISIONS).exists()):
             return cls({}, [])
         renewed_paths = {os.path.realpath(recording.path) for recording in renewed}
@@ -163,7 +167,7 @@ class _Earlier(NamedTuple):
             )
 
 
-def _with_free_ids(recordings: Sequence[Recording], taken: set[str]) -> Iterator[Recording]:
+def _assign_free_ids(recordings: Sequence[Recording], taken: set[str]) -> Iterator[Recording]:
     for recording in recordings:
         key = free_id(recording.id, taken)
         taken.add(key)
@@ -172,31 +176,31 @@ def _with_free_ids(recordings: Sequence[Recording], taken: set[str]) -> Iterator
 
 def _summary(recordings: Sequence[Recording]) -> list[str]:
     seconds: Counter[str] = Counter()
-    for _, _, stretch in _numbered(recordings):
-        seconds[stretch.left_out_for] += stretch.end - stretch.start  # type: ignore[assignment]
+    for _, _, segment in _number_segments(recordings):
+        seconds[segment.left_out_for] += segment.end - segment.start  # type: ignore[assignment]
     total = sum(recording.duration for recording in recordings)
-    count = sum(not stretch.left_out_for for _, _, stretch in _numbered(recordings))
+    count = sum(not segment.left_out_for for _, _, segment in _number_segments(recordings))
     kept = f"kept {count:,} utterances: {seconds.pop('', 0) / 60:,.1f} of {total / 60:,.1f} minutes"
     return [kept, *(f"left out {each / 60:,.1f} minutes: {cause}" for cause, each in seconds.most_common())]
 
 
 def _left_out_lines(recordings: Sequence[Recording]) -> Iterator[str]:
-    for _, recording, stretch in _numbered(recordings):
-        if stretch.left_out_for:
-            yield f"{recording.path}: {stretch.start:.1f} to {stretch.end:.1f} s: {stretch.left_out_for}"
+    for _, recording, segment in _number_segments(recordings):
+        if segment.left_out_for:
+            yield f"{recording.path}: {segment.start:.1f} to {segment.end:.1f} s: {segment.left_out_for}"
 
 
 def _page(
     folder: Path,
     recordings: Sequence[Recording],
-    earlier: _Earlier,
+    earlier: _EarlierRuns,
     summary: list[str],
     facts: Mapping[str, object],
 ) -> Iterator[str]:
     count = len(earlier.supervisions) + sum(len(recording.stretches) for recording in recordings)
     stride = 1 + count // _MOST_SHOWN
     entries = itertools.islice(itertools.chain(_entries(recordings), earlier.entries()), 0, None, stride)
-    shown = [f"one stretch in {stride} is shown"] if stride > 1 else []
+    shown = [f"one segment in {stride} is shown"] if stride > 1 else []
     return listening_page(folder, "Utterances", [*summary, *shown], facts, list(entries), "Recording")
 
 
@@ -207,16 +211,16 @@ def write_output(
     notes: Sequence[str] = (),
     custom: Mapping[str, Any] | None = None,
 ) -> None:
-    """Put the recordings into `folder`, in place of earlier results of the same files and beside those of others.
+    """Write the recordings' results to `folder`. They replace earlier results for the same files, and others are kept.
 
-    `facts` say how the recordings were recognised, and `notes` what else was left out.
+    `facts` are the model and its settings, for the page. `notes` are further lines for the log.
     """
     if not recordings:
         return
     output = check_output_folder(folder)
-    earlier = _Earlier.read(folder, recordings)
-    recordings = list(_with_free_ids(recordings, set(earlier.recordings)))
-    used = [each for each in recordings if not all(stretch.left_out_for for stretch in each.stretches)]
+    earlier = _EarlierRuns.read(folder, recordings)
+    recordings = list(_assign_free_ids(recordings, set(earlier.recordings)))
+    used = [each for each in recordings if not all(segment.left_out_for for segment in each.stretches)]
     summary = _summary(recordings)
     earlier_log = []
     if earlier.recordings:
@@ -233,3 +237,47 @@ def write_output(
         write_lines(partial[PAGE], _page(folder, recordings, earlier, summary, facts))
         write_lines(partial[LEFT_OUT], [*summary, "", *_left_out_lines(recordings), *notes, *earlier_log])
     _log.info("\n".join([*summary, f"{folder / LEFT_OUT} has each place, and {folder / PAGE} plays them"]))
+
+
+def version_of(path: Path) -> str:
+    """Return a string that identifies a file and changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return str(path.absolute())
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+
+
+class Journal:
+    """The recordings that `label` has transcribed so far. Each rank appends to its own file, one recording a line."""
+
+    def __init__(self, output_dir: Path, model_version: str, rank: int) -> None:
+        self._folder = output_dir / _JOURNAL / model_version
+        self._own_path = self._folder / f"{rank}.jsonl"
+
+    def add(self, version: str, result: Recording | str) -> None:
+        """Append a file's result, which is an error message if the file failed."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._own_path.open("a", encoding="ascii") as stream:
+            stream.write(
+                "\n" + json.dumps([version, result])
+            )  # the newline ends a line that a kill cut short
+
+    def _entries(self) -> Iterator[tuple[str, Recording | str]]:
+        for path in self._folder.glob("*.jsonl"):
+            with path.open("rb") as stream:
+                for line in stream:
+                    try:
+                        version, result = json.loads(line)
+                    except ValueError:
+                        continue
+                    if not isinstance(result, str):
+                        recording = Recording(*result)
+                        result = recording._replace(
+                            stretches=[LabelledSegment(*each) for each in recording.stretches]
+                        )
+                    yield version, result
+
+    def read(self) -> dict[str, Recording | str]:
+        """Return the results of all ranks, by `version_of` their files. A success replaces an earlier failure."""
+        return dict(sorted(self._entries(), key=lambda entry: isinstance(entry[1], Recording)))

@@ -1,1 +1,1 @@
-"""The user's own phrases and grammars, as acceptors of words."""
+"""Users' phrase lists and JSGF grammars, as acceptors of words."""

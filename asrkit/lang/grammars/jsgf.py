@@ -1,4 +1,4 @@
-"""A JSGF grammar as an acceptor: Thompson's construction, and then the removal of its epsilon arcs."""
+"""Compiling a JSGF grammar to an acceptor: Thompson's construction, and then epsilon removal."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError, suggestion
-from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord
+from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord, ListSource
 from asrkit.lang.grammars.jsgf_syntax import MOST_DEPTH, JsgfFile, Node, parse_jsgf
-from asrkit.lang.grammars.listing import ListSource
 from asrkit.lang.grammars.spoken_forms import spoken_words
 from asrkit.lang.lexicon.speller import Speller
 
 _MOST_STEPS = 1_000_000
-"""Bounds the time and the memory: a step makes or follows one arc, or copies one tag."""
-_NODES_A_LEVEL = 4
+"""Limits time and memory. A step makes or follows one arc, or copies one tag."""
+_NODES_PER_LEVEL = 4
 _MAIN = ""
-"""The name of the grammar that was given, among those that it imports."""
+"""The key of the user's own grammar among the imported ones."""
 _log = logging.getLogger(__name__)
 
 
@@ -29,7 +28,7 @@ class _RuleId(NamedTuple):
     name: str
 
 
-class _Empty(NamedTuple):
+class _Epsilon(NamedTuple):
     """An epsilon arc, or a path of them."""
 
     cost: float
@@ -47,13 +46,13 @@ class _Builder:
         """The grammar whose rule is being expanded."""
         self.faults: list[str] = []
         self._speller = speller
-        self._empties: list[list[_Empty]] = [[], []]
+        self._epsilons: list[list[_Epsilon]] = [[], []]
         self._word_arcs: list[list[tuple[GrammarWord, int]]] = [[], []]
         self._open_rules: dict[_RuleId, tuple[int, int]] = {}
         """The first and last state of each rule that is being expanded."""
         self._steps = 0
         self._spoken = functools.cache(self._spoken_words)
-        self._closure = functools.cache(self._cheapest_empty_paths)
+        self._closure = functools.cache(self._epsilon_closure)
 
     def _step(self, count: int = 1) -> None:
         self._steps += count
@@ -65,14 +64,14 @@ class _Builder:
 
     def _new_state(self) -> int:
         self._step()
-        self._empties.append([])
+        self._epsilons.append([])
         self._word_arcs.append([])
-        return len(self._empties) - 1
+        return len(self._epsilons) - 1
 
-    def _entered(self, source: int, cost: float = 0.0, rule: str = "") -> int:
+    def _add_state_after(self, source: int, cost: float = 0.0, rule: str = "") -> int:
         """Return a new state, which an epsilon arc from `source` leads to."""
         state = self._new_state()
-        self._empties[source].append(_Empty(cost, state, rule))
+        self._epsilons[source].append(_Epsilon(cost, state, rule))
         return state
 
     def _spoken_words(self, node: Node) -> list[GrammarWord]:
@@ -84,12 +83,12 @@ class _Builder:
 
     def add_public(self, name: str) -> None:
         place = self._files[_MAIN].rules[name].body.place
-        self._expand(Node("rule", place, name), self._entered(START, rule=name), END, 0)
+        self._expand(Node("rule", place, name), self._add_state_after(START, rule=name), END, 0)
 
     def _expand(self, node: Node, first: int, last: int, depth: int) -> None:
         """Add the node's paths from `first` to `last`."""
         self._step()
-        if depth > _NODES_A_LEVEL * MOST_DEPTH:
+        if depth > _NODES_PER_LEVEL * MOST_DEPTH:
             raise AsrkitError(f"{node.place}: rules are nested over {MOST_DEPTH} deep. Flatten the grammar.")
         depth += 1
         if node.kind == "words":
@@ -107,33 +106,37 @@ class _Builder:
             heaviest = max(node.weights)
             for part, weight in zip(node.parts, node.weights):
                 if weight:
-                    before = self._entered(first, math.log(heaviest / weight)) if weight < heaviest else first
+                    before = (
+                        self._add_state_after(first, math.log(heaviest / weight))
+                        if weight < heaviest
+                        else first
+                    )
                     self._expand(part, before, last, depth)
         elif node.kind == "optional":
-            self._empties[first].append(_Empty(0.0, last))
+            self._epsilons[first].append(_Epsilon(0.0, last))
             self._expand(node.parts[0], first, last, depth)
         else:
-            before = self._entered(first)
+            before = self._add_state_after(first)
             after = self._new_state()
             self._expand(node.parts[0], before, after, depth)
-            self._empties[after].append(_Empty(0.0, last, tags=(node.text,) if node.kind == "tag" else ()))
+            self._epsilons[after].append(_Epsilon(0.0, last, tags=(node.text,) if node.kind == "tag" else ()))
             if node.kind == "repeat":
-                self._empties[after].append(_Empty(0.0, before))
+                self._epsilons[after].append(_Epsilon(0.0, before))
 
     def _expand_rule(self, node: Node, first: int, last: int, depth: int) -> None:
         rule_id = self._scopes[self._owner][node.text]
         name = rule_id.name
         if name == "NULL":
-            self._empties[first].append(_Empty(0.0, last))
+            self._epsilons[first].append(_Epsilon(0.0, last))
         elif rule_id in self._open_rules:
             own_first, own_last = self._open_rules[rule_id]
             if last != own_last:
                 raise AsrkitError(
                     f"{node.place}: <{name}> refers to itself before its end. Repeat with + or *."
                 )
-            self._empties[first].append(_Empty(0.0, own_first))
+            self._epsilons[first].append(_Epsilon(0.0, own_first))
         elif name != "VOID":
-            own_first = self._entered(first)
+            own_first = self._add_state_after(first)
             self._open_rules[rule_id] = (own_first, last)
             caller = self._owner
             self._owner = rule_id.grammar
@@ -141,27 +144,29 @@ class _Builder:
             self._owner = caller
             del self._open_rules[rule_id]
 
-    def _cheapest_empty_paths(self, state: int) -> dict[int, _Empty]:
-        """Return the cheapest path without a word to each state that one reaches."""
-        paths: dict[int, _Empty] = {}
-        waiting = [_Empty(0.0, state)]
-        while waiting:
-            path = heapq.heappop(waiting)
+    def _epsilon_closure(self, state: int) -> dict[int, _Epsilon]:
+        """Return the cheapest epsilon path from `state` to each state that it reaches."""
+        paths: dict[int, _Epsilon] = {}
+        pending = [_Epsilon(0.0, state)]
+        while pending:
+            path = heapq.heappop(pending)
             if path.target in paths:
                 continue
             paths[path.target] = path
-            for arc in self._empties[path.target]:
+            for arc in self._epsilons[path.target]:
                 self._step(1 + len(path.tags) * len(arc.tags))
-                longer = _Empty(path.cost + arc.cost, arc.target, path.rule or arc.rule, path.tags + arc.tags)
-                heapq.heappush(waiting, longer)
+                longer = _Epsilon(
+                    path.cost + arc.cost, arc.target, path.rule or arc.rule, path.tags + arc.tags
+                )
+                heapq.heappush(pending, longer)
         return paths
 
     def grammar(self) -> Grammar:
-        """Return the acceptor in which each arc is a path of epsilon arcs and then a word."""
+        """Return the acceptor without epsilons. Each of its arcs is an epsilon path followed by a word."""
         old_states = [START, END]
         new_state = {START: START}
         arcs: list[list[Arc]] = []
-        for state in old_states:  # it grows
+        for state in old_states:  # the list grows during the loop
             arcs.append([])
             for path in self._closure(state).values():
                 for word, target in self._word_arcs[path.target]:
@@ -214,10 +219,10 @@ def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
         for name, rule_id in _referred_rules(reference, owner, files).items():
             imported.setdefault(name, set()).add(rule_id)
     scope = {name: _RuleId(owner, name) for name in (*file.rules, "NULL", "VOID")}
-    waiting = [rule.body for rule in reversed(list(file.rules.values()))]
-    while waiting:
-        node = waiting.pop()
-        waiting += reversed(node.parts)
+    pending = [rule.body for rule in reversed(list(file.rules.values()))]
+    while pending:
+        node = pending.pop()
+        pending += reversed(node.parts)
         if node.kind != "rule" or node.text in scope:
             continue
         if "." in node.text:
@@ -234,16 +239,18 @@ def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
     return scope
 
 
-def jsgf_grammar(listing: ListSource, speller: Speller) -> Grammar:
-    """Return the acceptor of the sentences of the listing's own public rules.
+def jsgf_grammar(source: ListSource, speller: Speller) -> Grammar:
+    """Return the acceptor of the sentences of the public rules in `source`, without those of its imports.
 
-    A word that cannot be spelt is named, and costs only the sentences that have it.
+    A word that cannot be spelt is reported, and the sentences that have it are left out.
     """
-    files = {name: parse_jsgf(each) for name, each in ((_MAIN, listing), *listing.imported)}
-    builder = _Builder(listing.name, files, speller)
+    files = {name: parse_jsgf(each) for name, each in ((_MAIN, source), *source.imported)}
+    builder = _Builder(source.name, files, speller)
     public = _public_rules(files[_MAIN])
     if not public:
-        raise AsrkitError(f"{listing.name}: no rule is public. Write public before those that may be said.")
+        raise AsrkitError(
+            f"{source.name}: no rule is public. Write public before the rules that may be spoken."
+        )
     for name in public:
         builder.add_public(name)
     grammar = builder.grammar()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, NoReturn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.lang.grammars.listing import ListSource
+from asrkit.lang.grammars.grammar import ListSource
 
 MOST_DEPTH = 100
 _OPENS_JSGF = re.compile(r"\s*(#JSGF|grammar\s+\S+\s*;|(public\s*)?<[^<>]+>\s*=)", re.IGNORECASE)
@@ -28,11 +28,11 @@ _CLOSING = {"(": ")", "[": "]"}
 class Node(NamedTuple):
     kind: Literal["words", "rule", "sequence", "choice", "optional", "repeat", "tag"]
     place: str
-    """Its file and line."""
+    """The file and line, for messages."""
     text: str = ""
     parts: tuple[Node, ...] = ()
     weights: tuple[float, ...] = ()
-    """Of a choice's parts."""
+    """For a choice, the weight of each part."""
 
 
 class Rule(NamedTuple):
@@ -42,7 +42,7 @@ class Rule(NamedTuple):
 
 class JsgfFile(NamedTuple):
     name: str
-    """The last part of the name that it declares; empty if it declares none."""
+    """The last part of the declared name, or empty if the grammar declares none."""
     imports: list[Node]
     """Each is a reference, such as <figures.digit> or <figures.*>."""
     rules: dict[str, Rule]
@@ -55,19 +55,19 @@ class _Lexeme(NamedTuple):
     line: int
 
 
-def is_jsgf(listing: ListSource) -> bool:
-    return any(map(_OPENS_JSGF.match, listing.lines))
+def is_jsgf(source: ListSource) -> bool:
+    return any(map(_OPENS_JSGF.match, source.lines))
 
 
-def _lexemes(listing: ListSource) -> Iterator[_Lexeme]:
-    text = "\n".join(listing.lines)
+def _lexemes(source: ListSource) -> Iterator[_Lexeme]:
+    text = "\n".join(source.lines)
     position = 0
     line = 1
     last_line = 1
     while position < len(text):
         found = _LEXEME.match(text, position)
         if found is None:
-            raise AsrkitError(f"{listing.name}:{line}: {text[position]} lacks its other half. Add it.")
+            raise AsrkitError(f"{source.name}:{line}: {text[position]} lacks its other half. Add it.")
         kind = str(found.lastgroup)
         if kind != "space":
             last_line = line
@@ -78,9 +78,9 @@ def _lexemes(listing: ListSource) -> Iterator[_Lexeme]:
 
 
 class _Parser:
-    def __init__(self, listing: ListSource) -> None:
-        self._name = listing.name
-        self._lexemes = _lexemes(listing)
+    def __init__(self, source: ListSource) -> None:
+        self._name = source.name
+        self._lexemes = _lexemes(source)
         self._next = next(self._lexemes)
 
     def _fail(self, cause: str, line: int | None = None) -> NoReturn:
@@ -149,7 +149,9 @@ class _Parser:
         except ValueError:
             weight = math.nan
         if not 0 <= weight < math.inf:
-            self._fail(f"/{lexeme.text}/ is no weight. Write a number from 0 up, such as /2.5/.", lexeme.line)
+            self._fail(
+                f"/{lexeme.text}/ is not a weight. Write a number from 0 up, such as /2.5/.", lexeme.line
+            )
         return weight
 
     def _sequence(self, depth: int) -> Node:
@@ -186,5 +188,5 @@ class _Parser:
         return node
 
 
-def parse_jsgf(listing: ListSource) -> JsgfFile:
-    return _Parser(listing).parse()
+def parse_jsgf(source: ListSource) -> JsgfFile:
+    return _Parser(source).parse()

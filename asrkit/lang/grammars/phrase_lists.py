@@ -1,28 +1,107 @@
-"""Lists with one phrase a line: `PHRASE`, then perhaps `= SOUND`, then perhaps `:WEIGHT`."""
+"""Phrase lists, with one phrase a line: `PHRASE`, optionally `= SOUND`, and optionally `:WEIGHT`.
+
+The list formats of other programs, such as Vosk's JSON and sherpa-onnx's keywords, are first rewritten in that form.
+"""
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import re
 from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord
-from asrkit.lang.grammars.list_formats import list_entries
-from asrkit.lang.grammars.listing import ListSource
+from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord, ListSource
 from asrkit.lang.grammars.spoken_forms import respelt_words, spoken_words
 from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.symbols import WORD_START
+
+_OPENS_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
+_OPENS_SRGS = re.compile(r"\s*(<\?xml|<grammar\b|#ABNF)")
+_COMMENTS = ("#", "//", "```")
+_BULLET = re.compile(r"[-*•]\s+")
+_NUMBERING = re.compile(r"\d+[.)]\s+")
+_QUOTED = re.compile(r"""(["'])(?P<phrase>(?:(?!\1).)+)\1,?""")
+_VOSK_UNKNOWN = "[unk]"
+"""Vosk's entry for any other speech. It is skipped, since rejection needs no entry here."""
+
+_Line = tuple[int, str]
+"""A line's number, and one phrase."""
 
 _MOST_PHRASES = 20_000
 _MOST_WORDS = 100
 _HIGHEST_WEIGHT = 10.0
 _WEIGHT = re.compile(r"(?:(?<!\d):\s*|(?<![\d\s])[,;]|\t)(?P<weight>[-+.\d][^\s:]*)$")
-"""After a colon, or in a table's second column. Neither 10:30 nor 1,000 has one."""
+"""A weight after a colon, or in a table's second column. It does not match 10:30 or 1,000."""
 _KEYWORD_OPTION = re.compile(r"(?<=\s)(@\w\S*$|#0?\.\d+|/\d[\d.e+-]*/$)")
 _SEPARATOR = re.compile(r"(?!(?<=\d)[,/]\d)[,;/\t(，、；](?<=..)\W*\w")
-_WAY_OUT = "Say how it sounds, as in: R2D2 = are two dee two. A weight is written :2."
+_ADVICE = "Say how it sounds, as in: R2D2 = are two dee two. A weight is written :2."
+
 _log = logging.getLogger(__name__)
+
+
+def _json_entries(text: str, name: str) -> list[_Line]:
+    """Return the strings of a list, or the phrases and weights of an object, each with the line that it is on."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise AsrkitError(
+            f"{name}:{error.lineno}: this is not JSON: {error.msg}. Repair it, or give one phrase a line."
+        ) from None
+    except RecursionError:
+        value = None
+    if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list):
+        text = re.sub(r'"[^"]*"', "", text, count=1)
+        value = inner
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        phrases = value
+    elif isinstance(value, dict) and all(isinstance(each, int | float) for each in value.values()):
+        phrases = [f"{phrase} :{weight}" for phrase, weight in value.items()]
+    else:
+        raise AsrkitError(f"{name}:1: this JSON is not a list of phrases. Give one phrase a line.")
+    lines = enumerate(text.split("\n"), 1)
+    numbers = (number for number, line in lines for _ in re.finditer(r'"(?:[^"\\]|\\.)*"', line))
+    return list(zip(numbers, map(str.strip, phrases)))
+
+
+def _from_pieces(line: str) -> str:
+    """Return the phrase of one of sherpa-onnx's keywords: pieces, :boost, #threshold and @label."""
+    options = {field[0]: field[1:] for field in line.split() if field[0] in ":#@"}
+    pieces = [field for field in line.split() if field[0] not in options]
+    phrase = "".join(pieces).replace(WORD_START, " ").strip()
+    if "@" in options:
+        phrase = f"{options['@'].replace('_', ' ')} = {phrase}"
+    return f"{phrase} :{options.get(':', 1)}"
+
+
+def _phrases_of(line: str) -> list[str]:
+    if line.startswith(WORD_START):
+        return [_from_pieces(line)]
+    if quoted := _QUOTED.fullmatch(line):
+        return [quoted["phrase"]]
+    if re.search(r"[=(\[{]", line):
+        return [line]
+    return [part.strip() for part in line.split("|")]
+
+
+def _list_entries(source: ListSource) -> list[_Line]:
+    """Return each phrase of a list. Empty lines and comments have none."""
+    if _OPENS_SRGS.match("\n".join(source.lines)):
+        raise AsrkitError(
+            f"{source.name}:1: this is an SRGS grammar. Write it as JSGF, or one phrase a line."
+        )
+    stripped = ["" if line.startswith(_COMMENTS) else line for line in map(str.strip, source.lines)]
+    text = "\n".join(stripped)
+    if _OPENS_JSON.match(text):
+        entries = _json_entries(text, source.name)
+    else:
+        lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
+        is_numbered = len(lines) > 1 and all(_NUMBERING.match(line) for _, line in lines)
+        marker = _NUMBERING if is_numbered else _BULLET
+        lines = [(number, marker.sub("", line, 1) if marker.match(line) else line) for number, line in lines]
+        entries = [(number, phrase) for number, line in lines for phrase in _phrases_of(line)]
+    return [(number, phrase) for number, phrase in entries if phrase not in ("", _VOSK_UNKNOWN)]
 
 
 class Phrase(NamedTuple):
@@ -30,7 +109,7 @@ class Phrase(NamedTuple):
     weight: float
 
 
-def _without_weight(text: str, place: str) -> tuple[str, float | None]:
+def _split_weight(text: str, place: str) -> tuple[str, float | None]:
     text = text.strip()
     found = _WEIGHT.search(text)
     if not found:
@@ -44,7 +123,7 @@ def _without_weight(text: str, place: str) -> tuple[str, float | None]:
     return text[: found.start()].strip(), weight
 
 
-def _phrase(line: str, speller: Speller, place: str) -> Phrase:
+def _parse_phrase(line: str, speller: Speller, place: str) -> Phrase:
     if len(line.split()) > _MOST_WORDS:
         raise AsrkitError(f"{place}: the line has over {_MOST_WORDS} words. Give one phrase a line.")
     if found := _KEYWORD_OPTION.search(line):
@@ -53,8 +132,8 @@ def _phrase(line: str, speller: Speller, place: str) -> Phrase:
             "write: LABEL = how it sounds."
         )
     left, equals, right = line.partition("=")
-    written, first_weight = _without_weight(left, place)
-    sound, last_weight = _without_weight(right, place)
+    written, first_weight = _split_weight(left, place)
+    sound, last_weight = _split_weight(right, place)
     if equals and (not written or not sound or "=" in sound):
         raise AsrkitError(
             f"{place}: = needs a phrase before it, and one sound after it. Give each sound a line."
@@ -62,33 +141,33 @@ def _phrase(line: str, speller: Speller, place: str) -> Phrase:
     if equals:
         words = respelt_words(written, sound, speller, place)
     else:
-        words = spoken_words(written, speller, place, _WAY_OUT)
+        words = spoken_words(written, speller, place, _ADVICE)
     return Phrase(words, last_weight or first_weight or 1.0)
 
 
-def read_phrases(listing: ListSource, speller: Speller, as_odds: bool = False) -> list[Phrase]:
-    """Return the phrases. A faulty line is named and costs only itself, unless no phrase is left.
+def read_phrases(source: ListSource, speller: Speller, as_odds: bool = False) -> list[Phrase]:
+    """Return the phrases. A bad line is reported and left out, and it is an error if no phrase is left.
 
-    Weights are lowered to the highest boost, unless they count `as_odds`.
+    Weights are capped at `_HIGHEST_WEIGHT`, unless they are relative frequencies (`as_odds`).
     """
-    entries = list_entries(listing)
+    entries = _list_entries(source)
     if len(entries) > _MOST_PHRASES:
-        raise AsrkitError(f"{listing.name} has over {_MOST_PHRASES:,} phrases. So many belong in --lm.")
+        raise AsrkitError(f"{source.name} has over {_MOST_PHRASES:,} phrases. So many belong in --lm.")
     phrases = []
     faults = []
     lowered = []
     joined = []
     for number, line in entries:
         try:
-            phrase = _phrase(line, speller, f"{listing.name}:{number}")
+            phrase = _parse_phrase(line, speller, f"{source.name}:{number}")
         except AsrkitError as error:
             faults.append(str(error))
             continue
         if phrase.weight > _HIGHEST_WEIGHT and not as_odds:
-            lowered.append(f"{listing.name}:{number}")
+            lowered.append(f"{source.name}:{number}")
             phrase = phrase._replace(weight=_HIGHEST_WEIGHT)
         if "=" not in line and _SEPARATOR.search(_WEIGHT.sub("", line)):
-            joined.append(f"{listing.name}:{number}")
+            joined.append(f"{source.name}:{number}")
         phrases.append(phrase)
 
     if faults and not phrases:
@@ -106,7 +185,7 @@ def read_phrases(listing: ListSource, speller: Speller, as_odds: bool = False) -
 
 
 def phrase_grammar(phrases: list[Phrase], as_odds: bool = False) -> Grammar:
-    """Return the tree of the phrases. Their weights are boosts, or `as_odds` how often each is said."""
+    """Return the prefix tree of the phrases. Their weights are boosts, or with `as_odds` relative frequencies."""
     heaviest = max(phrase.weight for phrase in phrases)
     arcs: list[dict[Arc, None]] = [{}, {}]
     child: dict[tuple[int, GrammarWord, float], int] = {}

@@ -13,6 +13,7 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.mapped_arrays import map_arrays, release_pages, save_arrays, save_compressed
+from asrkit.core.upgrade_lang import upgrade_graph_arrays
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.subwords import join_pieces
@@ -178,7 +179,7 @@ class DecodingGraph:
         if not path.is_file():
             raise AsrkitError(f"{path} does not exist yet. Run prepare.sh up to stage 5 first.")
         try:
-            stored = map_arrays(path)
+            stored = upgrade_graph_arrays(map_arrays(path))
             if stored["format_version"] > FORMAT_VERSION:
                 raise AsrkitError(
                     f"{path}: the graph was written by a newer asrkit. Upgrade, or compile it again."
@@ -186,7 +187,7 @@ class DecodingGraph:
             arcs = Fst(int(stored["start"]), *(stored[name] for name in Fst._fields[1:]))
             tokens = _unpack_symbols(stored["tokens"])
             words = _unpack_symbols(stored["words"])
-            graph = cls(arcs, tokens, words, int(stored.get("first_piece", 0)))
+            graph = cls(arcs, tokens, words, int(stored["first_piece"]))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise AsrkitError(f"{path}: the graph is damaged. Delete it and make it again.") from None
         release_pages(arcs.target)

@@ -1,1 +1,1 @@
-"""Tokens, and how words are spelt in them."""
+"""Tokens, and how words are spelt in them: by a lexicon, by G2P, or in characters or BPE pieces."""

@@ -1,9 +1,11 @@
-"""Spelling any word in a model's tokens: from the lexicon, or else by the G2P model or piece by piece."""
+"""The tokenizer, which spells any word in a model's tokens: from the lexicon, or else by G2P, BPE or characters."""
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,15 +15,49 @@ import regex
 import sentencepiece
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_text
 from asrkit.lang.directory import read_tokens
-from asrkit.lang.g2p.model import G2P_FILE, G2p
 from asrkit.lang.lexicon.entries import Spelling
-from asrkit.lang.lexicon.stored import StoredLexicon
+from asrkit.lang.lexicon.g2p import G2P_FILE, G2p
 from asrkit.lang.symbols import SPOKEN_NOISE, UNKNOWN, WORD_START
 from asrkit.lang.text.normalization import RULES, Normalizer
 
 BPE_MODEL = "bpe.model"
 _PUNCTUATION_BETWEEN_LETTERS = regex.compile(r"(?<=\p{L})[.:·_'](?=\p{L})")
+
+
+class _LazyLexicon(Mapping[str, list[Spelling]]):
+    """A `lexicon.txt` that asrkit wrote, whose entries are parsed only when they are looked up.
+
+    Parsing all of 125,000 entries takes longer than recognising a sentence, and more memory.
+    """
+
+    def __init__(self, path: Path, tokens: Collection[str]) -> None:
+        self._path = path
+        self._tokens = set(tokens)
+        self._lines = sorted((line for line in read_text(path).split("\n") if line.strip()), key=_word)
+
+    def __getitem__(self, word: str) -> list[Spelling]:
+        first = bisect.bisect_left(self._lines, word, key=_word)
+        last = bisect.bisect_right(self._lines, word, first, key=_word)
+        if first == last:
+            raise KeyError(word)
+        spellings = [tuple(line.split()[1:]) for line in self._lines[first:last]]
+        if not all(spelling and self._tokens.issuperset(spelling) for spelling in spellings):
+            raise AsrkitError(
+                f'{self._path}: "{word}" is not spelt with the tokens of tokens.txt. Correct it.'
+            )
+        return list(dict.fromkeys(spellings))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(map(_word, self._lines)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in itertools.groupby(map(_word, self._lines)))
+
+
+def _word(line: str) -> str:
+    return line.split(maxsplit=1)[0]
 
 
 def _phones_or_characters(lexicon: Mapping[str, list[Spelling]]) -> str:
@@ -30,23 +66,25 @@ def _phones_or_characters(lexicon: Mapping[str, list[Spelling]]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Speller:
+    """Call it with a normalised word to get the word's spellings."""
+
     tokens: Sequence[str]
     """Blank first."""
     normalizer: Normalizer
     silence: str | None = None
     lexicon: Mapping[str, list[Spelling]] = field(default_factory=dict)
     by_pieces: bool = True
-    """Tokens are parts of written words, not phones."""
+    """Whether the tokens are characters or BPE pieces, and not phones."""
     bpe: Any = None
-    """A sentencepiece model. Without one, the longest token that fits is taken at each place."""
+    """A sentencepiece model. Without one, a word is split by taking the longest matching token each time."""
     g2p_path: Path | None = None
-    """The model that gives phones to other words. It is loaded for the first of them."""
+    """The G2P model, for words that the lexicon lacks. It is loaded when the first such word comes."""
 
     @classmethod
     def load(cls, folder: Path, token_set: str | None) -> Speller:
-        """Return the speller of a lang_*/ folder or an export. Without a `token_set`, the files show which it is."""
+        """Return the tokenizer of a lang_*/ folder or an export. A `token_set` of None is inferred from the files."""
         tokens, silence = read_tokens(folder)
-        lexicon = StoredLexicon(folder / "lexicon.txt", tokens[1:])
+        lexicon = _LazyLexicon(folder / "lexicon.txt", tokens[1:])
         if token_set is None:
             token_set = "bpe" if (folder / BPE_MODEL).is_file() else _phones_or_characters(lexicon)
         bpe = None
@@ -75,7 +113,7 @@ class Speller:
     def _longest(self) -> int:
         return max(map(len, self.tokens))
 
-    def _longest_first(self, text: str) -> Spelling:
+    def _longest_match_first(self, text: str) -> Spelling:
         pieces = []
         while text:
             size = min(len(text), self._longest)
@@ -101,11 +139,11 @@ class Speller:
         elif self.bpe:
             pieces = tuple(self.bpe.encode(word, out_type=str))
         else:
-            pieces = self._longest_first(self._mark + word)
+            pieces = self._longest_match_first(self._mark + word)
         return [pieces] if all(piece in self.ids for piece in pieces) else []
 
     def leniently(self, word: str) -> list[Spelling]:
-        """Return the spellings of a normalised word, or else of it without its accents, its punctuation or both.
+        """Return the spellings of a normalised word. If it has none, try it without accents, punctuation or both.
 
         >>> Speller(["<blk>", *"CDEJNOS"], Normalizer()).leniently("NODÉ.JS")
         [('N', 'O', 'D', 'E', 'J', 'S')]
@@ -118,4 +156,5 @@ class Speller:
         return next(filter(None, map(self, filter(None, forms))), [])
 
     def encode(self, spellings: Sequence[Spelling]) -> list[list[int]]:
+        """Return the spellings as token ids."""
         return [[self.ids[token] for token in spelling] for spelling in spellings]

@@ -24,7 +24,7 @@ _BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
 
 
 def alphabet(words: Iterable[str]) -> set[str]:
-    """Return the letters of the transcripts' words. A word with any other could never be recognised."""
+    """Return the letters of the transcripts' words. A word with any other letter could never be recognised."""
     return {letter for word in words if word != UNKNOWN for letter in word}
 
 
@@ -68,7 +68,7 @@ def bpe_lexicon(
 ) -> tuple[list[str], Lexicon, bytes]:
     """Return the tokens, the lexicon and the sentencepiece model. `classes` counts blank too."""
     fewest_classes = len(alphabet(counts) | {WORD_START}) + 2  # with blank and <unk>
-    # If too few are asked for, a model without a limit finds the most that there can be, for the message.
+    # If `classes` is too small, train without a limit, to find the largest possible size for the error message.
     model = _train_bpe(counts, classes - 1 if classes >= fewest_classes else _UNLIMITED_PIECES)
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     tokens = [processor.id_to_piece(piece) for piece in range(processor.get_piece_size())]
@@ -95,15 +95,15 @@ class BpeModel:
         try:
             self._processor.load_from_serialized_proto(self.content)
         except RuntimeError:
-            raise AsrkitError(f"{path} is no sentencepiece model. Give the .model file.") from None
+            raise AsrkitError(f"{path} is not a sentencepiece model. Give the .model file.") from None
         self._pieces = [self._processor.id_to_piece(index) for index in range(len(self._processor))]
         self.tokens = self._pieces if self._pieces[0] == BLANK else [BLANK, *self._pieces]
         """icefall's models have blank as piece 0. In any other, token i + 1 is piece i."""
-        unfit = [piece for piece in self.tokens[1:] if not _can_be_token(piece)]
-        if unfit:
+        unusable = [piece for piece in self.tokens[1:] if not _can_be_token(piece)]
+        if unusable:
             raise AsrkitError(
-                f"{path}: a lexicon cannot hold the pieces {some(map(repr, unfit))}. A piece must lie within one word, "
-                f"be no symbol such as #1, and be {BLANK} only as piece 0. Train the model without them."
+                f"{path}: a lexicon cannot hold the pieces {some(map(repr, unusable))}. A piece must not span words "
+                f"or look like #1, and only piece 0 may be {BLANK}. Train the model without them."
             )
         if not self._processor.normalize("a").startswith(WORD_START):
             raise AsrkitError(
@@ -111,7 +111,7 @@ class BpeModel:
             )
 
     def require_token_set(self, *asked: str) -> str:
-        """Return the name of its token set. Raise if another size of BPE is among those `asked` for."""
+        """Return the name of the model's token set. Raise an error if `asked` has a BPE set of another size."""
         name = f"bpe_{len(self.tokens)}"
         if any(each.startswith("bpe_") and each != name for each in asked):
             raise AsrkitError(
@@ -121,12 +121,12 @@ class BpeModel:
 
     @property
     def case(self) -> Literal["upper", "lower"]:
-        """That of most of its letters."""
+        """The case of most of the model's letters."""
         letters = "".join(piece for piece in self._pieces if not piece.startswith("<"))
         return "upper" if sum(map(str.isupper, letters)) > sum(map(str.islower, letters)) else "lower"
 
     def lexicon(self, counts: Counter[str], more_words: Iterable[str]) -> Lexicon:
-        """Return the words as sentencepiece divides them, less those for which it has no pieces."""
+        """Return the words as sentencepiece splits them. Words that need `<unk>` are left out."""
         words = _spellable(counts, more_words)
         unknown = self._processor.unk_id()
         lexicon: Lexicon = {}
@@ -149,7 +149,7 @@ def _can_be_token(piece: str) -> bool:
     return is_one_field and not spans_words and piece != BLANK and not is_disambiguation(piece)
 
 
-def _decoded_bytes(pieces: re.Match[str]) -> str:
+def _decode_bytes(pieces: re.Match[str]) -> str:
     return bytes.fromhex(pieces[0].replace("<0x", "").replace(">", "")).decode(errors="replace")
 
 
@@ -161,5 +161,5 @@ def join_pieces(pieces: Sequence[str]) -> list[str]:
     >>> join_pieces(["▁CAF", "<0xC3>", "<0x89>"])
     ['CAFÉ']
     """
-    text = _BYTE_PIECES.sub(_decoded_bytes, "".join(pieces)).replace(UNKNOWN_PIECE, f" {UNKNOWN} ")
+    text = _BYTE_PIECES.sub(_decode_bytes, "".join(pieces)).replace(UNKNOWN_PIECE, f" {UNKNOWN} ")
     return text.replace(WORD_START, " ").split()

@@ -1,1 +1,1 @@
-"""Text normalisation, and what differs between writing systems."""
+"""Text normalisation, numbers, writing systems and NIST's transcript formats."""

@@ -1,4 +1,8 @@
-"""The one text normalisation that transcripts, LM text, the lexicon and scoring all pass through."""
+"""Text normalisation. Transcripts, LM text, the lexicon and scoring all use the same rules.
+
+First the user's own rules, written "OLD -> NEW", replace characters and whole words, and marks and numbers are
+rewritten. Then the text is split at spaces, and each field is recased and stripped of punctuation.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,12 +20,29 @@ from typing import Literal
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import build_settings, flatten, read_yaml_settings
-from asrkit.core.textfile import read_text
+from asrkit.core.upgrade_lang import fingerprinted_text_rules, implied_text_rules
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
-from asrkit.lang.text import numbers, replacements, word_boundaries
-from asrkit.lang.text.replacements import APOSTROPHES, ARROW, MARK, Replacement
-from asrkit.lang.text.scripts import characters_apart, is_transliteration, is_unspaced, without_invisibles
-from asrkit.lang.text.written_words import TextSpan, TracedText
+from asrkit.lang.text import numbers
+from asrkit.lang.text.scripts import (
+    SUFFIX_JOINER,
+    SUFFIX_SPACE,
+    continues_word,
+    is_transliteration,
+    is_unspaced,
+    remove_invisibles,
+    separate_characters,
+    split_at_all_punctuation,
+    split_at_word_boundaries,
+)
+
+_Step = Callable[[str], str]
+_ARROW = "->"
+MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+"""Such as [noise] or <laugh>."""
+_APOSTROPHES = str.maketrans("’ʼ‘", "'''")
+_CODE_POINT = re.compile(r"U\+([0-9A-Fa-f]{4,5}) ?")
+
+_WORD_CHARACTER = r"[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff\u200c\u200d]"  # \w lacks combining marks
 
 RULES = "normalization.yaml"
 _TEMPLATE = """\
@@ -42,21 +63,106 @@ digits: {digits}  # spell (42 becomes forty two), keep, or unknown: a word with 
 language: {language}  # in which digits are spelt
 unspaced: {unspaced}  # split makes each character of Chinese, Japanese or Thai a word; or keep"""
 
-_FIRST_RELEASE_TITLE = "# How text is normalised in transcripts, LM text, the lexicon and scoring."
-_LATER_RULES = {"characters": (), "word_boundaries": "punctuation", "language": "en"}
-"""The rules that the first release lacked, with the values that do what it did."""
 _DROPPED = (SENTENCE_START, SENTENCE_END, EPSILON)
-_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _TURKISH = {"upper": str.maketrans("i", "İ"), "lower": str.maketrans("Iİ", "ıi"), "keep": {}}
 _MOST_TURKISH_LETTERS = 60
 _CACHED_FIELDS = 2**17
 
 
+def _split_rule(rule: str) -> tuple[str, str]:
+    """Return the two sides of a rule, without the spaces around them."""
+    old, _, new = rule.partition(_ARROW)
+    return old.strip(), new.strip()
+
+
+def _characters(written: str) -> str:
+    """Return one side of a character rule, in which a code point such as U+0020 names an invisible character."""
+    named = _CODE_POINT.sub(lambda code: chr(int(code[1], 16)), written)
+    return unicodedata.normalize("NFC", named)
+
+
+def _is_respelling(rule: str) -> bool:
+    """Return whether a substitution only expands one letter, such as a ligature. It then applies inside words too.
+
+    >>> _is_respelling("ﬁ -> fi"), _is_respelling("ß -> ss"), _is_respelling("o -> oh")
+    (True, True, False)
+    """
+    old, new = _split_rule(rule)
+    if len(old) != 1 or not old.isalpha() or old.lower() == new.lower():
+        return False
+    spelt_out = unicodedata.normalize("NFKC", old).casefold()
+    is_ligature = unicodedata.name(old, "").endswith(f"LIGATURE {new.upper()}")
+    # Reformed Armenian spells its ligature out in another way than Unicode does.
+    return is_ligature or spelt_out == new.casefold() or (old, new) == ("և", "եվ")
+
+
+def _character_step(rules: Sequence[str]) -> _Step:
+    """Return the step that replaces characters wherever they stand, except in marks.
+
+    A rule also holds for the other case of its letters, unless that has a rule of its own.
+    """
+    table: dict[str, str] = {}
+    for rule in rules:
+        old, new = _split_rule(rule)
+        table[_characters(old)] = _characters(new)
+    for old, new in list(table.items()):
+        for recase in (str.lower, str.upper, str.capitalize):
+            # ß and ı have no capital of their own: SS and I are those of other letters.
+            if recase(old).lower() == old.lower():
+                table.setdefault(recase(old), recase(new))
+
+    longest_first = sorted(table, key=len, reverse=True)
+    pattern = re.compile("|".join([MARK.pattern, *map(re.escape, longest_first)]))
+    return functools.partial(pattern.sub, lambda match: table.get(match[0], match[0]))
+
+
+def _needs_boundary(character: str) -> bool:
+    return character.isalnum() and not is_unspaced(character)
+
+
+def _is_part_of_word(match: re.Match[str]) -> bool:
+    """Return whether the match is only part of a word, by Unicode's word boundaries."""
+    text = match.string
+    start, end = match.span()
+    if start > 0 and _needs_boundary(text[start]) and continues_word(text, start - 1):
+        return True
+    return _needs_boundary(text[end - 1]) and continues_word(text, end)
+
+
+def _whole_words(old: str) -> str:
+    """Return a pattern, with one group, for a word or phrase that is not part of a longer word."""
+    words = old.translate(_APOSTROPHES).split()
+    pattern = "(" + r"\s+".join(map(re.escape, words)) + ")"
+    if _needs_boundary(old[0]):
+        pattern = rf"(?<!{_WORD_CHARACTER})(?<!\w')" + pattern
+    if _needs_boundary(old[-1]):
+        pattern += f"(?!'?{_WORD_CHARACTER})"
+    return pattern
+
+
+def _substitution_step(rules: Sequence[tuple[str, str]], unicode_boundaries: bool) -> _Step:
+    """Return the step that replaces words and phrases in any case, in a text with plain apostrophes.
+
+    The longest rule that matches wins, and a rule's output is not replaced again.
+    """
+    longest_first = sorted(rules, key=lambda rule: -len(rule[0]))
+    pattern = re.compile("|".join(_whole_words(old) for old, _ in longest_first), re.IGNORECASE)
+
+    def replace(match: re.Match[str]) -> str:
+        if unicode_boundaries and _is_part_of_word(match):
+            return match[0]
+        _, new = longest_first[(match.lastindex or 1) - 1]
+        return f" {new} "
+
+    return functools.partial(pattern.sub, replace)
+
+
 @dataclass(frozen=True, repr=False)
 class Normalizer:
-    """Turns a line of text into words.
+    """Turns a line of text into words. docs/language.md describes each rule.
 
-    The defaults are what a file means if it lacks a rule, and so never change. `suited_to` chooses for a new folder.
+    A rule that a file leaves out gets its default, so the defaults must never change. `suited_to` chooses the rules
+    for a new folder.
 
     >>> Normalizer()("<s> “Well—it’s 'odd',” <unk> </s>")
     ['WELL', "IT'S", 'ODD', '<UNK>']
@@ -77,16 +183,13 @@ class Normalizer:
     language: str = "en"
 
     def __repr__(self) -> str:
-        """Stored fingerprints include this, so the first release's rules must read as they did there."""
-        shown = []
-        for name, value in dataclasses.asdict(self).items():
-            if name not in _LATER_RULES or value != _LATER_RULES[name]:
-                shown.append(f"{name}={value!r}")
-        return f"Normalizer({', '.join(shown)})"
+        """Stored fingerprints include this string, so it must not change for rules that a release could store."""
+        rules = fingerprinted_text_rules(dataclasses.asdict(self))
+        return f"Normalizer({', '.join(f'{name}={value!r}' for name, value in rules.items())})"
 
     @classmethod
     def load(cls, path: Path) -> Normalizer:
-        """Return the rules in a file. One that the first release wrote keeps that release's word boundaries."""
+        """Return the rules in a normalization.yaml."""
         given = read_yaml_settings(path)
         for name in ("characters", "substitutions"):
             if name in given and isinstance(given[name].value, str):
@@ -95,20 +198,18 @@ class Normalizer:
 
         for name in ("characters", "substitutions"):
             for rule in getattr(normalizer, name):
-                old, _ = replacements.split_rule(rule)
-                if ARROW not in rule or not old:
+                old, _ = _split_rule(rule)
+                if _ARROW not in rule or not old:
                     raise AsrkitError(
                         f'{given[name].place}: cannot read "{rule}". Write each of the {name} as: "OLD -> NEW"'
                     )
         if "language" in given:
             numbers.check_language(normalizer.language, f"{given['language'].place}: ")
-        if _is_from_first_release(path, given):
-            return dataclasses.replace(normalizer, word_boundaries="punctuation")
-        return normalizer
+        return dataclasses.replace(normalizer, **implied_text_rules(path, given))
 
     @classmethod
     def suited_to(cls, texts: Iterable[str]) -> Normalizer:
-        """Return rules for a corpus's script and habits."""
+        """Return rules that suit a corpus's script, case and language."""
         counts: Counter[str] = Counter()
         are_unspaced = []
         words: list[str] = []
@@ -163,40 +264,23 @@ class Normalizer:
         words_of = _cached_words_of(self)
         return [word for field in self.substituted(text).split() for word in words_of(field)]
 
-    def written_words(self, text: str) -> list[TextSpan]:
-        """Return each word of a text as it is written, beside the normalised words that it became.
-
-        Together they hold all of the text but its white space, and all of `self(text)`, in order.
-
-        >>> rules = Normalizer(marks="remove", substitutions=("New York -> NYC",))
-        >>> [(word.text, word.words) for word in rules.written_words("Well-known, [a cough] New York!")]
-        [('Well-known,', ('WELL', 'KNOWN')), ('[a cough]', ()), ('New York!', ('NYC',))]
-        """
-        traced = TracedText(text, by_character=self.unspaced == "split")
-        for step in _steps(self):
-            if isinstance(step, Replacement):
-                traced.replace(step)
-            else:
-                traced.transform(step)
-        return traced.written_words(_cached_words_of(self))
-
     def substituted(self, text: str) -> str:
-        """Return the text after the rules that may span several words."""
+        """Return the text after the rules that may span several words: replacements, marks and numbers."""
         for step in _steps(self):
-            text = step.apply(text) if isinstance(step, Replacement) else step(text)
+            text = step(text)
         return text
 
     def recase(self, word: str) -> str:
         """Return the word in the rules' case and in Unicode's composed form."""
         if self.turkish:
-            word = _composed(word).translate(_TURKISH[self.case])
+            word = _to_nfc(word).translate(_TURKISH[self.case])
         if self.case == "upper":
             word = word.upper()
         elif self.case == "lower":
             word = word.lower()
-        return _composed(word)
+        return _to_nfc(word)
 
-    def _unmarked(self, mark: re.Match[str]) -> str:
+    def _replace_mark(self, mark: re.Match[str]) -> str:
         if mark[0].lower() in (*_DROPPED, UNKNOWN.lower()):
             return f" {mark[0]} "
         return " " if self.marks == "remove" else f" {UNKNOWN} "
@@ -212,60 +296,36 @@ class Normalizer:
             return ()
         if field.upper() == UNKNOWN or is_disambiguation(field):
             return (UNKNOWN,)
-        text = self.recase(without_invisibles(field))
+        text = self.recase(remove_invisibles(field))
         if MARK.fullmatch(text):
             return tuple(text.split())
 
         if self.punctuation == "strip":
-            text = self._without_punctuation(text)
-        if self.unspaced == "split":
-            text = characters_apart(text)
-        words = text.split()
-        if self.punctuation == "strip":
-            words = [self._trimmed(word) for word in words if self._is_word(word)]
+            strip = (
+                split_at_word_boundaries if self.word_boundaries == "unicode" else split_at_all_punctuation
+            )
+            words = strip(text.translate(_APOSTROPHES), self._split, self.apostrophes == "keep")
+        else:
+            words = self._split(text)
         if self.digits == "unknown":
             words = [UNKNOWN if any(map(str.isdigit, word)) else word for word in words]
         return tuple(words)
 
-    def _without_punctuation(self, text: str) -> str:
-        text = text.translate(APOSTROPHES)
-        if self.word_boundaries == "unicode":
-            text = word_boundaries.without_outer_punctuation(text)
-        else:
-            text = word_boundaries.without_any_punctuation(text)
-        if self.apostrophes == "remove":
-            return text.replace("'", "")
-        if self.apostrophes == "split":
-            return text.replace("'", " ")
-        return text
-
-    def _is_word(self, word: str) -> bool:
-        if self.word_boundaries == "unicode" and word_boundaries.is_only_punctuation(word):
-            return False
-        return bool(word.strip("'" + _JOINERS))
-
-    def _trimmed(self, word: str) -> str:
-        if self.apostrophes == "keep":
-            return word
-        if self.word_boundaries == "unicode":
-            return word_boundaries.without_outer_apostrophes(word)
-        return word.strip("'")
+    def _split(self, text: str) -> list[str]:
+        """Split at spaces, after applying the rules `apostrophes` and `unspaced`."""
+        if self.punctuation == "strip" and self.apostrophes in ("remove", "split"):
+            text = text.replace("'", "" if self.apostrophes == "remove" else " ")
+        if self.unspaced == "split":
+            text = separate_characters(text)
+        return text.split()
 
 
-def _is_from_first_release(path: Path, given: Collection[str]) -> bool:
-    """Return whether a file has that release's title or all of its rules, and names no word boundaries."""
-    if "word_boundaries" in given:
-        return False
-    first_rules = [field.name for field in dataclasses.fields(Normalizer) if field.name not in _LATER_RULES]
-    return all(name in given for name in first_rules) or _FIRST_RELEASE_TITLE in read_text(path)
-
-
-def _composed(text: str) -> str:
+def _to_nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _with_plain_apostrophes(text: str) -> str:
-    return text.translate(APOSTROPHES)
+def _straighten_apostrophes(text: str) -> str:
+    return text.translate(_APOSTROPHES)
 
 
 @functools.cache
@@ -274,34 +334,34 @@ def _cached_words_of(normalizer: Normalizer) -> Callable[[str], tuple[str, ...]]
 
 
 @functools.cache
-def _steps(normalizer: Normalizer) -> list[Replacement | Callable[[str], str]]:
-    """Return what is done to a whole text before it is split at spaces."""
-    steps: list[Replacement | Callable[[str], str]] = []
+def _steps(normalizer: Normalizer) -> list[_Step]:
+    """Return the steps that are applied to a whole text, before it is split at spaces."""
+    steps: list[_Step] = []
     by_unicode = normalizer.word_boundaries == "unicode"
     character_rules = list(normalizer.characters)
     word_rules = []
     for rule in normalizer.substitutions:
-        if by_unicode and replacements.is_respelling(rule):
+        if by_unicode and _is_respelling(rule):
             character_rules.append(rule)
         else:
-            word_rules.append(replacements.split_rule(rule))
+            word_rules.append(_split_rule(rule))
 
     if by_unicode:
-        steps.append(Replacement(word_boundaries.SUFFIX_SPACE, lambda _: word_boundaries.SUFFIX_JOINER))
+        steps.append(functools.partial(SUFFIX_SPACE.sub, SUFFIX_JOINER))
     if character_rules or (by_unicode and word_rules):
-        steps.append(_composed)
+        steps.append(_to_nfc)
     if character_rules:
-        characters = replacements.character_replacement(character_rules)
-        steps.append(characters)
-        # A substitution finds its words however their characters were written, unless none are left.
-        respelt = [(characters.apply(old).strip(), new) for old, new in word_rules]
-        word_rules = [(old, characters.apply(new)) for old, new in respelt if old]
+        replace_characters = _character_step(character_rules)
+        steps.append(replace_characters)
+        # Substitutions run after the character rules, so their own words pass through those rules too.
+        respelt = [(replace_characters(old).strip(), new) for old, new in word_rules]
+        word_rules = [(old, replace_characters(new)) for old, new in respelt if old]
     if word_rules:
-        steps.append(_with_plain_apostrophes)
-        steps.append(replacements.word_replacement(word_rules, by_unicode))
+        steps.append(_straighten_apostrophes)
+        steps.append(_substitution_step(word_rules, by_unicode))
     if normalizer.marks != "keep":
-        steps.append(Replacement(MARK, normalizer._unmarked))
+        steps.append(functools.partial(MARK.sub, normalizer._replace_mark))
     if normalizer.digits == "spell":
         mark_or_number = re.compile(f"{MARK.pattern}|{numbers.WRITTEN_NUMBER}")
-        steps.append(Replacement(mark_or_number, normalizer._spell_number))
+        steps.append(functools.partial(mark_or_number.sub, normalizer._spell_number))
     return steps

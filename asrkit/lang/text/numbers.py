@@ -1,8 +1,9 @@
-"""The ways in which a written number may be read."""
+"""The ways in which written numbers and signs may be read aloud."""
 
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
@@ -36,6 +37,18 @@ _MOST_DIGITS = 15
 WRITTEN_NUMBER = r"[$€£]?\d+(?:[.,:]\d+)*(?:['’]s\b)?[a-zA-Zèºª%$€£]*"
 """A pattern for a number with the signs and the ending that are read with it."""
 
+_ENGLISH_SIGN_READINGS = {
+    r"&": ("and",),
+    r"\+": ("plus",),
+    r"#": ("sharp", "hash", "number"),
+    r"@": ("at",),
+    r"°": ("degrees",),
+    r"(?<=[^\W\d]{2})\.(?=[^\W\d]{2})": ("dot",),
+}
+_FRACTION = re.compile(r"(?<![\d/])(\d{1,3})[/⁄](\d{1,3})(?![\d/])")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_DENOMINATORS = {"2": ("half", "halves"), "4": ("quarter", "quarters")}
+
 
 def check_language(language: str, place: str = "") -> None:
     try:
@@ -47,7 +60,7 @@ def check_language(language: str, place: str = "") -> None:
         ) from None
 
 
-def _spelt(value: int | Decimal, language: str, form: str = "cardinal") -> list[str]:
+def _spell_out(value: int | Decimal, language: str, form: str = "cardinal") -> list[str]:
     """Return num2words' reading, or none where the language has no such form."""
     try:
         return [str(num2words(value, lang=language, to=form))]
@@ -56,9 +69,10 @@ def _spelt(value: int | Decimal, language: str, form: str = "cardinal") -> list[
 
 
 def guess_language(words: Sequence[str]) -> str | None:
-    """Return the language in which to spell a text's numbers, if its lower-case words leave no doubt.
+    """Return the language in which to spell a text's numbers, or None if its lower-case `words` do not show it.
 
-    That is the one language of whose words for 1 to 10 the text has eight, or else English by its commonest words.
+    It is the only language for which the text has eight of the words for 1 to 10. If no language has, it is
+    English, provided that English's commonest words are common in the text.
 
     >>> guess_language("eins zwei drei vier fünf sechs sieben acht".split()), guess_language(["ni3", "hao3"])
     ('de', None)
@@ -66,7 +80,7 @@ def guess_language(words: Sequence[str]) -> str | None:
     vocabulary = set(words)
     found = []
     for language in CONVERTER_CLASSES:
-        numerals = {word for value in range(1, 11) for word in _spelt(value, language)}
+        numerals = {word for value in range(1, 11) for word in _spell_out(value, language)}
         if "_" not in language and len(numerals & vocabulary) >= 8:
             found.append(language)
     common = [word for word in words if word in _ENGLISH_COMMON_WORDS]
@@ -76,24 +90,24 @@ def guess_language(words: Sequence[str]) -> str | None:
 
 
 def _digit_by_digit(digits: str, language: str) -> str:
-    return " ".join(word for digit in digits for word in _spelt(int(digit), language))
+    return " ".join(word for digit in digits for word in _spell_out(int(digit), language))
 
 
 def _whole_readings(digits: str, language: str) -> Iterator[str]:
     if digits.startswith("0"):
         yield _digit_by_digit(digits, language)
     if len(digits) <= _MOST_DIGITS:
-        yield from _spelt(int(digits), language)
-        yield from _spelt(int(digits), language, "ordinal")
+        yield from _spell_out(int(digits), language)
+        yield from _spell_out(int(digits), language, "ordinal")
     if len(digits) in (3, 4):
-        yield from _spelt(int(digits), language, "year")
+        yield from _spell_out(int(digits), language, "year")
     yield _digit_by_digit(digits, language)
 
 
 def _number_readings(number: str, language: str) -> Iterator[str]:
     groups = re.split(r"[.,:]", number)
     if re.fullmatch(r"(1[1-9]|20)\d\d", number) and language.startswith(("en", "de")):
-        yield from _spelt(int(number), language, "year")
+        yield from _spell_out(int(number), language, "year")
     is_english_decimal = language.startswith("en") and number.count(".") == 1 and ":" not in number
     if is_english_decimal:  # num2words drops the zeros at the end
         whole, fraction = number.replace(",", "").split(".")
@@ -102,9 +116,9 @@ def _number_readings(number: str, language: str) -> Iterator[str]:
         yield from _whole_readings("".join(groups), language)
     if len(groups) > 1 and len(number) <= _MOST_DIGITS:
         if ":" not in number:
-            yield from _spelt(Decimal(f"{''.join(groups[:-1])}.{groups[-1]}"), language)
+            yield from _spell_out(Decimal(f"{''.join(groups[:-1])}.{groups[-1]}"), language)
         if len(groups) > 2 or len(groups[1]) == 2:  # a time, a price or a date
-            yield " ".join(word for group in groups for word in _spelt(int(group), language))
+            yield " ".join(word for group in groups for word in _spell_out(int(group), language))
 
 
 def _roman_value(numeral: str) -> int:
@@ -119,7 +133,7 @@ def _english_variants(reading: str) -> Iterator[str]:
 
 
 def _english_idioms(written: str) -> list[str]:
-    """Return the readings of a price, a time early in the hour or a decade, which are not those of its numbers."""
+    """Return the special readings of a price ($2.50), a time such as 7:05, or a decade (1980s)."""
     if price := _ENGLISH_PRICE.fullmatch(written):
         whole, cents = int(price["whole"]), int(price["cents"])
         unit = ENGLISH_SIGNS[price["sign"]]
@@ -141,7 +155,7 @@ def _english_idioms(written: str) -> list[str]:
 
 
 def readings(written: str, language: str) -> list[str]:
-    """Return the texts that a written word may be read as, the likeliest first. Without a number that is itself.
+    """Return the texts that a written word may be read as, the likeliest first. A word with no number is itself.
 
     >>> "nineteen eighty-four" in readings("1984", "en")
     True
@@ -151,7 +165,7 @@ def readings(written: str, language: str) -> list[str]:
     numeral = written.strip(".,:;")
     if _ROMAN.fullmatch(numeral) and written != "I":
         value = _roman_value(numeral)
-        return [written, *_spelt(value, language), *_spelt(value, language, "ordinal")]
+        return [written, *_spell_out(value, language), *_spell_out(value, language, "ordinal")]
     found = _NUMBER.search(written)
     if not found:
         return [written]
@@ -161,7 +175,7 @@ def readings(written: str, language: str) -> list[str]:
     spoken = list(_number_readings(found[0], language))
     ending = _ORDINAL_ENDING.match(after)
     if ending and found[0].isdecimal() and len(found[0]) <= _MOST_DIGITS:
-        spoken = _spelt(int(found[0]), language, "ordinal")
+        spoken = _spell_out(int(found[0]), language, "ordinal")
         after = after[ending.end() :]
     after = _NUMBER.sub(lambda more: f" {next(_number_readings(more[0], language), '')} ", after)
     idioms = []
@@ -177,3 +191,48 @@ def readings(written: str, language: str) -> list[str]:
         spoken = [variant for reading in spoken for variant in _english_variants(reading)]
     spoken = [f"{before} {reading} {after}".strip() for reading in spoken]
     return list(dict.fromkeys(idioms + spoken)) or [written]
+
+
+def _fraction_readings(text: str) -> Iterator[str]:
+    text = _VULGAR_FRACTION.sub(lambda sign: " " + unicodedata.normalize("NFKC", sign[0]), text)
+    found = _FRACTION.search(text)
+    if not found:
+        return
+    numerator, denominator = found.groups()
+    before = text[: found.start()]
+    if before.strip().isdecimal():
+        before += "and "
+    ordinal = readings(f"{denominator}th", "en")[0]
+    for one, several in (
+        _DENOMINATORS.get(denominator) or (ordinal, f"{ordinal}s"),
+        (ordinal, f"{ordinal}s"),
+    ):
+        fractions = [f"one {one}", f"a {one}", one] if numerator == "1" else [f"{numerator} {several}"]
+        yield from (f"{before}{fraction}{text[found.end() :]}" for fraction in fractions)
+
+
+def _amount_variants(reading: str) -> Iterator[str]:
+    """Yield an amount as it is read by itself and before a noun, as in "hundred dollar bills"."""
+    singular = re.sub(r"\b(dollar|euro|pound|degree)s\b", r"\1", reading)
+    for variant in (reading, singular):
+        yield variant
+        yield re.sub(r"^a (?=hundred|thousand|million)", "", variant)
+
+
+def spoken_readings(written: str, language: str) -> list[str]:
+    """Return `readings`, extended to fractions and to signs such as & and +, which are read only in English.
+
+    The likeliest comes first. Some of the readings keep a sign as it is written.
+
+    >>> spoken_readings("1/4", "en")[:3], spoken_readings("R&D", "en")
+    (['one quarter', 'a quarter', 'quarter'], ['R and D', 'R&D'])
+    """
+    if not language.startswith("en"):
+        return readings(written, language)
+    texts = [*_fraction_readings(written), written]
+    for sign, names in _ENGLISH_SIGN_READINGS.items():
+        if re.search(sign, written):
+            texts = [re.sub(sign, f" {name} ", text) for name in names for text in texts]
+    spoken = (reading for text in (*texts, written) for reading in readings(text, language))
+    variants = (variant for reading in spoken for variant in _amount_variants(" ".join(reading.split())))
+    return list(dict.fromkeys(variants))

@@ -1,7 +1,7 @@
-"""From the search's links to a lattice of words.
+"""Lattice generation: from the search's links between hypotheses to a lattice of words.
 
-The links that lie on no good path are dropped. Of the rest, each that outputs a word becomes arcs, joined with
-the best routes without a word that lead up to it.
+Links that are on no path within the lattice beam are pruned. Each remaining link that outputs a word then becomes
+lattice arcs: one from each earlier lattice node that reaches it by links without a word, along the best such route.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.compute.kernels import kernel
-from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
+from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
-_MOST_LINKS_A_FRAME = 500
-_MOST_LINKS_ANYWAY = 20_000
-"""Where the beam would keep more, as with an untrained model, it is narrowed."""
+_MOST_LINKS_PER_FRAME = 500
+_MOST_LINKS_IF_SHORT = 20_000
+"""The lattice beam is narrowed if it would keep more links than both limits, as with an untrained model."""
 _ROUNDING = 1e-6
 
 
 class SearchTrace(NamedTuple):
-    """What a finished search leaves, in the terms of `beam_search`."""
+    """The records and links of a finished search. `beam_search` defines both."""
 
     first_record: np.ndarray
     """[steps + 1]"""
@@ -41,7 +41,7 @@ class SearchTrace(NamedTuple):
 
 
 class _Links(NamedTuple):
-    """The links that are kept, sorted by source. Their records are renumbered, and a last one ends all paths."""
+    """The links that survive pruning, sorted by source. Records are renumbered, and a new last one ends all paths."""
 
     first: np.ndarray
     """Each record's first link, [records + 1]."""
@@ -54,7 +54,7 @@ class _Links(NamedTuple):
 
 
 class _Routes(NamedTuple):
-    """Each leads from a node, over links that make no arc, and through one that does."""
+    """Paths of links from a lattice node, in which only the last link makes an arc. Each becomes an arc."""
 
     source: np.ndarray
     last_link: np.ndarray
@@ -75,21 +75,25 @@ def _relax(ends: np.ndarray, weights: np.ndarray, first: int, last: int, backwar
 
 
 @kernel
-def _near_best(trellis: SearchTrace, backward: np.ndarray, beam: float) -> tuple[np.ndarray, np.ndarray]:
+def _links_within_beam(
+    trace: SearchTrace, backward: np.ndarray, beam: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the links whose best path is within `beam` of the best of all, and how far behind each is.
 
     `backward` holds each record's best score to the end. Only the last step's is given; the rest is filled in.
     """
-    _, forward, first_link, ends, weights, _, _ = trellis
+    first_link = trace.first_link
+    ends = trace.link_ends
+    weights = trace.link_weights
     for step in range(len(first_link) - 2, -1, -1):
-        # Epsilon links are in no order, so they are gone over until nothing changes.
+        # Epsilon links are in no order, so they are relaxed until nothing changes.
         while _relax(ends, weights, first_link[step, 1], first_link[step + 1, 0], backward):
             pass
         _relax(ends, weights, first_link[step, 0], first_link[step, 1], backward)
     kept = []
     gaps = []
     for link in range(len(ends)):
-        gap = backward[0] - (forward[ends[link, 0]] + weights[link] + backward[ends[link, 1]])
+        gap = backward[0] - (trace.forward[ends[link, 0]] + weights[link] + backward[ends[link, 1]])
         if gap <= beam:
             kept.append(link)
             gaps.append(gap)
@@ -128,7 +132,6 @@ def _best_routes(
 
     `order` is topological, and `rank` is each record's place in it.
     """
-    first_link, target, _, makes_arc, link_score, link_lm = links
     score = np.zeros(len(rank))
     lm = np.zeros(len(rank))
     reached_from = np.full(len(rank), -1)
@@ -144,31 +147,31 @@ def _best_routes(
         heap = [rank[node]]
         while heap:
             record = order[heapq.heappop(heap)]
-            for link in range(first_link[record], first_link[record + 1]):
-                reached = target[link]
-                value = score[record] + link_score[link]
+            for link in range(links.first[record], links.first[record + 1]):
+                reached = links.target[link]
+                value = score[record] + links.score[link]
                 if forward[node] + value + backward[reached] < floor:
                     continue
-                if makes_arc[link]:
+                if links.makes_arc[link]:
                     sources.append(node)
                     last_links.append(link)
                     route_scores.append(value)
-                    route_lms.append(lm[record] + link_lm[link])
+                    route_lms.append(lm[record] + links.lm[link])
                 elif reached_from[reached] != node or value > score[reached]:
                     if reached_from[reached] != node:
                         heapq.heappush(heap, rank[reached])
                     reached_from[reached] = node
                     score[reached] = value
-                    lm[reached] = lm[record] + link_lm[link]
+                    lm[reached] = lm[record] + links.lm[link]
     return _Routes(np.array(sources), np.array(last_links), np.array(route_scores), np.array(route_lms))
 
 
-def _prune(trellis: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, float]:
+def _prune(trace: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, float]:
     """Return the links to keep, each record's best score to the end, and the lowest score of a path to keep."""
-    before_last_step = np.full(trellis.first_record[-2], -np.inf)
-    backward = np.concatenate([before_last_step, trellis.final_scores, [0]])
-    kept, gaps = _near_best(trellis, backward, beam + _ROUNDING)
-    most = max(_MOST_LINKS_ANYWAY, _MOST_LINKS_A_FRAME * len(trellis.first_record))
+    before_last_step = np.full(trace.first_record[-2], -np.inf)
+    backward = np.concatenate([before_last_step, trace.final_scores, [0]])
+    kept, gaps = _links_within_beam(trace, backward, beam + _ROUNDING)
+    most = max(_MOST_LINKS_IF_SHORT, _MOST_LINKS_PER_FRAME * len(trace.first_record))
     if len(kept) > most:
         beam = np.partition(gaps, most)[most]
         kept = kept[gaps <= beam + _ROUNDING]
@@ -176,20 +179,20 @@ def _prune(trellis: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, f
 
 
 def _kept_links(
-    graph: DecodingGraph, trellis: SearchTrace, kept: np.ndarray, floor: float
+    graph: DecodingGraph, trace: SearchTrace, kept: np.ndarray, floor: float
 ) -> tuple[_Links, np.ndarray]:
     """Return the `kept` links with those that end a path, and the old number of each of their records."""
-    end = trellis.first_record[-1]
-    last_step = np.arange(trellis.first_record[-2], end)
-    finals = np.flatnonzero(trellis.forward[last_step] + trellis.final_scores >= floor)
+    end = trace.first_record[-1]
+    last_step = np.arange(trace.first_record[-2], end)
+    finals = np.flatnonzero(trace.forward[last_step] + trace.final_scores >= floor)
 
-    moves = trellis.link_ends[kept, 2]
+    moves = trace.link_ends[kept, 2]
     arcs = np.maximum(moves, 0)
     label = np.append(np.where(moves >= 0, graph.outputs(arcs), 0), np.zeros_like(finals))
-    cost = np.append(np.where(moves >= 0, graph.lm_costs(arcs), 0), trellis.final_costs[finals])
-    score = np.append(trellis.link_weights[kept], trellis.final_scores[finals])
-    source = np.append(trellis.link_ends[kept, 0], last_step[finals])
-    target = np.append(trellis.link_ends[kept, 1], np.full_like(finals, end))
+    cost = np.append(np.where(moves >= 0, graph.lm_costs(arcs), 0), trace.final_costs[finals])
+    score = np.append(trace.link_weights[kept], trace.final_scores[finals])
+    source = np.append(trace.link_ends[kept, 0], last_step[finals])
+    target = np.append(trace.link_ends[kept, 1], np.full_like(finals, end))
     makes_arc = (label > 0) | (target == end)
 
     records, renumbered = np.unique(np.append(source, target), return_inverse=True)
@@ -215,15 +218,15 @@ def _best_of_parallel(
     return order[np.diff(keys, prepend=-1).any(0)]
 
 
-def word_lattice(
-    graph: DecodingGraph, trellis: SearchTrace, complete: bool, beam: float, weights: LatticeScales
+def generate_lattice(
+    graph: DecodingGraph, trace: SearchTrace, complete: bool, beam: float, weights: LatticeScales
 ) -> Lattice:
     """Return the lattice of every word sequence whose best path is within `beam` of the best of all.
 
-    `weights` are those of the search, which are taken out of the acoustic scores again.
+    `weights` are the search's scales. They are needed to separate the acoustic scores from the total scores.
     """
-    kept, backward, floor = _prune(trellis, beam)
-    links, records = _kept_links(graph, trellis, kept, floor)
+    kept, backward, floor = _prune(trace, beam)
+    links, records = _kept_links(graph, trace, kept, floor)
 
     end = len(records) - 1
     order = _topological_order(links.first, links.target)
@@ -231,13 +234,13 @@ def word_lattice(
     is_node = np.zeros(len(records), bool)
     is_node[0] = True
     is_node[links.target[links.makes_arc]] = True
-    forward = np.append(trellis.forward[records[:end]], 0)
+    forward = np.append(trace.forward[records[:end]], 0)
     routes = _best_routes(links, order, np.argsort(order), is_node, forward, backward[records], floor)
 
     nodes = order[is_node[order]]
     node_of_record = np.zeros(len(records), np.int64)
     node_of_record[nodes] = np.arange(len(nodes))
-    steps = np.searchsorted(trellis.first_record, records[nodes], "right") - 1
+    steps = np.searchsorted(trace.first_record, records[nodes], "right") - 1
     label = links.label[routes.last_link]
     starts_word = graph.starts_word(label)
     lattice = Lattice(
@@ -253,7 +256,7 @@ def word_lattice(
     best = _best_of_parallel(lattice.source, lattice.target, label, routes.score)
     lattice = lattice.with_arcs(best)
 
-    # A record's best route may not be one that ends in a label, so some arcs looked better than they are.
+    # Prune again: a record's forward score may come from a path that does not end in a label, and so be too high.
     scores = routes.score[best]
     before = lattice.forward(scores, summing=False)[lattice.source]
     after = lattice.backward(scores, summing=False)[lattice.target]
