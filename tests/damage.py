@@ -3,7 +3,7 @@
 import numpy as np
 import soundfile
 
-from asrkit.data.features import resample
+from asrkit.data.audio.resampling import resample
 
 
 def _converted(path, ending, **options):

@@ -1,37 +1,52 @@
-"""From audio to features, one frame every 10 ms. torch and lhotse are imported when they first compute."""
+"""From audio to features, one frame every 10 ms.
+
+There are two implementations, which share `filters_for` and agree to within rounding. `batch_features` uses torch, on
+any device, and `numpy_features` is for programs that do not load torch. fbank and MFCC are Kaldi's, with lhotse's
+defaults. mel is the logarithm of torchaudio's `MelSpectrogram`.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.audio.cuts import read_cut
+from asrkit.data.audio.resampling import resample
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FRAME_SHIFT = 0.01
+_FRAME_LENGTH = 0.025
 """Seconds."""
-WINDOW = 0.025
-"""Seconds."""
-_LARGEST_FILTER_BANK = 10**6
-"""lhotse's resampler holds a weight for each pair of phases, which at a rate such as 44,101 Hz is gigabytes."""
+
+_KALDI_PREEMPHASIS = 0.97
+_KALDI_LOWEST_HZ = 20.0
+_KALDI_HZ_BELOW_NYQUIST = 400.0
+_KALDI_FLOOR = float(np.finfo(np.float32).eps)
+_KALDI_LIFTER = 22
+_MEL_OFFSET = 1e-7
+_CUFFT_FRAMES_MULTIPLE = 2048
+"""cuFFT makes a plan for each new number of frames, so that number is rounded up."""
 
 
 @dataclass(frozen=True)
 class FeatureConfig:
     feature_type: Literal["fbank", "mel", "mfcc", "waveform"] = "fbank"
-    """Kaldi's log filterbank, the logarithm of torchaudio's mel spectrogram, Kaldi's MFCCs, or the samples
-    themselves, which only Hugging Face encoders are meant for."""
+    """fbank: Kaldi's log mel filterbank. mel: torchaudio's mel spectrogram, as logarithms. mfcc: Kaldi's MFCCs.
+    waveform: the raw samples, for Hugging Face encoders only."""
     sampling_rate: int = bounded(16000, 4000, 96000)
     """Audio at any other rate is resampled to this one, in Hz."""
     num_mel_bins: int = bounded(80, 8, 256)
-    """The number of filters."""
+    """The number of mel filters."""
     num_ceps: int = bounded(20, 1)
     """The number of MFCCs."""
 
@@ -43,16 +58,247 @@ class FeatureConfig:
 
     @property
     def size(self) -> int:
-        """The numbers in a frame."""
+        """The feature dimension."""
         if self.feature_type == "waveform":
             return round(FRAME_SHIFT * self.sampling_rate)
         if self.feature_type == "mfcc":
             return self.num_ceps
         return self.num_mel_bins
 
+    def resample(self, samples: np.ndarray, rate: int) -> np.ndarray:
+        """Return [samples] at the features' sampling rate."""
+        return resample(samples, rate, self.sampling_rate, "lhotse")
+
 
 FeatureFunction = Callable[[np.ndarray, int, FeatureConfig], np.ndarray]
-"""From samples and their rate to [frames, size]."""
+"""`compute_features` or `numpy_features`."""
+
+
+def count_frames(samples: int, rate: int) -> int:
+    """Return the number of frames in that many samples at the features' own `rate`. There is at least one."""
+    shift = round(FRAME_SHIFT * rate)
+    return max(1, (samples + shift // 2) // shift)
+
+
+def frames_in(seconds: float) -> int:
+    """Return the number of frames in a duration, for audio whose features are not stored. There is at least one."""
+    return max(1, int(seconds / FRAME_SHIFT + 0.5))
+
+
+class Filters(NamedTuple):
+    """The constants of one kind of features. The arrays are float32."""
+
+    is_kaldi: bool
+    """Kaldi mirrors the audio at its ends, removes each frame's mean, and applies pre-emphasis."""
+    shift: int
+    left_margin: int
+    """The samples by which the first frame begins before the audio."""
+    fft_size: int
+    window: np.ndarray
+    """[frame length]"""
+    centres: np.ndarray
+    """[mel bins], in Hz."""
+    mel: np.ndarray
+    """[Fourier bins, mel bins]"""
+    dct: np.ndarray | None
+    """[mel bins, ceps], with the lifter. Only MFCCs have it."""
+
+    def power_response(self) -> np.ndarray:
+        """Return each mel bin's weight on the audio's power spectrum, with the pre-emphasis: `mel`'s shape."""
+        if not self.is_kaldi:
+            return self.mel
+        delay = np.exp(2j * np.pi * np.fft.rfftfreq(self.fft_size))
+        return self.mel * np.abs(1 - _KALDI_PREEMPHASIS * delay)[:, None] ** 2
+
+
+def hz_to_mel(hertz: np.ndarray | float) -> np.ndarray:
+    return 1127 * np.log1p(np.divide(hertz, 700))
+
+
+def _mel_to_hz(mels: np.ndarray) -> np.ndarray:
+    return 700 * np.expm1(mels / 1127)
+
+
+def _triangles(positions: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    """Return each triangular filter's weight at each position, [positions, filters], for [filters + 2] corners."""
+    rising = (positions[:, None] - corners[:-2]) / np.diff(corners)[:-1]
+    falling = (corners[2:] - positions[:, None]) / np.diff(corners)[1:]
+    return np.maximum(np.minimum(rising, falling), 0).astype(np.float32)
+
+
+def _kaldi_filters(config: FeatureConfig) -> Filters:
+    rate = config.sampling_rate
+    length = math.floor(_FRAME_LENGTH * rate)
+    shift = math.floor(FRAME_SHIFT * rate)
+    fft_size = 1 << (length - 1).bit_length()
+    povey_window = (np.hanning(length) ** 0.85).astype(np.float32)
+    highest = rate / 2 - _KALDI_HZ_BELOW_NYQUIST
+    corners = np.linspace(hz_to_mel(_KALDI_LOWEST_HZ), hz_to_mel(highest), config.num_mel_bins + 2)
+    mel = _triangles(hz_to_mel(np.fft.rfftfreq(fft_size, 1 / rate)), corners)
+    dct = None
+    if config.feature_type == "mfcc":
+        orders = np.arange(config.num_ceps)
+        cosines = np.cos(np.pi / config.num_mel_bins * np.outer(np.arange(config.num_mel_bins) + 0.5, orders))
+        lifter = 1 + _KALDI_LIFTER / 2 * np.sin(np.pi * orders / _KALDI_LIFTER)
+        dct = (cosines / np.linalg.norm(cosines, axis=0) * lifter).astype(np.float32)
+    return Filters(
+        True, shift, (length - shift) // 2, fft_size, povey_window, _mel_to_hz(corners[1:-1]), mel, dct
+    )
+
+
+def _torchaudio_filters(config: FeatureConfig) -> Filters:
+    rate = config.sampling_rate
+    length = round(_FRAME_LENGTH * rate)
+    fft_size = 2 << length.bit_length()  # twice the usual size, so that none of 128 mel bins is empty
+    left_margin = fft_size // 2 - (fft_size - length) // 2
+    hann_window = np.hanning(length + 1)[:-1].astype(np.float32)
+    corners = _mel_to_hz(np.linspace(0, hz_to_mel(rate // 2), config.num_mel_bins + 2))
+    mel = _triangles(np.linspace(0, rate // 2, fft_size // 2 + 1), corners)
+    return Filters(
+        False, round(FRAME_SHIFT * rate), left_margin, fft_size, hann_window, corners[1:-1], mel, None
+    )
+
+
+@functools.cache
+def filters_for(config: FeatureConfig) -> Filters:
+    return _torchaudio_filters(config) if config.feature_type == "mel" else _kaldi_filters(config)
+
+
+def pad_for_framing(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
+    """Return [samples] at the features' rate, padded at both ends so that they hold exactly their frames."""
+    filters = filters_for(config)
+    length = len(filters.window)
+    frames = count_frames(len(samples), config.sampling_rate)
+    shortest = 3 * round(FRAME_SHIFT * config.sampling_rate)  # there must be enough to mirror
+    if len(samples) < shortest:
+        samples = np.pad(samples, (0, shortest - len(samples)))
+    margins = (filters.left_margin, length)
+    padded = np.pad(samples, margins, "symmetric") if filters.is_kaldi else np.pad(samples, margins)
+    return padded[: (frames - 1) * filters.shift + length]
+
+
+@functools.cache
+def _filter_tensors(config: FeatureConfig, device: Any) -> list[Any]:
+    import torch
+
+    filters = filters_for(config)
+    with torch.inference_mode(False):
+        arrays = (filters.window, filters.mel, filters.dct)
+        return [None if array is None else torch.from_numpy(array).to(device) for array in arrays]
+
+
+def batch_features(waveforms: Tensor, config: FeatureConfig) -> Tensor:
+    """Return [batch, frames, size] for [batch, samples]. Each row is from `pad_for_framing`, and then zeros."""
+    import torch
+
+    filters = filters_for(config)
+    window, mel, dct = _filter_tensors(config, waveforms.device)
+    length = len(window)
+    frames = waveforms.unfold(1, length, filters.shift)
+    batch, count = frames.shape[:2]
+    rows = batch * count
+    buffer = waveforms.new_zeros(
+        rows + (-rows % _CUFFT_FRAMES_MULTIPLE if waveforms.is_cuda else 0), filters.fft_size
+    )
+    windowed = buffer[:rows].view(batch, count, -1)[:, :, :length]
+    if filters.is_kaldi:
+        # The window is 0 at a frame's first sample, so pre-emphasis can skip that one.
+        torch.sub(frames[:, :, 1:], frames[:, :, :-1], alpha=_KALDI_PREEMPHASIS, out=windowed[:, :, 1:])
+        windowed.sub_(frames.mean(2, keepdim=True), alpha=1 - _KALDI_PREEMPHASIS).mul_(window)
+    else:
+        torch.mul(frames, window, out=windowed)
+
+    real, imaginary = torch.view_as_real(torch.fft.rfft(buffer)[:rows]).square_().unbind(2)
+    energies = (real + imaginary) @ mel
+    features = (energies.clamp_(min=_KALDI_FLOOR) if filters.is_kaldi else energies.add_(_MEL_OFFSET)).log_()
+    return (features if dct is None else features @ dct).view(batch, count, -1)
+
+
+def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
+    """Return [frames, size] for one channel of float32 samples at `rate`."""
+    import torch
+
+    samples = config.resample(samples, rate)
+    if config.feature_type == "waveform":
+        frames = count_frames(len(samples), config.sampling_rate)
+        return np.pad(samples, (0, config.size))[: frames * config.size].reshape(frames, config.size)
+    return batch_features(torch.from_numpy(pad_for_framing(samples, config))[None], config)[0].numpy()
+
+
+def numpy_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
+    """Return what `compute_features` does, without torch. The feature type must not be waveform."""
+    filters = filters_for(config)
+    padded = pad_for_framing(config.resample(samples, rate), config)
+    frames = sliding_window_view(padded, len(filters.window))[:: filters.shift]
+    if filters.is_kaldi:
+        frames = frames - frames.mean(1, keepdims=True)
+        frames[:, 1:] -= _KALDI_PREEMPHASIS * frames[:, :-1]
+    energies = np.abs(np.fft.rfft(frames * filters.window, filters.fft_size)) ** 2 @ filters.mel
+    features = np.log(np.maximum(energies, _KALDI_FLOOR) if filters.is_kaldi else energies + _MEL_OFFSET)
+    return (features if filters.dct is None else features @ filters.dct).astype(np.float32)
+
+
+class LiveChunk(NamedTuple):
+    features: np.ndarray
+    """[frames, size]"""
+    amplified: Callable[[float], np.ndarray]
+    """Returns the features of the same samples times a gain."""
+
+
+class LiveFeatures:
+    """Computes features chunk by chunk as audio arrives. They equal those of the whole recording.
+
+    Each chunk is computed from a fixed range of samples, so the sizes of the arriving pieces change nothing.
+    """
+
+    def __init__(
+        self, config: FeatureConfig, rate: int, chunk_frames: int, compute: FeatureFunction = compute_features
+    ) -> None:
+        self._compute = compute
+        self._config = config
+        self._rate = rate
+        self._chunk_frames = chunk_frames
+        self._shift = round(FRAME_SHIFT * config.sampling_rate)
+        self._period = config.sampling_rate // math.gcd(config.sampling_rate, self._shift * rate)
+        """Every this many frames, a frame begins exactly on an input sample."""
+        self._context_frames = 2
+        """A frame's window and the resampler's filter reach no further than this beyond its own 10 ms."""
+        self._next_frame = 0
+        self._first_frame = 0
+        self._buffer = np.empty(0, np.float32)
+        """The samples from `_first_frame` on."""
+
+    def accept(self, samples: np.ndarray) -> Iterator[LiveChunk]:
+        """Yield each chunk that these samples complete."""
+        self._buffer = np.concatenate([self._buffer, samples])
+        while True:
+            skipped = self._next_frame - self._first_frame
+            needed = self._count_samples(skipped + self._chunk_frames + self._context_frames)
+            if len(self._buffer) < needed:
+                return
+            span = self._buffer[:needed]
+            self._next_frame += self._chunk_frames
+            first_frame = max(0, self._next_frame - self._context_frames) // self._period * self._period
+            self._buffer = self._buffer[self._count_samples(first_frame - self._first_frame) :]
+            self._first_frame = first_frame
+            yield self._make_chunk(span, self._compute(span, self._rate, self._config), skipped)
+
+    def finish(self) -> Iterator[LiveChunk]:
+        """Yield the remaining chunks, of which the last may be short."""
+        if not len(self._buffer):
+            return
+        features = self._compute(self._buffer, self._rate, self._config)
+        for start in range(self._next_frame - self._first_frame, len(features), self._chunk_frames):
+            yield self._make_chunk(self._buffer, features, start)
+
+    def _count_samples(self, frames: int) -> int:
+        return -(-frames * self._shift * self._rate // self._config.sampling_rate)
+
+    def _make_chunk(self, samples: np.ndarray, features: np.ndarray, first: int) -> LiveChunk:
+        rows = slice(first, first + self._chunk_frames)
+        return LiveChunk(
+            features[rows], lambda gain: self._compute(samples * gain, self._rate, self._config)[rows]
+        )
 
 
 def raise_machine_failure(path: str | Path, error: Exception) -> None:
@@ -74,103 +320,6 @@ def raise_machine_failure(path: str | Path, error: Exception) -> None:
 
 
 def load_audio(cut: Any) -> np.ndarray:
+    from asrkit.data.audio.cuts import read_cut
+
     return read_cut(cut.to_dict())[0]
-
-
-@functools.cache
-def _resampler(rate: int, wanted: int) -> Any:
-    # lhotse's own, always: its `Resample` transform changes method if torchaudio is installed.
-    from lhotse.augmentation.resample import Resample
-
-    return Resample(rate, wanted)
-
-
-def is_odd_ratio(rate: int, wanted: int) -> bool:
-    """Return whether resampling would need too many filters for lhotse's method."""
-    return math.lcm(rate, wanted) // math.gcd(rate, wanted) > _LARGEST_FILTER_BANK
-
-
-def resample(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
-    """Return float32 `samples`, [samples], brought from `rate` to `wanted` Hz."""
-    if rate == wanted or not len(samples):
-        return samples
-    if is_odd_ratio(rate, wanted):
-        from scipy.signal import resample_poly
-
-        return resample_poly(samples, wanted, rate).astype(np.float32)
-    import torch
-
-    return _resampler(rate, wanted)(torch.from_numpy(samples)[None])[0].numpy()
-
-
-def mel_fft_size(rate: int) -> int:
-    """Return the size of the Fourier transform for `feature_type` mel.
-
-    It is twice the usual one, so that even the narrowest of 128 filters holds a frequency.
-    """
-    return 2 << round(WINDOW * rate).bit_length()
-
-
-def _mel_spectrogram(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
-    import torch
-
-    try:
-        from torchaudio.transforms import MelSpectrogram
-    except (ImportError, OSError) as error:
-        raise AsrkitError(
-            f"feature_type mel needs torchaudio, which cannot be imported ({error}). "
-            "Install the build that matches torch, or use --feature-type fbank."
-        ) from None
-    rate = config.sampling_rate
-    transform = MelSpectrogram(
-        rate,
-        n_fft=mel_fft_size(rate),
-        win_length=round(WINDOW * rate),
-        hop_length=round(FRAME_SHIFT * rate),
-        n_mels=config.num_mel_bins,
-        pad_mode="constant",
-    )
-
-    def log_mel(samples: np.ndarray) -> np.ndarray:
-        power = transform(torch.from_numpy(samples)).T
-        return power.add(1e-7).log().contiguous().numpy()
-
-    return log_mel
-
-
-@functools.cache
-def _extractor(config: FeatureConfig) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from [samples] to [frames, size]."""
-    if config.feature_type == "mel":
-        return _mel_spectrogram(config)
-    from lhotse import Fbank, FbankConfig, Mfcc, MfccConfig
-
-    rate = config.sampling_rate
-    bins = config.num_mel_bins
-    if config.feature_type == "mfcc":
-        extractor = Mfcc(MfccConfig(sampling_rate=rate, num_mel_bins=bins, num_ceps=config.num_ceps))
-    else:
-        extractor = Fbank(FbankConfig(sampling_rate=rate, num_mel_bins=bins))
-    return functools.partial(extractor.extract, sampling_rate=rate)
-
-
-def count_frames(samples: int, rate: int) -> int:
-    """Return the frames of that many samples at the features' own `rate`. There is at least one."""
-    shift = round(FRAME_SHIFT * rate)
-    return max(1, (samples + shift // 2) // shift)
-
-
-def frames_in(seconds: float) -> int:
-    """Return the frames of audio whose features are not stored. There is at least one."""
-    return max(1, int(seconds / FRAME_SHIFT + 0.5))
-
-
-def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
-    """Return [frames, size] for one channel of float32 samples at `rate`."""
-    samples = resample(samples, rate, config.sampling_rate)
-    shift = round(FRAME_SHIFT * config.sampling_rate)
-    frames = count_frames(len(samples), config.sampling_rate)
-    if config.feature_type == "waveform":
-        return np.pad(samples, (0, shift))[: frames * shift].reshape(frames, shift)
-    at_least_a_window = np.pad(samples, (0, max(0, 3 * shift - len(samples))))
-    return _extractor(config)(at_least_a_window)[:frames]

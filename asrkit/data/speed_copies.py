@@ -1,8 +1,8 @@
-"""Copies of an utterance at another speed, which are not stored but made from the original as they are read.
+"""Speed perturbation without stored copies: a copy's features are derived from the original's when they are read.
 
 Playing x(t) at speed s gives x(s·t). What was at time t is then at t / s, and what was at frequency f is at
 s·f. So the copy's log filterbank at (t, f) is the original's at (s·t, f / s), interpolated, plus a constant
-for each filter: filters at f and f / s differ in their width and in their pre-emphasis.
+for each mel bin: the filters at f and f / s differ in their width and in their pre-emphasis.
 """
 
 from __future__ import annotations
@@ -15,23 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
-from asrkit.data.features import WINDOW, FeatureConfig, count_frames, frames_in, mel_fft_size
+from asrkit.data.audio.cuts import count_samples
+from asrkit.data.audio.resampling import lhotse_power_response
+from asrkit.data.features import FeatureConfig, count_frames, filters_for, frames_in, hz_to_mel
 
 SPEEDS = (0.9, 1.1)
 SPEED_AFFIX = re.compile(r"(?:^|(?<=[-_/]))sp\d\.\d+[-_]|[-_](?:sp|speed_?)\d\.\d+")
 """What Kaldi and lhotse add to the id and the speaker of a speed copy."""
 _OTHER_AFFIX = re.compile(r"_[tv]p\d\.\d+|_rvb$|^rev\d+-")
 """The same for tempo, volume and reverberation."""
-
-# Kaldi's features, as lhotse computes them by default.
-_LOWEST_HZ = 20.0
-_HZ_BELOW_NYQUIST = 400.0
-_PREEMPHASIS = 0.97
-_LIFTER = 22
-# lhotse's resampler: a sinc under a Hann window.
-_ZERO_CROSSINGS = 6
-_ROLLOFF = 0.99
 
 
 def copy_id(original_id: str, speed: float) -> str:
@@ -64,8 +56,8 @@ def origin_name(name: str) -> str:
 
 
 def _samples_at_speed(seconds: float, rate: int, speed: float) -> int:
-    """Return how many samples a stretch of audio has at `speed`. Halves are rounded as lhotse does."""
-    samples = round(math.floor(round(seconds * rate, 8) + 0.5) / speed, 8)
+    """Return how many samples `seconds` of audio have at `speed`. Halves are rounded as lhotse does."""
+    samples = round(count_samples(seconds, rate) / speed, 8)
     return math.floor(samples + 0.5) if speed >= 1 else math.ceil(samples - 0.5)
 
 
@@ -98,131 +90,65 @@ def audio_at_speed(cut: dict[str, Any], speed: float) -> dict[str, Any]:
     }
 
 
-def _mel(hertz: Any) -> Any:
-    return 1127 * np.log1p(hertz / 700)
-
-
-class _Filterbank(NamedTuple):
-    centres: np.ndarray
-    """[filters], in Hz."""
-    frequencies: np.ndarray
-    """[Fourier bins], in Hz."""
-    weights: np.ndarray
-    """[filters, Fourier bins], for power, with the pre-emphasis."""
-
-
-def _filterbank(config: FeatureConfig) -> _Filterbank:
-    rate = config.sampling_rate
-    is_kaldi = config.feature_type != "mel"
-    if is_kaldi:
-        fft_size = 1 << (int(WINDOW * rate) - 1).bit_length()
-        corners = np.linspace(_mel(_LOWEST_HZ), _mel(rate / 2 - _HZ_BELOW_NYQUIST), config.num_mel_bins + 2)
-    else:
-        fft_size = mel_fft_size(rate)
-        corners = np.linspace(0, _mel(rate / 2), config.num_mel_bins + 2)
-    centres = corners[1:-1]
-    frequencies = np.fft.rfftfreq(fft_size, 1 / rate)
-    distances = np.abs(_mel(frequencies) - centres[:, None]) / (corners[1] - corners[0])
-    weights = np.maximum(0, 1 - distances)
-    if is_kaldi:
-        weights *= np.abs(1 - _PREEMPHASIS * np.exp(2j * np.pi * frequencies / rate)) ** 2
-    return _Filterbank(700 * np.expm1(centres / 1127), frequencies, weights)
-
-
-def _resampler_gain(frequencies: np.ndarray, nyquist: float) -> np.ndarray:
-    """Return the share of the power at each frequency that resampling passes, [frequencies]."""
-    times = np.linspace(-_ZERO_CROSSINGS, _ZERO_CROSSINGS, 241)
-    taps = np.sinc(times) * np.cos(np.pi * times / (2 * _ZERO_CROSSINGS)) ** 2
-    waves = np.cos(np.pi * np.outer(frequencies / (_ROLLOFF * nyquist), times))
-    return ((waves * taps).sum(1) / taps.sum()) ** 2
-
-
 class _BinMap(NamedTuple):
-    """The copy's filter b lies `upward[b]` of the way from the original's `below[b]` to its `above[b]`."""
+    """How the copy's mel bins follow from the original's. It covers only the bins that are `used`."""
 
-    below: np.ndarray
-    above: np.ndarray
-    upward: np.ndarray
-    offset: np.ndarray
-    """Added to each filter, in natural-log units."""
+    used: np.ndarray
+    """[mel bins]. A filter can be so narrow that it holds no Fourier bin. Its value is constant, and is copied."""
+    positions: np.ndarray
+    """[used bins]: the fractional bin to read, counted among the used bins."""
+    offsets: np.ndarray
+    """[used bins]: what to add, in natural-log units."""
 
 
 @functools.cache
 def _bin_map(config: FeatureConfig, speed: float) -> _BinMap:
-    centres, frequencies, weights = _filterbank(config)
-    # A filter can be so narrow that it holds no Fourier bin. Its value is a constant, and stays in its place.
-    filled = np.flatnonzero(weights.any(1))
-    centres = centres[filled]
-    weights = weights[filled]
-    positions = np.interp(_mel(centres / speed), _mel(centres), np.arange(len(filled)))
-    lower = np.minimum(positions.astype(int), len(filled) - 2)
+    filters = filters_for(config)
+    used = filters.mel.any(0)
+    centres = filters.centres[used]
+    response = filters.power_response()[:, used]
+    numbers = np.arange(len(centres))
+    positions = np.interp(hz_to_mel(centres / speed), hz_to_mel(centres), numbers)
 
-    # The offset makes the level right for white noise, and so for any spectrum that is smooth.
-    copy_power = _resampler_gain(frequencies, min(1, speed) * config.sampling_rate / 2) / speed
-    wanted_level = np.log((weights * copy_power).sum(1))
-    level_read = np.interp(positions, np.arange(len(filled)), np.log(weights.sum(1)))
-
-    unmoved = np.arange(config.num_mel_bins, dtype=np.uint32)
-    zeros = np.zeros(config.num_mel_bins, np.float32)
-    bin_map = _BinMap(unmoved, unmoved.copy(), zeros, zeros.copy())
-    bin_map.below[filled] = filled[lower]
-    bin_map.above[filled] = filled[lower + 1]
-    bin_map.upward[filled] = positions - lower
-    bin_map.offset[filled] = wanted_level - level_read
-    return bin_map
-
-
-@functools.cache
-def _cepstral_transforms(config: FeatureConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Return the matrices from a log filterbank to MFCCs, [filters, ceps], and back, [ceps, filters]."""
-    ceps = np.arange(config.num_ceps)
-    cosines = np.cos(np.pi * np.outer(np.arange(config.num_mel_bins) + 0.5, ceps) / config.num_mel_bins)
-    dct = cosines / np.linalg.norm(cosines, axis=0)
-    lifter = 1 + _LIFTER / 2 * np.sin(np.pi * ceps / _LIFTER)
-    return (dct * lifter).astype(np.float32), (dct / lifter).T.astype(np.float32)
-
-
-@kernel
-def _interpolate(original: Any, frames: int, first_time: float, speed: float, bin_map: Any) -> Any:
-    """Return [frames, filters], whose frame t is read from `original` at `first_time` + t · `speed`."""
-    below, above, upward, offset = bin_map
-    last_frame = len(original) - 1
-    filters = original.shape[1]
-    copy = np.empty((frames, filters), np.float32)
-    row = np.empty(filters, np.float32)
-    for t in range(frames):
-        time = min(max(first_time + t * speed, 0), last_frame)
-        early = original[int(time)]
-        late = original[min(int(time) + 1, last_frame)]
-        onward = np.float32(time - int(time))
-        for b in range(filters):
-            row[b] = early[b] + onward * (late[b] - early[b])
-        for b in range(filters):
-            lower = row[below[b]]
-            upper = row[above[b]]
-            copy[t, b] = lower + upward[b] * (upper - lower) + offset[b]
-    return copy
+    # The offsets make the level right for white noise, and so for any smooth spectrum.
+    frequencies = np.fft.rfftfreq(filters.fft_size, 1 / config.sampling_rate)
+    copy_power = lhotse_power_response(frequencies, min(1, speed) * config.sampling_rate / 2) / speed
+    offsets = np.log(copy_power @ response) - np.interp(positions, numbers, np.log(response.sum(0)))
+    return _BinMap(used, positions.astype(np.float32), offsets.astype(np.float32))
 
 
 @dataclass(frozen=True)
 class SpeedChange:
-    """Turns an original's features into its copy's. Waveforms have no frequency axis, and cannot be turned."""
+    """Derives a speed copy's features from the original's. It does not apply to the feature type waveform."""
 
     speed: float
     config: FeatureConfig
 
     def __call__(self, original: np.ndarray, frames: int) -> np.ndarray:
-        """Return the copy's [frames, size], from the original's features."""
-        if self.config.feature_type != "mfcc":
-            return self._warp(original, frames)
-        to_ceps, to_filterbank = _cepstral_transforms(self.config)
-        return self._warp(original @ to_filterbank, frames) @ to_ceps
+        """Return the copy's [frames, size]."""
+        dct = filters_for(self.config).dct
+        if dct is not None:
+            inverse_dct = (dct / np.square(dct).sum(0)).T  # the columns are orthogonal
+            return self._warp_filterbank(original @ inverse_dct, frames) @ dct
+        return self._warp_filterbank(original, frames)
 
-    def _warp(self, filterbank: np.ndarray, frames: int) -> np.ndarray:
+    def _warp_filterbank(self, filterbank: np.ndarray, frames: int) -> np.ndarray:
+        bin_map = _bin_map(self.config, self.speed)
+        if bin_map.used.all():
+            return self._interpolate(filterbank, frames, bin_map)
+        copy = np.tile(filterbank[0], (frames, 1))
+        copy[:, bin_map.used] = self._interpolate(filterbank[:, bin_map.used], frames, bin_map)
+        return copy
+
+    def _interpolate(self, filterbank: np.ndarray, frames: int, bin_map: _BinMap) -> np.ndarray:
+        import torch
+
+        from asrkit.data.augmentation.spec_augment import interpolate_bins, interpolate_frames
+
         # Kaldi's frame t is centred at t + 1/2 frame shifts, and torchaudio's at t.
-        centre = 0.0 if self.config.feature_type == "mel" else 0.5
-        first_time = centre * (self.speed - 1)
-        bin_map = tuple(_bin_map(self.config, self.speed))
-        return _interpolate(
-            np.ascontiguousarray(filterbank, np.float32), frames, first_time, self.speed, bin_map
-        )
+        centre = 0.5 if filters_for(self.config).is_kaldi else 0.0
+        times = ((np.arange(frames) + centre) * self.speed - centre).clip(0, len(filterbank) - 1)
+        values = torch.from_numpy(np.ascontiguousarray(filterbank[None], np.float32))
+        values = interpolate_frames(values, torch.from_numpy(times[None].astype(np.float32)))
+        values = interpolate_bins(values, torch.from_numpy(bin_map.positions[None]))
+        return values.add_(torch.from_numpy(bin_map.offsets)).numpy()[0]

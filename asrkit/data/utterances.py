@@ -13,10 +13,10 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_lines
 from asrkit.data.audio.cuts import AUDIO_FIELDS, audio_fields, read_cut
+from asrkit.data.augmentation.splicing import Splice
 from asrkit.data.feature_files import path_after_move, read_features
 from asrkit.data.features import FeatureConfig, frames_in
 from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
-from asrkit.data.splices import Splice
 
 SPEED_COPIES = "speed_copies"
 """In a cut's `custom`: the other speeds at which it is read too."""

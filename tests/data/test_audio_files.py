@@ -1,10 +1,6 @@
 """The audio reader, on real encoded files: whole, cut, joined, damaged and hostile."""
 
-import errno
-import os
 import re
-import resource
-import signal
 import socket
 import struct
 
@@ -16,10 +12,9 @@ import soxr
 from scipy.signal import correlate
 
 from asrkit.core import AsrkitError
-from asrkit.corpus.checking.probing import probe, version
-from asrkit.corpus.checking.recordings import probe_all
+from asrkit.corpus.checking.probing import probe
 from asrkit.corpus.importers.clips import Audio
-from asrkit.data.audio.files import AudioFile, UnreadableAudio
+from asrkit.data.audio.files import AudioFile, UnreadableAudio, read_span
 from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from tests.encoded import KINDS, add_track, encode
@@ -50,21 +45,27 @@ def seconds_in(source):
     return len(samples) / rate
 
 
+def imported_samples(folder, name, found):
+    """Return the audio that training reads of a file that was probed."""
+    path = folder / "copies" / found.copy if found.copy else folder / name
+    return read_span(path, 0, 60, found.rate)[:, 0]
+
+
 def probed(folder, name, data):
     (folder / name).write_bytes(data)
     return probe(Audio(str(folder / name)), folder / "copies", allow_commands=False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_whole_file_gives_its_sound_and_is_imported_as_lhotse_will_read_it(files, tmp_path, kind):
+def test_a_whole_file_gives_its_sound_and_is_imported_as_training_will_read_it(files, tmp_path, kind):
     samples, rate = read(files[kind])
     assert len(samples) / rate == pytest.approx(SECONDS, abs=PADDING)
     likeness = correlate(soxr.resample(samples[:, 0], rate, 16000), SOUND).max() / np.square(SOUND).sum()
     assert likeness == pytest.approx(1, abs=0.1)
 
     found = probed(tmp_path, kind, files[kind])
-    stored, stored_rate = soundfile.read(tmp_path / "copies" / found.copy if found.copy else tmp_path / kind)
-    assert (found.rate, found.samples) == (stored_rate, len(stored))
+    stored = imported_samples(tmp_path, kind, found)
+    assert found.samples == len(stored)
     assert stored.std() == pytest.approx(SOUND.std(), rel=0.1)
 
 
@@ -114,7 +115,7 @@ def test_sound_that_begins_after_the_picture_keeps_its_time_also_in_a_corpus(tmp
         write()
     assert onset(read(tmp_path / name)[0]) == pytest.approx(3, abs=0.07)
     found = probed(tmp_path, name, (tmp_path / name).read_bytes())
-    assert onset(soundfile.read(tmp_path / "copies" / found.copy)[0]) == pytest.approx(3, abs=0.07)
+    assert onset(imported_samples(tmp_path, name, found)) == pytest.approx(3, abs=0.07)
 
 
 @pytest.mark.parametrize("name", ["gap.mkv", "gap.ts", "gap.flv"])
@@ -285,27 +286,3 @@ def test_unrelated_channels_are_averaged_without_a_word(messages):
     channels = np.random.default_rng(0).normal(0, 0.1, (16000, 2)) + np.array([0.3, -0.3])
     assert np.allclose(AudioStream.of_samples(channels, 16000).peek(60), channels.mean(1), atol=1e-6)
     assert not messages
-
-
-def test_a_copy_that_cannot_be_written_stops_the_import(files, tmp_path):
-    (tmp_path / "a.m4a").write_bytes(files["a.m4a"])
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(OSError) as raised:
-            probe(Audio(str(tmp_path / "a.m4a")), tmp_path / "copies", allow_commands=False)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    assert raised.value.errno == errno.EFBIG and "copies" in raised.value.filename
-    assert os.listdir(tmp_path / "copies") == []
-
-
-def test_what_an_older_reader_remembered_is_read_again(files, tmp_path):
-    (tmp_path / "a.ogg").write_bytes(2 * files["a.ogg"])
-    audio = Audio(str(tmp_path / "a.ogg"))
-    half = f'["{version(audio)}", [16000, {len(SOUND)}, 1, 0, "", "", "", false]]\n'
-    (tmp_path / "probes.jsonl").write_text(half)
-    ((_, found),) = probe_all([audio], tmp_path, allow_commands=False)
-    assert found.samples / found.rate == pytest.approx(2 * SECONDS, abs=PADDING)

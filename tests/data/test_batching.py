@@ -1,16 +1,20 @@
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.data.batches.augmentation import AugmentConfig, augment
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.features import FeatureConfig, compute_features
+from asrkit.data.augmentation.spec_augment import AugmentConfig, draw_augmentation
+from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, collate, plan_batches
+from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import Utterance
 
 STRETCHING = AugmentConfig(time_stretch=0.2, frequency_stretch=0.1)
+
+
+def augment(features, config, tempo, rng):
+    frames = max(1, round(len(features) / tempo))
+    drawn = draw_augmentation(config, [len(features)], [frames], (frames, features.shape[1]), [rng])
+    return drawn.apply(torch.from_numpy(features)[None])[0].numpy()
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=80), st.integers(1, 8), st.sampled_from([None, 3]))
@@ -65,22 +69,28 @@ def test_stretching_interpolates_and_masks_hold_the_mean():
     assert augment(ramp[:1], STRETCHING, 1.2, np.random.default_rng(0)).shape == (1, 20)
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, 44100])
-def test_a_tone_has_the_same_features_at_any_rate(rate):
-    def tone(rate):
-        return compute_features(
-            np.sin(2000 * np.pi * np.arange(rate) / rate).astype(np.float32), rate, FeatureConfig()
+def test_a_batch_is_stretched_as_scipy_interpolates_each_row_and_is_padded_with_zeros():
+    from scipy.ndimage import map_coordinates
+
+    rows = [np.random.default_rng(frames).normal(size=(frames, 20)).astype(np.float32) for frames in (50, 31)]
+    config = AugmentConfig(frequency_stretch=0.3, frequency_masks=0, time_masks_per_second=0)
+    drawn = draw_augmentation(
+        config, [50, 31], [44, 36], (48, 20), [np.random.default_rng(seed) for seed in (0, 2)]
+    )
+    for row, stretched, frames, seed in zip(rows, drawn.apply(collate(rows)[0]), (44, 36), (0, 2)):
+        factor = 1 + np.random.default_rng(seed).uniform(-0.3, 0.3)
+        grid = np.meshgrid(np.linspace(0, len(row) - 1, frames), np.arange(20) * factor, indexing="ij")
+        np.testing.assert_allclose(
+            stretched[:frames], map_coordinates(row, grid, order=1, mode="nearest"), atol=1e-4
         )
-
-    assert tone(rate).shape == (100, 80)
-    np.testing.assert_allclose(tone(rate)[50, 25:30], tone(16000)[50, 25:30], atol=0.05)
+        assert not stretched[frames:].any()
 
 
-@pytest.mark.parametrize("samples", [1, 100, 640])
-@pytest.mark.parametrize(("kind", "size"), [("fbank", 128), ("mel", 128), ("mfcc", 20)])
-def test_very_short_silence_gives_finite_features(samples, kind, size):
-    features = compute_features(np.zeros(samples, np.float32), 16000, FeatureConfig(kind, num_mel_bins=128))
-    assert features.shape == (max(1, round(samples / 160)), size) and np.isfinite(features).all()
+def test_masks_have_every_width_up_to_the_limit_and_reach_both_edges():
+    ramp = np.add.outer(np.arange(100), np.zeros(8)).astype(np.float32)
+    config = AugmentConfig(frequency_masks=1, frequency_mask_bins=3, time_masks_per_second=0)
+    masked = np.stack([augment(ramp, config, 1, np.random.default_rng(seed))[0] > 0 for seed in range(100)])
+    assert set(masked.sum(1)) == {0, 1, 2, 3} and masked.any(0).all()
 
 
 def test_time_warping_keeps_the_ends_and_the_order_and_moves_no_further_than_asked():

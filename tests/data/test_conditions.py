@@ -6,15 +6,20 @@ import soundfile
 from scipy.signal import welch
 
 from asrkit.core import AsrkitError
-from asrkit.data.conditions.channels import through_codec, through_telephone
-from asrkit.data.conditions.rooms import read_room, reverberate, simulate_room
-from asrkit.data.conditions.simulator import (
+from asrkit.data.augmentation.conditions import (
     BACKGROUNDS,
     CONDITIONS,
+    AudioAugmenter,
     ConditionConfig,
-    ConditionSimulator,
+    NoiseConfig,
+    NoiseRecordings,
     RecordedSources,
+    find_noise,
+    make_augmenter,
+    mix,
+    read_rir,
 )
+from asrkit.data.augmentation.simulation import apply_codec, apply_telephone, reverberate, simulate_rir
 
 RATE = 16000
 HISS = np.random.default_rng(0).normal(0, 0.1, 2 * RATE).astype(np.float32)
@@ -30,11 +35,18 @@ class Voice:
 
 
 def met(name, samples, seed, rate=RATE, **folders):
-    scenes = ConditionSimulator(
-        RecordedSources(**folders), (7, 7), [Voice(hertz) for hertz in (500, 1000, 2000)]
-    )
-    rng = np.random.default_rng(seed)
-    return scenes.transmitted(scenes.at_microphone(samples, rate, [name], "1000", rng), rate, [name], rng)
+    voices = [Voice(hertz) for hertz in (500, 1000, 2000)]
+    augmenter = AudioAugmenter(RecordedSources(**folders), voices, (7, 7))
+    return augmenter.apply(samples, rate, "1000", [name], np.random.default_rng(seed))
+
+
+def snr_of(mixed):
+    return 10 * np.log10(np.square(HISS).sum() / np.square(mixed - HISS).sum())
+
+
+def with_musan(paths, snr_range, seed):
+    augmenter = make_augmenter(ConditionConfig(), NoiseConfig(True, 1, snr_range), paths, [])
+    return augmenter.apply(HISS, RATE, "a", *augmenter.draw("a", np.random.default_rng(seed)))
 
 
 def decibels(samples, low=0, high=RATE):
@@ -60,8 +72,40 @@ def test_any_audio_keeps_its_length_and_stays_finite(name, length, rate):
 
 @pytest.mark.parametrize("name", BACKGROUNDS)
 def test_a_background_is_as_loud_as_asked(name):
-    added = met(name, HISS, 0) - HISS
-    assert 10 * np.log10(np.square(HISS).sum() / np.square(added).sum()) == pytest.approx(7, abs=0.01)
+    assert snr_of(met(name, HISS, 0)) == pytest.approx(7, abs=0.01)
+
+
+def test_a_noise_file_is_drawn_in_proportion_to_its_duration(tmp_path):
+    soundfile.write(tmp_path / "short.wav", np.full(8000, -0.5), 8000)
+    soundfile.write(tmp_path / "long.wav", np.full(36000, 0.5), 4000)
+    recordings = NoiseRecordings(find_noise(tmp_path))
+    rng = np.random.default_rng(0)
+    assert np.mean([recordings.draw(400, 8000, rng).mean() > 0 for _ in range(500)]) == pytest.approx(
+        0.9, abs=0.04
+    )
+
+
+def test_real_noise_is_mixed_within_the_range(unpacked):
+    paths = list(find_noise(unpacked("musan")))
+    ratios = [snr_of(with_musan(paths, (3, 9), seed)) for seed in range(30)]
+    assert len(paths) == 5 and 2.99 < min(ratios) < 5 < 7 < max(ratios) < 9.01
+
+
+def test_short_stereo_noise_is_repeated(tmp_path):
+    soundfile.write(tmp_path / "n.wav", np.random.default_rng(0).normal(0, 0.1, (500, 2)), 44100)
+    mixed = with_musan([tmp_path / "n.wav"], (5, 5), 0)
+    assert snr_of(mixed) == pytest.approx(5, abs=0.01) and (mixed != HISS)[-100:].any()
+
+
+def test_a_noise_file_that_is_no_audio_is_named(tmp_path):
+    (tmp_path / "n.wav").write_text("text")
+    with pytest.raises(AsrkitError, match=r"n\.wav: the file is not audio"):
+        find_noise(tmp_path)
+
+
+@pytest.mark.parametrize(("speech", "noise"), [(HISS, 0 * HISS), (0 * HISS, HISS), (0 * HISS, 0 * HISS)])
+def test_silence_on_either_side_leaves_the_speech_unchanged(speech, noise):
+    assert np.array_equal(mix(speech, noise, 10), speech)
 
 
 def test_babble_is_of_the_other_utterances():
@@ -73,7 +117,7 @@ def test_simulated_rooms_decay_as_offices_and_halls_do():
     """The reverberation time is measured as in ISO 3382, from 5 to 25 dB down Schroeder's integral."""
     times = []
     for seed in range(40):
-        tail = simulate_room(RATE, np.random.default_rng(seed))[1:]
+        tail = simulate_rir(RATE, np.random.default_rng(seed))[1:]
         remaining = np.square(tail, dtype=np.float64)[::-1].cumsum()[::-1]
         fallen = -10 * np.log10(remaining / remaining[0])
         times.append(3 * (np.searchsorted(fallen, 25) - np.searchsorted(fallen, 5)) / RATE)
@@ -94,7 +138,7 @@ def test_real_rooms_and_music_are_read(unpacked):
     folder = unpacked("scenes")
     click = np.pad(np.ones(1, np.float32), (0, RATE))
     for path in (folder / "rooms").glob("*.[wfo][alg]*"):
-        heard = np.square(reverberate(click, read_room(path, RATE)))
+        heard = np.square(reverberate(click, read_rir(path, RATE)))
         assert heard[: RATE // 10].sum() > heard[RATE // 2 :].sum() > 0
     assert (met("room", HISS, 0, rooms_dir=folder / "rooms") != met("room", HISS, 0)).any()
     assert (met("music", HISS, 0, music_dir=folder / "music") != met("music", HISS, 0)).any()
@@ -110,13 +154,13 @@ def test_a_folder_without_a_usable_room_is_named(tmp_path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_telephone_passes_its_band_alone(seed):
-    heard = through_telephone(HISS, RATE, np.random.default_rng(seed))
+    heard = apply_telephone(HISS, RATE, np.random.default_rng(seed))
     assert decibels(heard, 600, 2800) == pytest.approx(decibels(HISS), abs=3)
     assert decibels(heard, 4200) < decibels(HISS) - 50
     assert decibels(heard, 30, 100) < decibels(HISS) - 6
 
 
-@pytest.mark.parametrize("channel", [through_telephone, through_codec])
+@pytest.mark.parametrize("channel", [apply_telephone, apply_codec])
 def test_a_channel_keeps_the_timing(channel):
     burst = HISS * (np.arange(len(HISS)) // 4000 == 3)
     for seed in range(6):
@@ -124,13 +168,18 @@ def test_a_channel_keeps_the_timing(channel):
         assert power[12000 - 160 : 16000 + 160].sum() > 0.95 * power.sum()
 
 
-def test_conditions_are_drawn_with_their_shares():
+def test_conditions_are_drawn_with_their_probabilities_and_the_channel_comes_last(tmp_path):
+    soundfile.write(tmp_path / "n.wav", HISS, RATE)
     config = ConditionConfig(room_prob=0.5, music_prob=0.2, noise_prob=0.8, codec_prob=0.1)
     rng = np.random.default_rng(0)
-    drawn = [config.draw(rng) for _ in range(3000)]
+    augmenter = make_augmenter(config, NoiseConfig(musan_prob=0.3), [tmp_path / "n.wav"], [])
+    drawn = [augmenter.draw("a", rng)[0] for _ in range(3000)]
     counts = collections.Counter(name for names in drawn for name in names)
     shares = {name: count / 3000 for name, count in counts.items()}
-    assert shares == pytest.approx({"room": 0.5, "music": 0.2, "noise": 0.8, "codec": 0.1}, abs=0.03)
+    assert shares == pytest.approx(
+        {"room": 0.5, "music": 0.2, "noise": 0.8, "musan": 0.3, "codec": 0.1}, abs=0.03
+    )
+    assert not any("codec" in names[:-1] for names in drawn)
     assert all(("music" in names) != ("noise" in names) for names in drawn)
 
 

@@ -6,8 +6,7 @@ import soundfile
 
 from asrkit.data.audio.pipe import open_pipe
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.features import FeatureConfig, compute_features
-from asrkit.data.live_features import LiveFeatures
+from asrkit.data.features import FeatureConfig, LiveFeatures, compute_features
 from tests.encoded import KINDS, encode
 from tests.programs import speak
 
@@ -23,7 +22,7 @@ def test_live_features_are_those_of_the_whole_recording_however_it_is_cut(config
     for cuts in ([], np.sort(rng.integers(len(samples), size=60))):
         live = LiveFeatures(config, rate, 15)
         chunks = [chunk for part in np.split(samples, cuts) for chunk in live.accept(part)]
-        assert len(chunks) == 8 and len(live._held) < 0.25 * rate
+        assert len(chunks) == 8 and len(live._buffer) < 0.25 * rate
         results.append(np.concatenate([chunk.features for chunk in (*chunks, *live.finish())]))
     assert np.array_equal(*results)
     assert np.allclose(results[0], compute_features(samples, rate, config), atol=2e-3)

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from asrkit.data.batches.shapes import choose_shapes, padded_frames, plan_shaped_batches
+from asrkit.data.batch_shapes import choose_shapes, padded_frames, plan_shaped_batches
 
 RNG = np.random.default_rng(0)
 FRAMES = (

@@ -6,8 +6,9 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.data.extraction import cut_of
-from asrkit.data.features import FeatureConfig, compute_features, load_audio, resample
+from asrkit.data.audio.cuts import make_cut, read_cut
+from asrkit.data.audio.resampling import resample
+from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.speed_copies import SPEEDS, SpeedChange, audio_at_speed, copy_frames
 
 CONFIGS = [
@@ -48,12 +49,10 @@ def smoothed(features):
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("speed", SPEEDS)
 def test_a_derived_copy_is_near_the_features_of_resampled_audio(config, speed):
-    if config.feature_type == "mel":
-        pytest.importorskip("torchaudio")
     rate = config.sampling_rate
     samples = gliding_bands(rate)
     original = compute_features(samples, rate, config)
-    expected = compute_features(resample(samples, round(speed * rate), rate), rate, config)
+    expected = compute_features(resample(samples, round(speed * rate), rate, "lhotse"), rate, config)
     derived = SpeedChange(speed, config)(original, len(expected))
     only_stretched = original[np.minimum(np.arange(len(expected)) * speed, len(original) - 1).astype(int)]
     assert derived.shape == expected.shape and derived.dtype == np.float32
@@ -65,7 +64,7 @@ def test_a_derived_copy_is_near_the_features_of_resampled_audio(config, speed):
 def test_white_noise_gets_the_level_of_a_true_copy_in_every_filter(speed):
     config = FeatureConfig(num_mel_bins=40)
     samples = np.random.default_rng(0).normal(0, 0.1, 30 * 16000).astype(np.float32)
-    expected = compute_features(resample(samples, round(speed * 16000), 16000), 16000, config)
+    expected = compute_features(resample(samples, round(speed * 16000), 16000, "lhotse"), 16000, config)
     derived = SpeedChange(speed, config)(compute_features(samples, 16000, config), len(expected))
     np.testing.assert_allclose(derived.mean(0), expected.mean(0), atol=0.12)
 
@@ -82,8 +81,8 @@ def test_one_frame_is_enough():
 )
 def test_a_copys_audio_is_described_as_lhotse_describes_it(rate, start, samples, speed):
     entries = manifests("a.wav", rate, start, samples)
-    expected = cut_of(*entries, speed).to_dict()
-    found = audio_at_speed(cut_of(*entries).to_dict(), speed)
+    expected = make_cut(*entries, speed)
+    found = audio_at_speed(make_cut(*entries), speed)
     del expected["supervisions"], found["supervisions"]
     assert json.dumps(found, sort_keys=True) == json.dumps(expected, sort_keys=True)
 
@@ -96,8 +95,8 @@ def test_a_derived_copy_has_as_many_frames_as_a_stored_one(tmp_path, rate, speed
     counts = set()
     for samples in range(edge - 4, edge + 3):
         entries = manifests(tmp_path / "a.wav", rate, 50, samples)
-        stored = compute_features(load_audio(cut_of(*entries, speed)), rate, FeatureConfig())
-        cut = cut_of(*entries).to_dict() | {"features": {"sampling_rate": 16000}}
+        stored = compute_features(*read_cut(make_cut(*entries, speed)), FeatureConfig())
+        cut = make_cut(*entries) | {"features": {"sampling_rate": 16000}}
         assert copy_frames(cut, speed) == len(stored)
         counts.add(len(stored))
     assert counts == {10, 11}

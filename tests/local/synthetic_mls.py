@@ -4,7 +4,7 @@ import random
 
 import soundfile
 
-from asrkit.data.features import resample
+from asrkit.data.audio.resampling import resample
 from asrkit.recipe.demo.espeak import Synthesizer
 
 VOICES = {"german": "de", "polish": "pl"}

@@ -16,10 +16,9 @@ import numpy as np
 import torch
 
 from asrkit.core.compute.machine import keep_freed_memory
-from asrkit.data.batches.augmentation import AugmentConfig
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.batches.noise import NoiseConfig, NoiseFiles, find_noise
+from asrkit.data.augmentation.conditions import ConditionConfig, NoiseConfig, find_noise, make_augmenter
+from asrkit.data.augmentation.spec_augment import AugmentConfig
+from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
 from asrkit.losses.sequence import LossConfig, Numerators, SequenceLoss
@@ -30,7 +29,7 @@ def _time(batches: Batches) -> tuple[float, float, float]:
     making = []
     receiving = []
     sizes = []
-    batches[0]  # loads the compiled kernels
+    batches[0]  # warms up
     for position in range(len(batches)):
         started = time.process_time()
         message = ForkingPickler.dumps(batches[position])
@@ -40,7 +39,7 @@ def _time(batches: Batches) -> tuple[float, float, float]:
         making.append(sent - started)
         size = batch.features.nbytes
         if batch.pending is not None:
-            size += batch.pending.sounds.samples.nbytes + batch.pending.sounds.noise.nbytes
+            size += batch.pending.waveforms.nbytes
         sizes.append(size)
     return (
         1000 * statistics.median(making),
@@ -75,8 +74,8 @@ def main() -> None:
     sources = {"stored": (False, []), "stored, half with noise": (False, noise), "from audio": (True, [])}
     for name, (on_the_fly, noise_paths) in sources.items():
         for on_device in (False, True) if on_the_fly or noise_paths else (False,):
-            files = NoiseFiles(noise_paths, NoiseConfig()) if noise_paths else None
-            loader = FeatureLoader(data.feature_config(), on_the_fly, files, on_device=on_device)
+            augmenter = make_augmenter(ConditionConfig(), NoiseConfig(), noise_paths, [])
+            loader = FeatureLoader(data.feature_config(), on_the_fly, on_device, augmenter)
             batches = Batches(utterances, loader, groups, 0, 1, AugmentConfig(), (0,), make_targets)
             making, receiving, size = _time(batches)
             computer = "device" if on_device else "worker"

@@ -92,7 +92,7 @@ class AudioFile:
                 self._block_samples = 1
                 frames = self._frames_of_pipe(source)
             else:
-                stream = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+                stream = open(source, "rb") if isinstance(source, Path) else io.BytesIO(source)  # noqa: SIM115
                 data = ByteRange(stack.enter_context(stream))
                 frames = self._frames_after_seek(data) if seek else self._frames_of_file(data)
             stack.callback(frames.close)
@@ -278,6 +278,14 @@ def read_info(source: Path | bytes) -> AudioInfo:
     with AudioFile(source) as file:
         samples = round(file.count_samples() * file.manifest_rate / file.rate)
         return AudioInfo(file.manifest_rate, samples, file.channels)
+
+
+def estimate_seconds(path: Path) -> float:
+    """Return a file's duration as FFmpeg reports it, which is quick but may be an estimate from the file's size."""
+    with suppress(av.FFmpegError), open(path, "rb") as stream, open_container(ByteRange(stream)) as container:
+        if container.streams.audio and (container.duration or 0) > 0:
+            return container.duration / av.time_base
+    return read_info(path).seconds
 
 
 def read_span(source: Path | bytes, start: float, seconds: float, rate: int) -> np.ndarray:

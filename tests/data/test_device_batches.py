@@ -1,4 +1,4 @@
-"""The batched path for a device gives the host's batches. Without --gpu, its device is the CPU."""
+"""A batch is the same whether the worker or the device computes its features. Without --gpu, the device is the CPU."""
 
 import dataclasses
 import json
@@ -8,10 +8,9 @@ import pytest
 import soundfile
 import torch
 
-from asrkit.data.batches.augmentation import AugmentConfig
-from asrkit.data.batches.batching import Batches
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.batches.noise import NoiseConfig, NoiseFiles
+from asrkit.data.augmentation.conditions import ConditionConfig, NoiseConfig, make_augmenter
+from asrkit.data.augmentation.spec_augment import AugmentConfig
+from asrkit.data.batching import Batches, FeatureLoader
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.utterances import Utterance
 from asrkit.training.loading import load
@@ -45,12 +44,13 @@ def make_utterances(folder, config, rate=16000):
     return utterances
 
 
-def make_noise(folder):
+def make_noise(folder, config):
     rng = np.random.default_rng(1)
     soundfile.write(folder / "short.wav", rng.normal(0, 0.3, (700, 2)), 22050)
     soundfile.write(folder / "long.wav", rng.normal(0, 0.01, 80000), 16000)
     soundfile.write(folder / "silent.wav", np.zeros(100), 16000)
-    return [str(folder / name) for name in ("short.wav", "long.wav", "silent.wav")]
+    paths = [str(folder / name) for name in ("short.wav", "long.wav", "silent.wav")]
+    return make_augmenter(ConditionConfig(), config, paths, [])
 
 
 def both_ways(utterances, loader, augmentation, seed=0):
@@ -76,6 +76,7 @@ def assert_same(on_host, for_device, device):
     [
         (FeatureConfig(), 16000),
         (FeatureConfig("mfcc"), 16000),
+        (FeatureConfig("mel"), 16000),
         (FeatureConfig(sampling_rate=8000, num_mel_bins=40), 8000),
         (FeatureConfig(sampling_rate=22050), 22050),
         (FeatureConfig(), 8000),
@@ -83,7 +84,7 @@ def assert_same(on_host, for_device, device):
 )
 @pytest.mark.parametrize("augmentation", [None, EVERYTHING], ids=["plain", "augmented"])
 def test_features_from_audio_are_the_hosts(tmp_path, device, config, rate, augmentation):
-    loader = FeatureLoader(config, True, NoiseFiles(make_noise(tmp_path), NoiseConfig(musan_prob=0.8)))
+    loader = FeatureLoader(config, True, augmenter=make_noise(tmp_path, NoiseConfig(musan_prob=0.8)))
     on_host, for_device = both_ways(make_utterances(tmp_path, config, rate), loader, augmentation)
     assert len(for_device[0].features) == 0
     assert_same(on_host[0], for_device[0], device)
@@ -92,7 +93,7 @@ def test_features_from_audio_are_the_hosts(tmp_path, device, config, rate, augme
 @pytest.mark.parametrize("seed", range(3))
 def test_a_batch_may_mix_stored_and_noisy_utterances_and_come_from_a_worker(tmp_path, device, seed):
     loader = FeatureLoader(
-        FeatureConfig(), False, NoiseFiles(make_noise(tmp_path), NoiseConfig(snr_range=(0, 10)))
+        FeatureConfig(), False, augmenter=make_noise(tmp_path, NoiseConfig(snr_range=(0, 10)))
     )
     on_host, for_device = both_ways(make_utterances(tmp_path, loader.features), loader, EVERYTHING, seed)
     (batch,) = load(for_device, 0, 1, device)

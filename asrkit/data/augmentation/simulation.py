@@ -1,0 +1,192 @@
+"""Signal processing for audio augmentation that needs no recordings: RIRs, noise, music, telephone lines and codecs."""
+
+from __future__ import annotations
+
+import functools
+import io
+
+import numpy as np
+import soundfile
+import soxr
+from scipy import fft
+
+_RT60_RANGE = (0.15, 1.5)
+"""The seconds in which a simulated room's sound falls by 60 dB: from a furnished office to a hall."""
+_DIRECT_TO_REVERBERANT_RANGE = (-12.0, 10.0)
+"""The energy of the direct sound over that of the reflections, in dB: from across the room to half a metre away."""
+_RIR_BAND_EDGES = (500, 1500, 4000)
+"""In Hz. Each band decays at its own rate."""
+
+_LONGEST_SECONDS = 6
+"""No more noise or music than this is synthesised. It is repeated behind longer speech."""
+_NOISE_SLOPES = (-0.5, 2.0)
+"""The power of noise falls as 1 / frequency ** slope: 0 is white, 1 is pink and 2 is brown."""
+_LOWEST_SLOPE_HZ = 100
+"""Below this the spectrum is flat. Otherwise brown noise would be mostly rumble, below the lowest mel filter."""
+_NOISE_BUMPS = 8
+_BUMP_DECIBELS = 4.0
+_MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11])
+"""Semitones."""
+_WAVETABLE_SIZE = 2048
+
+_TELEPHONE_RATE = 8000
+_TELEPHONE_BAND = (300, 3400)
+"""In Hz."""
+_TELEPHONE_CODECS = ("ULAW", "ALAW", "GSM610", "IMA_ADPCM")
+"""libsndfile's names for G.711's two laws, GSM's full rate and 4-bit ADPCM."""
+_CODEC_RATE = 16000
+_CODECS = (("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"))
+_COMPRESSION = (0.8, 0.99)
+"""The range of compression levels, on libsndfile's scale from 0 to 1."""
+_PEAK = 0.7
+"""Speech is encoded at this peak level, so that it neither clips nor drowns in quantisation noise."""
+
+
+def simulate_rir(rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return a random room impulse response (RIR), [samples], with the direct sound first.
+
+    This is Polack's model: after a gap, reflections of random strength arrive ever more densely and decay
+    exponentially. Higher frequencies decay faster.
+    """
+    rt60 = np.exp(rng.uniform(*np.log(_RT60_RANGE)))
+    size = fft.next_fast_len(int(rt60 * rate), real=True)
+    time = np.arange(size, dtype=np.float32) / rate
+    gap = rng.uniform(0.002, 0.02)
+    mixing_time = rng.uniform(0.02, 0.08)
+    density = np.clip((time / mixing_time) ** 2, 1e-3, 1)
+    arrives = rng.random(size, np.float32) < density
+    spectrum = fft.rfft(rng.standard_normal(size, np.float32) * arrives / np.sqrt(density))
+
+    band = np.searchsorted(_RIR_BAND_EDGES, fft.rfftfreq(size, 1 / rate))
+    band_rt60s = rt60 * np.cumprod(rng.uniform(0.7, 1.0, len(_RIR_BAND_EDGES) + 1))
+    rir = np.zeros(size, np.float32)
+    for index, band_rt60 in enumerate(band_rt60s.tolist()):
+        decay = np.exp(np.float32(-np.log(1000) / band_rt60) * time)
+        rir += fft.irfft(spectrum * (band == index), size) * decay
+
+    rir[time < gap] = 0
+    rir[0] = np.linalg.norm(rir) * 10 ** (rng.uniform(*_DIRECT_TO_REVERBERANT_RANGE) / 20)
+    return rir
+
+
+def reverberate(samples: np.ndarray, rir: np.ndarray) -> np.ndarray:
+    """Return `samples` convolved with `rir`, with their length and their power unchanged."""
+    rir = rir[: len(samples)]
+    size = fft.next_fast_len(len(samples) + len(rir), real=True)
+    reverberated = fft.irfft(fft.rfft(samples, size) * fft.rfft(rir, size), size)[: len(samples)]
+    norm = np.linalg.norm(reverberated)
+    return reverberated * (np.linalg.norm(samples) / norm) if norm else samples
+
+
+def synthesize_noise(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return up to `length` samples of noise with a random spectral slope and bumps. Half the time its level varies."""
+    size = fft.next_fast_len(min(length, _LONGEST_SECONDS * rate) + 1, real=True)
+    octaves = np.log2(np.maximum(fft.rfftfreq(size, 1 / rate), _LOWEST_SLOPE_HZ) / _LOWEST_SLOPE_HZ)
+    bumps = rng.normal(0, _BUMP_DECIBELS * rng.random(), _NOISE_BUMPS)
+    decibels = np.interp(octaves, np.linspace(0, octaves[-1], _NOISE_BUMPS), bumps)
+    decibels -= 3 * rng.uniform(*_NOISE_SLOPES) * octaves
+    spectrum = rng.standard_normal(2 * len(octaves), np.float32).view(np.complex64)
+    spectrum *= np.exp(decibels.astype(np.float32) * (np.log(10) / 20))
+    spectrum[0] = 0
+    noise = fft.irfft(spectrum, size)[:length]
+    if rng.random() < 0.5:
+        return noise
+    levels = rng.uniform(0.3, 1, 2 + 2 * len(noise) // rate)
+    return noise * np.interp(np.linspace(0, 1, len(noise)), np.linspace(0, 1, len(levels)), levels).astype(
+        np.float32
+    )
+
+
+def _add_instrument(music: np.ndarray, rate: int, beat: int, key: int, rng: np.random.Generator) -> None:
+    """Add a melody in the major scale on the MIDI note `key`, with notes of whole and half `beat`s of samples."""
+    lowest = key + 12 * int(rng.integers(-2, 3))
+    highest_hertz = 440 * 2 ** ((lowest + 12 - 69) / 12)
+    harmonics = np.arange(1, max(2, min(30, int(rate / 2 / highest_hertz))))
+    strengths = rng.random(len(harmonics)) / harmonics ** rng.uniform(0.5, 2)
+    period = fft.irfft(np.append(0, strengths / np.linalg.norm(strengths)), _WAVETABLE_SIZE).astype(
+        np.float32
+    )
+
+    # Plucked or struck notes begin at once and fade. Bowed or blown ones swell and hold.
+    time = np.arange(2 * beat, dtype=np.float32) / rate
+    attack, fading = (0.005, rng.uniform(2, 10)) if rng.random() < 0.5 else (0.06, 0.3)
+    envelope = np.minimum(time / attack, 1) * np.exp(-fading * time) * rng.uniform(0.3, 1)
+    vibrato = rng.uniform(0, 0.0002) * np.sin(2 * np.pi * 5.5 * time)
+    start = 0
+    while start < len(music):
+        size = min(beat * int(rng.choice([1, 2, 4])) // 2, len(music) - start)
+        hertz = 440 * 2 ** ((lowest + int(rng.choice(_MAJOR_SCALE)) - 69) / 12)
+        phase = ((time[:size] + vibrato[:size]) * (hertz * _WAVETABLE_SIZE)).astype(np.int32)
+        release = np.minimum(time[:size][::-1] / 0.02, 1)
+        music[start : start + size] += period[phase % _WAVETABLE_SIZE] * envelope[:size] * release
+        start += size
+
+
+def _add_drums(music: np.ndarray, rate: int, beat: int, rng: np.random.Generator) -> None:
+    level = music.std() * rng.uniform(0.5, 3)
+    time = np.arange(beat // 2, dtype=np.float32) / rate
+    drums = [synthesize_noise(len(time), rate, rng) * np.exp(-rng.uniform(15, 60) * time) for _ in range(3)]
+    drums = [drum * (level / drum.std()) for drum in drums]
+    for start in range(0, len(music) - len(time), len(time)):
+        if rng.random() < 0.7:
+            music[start : start + len(time)] += drums[rng.integers(len(drums))]
+
+
+def synthesize_music(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return up to `length` samples of a few instruments that play in one key, half of the time with drums."""
+    music = np.zeros(min(length, _LONGEST_SECONDS * rate), np.float32)
+    beat = round(rate * 60 / rng.uniform(60, 170))
+    key = int(rng.integers(54, 66))
+    for _ in range(rng.integers(2, 6)):
+        _add_instrument(music, rate, beat, key, rng)
+    if rng.random() < 0.5:
+        _add_drums(music, rate, beat, rng)
+    return music
+
+
+def _encode_and_decode(
+    samples: np.ndarray, rate: int, container: str, codec: str, compression: float | None = None
+) -> np.ndarray:
+    """Return `samples` after a round trip through a libsndfile codec, which may add some at the end."""
+    peak = float(np.abs(samples).max(initial=0))
+    if not peak:
+        return samples
+    file = io.BytesIO()
+    soundfile.write(
+        file, samples * (_PEAK / peak), rate, codec, format=container, compression_level=compression
+    )
+    file.seek(0)
+    decoded, _ = soundfile.read(file, dtype="float32")
+    return decoded * (peak / _PEAK)
+
+
+def _restore_rate_and_length(samples: np.ndarray, rate: int, original_rate: int, length: int) -> np.ndarray:
+    resampled = soxr.resample(samples, rate, original_rate)[:length]
+    return np.pad(resampled, (0, length - len(resampled)))
+
+
+@functools.cache
+def _telephone_filter() -> np.ndarray:
+    from scipy.signal import butter
+
+    return butter(4, _TELEPHONE_BAND, "bandpass", fs=_TELEPHONE_RATE, output="sos")
+
+
+def apply_telephone(samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `samples` after a line of 300 to 3,400 Hz with one of the telephone's codecs."""
+    from scipy.signal import sosfilt
+
+    narrow = soxr.resample(np.pad(samples, (0, rate // 100)), rate, _TELEPHONE_RATE)
+    filtered = sosfilt(_telephone_filter(), narrow).astype(np.float32)
+    codec = _TELEPHONE_CODECS[rng.integers(len(_TELEPHONE_CODECS))]
+    return _restore_rate_and_length(
+        _encode_and_decode(filtered, _TELEPHONE_RATE, "WAV", codec), _TELEPHONE_RATE, rate, len(samples)
+    )
+
+
+def apply_codec(samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `samples` after MP3 or Vorbis, near the lowest quality that each has at 16 kHz."""
+    wide = soxr.resample(np.pad(samples, (0, rate // 10)), rate, _CODEC_RATE)
+    container, codec = _CODECS[rng.integers(len(_CODECS))]
+    coded = _encode_and_decode(wide, _CODEC_RATE, container, codec, rng.uniform(*_COMPRESSION))
+    return _restore_rate_and_length(coded, _CODEC_RATE, rate, len(samples))
