@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from asrkit.core.compute.machine import keep_freed_memory
+from asrkit.data.audio.cuts import read_cut
 from asrkit.data.data_dir import DataDir
 from asrkit.data.feature_files import KaldiArchive, LilcomArchive
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features, load_audio
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
 from asrkit.data.speed_copies import SPEEDS, SpeedChange, audio_at_speed
 from asrkit.data.utterances import Utterance
 
@@ -26,10 +27,7 @@ _ROUNDS = 3
 
 
 def _from_audio(cut: dict, config: FeatureConfig) -> np.ndarray:
-    from lhotse import MonoCut
-
-    mono = MonoCut.from_dict(json.loads(json.dumps(cut)))
-    return compute_features(load_audio(mono), mono.sampling_rate, config)
+    return compute_features(*read_cut(cut), config)
 
 
 def _stored(kind: type, folder: Path, matrices: list[np.ndarray]) -> list[Utterance]:

@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import resource
 import sys
 import tempfile
@@ -15,10 +14,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-from lhotse import MonoCut
 
 from asrkit.core.atomic import write_lines
-from asrkit.data.features import load_audio, resample
+from asrkit.data.audio.resampling import resample
 from asrkit.inference import Transcriber
 from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.scoring.error_rates import count_pairs
@@ -99,8 +97,7 @@ def clips(args: argparse.Namespace) -> None:
     counts = count_pairs(refs, [result.words for result in results])
     print(f"decode.py: WER {counts.rate:.2f} on {counts.words} words")
 
-    cuts = [MonoCut.from_dict(json.loads(utterance.audio)) for utterance in utterances]
-    bare = [resample(load_audio(cut), cut.sampling_rate, RATE) for cut in cuts]
+    bare = [resample(*utterance.load_audio(), RATE) for utterance in utterances]
     hiss = np.random.default_rng(0).normal(0, 1e-4, RATE // 2).astype(np.float32)
     margins = {"nothing": hiss[:0], "0.5 s of zeros": np.zeros_like(hiss), "0.5 s of faint noise": hiss}
     for vad in (True, False):

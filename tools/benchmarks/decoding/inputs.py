@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from lhotse import MonoCut
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.progress import progress
 from asrkit.data.batches.batching import BatchConfig
-from asrkit.data.features import load_audio
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.pipeline import Pipeline
@@ -69,8 +66,7 @@ class Outputs(NamedTuple):
 
 
 def samples_of(utterance: Utterance) -> tuple[np.ndarray, int]:
-    cut = MonoCut.from_dict(json.loads(utterance.audio))
-    return load_audio(cut), cut.sampling_rate
+    return utterance.load_audio()
 
 
 @dataclass
