@@ -52,11 +52,11 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
 
 @pytest.mark.slow
 def test_triton_compiles_a_fixed_few_kernels_for_any_number_of_shapes():
-    """The numerator has three numbers of threads. A trellis has one variant for training, and one for validation."""
+    """The numerator has three numbers of threads."""
     assert compile_triton("--count", "60").splitlines() == [
         "phones: 8 compilations in 60 batches (cleaning 1, matrices 1, narrow 1, posterior 1, strings 3, total 1)",
         "BPE: 8 compilations in 60 batches (cleaning 1, matrices 1, posterior 1, strings 3, total 1, wide 1)",
-        "back-off: 7 compilations in 60 batches (cleaning 1, posterior 1, strings 3, trellis 2)",
+        "back-off: 6 compilations in 60 batches (cleaning 1, posterior 1, strings 3, trellis 1)",
     ]
 
 

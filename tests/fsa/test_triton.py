@@ -6,8 +6,9 @@ import torch
 
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
-from asrkit.fsa.terms import BigramTerm, TokenGraphTerm
+from asrkit.fsa.terms import BigramTerm, TokenGraphTerm, TrellisTerm
 from asrkit.fsa.token_graphs import TokenGraphs
+from asrkit.fsa.trellis import acceptor_trellis
 from asrkit.fsa.weighing import bigram_weights
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from tests.enumeration import assert_close
@@ -53,6 +54,22 @@ def test_triton_spreads_a_wide_bigram_over_several_groups_of_utterances(device, 
     monkeypatch.setattr("asrkit.fsa.gpu.triton_bigram.NARROW", 0)
     lengths = [1] * 15 + [0, 3, 2]
     assert_matches_the_cpu(BigramTerm, noise(18, 3, 5), noise(5, 5), lengths, device)
+
+
+def test_triton_sums_a_trellis_with_more_nodes_than_threads(device):
+    """It has over 512 emitting nodes and a level of silent ones, and state 0 has a hundred arcs in and out."""
+    rng = np.random.default_rng(0)
+    source, target = rng.integers(200, size=(2, 1500))
+    source[:100] = 0
+    target[100:200] = 0
+    label = rng.integers(-1, 5, 1500)
+    trellis = acceptor_trellis(200, source, target, label)
+    assert len(trellis.label) > 512 and len(trellis.levels) == 3
+
+    def term(weights):
+        return TrellisTerm([trellis], trellis.arc_weights(weights))
+
+    assert_matches_the_cpu(term, noise(2, 3, 5), noise(1500), [3, 2], device)
 
 
 def numerator(graphs):

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """The CTC topology over a graph whose labels are on its states: what numerators and the bigram share.
 
 For each state q, n is the mass inside its token, b that in the blank after it, and s their sum. With x a
@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import exp32, finite_or_zero, log_add, normaliser
+from asrkit.fsa.gpu.triton_log import exp32, finite_or_zero, log_add, normaliser, to_log
 
 _FRAMES = 16
 """Frames whose posteriors one program finds."""
@@ -49,6 +49,21 @@ def frame_read(direction, step, length):
 
 
 @triton.jit
+def add_arcs(mass, now, reads, weights, ARCS: tl.constexpr):
+    """Return log(exp(mass) + Σ exp(what an arc reads + its weight)) for each state, with one logarithm."""
+    terms = ()
+    top = mass
+    for arc in tl.static_range(ARCS):
+        terms += (tl.load(now + reads[arc], reads[arc] >= 0, float("-inf")) + weights[arc],)
+        top = tl.maximum(top, terms[arc])
+    shift = finite_or_zero(top)
+    total = exp32(mass - shift)
+    for arc in tl.static_range(ARCS):
+        total += exp32(terms[arc] - shift)
+    return to_log(top, total)
+
+
+@triton.jit
 def advance(s, arriving, token_output, blank_output, after, width, real):
     """Take one step, where `arriving` is n + e. Store s, b and n at the addresses `after`, and return them."""
     n = arriving + token_output.to(tl.float64)
@@ -62,7 +77,7 @@ def advance(s, arriving, token_output, blank_output, after, width, real):
 
 @kernel
 def posterior_kernel(
-    x, frames, first_state, labels, states, totals, grad, scale, span, classes, width,
+    x, frames, first_state, labels, forward, backward, totals, grad, scale, span, classes, stride,
     FRAMES: tl.constexpr, STATES: tl.constexpr,
 ):  # fmt: skip
     """Add `scale` times the posteriors of some frames of one utterance to `grad`."""
@@ -72,8 +87,8 @@ def posterior_kernel(
     log_z = normaliser(tl.load(totals + row))
     within = t < length
     frame = (row * span + t) * classes
-    forward_n = states + ((t + 1) * 3 + 2) * width
-    backward_n = states + ((span + 1 + length - t) * 3 + 2) * width
+    forward_n = forward + (t + 1) * stride
+    backward_n = backward + (length - t) * stride
 
     in_tokens = tl.zeros([FRAMES], tl.float32)
     first = tl.load(first_state + row)
@@ -100,16 +115,18 @@ def add_posteriors(
     frames: Tensor,
     first_state: Tensor,
     labels: Tensor,
-    states: Tensor,
+    forward: Tensor,
+    backward: Tensor,
     totals: Tensor,
     scale: float,
     grad: Tensor,
 ) -> None:
-    """Add `scale` times each frame's posteriors to `grad`, once both directions are in `states`."""
+    """Add `scale` times each frame's posteriors to `grad`, given n of both directions as [steps, width]."""
     batch, span, classes = x.shape
     if span == 0:
         return
     posterior_kernel[(batch, triton.cdiv(span, _FRAMES))](
-        x, frames, first_state, labels, states, totals, grad, float(scale), span, classes, len(labels),
+        x, frames, first_state, labels, forward, backward, totals, grad, float(scale), span, classes,
+        forward.stride(0),
         FRAMES=_FRAMES, STATES=64,
     )  # fmt: skip

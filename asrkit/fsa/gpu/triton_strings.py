@@ -19,8 +19,14 @@ import triton.language as tl
 from torch import Tensor
 
 from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import exp32, finite_or_zero, to_log
-from asrkit.fsa.gpu.triton_recursion import add_posteriors, advance, after_steps, frame_read, new_states
+from asrkit.fsa.gpu.triton_recursion import (
+    add_arcs,
+    add_posteriors,
+    advance,
+    after_steps,
+    frame_read,
+    new_states,
+)
 from asrkit.fsa.packing import GraphTables, pack_graphs
 from asrkit.fsa.terms import Sums, TokenGraphTerm
 
@@ -50,27 +56,12 @@ def _arcs(lists, q, real, done, ARCS: tl.constexpr):
 
 
 @triton.jit
-def _add_arcs(mass, now, reads, weights, ARCS: tl.constexpr):
-    """Return log(exp(mass) + Σ exp(what an arc reads + its weight)) for each state, with one logarithm."""
-    terms = ()
-    top = mass
-    for arc in tl.static_range(ARCS):
-        terms += (tl.load(now + reads[arc], reads[arc] >= 0, float("-inf")) + weights[arc],)
-        top = tl.maximum(top, terms[arc])
-    shift = finite_or_zero(top)
-    total = exp32(mass - shift)
-    for arc in tl.static_range(ARCS):
-        total += exp32(terms[arc] - shift)
-    return to_log(top, total)
-
-
-@triton.jit
 def _add_later_arcs(mass, now, lists, q, real, most_arcs, DONE: tl.constexpr, ARCS: tl.constexpr):
     """Add all arcs of the states `q` but their first `DONE`."""
     done = DONE
     while done < most_arcs:
         reads, weights = _arcs(lists, q, real, done, ARCS)
-        mass = _add_arcs(mass, now, reads, weights, ARCS)
+        mass = add_arcs(mass, now, reads, weights, ARCS)
         done += ARCS
     return mass
 
@@ -129,7 +120,7 @@ def strings_kernel(
         step += 1
         next_token_output, next_blank_output = _read_outputs(outputs + stride, label, length - step)
         after = now + 3 * width
-        arriving = _add_arcs(n, now, own_reads, own_weights, ARCS)
+        arriving = add_arcs(n, now, own_reads, own_weights, ARCS)
         arriving = _add_later_arcs(arriving, now, lists, q, real, most_arcs, ARCS, ARCS)
         s, _, n = advance(s, arriving, token_output, blank_output, after + q, width, real)
 
@@ -180,7 +171,7 @@ def forward_backward(term: TokenGraphTerm, x: Tensor, frames: Tensor, grad: Tens
     )  # fmt: skip
     if grad is None:
         return Sums(totals)
-    add_posteriors(x, frames, tables.first_state, tables.label, states, totals, term.scale, grad)
+    add_posteriors(x, frames, tables.first_state, tables.label, *states[:, :, 2], totals, term.scale, grad)
     if not term.weights.requires_grad:
         return Sums(totals)
     return Sums(totals, functools.partial(_weight_grad, tables, weights, frames, states, totals))

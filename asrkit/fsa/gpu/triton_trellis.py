@@ -1,11 +1,19 @@
-# mypy: disable-error-code="no-untyped-def"
-"""Forward-backward over trellises, the most general graphs: one launch, one program an utterance.
+# mypy: disable-error-code="no-untyped-def, assignment"
+"""Forward-backward over trellises, the most general graphs, with a program for each utterance and direction.
 
-A program walks all frames and levels itself. Its threads exchange values through global memory, with a
-barrier after each level. The loops are `while` loops, which the compiler does not pipeline across barriers.
+The host lays each graph out as a list of *rounds*. In a round, every thread adds a few arcs to the sum of one node,
+and stores the node if those were its last arcs. A program runs all rounds for each frame, with a barrier after each
+round. The loops are `while` loops, which the compiler does not pipeline across barriers.
+
+`states` is [directions, span + 2, batch · nodes], in float64 logarithms. Its row 0 holds no mass.
+
+- Forward, row t + 1 holds v(q, t) of `Trellis`.
+- Backward, row length − t + 1 holds the sum over the paths from node q after t frames to the end. For an emitting
+  node it includes the node's own output, as the forward value does.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,208 +22,203 @@ import triton.language as tl
 from torch import Tensor
 
 from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import accumulate, exp32, normaliser, to_log
+from asrkit.fsa.gpu.triton_log import exp32, normaliser
+from asrkit.fsa.gpu.triton_recursion import add_arcs, add_posteriors
 from asrkit.fsa.terms import TrellisTerm
 from asrkit.fsa.trellis import Trellis
 
-TILES = {"sparse": {"NODES": 256, "ARCS": 4}, "dense": {"NODES": 128, "ARCS": 16}}
-"""Nodes handled at once, and arcs of each."""
+_THREADS = (128, 512)
+"""For graphs of up to that many nodes, and for larger ones."""
+_ARCS = 4
+"""Arcs that a thread adds in one round."""
+_COUNTED_ARCS = 256
+"""Arcs whose counts one program finds."""
 
 
 @triton.jit
-def _sweep(
-    values, first_arc, other, arc_ids, weights, nodes, wanted, counts, reference,
-    COUNTING: tl.constexpr, NODES: tl.constexpr, ARCS: tl.constexpr,
-):  # fmt: skip
-    """Return log Σ exp(values[other end] + weight) over the arcs of each node.
-
-    With `COUNTING`, also add exp(reference + that term) to each arc's count.
-    """
-    first = tl.load(first_arc + nodes, wanted, 0)
-    last = tl.load(first_arc + nodes + 1, wanted, 0)
-    top = tl.full([NODES], float("-inf"), tl.float64)
-    total = tl.zeros([NODES], tl.float32)
-    done = 0
-    most = tl.max(last - first)
-    while done < most:
-        at = first[:, None] + done + tl.arange(0, ARCS)[None, :]
-        real = at < last[:, None]
-        arcs = tl.load(arc_ids + at, real, 0)
-        terms = tl.load(values + tl.load(other + at, real, 0), real, float("-inf"))
-        terms += tl.load(weights + arcs, real, 0.0).to(tl.float64)
-        top, total = accumulate(top, total, terms)
-        if COUNTING:
-            tl.atomic_add(counts + arcs, exp32(reference[:, None] + terms).to(tl.float64), real)
-        done += ARCS
-    return to_log(top, total)
+def _load_round(rounds, weights, index, width, THREADS: tl.constexpr, ARCS: tl.constexpr):
+    """Return each thread's node and label, and its arcs: their places in two rows of `states`, and their weights."""
+    at = index.to(tl.int64) * (ARCS + 2) * THREADS + tl.arange(0, THREADS)
+    reads = ()
+    arc_weights = ()
+    for arc in tl.static_range(ARCS):
+        read = tl.load(rounds + at + (arc + 2) * THREADS)
+        reads += (tl.where(read < 0, -1, (read >> 1) + (read & 1) * width),)
+        arc_weights += (tl.load(weights + at + (arc + 2) * THREADS).to(tl.float64),)
+    return tl.load(rounds + at), tl.load(rounds + at + THREADS), reads, arc_weights
 
 
 @kernel
 def trellis_kernel(
-    x, frames, weights, layout, labels, first_in, sources, in_ids, first_out, targets, out_ids,
-    alpha, onward, totals, grad, counts, scale, span, classes, width, depth, layout_stride, counts_stride,
-    BACKWARD: tl.constexpr, COUNTING: tl.constexpr, NODES: tl.constexpr, ARCS: tl.constexpr,
+    x, frames, first_round, ends, rounds, weights, states, totals, span, classes, nodes, width, graphs,
+    THREADS: tl.constexpr, ARCS: tl.constexpr,
 ):  # fmt: skip
-    """A row of `layout` holds a graph's offset in the node arrays, then the bounds of its `depth` levels.
+    """Fill one direction of one utterance's `states`. The forward direction also writes the total."""
+    row = tl.program_id(0).to(tl.int64)
+    direction = tl.program_id(1)
+    length = tl.load(frames + row)
+    graph = row % graphs
+    first = tl.load(first_round + 2 * graph + direction)
+    last = tl.load(first_round + 2 * graph + direction + 1)
+    end = tl.load(ends + graph)
+    beginning = tl.where(direction == 0, 0, end)
+    before = states + direction.to(tl.int64) * (span + 2) * width + row * nodes
 
-    The last level is the end node alone. `alpha` is [batch, span + 1, width], and `onward` [batch, 2, width];
-    both start as -inf.
-    """
+    node, label, reads, arc_weights = _load_round(rounds, weights, first, width, THREADS, ARCS)
+    mass = tl.full([THREADS], float("-inf"), tl.float64)
+    step = length * 0
+    while step <= length:
+        frame = tl.where(direction == 0, step - 1, length - 1 - step)
+        outputs = x + (row * span + frame) * classes
+        index = first
+        while index < last:
+            index += 1
+            upcoming = _load_round(
+                rounds, weights, tl.where(index < last, index, first), width, THREADS, ARCS
+            )
+            output = tl.load(outputs + label, tl.minimum(label, frame) >= 0, 0.0)
+            mass = add_arcs(mass, before, reads, arc_weights, ARCS)
+            value = tl.where(node == tl.where(step == 0, beginning, -1), 0.0, mass + output.to(tl.float64))
+            tl.store(before + width + node, value, node >= 0)
+            mass = tl.where(node >= 0, float("-inf"), mass)
+            node, label, reads, arc_weights = upcoming
+            tl.debug_barrier()
+        before += width
+        step += 1
+    if direction == 0:
+        tl.store(totals + row, tl.load(before + end))
+
+
+@kernel
+def arc_counts_kernel(
+    frames, first_arc, sources, targets, weights, states, totals, counts, span, nodes, width, graphs, counts_stride,
+    ARCS: tl.constexpr,
+):  # fmt: skip
+    """Write how often one utterance is expected to take each of some arcs. `targets` are as `_Layout` has them."""
     row = tl.program_id(0).to(tl.int64)
     length = tl.load(frames + row)
-    layout += row * layout_stride
-    offset = tl.load(layout)
-    labels += offset
-    first_in += offset
-    first_out += offset
-    levels = layout + 1
-    end = tl.load(levels + depth - 1)
-    x += row * span * classes
-    grad += row * span * classes
-    alpha += row * (span + 1) * width
-    onward += row * 2 * width
-    counts += row * counts_stride
-    lane = tl.arange(0, NODES)
-    unused = tl.zeros([NODES], tl.float64)
-
-    tl.store(alpha, 0.0)
-    tl.debug_barrier()
+    arc = tl.load(first_arc + row % graphs) + tl.program_id(1) * ARCS + tl.arange(0, ARCS)
+    real = arc < tl.load(first_arc + row % graphs + 1)
+    target = tl.load(targets + arc, real, 0)
+    weight = tl.load(weights + arc, real, 0.0).to(tl.float64) - normaliser(tl.load(totals + row))
+    forward = states + row * nodes + width + tl.load(sources + arc, real, 0)
+    backward = states + row * nodes + (length.to(tl.int64) + span + 2 + (target & 1)) * width + (target >> 1)
+    count = tl.zeros([ARCS], tl.float64)
     t = length * 0
     while t <= length:
-        level = tl.where(t == 0, 1, 0)
-        while level < tl.where(t == length, depth, depth - 1):
-            start = tl.load(levels + level)
-            stop = tl.load(levels + level + 1)
-            before = alpha + tl.where(level == 0, t - 1, t) * width
-            while start < stop:
-                nodes = start + lane
-                wanted = nodes < stop
-                value = _sweep(
-                    before,
-                    first_in,
-                    sources,
-                    in_ids,
-                    weights,
-                    nodes,
-                    wanted,
-                    counts,
-                    unused,
-                    False,
-                    NODES,
-                    ARCS,
-                )
-                # Triton 3.9's interpreter cannot join a mask with a scalar condition.
-                emits = nodes < tl.where(level == 0, stop, 0)
-                read = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
-                value += tl.load(x + read, emits, 0.0).to(tl.float64)
-                tl.store(alpha + t * width + nodes, value, wanted)
-                start += NODES
-            tl.debug_barrier()
-            level += 1
+        count += exp32(tl.load(forward) + weight + tl.load(backward)).to(tl.float64)
+        forward += width
+        backward -= width
         t += 1
-    total = tl.load(alpha + length * width + end)
-    tl.store(totals + row, total)
-
-    if BACKWARD:
-        # `onward` holds what an arc finds at its target: β if that is silent, x·β a frame later if not.
-        t = length
-        while t >= 0:
-            now = onward + t % 2 * width
-            earlier = onward + (t + 1) % 2 * width
-            tl.store(now + end, tl.where(t == length, 0.0, float("-inf")).to(tl.float64))
-            tl.debug_barrier()
-            back = depth - 2
-            while back >= 0:
-                start = tl.load(levels + back)
-                stop = tl.load(levels + back + 1)
-                while start < stop:
-                    nodes = start + lane
-                    wanted = nodes < stop
-                    mass = tl.load(alpha + t * width + nodes, wanted, float("-inf")) - normaliser(total)
-                    beta = _sweep(
-                        now,
-                        first_out,
-                        targets,
-                        out_ids,
-                        weights,
-                        nodes,
-                        wanted,
-                        counts,
-                        mass,
-                        COUNTING,
-                        NODES,
-                        ARCS,
-                    )
-                    tl.store(now + nodes, beta, nodes < tl.where(back > 0, stop, 0))
-                    emits = nodes < tl.where((back == 0) & (t > 0), stop, 0)
-                    at = (t - 1) * classes + tl.load(labels + nodes, emits, 0)
-                    posterior = exp32(mass + beta)
-                    tl.atomic_add(grad + at, scale * posterior, emits & (posterior > 1e-12))
-                    tl.store(earlier + nodes, beta + tl.load(x + at, emits, 0.0).to(tl.float64), emits)
-                    start += NODES
-                tl.debug_barrier()
-                back -= 1
-            t -= 1
+    tl.store(counts + row * counts_stride + arc, count, real)
 
 
-def _packed(graphs: Sequence[Trellis], device: torch.device) -> list[Tensor]:
-    """Return the kernel's arguments from `layout` to `out_ids`, sent to the device in one piece."""
+class _Layout(NamedTuple):
+    """A batch's graphs on the device. An arc's other end is 2 · node, plus 1 if it is read in the same step."""
+
+    first_round: Tensor
+    """[2 · graphs + 1]: where the rounds of each graph and direction begin."""
+    rounds: Tensor
+    """[rounds, 2 + arcs, threads]: the node to store, its label, and each arc's other end; -1 for none."""
+    round_arcs: Tensor
+    """In the shape of `rounds`: each arc's index among the weights."""
+    labels: Tensor
+    """[graphs, nodes], with 0 for a silent node."""
+    ends: Tensor
+    first_arc: Tensor
+    sources: Tensor
+    targets: Tensor
+
+
+def _rounds(graph: Trellis, backward: bool, threads: int) -> np.ndarray:
+    """Return `rounds` and `round_arcs` of one direction of one graph, stacked."""
+    owner, other = (graph.source, graph.target) if backward else (graph.target, graph.source)
+    degree = np.bincount(owner, minlength=graph.end + 1)
+    levels = np.split(np.arange(graph.end + 1), graph.levels[1:])
+    thread = np.empty_like(degree)
+    first_round = np.empty_like(degree)
+    last_round = np.empty_like(degree)
+    count = 0
+    for level in reversed(levels) if backward else levels:
+        # Nodes with equally many arcs share their rounds, so that few threads are idle.
+        by_degree = level[np.argsort(-degree[level], kind="stable")]
+        for start in range(0, len(level), threads):
+            group = by_degree[start : start + threads]
+            thread[group] = np.arange(len(group))
+            first_round[group] = count
+            count += max(1, triton.cdiv(int(degree[group[0]]), _ARCS))
+            last_round[group] = count - 1
+
+    rounds = np.full((count, 2 + _ARCS, threads), -1)
+    round_arcs = np.zeros_like(rounds)
+    emitting = len(graph.label)
+    rounds[last_round, 0, thread] = np.arange(len(degree))
+    rounds[last_round[:emitting], 1, thread[:emitting]] = graph.label
+    arcs = np.argsort(owner, kind="stable")
+    node = owner[arcs]
+    later, slot = np.divmod(np.arange(len(arcs)) - (np.cumsum(degree) - degree)[node], _ARCS)
+    places = (first_round[node] + later, 2 + slot, thread[node])
+    rounds[places] = 2 * other[arcs] + (graph.target[arcs] >= emitting)
+    round_arcs[places] = arcs
+    return np.stack([rounds, round_arcs])
+
+
+def _lay_out(graphs: Sequence[Trellis], device: torch.device) -> _Layout:
+    """A graph that all utterances share keeps its layout for the next batch."""
     if len(graphs) == 1 and ("triton", device) in graphs[0].cache:
         return graphs[0].cache["triton", device]
-    depth = max(len(graph.levels) for graph in graphs)
-    rows = []
-    nodes = 0
-    arcs = 0
-    for graph in graphs:
-        first_out, order = graph.by_source
-        layout = [nodes, *graph.levels, *[graph.end] * (depth - len(graph.levels)), graph.end + 1]
-        labels = np.pad(graph.label, (0, graph.end + 2 - len(graph.label)))
-        into = (graph.first_arc + arcs, graph.source, np.arange(len(order)) + arcs)
-        rows.append((layout, labels, *into, first_out + arcs, graph.target[order], order + arcs))
-        nodes = nodes + graph.end + 2
-        arcs = arcs + len(order)
-    # A spare element keeps every array from being empty, which would give it no address.
-    columns = [np.concatenate([*column, [0]]).astype(np.int32) for column in zip(*rows)]
-    in_one_piece = torch.from_numpy(np.concatenate(columns)).to(device, non_blocking=True)
-    packed = list(in_one_piece.split([len(column) for column in columns]))
+    nodes = max(graph.end for graph in graphs) + 1
+    threads = _THREADS[nodes > _THREADS[0]]
+    first_arc = np.cumsum([0, *(len(graph.source) for graph in graphs)])
+    parts = []
+    for graph, offset in zip(graphs, first_arc):
+        for backward in (False, True):
+            parts.append(_rounds(graph, backward, threads))
+            parts[-1][1] += offset
+    arrays = [
+        np.cumsum([0, *(part.shape[1] for part in parts)]),
+        *np.concatenate(parts, 1),
+        np.stack([np.pad(graph.label, (0, nodes - len(graph.label))) for graph in graphs]),
+        np.array([graph.end for graph in graphs]),
+        first_arc,
+        np.concatenate([graph.source for graph in graphs]),
+        np.concatenate([2 * graph.target + (graph.target >= len(graph.label)) for graph in graphs]),
+    ]
+    layout = _Layout(
+        *(torch.from_numpy(each.astype(np.int32)).to(device, non_blocking=True) for each in arrays)
+    )
     if len(graphs) == 1:
-        graphs[0].cache["triton", device] = packed
-    return packed
+        graphs[0].cache["triton", device] = layout
+    return layout
 
 
 def forward_backward(
     term: TrellisTerm, x: Tensor, frames: Tensor, grad: Tensor | None, counts: Tensor | None
 ) -> Tensor:
-    """Return the totals, add the term's factor times its posteriors to `grad`, and arc counts to `counts`."""
+    """Return the totals, add the term's factor times its posteriors to `grad`, and write arc counts to `counts`."""
     batch, span, classes = x.shape
-    graphs = term.graphs
-    depth = max(len(graph.levels) for graph in graphs)
-    width = max(graph.end for graph in graphs) + 1
-    alpha = x.new_full((batch, span + 1, width), -torch.inf, dtype=torch.float64)
-    onward = x.new_full((batch, 2, width), -torch.inf, dtype=torch.float64)
-    totals = x.new_empty(batch, dtype=torch.float64)
-    dense = len(term.weights) > 4 * sum(graph.end for graph in graphs)
-    with torch.cuda.device_of(x):
-        trellis_kernel[(batch,)](
-            x,
-            frames,
-            term.weights.detach().contiguous(),
-            *_packed(graphs, x.device),
-            alpha,
-            onward,
-            totals,
-            x if grad is None else grad,
-            totals if counts is None else counts,
-            float(term.scale),
-            span,
-            classes,
-            width,
-            depth,
-            0 if len(graphs) == 1 else depth + 2,
-            counts.shape[1] if counts is not None and len(graphs) == 1 else 0,
-            BACKWARD=grad is not None,
-            COUNTING=counts is not None,
-            **TILES["dense" if dense else "sparse"],
-            num_warps=8,
-        )
+    layout = _lay_out(term.graphs, x.device)
+    graphs, nodes = layout.labels.shape
+    width = batch * nodes
+    threads = layout.rounds.shape[2]
+    weights = torch.cat([term.weights.detach(), x.new_zeros(1)])  # a graph may have no arc
+    states = x.new_empty((1 if grad is None else 2, span + 2, width), dtype=torch.float64)
+    states[:, 0].fill_(-torch.inf)
+    totals = states.new_empty(batch)
+    trellis_kernel[(batch, len(states))](
+        x, frames, layout.first_round, layout.ends, layout.rounds, weights[layout.round_arcs], states, totals,
+        span, classes, nodes, width, graphs,
+        THREADS=threads, ARCS=_ARCS, num_warps=threads // 32,
+    )  # fmt: skip
+    if grad is None:
+        return totals
+    first_state = torch.arange(0, width + 1, nodes, dtype=torch.int32, device=x.device)
+    labels = layout.labels.expand(batch, -1).flatten()
+    add_posteriors(x, frames, first_state, labels, states[0, 1:], states[1], totals, term.scale, grad)
+    if counts is not None and counts.numel():
+        tiles = triton.cdiv(max(len(graph.source) for graph in term.graphs), _COUNTED_ARCS)
+        arc_counts_kernel[(batch, tiles)](
+            frames, layout.first_arc, layout.sources, layout.targets, weights, states, totals, counts,
+            span, nodes, width, graphs, counts.shape[1] if graphs == 1 else 0, ARCS=_COUNTED_ARCS,
+        )  # fmt: skip
     return totals
