@@ -100,10 +100,6 @@ class Lattice(NamedTuple):
             node = self.source[best_arcs[node]]
         return np.array(path[::-1], np.int64)
 
-    def best(self, weights: LatticeScales) -> np.ndarray:
-        """Return the best path's labels."""
-        return self.label[self.best_arcs(weights)]
-
     def posteriors(self, scores: np.ndarray) -> np.ndarray:
         """Return each arc's share of the probability of all paths, [arcs]."""
         forward = self.forward(scores, summing=True)

@@ -29,7 +29,7 @@ _HISTORY_BEAM = 15.0
 """A lattice node is split into at most `_MOST_HISTORIES` LM histories, each within this beam of the best."""
 
 
-class _Trie(NamedTuple):
+class _LmTrie(NamedTuple):
     """The arrays of an `NgramLm`, each [nodes]. A node is an n-gram, and a history is a node."""
 
     key: np.ndarray
@@ -42,7 +42,7 @@ class _Trie(NamedTuple):
 
 
 @inline
-def _step(lm: _Trie, history: int, word: int) -> tuple[float, int]:
+def _step(lm: _LmTrie, history: int, word: int) -> tuple[float, int]:
     """Return the log probability of `word`, and the history after it."""
     if word < 0:
         return _UNLISTED, 0
@@ -65,7 +65,7 @@ def _step(lm: _Trie, history: int, word: int) -> tuple[float, int]:
 
 
 @kernel
-def _score_sentence(lm: _Trie, history: int, words: np.ndarray, kept_lm: np.ndarray) -> float:
+def _score_sentence(lm: _LmTrie, history: int, words: np.ndarray, kept_lm: np.ndarray) -> float:
     total = 0.0
     for index, word in enumerate(words):
         log_prob, history = _step(lm, history, word)
@@ -86,7 +86,7 @@ class _LatticeArcs(NamedTuple):
 
 
 @kernel
-def _compose(lm: _Trie, start: int, lattice: _LatticeArcs, lm_scale: float, most: int, beam: float) -> Any:
+def _compose(lm: _LmTrie, start: int, lattice: _LatticeArcs, lm_scale: float, most: int, beam: float) -> Any:
     """Compose the lattice with the LM, which splits each node by the LM histories that reach it.
 
     Return each new arc's old arc, source, target (-1 if pruned) and LM score, and each new node's old node.
@@ -151,7 +151,7 @@ def store_lm(folder: Path, lm: NgramLm) -> None:
         write_json(partial / "lm.json", {"first_node": lm.first_node, "vocabulary": lm.vocabulary})
 
 
-def _map_trie(folder: Path, first_node: Sequence[int], num_words: int) -> _Trie:
+def _map_trie(folder: Path, first_node: Sequence[int], num_words: int) -> _LmTrie:
     """Return the stored arrays, mapped from disk. Raise ValueError if a lookup could leave them or never end."""
     arrays = {}
     for name, dtype in _DTYPES.items():
@@ -164,7 +164,7 @@ def _map_trie(folder: Path, first_node: Sequence[int], num_words: int) -> _Trie:
         suffixes = arrays["suffix"][first:last]
         if suffixes.min(initial=0) < 0 or suffixes.max(initial=0) >= max(1, first):
             raise ValueError("suffix")
-    return _Trie(**arrays, num_words=num_words, first_longest=first_node[-2])
+    return _LmTrie(**arrays, num_words=num_words, first_longest=first_node[-2])
 
 
 class NgramScorer(Scorer):

@@ -98,11 +98,6 @@ def count_pairs(refs: Iterable[Sequence[str]], hyps: Iterable[Sequence[str]]) ->
     return sum_counts(count_edits(align_words(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
 
 
-def count_errors(refs: Transcripts, hyps: Transcripts) -> ErrorCounts:
-    """Return the errors over all references. One without a hypothesis counts as deleted."""
-    return count_pairs(refs.values(), [hyps.get(key, ()) for key in refs])
-
-
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:
     write_lines(path, (" ".join([key, *words]) for key, words in transcripts.items()))
 

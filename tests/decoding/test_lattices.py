@@ -99,7 +99,7 @@ def test_a_wide_beam_gives_every_sentence_with_its_exact_scores(seed, frames, sc
     assert found.keys() == expected.keys()
     for words, scores in expected.items():
         assert found[words] == pytest.approx(scores, abs=1e-4)
-    for words in (tuple(lattice.best(weights)), tuple(map(WORDS.index, one.words))):
+    for words in (tuple(lattice.label[lattice.best_arcs(weights)]), tuple(map(WORDS.index, one.words))):
         assert expected[words] == pytest.approx(max(expected.values()), abs=1e-4)
     assert (one.acoustic_score, one.lm_score) == pytest.approx(max(expected.values())[1:], abs=1e-4)
 
@@ -159,7 +159,7 @@ def test_openfst_reads_the_text_and_finds_the_same_best_path(seed):
     lattice = search_lattice(*random_case(seed, 4), WIDE, Scales())
     fst = kaldifst.compile("\n".join(lattice.text_lines(LatticeScales())) + "\n")
     _, _, labels, cost = kaldifst.get_linear_symbol_sequence(kaldifst.shortest_path(fst))
-    assert labels == lattice.best(LatticeScales()).tolist()
+    assert labels == lattice.label[lattice.best_arcs(LatticeScales())].tolist()
     assert -cost.value == pytest.approx(max(listed(lattice, LatticeScales()).values())[0], abs=1e-4)
 
 

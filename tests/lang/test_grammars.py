@@ -74,7 +74,7 @@ def test_a_sentence_has_its_rule_tags_and_weights():
         ("public <a> = <a> x | y;", "g:3: <a> refers to itself"),
         ("public <a> = x <a> {tag} | y;", "g:3: <a> refers to itself"),
         ("public <a> = /2/ x | y;", "g:3: give each alternative a weight"),
-        ("public <a> = x {tag;", "g:3: { lacks its other half"),
+        ("public <a> = x {tag;", "g:3: this { is unmatched"),
         ("public <a> = x | ;", "g:3: expected a word"),
         ("public <a> = x;\n<a> = y;", "g:4: <a> is defined already"),
         ("import <other.*>;", r"g:3: <other.\*> is in no grammar beside this file. Put other.gram"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asrkit.cli import main
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.scoring.error_rates import count_errors, read_transcripts
+from asrkit.scoring.error_rates import count_pairs, read_transcripts
 from asrkit.scoring.report import Report
 from tests.programs import run
 from tests.variants import every_way_of_saving, write
@@ -17,7 +17,7 @@ words = st.sampled_from(["a", "b", "*", "<eps>"])
 
 @given(st.lists(st.tuples(st.lists(words, min_size=1), st.lists(words)), min_size=1))
 def test_counts_agree_with_jiwer(pairs):
-    ours = count_errors(*({str(i): pair[side] for i, pair in enumerate(pairs)} for side in (0, 1)))
+    ours = count_pairs(*zip(*pairs))
     theirs = jiwer.process_words(*([" ".join(pair[side]) for pair in pairs] for side in (0, 1)))
     assert ours.errors / ours.words == pytest.approx(theirs.wer)
     assert ours[1:] == (theirs.insertions, theirs.deletions, theirs.substitutions)

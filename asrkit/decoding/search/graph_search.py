@@ -113,7 +113,7 @@ def check_shape(log_probs: np.ndarray, graph: DecodingGraph) -> None:
         )
 
 
-def grown(array: np.ndarray, rows: int = 0) -> np.ndarray:
+def grow_array(array: np.ndarray, rows: int = 0) -> np.ndarray:
     """Return an array that begins with `array`, and has twice its rows, or `rows` if that is more."""
     larger = np.empty((max(rows, 2 * len(array)), *array.shape[1:]), array.dtype)
     larger[: len(array)] = array
@@ -207,8 +207,8 @@ class GraphSearch:
         first_step = max(1, self._cursor.steps)
         boundaries = first_step + num_steps + 1
         if boundaries > len(self._records.first):
-            self._records = self._records._replace(first=grown(self._records.first, boundaries))
-            self._links = self._links._replace(first=grown(self._links.first, boundaries))
+            self._records = self._records._replace(first=grow_array(self._records.first, boundaries))
+            self._links = self._links._replace(first=grow_array(self._links.first, boundaries))
         while self._has_paths:
             status, self._cursor = beam_search.run_steps(
                 frames,
@@ -232,13 +232,13 @@ class GraphSearch:
 
     def _make_room(self, status: int) -> None:
         if status == beam_search.NO_ROOM_FOR_HYPS:
-            self._frontier = beam_search.Frontier(*map(grown, self._frontier))
+            self._frontier = beam_search.Frontier(*map(grow_array, self._frontier))
         elif status == beam_search.NO_ROOM_FOR_RECORDS:
             first, back_pointers, scores = self._records
-            self._records = beam_search.Records(first, grown(back_pointers), grown(scores))
+            self._records = beam_search.Records(first, grow_array(back_pointers), grow_array(scores))
         else:
             first, ends, weights = self._links
-            self._links = beam_search.Links(first, grown(ends), grown(weights))
+            self._links = beam_search.Links(first, grow_array(ends), grow_array(weights))
         self._workspace = beam_search.new_workspace(len(self._frontier.scores))
 
     def partial(self) -> DecodeResult:

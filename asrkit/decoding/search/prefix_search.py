@@ -8,7 +8,7 @@ import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
 from asrkit.decoding.result import DecodeResult
-from asrkit.decoding.search.graph_search import Scales, apply_blank_penalty, check_shape, grown
+from asrkit.decoding.search.graph_search import Scales, apply_blank_penalty, check_shape, grow_array
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.decoding_graph import DecodingGraph, piece_labels, word_starts
 
@@ -31,7 +31,7 @@ class _Prior(NamedTuple):
     """[tokens]"""
 
 
-class _Trie(NamedTuple):
+class _PrefixTrie(NamedTuple):
     """Every prefix met so far, as a node. Node 0 is the empty prefix. All arrays are [nodes]."""
 
     parent: np.ndarray
@@ -101,7 +101,7 @@ def _read_frames(
     prior: _Prior,
     width: int,
     token_beam: float,
-    trie: _Trie,
+    trie: _PrefixTrie,
     children: dict[int, int],
     beam: _Beam,
 ) -> tuple[int, _Beam]:
@@ -154,7 +154,7 @@ def _read_frames(
 
 
 @kernel
-def _best_to_end(prior: _Prior, trie: _Trie, beam: _Beam) -> int:
+def _best_to_end(prior: _Prior, trie: _PrefixTrie, beam: _Beam) -> int:
     """Return the node of the best prefix after adding the LM's end score, or -1 if no prefix can end."""
     best = -1
     highest = -np.inf
@@ -203,7 +203,7 @@ class PrefixSearch:
             lm_scale=float(scales.lm_scale),
             penalties=float(scales.word_penalty) * word_starts(graph.tokens),
         )
-        self._trie = _Trie(
+        self._trie = _PrefixTrie(
             parent=np.zeros(_FIRST_NODES, np.int64),
             token=np.zeros(_FIRST_NODES, np.int64),
             frame=np.zeros(_FIRST_NODES, np.int64),
@@ -233,7 +233,7 @@ class PrefixSearch:
             self._num_frames += done
             frames = frames[done:]
             if len(frames):
-                self._trie = _Trie(*map(grown, self._trie))
+                self._trie = _PrefixTrie(*map(grow_array, self._trie))
 
     def partial(self) -> DecodeResult:
         """Return the best prefix so far."""

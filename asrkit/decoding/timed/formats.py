@@ -200,15 +200,15 @@ def _text_lines(key: str, transcription: Transcription) -> Iterator[str]:
 
 
 def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
-    def timed(part: Match | Word | Token) -> dict[str, Any]:
+    def describe(part: Match | Word | Token) -> dict[str, Any]:
         return {"text": part.text, "start": part.start, "end": part.end}
 
-    def scored(part: Match | Word, channel: int | None) -> dict[str, Any]:
+    def describe_scored(part: Match | Word, channel: int | None) -> dict[str, Any]:
         speaker = {"speaker": _speaker(channel), "channel": channel} if channel else {}
-        return {**timed(part), "confidence": round(part.confidence, 4), **speaker}
+        return {**describe(part), "confidence": round(part.confidence, 4), **speaker}
 
     words = [
-        {**scored(word, word.channel), "tokens": list(map(timed, word.tokens))}
+        {**describe_scored(word, word.channel), "tokens": list(map(describe, word.tokens))}
         for word in transcription.words
     ]
     entry: dict[str, Any] = {
@@ -221,7 +221,7 @@ def _json_lines(key: str, transcription: Transcription) -> Iterator[str]:
     }
     if transcription.matches is not None:
         entry["matches"] = [
-            {**scored(match, match.words[0].channel), "rule": match.rule, "tags": match.tags}
+            {**describe_scored(match, match.words[0].channel), "rule": match.rule, "tags": match.tags}
             for match in transcription.matches
         ]
     yield json.dumps(entry, ensure_ascii=False)

@@ -86,11 +86,11 @@ def shift_time(time: float, offset: float, end: float) -> float:
 def shift_word(word: Word, offset: float, end: float) -> Word:
     """Return the word with `shift_time` of all its times."""
 
-    def moved(time: float) -> float:
+    def shift(time: float) -> float:
         return shift_time(time, offset, end)
 
-    tokens = tuple(Token(token.text, moved(token.start), moved(token.end)) for token in word.tokens)
-    return dataclasses.replace(word, start=moved(word.start), end=moved(word.end), tokens=tokens)
+    tokens = tuple(Token(token.text, shift(token.start), shift(token.end)) for token in word.tokens)
+    return dataclasses.replace(word, start=shift(word.start), end=shift(word.end), tokens=tokens)
 
 
 def shift_match(match: Match, offset: float, end: float) -> Match:

@@ -103,7 +103,7 @@ def _make_source(name: str, given: Iterable[str]) -> ListSource:
         size += len(line) + 1
         if size > _MOST_CHARACTERS:
             raise AsrkitError(
-                f"{name} has over {_MOST_CHARACTERS:,} characters. So much text belongs in --lm."
+                f"{name} has over {_MOST_CHARACTERS:,} characters. Give that much text as an LM, with --lm."
             )
         lines.append(unicodedata.normalize("NFC", line))
     return ListSource(name, tuple(lines))

@@ -37,7 +37,7 @@ class _Epsilon(NamedTuple):
     tags: tuple[str, ...] = ()
 
 
-class _Builder:
+class _JsgfCompiler:
     def __init__(self, name: str, files: Mapping[str, JsgfFile], speller: Speller) -> None:
         self._name = name
         self._files = files
@@ -245,21 +245,21 @@ def jsgf_grammar(source: ListSource, speller: Speller) -> Grammar:
     A word that cannot be spelt is reported, and the sentences that have it are left out.
     """
     files = {name: parse_jsgf(each) for name, each in ((_MAIN, source), *source.imported)}
-    builder = _Builder(source.name, files, speller)
+    compiler = _JsgfCompiler(source.name, files, speller)
     public = _public_rules(files[_MAIN])
     if not public:
         raise AsrkitError(
             f"{source.name}: no rule is public. Write public before the rules that may be spoken."
         )
     for name in public:
-        builder.add_public(name)
-    grammar = builder.grammar()
+        compiler.add_public(name)
+    grammar = compiler.grammar()
     if not any(arc.target == END for arcs in grammar.arcs for arc in arcs):
         place = files[_MAIN].rules[public[0]].body.place
         raise AsrkitError(
-            "\n".join(builder.faults)
+            "\n".join(compiler.faults)
             or f"{place}: the grammar allows no sentence that has a word and an end."
         )
-    for fault in builder.faults:
+    for fault in compiler.faults:
         _log.warning(f"{fault} The sentences that have it are left out.")
     return grammar

@@ -67,7 +67,9 @@ def _lexemes(source: ListSource) -> Iterator[_Lexeme]:
     while position < len(text):
         found = _LEXEME.match(text, position)
         if found is None:
-            raise AsrkitError(f"{source.name}:{line}: {text[position]} lacks its other half. Add it.")
+            raise AsrkitError(
+                f"{source.name}:{line}: this {text[position]} is unmatched. Add its partner, or delete it."
+            )
         kind = str(found.lastgroup)
         if kind != "space":
             last_line = line

@@ -26,7 +26,7 @@ _QUOTED = re.compile(r"""(["'])(?P<phrase>(?:(?!\1).)+)\1,?""")
 _VOSK_UNKNOWN = "[unk]"
 """Vosk's entry for any other speech. It is skipped, since rejection needs no entry here."""
 
-_Line = tuple[int, str]
+_ListEntry = tuple[int, str]
 """A line's number, and one phrase."""
 
 _MOST_PHRASES = 20_000
@@ -41,7 +41,7 @@ _ADVICE = "Say how it sounds, as in: R2D2 = are two dee two. A weight is written
 _log = logging.getLogger(__name__)
 
 
-def _json_entries(text: str, name: str) -> list[_Line]:
+def _json_entries(text: str, name: str) -> list[_ListEntry]:
     """Return the strings of a list, or the phrases and weights of an object, each with the line that it is on."""
     try:
         value = json.loads(text)
@@ -85,7 +85,7 @@ def _phrases_of(line: str) -> list[str]:
     return [part.strip() for part in line.split("|")]
 
 
-def _list_entries(source: ListSource) -> list[_Line]:
+def _list_entries(source: ListSource) -> list[_ListEntry]:
     """Return each phrase of a list. Empty lines and comments have none."""
     if _OPENS_SRGS.match("\n".join(source.lines)):
         raise AsrkitError(
@@ -152,7 +152,9 @@ def read_phrases(source: ListSource, speller: Speller, as_odds: bool = False) ->
     """
     entries = _list_entries(source)
     if len(entries) > _MOST_PHRASES:
-        raise AsrkitError(f"{source.name} has over {_MOST_PHRASES:,} phrases. So many belong in --lm.")
+        raise AsrkitError(
+            f"{source.name} has over {_MOST_PHRASES:,} phrases. Give that many as an LM's text, with --lm."
+        )
     phrases = []
     faults = []
     lowered = []

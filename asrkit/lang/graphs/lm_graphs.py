@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.lm.ngram import NgramLm
+from asrkit.lang.text.normalization import MARK
 
 _OOV_SHARE = 0.03
 """The unigram probability of all out-of-vocabulary words together, where no tuning set measures it."""
@@ -42,8 +42,8 @@ _log = logging.getLogger(__name__)
 
 
 def is_special(token: str) -> bool:
-    """Return whether a token, such as <s> or [UNK], is no part of any written word."""
-    return re.fullmatch(r"<[^<>]+>|\[[^\[\]]+\]|", token) is not None
+    """Return whether a token, such as <s> or [UNK], is not part of any written word."""
+    return not token or MARK.fullmatch(token) is not None
 
 
 def _special_ids(tokens: Sequence[str]) -> list[int]:

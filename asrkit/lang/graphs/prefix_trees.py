@@ -23,7 +23,7 @@ _TAIL = -1
 """As the value of LAST: the state is in the tail of one entry, whose word has been output."""
 
 
-class _Entries(NamedTuple):
+class _TreeEntries(NamedTuple):
     """One entry for each word arc of G and each spelling of its word. A state's entries are sorted by spelling."""
 
     first: np.ndarray
@@ -35,7 +35,7 @@ class _Entries(NamedTuple):
 @kernel
 def _list_entries(
     first_arc: np.ndarray, word: np.ndarray, first_spelling: np.ndarray, rank: np.ndarray
-) -> _Entries:
+) -> _TreeEntries:
     """Return the entries of G. `rank` is each spelling's place in alphabetical order."""
     size = 0
     for each in word:
@@ -57,11 +57,11 @@ def _list_entries(
             for column in (arcs, spellings):
                 for offset, value in enumerate(column[order]):
                     column[first + offset] = value
-    return _Entries(first_entry, arcs, spellings)
+    return _TreeEntries(first_entry, arcs, spellings)
 
 
 @kernel
-def _grow_trees(grammar: Fst, entries: _Entries, spellings: Spellings, room: int) -> Any:
+def _grow_trees(grammar: Fst, entries: _TreeEntries, spellings: Spellings, room: int) -> Any:
     """Return the first arc of each state, and the target, input, output and cost of each arc.
 
     States are expanded in the order of their numbers, those of G first. `room` bounds the states and the arcs.

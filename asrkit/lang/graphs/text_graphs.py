@@ -40,7 +40,7 @@ Readings = Sequence[Sequence[str]]
 _log = logging.getLogger(__name__)
 
 
-class _Arc(NamedTuple):
+class _AlignmentArc(NamedTuple):
     source: int
     target: int
     token: int
@@ -60,23 +60,23 @@ def build_alignment_graph(
     gap_token = unspelt_token + 1
     boundaries = range(len(words) + 1)
     num_states = len(boundaries)
-    arcs: list[_Arc] = []
+    arcs: list[_AlignmentArc] = []
     for index, spellings in enumerate(words):
         if not spellings:
-            arcs.append(_Arc(index, index + 1, unspelt_token, index))
-            arcs.append(_Arc(index + 1, index + 1, unspelt_token, index))
+            arcs.append(_AlignmentArc(index, index + 1, unspelt_token, index))
+            arcs.append(_AlignmentArc(index + 1, index + 1, unspelt_token, index))
         for spelling in speller.encode(spellings):
             route = [index, *range(num_states, num_states + len(spelling) - 1), index + 1]
             num_states += len(spelling) - 1
-            arcs += [_Arc(*step, index) for step in zip(route, route[1:], spelling)]
+            arcs += [_AlignmentArc(*step, index) for step in zip(route, route[1:], spelling)]
     if speller.silence:
-        arcs += [_Arc(state, state, speller.ids[speller.silence], NO_WORD) for state in boundaries]
+        arcs += [_AlignmentArc(state, state, speller.ids[speller.silence], NO_WORD) for state in boundaries]
     if with_gaps:
         for state in boundaries:
             within = num_states + state
-            arcs.append(_Arc(state, within, gap_token, GAP, _GAP_COST))
-            arcs.append(_Arc(within, within, gap_token, GAP))
-            arcs.append(_Arc(within, state, 0, GAP))
+            arcs.append(_AlignmentArc(state, within, gap_token, GAP, _GAP_COST))
+            arcs.append(_AlignmentArc(within, within, gap_token, GAP))
+            arcs.append(_AlignmentArc(within, state, 0, GAP))
         num_states += len(boundaries)
 
     source, target, token, owner, cost = zip(*arcs)

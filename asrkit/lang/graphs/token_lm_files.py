@@ -71,7 +71,7 @@ def write_token_lm(path: Path, lm: TokenLm) -> None:
     write_lines(path, _text_lines(lm))
 
 
-class _Line(NamedTuple):
+class _FstLine(NamedTuple):
     """A line of OpenFst's text format: an arc, or a final state if the target is -1."""
 
     number: int
@@ -103,7 +103,7 @@ def _labels(arc_rows: Sequence[list[str]], tokens: Sequence[str]) -> dict[str, i
 
 def _parse_line(
     path: Path, number: int, fields: list[str], is_transducer: bool, labels: Mapping[str, int]
-) -> _Line:
+) -> _FstLine:
     is_final = len(fields) <= 2
     arc_fields = 4 if is_transducer else 3
     cost_at = 1 if is_final else arc_fields
@@ -120,17 +120,17 @@ def _parse_line(
     if not weight < math.inf or len(fields) not in (cost_at, cost_at + 1):
         raise malformed
     if is_final:
-        return _Line(number, source, target, 0, weight)
+        return _FstLine(number, source, target, 0, weight)
     if target < 0:
         raise malformed
     if fields[2] not in labels:
         raise AsrkitError(
             f'{path}:{number}: "{fields[2]}" is neither a token nor #0. Build P with this tokens.txt.'
         )
-    return _Line(number, source, target, labels[fields[2]], weight)
+    return _FstLine(number, source, target, labels[fields[2]], weight)
 
 
-def _refuse_endless_backoff(path: Path, backoffs: Mapping[int, _Line]) -> None:
+def _refuse_endless_backoff(path: Path, backoffs: Mapping[int, _FstLine]) -> None:
     for state, line in backoffs.items():
         for _ in range(_LONGEST_BACKOFF_CHAIN):
             if state not in backoffs:
@@ -149,8 +149,8 @@ def _read_fst(path: Path, tokens: Sequence[str]) -> TokenLm:
     labels = _labels(arc_rows, tokens)
 
     states: dict[int, int] = {}  # renumbered as they appear, so that the start is 0
-    arcs: list[_Line] = []
-    backoffs: dict[int, _Line] = {}
+    arcs: list[_FstLine] = []
+    backoffs: dict[int, _FstLine] = {}
     for number, fields in rows:
         line = _parse_line(path, number, fields, is_transducer, labels)
         states.setdefault(line.source, len(states))

@@ -30,13 +30,16 @@ from asrkit.lang.lexicon.entries import Lexicon, Spelling
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START
+from asrkit.lang.text.normalization import MARK
 
+# Aligning letters to phones.
 _ITERATIONS = 6
 _FIRST_WEIGHT_OF_UNEVEN = 0.1
 """The initial weight of a graphone with no phone or several. One with a single phone starts at 1."""
 _COVERED = 0.99
 """The maximum number of phones per letter is enough for this share of the entries. The rest are abbreviations."""
 
+# The beam search.
 _MOST_ACTIVE = 24
 _BEAM = 9.0
 """In natural-log units."""
@@ -54,7 +57,7 @@ class Graphone(NamedTuple):
     phones: tuple[str, ...]
 
 
-class _Entries(NamedTuple):
+class _PackedLexicon(NamedTuple):
     """Entry e has the letters from `first_letter[e]` and the phones from `first_phone[e]`."""
 
     first_letter: np.ndarray
@@ -153,7 +156,7 @@ def _phones_of_letters(entries: Any) -> np.ndarray:
     return taken
 
 
-def _as_arrays(entries: Sequence[tuple[str, Sequence[str]]]) -> _Entries:
+def _as_arrays(entries: Sequence[tuple[str, Sequence[str]]]) -> _PackedLexicon:
     letter_counts = np.array([len(letters) for letters, _ in entries])
     phone_counts = np.array([len(phones) for _, phones in entries])
     most = max(2, int(np.ceil(np.quantile(phone_counts / letter_counts, _COVERED))))
@@ -166,7 +169,9 @@ def _as_arrays(entries: Sequence[tuple[str, Sequence[str]]]) -> _Entries:
         run[:, count] = run.max() + 1 + np.unique(longer, return_inverse=True)[1]
 
     letter = np.array([ord(letter) for letters, _ in entries for letter in letters])
-    return _Entries(np.append(0, letter_counts.cumsum()), letter, np.append(0, phone_counts.cumsum()), run)
+    return _PackedLexicon(
+        np.append(0, letter_counts.cumsum()), letter, np.append(0, phone_counts.cumsum()), run
+    )
 
 
 def align_graphones(entries: Sequence[tuple[str, Sequence[str]]]) -> list[list[Graphone]]:
@@ -190,7 +195,7 @@ def align_graphones(entries: Sequence[tuple[str, Sequence[str]]]) -> list[list[G
     return aligned
 
 
-class _Trie(NamedTuple):
+class _GraphoneTrie(NamedTuple):
     """An `NgramLm` as the kernel reads it. The arrays are [nodes]."""
 
     first_child: np.ndarray
@@ -205,7 +210,7 @@ class _Trie(NamedTuple):
     """The id of `</s>`, which ends a word."""
 
     @classmethod
-    def of(cls, lm: NgramLm) -> _Trie:
+    def of(cls, lm: NgramLm) -> _GraphoneTrie:
         first_child = lm.first_child(np.arange(len(lm.key) + 1))
         _, graphone = lm.split_keys(slice(None))
         start = lm.ids[SENTENCE_START] + 1
@@ -250,7 +255,9 @@ def _find_slot(scores: np.ndarray, states: np.ndarray, size: int, score: float, 
 
 
 @kernel
-def _best_graphones(trie: _Trie, first: np.ndarray, last: np.ndarray, is_silent: np.ndarray) -> np.ndarray:
+def _best_graphones(
+    trie: _GraphoneTrie, first: np.ndarray, last: np.ndarray, is_silent: np.ndarray
+) -> np.ndarray:
     """Return each letter's best graphone, [letters]. Letter i's candidates are from `first[i]` up to `last[i]`.
 
     The result has at least one phone, unless the search found no such path.
@@ -307,11 +314,6 @@ def _letters(word: str) -> str:
     return unicodedata.normalize("NFD", word)[::-1]
 
 
-def _is_mark(word: str) -> bool:
-    """Return whether a word is a mark such as `<UNK>` or `[NOISE]`, whose letters are not pronounced."""
-    return word[0] + word[-1] in ("<>", "[]")
-
-
 def _vocabulary(graphones: Sequence[Graphone]) -> list[str]:
     return [*map(str, range(len(graphones))), SENTENCE_START, SENTENCE_END]
 
@@ -332,7 +334,7 @@ class G2p:
         entries = [
             (_letters(word), spelling[::-1])
             for word, spellings in sorted(lexicon.items())
-            if not _is_mark(word) and len(word) <= MOST_LETTERS
+            if not MARK.fullmatch(word) and len(word) <= MOST_LETTERS
             for spelling in spellings
         ]
         aligned = [graphones for graphones in align_graphones(entries) if graphones] if entries else []
@@ -348,11 +350,11 @@ class G2p:
         )
 
     @cached_property
-    def _trie(self) -> _Trie:
-        return _Trie.of(self._lm)
+    def _trie(self) -> _GraphoneTrie:
+        return _GraphoneTrie.of(self._lm)
 
     def __call__(self, word: str) -> Spelling:
-        """Return the phones of a normalised word; none if it has a letter that the lexicon lacks.
+        """Return the phones of a normalised word; none for a mark such as [NOISE], or for an unknown letter.
 
         An accent that the lexicon lacks is ignored.
 
@@ -363,7 +365,12 @@ class G2p:
         letters = [
             letter for letter in _letters(word) if letter in known or not unicodedata.combining(letter)
         ]
-        if not letters or len(word) > MOST_LETTERS or _is_mark(word) or not known.keys() >= set(letters):
+        if (
+            not letters
+            or len(word) > MOST_LETTERS
+            or MARK.fullmatch(word)
+            or not known.keys() >= set(letters)
+        ):
             return ()
         first, last = np.array([known[letter] for letter in letters]).T.copy()
         best = _best_graphones(self._trie, first, last, self._is_silent)

@@ -29,7 +29,7 @@ LONGEST_NGRAM = 16
 DATA_MARK = "\\data\\"
 END_MARK = "\\end\\"
 _BLOCK_CHARACTERS = 2**17
-"""The file is parsed in blocks of this size, which are small enough to stay in the processor's cache."""
+"""The file is parsed in blocks of this size, which keeps the temporary strings few."""
 _TITLE = re.compile(r"^([^\S\n]*\\.*)", re.MULTILINE)
 """A line that begins with a backslash, and so begins the header or a section, or ends the file."""
 _END_OF_LINE = np.array("\0", object)
