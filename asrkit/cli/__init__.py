@@ -1,28 +1,68 @@
-"""The `asrkit` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+"""The `asrkit` command. Each subcommand is a dataclass of settings with a method `run`.
+
+A subcommand's module is imported only when it is chosen, and imports torch only where it needs it.
+"""
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from asrkit.cli.arguments import parser
-from asrkit.core.errors import reported_errors
+from asrkit.core.errors import AsrkitError, reported_errors, suggestion
+from asrkit.core.flags import parse_settings
+from asrkit.core.plugins import load_plugin
+from asrkit.core.progress import log_to_terminal
+from asrkit.core.settings import all_settings
 
 __all__ = ["main"]
 
+COMMANDS = {
+    "demo": ("corpus.DemoCommand", "synthesise a small corpus, then train and decode on it"),
+    "new": ("corpus.NewCommand", "write a recipe for your own corpus"),
+    "check": ("corpus.CheckCommand", "report every problem in a corpus, and change nothing"),
+    "transcribe": ("recordings.TranscribeCommand", "transcribe audio files, with word times and confidences"),
+    "align": ("recordings.AlignCommand", "find the times of a known text's words and phones"),
+    "segment": (
+        "recordings.SegmentCommand",
+        "cut long recordings with an inexact text into training utterances",
+    ),
+    "label": ("recordings.LabelCommand", "transcribe audio, and keep the most confident part for training"),
+    "score": ("scoring.ScoreCommand", "print the word error rate of HYP against REF, or compare two systems"),
+    "export": (
+        "export.ExportCommand",
+        "write a trained model, its graph and its scales to one movable folder",
+    ),
+}
+"""Each subcommand's class within this package, and its line in `asrkit --help`."""
+
+
+def command_class(name: str) -> Any:
+    if name not in COMMANDS:
+        raise AsrkitError(
+            f'there is no command "{name}".{suggestion(name, COMMANDS) or " See asrkit --help."}'
+        )
+    module, _, cls = COMMANDS[name][0].partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)
+
+
+def _overview() -> str:
+    lines = ["usage: asrkit COMMAND [--help]", "", "Speech recognition recipes with exact, fast LF-MMI.", ""]
+    return "\n".join(lines + [f"  {name:<12}{purpose}" for name, (_, purpose) in COMMANDS.items()])
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
-    # export's flags are decode.py's, and are read as those are.
-    args = None if words[:1] == ["export"] else parser().parse_args(words)
-    from asrkit.cli import commands
-    from asrkit.core.progress import log_to_terminal
-
-    log_to_terminal(results_only=args is not None and args.command in ("transcribe", "align"))
+    name, *words = list(sys.argv[1:] if argv is None else argv) or [""]
+    if not name:
+        sys.exit(_overview())
+    if name in ("-h", "--help"):
+        print(_overview())
+        return
+    log_to_terminal(results_only=name in ("transcribe", "align"))
     with reported_errors():
-        if args is None:
-            commands.export(words[1:])
-        elif "run" in args:
-            args.run(args)
-        else:
-            getattr(commands, args.command)(args)
+        cls = command_class(name)
+        takes_plugins = any(setting.field.name == "plugin" for setting in all_settings(cls))
+        parse_settings(
+            cls, words, {}, None, load_plugin if takes_plugins else None, command=f"asrkit {name}"
+        ).run()

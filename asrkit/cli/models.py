@@ -1,15 +1,14 @@
-"""The argument MODEL, and the flags that go with it."""
+"""The argument MODEL of the commands that use a trained model, and the flags that go with it."""
 
 from __future__ import annotations
 
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from asrkit.cli.options import count, flag
-from asrkit.core.plugins import load_plugin
+from asrkit.core.settings import bounded, positional, repeated
 
 if TYPE_CHECKING:
     from asrkit.inference.transcriber import Transcriber
@@ -20,48 +19,46 @@ _MODEL_FILES = (
 )
 
 
-def add_model_arguments(command: ArgumentParser) -> None:
-    models = "an export, an exp/ folder or a Hugging Face CTC model"
-    command.add_argument("model", metavar="MODEL", help=models)
-    flag(command, "epoch", "of an exp/ folder: a number, best or last (the default)")
-    flag(command, "avg", "average this many epochs, ending with that one", type=count, default=1, metavar="N")
-    data = "what an exp/ folder was trained on, if that has moved"
-    flag(command, "data-dir", data, type=Path, metavar="DIR")
-    runtime = "for an export; default: torch, or onnx-int8 if it holds nothing else"
-    flag(command, "runtime", runtime, choices=("torch", "onnx", "onnx-int8"), default="torch")
-    language = "for a Hugging Face model with a vocabulary for each, such as spa"
-    flag(command, "language", language, metavar="CODE")
-    plugin = "a Python file that registers the model's encoder or scorers; may be repeated"
-    flag(command, "plugin", plugin, type=Path, metavar="FILE", action="append", default=[])
-    flag(command, "num-threads", "of the CPU; default: one for each core", type=count, metavar="N")
+@dataclass(frozen=True)
+class ModelArguments:
+    model: str = positional("MODEL")
+    """An export, an exp/ folder or a Hugging Face CTC model."""
+    epoch: str | None = None
+    """The checkpoint of an exp/ folder: an epoch's number, best or last. If unset, the last."""
+    avg: int = bounded(1, 1, 10_000)
+    """Average the weights of this many epochs, ending with that one."""
+    data_dir: Path | None = None
+    """The data/ folder that an exp/ folder was trained on, if it has moved."""
+    runtime: Literal["torch", "onnx", "onnx-int8"] = "torch"
+    """What runs an export's network. An export that holds only the 8-bit model always uses onnx-int8."""
+    language: str | None = None
+    """The language of a Hugging Face model that has a vocabulary for each, such as spa."""
+    plugin: tuple[Path, ...] = repeated()
+    """A Python file that registers the model's encoder, head or scorers. It may be repeated."""
+    num_threads: int | None = bounded(None, 1, 10_000)
+    """CPU threads. If unset, one for each core."""
 
+    def files(self) -> list[Path]:
+        """Return the files that the model and its plugins are read from, which no output may replace."""
+        folder = Path(self.model).expanduser()
+        return [*self.plugin, *(path for pattern in _MODEL_FILES for path in folder.glob(pattern))]
 
-def model_files(args: Namespace) -> list[Path]:
-    """Return the files that MODEL and its plugins are read from."""
-    folder = Path(args.model).expanduser()
-    return [*args.plugin, *(path for pattern in _MODEL_FILES for path in folder.glob(pattern))]
+    def set_threads(self) -> None:
+        if self.num_threads:
+            os.environ["OMP_NUM_THREADS"] = str(self.num_threads)
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(self.num_threads)
 
+    def load_transcriber(self, **search: Any) -> Transcriber:
+        from asrkit.inference.transcriber import Transcriber
 
-def load_plugins(args: Namespace) -> None:
-    """Set the number of threads, and then run the plugins, which may import torch."""
-    if args.num_threads:
-        os.environ["OMP_NUM_THREADS"] = str(args.num_threads)
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(args.num_threads)
-    for plugin in args.plugin:
-        load_plugin(plugin)
-
-
-def load_transcriber(args: Namespace, **search: Any) -> Transcriber:
-    from asrkit.inference.transcriber import Transcriber
-
-    load_plugins(args)
-    return Transcriber(
-        args.model,
-        epoch=args.epoch,
-        avg=args.avg,
-        data_dir=args.data_dir,
-        runtime=args.runtime,
-        language=args.language,
-        **search,
-    )
+        self.set_threads()
+        return Transcriber(
+            self.model,
+            epoch=self.epoch,
+            avg=self.avg,
+            data_dir=self.data_dir,
+            runtime=self.runtime,
+            language=self.language,
+            **search,
+        )

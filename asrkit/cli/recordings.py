@@ -1,181 +1,289 @@
-"""`asrkit transcribe` and `asrkit align`: their arguments, and what they call."""
+"""The commands that run a model on recordings: `asrkit transcribe`, `align`, `segment` and `label`."""
 
+# ruff: noqa: RUF009
 from __future__ import annotations
 
 import itertools
 import os
+import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from asrkit.cli.models import add_model_arguments, load_transcriber, model_files
-from asrkit.cli.options import count, flag, number, positive
+from asrkit.cli.models import ModelArguments
 from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded, named, positional
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
     from asrkit.inference.batch_jobs import Job
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
-_TRUE = ("true", "yes", "on", "1")
-_FALSE = ("false", "no", "off", "0")
+_TRANSCRIBE_FORMATS = ("text", "json", "ctm", "srt", "vtt", "textgrid")
+_ALIGN_FORMATS = ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse")
 
 
-def _switch(text: str) -> bool:
-    if text.lower() not in (*_TRUE, *_FALSE):
-        raise ArgumentTypeError(f'must be true or false, not "{text}"')
-    return text.lower() in _TRUE
-
-
-def _add_shared_arguments(command: ArgumentParser, formats: tuple[str, ...]) -> None:
-    add_model_arguments(command)
-    flag(command, "format", "default: by --output's ending, else the first", choices=formats, type=str.lower)
-    flag(command, "output", "write to this file, not to standard output", type=Path, metavar="FILE")
-    flag(command, "output-dir", "write one file a recording into this folder", type=Path, metavar="DIR")
-    track = "of a file with several, from 1; default: the one that a player takes"
-    flag(command, "audio-track", track, type=count, metavar="N")
-    command.set_defaults(formats=formats)
-
-
-def add_transcribe_arguments(command: ArgumentParser) -> None:
-    _add_shared_arguments(command, ("text", "json", "ctm", "srt", "vtt", "textgrid"))
-    command.add_argument(
-        "audio", metavar="AUDIO", nargs="+", type=Path, help="files, folders of them, or - for a pipe"
-    )
-    lm = "an ARPA file or plain text, in place of the model's own LM"
-    flag(command, "lm", lm, type=Path, metavar="FILE")
-    flag(command, "lm-scale", "the factor on the LM's log probabilities", type=number, metavar="X")
-    flag(command, "word-penalty", "taken from the score for every word", type=number, metavar="X")
-    flag(command, "blank-penalty", "taken from blank on every frame", type=number, metavar="X")
-    flag(command, "beam", "drop paths this far below the best", type=positive, metavar="X")
-    vad = "skip what a voice detector does not take for speech; default: true"
-    flag(command, "vad", vad, type=_switch, default=True, metavar="BOOL")
-    chunk = "recognise as a stream, in chunks of up to this many milliseconds"
-    flag(command, "chunk-ms", chunk, type=count, metavar="N")
-    rate = "of bare samples in a pipe; default: 16000"
-    flag(command, "sampling-rate", rate, type=int, metavar="HZ")
-    phrases = "words and phrases to favour, one a line; the lexicon need not have them"
-    flag(command, "phrases", phrases, type=Path, metavar="FILE")
-    flag(command, "phrase-scale", "the bonus for each token of a phrase", type=number, metavar="X")
-    grammar = "all that may be said, one phrase a line or as JSGF; anything else gives no words"
-    flag(command, "grammar", grammar, type=Path, metavar="FILE")
-    spot = "give only the phrases or the grammar's sentences, wherever they stand in running speech"
-    flag(command, "spot", spot, action="store_true")
-    least = "from 0 to 1; leave out a sentence or a spotted phrase with less"
-    flag(command, "min-confidence", least, type=number, metavar="X")
-    command.set_defaults(run=transcribe)
-
-
-def add_align_arguments(command: ArgumentParser) -> None:
-    _add_shared_arguments(command, ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse"))
-    audio = "a file, lhotse's cuts or recordings (.jsonl.gz), or a corpus in any form that `asrkit new` reads"
-    command.add_argument("audio", metavar="AUDIO", type=Path, help=audio)
-    text = "a text file, the words in quotes, or lhotse's supervisions"
-    command.add_argument("text", metavar="TEXT", nargs="?", help=text)
-    command.set_defaults(run=align)
-
-
-def _chosen_format(args: Namespace) -> str:
-    """Return the format that --format names, or else the ending of --output, or else the command's first."""
-    if args.format:
-        return args.format
-    name = args.output.name.lower().removesuffix(".gz") if args.output else ""
+def _format_of(output: Path | None, formats: tuple[str, ...]) -> str:
+    """Return the format that the output file's extension implies, or else the first of `formats`."""
+    name = output.name.lower().removesuffix(".gz") if output else ""
     ending = name.rpartition(".")[2]
-    by_ending = {"txt": "text", "jsonl": "lhotse" if "lhotse" in args.formats else "json"}
-    implied = by_ending.get(ending, ending)
-    return implied if implied in args.formats else args.formats[0]
+    implied = {"txt": "text", "jsonl": "lhotse" if "lhotse" in formats else "json"}.get(ending, ending)
+    return implied if implied in formats else formats[0]
 
 
-def _job(args: Namespace, several: bool, audio: Iterable[Path]) -> Job:
-    from asrkit.inference.batch_jobs import Job
-    from asrkit.inference.biasing import BiasingRequest
-    from asrkit.inference.results import Results
-
-    request = BiasingRequest.of(args.phrases, args.grammar, args.spot, args.min_confidence)
-    if args.phrase_scale is not None and not request.boosts:
-        raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
-    inputs = [*audio, *filter(None, (args.lm, args.phrases, args.grammar)), *model_files(args)]
-    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
-    transcriber = load_transcriber(
-        args,
-        lm=args.lm,
-        lm_scale=args.lm_scale,
-        word_penalty=args.word_penalty,
-        blank_penalty=args.blank_penalty,
-        beam=args.beam,
-        vad=args.vad,
-        phrase_scale=args.phrase_scale,
-    )
-    return Job(transcriber, request, args.chunk_ms, args.audio_track, results)
+@dataclass(frozen=True, kw_only=True)
+class _ModelCommand:
+    loading: ModelArguments
+    """The model."""
 
 
-def transcribe(args: Namespace) -> None:
-    from asrkit.data.audio.folders import find_recordings
-    from asrkit.inference.batch_jobs import transcribe_files, transcribe_pipe
+@dataclass(frozen=True, kw_only=True)
+class _ResultsCommand(_ModelCommand):
+    output: Path | None = None
+    """Write to this file, in place of standard output."""
+    output_dir: Path | None = None
+    """Write one file for each recording into this folder."""
+    audio_track: int | None = bounded(None, 1, 10_000)
+    """The track of a file that has several, from 1. If unset, the one that a media player takes."""
 
-    pipes = [path for path in args.audio if path == Path("-") or path.is_fifo()]
-    if pipes:
-        path = pipes[0]
-        if len(args.audio) > 1:
+
+@dataclass(frozen=True, kw_only=True)
+class TranscribeCommand(_ResultsCommand):
+    """Transcribe audio files, with word times and confidences."""
+
+    HELP_GROUPS: ClassVar = {
+        "Input and output": (
+            "format",
+            "output",
+            "output_dir",
+            "audio_track",
+            "sampling_rate",
+            "vad",
+            "chunk_ms",
+        ),
+        "The search": ("lm", "lm_scale", "word_penalty", "blank_penalty", "beam"),
+        "Phrases and grammars": ("phrases", "phrase_scale", "grammar", "spot", "min_confidence"),
+    }
+
+    audio: tuple[Path, ...] = positional("AUDIO")
+    """Files, folders of files, or - for standard input."""
+    format: str | None = named(None, _TRANSCRIBE_FORMATS)
+    """If unset, it follows the extension of --output, or is text."""
+    sampling_rate: int | None = None
+    """The rate of raw samples in a pipe, in Hz. If unset, 16000."""
+    vad: bool = True
+    """Skip the audio in which voice activity detection finds no speech."""
+    chunk_ms: int | None = bounded(None, 1, 10_000)
+    """Recognise as a stream, in chunks of up to this many milliseconds."""
+    lm: Path | None = None
+    """An ARPA file or plain text, in place of the model's own LM."""
+    lm_scale: float | None = None
+    """The factor on the LM's log probabilities. If this or a penalty is unset, the model's tuned value is used."""
+    word_penalty: float | None = None
+    """Subtracted from a path's score for each word."""
+    blank_penalty: float | None = None
+    """Subtracted from blank's log probability in each frame."""
+    beam: float | None = bounded(None, 0, above=True)
+    """Prune paths that score this far below the best."""
+    phrases: Path | None = None
+    """A file of words and phrases to favour, one a line. The lexicon need not have them."""
+    phrase_scale: float | None = None
+    """The bonus for each token of a phrase."""
+    grammar: Path | None = None
+    """A file of all that may be said, one phrase a line or as JSGF. Other speech gives no words."""
+    spot: bool = False
+    """Keyword spotting: output only the phrases or the grammar's sentences, wherever they occur in running speech."""
+    min_confidence: float | None = None
+    """Leave out a sentence or a spotted phrase whose confidence is lower than this, from 0 to 1."""
+
+    def _job(self, several: bool, audio: Iterable[Path]) -> Job:
+        from asrkit.inference.batch_jobs import Job
+        from asrkit.inference.biasing import BiasingRequest
+        from asrkit.inference.results import Results
+
+        request = BiasingRequest.of(self.phrases, self.grammar, self.spot, self.min_confidence)
+        if self.phrase_scale is not None and not request.boosts:
+            raise AsrkitError("--phrase-scale applies to --phrases, or to --spot. Leave it out.")
+        inputs = [*audio, *filter(None, (self.lm, self.phrases, self.grammar)), *self.loading.files()]
+        results = Results(
+            self.format or _format_of(self.output, _TRANSCRIBE_FORMATS),
+            self.output,
+            self.output_dir,
+            several,
+            inputs,
+        )
+        transcriber = self.loading.load_transcriber(
+            lm=self.lm,
+            lm_scale=self.lm_scale,
+            word_penalty=self.word_penalty,
+            blank_penalty=self.blank_penalty,
+            beam=self.beam,
+            vad=self.vad,
+            phrase_scale=self.phrase_scale,
+        )
+        return Job(transcriber, request, self.chunk_ms, self.audio_track, results)
+
+    def run(self) -> None:
+        from asrkit.data.audio.folders import find_recordings
+        from asrkit.inference.batch_jobs import transcribe_files, transcribe_pipe
+
+        pipes = [path for path in self.audio if path == Path("-") or path.is_fifo()]
+        if pipes:
+            path = pipes[0]
+            if len(self.audio) > 1:
+                raise AsrkitError(
+                    f"{path} is a pipe, and cannot be given beside files. Run the command for each."
+                )
+            is_stdin = path == Path("-")
+            job = self._job(False, [Path("/dev/stdin") if is_stdin else path])
+            rate = 16000 if self.sampling_rate is None else self.sampling_rate
+            opened: Any = nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb")
+            with opened as pipe:
+                transcribe_pipe(job, pipe, "stdin" if is_stdin else path.stem, rate)
+            return
+        if self.sampling_rate is not None:
+            raise AsrkitError("--sampling-rate is for a pipe. Files say their own rate, so leave it out.")
+        files = find_recordings(self.audio)
+        several = len(self.audio) > 1 or self.audio[0].is_dir()
+        transcribe_files(self._job(several, files.values()), files)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignCommand(_ResultsCommand):
+    """Find the times of a known text's words and phones."""
+
+    audio: Path = positional("AUDIO")
+    """A file, lhotse's cuts or recordings (.jsonl.gz), or a corpus in any form that `asrkit new` reads."""
+    text: str | None = positional("TEXT", optional=True)
+    """A text file, the words in quotes, or lhotse's supervisions."""
+    format: str | None = named(None, _ALIGN_FORMATS)
+    """If unset, it follows the extension of --output, or is ctm."""
+
+    def _format(self) -> str:
+        return self.format or _format_of(self.output, _ALIGN_FORMATS)
+
+    def _corpus_files(self) -> Iterator[Path]:
+        """Yield the files in a corpus's folder, except those with the extension of this command's output."""
+        ending = {"lhotse": ".jsonl", "phone-ctm": ".ctm"}.get(self._format(), f".{self._format()}")
+        if self.output and self.audio.is_dir():
+            yield from (path for path in self.audio.rglob("*") if ending not in path.suffixes)
+
+    def run(self) -> None:
+        from asrkit.data.segments import is_manifest
+        from asrkit.inference.batch_jobs import align_corpus, align_manifest
+        from asrkit.inference.results import Results
+
+        is_corpus = self.audio.is_dir() or (self.text is None and self.audio.suffix.lower() in _TABLE_ENDINGS)
+        several = is_corpus or is_manifest(self.audio)
+        text_is_file = os.path.isfile(self.text or "")
+        if several and self.audio_track:
             raise AsrkitError(
-                f"{path} is a pipe, and cannot be given beside files. Run the command for each."
+                "--audio-track is for one file. Leave it out, and each recording's default is read."
             )
-        is_stdin = path == Path("-")
-        job = _job(args, False, [Path("/dev/stdin") if is_stdin else path])
-        rate = 16000 if args.sampling_rate is None else args.sampling_rate
-        opened: Any = nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb")
-        with opened as pipe:
-            transcribe_pipe(job, pipe, "stdin" if is_stdin else path.stem, rate)
-        return
-    if args.sampling_rate is not None:
-        raise AsrkitError("--sampling-rate is for a pipe. Files say their own rate, so leave it out.")
-    files = find_recordings(args.audio)
-    several = len(args.audio) > 1 or args.audio[0].is_dir()
-    transcribe_files(_job(args, several, files.values()), files)
+        texts = [Path(str(self.text))] if text_is_file else []
+        inputs = itertools.chain([self.audio], texts, self.loading.files(), self._corpus_files())
+        results = Results(self._format(), self.output, self.output_dir, several, inputs)
+        if is_corpus:
+            if self.text:
+                raise AsrkitError(f"{self.audio} is a corpus, whose texts lie within it. Leave out TEXT.")
+            align_corpus(self.loading.load_transcriber(), self.audio, results)
+            return
+        if several:
+            supervisions = Path(self.text) if self.text else None
+            align_manifest(self.loading.load_transcriber(), self.audio, supervisions, results)
+            return
+
+        if self.text is None or results.format == "lhotse":
+            raise AsrkitError(
+                f"{self.audio} is no manifest (.jsonl.gz), so it needs TEXT, and another format than lhotse."
+            )
+        if not text_is_file and self.text.lower().endswith((".txt", ".lab")):
+            raise AsrkitError(f"{self.text}: there is no such file.")
+        text = read_text(Path(self.text)) if text_is_file else self.text
+        with results.opened():
+            aligned = self.loading.load_transcriber().align(self.audio, text, audio_track=self.audio_track)
+            results.write(self.audio.stem, aligned)
 
 
-def _corpus_files(args: Namespace) -> Iterator[Path]:
-    """Yield the files within a corpus's folder, but for those named like the results of an earlier `align`."""
-    ending = {"lhotse": ".jsonl", "phone-ctm": ".ctm"}.get(_chosen_format(args), f".{_chosen_format(args)}")
-    if args.output and args.audio.is_dir():
-        yield from (path for path in args.audio.rglob("*") if ending not in path.suffixes)
+def _facts(loading: ModelArguments) -> dict[str, object]:
+    """Return the settings that the report names."""
+    return {name: getattr(loading, name) for name in ("model", "epoch", "avg", "runtime", "language")}
 
 
-def align(args: Namespace) -> None:
-    from asrkit.data.segments import is_manifest
-    from asrkit.inference.batch_jobs import align_corpus, align_manifest
-    from asrkit.inference.results import Results
+@dataclass(frozen=True, kw_only=True)
+class SegmentCommand(_ModelCommand):
+    """Cut long recordings with an inexact text into training utterances."""
 
-    is_corpus = args.audio.is_dir() or (args.text is None and args.audio.suffix.lower() in _TABLE_ENDINGS)
-    several = is_corpus or is_manifest(args.audio)
-    text_is_file = bool(args.text) and os.path.isfile(args.text)
-    if several and args.audio_track:
-        raise AsrkitError(
-            "--audio-track is for one file. Leave it out, and each recording's default is read."
+    audio: Path = positional("AUDIO")
+    """A recording, or a folder of recordings."""
+    text: Path = positional("TEXT")
+    """Its text or subtitles, or a folder with a file of the same name for each recording."""
+    output_dir: Path
+    """Where the manifests and the report go."""
+    text_language: str = "en"
+    """The language in which the text's numbers are read."""
+
+    def run(self) -> None:
+        from asrkit.inference.labelling.segment import segment
+        from asrkit.inference.loading.opening import open_source
+        from asrkit.inference.recognizer import Recognizer
+
+        loading = self.loading
+        loading.set_threads()
+        source = open_source(
+            loading.model,
+            None,
+            loading.epoch,
+            loading.avg,
+            loading.data_dir,
+            loading.runtime,
+            loading.language,
         )
-    texts = [Path(args.text)] if text_is_file else []
-    inputs = itertools.chain([args.audio], texts, model_files(args), _corpus_files(args))
-    results = Results(_chosen_format(args), args.output, args.output_dir, several, inputs)
-    if is_corpus:
-        if args.text:
-            raise AsrkitError(f"{args.audio} is a corpus, whose texts lie within it. Leave out TEXT.")
-        align_corpus(load_transcriber(args), args.audio, results)
-        return
-    if several:
-        supervisions = Path(args.text) if args.text else None
-        align_manifest(load_transcriber(args), args.audio, supervisions, results)
-        return
+        facts = _facts(loading) | {"text_language": self.text_language}
+        segment(Recognizer(source), self.audio, self.text, self.output_dir, self.text_language, facts)
 
-    if args.text is None or results.format == "lhotse":
-        raise AsrkitError(
-            f"{args.audio} is no manifest (.jsonl.gz), so it needs TEXT, and another format than lhotse."
+
+def _rank_and_size(given: str | None) -> tuple[int, int]:
+    """Return this process's rank, from 0, and the number of ranks."""
+    if given is None:
+        for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+            if rank in os.environ and size in os.environ and "SLURM_PTY_PORT" not in os.environ:
+                return int(os.environ[rank]), int(os.environ[size])
+        return 0, 1
+    found = re.fullmatch(r"(\d+)/(\d+)", given)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise AsrkitError(f'--job must be K/N, from 1/N to N/N, not "{given}".')
+    return int(found[1]) - 1, int(found[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelCommand(_ModelCommand):
+    """Transcribe audio that has no text, and keep the most confident part for training."""
+
+    audio: tuple[Path, ...] = positional("AUDIO")
+    """Files, or folders of files."""
+    output_dir: Path
+    """Where the manifests and the report go."""
+    keep: float = bounded(0.7, 0, 1, above=True)
+    """The share of the speech that is kept."""
+    lm: Path | None = None
+    """An ARPA file or plain text, in place of the model's own LM."""
+    job: str | None = None
+    """K/N: transcribe only the K-th of N shares, from 1. Under torchrun or srun, each rank takes its own."""
+
+    def run(self) -> None:
+        from asrkit.inference.labelling import label as labelling
+
+        job = _rank_and_size(self.job)
+        local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
+        if local_rank and job[1] > 1:
+            from asrkit.core.compute.devices import take_gpu
+
+            take_gpu(int(local_rank))
+        transcriber = self.loading.load_transcriber(lm=self.lm)
+        labelling.label(
+            transcriber, self.audio, self.output_dir, self.keep, job, _facts(self.loading) | {"lm": self.lm}
         )
-    if not text_is_file and args.text.lower().endswith((".txt", ".lab")):
-        raise AsrkitError(f"{args.text}: there is no such file.")
-    text = read_text(Path(args.text)) if text_is_file else args.text
-    with results.opened():
-        aligned = load_transcriber(args).align(args.audio, text, audio_track=args.audio_track)
-        results.write(args.audio.stem, aligned)

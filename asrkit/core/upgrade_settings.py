@@ -9,18 +9,20 @@ from typing import Any
 
 from asrkit.core.textfile import read_json
 
-RETIRED_KEYS = ("revision", "defaults_revision", "kept_flags", "init_overrides")
+_RETIRED_KEYS = ("revision", "defaults_revision", "kept_flags", "init_overrides")
 """Records that earlier releases put into YAML files and into hparams.yml. They are passed over."""
 
 _PAPER_FORM = {"spectral_channels": 0, "rotary_positions": False, "residual_init": 1.0}
+_PAPER_FORM |= {"subsampling": 4, "attention_stride": 1}
 _MISSING_KEYS: dict[str, dict[str, Any]] = {
     "conformer": {**_PAPER_FORM, "norm_each_block": True},
     "transformer": {**_PAPER_FORM, "position_kernel_size": 0},
     "contextnet": {"spectral_channels": 0, "identity_shortcuts": False},
+    "convnet": {"spectral_channels": 0, "context_every": 0},
     "speech run": {"target_updates": None, "pause_prob": 0.0, "feature_norm": "utterance"},
     "data folder": {"lm_keeps_held_out": True, "empty_texts": "drop"},
 }
-"""The values that held before these settings existed, where today's default is another."""
+"""The values that held before these settings existed, where today's default or YAML files have another."""
 _PREPARE_ALTERNATIVES = (("lm_text", "lm_arpa"), ("corpus", "corpora", "corpus_dir"))
 
 
@@ -28,10 +30,10 @@ def upgrade_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with which today's encoder is built as the stored one was."""
     settings = {**_MISSING_KEYS.get(str(stored.get("model_type")), {}), **stored}
     if settings.get("model_type") in ("conformer", "transformer"):
-        # Release 0.2.0 stored values for these that had no effect.
-        if settings.get("vgg_frontend") or settings.get("frontend_channels"):
+        # Release 0.2.0 stored values for these that had no effect. In a YAML file, they are still text.
+        if str(settings.get("vgg_frontend")).lower() == "true" or settings.get("frontend_channels"):
             settings["spectral_channels"] = 0
-        if settings.get("is_espnet_structure"):
+        if str(settings.get("is_espnet_structure")).lower() == "true":
             settings |= {"rotary_positions": False, "norm_each_block": True}
     return settings
 
@@ -42,7 +44,7 @@ def upgrade_run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
         return dict(stored)
     is_speech = "loss" in stored and "tokens" in stored
     settings = upgrade_model_settings(_MISSING_KEYS["speech run"] | dict(stored) if is_speech else stored)
-    settings = {key: value for key, value in settings.items() if key not in RETIRED_KEYS}
+    settings = {key: value for key, value in settings.items() if key not in _RETIRED_KEYS}
     if not settings.get("schedule"):
         settings["schedule"] = "noam" if settings["optimizer"] == "noam" else "constant"
     flags = list(stored.get("kept_flags", ()))
@@ -50,6 +52,15 @@ def upgrade_run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
         # The recipes' YAML files have changed since 0.1.0. Like flags, its settings win over those files.
         flags = [key for key in settings if key != "num_epochs"]
     return settings | {"origin": {"flags": flags}}
+
+
+def upgrade_conf(values: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Return a YAML file's settings, and whether a folder stored them, as it does hparams.yml."""
+    is_stored = isinstance(values.get("origin"), dict) or {"local_rank", "max_bad_steps"} <= values.keys()
+    if is_stored:
+        values = upgrade_run_settings(values)
+        del values["origin"]
+    return {key: value for key, value in values.items() if key not in _RETIRED_KEYS}, is_stored
 
 
 def upgrade_checkpoint_settings(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,17 +12,20 @@ from asrkit.training.launch.placement import LaunchConfig
 from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.sync import SyncConfig
 
-OF_ONE_START = {
-    "exp_dir",
-    "start_epoch",
-    "from_checkpoint",
-    "max_steps",
-    "num_workers",
-    "dry_run",
-    "gpu_memory",
-}
-OF_ONE_START |= {each.name for each in fields(LaunchConfig)}
-"""The settings that say how to start this time, and nothing about the run."""
+OF_ONE_START = frozenset(
+    {
+        "exp_dir",
+        "start_epoch",
+        "from_checkpoint",
+        "max_steps",
+        "num_workers",
+        "dry_run",
+        "gpu_memory",
+        "origin",
+    }
+    | {each.name for each in fields(LaunchConfig)}
+)
+"""The settings that say how to start this time. A later start does not take them over, or report them as changed."""
 
 
 @dataclass(frozen=True)
@@ -30,30 +33,33 @@ class TrainerConfig:
     exp_dir: Path = Path("exp")
     """Where checkpoints and logs go. Training into the same folder again continues the run."""
     num_epochs: int = bounded(20, 1)
-    """The last epoch; they count from 1."""
+    """The number of epochs, which count from 1."""
     start_epoch: int | None = bounded(None, 1)
     """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted."""
     from_checkpoint: Path | bool | None = None
-    """Continue from this checkpoint, moving later ones aside. Alone, the flag insists on continuing from
-    the last one, where a run would otherwise start afresh if there is none."""
+    """Continue from this checkpoint, moving later ones aside. Without a value: continue from
+    the last checkpoint, and fail if there is none."""
     max_steps: int | None = bounded(None, 1)
     """Stop, with a checkpoint, when the run has made this many updates."""
     accum_grad: int = bounded(1, 1)
-    """Batches in one update."""
+    """Accumulate the gradients of this many batches for each update."""
     seed: int = bounded(42, 0, 2**32 - 1)
-    """Decides the initial weights, the batches, the augmentation and dropout."""
+    """The random seed of the initial weights, the batches, the augmentation and dropout."""
     num_workers: int | None = bounded(None, 0)
-    """Processes that load batches for each rank. By default none on the CPU, and beside a GPU the rank's
+    """Processes that load batches for each rank. If unset, none for a CPU. For a GPU, the rank's
     cores less one, from 1 to 8."""
     log_interval: int = bounded(50, 1)
     """Updates between entries in the log and in TensorBoard."""
     tensorboard: bool = True
     """Write exp/tensorboard/."""
     max_bad_steps: int = bounded(25, 1)
-    """Stop when this many steps in a row were skipped, as not finite or for lack of memory."""
+    """Stop when this many steps in a row were skipped, because the loss was not finite or memory ran out."""
     saving: SavingConfig = field(default_factory=SavingConfig)
+    """Checkpoints and validation."""
     optimization: OptimizerConfig = field(default_factory=OptimizerConfig)
+    """Optimiser and learning rate."""
     syncing: SyncConfig = field(default_factory=SyncConfig)
+    """Ranks and machines."""
 
     def __post_init__(self) -> None:
         if self.start_epoch and self.from_checkpoint:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from asrkit.core.compute.machine import available_cores, available_memory
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
 from asrkit.training.launch.placement import LaunchConfig, find_placement
-from asrkit.training.optim.schedules import learning_rate
+from asrkit.training.optim.config import learning_rate
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task, as_task
@@ -24,19 +24,21 @@ _ASSUMED_GPU_GB = 80.0
 
 @dataclass(frozen=True)
 class DryRunConfig:
+    ONLY_WITH: ClassVar = {"--dry-run": ("gpu_memory",)}
+
     dry_run: bool = False
     """Print the plan and stop. No rank is started, so --world-size may be any number."""
     gpu_memory: float | None = bounded(None, 0)
-    """For --dry-run: the gigabytes of each rank's GPU, or 0 for ranks on the CPU. By default this machine's
-    device, or GPUs of 80 GB if it has no GPU and fewer cores than ranks."""
+    """Plan for GPUs with this many gigabytes, or with 0 for CPUs. If unset, plan for this machine's
+    device, or for GPUs of 80 GB if the machine has no GPU and fewer cores than ranks."""
 
 
 @dataclass(frozen=True)
 class DryRunRanks(Ranks):
-    """Rank 0 on this machine's CPU, standing for ranks that are all like it."""
+    """Rank 0 of a simulated job, on this machine's CPU. The other ranks are assumed to give the same results."""
 
     gpu_bytes: int = 0
-    """Of each one's GPU; 0 for ranks on the CPU."""
+    """The memory of each rank's GPU, or 0 for ranks on the CPU."""
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         return tensor.mul_(self.world_size)
@@ -52,7 +54,7 @@ class DryRunRanks(Ranks):
         return self.gpu_bytes or available_memory() // self.local_size
 
 
-def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRanks:
+def _dry_run_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRanks:
     nodes = launch.nodes or 1
     if launch.world_size or launch.nodes:
         world_size = launch.world_size or nodes * (launch.num_proc or max(1, torch.cuda.device_count()))
@@ -72,11 +74,11 @@ def _imagined_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRan
     return DryRunRanks(0, world_size, local_size, gpu_bytes=int(gpu_bytes))
 
 
-def _described(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[str, Any]:
+def _describe_plan(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[str, Any]:
     plan, choices = plan_task(task, config)
     optimization = plan.optimization
     peak_step = max(0, plan.warmup_updates - 1)
-    peak_fraction = optimization.pct_start if optimization.course == "one_cycle" else 0.0
+    peak_fraction = optimization.pct_start if optimization.schedule == "one_cycle" else 0.0
     peak_rate = learning_rate(optimization, task.width, peak_step, peak_fraction)
     final_rate = learning_rate(optimization, task.width, plan.updates, 1.0)
     return {
@@ -88,7 +90,7 @@ def _described(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[st
         "updates": plan.updates,
         "warmup_updates": plan.warmup_updates,
         "optimizer": optimization.optimizer,
-        "schedule": optimization.course,
+        "schedule": optimization.schedule,
         "peak_rate": f"{peak_rate:.3g}",
         "final_rate": f"{final_rate:.3g}",
         "weight_decay": optimization.weight_decay,
@@ -100,9 +102,9 @@ def _described(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[st
 def print_plan(
     build: Callable[[Ranks], Task], config: TrainerConfig, launch: LaunchConfig, gpu_memory: float | None
 ) -> None:
-    """Print the plan as `key: value` lines. Of several processes that a launcher has started, the first does."""
+    """Print the plan as `key: value` lines. Under a launcher, only rank 0 prints."""
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
         return
-    ranks = _imagined_ranks(launch, gpu_memory)
-    for key, value in _described(as_task(build(ranks)), config, ranks).items():
+    ranks = _dry_run_ranks(launch, gpu_memory)
+    for key, value in _describe_plan(as_task(build(ranks)), config, ranks).items():
         print(f"{key}: {value}")

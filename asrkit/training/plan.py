@@ -1,4 +1,4 @@
-"""The plan of a run: how many updates it has, and the warm-up and rate that suit so many."""
+"""The plan of a run: how many updates it has, and the warm-up and the learning rate that suit that number."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.training.config import TrainerConfig
-from asrkit.training.optim.config import OptimizerConfig
-from asrkit.training.optim.schedules import learning_rate
+from asrkit.training.optim.config import OptimizerConfig, learning_rate
 from asrkit.training.task import Task
 
+_MUON_BASE_RATE = 0.008
+_OTHER_OPTIMIZERS_RATE = 1e-3
+_NOAM_WARM_STEP = 5000
 _BASE_UPDATES = 1300
 _BASE_PARAMETERS = 1.5e6
 """`base_rate` is the peak rate of runs and models up to these sizes, on which it can be tuned in minutes."""
@@ -20,12 +22,12 @@ _BASE_PARAMETERS = 1.5e6
 
 @dataclass(frozen=True)
 class Plan:
-    """Its length is that with which the run began. A resume keeps it, and with it the warm-ups and the peak rate."""
+    """The length is the one planned at the first start, so a resumed run keeps its warm-ups and its peak rate."""
 
     epochs: int
     updates_per_epoch: int
     parameters: int
-    """Those that are trained."""
+    """The number of trained parameters."""
     optimization: OptimizerConfig
     """The settings, with `warm_step` and `learning_rate` as numbers."""
 
@@ -35,7 +37,7 @@ class Plan:
 
     @property
     def warmup_updates(self) -> int:
-        if self.optimization.course == "one_cycle":
+        if self.optimization.schedule == "one_cycle":
             return round(self.optimization.pct_start * self.updates)
         return self.optimization.warm_step or 0
 
@@ -69,36 +71,40 @@ def suitable_rate(base_rate: float, updates: int, parameters: int) -> float:
     return float(f"{base_rate * for_length * for_size:.2g}")
 
 
-def _settle(asked: OptimizerConfig, epochs: int, updates_per_epoch: int, parameters: int) -> Plan:
+def _fill_plan(asked: OptimizerConfig, epochs: int, updates_per_epoch: int, parameters: int) -> Plan:
     updates = max(1, epochs * updates_per_epoch)
     warm_step = asked.warm_step
     if asked.warm_share:
         warm_step = math.ceil(asked.warm_share * updates)
     elif warm_step is None:
-        warm_step = suitable_warm_up(updates)
+        warm_step = _NOAM_WARM_STEP if asked.schedule == "noam" else suitable_warm_up(updates)
     rate = asked.learning_rate
-    if rate is None:
+    if rate is None and asked.base_rate is not None:
         rate = suitable_rate(asked.base_rate, updates, parameters)
+    elif rate is None and asked.optimizer == "muon":
+        rate = suitable_rate(_MUON_BASE_RATE, updates, parameters)
+    elif rate is None:
+        rate = _OTHER_OPTIMIZERS_RATE
     optimization = dataclasses.replace(asked, warm_step=warm_step, learning_rate=rate)
     return Plan(epochs, updates_per_epoch, parameters, optimization)
 
 
 def make_plan(config: TrainerConfig, batches_per_epoch: int, parameters: int) -> Plan:
-    """Return the plan in which whatever the settings leave open follows the length of the run."""
+    """Return the plan of a new run. The warm-up and the learning rate, if unset, follow from its length."""
     updates_per_epoch = math.ceil(batches_per_epoch / config.accum_grad)
-    return _settle(config.optimization, config.num_epochs, updates_per_epoch, parameters)
+    return _fill_plan(config.optimization, config.num_epochs, updates_per_epoch, parameters)
 
 
 def plan_task(
     task: Task, config: TrainerConfig, stored: Mapping[str, int] | None = None
 ) -> tuple[Plan, dict[str, Any]]:
-    """Return the task's plan, and what the task itself has chosen to suit it.
+    """Return the task's plan, and the task's own choices for `--dry-run` to print.
 
     `stored` is the `plan` entry of the checkpoint that is continued.
     """
     parameters = sum(p.numel() for p in task.model.parameters() if p.requires_grad)
     if stored:
-        plan = _settle(config.optimization, stored["epochs"], stored["updates_per_epoch"], parameters)
+        plan = _fill_plan(config.optimization, stored["epochs"], stored["updates_per_epoch"], parameters)
     else:
         plan = make_plan(config, len(task.train_batches(1)), parameters)
     return plan, dict(task.follow(plan))

@@ -1,4 +1,4 @@
-"""A train.py for any task."""
+"""The settings and the main function of a train.py, for any task."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from asrkit.core.checkpoint import peek_checkpoint
 from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.flags import parse_settings
-from asrkit.core.settings import flatten
+from asrkit.core.resuming import StoredSettings, read_stored_file
+from asrkit.core.settings import Given, as_path
+from asrkit.core.upgrade_settings import upgrade_run_settings
 from asrkit.training.callbacks.events import Callback
 from asrkit.training.callbacks.logs import start_logging
-from asrkit.training.config import TrainerConfig
+from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.dry_run import DryRunConfig, print_plan
 from asrkit.training.experiment import Experiment
 from asrkit.training.launch.faults import name_lost_ranks, sole_use
@@ -27,23 +30,64 @@ from asrkit.training.task import Task
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class RunConfig(StoredSettings):
     """Train a model. Run it with torchrun or with python; the same command continues the run."""
 
-    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    FOLDER = "exp_dir"
+    OF_ONE_START = OF_ONE_START | {"data_dir"}
+    ONLY_WITH: ClassVar[Mapping[str, Sequence[str]]] = {
+        "--sync compress|asp": ("threshold",),
+        "--sync easgd|easgd_0": ("tau",),
+        "--sync powersgd": ("powersgd_rank",),
+    }
+    HELP_GROUPS: ClassVar[Mapping[str, Sequence[str]]] = {
+        "Most runs need only these": (
+            "exp_dir",
+            "num_epochs",
+            "batch_size",
+            "learning_rate",
+            "seed",
+            "world_size",
+            "dry_run",
+        )
+    }
+
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    planning: DryRunConfig = field(default_factory=DryRunConfig, kw_only=True)
+    """The run."""
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    """Ranks and machines."""
+    planning: DryRunConfig = field(default_factory=DryRunConfig)
+    """The run."""
+
+    @classmethod
+    def read_stored(cls, folder: Path, given: Mapping[str, Given]) -> dict[str, Any]:
+        if "start_epoch" in given and str(given["start_epoch"].value) == "1":
+            return {}
+        start = as_path(given["from_checkpoint"]) if "from_checkpoint" in given else None
+        if start and start.is_file():
+            return upgrade_run_settings(peek_checkpoint(start).get("settings", {}))
+        experiment = Experiment(folder)
+        if not experiment.has_checkpoint():
+            return {}
+        stored = read_stored_file(experiment.settings_path)
+        if not stored and (newest := experiment.newest()):
+            stored = peek_checkpoint(newest).get("settings", {})
+        return upgrade_run_settings(stored)
+
+    def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
+        return {"schedule": "noam"} if self.trainer.optimization.optimizer == "noam" else {}
 
 
 C = TypeVar("C", bound=RunConfig)
 
 
 def fit(build: Callable[[C, Ranks], Task], config: C, callbacks: Sequence[Callback], ranks: Ranks) -> None:
+    """Build the task and train it, on one rank."""
     folder = config.trainer.exp_dir
     Experiment(folder).check_replaceable()
     with name_lost_ranks(folder, ranks), sole_use(folder, ranks):
         start_logging(folder, ranks.rank)
-        settings = flatten(config) | {"local_rank": None}
+        settings = config.to_store() | {"local_rank": None}
         Trainer(build(config, ranks), config.trainer, ranks, settings, callbacks).run()
 
 
@@ -57,7 +101,8 @@ def fit_main(
 ) -> None:
     """Read `settings` from the command line, start the ranks, and train the task that `build` makes on each.
 
-    `settings` is `RunConfig` with further fields. `conf` is the default `--conf`, and wins over `defaults`.
+    `settings` is `RunConfig` or a subclass. `defaults` holds the script's own defaults, such as its folders. `conf` is
+    the default `--conf`, and wins over `defaults`.
     """
     with reported_errors():
         try:

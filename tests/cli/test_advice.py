@@ -1,20 +1,12 @@
 """An error's advice leads somewhere: its flags exist, and following it gives a result."""
 
-import argparse
 import ast
 import re
 import shlex
-from contextlib import suppress
 
 import pytest
 
-from asrkit.cli import main
-from asrkit.core.flags import _hints
-from asrkit.recipe.decode.main import DecodeConfig
-from asrkit.recipe.export.main import ExportConfig
-from asrkit.recipe.lm.main import LmConfig
-from asrkit.recipe.prepare.own_corpus import OwnCorpusConfig
-from asrkit.recipe.train.main import TrainConfig
+from tests.cli.parsers import flags_of_every_program
 from tests.inference.test_transcribe import asrkit, recorded
 from tests.programs import ROOT
 from tests.recipe.train.test_teachers import whisper
@@ -22,36 +14,14 @@ from tests.recipe.train.test_teachers import whisper
 SCALES = ["--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", 0]
 
 
-def flags_of_every_command(monkeypatch):
-    flags = {
-        "--conf",
-        "--plugin",
-        "--name",
-        "--nproc-per-node",
-    }  # the last two: a placeholder, and torchrun's
-    for settings in (OwnCorpusConfig, TrainConfig, DecodeConfig, ExportConfig, LmConfig):
-        flags |= {f"--{name.replace('_', '-')}" for name, _ in _hints(settings)}
-    add_argument = argparse._ActionsContainer.add_argument
-
-    def noting(parser, *names, **options):
-        flags.update(names)
-        return add_argument(parser, *names, **options)
-
-    monkeypatch.setattr(argparse._ActionsContainer, "add_argument", noting)
-    for command in ("new", "check", "transcribe", "align", "segment", "label", "score", "demo"):
-        with suppress(SystemExit):
-            main([command, "--help"])
-    return flags
-
-
-def test_every_flag_that_an_error_or_a_warning_names_is_some_commands(monkeypatch):
+def test_every_flag_that_an_error_or_a_warning_names_is_some_commands():
     named = {}
     for path in (ROOT / "asrkit").rglob("*.py"):
         for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(call, ast.Call) and re.search("Error$|warning$", ast.unparse(call.func)):
                 text = " ".join(str(node.value) for node in ast.walk(call) if isinstance(node, ast.Constant))
                 named |= dict.fromkeys(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9]", text), path.name)
-    known = flags_of_every_command(monkeypatch)
+    known = flags_of_every_program() | {"--name", "--nproc-per-node"}  # a placeholder, and torchrun's
     assert len(named) > 50
     assert {flag: file for flag, file in named.items() if flag not in known} == {}
 

@@ -1,12 +1,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pytest
 
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
-from asrkit.core.settings import bounded, flatten, restore_settings, variant
+from asrkit.core.resuming import StoredSettings, read_stored_file, storing
+from asrkit.core.settings import bounded, flatten, positional, repeated, restore_settings, variant
 from tests.variants import every_way_of_saving, write
 
 
@@ -90,7 +91,7 @@ def test_stored_settings_come_back():
         (["--rate", "nan"], "must be a number"),
         (["--folder"], "--folder needs a value"),
         (["--loss", "rnnt"], "one of ctc, mmi"),
-        (["--side", 1], "side applies to kind square, not to round"),
+        (["--side", 1], "side does nothing with kind round. Add --kind square, or leave it out"),
         (["--kind", "oval"], "one of round, square"),
         (["3"], 'unexpected argument "3"'),
         (["--conf", "nowhere.yaml"], "nowhere.yaml: No such file"),
@@ -122,7 +123,7 @@ def test_a_bad_file_is_explained_by_line(tmp_path, text, message):
 def test_help_shows_each_setting_with_its_value_and_its_meaning(capsys):
     with pytest.raises(SystemExit):
         parse("--num-epochs", 9, "-h")
-    assert "--num-epochs  [9]\n      How long to go on." in capsys.readouterr().out
+    assert "--num-epochs  [9]\n        How long to go on." in capsys.readouterr().out
 
 
 def test_a_file_inherits_from_its_base_but_not_from_itself(tmp_path):
@@ -165,3 +166,146 @@ def test_yaml_that_would_exhaust_memory_or_the_stack_is_refused_with_its_line(tm
     (tmp_path / "conf.yaml").write_text("num_epochs: 1\n" + place.format(bomb[kind]))
     with pytest.raises(AsrkitError, match=r"conf\.yaml:2: settings do not nest"):
         parse_settings(Inner, ["--conf", str(tmp_path / "conf.yaml")], {})
+
+
+@dataclass(frozen=True)
+class Search:
+    ONLY_WITH: ClassVar = {"--method beam": ("width",), "--lm": ("lm_scale", "cache")}
+    HELP_GROUPS: ClassVar = {"First": ("method",)}
+
+    width: int = 4
+    method: Literal["greedy", "beam"] = "greedy"
+    lm: Path | None = None
+    lm_scale: float = 1.0
+    cache: bool = False
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--width 8", "--width: width does nothing with method greedy. Add --method beam, or"),
+        ("--width 4", "width does nothing"),
+        ("--width 8 --method beam --method greedy", "width does nothing"),
+        ("--lm-scale 2", "lm_scale does nothing without lm. Add --lm, or"),
+    ],
+)
+def test_a_flag_without_the_one_that_it_needs_is_refused(flags, message):
+    with pytest.raises(AsrkitError, match=message):
+        parse_settings(Search, flags.split())
+
+
+def test_a_files_setting_is_refused_unless_a_flag_has_overridden_its_condition(tmp_path):
+    conf = str(write(tmp_path / "a.yaml", "revision: 2\nmethod: beam\nwidth: 8\n"))
+    assert (
+        parse_settings(Search, ["--conf", conf, "--method", "greedy", "--cache", "false"]).method == "greedy"
+    )
+    write(tmp_path / "a.yaml", "method: greedy\nwidth: 8\n")
+    with pytest.raises(AsrkitError, match=r"a\.yaml:2: width does nothing"):
+        parse_settings(Search, ["--conf", conf])
+
+
+@dataclass(frozen=True)
+class Command:
+    source: str = positional("SOURCE")
+    files: tuple[Path, ...] = positional("FILE")
+    from_: tuple[Path, ...] = repeated()
+    quiet: bool = False
+    count: int = 1
+
+
+def command(words):
+    return parse_settings(Command, words.split(), command="tool")
+
+
+def test_arguments_are_taken_as_typed_wherever_they_stand_among_the_flags():
+    expected = Command(True, -2, source="none", files=(Path("a"), Path("-")))
+    for words in (
+        "--quiet none a --count -2 -",
+        "none a - --quiet yes --count=-2",
+        "--count -2 --quiet -- none a -",
+    ):
+        assert command(words) == expected
+    assert command("s f --from /a,b --from /c").from_ == (Path("/a,b"), Path("/c"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("s", "FILE is missing"),
+        ("s f --count 1 --count 2", "--count takes one value, and was given 1 and 2"),
+        ("s f --from", "--from needs a value"),
+        ("s f --plugin a.py", "takes no --plugin"),
+    ],
+)
+def test_a_wrong_command_is_explained(words, message):
+    with pytest.raises(AsrkitError, match=message):
+        command(words)
+
+
+@dataclass(frozen=True)
+class Job(StoredSettings):
+    FOLDER = "folder"
+    OF_ONE_START = frozenset({"folder", "jobs"})
+    ALTERNATIVES = (("text", "arpa"),)
+
+    folder: Path = Path("out")
+    jobs: int = 1
+    order: int = 3
+    beam: int = 10
+    text: Path | None = None
+    arpa: Path | None = None
+
+    @classmethod
+    def read_stored(cls, folder, given):
+        return read_stored_file(folder / "settings.yml")
+
+
+def start(recipe, flags="", **defaults):
+    conf = recipe / "job.yaml"
+    job = parse_settings(
+        Job, flags.split(), {"folder": recipe / "out", **defaults}, conf if conf.exists() else None
+    )
+    with storing(job, job.folder / "settings.yml"):
+        return job
+
+
+def test_a_later_start_changes_only_what_it_names(tmp_path):
+    start(tmp_path, "--order 4 --jobs 8 --text /t", beam=5)
+    assert start(tmp_path, beam=6) == Job(tmp_path / "out", 1, 4, 5, Path("/t"))
+    assert start(tmp_path, "--arpa /a --beam 7") == Job(tmp_path / "out", 1, 4, 7, None, Path("/a"))
+
+
+def test_an_earlier_flag_wins_over_the_file_until_that_line_is_edited(tmp_path):
+    def values_after(text, flags=""):
+        write(tmp_path / "job.yaml", text)
+        job = start(tmp_path, flags)
+        return job.order, job.beam
+
+    assert values_after("order: 2\nbeam: 1", "--order 4") == (4, 1)
+    assert values_after("order: 2\nbeam: 2") == (4, 2)
+    assert values_after("order: 5") == (5, 10)
+
+
+def test_a_named_file_is_read_again_and_its_values_outlive_it(tmp_path):
+    write(tmp_path / "job.yaml", "order: 1")
+    start(tmp_path, f"--conf {write(tmp_path / 'mine.yaml', 'order: 2')}")
+    assert start(tmp_path).order == 2
+    write(tmp_path / "mine.yaml", "order: 4")
+    assert start(tmp_path).order == 4
+    (tmp_path / "mine.yaml").unlink()
+    assert start(tmp_path).order == 4
+    assert start(tmp_path, "--conf none").order == 1
+
+
+def test_stored_paths_follow_a_recipe_that_is_moved(tmp_path):
+    (tmp_path / "old").mkdir()
+    start(tmp_path / "old", f"--text {write(tmp_path / 'old' / 'text', '')}")
+    assert start((tmp_path / "old").rename(tmp_path / "new")).text == tmp_path / "new" / "text"
+
+
+def test_the_settings_of_a_refused_start_are_not_kept(tmp_path):
+    start(tmp_path, "--order 4")
+    refused = parse_settings(Job, ["--order", "9"], {"folder": tmp_path / "out"})
+    with pytest.raises(AsrkitError), storing(refused, refused.folder / "settings.yml"):
+        raise AsrkitError("too high")
+    assert start(tmp_path).order == 4

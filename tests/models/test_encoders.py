@@ -29,6 +29,8 @@ _ATTENDING = {
     "feedforward_dim": 96,
     "frontend_channels": 8,
     "dropout": 0,
+    "rotary_positions": False,
+    "residual_init": 1,
 }
 _RECIPES_FORM = {
     **_ATTENDING,
@@ -39,6 +41,7 @@ _RECIPES_FORM = {
     "attention_stride": 2,
     "residual_init": 0.1,
 }
+_PAPERS_CONTEXTNET = {"model_type": "contextnet", "spectral_channels": 0, "identity_shortcuts": False}
 _RECURRENT = {"model_type": "deepspeech2", "conv_channels": 4, "width": 48, "num_rnn_layers": 2, "dropout": 0}
 _ZIPFORMER = {
     "model_type": "zipformer",
@@ -54,7 +57,7 @@ _ZIPFORMER = {
 SMALL = {
     "zipformer": _ZIPFORMER,
     "zipformer, spectral": {**_ZIPFORMER, "spectral_channels": 8, "subsampling": 3},
-    "conformer": {**_ATTENDING, "kernel_size": 7},
+    "conformer": {**_ATTENDING, "kernel_size": 7, "norm_each_block": True},
     "conformer, espnet, vgg": {
         **_ATTENDING,
         "kernel_size": 7,
@@ -62,7 +65,7 @@ SMALL = {
         "vgg_frontend": True,
     },
     "conformer, recipe's form": {**_RECIPES_FORM, "kernel_size": 7, "norm_each_block": False},
-    "transformer": {"model_type": "transformer", **_ATTENDING},
+    "transformer": {"model_type": "transformer", **_ATTENDING, "position_kernel_size": 0},
     "transformer, recipe's form": {"model_type": "transformer", **_RECIPES_FORM, "position_kernel_size": 5},
     "contextnet, recipe's form": {
         "model_type": "contextnet",
@@ -74,7 +77,13 @@ SMALL = {
         "subsampling": 3,
         "identity_shortcuts": True,
     },
-    "convnet": {"model_type": "convnet", "width": 48, "num_encoder_layers": 2, "feedforward_dim": 96},
+    "convnet": {
+        "model_type": "convnet",
+        "width": 48,
+        "num_encoder_layers": 2,
+        "feedforward_dim": 96,
+        "spectral_channels": 0,
+    },
     "convnet, spectral": {
         "model_type": "convnet",
         "width": 48,
@@ -84,11 +93,11 @@ SMALL = {
         "context_every": 1,
     },
     "contextnet": {
-        "model_type": "contextnet",
         "width_factor": 0.2,
         "stage_blocks": "1,1,0,1,0",
         "block_layers": 1,
         "dropout": 0,
+        **_PAPERS_CONTEXTNET,
     },
     "tdnn_lstm": {"model_type": "tdnn_lstm", "width": 48, "num_lstm_layers": 2, "dropout": 0},
     "deepspeech2, gru": {**_RECURRENT, "subsampling": 4},
@@ -160,10 +169,21 @@ def test_real_utterances_are_learnt_by_heart(real_utterances, name):
 @pytest.mark.parametrize(
     ("settings", "num_features", "num_classes", "millions"),
     [
-        ({"attention_dim": 512, "nhead": 8, "num_encoder_layers": 17}, 80, 1024, 118.8),
-        ({"model_type": "contextnet", "width_factor": 2, "subsampling": 8}, 80, 1024, 112.7),
+        (
+            {
+                "attention_dim": 512,
+                "nhead": 8,
+                "num_encoder_layers": 17,
+                "spectral_channels": 0,
+                "rotary_positions": False,
+            },
+            80,
+            1024,
+            118.8,
+        ),
+        ({**_PAPERS_CONTEXTNET, "width_factor": 2, "subsampling": 8}, 80, 1024, 112.7),
         # The paper's 31.4 M includes a transducer's decoder: an LSTM and 1,024 embeddings, 640 wide.
-        ({"model_type": "contextnet", "subsampling": 8}, 80, 1024, 31.4 - 3.9),
+        ({**_PAPERS_CONTEXTNET, "subsampling": 8}, 80, 1024, 31.4 - 3.9),
         ({"model_type": "quartznet", "num_blocks": 5}, 64, 29, 6.7),
         ({"model_type": "quartznet", "num_blocks": 15}, 64, 29, 18.9),
     ],
@@ -265,9 +285,9 @@ def test_relative_attention_follows_its_formula(scale_scores):
         ({"model_type": "transformer", "attention_dim": 30}, "nhead 4 does not divide attention_dim 30"),
         ({"kernel_size": 32}, "kernel_size must be odd"),
         ({"model_type": "quartznet", "num_blocks": 7}, "multiple of 5"),
-        ({"model_type": "contextnet", "subsampling": 3}, "must be 2, 4 or 8"),
-        ({"model_type": "contextnet", "stage_blocks": "0,1,1,1,1"}, "a block in each stage that subsamples"),
-        ({"model_type": "wavenet", "nhead": 2}, "nhead applies to model_type conformer, not to wavenet"),
+        ({**_PAPERS_CONTEXTNET, "subsampling": 3}, "must be 2, 4 or 8"),
+        ({**_PAPERS_CONTEXTNET, "stage_blocks": "0,1,1,1,1"}, "a block in each stage that subsamples"),
+        ({"model_type": "wavenet", "nhead": 2}, 'unknown setting "nhead"'),
     ],
 )
 def test_settings_that_cannot_work_are_refused_by_name(settings, message):

@@ -8,8 +8,8 @@ import re
 import asrkit
 from tests.releases.commands import ROOT, run
 
-_FLAG = re.compile(r"^\s*(--[\w-]+)(?: \{?([\w-]+(?:[|,][\w-]+)+))?", re.MULTILINE)
-"""A flag in `--help`, and its choices as `a|b` or `{a,b}`."""
+_FLAG = re.compile(r"^  (--[\w-]+)(?: ([\w.-]+(?:\|[\w.-]+)+))?", re.MULTILINE)
+"""A flag in `--help`, and its choices as `a|b`."""
 
 
 def _keywords(name, function):
@@ -42,9 +42,9 @@ def public_names():
 
 
 def flags(program, folder):
-    """Return the flags that `--help` lists, and each choice of a flag as `--flag choice`."""
+    """Return the flags that `--help all` lists, and each choice of a flag as `--flag choice`."""
     listed = []
-    for flag, choices in _FLAG.findall(run(f"{program} --help", folder)):
+    for flag, choices in _FLAG.findall(run(f"{program} --help all", folder)):
         listed += [flag, *(f"{flag} {choice}" for choice in re.findall(r"[\w-]+", choices))]
     return listed
 

@@ -1,6 +1,7 @@
 """The Conformer encoder (Gulati et al. 2020), with layer norm in place of its batch norm."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -28,21 +29,24 @@ from asrkit.models.layers.spectral import REACH
 
 @dataclass(frozen=True)
 class ConformerConfig(AttendingConfig):
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
+        "--is-espnet-structure false": ("rotary_positions", "norm_each_block")
+    }
+
     kernel_size: int = bounded(31, 1)
-    """Frames that each block's convolution sees; odd."""
+    """The kernel size of each block's depthwise convolution, in frames; odd."""
+    norm_each_block: bool = False
+    """End each block with a layer norm, as the paper does. With false, only the last block is followed by one."""
     is_espnet_structure: bool = False
-    """As in ESPnet: scale the attention scores in place of the query, and end with a layer norm. It
-    brings back the paper's positions and norms, whatever rotary_positions and norm_each_block say."""
-    norm_each_block: bool = True
-    """End each block with a layer norm, as the paper does. Otherwise only the last one is followed by one."""
+    """ESPnet's form: the paper's positional encoding and layer norms, one more layer norm at the end, and scaled
+    attention scores in place of a scaled query."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_odd(self.kernel_size)
-
-    @property
-    def is_rotary(self) -> bool:
-        return self.rotary_positions and not self.is_espnet_structure
+        if self.is_espnet_structure:
+            object.__setattr__(self, "rotary_positions", False)
+            object.__setattr__(self, "norm_each_block", True)
 
     def build(self, num_features: int) -> nn.Module:
         return Conformer(self, num_features)
@@ -63,7 +67,7 @@ class _Convolution(nn.Module):
 
 
 def _self_attention(config: ConformerConfig) -> RotarySelfAttention | RelativeSelfAttention:
-    if config.is_rotary:
+    if config.rotary_positions:
         return RotarySelfAttention(config.attention_dim, config.nhead)
     return RelativeSelfAttention(config.attention_dim, config.nhead, config.is_espnet_structure)
 
@@ -76,8 +80,7 @@ class _Block(nn.Module):
         self.first_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
         self.second_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
         self.attention_norm = nn.LayerNorm(width)
-        ends_with_norm = config.norm_each_block or config.is_espnet_structure
-        self.norm = nn.LayerNorm(width) if ends_with_norm else nn.Identity()
+        self.norm = nn.LayerNorm(width) if config.norm_each_block else nn.Identity()
         self.attention = _self_attention(config)
         self.convolution = _Convolution(width, config.kernel_size)
         self.dropout = Dropout(config.dropout)
@@ -105,11 +108,11 @@ class Conformer(nn.Module):
         super().__init__()
         self.output_dim = config.attention_dim
         self.subsampling = config.subsampling
-        self.rotary = config.is_rotary
+        self.rotary = config.rotary_positions
         self.head_dim = config.head_dim
         self.stride = config.attention_stride
-        self.chunk_multiple = config.subsampling * config.attention_stride if config.is_rotary else 0
-        self.front_reach = REACH * config.subsampling  # the papers' front ends see less far
+        self.chunk_multiple = config.subsampling * config.attention_stride if config.rotary_positions else 0
+        self.front_reach = REACH * config.subsampling  # an upper bound for the papers' front ends
         self.embed = config.frontend(num_features)
         self.spectral = config.spectral_layers(num_features)
         self.dropout = Dropout(config.dropout)
@@ -118,7 +121,7 @@ class Conformer(nn.Module):
         self.norm = nn.LayerNorm(config.attention_dim) if ends_with_norm else nn.Identity()
 
     def _positions(self, frames: int, x: Tensor) -> Tensor:
-        """Return what the attention modules need to know of the distances between `frames` frames."""
+        """Return the rotary embedding, or the sinusoids of the relative positions, for so many frames."""
         if self.rotary:
             return rotations(frames, self.head_dim, x)
         distances = torch.arange(frames - 1, -frames - 1, -1, device=x.device)

@@ -14,7 +14,7 @@ from asrkit.models.layers.spectral import SpectralLayers, SpectralSubsampling
 from asrkit.models.layers.time_conv import SeparableConv
 
 _STAGES = ((256, 2), (256, 4), (256, 0), (512, 8), (512, 0))
-"""Each stage's channels, and the subsampling that a stride at its end brings the encoder to."""
+"""Each stage's channels, and the total subsampling after a stride at its end; 0 if it has no stride."""
 _KERNEL_SIZE = 5
 
 
@@ -25,18 +25,18 @@ class ContextNetConfig:
     stage_blocks: tuple[int, ...] = bounded((3, 4, 3, 4, 7), 0)
     """Residual blocks in each of five stages: three of 256α channels, then two of 512α."""
     block_layers: int = bounded(5, 0)
-    """Separable convolutions in a residual block, before the one of its squeeze-and-excitation module."""
+    """Separable convolutions in a residual block, besides the one in its squeeze-and-excitation module."""
     subsampling: int = bounded(4, 1)
     """2, 4 or 8, or any number with the spectral front end. The paper has 8, which leaves too few frames for
     phones or characters."""
     dropout: float = bounded(0.1, 0, 0.9)
     """On each block's output."""
-    spectral_channels: int = bounded(0, 0)
-    """In place of the first block and of the strides, stack frames and apply three convolutions over time and
-    frequency, the first two of this many channels; 0 does not."""
-    identity_shortcuts: bool = False
-    """A block that keeps its shape adds to its input as that is, and starts by adding little. The paper passes
-    every shortcut through a projection, a norm and the activation."""
+    spectral_channels: int = bounded(64, 0)
+    """The spectral front end stacks frames and applies three convolutions over time and frequency, of which the
+    first two have this many channels. 0 takes the paper's first block and strides."""
+    identity_shortcuts: bool = True
+    """Give each block that keeps its shape an identity shortcut, and start it near the identity. With false, every
+    shortcut passes through a projection, a norm and the activation, as in the paper."""
 
     def __post_init__(self) -> None:
         if self.subsampling not in (2, 4, 8) and not self.spectral_channels:
@@ -51,7 +51,7 @@ class ContextNetConfig:
             )
 
     def has_stride(self, reached: int) -> bool:
-        """Return whether the stage whose stride would bring the subsampling to `reached` ends with it."""
+        """Return whether a stage ends with a stride. `reached` is the total subsampling after that stride."""
         return not self.spectral_channels and 0 < reached <= self.subsampling
 
     def build(self, num_features: int) -> nn.Module:

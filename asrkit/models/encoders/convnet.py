@@ -24,15 +24,16 @@ class ConvNetConfig:
     feedforward_dim: int = bounded(512, 1)
     """Channels inside a block."""
     kernel_size: int = bounded(5, 1)
-    """Frames that each block's convolution sees; odd."""
+    """The kernel size of each block's depthwise convolution, in frames; odd."""
     subsampling: int = bounded(4, 1)
     """Input frames stacked into one."""
     dropout: float = bounded(0.0, 0, 0.9)
     """On each block's output."""
-    spectral_channels: int = bounded(0, 0)
-    """Begin with three convolutions over time and frequency, the first two of this many channels; 0 does not."""
-    context_every: int = bounded(0, 0)
-    """After every this many blocks, the next also sees the mean of the whole utterance; 0 never does."""
+    spectral_channels: int = bounded(32, 0)
+    """The spectral front end has three convolutions over time and frequency, of which the first two have this many
+    channels. With 0, a linear layer takes the stacked frames."""
+    context_every: int = bounded(3, 0)
+    """After every this many blocks, add the utterance's mean to each frame, as global context. 0 turns that off."""
 
     def __post_init__(self) -> None:
         check_odd(self.kernel_size)
@@ -50,14 +51,16 @@ class _Block(nn.Module):
         self.expand = nn.Linear(config.width, config.feedforward_dim)
         self.project = nn.Linear(config.feedforward_dim, config.width)
         self.dropout = Dropout(config.dropout)
-        with torch.no_grad():  # a new block looks mostly at its own frame, and adds little
+        with torch.no_grad():  # a new block starts close to the identity
             self.conv.conv.weight[:, 0, config.kernel_size // 2] += 0.5
             self.project.weight *= 0.1
 
     def forward(self, x: Tensor, mask: Tensor, chunks: Chunks | None) -> Tensor:
         if self.context is not None:
             total = (x * mask).sum(1, keepdim=True) if chunks is None else running_sum(x * mask, chunks)
-            mean = F.layer_norm(total, [self.context.in_features])  # once normalised, the sum is the mean
+            mean = F.layer_norm(
+                total, [self.context.in_features]
+            )  # the norm makes dividing by the length needless
             context = self.context(mean)
             x = x + (context if chunks is None else by_frame(context, x.shape[1], chunks))
         mixed = self.norm(self.conv(x * mask, chunks))

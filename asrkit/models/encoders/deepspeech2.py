@@ -21,7 +21,7 @@ class DeepSpeech2Config:
     num_conv_blocks: int = bounded(3, 0)
     """Residual blocks of two 3×3 convolutions."""
     rnn_type: Literal["gru", "lstm"] = "gru"
-    """On a CPU, torch's LSTM is much the faster."""
+    """The recurrent layers. On a CPU, torch's LSTM is much faster than its GRU."""
     width: int = bounded(512, 1)
     """Units in each direction of a recurrent layer."""
     num_rnn_layers: int = bounded(5, 1)
@@ -72,7 +72,7 @@ class _Bidirectional(RecurrentLayer):
         self.backward = kind(before, config.width, batch_first=True)
 
     def forward(self, x: Tensor, reversal: Tensor) -> Tensor:
-        """Return [batch, frames, 2 · width]. `reversal`, [batch, frames, 1], gives each frame's mirror image."""
+        """Return [batch, frames, 2 · width]. The indices `reversal`, [batch, frames, 1], reverse each utterance."""
         x = F.gelu(self.norm(x))
         backward, _ = self.backward(x.gather(1, reversal.expand_as(x)))
         backward = backward.gather(1, reversal.expand_as(backward))

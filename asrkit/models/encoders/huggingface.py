@@ -39,7 +39,7 @@ class HuggingFaceConfig:
     dropout: float = bounded(0.1, 0, 0.9)
     """Inside each layer."""
     mask_share: float = bounded(0.05, 0, 0.8)
-    """The share of frames that training hides from the layers, in place of SpecAugment."""
+    """The share of frames that are masked before the layers in training, in place of SpecAugment."""
     architecture: str | None = None
     """The model's config.json. --init-from fills it in, so that a checkpoint needs no download."""
 
@@ -75,7 +75,7 @@ def _check_kind(kind: str) -> None:
 def check_encoder_kind(name: str, not_found: str) -> None:
     """Refuse a model that cannot be an encoder, from its configuration and before its weights are fetched."""
     hf = import_transformers(f"{not_found}. If it names a Hugging Face model")
-    with suppress(OSError, KeyError):  # loading it will say what is wrong
+    with suppress(OSError, KeyError):  # loading the model will report the cause
         _check_kind(hf.PretrainedConfig.get_config_dict(name)[0]["model_type"])
 
 
@@ -102,7 +102,7 @@ def _first(outputs: Any) -> Tensor:
 
 
 class HuggingFaceEncoder(nn.Module):
-    """Its parts have the library's names. The convolutions, `feature_extractor`, are never trained."""
+    """The modules are named as in the library. The convolutions, `feature_extractor`, are never trained."""
 
     takes_waveform = True
 
@@ -132,7 +132,7 @@ class HuggingFaceEncoder(nn.Module):
     def _convolved(self, frames: Tensor) -> Tensor:
         """Return [frames / subsampling, channels] for one utterance's [frames, samples a frame].
 
-        It takes one at a time, because the first norm is over time and would see the padding.
+        Utterances are run one at a time, because the first norm is over time and would see the padding.
         """
         samples = frames.flatten()
         if self._normalize:
@@ -151,9 +151,9 @@ class HuggingFaceEncoder(nn.Module):
         return x
 
     def _encode(self, x: Tensor, valid: Tensor) -> Tensor:
-        """Run the library's encoder part by part. Its `forward` looks at the mask, and so waits for a GPU."""
+        """Run the library's encoder module by module. Its `forward` reads the mask on the host, which stalls a GPU."""
         encoder = self.encoder
-        if self._kind == "wavlm":  # but for this one's, whose layers hand on a position bias
+        if self._kind == "wavlm":  # its layers pass on a position bias, so its own forward must run
             return encoder(x.clone(), attention_mask=valid)[0]
         mask = valid[:, :, None]
         x = x * mask

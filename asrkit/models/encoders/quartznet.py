@@ -35,7 +35,7 @@ class QuartzNetConfig:
             raise AsrkitError(f"num_blocks must be a multiple of 5 for quartznet, not {self.num_blocks}.")
 
     def kernel(self, published: int) -> int:
-        """Return the odd kernel size that stands for a published one."""
+        """Return a published kernel size times `kernel_scale`, rounded to an odd number."""
         return int(published * self.kernel_scale) // 2 * 2 + 1
 
     def build(self, num_features: int) -> nn.Module:

@@ -40,8 +40,8 @@ def register_encoder(name: str, settings: type) -> None:
     - to stream, a third argument `chunks` for `models/layers/chunks.py`, and `chunk_multiple`: the input frames
       of its shortest chunk.
 
-    On a GPU its passes are replayed as CUDA graphs, with `lengths` on the GPU, if it never waits for a value from
-    there. The members of a list called `blocks` or `layers` are compiled, and checkpointed, one by one.
+    On a GPU its passes are replayed as CUDA graphs, with `lengths` on the GPU, if it never copies a value to
+    the host. The members of a list called `blocks` or `layers` are compiled, and checkpointed, one by one.
     """
     if not dataclasses.is_dataclass(settings) or not hasattr(settings, "build"):
         raise AsrkitError(

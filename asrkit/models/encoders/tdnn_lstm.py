@@ -21,7 +21,7 @@ class TdnnLstmConfig:
     num_lstm_layers: int = bounded(5, 1)
     """Forward LSTMs."""
     subsampling: int = bounded(4, 1)
-    """As an alignment model it needs that of the model that it helps."""
+    """Input frames for each output frame. An alignment model needs the subsampling of the model that it guides."""
     dropout: float = bounded(0.2, 0, 0.9)
     """On each LSTM's output."""
 

@@ -1,6 +1,7 @@
-"""The Transformer encoder (Vaswani et al. 2017), with its norms before each module."""
+"""The Transformer encoder (Vaswani et al. 2017), with a layer norm before each module."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,15 @@ from asrkit.models.layers.subsampling import ConvSubsampling, VggSubsampling
 
 @dataclass(frozen=True)
 class AttendingConfig:
-    """What the Transformer and the Conformer have in common. The defaults give the papers' forms."""
+    """The settings that the Transformer and the Conformer share.
+
+    The defaults learn much faster than the papers' forms, which conf/conformer_paper.yaml of LibriSpeech shows.
+    """
+
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
+        "--vgg-frontend false": ("spectral_channels",),
+        "--frontend-channels none": ("spectral_channels",),
+    }
 
     attention_dim: int = bounded(256, 1)
     """The model's width."""
@@ -39,44 +48,44 @@ class AttendingConfig:
     """The width inside the feed-forward modules."""
     dropout: float = bounded(0.1, 0, 0.9)
     """On each module's output, and inside the feed-forward modules."""
+    spectral_channels: int = bounded(64, 0)
+    """The spectral front end stacks frames and applies three convolutions over time and frequency, of which the
+    first two have this many channels. 0 takes the papers' front end of two strided convolutions."""
     vgg_frontend: bool = False
-    """Subsample with two VGG blocks, in place of two strided convolutions."""
+    """Subsample with two VGG blocks, in place of the spectral front end."""
     frontend_channels: int | None = bounded(None, 1)
-    """Of those two front ends. By default the model's width, or 64 for VGG."""
-    spectral_channels: int = bounded(0, 0)
-    """In place of those front ends, stack frames and apply three convolutions over time and frequency, the
-    first two of this many channels. It gives way to vgg_frontend and frontend_channels; 0 does without."""
+    """Take the papers' front end, or with vgg_frontend the VGG one, and give it this many channels. If unset, they
+    have the model's width and 64."""
     subsampling: int = bounded(4, 1)
-    """Input frames to an output frame. Only the spectral front end takes another number than 4."""
-    rotary_positions: bool = False
-    """Give attention the frames' distances by turning queries and keys, in place of the paper's positions."""
+    """Input frames for each output frame. Only the spectral front end allows another number than 4."""
+    rotary_positions: bool = True
+    """Rotary position embeddings. With false, the paper's positional encoding."""
     attention_stride: int = bounded(1, 1)
-    """Attend between the means of this many frames, which divides attention's cost by its square."""
-    residual_init: float = bounded(1.0, 0, 1, above=True)
-    """The factor on the first weights of each module's last layer. With 0.1 a block starts near the identity."""
+    """Average this many frames before attention, which divides attention's cost by the square of the number."""
+    residual_init: float = bounded(0.1, 0, 1, above=True)
+    """Scale the initial weights of each module's last layer by this, so that a block starts near the identity. The
+    papers have 1."""
 
     def __post_init__(self) -> None:
+        if self.vgg_frontend or self.frontend_channels:
+            object.__setattr__(self, "spectral_channels", 0)  # so that the stored settings show the front end
         if self.attention_dim % self.nhead:
             raise AsrkitError(
                 f"nhead {self.nhead} does not divide attention_dim {self.attention_dim}. Change either."
             )
-        if self.subsampling != 4 and not self.is_spectral:
+        if self.subsampling != 4 and not self.spectral_channels:
             raise AsrkitError(
                 f"the papers' front ends subsample by 4, not by {self.subsampling}. Set subsampling to 4, or "
                 "set spectral_channels and leave out vgg_frontend and frontend_channels."
             )
 
     @property
-    def is_spectral(self) -> bool:
-        return bool(self.spectral_channels) and not (self.vgg_frontend or self.frontend_channels)
-
-    @property
     def head_dim(self) -> int:
         return self.attention_dim // self.nhead
 
     def frontend(self, num_features: int) -> nn.Module:
-        """Return the module that maps features and their lengths to fewer frames and theirs."""
-        if self.is_spectral:
+        """Return the module that subsamples the features, and returns the new lengths too."""
+        if self.spectral_channels:
             return SpectralSubsampling(self.subsampling, num_features, self.spectral_channels)
         if self.vgg_frontend:
             return VggSubsampling(num_features, self.attention_dim, self.frontend_channels or 64)
@@ -84,7 +93,7 @@ class AttendingConfig:
 
     def spectral_layers(self, num_features: int) -> SpectralLayers | None:
         """Return the rest of the spectral front end, if that is the one chosen."""
-        if not self.is_spectral:
+        if not self.spectral_channels:
             return None
         return SpectralLayers(num_features, self.spectral_channels, self.attention_dim)
 
@@ -98,8 +107,8 @@ class AttendingConfig:
 
 @dataclass(frozen=True)
 class TransformerConfig(AttendingConfig):
-    position_kernel_size: int = bounded(0, 0)
-    """Each feed-forward module sees this many neighbouring frames, through a depthwise convolution; odd, or 0."""
+    position_kernel_size: int = bounded(5, 0)
+    """The kernel size of a depthwise convolution before each feed-forward module; odd. The paper has none: 0."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,18 +139,18 @@ class _Block(nn.Module):
         self.neighbours = None
         if config.position_kernel_size:
             self.neighbours = DepthwiseConv(width, config.position_kernel_size)
-            with torch.no_grad():  # it starts by looking mostly at its own frame
+            with torch.no_grad():  # the convolution starts close to the identity
                 self.neighbours.conv.weight[:, 0, config.position_kernel_size // 2] += 0.5
         config.shrink(self.attention.out, self.feed_forward[-1])
 
-    def forward(self, x: Tensor, turns: Tensor, valid: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rotation: Tensor, valid: Tensor, bias: Tensor) -> Tensor:
         attending = pool_frames(self.norm(x), valid, self.stride)
-        attended = self.attention(attending, turns, bias)
+        attended = self.attention(attending, rotation, bias)
         x = x + self.dropout(repeat_frames(attended, self.stride, x.shape[1]))
-        seen = x
+        mixed = x
         if self.neighbours is not None:
-            seen = self.neighbours(x * valid[:, :, None])
-        return x + self.dropout(self.feed_forward(seen))
+            mixed = self.neighbours(x * valid[:, :, None])
+        return x + self.dropout(self.feed_forward(mixed))
 
 
 class Transformer(nn.Module):
@@ -166,11 +175,11 @@ class Transformer(nn.Module):
         valid = valid_frames(lengths, x)
         bias = key_bias(valid[:, None, None, :: self.stride], x)
         if self.rotary:
-            turns = rotations(bias.shape[3], self.head_dim, x)
+            rotation = rotations(bias.shape[3], self.head_dim, x)
         else:
-            turns = x.new_empty(0)
+            rotation = x.new_empty(0)
             x = with_positions(x)
         x = residual_stream(self.dropout(x))
         for block in self.blocks:
-            x = block(x, turns, valid, bias)
+            x = block(x, rotation, valid, bias)
         return self.norm(x), lengths

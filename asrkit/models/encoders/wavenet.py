@@ -1,4 +1,4 @@
-"""WaveNet (van den Oord et al. 2016) as an encoder: over features, and looking both ways in time."""
+"""WaveNet (van den Oord et al. 2016) as an encoder: over features, with non-causal convolutions."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class WaveNetConfig:
     num_stacks: int = bounded(3, 1)
     """How often the dilations repeat."""
     dilations: tuple[int, ...] = bounded((1, 2, 4, 8, 16), 1)
-    """One block for each."""
+    """Each stack has one block for each of these dilations."""
     kernel_size: int = bounded(7, 1)
     """Taps of each convolution; odd."""
     subsampling: int = bounded(3, 1)

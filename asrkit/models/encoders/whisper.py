@@ -1,7 +1,7 @@
 """Whisper's encoder (Radford et al. 2022), for utterances of any length.
 
 Whisper pads all audio to 30 s, which would make short utterances several times as costly. Here attention is masked
-instead. The parts have the names of Hugging Face's, whose weights they take.
+instead. The modules are named as in Hugging Face's model, so that its weights load.
 """
 
 import math
@@ -23,7 +23,7 @@ _DYNAMIC_RANGE = 8.0
 
 
 def _positions(frames: int, like: Tensor) -> Tensor:
-    """Return [frames, width]: sines, then cosines. They are those of Whisper's table, and go on past its end."""
+    """Return [frames, width]: sines, then cosines. They equal Whisper's table, and extend it to any length."""
     half = like.shape[2] // 2
     frequencies = torch.exp(torch.arange(half, device=like.device) * (-math.log(10000) / (half - 1)))
     angles = torch.arange(frames, device=like.device)[:, None] * frequencies
@@ -99,7 +99,7 @@ class WhisperEncoder(nn.Module):
         with torch.autocast(frames.device.type, enabled=False):
             window = torch.hann_window(_WINDOW_SAMPLES, device=frames.device)
             samples = (frames * valid[:, :, None]).flatten(1)
-            # Whisper fills the audio up with zeros, and mirrors its start.
+            # Whisper pads the end of the audio with zeros, and its start by reflection.
             half = _WINDOW_SAMPLES // 2
             samples = F.pad(F.pad(samples, [0, half]), [half, 0], "reflect")
             spectrum = torch.stft(

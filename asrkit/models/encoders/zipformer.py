@@ -1,6 +1,6 @@
 """The Zipformer encoder (Yao et al. 2023): stacks of blocks, each stack at a frame rate and a width of its own.
 
-Positions are rotary. The paper's Balancer, Whitener and limits on the bypasses serve its optimiser, and are left out.
+Positions are rotary. The paper's Balancer, Whitener and limits on the bypasses are left out: they serve its optimiser.
 """
 
 import math
@@ -28,7 +28,7 @@ _PAPER_REACH = 10
 @dataclass(frozen=True)
 class ZipformerConfig:
     stack_strides: tuple[int, ...] = bounded((1, 2, 4, 8, 4, 2), 1)
-    """Each stack works on this many times fewer frames than the front end gives."""
+    """Each stack's downsampling factor, relative to the front end's output."""
     stack_layers: tuple[int, ...] = bounded((2, 2, 3, 4, 3, 2), 1)
     """The blocks in each stack."""
     stack_dims: tuple[int, ...] = bounded((192, 256, 384, 512, 384, 256), 1)
@@ -38,18 +38,18 @@ class ZipformerConfig:
     stack_heads: tuple[int, ...] = bounded((4, 4, 4, 8, 4, 4), 1)
     """Attention heads."""
     stack_kernel_sizes: tuple[int, ...] = bounded((31, 31, 15, 15, 15, 31), 1)
-    """Frames that the convolutions see; odd."""
+    """The kernel size of each stack's convolutions, in frames; odd."""
     query_head_dim: int = bounded(32, 2)
     """The size of a head's queries and keys."""
     value_head_dim: int = bounded(12, 1)
-    """The size of its values."""
+    """The size of a head's values."""
     dropout: float = bounded(0.1, 0, 0.9)
     """Inside the feed-forward modules."""
     spectral_channels: int = bounded(0, 0)
-    """In place of the paper's front end, the convnet's, which is far cheaper, with this many channels."""
+    """Take the convnet's spectral front end, which is far cheaper, with this many channels. 0 takes the paper's."""
     subsampling: int = bounded(4, 1)
-    """Input frames to an output frame. The paper's front end halves them, and so does a last step. The spectral
-    one takes any number, and does it all."""
+    """Input frames for each output frame. The paper's form has 4: it halves the frame rate in the front end and
+    again at the output. The spectral front end allows any number."""
 
     def __post_init__(self) -> None:
         if not self.stack_strides:
@@ -58,13 +58,14 @@ class ZipformerConfig:
             if len(getattr(self, name)) != len(self.stack_strides):
                 raise AsrkitError(
                     f"{name} has {len(getattr(self, name))} numbers, and stack_strides {len(self.stack_strides)}. "
-                    "Give each one for every stack."
+                    "Give one number for each stack."
                 )
         for kernel_size in self.stack_kernel_sizes:
             check_odd(kernel_size)
         if self.subsampling != 4 and not self.spectral_channels:
             raise AsrkitError(
-                f"the paper's Zipformer subsamples by 4, not by {self.subsampling}. Set that, or spectral_channels."
+                f"the paper's Zipformer subsamples by 4, not by {self.subsampling}. "
+                "Set subsampling to 4, or set spectral_channels."
             )
 
     def build(self, num_features: int) -> nn.Module:
@@ -139,9 +140,9 @@ class _Stack(nn.Module):
         valid = valid[:, :: self.stride]
         chunks = coarser(chunks, self.stride)
         bias = key_bias(visible_keys(valid, chunks), x)
-        turns = rotations(bias.shape[3], self.head_dim, x)
+        rotation = rotations(bias.shape[3], self.head_dim, x)
         for block in self.blocks:
-            x = block(x, turns, valid, bias, chunks)
+            x = block(x, rotation, valid, bias, chunks)
         if self.bypass is not None:
             x = self.bypass(before, repeat_frames(x, self.stride, before.shape[1]))
         return x
@@ -179,7 +180,7 @@ class Zipformer(nn.Module):
     def forward(
         self, features: Tensor, lengths: Tensor, chunks: Chunks | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return [batch, frames, width] and its lengths. Each channel is that of the last stack that has it."""
+        """Return [batch, frames, width] and its lengths. Each channel comes from the last stack that is so wide."""
         parts, part_lengths = as_utterances(features, lengths, self.front_reach, chunks)
         x = join_chunks(
             self._front_end(parts, part_lengths), features, self.front_stride, self.front_reach, chunks

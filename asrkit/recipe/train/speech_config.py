@@ -1,19 +1,27 @@
-"""The settings of training that concern speech."""
+"""The settings of an acoustic model's train.py, and the values that are chosen from the data where they are unset."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar
 
 from asrkit.core.chunk_sizes import LONGEST_CHUNK_MS
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import Given, bounded, build_settings, flatten, restore_settings
+from asrkit.core.resuming import STORED_DEPTH
+from asrkit.core.settings import Given, all_settings, bounded
 from asrkit.data.batches.augmentation import AugmentConfig
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.batches.noise import NoiseConfig
 from asrkit.data.batches.pauses import PauseConfig
 from asrkit.data.conditions.simulator import ConditionConfig
+from asrkit.data.data_dir import DataDir
+from asrkit.data.features import FRAME_SHIFT
+from asrkit.data.speed_copies import SPEEDS
+from asrkit.inference.loading.locating import locate_model
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
@@ -22,58 +30,82 @@ from asrkit.recipe.train.acceleration.choices import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.consistency import ConsistencyConfig
-from asrkit.recipe.train.defaults import REVISION, with_defaults
 from asrkit.recipe.train.distillation.teacher import TeacherConfig
 from asrkit.recipe.train.mixing import MixConfig
-from asrkit.recipe.train.planning.requirements import check_requirements
 from asrkit.recipe.train.splicing import SpliceConfig
 from asrkit.training import RunConfig
+
+_FINE_TUNING_RATE = 1e-4
+_PRETRAINED_OUTPUT_FACTOR = 50
+_STREAMING_PAUSE_PROB = 0.15
+_TARGET_UPDATES = 20_000
+_TARGET_HOURS = 300
+"""For longer epochs the updates grow with the hours to the power ⅔, which gives 90,000 for all of LibriSpeech."""
+_WIDE_HOURS = 900
+_WIDE = {"attention_dim": 512, "nhead": 8}
 
 
 @dataclass(frozen=True)
 class SpeechConfig:
     data_dir: Path = Path("data")
-    """What prepare.sh made."""
+    """The folder that prepare.sh made."""
     tokens: str = "phone"
     """The token set, which prepare.sh must have made: phone, char or bpe_N."""
     on_the_fly_feats: bool = False
     """Compute features from the audio even where prepare.sh has stored them."""
     device_features: bool | None = None
-    """Where fbank or MFCC features come from audio, mix the noise, compute them and augment them a batch at a
-    time on the device that trains, not in the loader's workers. By default on a GPU, and not on the CPU."""
+    """When fbank or MFCC features are computed from audio, mix the noise, compute the features and augment them on
+    the training device, not in the loader's workers. If unset, it is on for a GPU and off for a CPU."""
     valid_wer: bool = True
-    """Also recognise the validation set after each epoch, for its WER and CER."""
+    """Also decode the validation set after each epoch, and report its WER and CER."""
     torchscript: bool = False
     """Train the acoustic model as TorchScript."""
     torchscript_epoch: int | None = bounded(None, 1)
     """From this epoch on, also save the acoustic model as epoch-N-script.pt, for torch.jit.load."""
     size_by_hours: bool = False
-    """Where an epoch has 900 hours, speed copies included, give a new Conformer or Transformer attention_dim 512 and
-    nhead 8, unless either is set."""
+    """If an epoch has 900 hours or more, speed-perturbed copies included, give a new Conformer or Transformer
+    attention_dim 512 and nhead 8, unless you set another attention_dim."""
     acceleration: AccelerationConfig = field(default_factory=AccelerationConfig)
+    """Speed and memory."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    """Model."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
+    """Loss."""
     objective: HeadConfig = field(default_factory=HeadConfig)
+    """Loss."""
     alignment: AlignmentConfig = field(default_factory=AlignmentConfig)
+    """Loss."""
     batching: BatchConfig = field(default_factory=BatchConfig)
+    """Batches."""
     augmentation: AugmentConfig = field(default_factory=AugmentConfig)
+    """Augmentation."""
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    """Augmentation."""
     pauses: PauseConfig = field(default_factory=PauseConfig)
+    """Augmentation."""
     conditions: ConditionConfig = field(default_factory=ConditionConfig)
+    """Augmentation."""
     adaptation: AdaptConfig = field(default_factory=AdaptConfig)
+    """Starting from another model."""
     distillation: TeacherConfig = field(default_factory=TeacherConfig)
+    """Starting from another model."""
     splicing: SpliceConfig = field(default_factory=SpliceConfig)
+    """Augmentation."""
     consistency: ConsistencyConfig = field(default_factory=ConsistencyConfig)
+    """Loss."""
     train_chunks_ms: tuple[int, ...] = bounded((160, 320, 320, 640, 0), 0, LONGEST_CHUNK_MS)
-    """With streaming, each batch draws one of these sizes of chunk. 0 is the whole utterance."""
+    """Each batch draws one of these chunk sizes, in milliseconds. 0 is the whole utterance."""
     mix: MixConfig = field(default_factory=MixConfig)
+    """Batches."""
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
         if self.distillation.teacher and self.augmentation.augment and self.augmentation.time_warp_frames:
-            raise AsrkitError("time warping moves frames away from the teacher's. Give --time-warp-frames 0.")
+            raise AsrkitError(
+                "time warping misaligns the frames with the teacher's. Give --time-warp-frames 0."
+            )
         if self.distillation.teacher and self.augmentation.augment and self.pauses.pause_prob:
-            raise AsrkitError("pauses move frames away from the teacher's. Give --pause-prob 0.")
+            raise AsrkitError("inserted pauses misalign the frames with the teacher's. Give --pause-prob 0.")
         if self.model.streaming and not self.train_chunks_ms:
             raise AsrkitError("streaming needs train_chunks_ms, such as 320,640,0.")
         if self.torchscript:
@@ -82,29 +114,106 @@ class SpeechConfig:
                     raise AsrkitError(f"torchscript and {name} cannot be combined. Keep one.")
 
 
+def epoch_hours(hours: float, speed_perturb: bool) -> float:
+    """Return the hours of an epoch over so many hours of speech, with any speed-perturbed copies."""
+    return hours * sum(1 / speed for speed in (1.0, *SPEEDS)) if speed_perturb else hours
+
+
 @dataclass(frozen=True)
 class TrainConfig(RunConfig):
-    """Train an acoustic model. Run it with torchrun or with python; the same command continues the run."""
+    """Train an acoustic model. Run it with torchrun or with python; the same command continues the run.
+
+    The values in brackets are those that the rest of the command line gives. Choose a --model-type or a --loss to
+    see its settings.
+    """
+
+    OF_ONE_START = RunConfig.OF_ONE_START | {"ali_model_dir", "hours", "hours_get_copies"}
+    OF_ONE_START |= {
+        "batch_shapes",
+        "cuda_graphs",
+        "compile",
+        "fsa_backend",
+        "device_features",
+    }  # the machine's
+    ONLY_WITH: ClassVar = {
+        "--dry-run": ("hours",),
+        "--hours": ("hours_get_copies",),
+        "--streaming": ("left_context_ms", "train_chunks_ms"),
+        "--use-pruned-intersect": ("den_beam",),
+        "--use-ali-model": ("ali_model_dir", "ali_model_epoch"),
+        "--enable-musan": ("musan_prob", "snr_range"),
+        "--init-from": ("init_language",),
+        "--teacher": ("teacher_layer", "teacher_dims", "teacher_weight"),
+        "--splice-prob": ("splice_words", "splice_start_epoch"),
+        "--consistency-weight": ("consistency_mask_share",),
+    }
+    HELP_GROUPS: ClassVar = {
+        "Most runs need only these": (
+            *("data_dir", "exp_dir", "num_epochs", "model_type", "tokens", "loss", "max_duration"),
+            *("learning_rate", "init_from", "streaming", "world_size", "dry_run"),
+        )
+    }
 
     speech: SpeechConfig = field(default_factory=SpeechConfig)
-    defaults_revision: int = bounded(REVISION, 1, REVISION)
-    """A record of the defaults under which the run began. It keeps their model, batches and schedule."""
-    kept_flags: tuple[str, ...] = ()
-    """A record of the settings that were given as flags. They hold in later starts until they are given anew."""
+    """Data and validation."""
     hours: float | None = bounded(None, 0, 100_000, above=True)
-    """For --dry-run: plan for so many hours of speech, in utterances like LibriSpeech's, and read no data."""
+    """Plan for this many hours of speech, in utterances as long as LibriSpeech's, and read no data."""
     hours_get_copies: bool = False
-    """Add speed copies to those hours. The default is speed_perturb in the recipe's conf/prepare.yaml."""
+    """Add speed-perturbed copies to those hours. train.py takes the default from conf/prepare.yaml."""
 
-    def __post_init__(self) -> None:
-        if self.hours and not self.planning.dry_run:
-            raise AsrkitError("--hours is for --dry-run. A run trains on all that prepare.sh has made.")
+    @classmethod
+    def read_stored(cls, folder: Path, given: Mapping[str, Given]) -> dict[str, Any]:
+        plans_for_other_data = "hours" in given and given["hours"].value is not None
+        return {} if plans_for_other_data else super().read_stored(folder, given)
 
-    @staticmethod
-    def completed(given: Mapping[str, Given]) -> dict[str, Given]:
-        completed = with_defaults(given)
-        if "defaults_revision" not in given:  # a run's hparams.yml has every setting
-            config = build_settings(TrainConfig, completed)
-            settings = flatten(config) | {"schedule": config.trainer.optimization.course}
-            check_requirements(settings, flatten(restore_settings(TrainConfig, {}, "")), given)
-        return completed
+    def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
+        """Return the values that suit the data, streaming and fine-tuning. The run stores them, and so keeps them."""
+        speech = self.speech
+        chosen = super().planned(given)
+        chosen["enable_musan"] = DataDir(speech.data_dir).noise_path.exists()
+        if speech.model.streaming:
+            chosen["feature_norm"] = "running"
+            chosen["pause_prob"] = 0.0 if speech.distillation.teacher else _STREAMING_PAUSE_PROB
+        if speech.adaptation.init_from:
+            chosen |= self._plan_fine_tuning(speech.adaptation.init_from)
+            chosen["init_overrides"] = _model_overrides(given)
+        if "target_updates" not in given and not (speech.batching.max_duration or speech.batching.batch_size):
+            updates = _TARGET_UPDATES * max(1.0, self._epoch_hours / _TARGET_HOURS) ** (2 / 3)
+            chosen["target_updates"] = int(round(updates, -3))
+        if speech.size_by_hours and speech.model.model_type in ("conformer", "transformer"):
+            may_be_wide = (
+                "attention_dim" not in given or speech.model.encoder.attention_dim == _WIDE["attention_dim"]
+            )
+            if may_be_wide and self._epoch_hours >= _WIDE_HOURS:
+                chosen |= _WIDE
+        return chosen
+
+    def _plan_fine_tuning(self, initial: Path) -> dict[str, Any]:
+        chosen: dict[str, Any] = {}
+        if self.trainer.optimization.base_rate is None:
+            chosen |= {"optimizer": "adamw", "learning_rate": _FINE_TUNING_RATE}
+        location = locate_model(initial)
+        if location and location.kind == "huggingface":
+            chosen["output_lr_factor"] = _PRETRAINED_OUTPUT_FACTOR
+        return chosen
+
+    @functools.cached_property
+    def _epoch_hours(self) -> float:
+        """The hours of an epoch, or 0 if the data is not prepared or is far too little to change the plan."""
+        if self.hours:
+            return epoch_hours(self.hours, self.hours_get_copies)
+        data = DataDir(self.speech.data_dir)
+        with suppress(AsrkitError):  # the task reports it
+            if data.is_large(data.sets().train):
+                return float(data.utterances(data.sets().train).frames.sum()) * FRAME_SHIFT / 3600
+        return 0.0
+
+
+def _model_overrides(given: Mapping[str, Given]) -> tuple[str, ...]:
+    """Return the model's keys that are meant for the `--init-from` model, whatever its encoder.
+
+    Those are the flags, and the keys of a YAML file that does not itself choose an encoder.
+    """
+    keys = {setting.field.name for setting in all_settings(ModelConfig)} - {"streaming", "left_context_ms"}
+    encoder_depth = min(given["model_type"].depth, STORED_DEPTH) if "model_type" in given else STORED_DEPTH
+    return tuple(key for key, each in given.items() if key in keys and each.depth < max(1, encoder_depth))

@@ -1,1 +1,1 @@
-"""Optimisers, one file each, and what stands between a loss and new weights."""
+"""Optimisers, learning-rate schedules, and the step from a loss to new weights."""

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.compute.machine import faster_in_bfloat16
-from asrkit.training.optim.config import OptimizerConfig
-from asrkit.training.optim.registry import OPTIMIZERS
+from asrkit.training.optim.config import OPTIMIZERS, OptimizerConfig
 from asrkit.training.optim.weights import Weights
 from asrkit.training.ranks import Ranks
 
 
 def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
-    """Return the half-precision type to compute in, or None for float32. Without `amp`, whichever is faster."""
+    """Return the half-precision type to compute in, or None for float32. If `amp` is None, the faster of the two."""
     if amp is False:
         return None
     if device.type == "cuda":
@@ -26,7 +25,7 @@ def autocast_type(amp: bool | None, device: torch.device) -> torch.dtype | None:
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    """Return the context for `autocast_type`. It caches no cast weight, since a captured pass must cast anew."""
+    """Return the autocast context. It caches no cast weights, since a CUDA graph must cast at each replay."""
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
@@ -36,16 +35,16 @@ def prefers_bfloat16(device: torch.device) -> bool:
 
 
 def _sharing(ranks: Ranks, local: bool) -> Ranks:
-    """Return the ranks that can share out an optimiser's work.
+    """Return the ranks among which an optimiser may divide its work.
 
-    On a GPU, or between machines, sending a share of the updates would take longer than computing all.
+    On a GPU, or between machines, exchanging the updates would take longer than computing them all on each rank.
     """
-    near = ranks.device.type == "cpu" and ranks.local_size == ranks.world_size
-    return ranks if near and not local else Ranks()
+    on_one_cpu = ranks.device.type == "cpu" and ranks.local_size == ranks.world_size
+    return ranks if on_one_cpu and not local else Ranks()
 
 
 class Optimizer:
-    """Everything between a summed loss and new weights."""
+    """Runs the backward pass, clips the gradient and steps the torch optimisers."""
 
     def __init__(
         self,
@@ -56,7 +55,7 @@ class Optimizer:
         local: bool,
         rate_factors: Mapping[nn.Parameter, float] | None = None,
     ) -> None:
-        """`local` says that the ranks' gradients differ. `rate_factors` is for parameters outside `hidden`."""
+        """With `local`, each rank has its own gradient. `rate_factors` is for parameters outside `hidden`."""
         device = ranks.device
         self._config = config
         self._parameters = list(model.parameters())
@@ -95,7 +94,7 @@ class Optimizer:
         if self._config.grad_clip:
             divisor = max(divisor, norm / self._config.grad_clip)
         torch._foreach_div_(self._gradients(), divisor)
-        for optimizer in reversed(self._optimizers):  # Muon comes last, and gives a GPU the most to do
+        for optimizer in reversed(self._optimizers):  # Muon first: its long kernels keep a GPU busy meanwhile
             optimizer.step()
         self.discard()
 
@@ -105,7 +104,7 @@ class Optimizer:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return only what training has accumulated: the settings come from the command that resumes."""
+        """Return the moments and the loss scale. A resumed run takes the hyperparameters from its settings."""
         return {
             "moments": [each.state_dict()["state"] for each in self._optimizers],
             "scaler": self.scaler.state_dict(),

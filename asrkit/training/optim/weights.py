@@ -1,4 +1,4 @@
-"""The model's weights as an optimiser's builder gets them."""
+"""The model's parameters, grouped for the function that builds an optimiser."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from asrkit.training.ranks import Ranks
 @dataclass(frozen=True)
 class Weights:
     every: list[nn.Parameter]
-    """All of the model's, in its order."""
+    """All parameters, in the model's order."""
     hidden: Collection[nn.Parameter]
     """The matrices between hidden layers."""
     apart: Collection[nn.Parameter]
-    """Those with a learning rate of their own. Each must be a parameter group by itself."""
+    """The parameters with a learning rate of their own. Each must be in a parameter group by itself."""
     sharing: Ranks
-    """The ranks that have equal gradients, and are near enough to share out the optimiser's work."""
+    """The ranks that have equal gradients and share one machine's CPU, and so can divide the optimiser's work."""
     fast_dtype: torch.dtype
     """The type in which this device multiplies matrices fastest."""
 

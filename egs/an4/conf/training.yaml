@@ -1,6 +1,4 @@
 # How every encoder trains on AN4. The other files name this one as their base.
-revision: 2
-loss: mmi
 ctc_weight: 0.5
 
 base_rate: 0.004

@@ -1,5 +1,4 @@
 base: two_cores.yaml
-revision: 2
 model_type: conformer
 spectral_channels: 32
 subsampling: 3
@@ -8,8 +7,5 @@ nhead: 2
 num_encoder_layers: 4
 feedforward_dim: 256
 kernel_size: 9
-rotary_positions: true
 attention_stride: 4
-residual_init: 0.1
-norm_each_block: false
 dropout: 0

@@ -1,10 +1,8 @@
 base: two_cores.yaml
-revision: 2
 model_type: contextnet
 spectral_channels: 32
 subsampling: 3
 width_factor: 0.75
 stage_blocks: [2, 2, 2, 0, 0]
 block_layers: 1
-identity_shortcuts: true
 dropout: 0

@@ -1,5 +1,4 @@
 # Needs prepare.sh --tokens char.
-revision: 2
 model_type: quartznet
 num_blocks: 15
 tokens: char

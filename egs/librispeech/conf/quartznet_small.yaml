@@ -1,5 +1,4 @@
 base: quartznet_5x5.yaml
-revision: 2
 block_layers: 2
 width: 96
 kernel_scale: 0.1

@@ -1,5 +1,4 @@
 # Also the alignment model: train it with --exp-dir egs/librispeech/exp-ali.
-revision: 2
 model_type: tdnn_lstm
 loss: ctc
 base_rate: 0.004

@@ -1,5 +1,4 @@
 base: two_cores.yaml
-revision: 2
 model_type: tdnn_lstm
 width: 128
 num_tdnn_layers: 2

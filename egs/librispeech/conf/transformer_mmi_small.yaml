@@ -1,5 +1,4 @@
 base: two_cores.yaml
-revision: 2
 model_type: transformer
 spectral_channels: 32
 subsampling: 3
@@ -7,8 +6,5 @@ attention_dim: 128
 nhead: 2
 num_encoder_layers: 7
 feedforward_dim: 320
-rotary_positions: true
 attention_stride: 4
-position_kernel_size: 5
-residual_init: 0.1
 dropout: 0

@@ -1,7 +1,4 @@
 # How the small models train on two CPU cores. The other files name this one as their base.
-revision: 2
-loss: mmi
-
 time_stretch: 0.1
 frequency_stretch: 0.12
 spectral_drift: 1.0

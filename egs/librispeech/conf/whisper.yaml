@@ -1,15 +1,12 @@
 # Fine-tunes Whisper's encoder to phones, within a CPU's means. It needs the extra huggingface.
-revision: 2
 init_from: openai/whisper-base
 model_type: huggingface
 freeze: [conv1, conv2, layers.0-1]
 dropout: 0.0
 
-loss: mmi
 ctc_weight: 0.5
 
 optimizer: adamw
-schedule: linear
 learning_rate: 0.0002
 output_lr_factor: 20
 warm_share: 0.05

@@ -1,4 +1,4 @@
-# Consistency-regularised CTC. A step hears each utterance twice, so there are half the epochs.
+# Consistency-regularised CTC. A step runs each utterance twice, so there are half the epochs.
 base: zipformer_transducer.yaml
 loss: ctc
 consistency_weight: 0.2

@@ -1,6 +1,5 @@
 # A Zipformer of the small Conformer's size.
 base: two_cores.yaml
-revision: 2
 model_type: zipformer
 spectral_channels: 32
 subsampling: 3

@@ -1,5 +1,4 @@
 # icefall's medium Zipformer. Prepare with --tokens bpe_500.
-revision: 2
 model_type: zipformer
 tokens: bpe_500
 loss: transducer

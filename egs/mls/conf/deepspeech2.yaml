@@ -1,4 +1,3 @@
-revision: 2
 model_type: deepspeech2
 tokens: char
 loss: ctc

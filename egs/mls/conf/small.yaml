@@ -1,6 +1,5 @@
 # For two CPU cores.
 base: deepspeech2.yaml
-revision: 2
 conv_channels: 8
 rnn_type: lstm
 width: 128

@@ -1,6 +1,5 @@
 model_type: lstm
 optimizer: adamw
-schedule: linear
 learning_rate: 0.01
 warm_step: 30
 weight_decay: 0.01

@@ -1,6 +1,5 @@
 # For two CPU cores.
 base: wavenet.yaml
-revision: 2
 num_stacks: 2
 dilations: [1, 2, 4]
 kernel_size: 3

@@ -1,4 +1,3 @@
-revision: 2
 model_type: wavenet
 tokens: char
 loss: ctc

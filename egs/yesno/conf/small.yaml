@@ -1,11 +1,10 @@
-revision: 2
 model_type: convnet
 width: 64
 num_encoder_layers: 4
 feedforward_dim: 128
-kernel_size: 5
+spectral_channels: 0
+context_every: 0
 
-loss: mmi
 ctc_weight: 0.5
 
 base_rate: 0.005

@@ -1,5 +1,6 @@
 import functools
 import logging
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +11,14 @@ import yaml
 
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
+from asrkit.core.settings import flatten
 from asrkit.data.batches.batching import plan_batches
 from asrkit.models.acoustic import AcousticModel
+from asrkit.models.encoders.registry import ENCODERS
 from asrkit.recipe import train_main
+from asrkit.recipe.train.batch_size import choose_batches
 from asrkit.recipe.train.main import TrainConfig
-from asrkit.recipe.train.planning.batch_size import choose_batches
-from asrkit.training.optim.schedules import learning_rate
+from asrkit.training.optim.config import OptimizerConfig, learning_rate
 from asrkit.training.plan import make_plan
 from tests.programs import RECIPE, ROOT
 
@@ -107,20 +110,15 @@ def test_a_dry_run_plans_for_ranks_that_the_machine_lacks(monkeypatch, capsys, r
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ([], {"optimizer": "muon", "course": "linear", "warm_step": 410, "learning_rate": 0.0026}),
+        ([], {"optimizer": "muon", "schedule": "linear", "warm_step": 410, "learning_rate": 0.0026}),
         (["--warm-step", 77, "--learning-rate", 0.1], {"warm_step": 77, "learning_rate": 0.1}),
-        (["--lr-factor", 1, "--momentum", 0.9], {"optimizer": "muon", "course": "linear"}),
-        (
-            ["--lr-factor", 5, "--schedule", "noam"],
-            {"optimizer": "noam", "course": "noam", "warm_step": 5000},
-        ),
-        (["--optimizer", "noam"], {"course": "noam", "warm_step": 5000, "weight_decay": 1e-6}),
+        (["--optimizer", "noam"], {"schedule": "noam", "warm_step": 5000, "weight_decay": 1e-6}),
         (["--optimizer", "adam"], {"learning_rate": 1e-3, "weight_decay": 1e-6}),
-        (["--max-lr", 0.002, "--schedule", "one_cycle"], {"course": "one_cycle"}),
         (["--init-from", "model"], {"optimizer": "adamw", "learning_rate": 1e-4}),
+        (["--init-from", "model", "--base-rate", 0.008], {"optimizer": "muon", "learning_rate": 0.0026}),
     ],
 )
-def test_explicit_flags_keep_their_meaning(flags, expected):
+def test_the_plan_chooses_what_the_manual_says(flags, expected):
     optimization = plan_of(settings(*flags), 100, 8, 33_000_000).optimization
     assert {key: getattr(optimization, key) for key in expected} == expected
 
@@ -130,11 +128,48 @@ def test_a_given_batch_is_not_shrunk():
     assert choose_batches(batching, 3600, 1, 64, lambda: 10).max_duration == 500
 
 
-def test_the_papers_flags_win_over_the_recipes_form():
-    flags = ["--conf", RECIPE / "conf" / "conformer_mmi.yaml", "--vgg-frontend", "--is-espnet-structure"]
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--optimizer", "noam"],
+        ["--optimizer", "sgd", "--vgg-frontend", "--is-espnet-structure"],
+        ["--init-from", "model", "--streaming"],
+        ["--size-by-hours", "--dry-run", "--hours", 960],
+    ],
+    ids=str,
+)
+def test_giving_the_value_that_help_shows_changes_nothing(flags, capsys):
+    with pytest.raises(SystemExit):
+        settings(*flags, "--help")
+    shown = re.findall(r"^  (--[\w-]+).*  \[(.*)\]$", capsys.readouterr().out, re.M)
+    assert len(shown) > 80
+    expected = flatten(settings(*flags, "--data-dir", "/data")) | {"init_overrides": None}
+    for flag, value in shown:
+        found = flatten(settings(*flags, f"{flag}={value}", "--data-dir", "/data")) | {"init_overrides": None}
+        assert found == expected, flag
+
+
+@pytest.mark.parametrize("model_type", ["conformer", "transformer", "contextnet"])
+def test_a_file_that_only_names_an_encoder_gets_the_form_that_learns_well(tmp_path, model_type):
+    (tmp_path / "mine.yaml").write_text(f"model_type: {model_type}\n")
+    config = settings("--conf", tmp_path / "mine.yaml")
+    assert config.speech.model.encoder == ENCODERS[model_type]()
+    assert config.trainer.optimization == OptimizerConfig()
     with torch.device("meta"):
-        ours, papers = (AcousticModel(settings(*each).speech.model, 80, 42) for each in (flags, flags[2:]))
-    assert ours.state_dict().keys() == papers.state_dict().keys()
+        assert AcousticModel(config.speech.model, 80, 42).encoder.spectral is not None
+
+
+def test_help_begins_with_a_dozen_flags_and_leaves_out_those_of_other_variants(capsys):
+    def help_of(*flags):
+        with pytest.raises(SystemExit):
+            settings(*flags, "--help")
+        return capsys.readouterr().out
+
+    first_group = help_of().split("Most runs need only these:")[1].split("\n\n")[0]
+    assert len(re.findall("^  --", first_group, re.M)) == 13
+    assert "--threshold" not in help_of() and "--threshold" in help_of("--sync", "asp")
+    assert "--den-scale" in help_of() and "--den-scale" not in help_of("--loss", "ctc")
 
 
 def test_another_encoder_sheds_the_keys_of_the_one_that_it_replaces(tmp_path):
@@ -142,21 +177,28 @@ def test_another_encoder_sheds_the_keys_of_the_one_that_it_replaces(tmp_path):
     assert settings("--conf", conf, "--model-type", "wavenet").speech.model.encoder.width == 160
     (tmp_path / "mine.yaml").write_text(f"base: {conf}\nmodel_type: wavenet\n")
     assert settings("--conf", tmp_path / "mine.yaml").speech.model.model_type == "wavenet"
-    with pytest.raises(AsrkitError, match="context_every applies to model_type convnet"):
+    with pytest.raises(AsrkitError, match="context_every does nothing with model_type wavenet"):
         settings("--conf", tmp_path / "mine.yaml", "--context-every", 2)
 
 
-def test_a_run_of_the_first_revision_keeps_its_settings_unless_the_user_changes_them(tmp_path):
-    (tmp_path / "last.pt").touch()
-    stored = "model_type: conformer\noptimizer: noam\nwarm_step: 5000\nattention_dim: 96\nmax_steps: 3\n"
-    (tmp_path / "hparams.yml").write_text(stored)
-    (tmp_path / "mine.yaml").write_text(f"base: {RECIPE}/conf/conformer_mmi_small.yaml\nlr_factor: 2\n")
-    config = settings("--conf", tmp_path / "mine.yaml", "--exp-dir", tmp_path, "--grad-clip", 1)
+def test_a_run_of_the_first_release_keeps_its_settings_unless_a_flag_changes_them():
+    exp = ROOT / "tests" / "releases" / "v1" / "exp-defaults"
+    config = settings(
+        "--conf", RECIPE / "conf" / "conformer_mmi_small.yaml", "--exp-dir", exp, "--grad-clip", 1
+    )
     encoder, optimization = config.speech.model.encoder, config.trainer.optimization
-    assert (encoder.attention_dim, encoder.spectral_channels) == (96, 0)
-    assert (optimization.course, optimization.warm_step) == ("noam", 5000)
-    assert (optimization.lr_factor, optimization.grad_clip) == (2, 1)
+    assert (encoder.attention_dim, encoder.frontend_channels, encoder.subsampling) == (8, 2, 4)
+    assert (optimization.schedule, optimization.warm_step, optimization.grad_clip) == ("noam", 5000, 1)
     assert (config.speech.batching.target_updates, config.trainer.max_steps) == (None, None)
+
+
+@pytest.mark.parametrize("run", ["v1/exp-defaults", "v1/exp-wavenet", "v2/exp"])
+def test_an_old_runs_hparams_as_the_conf_give_a_new_run_its_settings(run):
+    exp = ROOT / "tests" / "releases" / run
+    resumed = settings("--exp-dir", exp)
+    new = settings("--conf", exp / "hparams.yml", "--exp-dir", "/nowhere")
+    assert (new.speech.model, new.speech.objective) == (resumed.speech.model, resumed.speech.objective)
+    assert new.trainer.optimization == resumed.trainer.optimization
 
 
 def planned(monkeypatch, capsys, tmp_path, *flags):

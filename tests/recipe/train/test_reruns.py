@@ -28,7 +28,11 @@ def settings(*flags):
     "flags",
     [
         "--momentum 0.5",
-        "--lr-factor 5",
+        "--lr-factor 1.0",
+        "--loss ctc --den-scale 5",
+        "--threshold 0.1",
+        "--vgg-frontend --spectral-channels 32",
+        "--schedule noam --learning-rate 0.1",
         "--max-lr 0.1",
         "--optimizer sgd --eps 0.1",
         "--loss ctc --learn-p",
@@ -59,7 +63,7 @@ def test_earlier_flags_hold_and_a_change_is_shown_and_recorded(recipe, tmp_path)
     now, before = (
         yaml.safe_load((tmp_path / f"hparams{end}.yml").read_text()) for end in ("", "-until-step-1")
     )
-    assert {key for key in now if now[key] != before[key]} <= {"seed", "max_steps", "kept_flags"}
+    assert {key for key in now if now[key] != before[key]} <= {"seed", "max_steps", "origin"}
     assert (before["seed"], now["seed"], now["time_stretch"]) == (1, 2, 0.2)
     assert "other settings: seed was 1, and is now 2\n" in (tmp_path / "log" / "log-train-0").read_text()
 

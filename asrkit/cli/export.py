@@ -1,0 +1,31 @@
+"""`asrkit export`."""
+
+# ruff: noqa: RUF009
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from asrkit.core.settings import positional, repeated
+from asrkit.recipe.export.main import ExportConfig, export
+
+
+@dataclass(frozen=True)
+class ExportCommand(ExportConfig):
+    """Write a trained model, its graph and its tuned scales to one movable folder.
+
+    The decoding method may be any but nbest-oracle.
+    """
+
+    exp_dir: Path = positional("MODEL")
+    """An exp/ folder."""
+    out: Path = positional("OUT")
+    """The folder to write."""
+    plugin: tuple[Path, ...] = repeated()
+    """A Python file that registers the model's encoder, head or scorers. It may be repeated."""
+
+    def run(self) -> None:
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(ExportConfig)}
+        settings["exp_dir"] = self.exp_dir.absolute()
+        export(ExportConfig(**settings), self.out)

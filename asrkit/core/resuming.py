@@ -1,0 +1,209 @@
+"""Settings that a folder stores: a later start takes them over, and changes only what the user names.
+
+`exp/hparams.yml` and `data/settings.yml` hold every setting, and under `origin` where the settings came from.
+A later start fills its settings from these, of which later ones win:
+
+1. the stored values, but for those that the YAML file gave;
+2. the YAML file as it is now, which is the earlier one unless `--conf` is given;
+3. the flags of earlier starts, but for those whose setting has since been edited in the YAML file;
+4. the flags.
+"""
+
+# ruff: noqa: RUF009
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import yaml
+
+from asrkit.core.atomic import write_lines
+from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import (
+    Given,
+    all_settings,
+    as_path,
+    convert,
+    flag_name,
+    flatten,
+    format_value,
+    internal,
+    read_yaml_settings,
+)
+from asrkit.core.textfile import read_text
+
+_EARLIER_FLAG_DEPTH = 0.5
+STORED_DEPTH = 100
+
+
+class Origin(NamedTuple):
+    """Where the settings of a start came from."""
+
+    conf: str | None = None
+    """The YAML file, if `--conf` named it."""
+    conf_values: Mapping[str, Any] | None = None
+    """What the YAML file said. None if that is not known."""
+    flags: Sequence[str] = ()
+    """The keys that were given as flags, at this start or an earlier one."""
+    recipe_dir: str | None = None
+    """Stored paths within this folder follow the recipe when it is moved."""
+
+
+@dataclass(frozen=True)
+class StoredSettings:
+    """The base of the settings of a program that works in a folder, and continues there when it is run again."""
+
+    FOLDER: ClassVar[str]
+    """The key that names the folder."""
+    OF_ONE_START: ClassVar[frozenset[str]] = frozenset()
+    """The keys that a later start does not take over."""
+    ALTERNATIVES: ClassVar[Sequence[Sequence[str]]] = ()
+    """Groups of keys. Naming one key of a group discards the stored values of the others."""
+
+    origin: Origin = internal(Origin())
+
+    @classmethod
+    def read_stored(cls, folder: Path, given: Mapping[str, Given]) -> dict[str, Any]:
+        """Return what `to_store` returned for the start that this one continues, or nothing for a first start."""
+        raise NotImplementedError
+
+    def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
+        """Return the values that the program chooses from the data or from other settings. `given` wins over them."""
+        return {}
+
+    def describe_flags(self) -> str:
+        """Return the flags of this start and of earlier ones that are in effect, as a command line."""
+        values = flatten(self)
+        return shlex.join(
+            f"{flag_name(key)}={format_value(values[key])}" for key in self.origin.flags if key in values
+        )
+
+    def to_store(self) -> dict[str, Any]:
+        """Return every setting, and `origin`, in plain types."""
+        return flatten(self) | {"origin": self.origin._asdict() | {"flags": list(self.origin.flags)}}
+
+
+def read_stored_file(path: Path) -> dict[str, Any]:
+    """Return the settings that a folder has stored in `path`, or nothing if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        stored = yaml.safe_load(read_text(path))
+    except yaml.YAMLError:
+        stored = None
+    if not isinstance(stored, dict):
+        raise AsrkitError(f"{path} is damaged. Restore it, or delete it and give the earlier flags again.")
+    return stored
+
+
+def _move_paths(value: Any, old_dir: str | None, new_dir: Path) -> Any:
+    """Return `value`, with each path in the recipe's old folder replaced by that file in the new folder."""
+    if isinstance(value, list):
+        return [_move_paths(item, old_dir, new_dir) for item in value]
+    if old_dir and isinstance(value, str) and value.startswith(old_dir + "/"):
+        moved = new_dir / value.removeprefix(old_dir + "/")
+        return str(moved) if moved.exists() or not Path(old_dir).exists() else value
+    return value
+
+
+def _same_as_stored(cls: type, key: str, given: Given, stored: Mapping[str, Any]) -> bool:
+    setting = next((each for each in all_settings(cls) if each.field.name == key), None)
+    if setting is None or key not in stored:
+        return False
+    try:
+        return convert(setting, given) == convert(setting, given._replace(value=stored[key]))
+    except AsrkitError:
+        return False
+
+
+def resume(
+    cls: type[StoredSettings],
+    defaults: Mapping[str, Given],
+    default_conf: Path | None,
+    conf_flag: Given | None,
+    flags: Mapping[str, Given],
+) -> tuple[dict[str, Given], Origin]:
+    """Return the settings in the order of this module's docstring, and their origin."""
+    named_conf = as_path(conf_flag) if conf_flag else None
+    conf_path = named_conf or default_conf
+    conf = read_yaml_settings(conf_path) if conf_path else {}
+
+    field = next(each.field for each in all_settings(cls) if each.field.name == cls.FOLDER)
+    default_folder = defaults.get(cls.FOLDER, Given(field.default, ""))
+    recipe_dir = (as_path(default_folder) or Path.cwd()).parent
+    given = {cls.FOLDER: default_folder, **defaults, **conf, **flags}
+    folder = as_path(given[cls.FOLDER])
+    stored = cls.read_stored(folder, given) if folder else {}
+    earlier = Origin(**stored.pop("origin", {}))
+    stored = {key: _move_paths(value, earlier.recipe_dir, recipe_dir) for key, value in stored.items()}
+
+    conf_values = earlier.conf_values
+    if earlier.conf and conf_flag is None:
+        named_conf = recipe_dir / _move_paths(earlier.conf, earlier.recipe_dir, recipe_dir)
+        conf = read_yaml_settings(named_conf) if named_conf.is_file() else {}
+        # A file that is gone, or that is itself a folder's record, adds nothing to the stored values.
+        conf = {key: each for key, each in conf.items() if each.is_request}
+        conf = conf | ({cls.FOLDER: given[cls.FOLDER]} if cls.FOLDER in conf else {})
+        conf_values = conf_values if conf else None
+    now_in_conf = {key: each.value for key, each in conf.items()}
+    edited = set()
+    if conf_values is not None:
+        edited = {key for key in {*conf_values, *conf} if conf_values.get(key) != now_in_conf.get(key)}
+
+    def with_alternatives(keys: set[str]) -> set[str]:
+        return keys.union(*(group for group in cls.ALTERNATIVES if keys.intersection(group)))
+
+    named_now = with_alternatives(edited | set(flags))
+    earlier_flags = [
+        key for key in earlier.flags if key in stored and key not in named_now | cls.OF_ONE_START
+    ]
+    discarded = with_alternatives({*conf, *flags, *earlier.flags, *(conf_values or ())}) | cls.OF_ONE_START
+    place = f"the settings stored in {folder}"
+    given = {
+        **conf,
+        **{key: Given(stored[key], place, recipe_dir, _EARLIER_FLAG_DEPTH, False) for key in earlier_flags},
+    }
+    given |= flags
+    for setting in all_settings(cls):  # another variant does not inherit the stored one's values
+        if setting.variant and setting.variant[0] in given:
+            selector, name = setting.variant
+            if stored.get(selector) == name != str(given[selector].value).lower():
+                discarded.add(setting.field.name)
+    for key, each in given.items():
+        if each.is_request and _same_as_stored(cls, key, each, stored):
+            given[key] = each._replace(is_request=False)  # the command that began a run always continues it
+    kept = {
+        key: Given(value, place, recipe_dir, STORED_DEPTH, False)
+        for key, value in stored.items()
+        if key not in discarded
+    }
+
+    all_flags = sorted({*earlier_flags, *flags} - cls.OF_ONE_START)
+    origin = Origin(str(named_conf) if named_conf else None, now_in_conf, all_flags, str(recipe_dir))
+    return kept | given, origin
+
+
+def write_stored(settings: StoredSettings, path: Path) -> None:
+    """Write the settings that a later start takes over. An up-to-date file is left untouched."""
+    stored = {key: value for key, value in settings.to_store().items() if key not in settings.OF_ONE_START}
+    if stored != read_stored_file(path):
+        write_lines(path, [yaml.safe_dump(stored, sort_keys=False, allow_unicode=True).rstrip()])
+
+
+@contextmanager
+def storing(settings: StoredSettings, path: Path) -> Iterator[None]:
+    """Store `settings` before the work, so that a killed start keeps them. Undo that if the work refuses them."""
+    before = read_text(path) if path.is_file() else None
+    write_stored(settings, path)
+    try:
+        yield
+    except AsrkitError:
+        if before is None:
+            path.unlink(missing_ok=True)
+        else:
+            write_lines(path, before.splitlines())
+        raise

@@ -1,1 +1,0 @@
-"""Fitting a run to its corpus and its machine before it starts."""
