@@ -101,7 +101,7 @@ class Lattice(NamedTuple):
         return np.array(path[::-1], np.int64)
 
     def posteriors(self, scores: np.ndarray) -> np.ndarray:
-        """Return each arc's share of the probability of all paths, [arcs]."""
+        """Return each arc's posterior probability, [arcs]."""
         forward = self.forward(scores, summing=True)
         backward = self.backward(scores, summing=True)
         return np.exp(forward[self.source] + scores + backward[self.target] - backward[0])
@@ -154,8 +154,8 @@ def _best_first(
     last_steps = [0][:0]
     prefix_ids = {-1: 0}
     step_of_visit = {-1: 0}
-    # An entry is (cost, -node, arc, step before, prefix, score so far). Of equal costs the later node goes
-    # first, or a lattice full of ties would be searched breadth first.
+    # An entry is (cost, -node, arc, step before, prefix, score so far). On a tie the later node goes first,
+    # because a lattice full of ties would otherwise be searched breadth first.
     heap = [(-ahead[0], 0, -1, -1, 0, 0.0)]
     while heap and len(last_steps) < wanted:
         _, negated_node, arc, step, prefix, so_far = heapq.heappop(heap)

@@ -49,7 +49,7 @@ _PARENT = 1
 
 _BINS = 256
 _BEAM_MARGIN = 1.0
-"""When max_active cuts a frame, the next one's beam is this much wider than that cut."""
+"""When max_active prunes a frame, the next frame's beam is that pruning threshold plus this margin."""
 
 
 class PackedFst(NamedTuple):
@@ -466,7 +466,7 @@ def run_steps(
 
 @kernel
 def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the contexts of the best active hypotheses, up to `most`, and the `rows` of `Contexts`."""
+    """Return up to `most` distinct predictor contexts of the best active hypotheses, and `Contexts.rows`."""
     active = frontier.active[:num_active]
     contexts = np.empty(min(most, num_active), np.int64)
     rows = np.full(num_active, -1)
@@ -486,7 +486,7 @@ def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.nd
 
 @kernel
 def count_shared_moves(records: Records, best: int, others: np.ndarray) -> int:
-    """Return how many moves, from the start, the paths to all `others` share with that to the record `best`."""
+    """Return the number of moves in the common prefix of the paths to the record `best` and to the records `others`."""
     # For each record on the best path, the number of that path's moves after it; -1 for other visited records.
     moves_after = {0: 0}
     length = 0

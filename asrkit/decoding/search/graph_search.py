@@ -92,9 +92,9 @@ class _Ending(NamedTuple):
     """What it costs each hypothesis of the last step to end. For a partial result, any state may end at no cost."""
 
     costs: np.ndarray
-    """The graph's final cost for each, before scaling."""
+    """The graph's final cost for each hypothesis, before scaling."""
     scores: np.ndarray
-    """What ending adds to each one's score; -inf if it cannot end."""
+    """The score that ending adds to each hypothesis; -inf if it cannot end."""
     complete: bool
 
 

@@ -102,7 +102,7 @@ def _links_within_beam(
 
 @kernel
 def _topological_order(first_link: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Return the records, each after all that have a link to it."""
+    """Return the records in topological order."""
     links_in = np.zeros(len(first_link) - 1, np.int64)
     for record in target:
         links_in[record] += 1
@@ -181,7 +181,7 @@ def _prune(trace: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, flo
 def _kept_links(
     graph: DecodingGraph, trace: SearchTrace, kept: np.ndarray, floor: float
 ) -> tuple[_Links, np.ndarray]:
-    """Return the `kept` links with those that end a path, and the old number of each of their records."""
+    """Return the `kept` links plus links to an added end record, and the old number of each renumbered record."""
     end = trace.first_record[-1]
     last_step = np.arange(trace.first_record[-2], end)
     finals = np.flatnonzero(trace.forward[last_step] + trace.final_scores >= floor)

@@ -86,7 +86,7 @@ def _highest(scores: np.ndarray, count: int) -> np.ndarray:
 
 @inline
 def _row_of(node: int, rows: np.ndarray, nodes: np.ndarray, count: int) -> tuple[int, int]:
-    """Return the row of `node` among the `count` candidates `nodes`, where it is added if new, and their count."""
+    """Return the row of `node` in `nodes[:count]`, after adding the node if it is new, and the new count."""
     if rows[node] >= 0:
         return rows[node], count
     rows[node] = count

@@ -262,7 +262,7 @@ def _textgrid_lines(_: str, transcription: Transcription) -> list[str]:
         prefix = f"{_speaker(channel)} - " if channel else ""
         tiers[f"{prefix}words"] = words
         tiers[f"{prefix}phones"] = _tokens(words)
-    # Praat allows no interval without length, and so no empty recording.
+    # Praat rejects an interval of length zero, so an empty recording gets a millisecond.
     duration = max(transcription.duration, 0.001)
     grid = textgrid.Textgrid(0, duration)
     for name, parts in tiers.items():

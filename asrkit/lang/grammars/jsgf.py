@@ -212,7 +212,7 @@ def _referred_rules(reference: Node, owner: str, files: Mapping[str, JsgfFile]) 
 
 
 def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
-    """Return the rule that each reference of one grammar means. Its own rules hide those that it imports."""
+    """Return the rule that each reference in the grammar `owner` means. Its own rules hide imported ones."""
     file = files[owner]
     imported: dict[str, set[_RuleId]] = {}
     for reference in file.imports:

@@ -151,7 +151,7 @@ def build_h(num_tokens: int) -> Fst:
 
 
 def lexicon_graph(lang: Lang, disambiguated: bool) -> Fst:
-    """Return L, from tokens to words. Silence is optional, once, at every word boundary and both ends.
+    """Return L, from tokens to words. One optional silence may stand at every word boundary and at both ends.
 
     Like the numerator, L is unweighted. With `disambiguated` it also passes G's `#0` through.
     """

@@ -49,7 +49,7 @@ MOST_LETTERS = 80
 """Longer words are neither learnt from nor pronounced."""
 _FORMAT_VERSION = 1
 _ORDER = 6
-"""On CMUdict, 5 gets one word in a hundred more wrong, and 7 is no better."""
+"""On CMUdict, order 5 gets 1% more of the words wrong, and order 7 is no better."""
 
 
 class Graphone(NamedTuple):
