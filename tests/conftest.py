@@ -148,4 +148,4 @@ def exports(recipe):
 
 @pytest.fixture
 def weights():
-    return lambda path: torch.load(path, weights_only=True)["model"]
+    return lambda path: torch.load(path, "cpu", weights_only=True)["model"]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compile every variant of the Triton kernels for sm_80 and sm_90. Needs no GPU.
 
-The variants are taken from real calls of the losses, whose launches are recorded instead of run. They are
+The variants are taken from real calls of the losses and layers, whose launches are recorded instead of run. They are
 told apart as Triton does before a launch, so --count shows how often a run with many shapes would compile.
 """
 
@@ -26,6 +26,7 @@ from asrkit.fsa.terms import BigramTerm, Term, TokenGraphTerm, TrellisTerm
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.transducer import triton_kernels
 from asrkit.fsa.weighing import bigram_weights
+from asrkit.models.layers import triton_depthwise
 
 _TARGETS = [GPUTarget("cuda", capability, 32) for capability in (80, 90)]
 
@@ -59,7 +60,7 @@ def _record_all() -> dict[str, _Variant]:
     modules = [
         importlib.import_module(f"{gpu.__name__}.{each.name}") for each in pkgutil.iter_modules(gpu.__path__)
     ]
-    for module in (*modules, triton_kernels):
+    for module in (*modules, triton_kernels, triton_depthwise):
         for name, value in vars(module).items():
             if isinstance(value, JITFunction) and name.endswith("_kernel"):
                 _record(value, variants)
@@ -93,6 +94,11 @@ def _call_transducer() -> None:
     triton_kernels.forward_backward(torch.zeros(1, 7, 3, 2), torch.tensor([7]), torch.tensor([2]))
 
 
+def _call_depthwise() -> None:
+    x = torch.zeros(2, 40, 64, dtype=torch.bfloat16, requires_grad=True)
+    triton_depthwise.depthwise_conv(x, torch.zeros(31, 64), 1).sum().backward()
+
+
 def _count(batches: int) -> None:
     variants = _record_all()
     rng = np.random.default_rng(0)
@@ -109,10 +115,11 @@ def _count(batches: int) -> None:
 def _compile() -> None:
     variants = _record_all()
     rng = np.random.default_rng(0)
-    for classes, as_trellis in ((3, False), (100, False), (200, False), (3, True), (30, True)):
+    for classes, as_trellis in ((3, False), (100, False), (200, False), (3, True), (50, True)):
         for learn_outputs, learn_weights in ((False, False), (True, False), (True, True)):
             _call_loss(rng, classes, as_trellis, learn_outputs, learn_weights)
     _call_transducer()
+    _call_depthwise()
     for target in _TARGETS:
         for variant in variants.values():
             compiled = triton.compile(variant.source, target, variant.options)

@@ -13,8 +13,7 @@ import torch
 from asrkit.core import AsrkitError
 from asrkit.core.compute import threads
 from asrkit.fsa.path_sum import backend_for, needs_host_copy
-from asrkit.lang.graphs.transcript_graphs import Spellings
-from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.losses.sequence import CtcConfig, CtcHead
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -44,6 +43,9 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
         "normalize",
         "gradient",
         "lattice",
+        "arc_counts",
+        "convolve",
+        "correlate",
     ):
         assert f"sm_80 {kernel}_kernel" in output
         assert f"sm_90 {kernel}_kernel" in output
@@ -122,7 +124,7 @@ def test_where_triton_cannot_run_the_sums_go_to_the_host_and_the_log_says_why(
     (message,) = messages
     assert re.search(f"{cause}.*run on the CPU", message)
     with pytest.raises(AsrkitError, match=f"{cause}.*--fsa-backend torch"):
-        SequenceLoss(LossConfig(loss="ctc", fsa_backend="triton"), Spellings.build([[[1]]], 0), 2, None)
+        CtcHead(CtcConfig(fsa_backend="triton"))
 
 
 @pytest.mark.parametrize("openmp", [True, False])

@@ -26,6 +26,7 @@ from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training.ranks import Ranks
 flags = ["--data-dir", sys.argv[1], "--conf", "egs/librispeech/conf/small.yaml", "--valid-wer", "false"]
 task = build_task(parse_settings(TrainConfig, flags, {}), Ranks())
+task.setup()
 task.train_batches(1)[0]
 print(task.train.description)
 """

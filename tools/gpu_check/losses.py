@@ -13,7 +13,7 @@ from torch import Tensor
 
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.transcript_graphs import Spellings
-from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.models import MmiConfig, MmiHead
 from tools.gpu_check.parts import Figure, Setting
 
 _LARGEST_ERROR = 1e-3
@@ -61,14 +61,15 @@ def _time_case(case: _Case, setting: Setting) -> Iterator[Figure]:
     spellings = Spellings.build([[[token]] for token in range(1, case.classes)], silence=0)
     words: list[np.ndarray] = list(targets.numpy() - 1)
     lm = TokenLm.from_bigram(torch.randn(case.classes, case.classes).log_softmax(1).numpy())
-    loss = SequenceLoss(LossConfig(), spellings, case.classes, lm)
-    (expected,) = torch.autograd.grad(loss(on_host, lengths, words).total.sum(), on_host)
+    loss = MmiHead(MmiConfig(ctc_weight=0), case.classes, lm)
+    graphs = spellings.graphs(words)
+    (expected,) = torch.autograd.grad(loss(on_host, lengths, graphs).sum(), on_host)
     loss.to(setting.device)
 
-    numerators = loss.numerators(words, x.device)  # in training, a worker has done this
+    numerators = loss.numerators(graphs, x.device)  # in training, a worker has done this
 
     def mmi(x: Tensor) -> Tensor:
-        return loss(x, lengths, numerators).total.sum()
+        return loss(x, lengths, numerators).sum()
 
     def ctc(x: Tensor) -> Tensor:
         return torch.nn.functional.ctc_loss(

@@ -28,7 +28,7 @@ class _Stopwatch:
         self._cuda = cuda
         self.marks: list[Any] = []
 
-    def mark(self, *_: object) -> None:
+    def mark(self) -> None:
         """Begin a stretch, or end the one that is open."""
         if self._cuda:
             self.marks.append(torch.cuda.Event(enable_timing=True))
@@ -64,8 +64,15 @@ class _Meter(Callback):
 
     def on_start(self, run: Run) -> None:
         task: Any = run.task
-        task.model.loss.register_forward_pre_hook(self._loss.mark)
-        task.model.loss.register_forward_hook(self._loss.mark)
+        losses = task.model.loss.losses
+
+        def timed_losses(*arguments: Any) -> Any:
+            self._loss.mark()
+            result = losses(*arguments)
+            self._loss.mark()
+            return result
+
+        task.model.loss.losses = timed_losses
 
     def on_step(self, run: Run) -> None:
         step = run.progress.step
@@ -135,4 +142,5 @@ def from_audio(setting: Setting) -> Iterator[Figure]:
 
 
 def with_attention(setting: Setting) -> Iterator[Figure]:
-    return _measure(setting, 60, "--att-rate", 0.3, "--compile", "false")
+    small = ["--num-decoder-layers", 1, "--decoder-feedforward-dim", 16] if setting.cpu else []
+    return _measure(setting, 60, "--att-rate", 0.3, *small, "--compile", "false")

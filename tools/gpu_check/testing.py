@@ -46,8 +46,15 @@ def kernels(setting: Setting) -> Iterator[Figure]:
     """The losses against enumeration and k2's values, through Triton and through plain torch, and features."""
     if setting.cpu:
         return _run_tests(setting, "tests/losses/test_lfmmi.py::test_strides_do_not_matter[torch]")
-    files = ["tests/fsa", "tests/losses", "tests/data/test_device.py"]
-    return _run_tests(setting, *files, "-k", "triton or torch or test_device", "-m", "not slow")
+    files = [
+        "tests/fsa",
+        "tests/losses",
+        "tests/data/test_device_batches.py",
+        "tests/models/test_compiled_layers.py",
+    ]
+    return _run_tests(
+        setting, *files, "-k", "triton or torch or test_device or test_compiled", "-m", "not slow"
+    )
 
 
 def recipe(setting: Setting) -> Iterator[Figure]:

@@ -20,7 +20,7 @@ _CONF = ROOT / "egs" / "librispeech" / "conf"
 CONFORMER = ("--conf", _CONF / "conformer_mmi.yaml", "--ctc-warmup-steps", 0)
 ZIPFORMER = ("--conf", _CONF / "zipformer_transducer.yaml", "--tokens", "phone")
 _SMALL_CONFORMER = ["--attention-dim", 16, "--feedforward-dim", 16, "--num-encoder-layers", 1]
-_SMALL_CONFORMER += ["--spectral-channels", 4, "--num-decoder-layers", 1, "--decoder-feedforward-dim", 16]
+_SMALL_CONFORMER += ["--spectral-channels", 4]
 _SMALL_ZIPFORMER = ["--stack-strides", 1, "--stack-layers", 1, "--stack-dims", 16, "--stack-heads", 1]
 _SMALL_ZIPFORMER += ["--stack-feedforward-dims", 16, "--stack-kernel-sizes", 3, "--spectral-channels", 4]
 

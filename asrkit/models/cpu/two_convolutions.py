@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from asrkit.models.layers.image_conv import compute_dtype
 from asrkit.models.layers.masking import frame_mask, strided_lengths
 
 _VALUES_AT_ONCE = 2**20
@@ -71,7 +72,7 @@ def two_convolutions(features: Tensor, lengths: Tensor, first: nn.Conv2d, second
     patches = _patches(inner, strided_lengths(lengths, 2))
     first_matrix = torch.cat([first.weight.flatten(1), first.bias[:, None]], 1)
     second_matrix = second.weight.permute(0, 2, 3, 1).flatten(1)
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
+    dtype = compute_dtype(features)
     output = _Convolutions.apply(
         patches.flatten(0, 2).contiguous().to(dtype),
         first_matrix.to(dtype),

@@ -18,6 +18,7 @@ from asrkit.core.compute.kernels import kernel
 from asrkit.core.compute.threads import for_each
 from asrkit.core.errors import AsrkitError
 from asrkit.models.layers.chunks import Chunks, windows
+from asrkit.models.layers.dropout import is_compiling_for_gpu
 from asrkit.models.layers.image_conv import compute_dtype
 
 
@@ -101,6 +102,14 @@ def _convolve_in_script(x: Tensor, weight: Tensor, bias: Tensor | None, dilation
     return out.to(dtype)
 
 
+def _convolve_in_triton(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    from asrkit.models.layers.triton_depthwise import depthwise_conv
+
+    assert bias is not None
+    y = depthwise_conv(x.to(compute_dtype(x)), weight[:, 0].t().float(), dilation)
+    return (y + bias).to(y.dtype)
+
+
 @kernel
 def _correlate(x: Any, upstream: Any, out: Any, dilation: int) -> None:
     """Add Σ over t of upstream[t, c] · x[t + (k − half) · dilation, c] to out[k, c]."""
@@ -171,6 +180,8 @@ class DepthwiseConv(nn.Module):
     def _filter(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return _convolve_in_script(x, self.conv.weight, self.conv.bias, self.dilation)
+        if is_compiling_for_gpu(x):
+            return _convolve_in_triton(x, self.conv.weight, self.conv.bias, self.dilation)
         if self.training and x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
             return _CpuConvolution.apply(x, self.conv.weight, self.conv.bias, self.dilation)
         return _convolve(x, self.conv.weight, self.conv.bias, self.dilation)

@@ -1,7 +1,7 @@
-"""Dropout that is cheap on a CPU, where torch's draws each number slowly and keeps a float for it.
+"""Dropout whose mask is a hash of the position and of one key, which comes from torch's generator.
 
-Here the mask is a hash of a seed and the position, so the backward pass makes it again and nothing is kept.
-The seed comes from torch's generator.
+torch's dropout draws a random number for each entry. That is slow on a CPU, where it also keeps a float for each,
+and in a compiled block on a GPU it takes longer than the memory traffic. The backward pass computes the hash again.
 """
 
 from typing import Any
@@ -52,6 +52,20 @@ def on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in _BITS and not torch.compiler.is_compiling()
 
 
+def is_compiling_for_gpu(x: Tensor) -> bool:
+    return x.is_cuda and torch.compiler.is_compiling()
+
+
+def _fusable_dropout(x: Tensor, rate: float) -> Tensor:
+    """Return dropout with a hash like `_zero`'s, as int32 operations that torch.compile fuses with their neighbours."""
+    key = torch.randint(2**31, (), dtype=torch.int32, device=x.device)
+    h = torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) ^ key
+    h = h * (0x9E3779B1 - 2**32) + key
+    h = (h ^ (h >> 16)) * (0x85EBCA6B - 2**32)
+    h = (h ^ (h >> 13)) * (0xC2B2AE35 - 2**32)
+    return torch.where(h >> 8 >= (rate - 0.5) * 2**24, x / (1 - rate), 0)
+
+
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
@@ -69,7 +83,9 @@ class _Dropout(torch.autograd.Function):
 
 class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+        if not torch.jit.is_scripting():  # TorchScript skips only a condition that stands alone
             if self.training and self.p and on_cpu(x):
                 return _Dropout.apply(x, self.p)
+            if self.training and self.p and is_compiling_for_gpu(x):
+                return _fusable_dropout(x, self.p)
         return F.dropout(x, self.p, self.training)

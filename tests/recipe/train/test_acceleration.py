@@ -85,7 +85,7 @@ class LacksMemory(Callback):
             if run.progress.step == 1:
                 raise torch.OutOfMemoryError("CUDA out of memory")
 
-        run.task.model.loss.register_forward_hook(fail)
+        run.task.model.acoustic.output.register_forward_hook(fail)
 
 
 def test_a_step_without_memory_is_skipped_and_the_replays_go_on(recipe, tmp_path, weights):

@@ -10,18 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_LISTS_OF_BLOCKS = ("blocks", "layers")
 _MOST_COMPILATIONS = 64
 """Of one function. Each width of block, size of chunk and batch of one row takes its own."""
-
-
-def find_blocks(encoder: nn.Module) -> list[nn.Module]:
-    """Return the members of the encoder's outermost lists called `blocks` or `layers`, which may be none."""
-    blocks: list[nn.Module] = []
-    for name, child in encoder.named_children():
-        is_list = name in _LISTS_OF_BLOCKS and isinstance(child, nn.ModuleList | nn.Sequential)
-        blocks += child.children() if is_list else find_blocks(child)
-    return blocks
 
 
 def _copies(tensors: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:

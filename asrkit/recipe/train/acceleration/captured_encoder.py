@@ -17,7 +17,7 @@ from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 
 from asrkit.data.batches.shapes import Shape
-from asrkit.models.acoustic import AcousticModel, output_lengths
+from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
 from asrkit.models.layers.masking import frame_mask
 from asrkit.training.capture import CannotCapture, Function, recorder_for
 from asrkit.training.optim.optimization import autocast
@@ -29,7 +29,7 @@ _TOLERANCE = 0.03
 class PlainPasses:
     """The two passes as training runs them, apart from any loss."""
 
-    def __init__(self, model: AcousticModel, dtype: torch.dtype | None) -> None:
+    def __init__(self, model: AcousticModel, layers: LayerReader, dtype: torch.dtype | None) -> None:
         """`dtype` is autocast's, or None."""
         self.model = model
         self.device = model.output.weight.device
@@ -38,16 +38,21 @@ class PlainPasses:
             for name, weight in model.named_parameters()
             if weight.requires_grad and not name.startswith("output.")
         ]
+        self._layers = layers
         self._dtype = dtype
 
     def forward(self, features: Tensor, lengths: Tensor, chunk_ms: int) -> Tensor:
         with torch.enable_grad(), autocast(self.device, self._dtype):
-            return self.model.encode_at_latency(features, lengths, chunk_ms)[0]
+            return self._layers.encode(self.model, features, lengths, chunk_ms)[0]
 
     def backward(self, encoded: Tensor, upstream: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the weights' gradients, end to end."""
         gradients = torch.autograd.grad(encoded, self.weights, upstream, materialize_grads=True)
         return torch.cat([gradient.flatten() for gradient in gradients], out=out)
+
+    def fork_rng(self) -> Any:
+        """Return a context that restores the random generators, so that a trial pass does not change the run."""
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def trial_batch(self, shape: Shape) -> tuple[Tensor, Tensor]:
         """Return random features of this shape, and their lengths, which are on the host."""
@@ -124,7 +129,7 @@ class CapturedEncoder:
         self._plain = plain
         recorder = recorder_for(plain.device)
         features, lengths = plain.trial_batch(shapes[0])
-        with recorder.warming_up(), self._same_random_numbers():
+        with recorder.warming_up(), plain.fork_rng():
             expected = plain.forward(features, lengths, chunks_ms[-1])
             upstream = 0.01 * torch.randn_like(expected)
             expected_gradient = plain.backward(expected, upstream)
@@ -133,7 +138,7 @@ class CapturedEncoder:
         self._passes = self._on_shared_buffers(shapes, chunks_ms, features, expected, expected_gradient)
         # The largest comes first, so that the others find room in the memory that it has taken.
         by_size = sorted(self._passes.values(), key=lambda each: -each.features.numel())
-        with recorder.warming_up(), self._same_random_numbers():
+        with recorder.warming_up(), plain.fork_rng():
             for each in by_size:
                 each.both()
                 recorder.check(each.both)
@@ -141,7 +146,7 @@ class CapturedEncoder:
             each.forward = recorder.capture(each.forward)
             each.backward = recorder.capture(each.backward)
 
-        with self._same_random_numbers():
+        with plain.fork_rng():
             found = self(features, lengths, chunks_ms[-1])
             found_gradient = plain.backward(found, upstream)
         for name, one, other in (
@@ -154,10 +159,6 @@ class CapturedEncoder:
                 raise CannotCapture(
                     f"a replay's {name} differs from the plain one by {error:.2g} in {size:.2g}"
                 )
-
-    def _same_random_numbers(self) -> Any:
-        device = self._plain.device
-        return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
     def _on_shared_buffers(
         self,

@@ -13,7 +13,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.batches.shapes import Shape
 from asrkit.fsa.gpu.toolchain import why_triton_cannot_run
-from asrkit.recipe.train.acceleration.blocks import TrainingBlock, find_blocks
+from asrkit.models.acoustic import find_blocks
+from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder, PlainPasses
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training.callbacks.logs import FROM_ANY_RANK
@@ -113,13 +114,13 @@ def accelerate(
     dtype: torch.dtype | None,
 ) -> None:
     """Compile and capture as the settled `config` says, for batches of these `shapes` and autocast to `dtype`."""
-    plain = PlainPasses(model.acoustic, dtype)
-    if not plain.weights:
+    plain = PlainPasses(model.acoustic, model.layer_reader, dtype)
+    if not plain.weights or not (config.compile or config.cuda_graphs):
         return
     shapes = [Shape(shape.frames, shape.rows * model.views) for shape in shapes]
     chunks_ms = sorted(set(model.chunks_ms)) or [0]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    with torch.random.fork_rng([plain.device] if plain.device.type == "cuda" else []):
+    with plain.fork_rng():
         if config.compile:
             blocks = blocks or [TrainingBlock(model.acoustic.encoder, checkpointing=False)]
             _compile(blocks, plain, shapes or [_TRIAL_SHAPE], chunks_ms)
