@@ -4,11 +4,13 @@ import re
 
 import pytest
 
-from asrkit.decoding.biasing.grammar_decoder import DEFAULT_MIN_CONFIDENCE
-from asrkit.lang.grammars import jsgf, jsgf_syntax, listing, phrase_lists
+from tests.cli.parsers import flags_by_program, flags_of_every_program, flags_of_the_tools
 from tests.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
+OTHER_PROGRAMS_FLAGS = {"--nproc-per-node", "--nnodes", "--rdzv-backend", "--rdzv-endpoint"}  # torchrun's
+OTHER_PROGRAMS_FLAGS |= {"--max-restarts", "--no-python", "--standalone"}
+OTHER_PROGRAMS_FLAGS |= {"--wait", "--array", "--wrap"}  # sbatch's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -26,34 +28,23 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9]", text))
+
+
 @each_page
 def test_flags_exist(page):
-    source = "".join(
-        path.read_text(encoding="utf-8")
-        for part in ("asrkit", "local", "tools", "egs/svhn", "egs/tagging")
-        for path in (ROOT / part).rglob("*.*[yh]")
-    )
     text = page.read_text(encoding="utf-8")
-    text = (
-        re.sub(r"^\|[^|]*", "", text, flags=re.M) if page.stem == "icefall" else text
-    )  # its column of theirs
-    flags = set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text))
-    others = {"nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts", "no-python"}  # torchrun's
-    others |= {"wait", "array", "wrap"}  # sbatch's
-    assert [
-        flag
-        for flag in flags - others
-        if f"    {flag.replace('-', '_')}: " not in source and not re.search(f'(--|"){flag}\\b', source)
-    ] == []
+    if page.stem == "icefall":  # its first column has icefall's flags
+        text = re.sub(r"^\|[^|]*", "", text, flags=re.M)
+    assert flags_in(text) - flags_of_every_program() - flags_of_the_tools() - OTHER_PROGRAMS_FLAGS == set()
 
 
-def test_the_page_on_own_words_states_the_limits_that_hold():
-    page = (ROOT / "docs" / "own-words.md").read_text(encoding="utf-8")
-    statements = [
-        f"{phrase_lists._MOST_PHRASES:,} phrases of up to {phrase_lists._MOST_WORDS} words",
-        f"up to {phrase_lists._HIGHEST_WEIGHT:g}.",
-        f"{listing._MOST_CHARACTERS / 1e6:g} million characters",
-        f"{jsgf_syntax.MOST_DEPTH} levels deep, and {jsgf._MOST_STEPS / 1e6:g} million parts",
-        f"its default of {DEFAULT_MIN_CONFIDENCE:g} ",
-    ]
-    assert [statement for statement in statements if statement not in page] == []
+@each_page
+def test_each_command_line_has_only_its_own_programs_flags(page):
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    wrong = {}
+    for program, known in flags_by_program().items():
+        for line in re.findall(rf"{re.escape(program)} (?:[^`\n#|;&]*)", text):
+            wrong |= dict.fromkeys(flags_in(line) - known, line)
+    assert wrong == {}

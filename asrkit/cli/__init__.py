@@ -19,23 +19,32 @@ from asrkit.core.settings import all_settings
 __all__ = ["main"]
 
 COMMANDS = {
-    "demo": ("corpus.DemoCommand", "synthesise a small corpus, then train and decode on it"),
-    "new": ("corpus.NewCommand", "write a recipe for your own corpus"),
-    "check": ("corpus.CheckCommand", "report every problem in a corpus, and change nothing"),
-    "transcribe": ("recordings.TranscribeCommand", "transcribe audio files, with word times and confidences"),
-    "align": ("recordings.AlignCommand", "find the times of a known text's words and phones"),
+    "demo": ("asrkit.cli.corpus.DemoCommand", "synthesise a small corpus, then train and decode on it"),
+    "new": ("asrkit.cli.corpus.NewCommand", "write a recipe for your own corpus"),
+    "check": ("asrkit.cli.corpus.CheckCommand", "report every problem in a corpus, and change nothing"),
+    "transcribe": (
+        "asrkit.cli.recordings.TranscribeCommand",
+        "transcribe audio files, with word times and confidences",
+    ),
+    "align": ("asrkit.cli.recordings.AlignCommand", "find the times of a known text's words and phones"),
     "segment": (
-        "recordings.SegmentCommand",
+        "asrkit.cli.recordings.SegmentCommand",
         "cut long recordings with an inexact text into training utterances",
     ),
-    "label": ("recordings.LabelCommand", "transcribe audio, and keep the most confident part for training"),
-    "score": ("scoring.ScoreCommand", "print the word error rate of HYP against REF, or compare two systems"),
+    "label": (
+        "asrkit.cli.recordings.LabelCommand",
+        "transcribe audio, and keep the most confident part for training",
+    ),
+    "score": (
+        "asrkit.cli.scoring.ScoreCommand",
+        "print the word error rate of HYP against REF, or compare two systems",
+    ),
     "export": (
-        "export.ExportCommand",
+        "asrkit.cli.export.ExportCommand",
         "write a trained model, its graph and its scales to one movable folder",
     ),
 }
-"""Each subcommand's class within this package, and its line in `asrkit --help`."""
+"""Each subcommand's class, and its line in `asrkit --help`."""
 
 
 def command_class(name: str) -> Any:
@@ -43,8 +52,8 @@ def command_class(name: str) -> Any:
         raise AsrkitError(
             f'there is no command "{name}".{suggestion(name, COMMANDS) or " See asrkit --help."}'
         )
-    module, _, cls = COMMANDS[name][0].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)
+    module, _, cls = COMMANDS[name][0].rpartition(".")
+    return getattr(importlib.import_module(module), cls)
 
 
 def _overview() -> str:

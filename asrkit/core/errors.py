@@ -1,4 +1,4 @@
-"""Errors that the user can put right, and how programs report them."""
+"""Errors that the user can fix, and how programs report them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 _FREE_SPACE = "Free some space, or write to another disk, and run the command again."
 _FREE_MEMORY = "Close other programs, or use fewer jobs or smaller batches, and run the command again."
 _GET_ACCESS = "Change its permissions, or give another path."
-_WAYS_OUT = {
+_ADVICE_BY_ERRNO = {
     errno.ENOSPC: _FREE_SPACE,
     errno.EDQUOT: _FREE_SPACE,
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
@@ -25,11 +25,11 @@ _WAYS_OUT = {
 _ALLOCATION_FAILED = re.compile(
     "DefaultCPUAllocator|CUDA out of memory|CUDA error: out of memory|std::bad_alloc|Failed to allocate memory"
 )
-"""How torch, ONNX Runtime and other C++ libraries put it."""
+"""The out-of-memory messages of torch, ONNX Runtime and other C++ libraries."""
 
 
 class AsrkitError(Exception):
-    """A fault in the input. The message names the place, the cause and the way out."""
+    """A fault in the input. The message names the place, the cause and how to fix it."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -56,7 +56,7 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 
 
 def is_short_write(error: BaseException) -> bool:
-    """Return whether this is how numpy reports a full disk, which is without the system's code."""
+    """Return whether `error` is numpy's report of a full disk, which has no errno."""
     return isinstance(error, OSError) and re.match(r"\d+ requested and \d+ written", str(error)) is not None
 
 
@@ -64,30 +64,32 @@ def _with_file_name(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename else f"{error.strerror}"
 
 
-def _own_machine_failure(error: BaseException) -> str | None:
-    if isinstance(error, OSError) and error.errno in _WAYS_OUT:
-        return f"{_with_file_name(error)}. {_WAYS_OUT[error.errno]}"
+def _describe_failure(error: BaseException) -> str | None:
+    if isinstance(error, OSError) and error.errno in _ADVICE_BY_ERRNO:
+        return f"{_with_file_name(error)}. {_ADVICE_BY_ERRNO[error.errno]}"
     if is_short_write(error):
         return f"No space left on device. {_FREE_SPACE}"
-    if "database or disk is full" in str(error):  # SQLite, which holds the temporary tables
-        return "No space left on device for temporary files. Free some space, or set TMPDIR to another disk."
+    if re.search(
+        "database or disk is full|disk I/O error|unable to open database file", str(error)
+    ):  # SQLite, which holds the temporary tables
+        return "No space left on device for temporary files, or no access. Free some space, or set TMPDIR to another disk."
     if isinstance(error, MemoryError) or _ALLOCATION_FAILED.search(str(error)):
-        whose = "the GPU's" if "CUDA" in str(error) else "the machine's"
-        return f"{whose} memory ran out. {_FREE_MEMORY}"
+        device = "the GPU's" if "CUDA" in str(error) else "the machine's"
+        return f"{device} memory ran out. {_FREE_MEMORY}"
     return None
 
 
 def machine_failure(error: BaseException) -> str | None:
-    """Return one line with the cause and the way out if `error` comes of no space, permission or memory.
+    """Return one line with the cause and a fix if `error` is a lack of disk space, permission or memory.
 
-    Libraries wrap such errors in their own, so those that led to `error` count too. Code that skips bad data
-    should ask this first, and raise the error again if there is an answer.
+    Libraries wrap such errors in their own, so the whole chain of causes is checked. Code that skips bad data
+    should call this first, and re-raise the error unless the result is None.
     """
     seen = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        line = _own_machine_failure(link)
+        line = _describe_failure(link)
         if line:
             return line
         link = link.__cause__ or link.__context__
@@ -95,7 +97,7 @@ def machine_failure(error: BaseException) -> str | None:
 
 
 def explanation(error: BaseException) -> str | None:
-    """Return the line that tells the user of `error`, or None if it is a bug, which needs its traceback."""
+    """Return the line to show the user, or None if `error` is a bug and needs its traceback."""
     if isinstance(error, AsrkitError):
         return str(error)
     line = machine_failure(error)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 import runpy
+import sys
 from unittest import mock
 
 from asrkit.cli import COMMANDS, command_class
@@ -29,7 +30,7 @@ def flags_by_program():
     corpora = [
         importlib.import_module(f"local.{name}").Config for name in ("an4", "librispeech", "mls", "vctk")
     ]
-    with mock.patch("sys.dont_write_bytecode", True):
+    with mock.patch("sys.path", [str(ROOT / "egs" / name) for name in ("svhn", "tagging")] + sys.path):
         others = [
             runpy.run_path(ROOT / "egs" / path)["Config"]
             for path in ("svhn/classification.py", "tagging/tagging.py")
