@@ -14,7 +14,9 @@ OTHER_PROGRAMS_FLAGS |= {"--wait", "--array", "--wrap"}  # sbatch's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/graphs.md", "docs/using.md", "docs/distributed.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/configuration.md", "docs/graphs.md", "docs/using.md", "docs/distributed.md"]
+)
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.S)

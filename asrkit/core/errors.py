@@ -69,10 +69,10 @@ def _describe_failure(error: BaseException) -> str | None:
         return f"{_with_file_name(error)}. {_ADVICE_BY_ERRNO[error.errno]}"
     if is_short_write(error):
         return f"No space left on device. {_FREE_SPACE}"
-    if re.search(
-        "database or disk is full|disk I/O error|unable to open database file", str(error)
-    ):  # SQLite, which holds the temporary tables
-        return "No space left on device for temporary files, or no access. Free some space, or set TMPDIR to another disk."
+    if "database or disk is full" in str(error):  # SQLite, which holds the temporary tables
+        return "No space left on device for temporary files. Free some space, or set TMPDIR to another disk."
+    if str(error) in ("disk I/O error", "unable to open database file"):  # SQLite too
+        return "the temporary files cannot be written. Free some space, or set TMPDIR to another disk."
     if isinstance(error, MemoryError) or _ALLOCATION_FAILED.search(str(error)):
         device = "the GPU's" if "CUDA" in str(error) else "the machine's"
         return f"{device} memory ran out. {_FREE_MEMORY}"

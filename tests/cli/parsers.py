@@ -3,7 +3,6 @@
 import functools
 import importlib
 import re
-import runpy
 import sys
 from unittest import mock
 
@@ -31,10 +30,7 @@ def flags_by_program():
         importlib.import_module(f"local.{name}").Config for name in ("an4", "librispeech", "mls", "vctk")
     ]
     with mock.patch("sys.path", [str(ROOT / "egs" / name) for name in ("svhn", "tagging")] + sys.path):
-        others = [
-            runpy.run_path(ROOT / "egs" / path)["Config"]
-            for path in ("svhn/classification.py", "tagging/tagging.py")
-        ]
+        others = [importlib.import_module(name).Config for name in ("classification", "tagging")]
     return {
         **{f"asrkit {name}": _flags(command_class(name)) for name in COMMANDS},
         "prepare.sh": _flags(OwnCorpusConfig, *corpora),
