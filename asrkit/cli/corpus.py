@@ -1,6 +1,5 @@
 """`asrkit demo`, `asrkit new` and `asrkit check`."""
 
-# ruff: noqa: RUF009
 from __future__ import annotations
 
 import sys

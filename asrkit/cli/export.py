@@ -1,6 +1,5 @@
 """`asrkit export`."""
 
-# ruff: noqa: RUF009
 from __future__ import annotations
 
 import dataclasses

@@ -1,6 +1,5 @@
 """The commands that run a model on recordings: `asrkit transcribe`, `align`, `segment` and `label`."""
 
-# ruff: noqa: RUF009
 from __future__ import annotations
 
 import itertools

@@ -1,6 +1,5 @@
 """`asrkit score`."""
 
-# ruff: noqa: RUF009
 from __future__ import annotations
 
 from dataclasses import dataclass

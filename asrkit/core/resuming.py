@@ -9,7 +9,6 @@ A later start fills its settings from these, of which later ones win:
 4. the flags.
 """
 
-# ruff: noqa: RUF009
 from __future__ import annotations
 
 import shlex

@@ -139,6 +139,13 @@ class TrainConfig(RunConfig):
         "--dry-run": ("hours",),
         "--hours": ("hours_get_copies",),
         "--streaming": ("left_context_ms", "train_chunks_ms"),
+        "--att-rate": (
+            "num_decoder_layers",
+            "decoder_nhead",
+            "decoder_feedforward_dim",
+            "decoder_dropout",
+            "label_smoothing",
+        ),
         "--use-pruned-intersect": ("den_beam",),
         "--use-ali-model": ("ali_model_dir", "ali_model_epoch"),
         "--enable-musan": ("musan_prob", "snr_range"),
