@@ -1,4 +1,4 @@
-"""The sizes of chunk that a streaming model takes."""
+"""The chunk sizes that a streaming model accepts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ FRAME_MS = 10
 
 
 def check_chunk_frames(chunk_ms: int, multiple: int, model_name: str) -> int:
-    """Return the most input frames within `chunk_ms` that are a `multiple`, which is 0 if a model cannot stream."""
+    """Return `chunk_ms` in input frames, rounded down to a `multiple`. A model that cannot stream has multiple 0."""
     if not multiple:
         raise AsrkitError(
             f"{model_name} was trained on whole utterances, and cannot stream. Leave out --chunk-ms. "

@@ -1,3 +1,3 @@
-"""Corpora, features, augmentation and batches."""
+"""What training reads: audio, features, augmentation and batches."""
 
 __all__: list[str] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 FRAMES_MULTIPLE = 8
-"""Few distinct shapes mean that the math libraries find their compiled kernels cached."""
+"""Lengths are rounded up to this. With few distinct shapes, the math libraries can reuse their compiled kernels."""
 _SPARE_FRAMES = 2
 """Features that are computed from audio can be a frame longer than their manifest says."""
 _MOST_CANDIDATES = 512
@@ -21,7 +21,9 @@ class Shape(NamedTuple):
 
 
 def _least_padding(lengths: np.ndarray, counts: np.ndarray, most: int) -> list[int]:
-    """Return up to `most` of the ascending `lengths`, the last among them, to which padding all costs least.
+    """Choose up to `most` of the ascending `lengths`, including the last, so that padding up to them costs least.
+
+    `counts` says how many utterances have each length. With k + 1 chosen lengths, of which the longest is lengths[j]:
 
     cost(k, j) = min over i < j of cost(k − 1, i) + lengths[j] · (the count of the lengths after i, up to j)
 
@@ -48,7 +50,7 @@ def choose_shapes(
 ) -> list[Shape]:
     """Return up to `count` shapes, shortest first, for utterances whose tempo may change by the share `stretch`.
 
-    Each has as many rows as the two limits allow, but at least one.
+    Each has as many rows as `most_frames` and `most_rows` allow, but at least one.
     """
     lengths, counts = np.unique(frames, return_counts=True)
     tempos = np.linspace(1 - stretch, 1 + stretch, 9)
@@ -61,7 +63,7 @@ def choose_shapes(
 
 
 def padded_frames(shapes: Sequence[Shape], frames: int) -> int:
-    """Return the frames of the shortest shape that holds `frames`, or without one the next round number."""
+    """Return the frames of the shortest shape that holds `frames`, or else `frames` rounded up."""
     index = bisect.bisect_left(shapes, (frames, 0))
     return shapes[index].frames if index < len(shapes) else -(-frames // FRAMES_MULTIPLE) * FRAMES_MULTIPLE
 

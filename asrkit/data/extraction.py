@@ -1,4 +1,4 @@
-"""Storing a set's features, in shards that survive a kill and that separate jobs can share out."""
+"""Feature extraction for one set. It writes shards, so that a killed run resumes and several jobs can share the work."""
 
 from __future__ import annotations
 
@@ -29,19 +29,19 @@ _SHARD_SIZE = 200
 _SHARD_CUTS = "cuts.jsonl"
 _SHARD_NAME = re.compile(r"(\.partial\.)?[0-9a-f]{16}-\d{5,}")
 _LHOTSE_NAMES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "mel": "log-mel-spectrogram"}
-_BYTES_A_NUMBER = {"numpy": 4.0, "lilcom": 1.2, "none": 0.0}
-_BYTES_A_CUT = 3000
-"""Its lines in the shard, the manifest and the index."""
+_BYTES_PER_VALUE = {"numpy": 4.0, "lilcom": 1.2, "none": 0.0}
+_BYTES_PER_CUT = 3000
+"""A cut's lines in the shard, the manifest and the index."""
 
 
 def stored_bytes(seconds: float, utterances: int, config: FeatureConfig, storage: Storage) -> int:
     """Return about how much disk the features of that much speech take."""
     numbers = seconds / FRAME_SHIFT * config.size
-    return round(numbers * _BYTES_A_NUMBER[storage] + utterances * _BYTES_A_CUT)
+    return round(numbers * _BYTES_PER_VALUE[storage] + utterances * _BYTES_PER_CUT)
 
 
-class _Planned(NamedTuple):
-    """An utterance to be stored: its entries in the two manifests, and its speed."""
+class _PlannedCut(NamedTuple):
+    """The arguments of `make_cut` for one utterance."""
 
     recording: dict[str, Any]
     supervision: dict[str, Any]
@@ -52,10 +52,11 @@ def _find(recordings: Iterator[dict[str, Any]], wanted: str) -> dict[str, Any] |
     return next((recording for recording in recordings if recording["id"] == wanted), None)
 
 
-def _with_recordings(recordings_path: Path, supervisions_path: Path) -> Iterator[tuple[dict, dict]]:
+def _pair_with_recordings(recordings_path: Path, supervisions_path: Path) -> Iterator[tuple[dict, dict]]:
     """Yield each supervision's recording, and the supervision.
 
-    Stage 1 writes both manifests in one order, so one recording is held at a time. Any order works.
+    Only one recording is held in memory. That is fast if both manifests are in the same order, as prepare.sh writes
+    them, and correct in any order.
     """
     recordings = read_manifest(recordings_path)
     recording = None
@@ -82,7 +83,7 @@ def cut_of(recording: dict[str, Any], supervision: dict[str, Any], speed: float 
 
 
 def _extract_shard(
-    folder: Path, utterances: Sequence[_Planned], config: FeatureConfig, storage: Storage
+    folder: Path, utterances: Sequence[_PlannedCut], config: FeatureConfig, storage: Storage
 ) -> None:
     with atomic_path(folder) as partial:
         partial.mkdir()
@@ -129,7 +130,7 @@ class _Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Extraction:
-    """One set's features, in `folder`. Whole shards that already exist under the name `version` are kept."""
+    """Extracts one set's features into `folder`. Shards are named after `version`, and complete ones are kept."""
 
     manifests: tuple[Path, Path]
     """The recordings and the supervisions."""
@@ -138,12 +139,12 @@ class Extraction:
     version: str
     config: FeatureConfig
     speeds: Sequence[float]
-    """Those that get cuts of their own."""
+    """The speeds whose copies get their own cuts and stored features."""
     storage: Storage
     derived_speeds: Sequence[float] = ()
-    """Those at which the cuts are read too, with nothing stored."""
+    """The speeds whose copies are derived when they are read."""
     share: tuple[int, int] = (0, 1)
-    """(K, N): see only to every N-th shard, from the K-th on."""
+    """(K, N): as job K of N, make only every N-th shard, from the K-th on."""
 
     @functools.cached_property
     def _shards(self) -> list[_Shard]:
@@ -159,7 +160,7 @@ class Extraction:
 
     @functools.cached_property
     def missing(self) -> set[_Shard]:
-        """The shards of this share that were absent or damaged when this was first asked."""
+        """This job's shards that are absent or damaged. It is computed once."""
         job, jobs = self.share
         return {shard for shard in self._shards[job::jobs] if not shard.is_whole()}
 
@@ -170,12 +171,11 @@ class Extraction:
         return stored_bytes(seconds, utterances, self.config, self.storage)
 
     def has_stored_copies(self) -> bool:
-        """Return whether `folder` holds speed copies, of any version, or shards on the way to this version's."""
+        """Return whether `folder` holds stored speed copies of any version, or has begun to get this version's."""
         if len(self.speeds) > 1 and any(self.folder.glob(f"{self.version}-*")):
             return True
-        last_cuts = max(
-            self.folder.glob(f"[!.]*/{_SHARD_CUTS}"), default=None
-        )  # copies follow their originals
+        # Copies come after their originals, so the last shard tells.
+        last_cuts = max(self.folder.glob(f"[!.]*/{_SHARD_CUTS}"), default=None)
         return last_cuts is not None and b'"transforms": [{"name": "Speed"' in last_cuts.read_bytes()
 
     def stale_paths(self) -> list[Path]:
@@ -183,10 +183,10 @@ class Extraction:
         shards = {path for path in self.folder.glob("*") if _SHARD_NAME.fullmatch(path.name)}
         return sorted(shards - {shard.folder for shard in self._shards})
 
-    def _planned(self) -> Iterator[_Planned]:
+    def _planned(self) -> Iterator[_PlannedCut]:
         for speed in self.speeds:
-            for recording, supervision in _with_recordings(*self.manifests):
-                yield _Planned(with_copy_in(self.conversions, recording, supervision), supervision, speed)
+            for recording, supervision in _pair_with_recordings(*self.manifests):
+                yield _PlannedCut(with_copy_in(self.conversions, recording, supervision), supervision, speed)
 
     def _calls(self) -> Iterator[tuple[Any, ...]]:
         """Yield the arguments of `_extract_shard` for each missing shard."""
@@ -197,14 +197,14 @@ class Extraction:
                 yield shard.folder, utterances, self.config, self.storage
 
     def extract(self, processes: int) -> int:
-        """Make the missing shards, and return how many those were."""
+        """Make the missing shards, and return their number."""
         if not self.missing:
             return 0
         done = map_in_processes(_extract_shard, self._calls(), min(processes, len(self.missing) // 2))
         return sum(1 for _ in progress(done, self.folder.name, len(self.missing), "shards"))
 
     def finish(self, processes: int, cuts_path: Path) -> None:
-        """Delete other versions, make what is missing, and describe it all in `cuts_path`."""
+        """Delete the shards of other versions, make the missing ones, and write the set's cuts to `cuts_path`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.missing:
             cuts_path.unlink(missing_ok=True)  # it names features that are not there, or about to go
@@ -215,9 +215,9 @@ class Extraction:
                 path.unlink()
         self.extract(processes)
         cuts = self._unstored_cuts() if self.storage == "none" else self._stored_cuts()
-        write_json_lines(cuts_path, map(self._with_derived_speeds, cuts))
+        write_json_lines(cuts_path, map(self._add_derived_speeds, cuts))
 
-    def _with_derived_speeds(self, cut: dict[str, Any]) -> dict[str, Any]:
+    def _add_derived_speeds(self, cut: dict[str, Any]) -> dict[str, Any]:
         if self.derived_speeds:
             cut["custom"] = (cut.get("custom") or {}) | {SPEED_COPIES: list(self.derived_speeds)}
         return cut

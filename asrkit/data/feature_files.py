@@ -1,7 +1,7 @@
-"""The files that hold features, in forms that plain lhotse reads too.
+"""The files that store features, in formats that plain lhotse reads too.
 
-A shard's features lie in one file: a Kaldi archive of float32 matrices, or lhotse's archive of lilcom's
-chunks. Version 1 of the layout has a `.npy` file for each utterance in place of the first, and is still read.
+A shard's features are in one file: a Kaldi archive of float32 matrices, or lhotse's lilcom archive. lhotse's
+`numpy_files`, with one `.npy` file for each utterance, can be read but is not written.
 """
 
 from __future__ import annotations
@@ -14,18 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# lhotse's names for the forms.
+# lhotse's names for the formats.
 _KALDI = "kaldiio"
 _NPY_FILES = "numpy_files"
 
 _MATRIX_HEADER = struct.Struct("<5sbibi")
-"""Kaldi's: the mark of a binary float matrix, then the rows and the columns, each after its size in bytes."""
+"""Kaldi's header: the mark of a binary float matrix, then the rows and the columns, each after its size in bytes."""
 _MATRIX_MARK = b"\0BFM "
 _NPY_HEADER_BYTES = 128
-_PLAIN_NPY_HEADER = re.compile(
-    rb"\x93NUMPY\x01\x00..\{'descr': '<f4', 'fortran_order': False, 'shape': \((\d+), (\d+)\), \} *\n",
-    re.DOTALL,
-)
 
 
 class FeatureLocation(NamedTuple):
@@ -72,7 +68,7 @@ class LilcomArchive:
 
 
 def _read_kaldi_matrix(storage_path: str) -> np.ndarray:
-    """Return the matrix at `PATH:OFFSET`. Kaldi's own readers would run a path that ends in a bar."""
+    """Return the matrix at `PATH:OFFSET`. Kaldi's own readers would run a path that ends in | as a command."""
     path, _, offset = storage_path.rpartition(":")
     with open(path, "rb") as stream:
         stream.seek(int(offset))
@@ -87,28 +83,19 @@ def _read_kaldi_matrix(storage_path: str) -> np.ndarray:
     return values
 
 
-def _read_npy(path: str) -> np.ndarray:
-    """Return the array in `path`. `np.load` takes longer to parse a header than to read a short utterance."""
-    content = np.fromfile(path, np.uint8)
-    header = _PLAIN_NPY_HEADER.match(content[:256].tobytes())
-    if not header:
-        return np.load(path, allow_pickle=False)
-    return content[header.end() :].view("<f4").reshape(int(header[1]), int(header[2]))
-
-
 def read_features(storage_type: str, storage_path: str, storage_key: str) -> np.ndarray:
     """Return [frames, size]. A damaged file raises ValueError or EOFError."""
     if storage_type == _KALDI:
         return _read_kaldi_matrix(storage_path)
     if storage_type == _NPY_FILES:
-        return _read_npy(f"{storage_path}/{storage_key}")
+        return np.load(f"{storage_path}/{storage_key}", allow_pickle=False)
     from lhotse import LilcomChunkyReader
 
     return LilcomChunkyReader(storage_path).read(storage_key)
 
 
 def least_file_size(features: dict[str, Any]) -> tuple[str, int]:
-    """Return the file that a cut's `features` name, and the bytes that it has at least if they are whole."""
+    """Return the file that a cut's `features` name, and the least size at which it holds them completely."""
     matrix_bytes = 4 * features["num_frames"] * features["num_features"]
     if features["storage_type"] == _KALDI:
         path, _, offset = features["storage_path"].rpartition(":")

@@ -1,4 +1,4 @@
-"""Prepared utterances, without the weight of lhotse's cut objects."""
+"""Prepared utterances: light tuples that stand for lhotse's cuts, and load their features and audio on demand."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from asrkit.data.features import FeatureConfig, frames_in
 from asrkit.data.speed_copies import SpeedChange, audio_at_speed, copy_frames, copy_id
 
 SPEED_COPIES = "speed_copies"
-"""In a cut's `custom`: the other speeds at which it is read too."""
+"""In a cut's `custom`: the speeds of the copies that are derived from it."""
 RESERVED_FIELDS = (*AUDIO_FIELDS, SPEED_COPIES)
 """All other fields of `custom` are the user's."""
 MODEL_LABELLED = "model_labelled"
@@ -43,9 +43,9 @@ class Utterance(NamedTuple):
     transcribed: bool = True
     """False if the manifest has no text. `text` is then empty, as it is where nothing is said."""
     speed_change: SpeedChange | None = None
-    """Of a speed copy that is not stored: how its features follow from the stored ones of the original."""
+    """For a derived speed copy: the function from the original's stored features to the copy's."""
     splice: Splice | None = None
-    """Another order in which its audio and features are read. `text` keeps the original one."""
+    """A reordering of the phrases, applied when audio or features are loaded. `text` keeps the original order."""
 
     def load_audio(self) -> tuple[np.ndarray, int]:
         """Return [samples] and their rate."""
@@ -98,7 +98,7 @@ def read_manifest(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def with_copy_in(conversions: Path, recording: dict[str, Any], owner: dict[str, Any]) -> dict[str, Any]:
-    """Return the recording of a cut or supervision, with a converted copy sought where `conversions` now is."""
+    """Return the recording. If its cut or supervision, `owner`, names a converted copy, point it into `conversions`."""
     name = (owner.get("custom") or {}).get("copy")
     if not name:
         return recording
@@ -107,7 +107,7 @@ def with_copy_in(conversions: Path, recording: dict[str, Any], owner: dict[str, 
 
 
 def frames_by_speed(cut: dict[str, Any]) -> dict[float, int]:
-    """Return the frames of a cut, under speed 1, and of each copy that is to be made from it."""
+    """Return the number of frames of a cut, under speed 1, and of each copy that is derived from it."""
     features = cut.get("features")
     frames = {1.0: features["num_frames"] if features else frames_in(cut["duration"])}
     for speed in (cut.get("custom") or {}).get(SPEED_COPIES, ()):
@@ -117,12 +117,12 @@ def frames_by_speed(cut: dict[str, Any]) -> dict[float, int]:
 
 @dataclass(frozen=True)
 class CutReader:
-    """Turns one set's cuts, as their manifest has them, into utterances."""
+    """Turns the entries of one set's cut manifest into utterances."""
 
     folder: Path
-    """Where the set's features now are."""
+    """The folder of the set's features. It may have moved since the manifest was written."""
     conversions: Path
-    """Where converted copies of audio now are."""
+    """The folder of the converted copies of audio."""
     with_audio: bool
     config: FeatureConfig | None = None
     """The settings of the stored features. Only speed copies need them."""

@@ -15,8 +15,7 @@ from asrkit.core import AsrkitError
 from asrkit.corpus.checking.probing import probe
 from asrkit.corpus.importers.clips import Audio
 from asrkit.data.audio.files import AudioFile, UnreadableAudio, read_span
-from asrkit.data.audio.source import AudioSource
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from tests.encoded import KINDS, add_track, encode
 from tests.programs import speak
 

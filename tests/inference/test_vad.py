@@ -11,8 +11,7 @@ from praatio import textgrid
 
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Transcription, shift_word
-from asrkit.inference.vad.segmenter import AudioProfile, SpeechSegmenter, measure_profile
-from asrkit.inference.vad.silero import VoiceDetector
+from asrkit.inference.vad import AudioProfile, SpeechSegmenter, VoiceDetector, measure_profile
 from asrkit.inference.windows import elapsed, recognize_by_window
 from tests.programs import speak
 
@@ -107,19 +106,21 @@ def test_a_corpus_of_tones_is_not_taken_for_speech_and_its_model_hears_tones():
     assert heard(tones)[0] == []
 
 
-def test_overlapping_windows_give_the_bursts_of_one_pass(utterances):
+def test_overlapping_windows_give_the_segments_of_one_pass(utterances):
     samples = utterances[0][0]
     samples = 0.5 * samples / np.abs(samples[: 4 * RATE]).max()
     samples = samples.clip(-1, 1)
     detector = VoiceDetector(RATE)
-    detector.bursts(samples[: 4 * RATE + 77], 0, is_last=False)
-    in_parts = np.array(detector.bursts(samples[RATE:], RATE, is_last=True))
-    assert np.allclose(in_parts + np.array([1, 1, 0]), VoiceDetector(RATE).bursts(samples, 0, is_last=True))
+    detector.find_segments(samples[: 4 * RATE + 77], 0, is_last=False)
+    in_parts = np.array(detector.find_segments(samples[RATE:], RATE, is_last=True))
+    assert np.allclose(
+        in_parts + np.array([1, 1, 0]), VoiceDetector(RATE).find_segments(samples, 0, is_last=True)
+    )
 
 
 def test_the_detector_runs_without_importing_its_package():
     program = (
-        "import sys, numpy; from asrkit.inference.vad.silero import VoiceDetector;"
-        "VoiceDetector(8000).bursts(numpy.ones(8000), 0, True); assert 'silero_vad' not in sys.modules"
+        "import sys, numpy; from asrkit.inference.vad import VoiceDetector;"
+        "VoiceDetector(8000).find_segments(numpy.ones(8000), 0, True); assert 'silero_vad' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

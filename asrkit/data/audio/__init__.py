@@ -1,1 +1,1 @@
-"""Reading audio files and resampling them."""
+"""Reading audio from files, pipes, shards and manifests, and resampling it."""

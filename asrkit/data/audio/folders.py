@@ -18,10 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def find_recordings(paths: Sequence[Path]) -> dict[str, Path]:
-    """Return the files, and the audio anywhere within the folders, each under an id of its own.
+    """Return the named files, and the audio files anywhere in the named folders, each under a unique id.
 
-    The id is the stem, or the path if two share that, or the percent-encoded path if two share that too. A folder that
-    holds no audio is returned itself.
+    The id is the first of these that is unique: the file's stem, its path, and its percent-encoded path. A folder
+    without audio is returned as if it were a file, so that reading it reports an error.
     """
     files: list[Path] = []
     for path in paths:
@@ -52,7 +52,7 @@ def free_id(key: str, taken: Container[str]) -> str:
 
 
 def _audio_within(folder: Path) -> list[Path]:
-    """Return the files that are named as audio or that begin as audio, and name the others."""
+    """Return the files whose ending or content is that of audio, and log the others."""
     audio = []
     others = []
     for path in sorted(_files_within(folder, set())):
@@ -71,7 +71,7 @@ def _audio_within(folder: Path) -> list[Path]:
 
 
 def _files_within(folder: Path, visited: set[str]) -> Iterator[Path]:
-    """Yield all that is no folder. Links to folders are followed, each folder once."""
+    """Yield everything under `folder` that is not a folder. Links to folders are followed, each folder once."""
     visited.add(os.path.realpath(folder))
     for path in sorted(folder.iterdir()):
         if not path.is_dir():

@@ -1,4 +1,4 @@
-"""Audio from a pipe: any format that a file may have, or bare samples."""
+"""Audio from a pipe: any format that a file may have, or raw samples without a header."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.data.audio.containers import Pipe, open_container
 from asrkit.data.audio.files import AudioFile
-from asrkit.data.audio.source import AudioSource, check_rate
+from asrkit.data.audio.stream import AudioSource, check_rate
 
 _HEAD_BYTES = 8192
 _SIGNATURE = re.compile(
@@ -28,7 +28,7 @@ _SIGNATURE = re.compile(
     rb"|0&\xb2u|wvpk|MAC |TTA1|\.RMF|\.SoX|ajkg|Creative|\x00\x00\x01\xba",
     re.DOTALL,
 )
-"""How the formats begin whose header may be longer than the head. FFmpeg finds the others by their frames."""
+"""The first bytes of the formats whose header may be longer than `_HEAD_BYTES`. Others are found by decoding frames."""
 _NEEDS_SEEKING = re.compile(rb"....ftyp|caff", re.DOTALL)
 _LEAST_FRAMES = 3
 _WAV_INTEGERS = 1
@@ -46,10 +46,10 @@ def open_pipe(
     track: int | None = None,
     on_fault: Callable[[AsrkitError], None] | None = None,
 ) -> Iterator[AudioSource]:
-    """Yield a pipe's audio. Bare samples are one channel at `rate`, of 16-bit integers or 32-bit floats.
+    """Yield a pipe's audio. Raw samples are one channel at `rate`, of 16-bit integers or 32-bit floats.
 
     If `is_live`, the audio is handed on as it arrives, and can be read once. Otherwise it is first copied to a
-    temporary file, as MP4 and CAF always are, whose index may come last.
+    temporary file. MP4 and CAF are always copied, since their index may come last.
     """
     if pipe.isatty():
         raise AsrkitError(f"{name} is a terminal. Pipe audio into the command, or name a file.")
@@ -70,12 +70,12 @@ def open_pipe(
 
 
 def _holds_frames(head: bytes) -> bool:
-    """Return whether frames of a format without a header, such as MP3, AAC or MPEG-TS, can be decoded from it."""
+    """Return whether frames of a format without a header, such as MP3, AAC or MPEG-TS, can be decoded from `head`."""
     try:
         with open_container(io.BytesIO(head)) as container:
-            if container.format.name == "mpegts":  # its head may hold only pictures
+            if container.format.name == "mpegts":  # its first packets may hold only video
                 return True
-            # Faint samples such as -1 look like the frames of MPEG's layer 1.
+            # Quiet raw samples such as -1 look like the sync word of MPEG layer 1.
             tracks = [track for track in container.streams.audio if "mp1" not in track.codec_context.name]
             frames = zip(range(_LEAST_FRAMES), container.decode(tracks[0])) if tracks else ()
             return len(list(frames)) == _LEAST_FRAMES
@@ -84,7 +84,7 @@ def _holds_frames(head: bytes) -> bool:
 
 
 def _wav_header(head: bytes, rate: int, name: str) -> bytes:
-    """Return the header that makes a WAV file of the bare samples that `head` is a part of."""
+    """Return the header that makes a WAV file of raw samples, guessing their type from `head`."""
     floats = np.frombuffer(head, "<f4", len(head) // 4)
     floats = np.abs(floats[floats.view("<i4") != 0])
     # Two 16-bit samples make a float of this size only if the second is between 0.3 and 0.7 of full scale.
@@ -101,7 +101,7 @@ def _wav_header(head: bytes, rate: int, name: str) -> bytes:
 
 
 def _is_loud_noise(samples: np.ndarray) -> bool:
-    """Return whether samples are near full scale and each is unlike the last, as misread bytes are."""
+    """Return whether samples are loud and uncorrelated, as bytes of another format are when read as samples."""
     energy = samples @ samples
     return bool(energy > 0.1 * len(samples) and abs(samples[1:] @ samples[:-1]) < 0.3 * energy)
 
@@ -110,7 +110,7 @@ def _is_loud_noise(samples: np.ndarray) -> bool:
 def ended_by_signal(pipe: io.BufferedReader) -> Iterator[None]:
     """Make Ctrl-C or SIGTERM end the pipe, so that the block finishes with what it has read.
 
-    The signal takes its usual effect after the block. A second one does at once.
+    The signal has its usual effect after the block. A second signal has it at once.
     """
     received: list[int] = []
 
@@ -121,9 +121,8 @@ def ended_by_signal(pipe: io.BufferedReader) -> Iterator[None]:
     def end_pipe(number: int, _: object) -> None:
         received.append(number)
         restore()
-        with open(
-            os.devnull, "rb"
-        ) as nothing:  # Python repeats the interrupted read, which then finds the end
+        # Python repeats the interrupted read, which then finds the end of the file.
+        with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), pipe.fileno())
 
     handlers = {number: signal.signal(number, end_pipe) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 
 class Block(NamedTuple):
-    """A compressed part of a shard that can be decompressed by itself. It is written as four words."""
+    """A compressed part of a shard that can be decompressed by itself. A manifest holds its `str`."""
 
     codec: str
-    """pyarrow's name for it. Snappy's data lacks its header, so that it can begin in the middle of a page."""
+    """pyarrow's name for the codec. Snappy data is given without its header, so that it can begin within a Parquet page."""
     offset: int
     size: int
     """In the shard, in bytes."""
@@ -26,7 +26,7 @@ class Block(NamedTuple):
         return cls(codec, *map(int, numbers))
 
     def read(self, path: str | Path) -> bytes:
-        """Return its content. Raise ValueError if that is not there."""
+        """Return the decompressed bytes. Raise ValueError if the shard does not hold them."""
         import pyarrow
 
         data = _read(path, self.offset, self.size)
@@ -61,5 +61,5 @@ def read_member(path: str | Path, offset: int, size: int, block: str = "") -> by
 
 
 def shard_of(source: str) -> str:
-    """Return SHARD of `SHARD/MEMBER`, or `source` itself if no file lies on the way to it."""
+    """Return SHARD of `SHARD/MEMBER`, or `source` itself if none of its parents is a file."""
     return next((str(parent) for parent in Path(source).parents if parent.is_file()), source)

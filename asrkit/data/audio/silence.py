@@ -1,6 +1,6 @@
-"""What a recording's level shows: where it is steady, where sound begins, and where there is no signal at all.
+"""Measuring a recording's level: normalising it, finding the edges of speech, and handling digital silence.
 
-A model normalises its input, so it would hear silence as loud as speech.
+Feature normalisation removes the level, so without these a model would take faint noise or zeros for loud sound.
 """
 
 from __future__ import annotations
@@ -13,44 +13,45 @@ Span = tuple[float, float]
 
 _COARSE_SECONDS = 0.1
 _FINE_SECONDS = 0.01
-"""The two lengths of frame over which levels are measured."""
+"""The two frame lengths over which levels are measured."""
 
 _STEADY_FRAMES = 20
 _STEADY_DECIBELS = 4.0
-"""Sound is steady where its level stays within so little for so many coarse frames."""
+"""Sound is steady where its level varies by less than these decibels over this many coarse frames."""
 
-_EDGE_REACH = 0.3
-"""Seconds by which the level may move an edge that the voice detector found."""
-_EDGE_DOUBT = 0.15
-"""Seconds by which the detector may be late, where noise hides the edge."""
-_CLEAR_DECIBELS = 25.0
-"""Speech that stands out less from its background has no edge that the level shows."""
-_ABOVE_BACKGROUND = 8.0
-_BELOW_PEAK = 40.0
-"""Decibels. Speech begins with the first frame that is within both."""
+# Refining the edges of speech that the VAD found.
+_MAX_EDGE_SHIFT = 0.3
+"""The seconds by which an edge may move."""
+_NOISY_EDGE_MARGIN = 0.15
+"""Where noise hides the edge, it moves outwards by these seconds, since the VAD may have been late."""
+_CLEAR_EDGE_DECIBELS = 25.0
+"""The level shows an edge only if the peak is this far above the background."""
+_ONSET_ABOVE_BACKGROUND = 8.0
+_ONSET_BELOW_PEAK = 40.0
+"""Speech begins with the first frame that is this many decibels above the background, and at most so many below the
+peak."""
 
 _SURROUNDING_SECONDS = 1.0
-_STANDING_OUT = 4.0
-"""The ratio of powers, 6 dB, by which a sound stands out from so much on either side."""
+_STANDING_OUT_RATIO = 4.0
+"""A span stands out if it has this many times the power (6 dB) of the surrounding seconds on both sides."""
 
 USUAL_LEVEL = 0.05
 ORDINARY_LEVELS = (0.003, 1.0)
-"""Of speech, as the root mean square of its louder frames."""
-_LEAST_SOUND_FRAMES = 40
+"""The level of speech is the root mean square of its louder frames. Outside this range it is set to the usual one."""
+_MIN_SOUND_FRAMES = 40
 _SOUND_RATIO = 30.0
-"""A frame is sound if it has so many times the power of the background, 15 dB."""
+"""A frame counts towards the level if it has this many times the power (15 dB) of the background."""
 
-_DIGITAL_POWER = 1e-13
-_DIGITAL_AMPLITUDE = 1.5 / 2**15
+_DIGITAL_SILENCE_POWER = 1e-13
+_DIGITAL_SILENCE_AMPLITUDE = 1.5 / 2**15
 """Dither on 16-bit silence stays below this."""
-_SHORTEST_PADDING = 0.05
-"""Seconds."""
+_MIN_PADDING_SECONDS = 0.05
 
 
-def true_runs(mask: np.ndarray) -> list[tuple[int, int]]:
+def find_true_runs(mask: np.ndarray) -> list[tuple[int, int]]:
     """Return the first index of each run of true values, and the index after its last.
 
-    >>> true_runs(np.array([True, False, True, True]))
+    >>> find_true_runs(np.array([True, False, True, True]))
     [(0, 1), (2, 4)]
     """
     changes = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
@@ -68,30 +69,30 @@ def _frame_powers(samples: np.ndarray, frame_size: int) -> np.ndarray:
 
 def _frame_levels(samples: np.ndarray, frame_size: int) -> np.ndarray:
     """Return the level of each whole frame in decibels, [frames]."""
-    return 10 * np.log10(_frame_powers(samples, frame_size) + _DIGITAL_POWER)
+    return 10 * np.log10(_frame_powers(samples, frame_size) + _DIGITAL_SILENCE_POWER)
 
 
 def normalize_level(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Return very faint samples, and those past full scale, at the usual level of speech. Others stay as they are.
+    """Return the samples scaled to the usual level of speech if they are very quiet or beyond full scale.
 
-    Log mel features have a floor, and the voice detector has a range. The level is a percentile of the frames that
-    stand out from the background, so neither long pauses nor a click or a beep decide it.
+    Log mel features have a floor, and the VAD works only over a range of levels. The level is a percentile of the
+    frames that stand out from the background, so long pauses, clicks and beeps do not affect it.
     """
     frame_size = round(_FINE_SECONDS * rate)
     frames = samples[: len(samples) // frame_size * frame_size].reshape(-1, frame_size)
     powers = np.sort(frames.var(1, dtype=np.float64))
-    powers = powers[powers > _DIGITAL_POWER * powers.max(initial=0)]
+    powers = powers[powers > _DIGITAL_SILENCE_POWER * powers.max(initial=0)]
     if not len(powers):
         return samples
     num_sounding = int(np.count_nonzero(powers > _SOUND_RATIO * np.percentile(powers, 10)))
-    level = np.sqrt(np.percentile(powers[-max(num_sounding, _LEAST_SOUND_FRAMES) :], 70))
+    level = np.sqrt(np.percentile(powers[-max(num_sounding, _MIN_SOUND_FRAMES) :], 70))
     if ORDINARY_LEVELS[0] <= level <= ORDINARY_LEVELS[1]:
         return samples
     return ((samples - samples.mean(dtype=np.float64)) * (USUAL_LEVEL / level)).astype(np.float32)
 
 
-def changing_sound(samples: np.ndarray, rate: int) -> list[Span]:
-    """Return the spans in which the level is not steady. What is too short to tell counts as changing."""
+def find_changing_spans(samples: np.ndarray, rate: int) -> list[Span]:
+    """Return the spans in which the level is not steady. A recording too short to tell counts as changing."""
     frame_size = round(_COARSE_SECONDS * rate)
     levels = _frame_levels(samples, frame_size)
     whole = [(0.0, len(samples) / rate)]
@@ -103,15 +104,15 @@ def changing_sound(samples: np.ndarray, rate: int) -> list[Span]:
         return []
     in_no_steady_window = np.convolve(steady_windows, np.ones(width)) == 0
     seconds = frame_size / rate
-    # Steady stretches that follow each other at different levels leave no frame between them.
-    return [(first * seconds, last * seconds) for first, last in true_runs(in_no_steady_window)] or whole
+    # If steady spans at different levels follow each other directly, no frame lies between them: return everything.
+    return [(first * seconds, last * seconds) for first, last in find_true_runs(in_no_steady_window)] or whole
 
 
 def sharpen_edges(samples: np.ndarray, rate: int, speech: Span) -> Span:
     """Return a span of detected speech with its edges moved to where the level rises and falls."""
     duration = len(samples) / rate
-    start = _onset(samples, rate, max(speech[0], 0.0))
-    end = duration - _onset(samples[::-1], rate, max(duration - speech[1], 0.0))
+    start = _find_onset(samples, rate, max(speech[0], 0.0))
+    end = duration - _find_onset(samples[::-1], rate, max(duration - speech[1], 0.0))
     return (start, end) if start < end else (max(speech[0], 0.0), min(speech[1], duration))
 
 
@@ -120,26 +121,26 @@ def _speech_threshold(levels: np.ndarray) -> float | None:
     if not len(levels):
         return None
     background = np.percentile(levels, 10)
-    if levels.max() - background < _CLEAR_DECIBELS:
+    if levels.max() - background < _CLEAR_EDGE_DECIBELS:
         return None
-    return max(background + _ABOVE_BACKGROUND, levels.max() - _BELOW_PEAK)
+    return max(background + _ONSET_ABOVE_BACKGROUND, levels.max() - _ONSET_BELOW_PEAK)
 
 
-def _onset(samples: np.ndarray, rate: int, detected: float) -> float:
+def _find_onset(samples: np.ndarray, rate: int, detected: float) -> float:
     """Return the time near `detected` at which the level rises out of the background."""
-    earliest = max(detected - _EDGE_REACH, 0.0)
+    earliest = max(detected - _MAX_EDGE_SHIFT, 0.0)
     nearby = samples[round(earliest * rate) : round((detected + 1) * rate)]
     levels = _frame_levels(nearby, round(_FINE_SECONDS * rate))
-    unsure = max(detected - _EDGE_DOUBT, 0.0)
+    fallback = max(detected - _NOISY_EDGE_MARGIN, 0.0)
     threshold = _speech_threshold(levels)
     if threshold is None:
-        return unsure
+        return fallback
     rise = earliest + int(np.argmax(levels > threshold)) * _FINE_SECONDS
-    return min(rise, detected + _EDGE_REACH)
+    return min(rise, detected + _MAX_EDGE_SHIFT)
 
 
-def loud_span(samples: np.ndarray, rate: int) -> Span:
-    """Return the span from the first to the last frame above the background; all of it if there is no clear one."""
+def find_loud_span(samples: np.ndarray, rate: int) -> Span:
+    """Return the span from the first to the last frame above the background, or the whole if no frame stands out."""
     levels = _frame_levels(samples, round(_FINE_SECONDS * rate))
     threshold = _speech_threshold(levels)
     if threshold is None:
@@ -155,29 +156,29 @@ def stands_out(samples: np.ndarray, rate: int, span: Span) -> bool:
     reach = round(_SURROUNDING_SECONDS * rate)
     inside = samples[first:last]
     around = np.concatenate([samples[max(0, first - reach) : first], samples[last : last + reach]])
-    return not len(inside) or not len(around) or bool(inside.var() > _STANDING_OUT * around.var())
+    return not len(inside) or not len(around) or bool(inside.var() > _STANDING_OUT_RATIO * around.var())
 
 
-def signal_range(samples: np.ndarray, rate: int) -> tuple[int, int]:
-    """Return the first sample and the one after the last, without the digital silence that pads the two ends."""
+def find_signal_range(samples: np.ndarray, rate: int) -> tuple[int, int]:
+    """Return the range of samples that is left without the digital silence at both ends."""
     amplitudes = np.abs(samples)
-    has_signal = amplitudes > min(_DIGITAL_AMPLITUDE, 1e-3 * amplitudes.max(initial=0))
+    has_signal = amplitudes > min(_DIGITAL_SILENCE_AMPLITUDE, 1e-3 * amplitudes.max(initial=0))
     if not has_signal.any():
         return len(samples), len(samples)
     before = int(np.argmax(has_signal))
     after = int(np.argmax(has_signal[::-1]))
-    shortest = _SHORTEST_PADDING * rate
+    shortest = _MIN_PADDING_SECONDS * rate
     return (before if before >= shortest else 0), len(samples) - (after if after >= shortest else 0)
 
 
 def without_digital_silence(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Return the samples with runs of equal ones replaced by the recording's own quietest sound.
+    """Return the samples with digital silence replaced by frames of the recording's own quietest sound.
 
-    The logarithms of such runs would dwarf all else when the features are normalised.
+    The log features of digital silence are so low that they would dominate feature normalisation.
     """
     frame_size = round(_FINE_SECONDS * rate)
     powers = _frame_powers(samples, frame_size)
-    silent = powers < _DIGITAL_POWER
+    silent = powers < _DIGITAL_SILENCE_POWER
     if not silent.any():
         return samples
     # A frame next to a silent one may be partly silent.

@@ -1,7 +1,7 @@
-"""Telling the channels of a call or a meeting, which carry a speaker each, from those of ordinary stereo.
+"""Detecting whether the channels carry one speaker each, as in a call or a meeting, or are ordinary stereo.
 
-Two channels carry the same speech if their amplitudes rise and fall together in each frequency band. That holds
-whatever gain, sign, short delay or room lies between them, which the correlation of their samples does not survive.
+Two channels carry the same speech if their amplitudes rise and fall together in each frequency band. Unlike the
+correlation of their samples, this survives differences in gain, polarity, short delays and reverberation.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from asrkit.data.audio.source import AudioSource
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.stream import AudioSource, AudioStream
 
 _FRAME_SECONDS = 0.05
 _BAND_EDGES = (100, 300, 600, 1000, 1600, 2400, 3400)
@@ -20,7 +19,8 @@ _LONGEST_LAG = 2
 _CROSSTALK_REACH = 6
 """Frames."""
 _SAME_SPEECH = 0.35
-"""A correlation. Two speakers who talk at once have about 0.1, and one speaker in two reverberant rooms 0.55."""
+"""Channels whose correlation is above this carry the same speech. Two speakers who talk at once have about 0.1, and
+one speaker in two reverberant rooms has 0.55."""
 
 _BACKGROUND_PERCENTILE = 5
 _LEVEL_PERCENTILE = 90
@@ -28,14 +28,17 @@ _LEAK_PERCENTILE = 10
 
 # Ratios of power.
 _ABOVE_BACKGROUND = 4.0
+"""A frame this far above the channel's background counts towards the channel's level."""
 _LOUD = 0.1
 """A frame is loud within 10 dB of its channel's level."""
 _ABOVE_LEAK = 4.0
+"""A channel is muted where its power is below this multiple of the crosstalk expected from the others."""
 _LARGEST_LEAK = 0.03
+"""The most crosstalk that is assumed, as a share of the other channel's power."""
 
 
 def split_speakers(source: AudioSource) -> dict[int, AudioStream]:
-    """Return each speaker's audio by their first channel, from 1, if channels carry different speech; else nothing.
+    """Return each speaker's audio under their first channel, counted from 1. Ordinary stereo gives an empty dict.
 
     Where a channel holds only the crosstalk of other speakers, it is muted.
     """
@@ -94,21 +97,21 @@ def _band_powers(source: AudioSource) -> np.ndarray:
 
 
 def _relative_power(power: np.ndarray) -> np.ndarray | None:
-    """Return a channel's power without its steady background, as a share of its level; None if it is all steady."""
+    """Return a channel's power above its background, as a share of its level. A steady channel gives None."""
     if not len(power):
         return None
     background = np.percentile(power, _BACKGROUND_PERCENTILE)
     sound = power[power > _ABOVE_BACKGROUND * background]
     if not len(sound):
         return None
-    # Twice the background covers its fluctuation, which would pass for a leak.
+    # Subtracting twice the background removes its fluctuation too, which would look like crosstalk.
     return np.maximum(power - 2 * background, 0) / np.percentile(sound, _LEVEL_PERCENTILE)
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """Return how alike the amplitudes of two channels' powers, [frames, bands], change, at the best lag.
+    """Return the correlation of two channels' changes in amplitude, at the best lag. Both are powers, [frames, bands].
 
-    It is a mean over the bands, in which those that hold little count less.
+    It is a weighted mean over the bands, in which weak bands count less.
     """
     changes, other_changes = np.diff(np.sqrt([one, other]), axis=1)
     norms = np.linalg.norm(changes, axis=0) * np.linalg.norm(other_changes, axis=0) + np.finfo(float).tiny
@@ -118,9 +121,9 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def _is_crosstalk(own: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
-    """Return where the power that leaks in from the others explains all that is near a frame, [frames].
+    """Return for each frame whether crosstalk from the `others` explains all the power around it, [frames].
 
-    The share that leaks shows in the frames where only the other speaks.
+    The share of crosstalk is estimated from the frames in which only the other channel is loud.
     """
     leaked = np.zeros_like(own)
     for other in others:

@@ -1,4 +1,4 @@
-"""Quiet before, within and in place of training utterances, as a live microphone gives it."""
+"""Augmentation with pauses: silence or faint noise before, within or in place of an utterance, as in a live stream."""
 
 from __future__ import annotations
 
@@ -12,72 +12,72 @@ from asrkit.data.augmentation.simulation import synthesize_noise
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
 from asrkit.data.utterances import Utterance
 
-_ADDED_FRAMES = (30, 200)
+_PAUSE_FRAMES = (30, 200)
 _WORDLESS_SHARE = 0.2
-"""Of the utterances that are drawn. The others are lengthened."""
-_LEVELS = (-80.0, -35.0)
-"""Of the noise, in decibels below full scale."""
-_SILENT_SHARE = 0.1
-"""Of the quiet is digital silence."""
+"""The share of the chosen utterances that are replaced by a pause. The others get a pause inserted."""
+_NOISE_LEVELS = (-80.0, -35.0)
+"""The range of levels of the noise in a pause, in decibels relative to full scale."""
+_DIGITAL_SILENCE_SHARE = 0.1
+"""The share of the pauses that are zeros, not noise."""
 _GAP_FRAMES = 25
-"""The quietest stretch of this length is taken to lie between words."""
+"""The quietest span of this length is taken to lie between two words."""
 
 
 @dataclass(frozen=True)
 class PauseConfig:
     pause_prob: float = bounded(0.0, 0, 1)
-    """The share of the training utterances that get up to 2 s of silence or faint noise, before them or in their
-    longest pause. A fifth of them are replaced by it, and have no words. A new streaming run has 0.15."""
+    """The probability that a training utterance gets up to 2 s of silence or faint noise, at its start or in its
+    quietest gap. A fifth of those become only silence or noise, with no words. A new streaming run has 0.15."""
 
 
-def _quiet(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-    if rng.random() < _SILENT_SHARE:
+def _draw_pause(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < _DIGITAL_SILENCE_SHARE:
         return np.zeros(length, np.float32)
     noise = np.resize(synthesize_noise(length, rate, rng), length)
-    return noise * np.float32(10 ** (rng.uniform(*_LEVELS) / 20) / noise.std())
+    return noise * np.float32(10 ** (rng.uniform(*_NOISE_LEVELS) / 20) / noise.std())
 
 
-class _WithQuiet(Utterance):
-    """`frames` counts the quiet too."""
+class _PausedUtterance(Utterance):
+    """An utterance with a pause. `frames` includes the pause."""
 
     speech: Utterance
-    quiet_frames: int
+    pause_frames: int
     config: FeatureConfig
     seed: Sequence[int]
 
-    def _joined(
-        self, speech: np.ndarray, levels: np.ndarray, quiet: Callable[[np.random.Generator], np.ndarray]
+    def _insert_pause(
+        self, speech: np.ndarray, levels: np.ndarray, draw: Callable[[np.random.Generator], np.ndarray]
     ) -> np.ndarray:
-        """Return `speech` with the `quiet` in it. `levels`, [frames], rise with each frame's loudness."""
+        """Return `speech`, samples or features, with a pause from `draw`. `levels` is the loudness of each frame."""
         rng = np.random.default_rng(self.seed)
-        if self.quiet_frames == self.frames:
-            return quiet(rng)
+        if self.pause_frames == self.frames:
+            return draw(rng)
         place = 0
         if rng.random() < 0.5 and len(levels) > _GAP_FRAMES:
             loudest = np.lib.stride_tricks.sliding_window_view(levels, _GAP_FRAMES).max(1)
             place = (int(loudest.argmin()) + _GAP_FRAMES // 2) * len(speech) // len(levels)
-        return np.concatenate([speech[:place], quiet(rng), speech[place:]])
+        return np.concatenate([speech[:place], draw(rng), speech[place:]])
 
-    def _quiet_samples(self, rate: int, rng: np.random.Generator) -> np.ndarray:
-        return _quiet(round(self.quiet_frames * FRAME_SHIFT * rate), rate, rng)
+    def _pause_samples(self, rate: int, rng: np.random.Generator) -> np.ndarray:
+        return _draw_pause(round(self.pause_frames * FRAME_SHIFT * rate), rate, rng)
 
     def load_audio(self) -> tuple[np.ndarray, int]:
         samples, rate = self.speech.load_audio()
         shift = round(FRAME_SHIFT * rate)
         levels = samples[: len(samples) // shift * shift].reshape(-1, shift).std(1)
-        return self._joined(samples, levels, lambda rng: self._quiet_samples(rate, rng)), rate
+        return self._insert_pause(samples, levels, lambda rng: self._pause_samples(rate, rng)), rate
 
     def load_features(self) -> np.ndarray:
         features = self.speech.load_features()
         rate = self.config.sampling_rate
         levels = features[:, 0] if self.config.feature_type == "mfcc" else features.mean(1)
-        return self._joined(
-            features, levels, lambda rng: compute_features(self._quiet_samples(rate, rng), rate, self.config)
+        return self._insert_pause(
+            features, levels, lambda rng: compute_features(self._pause_samples(rate, rng), rate, self.config)
         )
 
 
 class Pauses(Sequence[Utterance]):
-    """One epoch's utterances, some with quiet. Their lengths are known before any is read."""
+    """One epoch's utterances, some with a pause. Their lengths are known before any is read."""
 
     def __init__(
         self,
@@ -93,10 +93,10 @@ class Pauses(Sequence[Utterance]):
         rng = np.random.default_rng(self._seed)
         draws = rng.random(len(frames))
         self._is_wordless = draws < _WORDLESS_SHARE * config.pause_prob
-        # None grows longer than the longest, for which the batches' shapes and their memory were planned.
-        room = np.minimum(rng.integers(*_ADDED_FRAMES, len(frames)), frames.max() - frames)
+        # No utterance may grow longer than the longest, for which the batch shapes and their memory were planned.
+        added = np.minimum(rng.integers(*_PAUSE_FRAMES, len(frames)), frames.max() - frames)
         self._added = np.where(
-            (draws < config.pause_prob) & ~self._is_wordless & (room >= _ADDED_FRAMES[0]), room, 0
+            (draws < config.pause_prob) & ~self._is_wordless & (added >= _PAUSE_FRAMES[0]), added, 0
         )
         self.frames = frames + self._added
 
@@ -109,9 +109,9 @@ class Pauses(Sequence[Utterance]):
         if not (is_wordless or self._added[index]):
             return speech
         changed = speech._replace(frames=int(self.frames[index]))
-        utterance = _WithQuiet(*(changed._replace(text="", splice=None) if is_wordless else changed))
+        utterance = _PausedUtterance(*(changed._replace(text="", splice=None) if is_wordless else changed))
         utterance.speech = speech
-        utterance.quiet_frames = utterance.frames if is_wordless else int(self._added[index])
+        utterance.pause_frames = utterance.frames if is_wordless else int(self._added[index])
         utterance.config = self._features
         utterance.seed = [*self._seed, 1 + index]
         return utterance

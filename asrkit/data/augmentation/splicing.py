@@ -1,4 +1,4 @@
-"""A new utterance from an old one, which is cut between words and put together in another order."""
+"""Augmentation by splicing: an utterance is cut between words, and its phrases are joined in a random order."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FADE_SECONDS = 0.003
 
 class Splice(NamedTuple):
     spans: np.ndarray
-    """[phrases, 2]: the start and the end of each phrase, in their new order, as shares of the utterance."""
+    """[phrases, 2]: the start and the end of each phrase, in their new order, as fractions of the length."""
     word_order: np.ndarray
     """[words]: where each word of the new utterance stood in the old one."""
 
@@ -21,7 +21,7 @@ class Splice(NamedTuple):
         return [values[start:end] for start, end in bounds.tolist()]
 
     def of_frames(self, frames: np.ndarray) -> np.ndarray:
-        """Return [frames, size] in the new order, whatever their rate."""
+        """Return [frames, size] in the new order. They may have any frame rate."""
         return np.concatenate(self._phrases(frames))
 
     def of_samples(self, samples: np.ndarray, rate: int) -> np.ndarray:
@@ -37,7 +37,7 @@ class Splice(NamedTuple):
 def draw_splice(cuts: np.ndarray, phrase_words: float, rng: np.random.Generator) -> Splice:
     """Return a random order of phrases that have `phrase_words` words on average.
 
-    `cuts`, [words − 1], says where each word gives way to the next, as shares of the utterance.
+    `cuts`, [words − 1], holds the boundaries between the words, as fractions of the utterance's length.
     """
     times = np.concatenate([[0.0], cuts, [1.0]])
     is_cut = rng.random(len(cuts)) < 1 / phrase_words
