@@ -1,4 +1,4 @@
-"""Feature extraction for one set. It writes shards, so that a killed run resumes and several jobs can share the work."""
+"""Feature extraction for one set. It writes shards, so that a killed run resumes and jobs can share the work."""
 
 from __future__ import annotations
 

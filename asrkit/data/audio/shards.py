@@ -11,7 +11,7 @@ class Block(NamedTuple):
     """A compressed part of a shard that can be decompressed by itself. A manifest holds its `str`."""
 
     codec: str
-    """pyarrow's name for the codec. Snappy data is given without its header, so that it can begin within a Parquet page."""
+    """pyarrow's name for the codec. Snappy data lacks its header, so that it can begin within a Parquet page."""
     offset: int
     size: int
     """In the shard, in bytes."""
