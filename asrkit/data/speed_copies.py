@@ -104,7 +104,7 @@ class _BinMap(NamedTuple):
 @functools.cache
 def _bin_map(config: FeatureConfig, speed: float) -> _BinMap:
     filters = filters_for(config)
-    used = filters.mel.any(0)
+    used = filters.mel.sum(0) > 0
     centres = filters.centres[used]
     response = filters.power_response()[:, used]
     numbers = np.arange(len(centres))

@@ -285,7 +285,8 @@ class AudioAugmenter:
         for index in rng.integers(len(self._voices), size=count).tolist():
             other = self._voices[index]
             if other.id != utterance_id:
-                voice = resample(*other.load_audio(), rate)
+                voice, voice_rate = other.load_audio()
+                voice = resample(voice, voice_rate, rate)
                 voice = np.resize(np.roll(voice, rng.integers(len(voice))), length)
                 babble += voice / max(float(voice.std()), 1e-6)
         return babble
