@@ -1,4 +1,4 @@
-"""Decoding an output that never ends. The search begins anew after each utterance, so memory stays flat."""
+"""Decoding a stream, with endpointing. The search restarts after each utterance, so memory does not grow."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.decoding.alignment.forced import align_decoded, quiet_tokens
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import SearchState
 from asrkit.decoding.timed.words import Match, Word, shift_word
 from asrkit.lang.graphs.decoding_graph import Group
 from asrkit.lang.lexicon.speller import Speller
-from asrkit.lang.symbols import WORD_START
 
 _ENDING_PAUSES = ((0.0, 1.0), (20.0, 0.3), (40.0, 0.0))
-"""Once an utterance has lasted the first number of seconds, a pause of the second ends it."""
+"""Endpointing rules, in seconds: (how long the utterance has lasted, the pause that then ends it)."""
 _EMPTY_SECONDS = 5.0
 """An utterance without a token ends after this long."""
 
@@ -26,7 +25,7 @@ class Settled(NamedTuple):
 
     words: tuple[Word, ...]
     ends_utterance: bool
-    """Whether the speaker has paused after them. Then there may be no words, if all had settled before."""
+    """Whether the speaker paused after these words. `words` is empty if they had all settled before the pause."""
     matches: tuple[Match, ...] = ()
     """With a grammar, or when spotting, the sentences that the words make."""
 
@@ -36,22 +35,20 @@ class Live(Protocol):
     """The best guess at the words after the settled ones."""
 
     def advance(self, output: NetworkOutput) -> Settled:
-        """Read the next frames, and return what they settle."""
+        """Read the next frames, and return the words that they settle."""
 
     def end_utterance(self) -> Settled:
         """Return the rest of the utterance's words."""
 
 
 class LiveDecoder:
-    """A `Live` with the pipeline's search, and without its scorers, which would revise words that have settled."""
+    """A `Live` that runs the pipeline's first pass only, since a second pass would change settled words."""
 
     def __init__(self, pipeline: Pipeline, speller: Speller, frame_seconds: float) -> None:
         self._pipeline = pipeline
         self._speller = speller
         self._frame_seconds = frame_seconds
-        self._quiet_tokens = [
-            speller.ids[name] for name in (speller.silence, WORD_START) if name in speller.ids
-        ]
+        self._quiet_tokens = quiet_tokens(speller)
         self._frames = 0
         self.unsettled: list[Word] = []
         self._begin_utterance()
@@ -65,7 +62,7 @@ class LiveDecoder:
         self._first_frame = self._frames
         self._num_settled = 0
         self._log_probs = np.empty((0, len(self._speller.tokens)), np.float32)
-        """Those of the frames after the last settled word."""
+        """The log probabilities of the frames after the last settled word."""
 
     def advance(self, output: NetworkOutput) -> Settled:
         self._search.advance(self._pipeline.searched_frames(output))
@@ -75,10 +72,10 @@ class LiveDecoder:
         if self._is_at_end(progress):
             return self.end_utterance()
 
-        # Where a word ends, and for pieces what it is, is sure only when the next one has begun.
+        # A word's end, and with BPE its spelling, is certain only once the next word has begun.
         groups = self._pipeline.graph.group(progress.best.labels)[self._num_settled :]
         count = sum(group.labels.start < progress.num_settled for group in groups[1:])
-        words = self._timed(groups, progress.best)
+        words = self._time_words(groups, progress.best)
         self.unsettled = words[count:]
         if count:
             self._num_settled += count
@@ -89,7 +86,7 @@ class LiveDecoder:
     def end_utterance(self) -> Settled:
         result = self._search.finish()
         groups = self._pipeline.graph.group(result.labels)
-        words = self._timed(groups[self._num_settled :], result)
+        words = self._time_words(groups[self._num_settled :], result)
         self.unsettled = []
         self._begin_utterance()
         return Settled(tuple(words), ends_utterance=bool(groups))
@@ -102,22 +99,16 @@ class LiveDecoder:
         pause = lasted - (spoken[-1] + 1) * self._frame_seconds
         return any(lasted >= after and pause >= enough - 1e-6 for after, enough in _ENDING_PAUSES)
 
-    def _timed(self, groups: list[Group], result: DecodeResult) -> list[Word]:
-        """Return the words with their times. Those that have too few frames yet are put where the search met them."""
-        speller = self._speller
+    def _time_words(self, groups: list[Group], result: DecodeResult) -> list[Word]:
+        """Return the words with their times. Words with too few frames so far get the frame of their label."""
         seconds = self._frame_seconds
-        spelt = [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
-        aligned = None
-        while aligned is None:
-            aligned = align_words(
-                self._log_probs, spelt, speller, seconds, self._pipeline.scales["blank_penalty"]
-            )
-            spelt = spelt[:-1]
+        blank_penalty = self._pipeline.scales["blank_penalty"]
+        aligned = align_decoded(self._log_probs, groups, self._speller, seconds, blank_penalty)
         now = round(self._frames * seconds, 3)
         offset = now - len(self._log_probs) * seconds
         words = [shift_word(word, offset, now) for word in aligned]
         for group in groups[len(words) :]:
-            met = (self._first_frame + result.label_frames[group.labels.start]) * seconds
-            start = max(float(met), words[-1].end if words else offset)
+            label_time = (self._first_frame + result.label_frames[group.labels.start]) * seconds
+            start = max(float(label_time), words[-1].end if words else offset)
             words.append(shift_word(Word(group.text, start, start + seconds, 0.0), 0, now))
         return words

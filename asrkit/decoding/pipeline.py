@@ -1,14 +1,15 @@
-"""The one way from a network's output to words: a search, and then any scorers."""
+"""From a network's output to words: a first-pass search through a graph, then any second-pass scorers."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.decoding.lattice.nbest import NbestList, nbest
 from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
@@ -16,27 +17,57 @@ from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.decoding.search.graph_search import (
     GraphSearch,
-    Scales,
     Search,
     SearchConfig,
     apply_blank_penalty,
     for_each_output,
 )
-from asrkit.decoding.search.joiner import Joiner
+from asrkit.decoding.search.head_search import HeadSearch, graph_scales, is_greedy
 from asrkit.decoding.search.prefix_search import PrefixSearch
-from asrkit.decoding.search.transducer_search import TransducerSearch, greedy_search
+from asrkit.decoding.search.transducer_search import TransducerSearch
 from asrkit.decoding.timed.calibration import WITH_LM, WITHOUT_LM, Calibration
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _SEARCH_SCORES = ("acoustic", "lm")
-_INTERNAL_LM_SCALE = 0.2
-_TRANSDUCER_LM_SCALE = 0.4
-"""Where tuning starts. A transducer has an LM of its own."""
+_CTC_SEARCH = HeadSearch({})
+_SEARCHES: dict[str, Callable[[Mapping[str, np.ndarray]], HeadSearch]] = {
+    "ctc": lambda weights: _CTC_SEARCH,
+    "transducer": TransducerSearch,
+}
+
+
+def register_search(name: str, search: type[HeadSearch]) -> None:
+    """Decode with `search` every model whose head has `search = name`."""
+    if _SEARCHES.setdefault(name, search) is not search:
+        raise AsrkitError(f'there is already a search called "{name}". Register yours under another name.')
+
+
+def build_search(name: str, head_weights: Mapping[str, np.ndarray]) -> HeadSearch:
+    if name not in _SEARCHES:
+        raise AsrkitError(
+            f'the model\'s head needs the search "{name}", which is not built in. Give its Python file as --plugin.'
+        )
+    return _SEARCHES[name](head_weights)
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    """How a model is decoded. An export stores it, and `Model.build_pipeline` builds a `Pipeline` from it."""
+
+    method: str = "1best"
+    head_search: str = "ctc"
+    """The name of a registered search."""
+    search: SearchConfig = field(default_factory=SearchConfig)
+    scales: Mapping[str, float] = field(default_factory=dict)
+    scorers: tuple[str, ...] = ()
+    num_paths: int = 100
+    prefix_beam: int = 0
+    calibration: Calibration | None = None
 
 
 class Candidates(NamedTuple):
-    """What the second pass chooses from. The scores are kept apart, so that tuning need not compute them again."""
+    """What the second pass chooses from. Scores are stored unscaled, so tuning need not compute them again."""
 
     lattice: Lattice
     paths: NbestList | None
@@ -50,16 +81,15 @@ class Pipeline:
     graph: DecodingGraph
     config: SearchConfig = field(default_factory=SearchConfig)
     given_scales: Mapping[str, float] = field(default_factory=dict)
-    """Those that are not given have the defaults that `scales` shows."""
+    """The scales that were set or tuned. `scales` adds the defaults of the others."""
     scorers: Sequence[Scorer] = ()
     num_paths: int = 100
     """The length of an n-best list."""
     prefix_beam: int = 0
-    """If it is not 0, a CTC prefix search of this width takes the place of the search for the best path."""
+    """If it is not 0, a CTC prefix search of this width replaces `search`."""
     token_lm: TokenLm | None = None
     """For the prefix search."""
-    joiner: Joiner | None = None
-    """A transducer's. The search then reads the encoder's output, and not the CTC layer's."""
+    search: HeadSearch = _CTC_SEARCH
     fitted_calibration: Calibration | None = None
 
     def with_scales(self, scales: Mapping[str, float]) -> Pipeline:
@@ -67,15 +97,12 @@ class Pipeline:
 
     def with_graph(self, graph: DecodingGraph, config: SearchConfig) -> Pipeline:
         """Return a first pass over another graph, with this pipeline's search and scales."""
-        return Pipeline(graph, config, self.scales, joiner=self.joiner)
+        return Pipeline(graph, config, self.scales, search=self.search)
 
     @property
     def scales(self) -> dict[str, float]:
-        """Every scale by name. The second pass starts from those of the search."""
-        defaults = Scales(lm_scale=_TRANSDUCER_LM_SCALE) if self.joiner else Scales()
-        scales = defaults._asdict() | dict(self.given_scales)
-        if self.joiner:
-            scales.setdefault("internal_lm_scale", _INTERNAL_LM_SCALE if self.has_lm else 0.0)
+        """Every scale by name. The second pass's scales default to those of the first."""
+        scales = self.search.default_scales(self.has_lm) | dict(self.given_scales)
         scales.setdefault("rescoring_scale", scales["lm_scale"])
         scales.setdefault("rescoring_penalty", scales["word_penalty"])
         for scorer in self._adding_scorers:
@@ -85,9 +112,8 @@ class Pipeline:
     @property
     def search_scale_names(self) -> list[str]:
         """The scales that can change what the search finds."""
-        if not self.has_lm:
-            return [name for name in Scales._fields if name != "lm_scale"]
-        return [*Scales._fields, "internal_lm_scale"] if self.joiner else [*Scales._fields]
+        names = self.search.default_scales(self.has_lm)
+        return [name for name in names if self.has_lm or not name.endswith("lm_scale")]
 
     @property
     def scorer_scale_names(self) -> list[str]:
@@ -98,34 +124,26 @@ class Pipeline:
 
     @property
     def needs_encoder(self) -> bool:
-        return bool(self.joiner) or any(scorer.needs_encoder for scorer in self.scorers)
+        return self.search.needs_encoder or any(scorer.needs_encoder for scorer in self.scorers)
 
     @property
     def lattice_weights(self) -> LatticeScales:
         """The weights under which the paths of a result's lattice compete."""
         return self._scorer_weights if self.scorers and not self._list_scorers else self._search_weights
 
-    def new_search(self, with_lattice: bool = False) -> Search:
-        """Return the search of one utterance. A prefix search makes no lattice."""
-        if self.prefix_beam:
-            return PrefixSearch(
-                self.graph, self.token_lm, self._search_scales, self.prefix_beam, self.config.beam
-            )
-        return self.new_graph_search(with_lattice)
+    def new_search(self) -> Search:
+        """Return the first pass of one utterance, to be fed `searched_frames` in any number of calls."""
+        if not self.prefix_beam:
+            return self.new_graph_search()
+        scales = graph_scales(self.scales)
+        return PrefixSearch(self.graph, self.token_lm, scales, self.prefix_beam, self.config.beam)
 
     def new_graph_search(self, with_lattice: bool = False) -> GraphSearch:
-        arguments = (self.graph, self.config, self._search_scales, with_lattice)
-        if self.joiner:
-            return TransducerSearch(*arguments, self.joiner, self.scales["internal_lm_scale"])
-        return GraphSearch(*arguments)
+        return self.search.start(self.graph, self.config, self.scales, with_lattice)
 
     def searched_frames(self, output: NetworkOutput) -> np.ndarray:
         """Return the part of an output that the search reads."""
-        if not self.joiner:
-            return output.log_probs
-        if output.encoded is None:
-            raise ValueError("a transducer's search needs the encoder's output")
-        return output.encoded
+        return self.search.frames(output)
 
     def decode(self, output: NetworkOutput, with_lattice: bool = False) -> DecodeResult:
         """Return the best path of one utterance."""
@@ -137,18 +155,14 @@ class Pipeline:
             return self._decode_with_phrases(outputs, with_lattice)
         if self.scorers:
             return [self.choose(candidates) for candidates in self.candidates(outputs)]
-        every_frames = [self.searched_frames(output) for output in outputs]
-        if self.joiner and self.is_greedy and not with_lattice:
-            internal_lm_scale = self.scales["internal_lm_scale"]
-            return greedy_search(
-                every_frames, self.graph, self._search_scales, self.joiner, internal_lm_scale
-            )
-        return for_each_output(lambda frames: self._search(frames, with_lattice), every_frames)
+        if self.prefix_beam:
+            return for_each_output(self._search_prefixes, [output.log_probs for output in outputs])
+        return self.search.search_all(outputs, self.graph, self.config, self.scales, with_lattice)
 
     def _decode_with_phrases(
         self, outputs: Sequence[NetworkOutput], with_lattice: bool
     ) -> list[DecodeResult]:
-        """The scorers know only the graph's words, so they get the utterances in which no phrase was found."""
+        """Scorers know only the graph's words, so only the utterances without a listed phrase are rescored."""
         results = dataclasses.replace(self, scorers=()).decode_all(outputs, with_lattice)
         plain = [
             i for i, result in enumerate(results) if result.labels.max(initial=0) < len(self.graph.words)
@@ -197,17 +211,7 @@ class Pipeline:
 
     @property
     def is_greedy(self) -> bool:
-        """One path is kept, and any token may follow any other at no cost."""
-        arcs = self.graph.arcs
-        is_free = (
-            len(arcs.final_cost) == 1 and len(arcs.input) == len(self.graph.tokens) - 1 and not self.has_lm
-        )
-        return is_free and self.config.max_active == 1
-
-    @property
-    def _search_scales(self) -> Scales:
-        scales = self.scales
-        return Scales(*(scales[name] for name in Scales._fields))
+        return is_greedy(self.graph, self.config)
 
     @property
     def _list_scorers(self) -> list[Scorer]:
@@ -227,13 +231,15 @@ class Pipeline:
         scales = self.scales
         return LatticeScales(scales["rescoring_scale"], scales["rescoring_penalty"])
 
-    def _search(self, frames: np.ndarray, with_lattice: bool) -> DecodeResult:
-        search = self.new_search(with_lattice)
-        search.advance(frames)
+    def _search_prefixes(self, log_probs: np.ndarray) -> DecodeResult:
+        search = self.new_search()
+        search.advance(log_probs)
         return search.finish()
 
     def _rescored_lattice(self, frames: np.ndarray) -> Lattice:
-        lattice = self._search(frames, with_lattice=True).lattice
+        search = self.new_graph_search(with_lattice=True)
+        search.advance(frames)
+        lattice = search.finish().lattice
         assert lattice is not None
         for scorer in self.scorers:
             if scorer.takes_lattices:

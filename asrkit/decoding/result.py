@@ -1,4 +1,4 @@
-"""What decoding takes, and what it gives."""
+"""The input and the result of decoding one utterance."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from asrkit.decoding.lattice.word_lattice import Lattice
 
 
 class NetworkOutput(NamedTuple):
-    """What is known of one utterance before it is decoded."""
+    """The network's output for one utterance."""
 
     log_probs: np.ndarray
     """[frames, tokens], with blank first."""
     encoded: np.ndarray | None = None
-    """The encoder's output, [frames, width], if a transducer or a scorer needs it."""
+    """The encoder's output, [frames, width], if the head's search or a scorer needs it."""
     ref: Sequence[str] | None = None
     """The reference's words, for the oracle."""
 

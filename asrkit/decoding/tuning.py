@@ -1,4 +1,4 @@
-"""Choosing scales on held-out data."""
+"""Coordinate descent on decoding scales, to minimise the number of errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def narrow_search(config: SearchConfig) -> SearchConfig:
 
 
 def _first_step(name: str) -> float:
-    """Return how a scale is first moved: a factor down, and a penalty up."""
+    """Return the first step to try: downwards for a scale, and upwards for a penalty."""
     return -0.2 if name.endswith("_scale") else 1.0
 
 

@@ -1,34 +1,154 @@
-"""Transcribing many files, and aligning whole manifests."""
+"""What `asrkit transcribe` and `asrkit align` do: going through files, pipes and manifests, and writing results."""
 
 from __future__ import annotations
 
+import gzip
+import hashlib
 import io
 import json
 import logging
+import re
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError
+from asrkit.core.outputs import OutputFolder, check_output_file
 from asrkit.core.progress import progress
 from asrkit.data.audio.pipe import ended_by_signal, open_pipe
 from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.segments import Segment, read_segments
 from asrkit.decoding.live import Settled
+from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
 from asrkit.decoding.timed.words import Transcription, shift_word
-from asrkit.inference.biasing import BiasingRequest
-from asrkit.inference.results import Results
-from asrkit.inference.speakers import transcribe_speakers
 from asrkit.inference.streams import Stream
-from asrkit.inference.transcriber import Transcriber
+from asrkit.inference.transcriber import BiasingRequest, Transcriber
+from asrkit.inference.windows import transcribe_speakers
 
 _LONGEST_ALIGNED = 3600.0
-"""Seconds, of an utterance of a corpus."""
+"""Seconds: the longest utterance of a corpus that `align` takes."""
+_LONGEST_NAME = 180
+"""Bytes. With its extension and the prefix of a partial file, a name must fit into a file system's 255."""
 _log = logging.getLogger(__name__)
+
+
+class Results:
+    """Writes a file for each recording into `folder`, or else everything to `path` or to standard output.
+
+    An error in one recording is reported, and does not stop the others.
+
+    Args:
+        format: a key of `FORMATS`, or "lhotse".
+        several: whether the inputs may be more than one recording.
+        inputs: the files that must not be overwritten.
+    """
+
+    def __init__(
+        self, format: str, path: Path | None, folder: Path | None, several: bool, inputs: Iterable[Path]
+    ) -> None:
+        if path and folder:
+            raise AsrkitError("--output and --output-dir both say where to write. Keep one.")
+        if several and format in ONE_RECORDING_A_FILE and not folder:
+            raise AsrkitError(f"{format} holds one recording a file. Give --output-dir.")
+        if format == "lhotse" and folder:
+            raise AsrkitError(
+                "lhotse's alignments go into one manifest. Give --output, such as aligned.jsonl.gz."
+            )
+        if path:
+            check_output_file(path, "--output", inputs)
+        self.format = format
+        self.is_plain_output = format == "text" and not (path or folder)
+        self._path = path
+        self._folder = OutputFolder(folder, "--output-dir", inputs) if folder else None
+        self._several = several
+        self._stream: IO[str] = sys.stdout
+        self._taken_names: set[str] = set()
+        self._attempts = 0
+        self._faults: dict[int, Exception] = {}
+        """Each failed attempt's error, by the attempt's number."""
+        self._has_written = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Open the output for the block, and raise after it if any item failed.
+
+        If every item failed, an existing output file is not replaced.
+        """
+        with ExitStack() as stack:
+            if self._path:
+                partial = stack.enter_context(atomic_path(self._path))
+                open_file = gzip.open if self._path.suffix == ".gz" else open
+                self._stream = stack.enter_context(open_file(partial, "wt", encoding="utf-8"))
+            yield
+            if not self._has_written:
+                self._raise_faults()
+        self._raise_faults()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Process one item in the block. Bad input is noted, and the next item can follow."""
+        self._attempts += 1
+        try:
+            yield
+        except (AsrkitError, PermissionError) as error:
+            self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> None:
+        """Count the present item as failed, though a part of it may still be written."""
+        self._faults[self._attempts] = error
+        if self._several:
+            _log.error(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error))
+
+    def _raise_faults(self) -> None:
+        if self._faults and self._several:
+            raise AsrkitError(f"{len(self._faults)} of {self._attempts} failed, as listed above.")
+        if self._faults:
+            raise self._faults[self._attempts]
+
+    def check_free(self, key: str) -> None:
+        """Raise now if the file of `key` may not be written, since a pipe cannot be read twice."""
+        if self._folder:
+            self._folder.check(self._folder.folder / f"{key}{FORMATS[self.format].ending}")
+
+    def write_line(self, line: str) -> None:
+        print(line, file=self._stream, flush=not self._path)
+        self._has_written = True
+
+    def write(self, key: str, transcription: Transcription) -> None:
+        """Write the words of the recording whose id is `key`."""
+        format = FORMATS[self.format]
+        key = re.sub(r"\s", "_", key).encode(errors="replace").decode()
+        stands_alone = self._folder is not None or not self._several
+        lines = format.lines("" if self.format == "text" and stands_alone else key, transcription)
+        if not self._folder:
+            for line in lines:
+                self.write_line(line)
+            return
+        path = self._folder.folder / f"{self._free_name(key)}{format.ending}"
+        lines = list(lines)
+        # A file that already holds these lines loses nothing by being replaced, whoever wrote it.
+        if path.is_file() and path.read_bytes() == "".join(f"{line}\n" for line in lines).encode():
+            self._folder.record(path)
+        with self._folder.writing(path):
+            write_lines(path, lines)
+
+    def _free_name(self, key: str) -> str:
+        """Return a file name for an id. It cannot leave the folder, and is unique even if case is ignored."""
+        name = re.sub(r"^\.+|[/\\\0]", "_", key)
+        if len(name.encode()) > _LONGEST_NAME:
+            digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+            name = f"{name.encode()[:_LONGEST_NAME].decode(errors='ignore')}-{digest}"
+            _log.warning(f"{key} is too long for a file's name, so its file is named {name}")
+        while name.casefold() in self._taken_names:
+            name += "_"
+        self._taken_names.add(name.casefold())
+        return name
 
 
 class Job(NamedTuple):
@@ -41,7 +161,7 @@ class Job(NamedTuple):
     results: Results
 
     def check(self) -> None:
-        """Raise if the graph cannot be had or the grammar is faulty, before any audio is read."""
+        """Load the graph and compile the grammar, so that their errors come before any audio is read."""
         self.recognize(AudioStream.of_samples([0.0], 16000))
 
     def recognize(self, audio: AudioStream) -> Transcription:
@@ -65,7 +185,7 @@ def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
 
 
 def _print_live(stream: Stream, audio: AudioStream) -> None:
-    """Print each word when it has settled, and an utterance to a line."""
+    """Print each word when it has settled, with one utterance on each line."""
     space = ""
     for settled in _settled_parts(stream, audio):
         for word in settled.words:
@@ -113,7 +233,7 @@ def transcribe_files(job: Job, files: dict[str, Path]) -> None:
                 total_seconds += transcription.duration
                 skipped_seconds += sum(end - start for start, end in transcription.skipped)
                 if transcription.skipped == ((0, transcription.duration),):
-                    _log.warning(f"{path}: no speech was detected. With --vad false the model hears it all.")
+                    _log.warning(f"{path}: no speech was detected. With --vad false, all of it is decoded.")
         _log.info(_summary(total_seconds, skipped_seconds, time.perf_counter() - started))
 
 
@@ -127,7 +247,7 @@ def _summary(total_seconds: float, skipped_seconds: float, taken_seconds: float)
 
 
 def align_corpus(transcriber: Transcriber, path: Path, results: Results) -> None:
-    """Align each utterance of a corpus in any form that is recognised, and say which could not be read."""
+    """Align each utterance of a corpus in any form that `asrkit new` reads, and report those that are unreadable."""
     from asrkit.corpus.checking.check import ImportConfig, take_inventory  # the importers load torch
     from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
     from asrkit.corpus.checking.problems import LEFT_OUT
@@ -173,7 +293,7 @@ def _align_entries(
 
 
 def _lhotse_alignment(aligned: Transcription, start: float) -> dict[str, Any]:
-    """Return lhotse's items of symbol, start, duration and score. It times them from the recording's start."""
+    """Return lhotse's alignment items: symbol, start, duration and score, timed from the recording's start."""
     words = []
     phones = []
     for unplaced in aligned.words:

@@ -1,6 +1,6 @@
-"""The scorers that `--scorers` and the decoding methods can name, the user's own among them.
+"""The registry of second-pass scorers, which `--scorers` and the decoding methods name.
 
-Those that need torch are imported when they are built.
+A scorer that needs torch is imported when it is built.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.decoding.scorers.ngram import NgramScorer
@@ -20,22 +20,25 @@ from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.transcript_graphs import Spellings
 
 if TYPE_CHECKING:
-    from asrkit.inference.loading.trained_model import TrainedModel
     from asrkit.models.language.causal_lm import CausalLm
+
+NGRAM_SCORERS = frozenset({"lattice-ngram", "ngram"})
+"""They need a larger LM than the graph's, and no torch."""
 
 
 @dataclass(frozen=True)
 class ScorerContext:
     """What a scorer is built from."""
 
-    model: TrainedModel
+    model: Any
+    """The `Model`."""
     graph: DecodingGraph
     """`graph.spell(labels)` gives a path's words."""
     folder: Path
     """The lang_*/ folder, or the export with whatever the scorer saved there."""
     larger_lm: Callable[[], NgramScorer]
     """Loads the n-gram that `--lm` names, or that the export holds."""
-    neural_lm: Callable[[], CausalLm] | None = None
+    neural_lm: Callable[[], CausalLm]
     """Loads the model that `--neural-lm` names, or that the export holds."""
 
     @cached_property
@@ -57,15 +60,10 @@ class ScorerContext:
         return Spellings.build(ids, lang.spellings.silence)
 
 
-def _of_lists(scorer: NgramScorer) -> Scorer:
+def _ngram_on_lists(context: ScorerContext) -> Scorer:
+    scorer = context.larger_lm()
     scorer.takes_lattices = False
     return scorer
-
-
-NGRAM_SCORERS: dict[str, Callable[[NgramScorer], Scorer]] = {
-    "lattice-ngram": lambda scorer: scorer,
-    "ngram": _of_lists,
-}
 
 
 def _summed(context: ScorerContext) -> Scorer:
@@ -78,24 +76,23 @@ def _attention(context: ScorerContext) -> Scorer:
     from asrkit.decoding.scorers.attention import AttentionScorer
 
     model = context.model
-    if model.attention is None:
+    decoder = model.network.attention_decoder
+    if decoder is None:
         raise AsrkitError(
             f"{model.name} has no attention decoder. Train with --att-rate, or choose another method."
         )
-    return AttentionScorer(model.attention, context.spellings)
+    return AttentionScorer(decoder, context.spellings)
 
 
 def _neural(context: ScorerContext) -> Scorer:
     from asrkit.decoding.scorers.neural import NeuralLmScorer
 
-    if context.neural_lm is None:
-        raise AsrkitError("the scorer neural needs a model. Give --neural-lm.")
     return NeuralLmScorer(context.neural_lm(), context.graph)
 
 
 _BUILDERS: dict[str, Callable[[ScorerContext], Scorer]] = {
     "lattice-ngram": lambda context: context.larger_lm(),
-    "ngram": lambda context: _of_lists(context.larger_lm()),
+    "ngram": _ngram_on_lists,
     "attention": _attention,
     "neural": _neural,
     "summed": _summed,

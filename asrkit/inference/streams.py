@@ -11,37 +11,39 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.live_features import LiveChunk, LiveFeatures
 from asrkit.decoding.live import Live, Settled
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_word
-from asrkit.inference.loading.source import ChunkNetwork
+from asrkit.inference.model_parts import Network
 from asrkit.inference.vad.gate import Chunk, SpeechGate
 
 
 class Stream:
-    """One source of audio, from `Transcriber.stream`. How its samples are cut into calls changes no word.
+    """A recogniser of live audio, from `Transcriber.stream`. The words do not depend on the size of the blocks.
 
     Its memory grows only by the settled words. For a stream of hours, take those out with `take_settled`.
     """
 
     def __init__(
         self,
-        network: ChunkNetwork,
+        network: Network,
+        chunk_frames: int,
         decoder: Live,
         sampling_rate: int,
         finds_matches: bool = False,
         vad: bool = False,
     ) -> None:
-        """With `vad`, the model hears only what a voice detector takes for speech."""
-        AudioStream.of_samples([0.0], sampling_rate)  # refuses a rate that is none
+        """With `vad`, only the chunks that the voice activity detector takes for speech go to the network."""
+        AudioStream.of_samples([0.0], sampling_rate)  # checks the rate
         self._network = network
+        self._chunk_frames = chunk_frames
         self._decoder = decoder
         self._rate = int(sampling_rate)
-        self._features = LiveFeatures(network.features, self._rate, network.frames, network.compute_features)
-        self._state = network.initial_state
+        self._features = LiveFeatures(network.features, self._rate, chunk_frames, network.compute_features)
+        self._state: Any = None
         self._gate = SpeechGate(self._rate) if vad else None
         self._num_samples = 0
         self._num_frames = 0
-        self._heard_until = 0.0
+        self._decoded_until = 0.0
         self._skipped = 0.0
-        """Seconds that the model has not heard, by which the decoder's clock is behind."""
+        """Seconds of non-speech that were not decoded. The decoder's times are early by this much."""
         self._settled: list[Settled] = []
         self._settled_words: list[Word] = []
         self._matches: list[Match] = []
@@ -49,7 +51,7 @@ class Stream:
         self._is_finished = False
 
     def accept(self, samples: Any) -> Transcription:
-        """Return the words so far, after these samples: [samples], or [samples, channels]. The last may yet change."""
+        """Take [samples] or [samples, channels], and return all words so far. The last words may still change."""
         if self._is_finished:
             raise ValueError("the stream has finished. Begin another with Transcriber.stream")
         for block in AudioStream.of_samples(samples, self._rate, channels_last=True).blocks():
@@ -68,7 +70,7 @@ class Stream:
         return self._transcription()
 
     def take_settled(self) -> list[Settled]:
-        """Return what has settled since the last call, with the ends of utterances. Later transcriptions lack it."""
+        """Remove and return the words that have settled since the last call, with the ends of utterances."""
         taken = self._settled
         self._settled = []
         self._settled_words = []
@@ -84,19 +86,20 @@ class Stream:
             start = self._num_frames * FRAME_SHIFT
             self._num_frames += len(live.features)
             end = self._num_frames * FRAME_SHIFT
-            for heard in (
+            admitted = (
                 self._gate.admit(live, start, end) if self._gate else [Chunk(live.features, start, end)]
-            ):
-                if heard is None:
+            )
+            for chunk in admitted:
+                if chunk is None:  # a long pause
                     self._keep(self._decoder.end_utterance())
-                    self._state = self._network.initial_state  # as each utterance began in training
+                    self._state = None  # in training too, each utterance starts from an empty state
                 else:
-                    self._hear(heard)
+                    self._decode(chunk)
 
-    def _hear(self, chunk: Chunk) -> None:
-        self._skipped += chunk.start - self._heard_until
-        self._heard_until = chunk.end
-        output, self._state = self._network.run(chunk.features, self._state)
+    def _decode(self, chunk: Chunk) -> None:
+        self._skipped += chunk.start - self._decoded_until
+        self._decoded_until = chunk.end
+        output, self._state = self._network.run_chunk(chunk.features, self._chunk_frames, self._state)
         self._keep(self._decoder.advance(output))
 
     def _keep(self, settled: Settled) -> None:

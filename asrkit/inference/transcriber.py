@@ -1,30 +1,111 @@
-"""Transcribing and aligning recordings with a trained model."""
+"""Transcribing, streaming and aligning recordings. It adds voice activity, long audio and biasing to a `Model`."""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import os
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
+from asrkit.data.audio.silence import normalize_level, without_digital_silence
 from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
+from asrkit.data.features import FeatureConfig
+from asrkit.data.numpy_features import numpy_features
+from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refine_boundaries
+from asrkit.decoding.alignment.text_alignment import align_text
+from asrkit.decoding.alignment.written_text import spell_text
+from asrkit.decoding.biasing.boosting import with_phrases
+from asrkit.decoding.biasing.grammar_decoder import (
+    DEFAULT_MIN_CONFIDENCE,
+    GrammarDecoder,
+    GrammarResult,
+    LiveGrammarDecoder,
+    accepted,
+    report_rejections,
+)
+from asrkit.decoding.biasing.spotting import LivePhraseSpotter, PhraseSpotter
+from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
+from asrkit.decoding.live import Live, LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.timed.words import Transcription
-from asrkit.inference.biasing import Biasing, BiasingRequest, own_words
-from asrkit.inference.loading.opening import open_source
-from asrkit.inference.recognizer import Recognizer
-from asrkit.inference.speakers import transcribe_speakers
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
+from asrkit.inference.model import Model
 from asrkit.inference.streams import Stream
-from asrkit.lang.grammars.listing import Listed
+from asrkit.inference.vad.segmenter import AudioProfile, SpeechSegmenter
+from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window, transcribe_speakers
+from asrkit.lang.grammars.grammar import Grammar
+from asrkit.lang.grammars.jsgf import jsgf_grammar
+from asrkit.lang.grammars.jsgf_syntax import is_jsgf
+from asrkit.lang.grammars.listing import Listed, ListSource, read_listing
+from asrkit.lang.grammars.phrase_lists import phrase_grammar, read_phrases
+from asrkit.lang.graphs.lm_graphs import load_or_build_lm_graph
+from asrkit.lang.lexicon.speller import Speller
 
 _AnyPath = str | os.PathLike[str]
-_KEPT_REQUESTS = 16
-"""So many lists of phrases or grammars stay compiled."""
+_CACHED_REQUESTS = 16
+"""How many compiled lists of phrases or grammars are kept."""
+_CUE_FEATURES = FeatureConfig(num_mel_bins=24)
+_log = logging.getLogger(__name__)
+
+
+class BiasingRequest(NamedTuple):
+    """The `phrases`, `grammar`, `spot` and `min_confidence` of a call, checked and with their files read."""
+
+    phrases: ListSource | None
+    grammar: ListSource | None
+    spot: bool
+    min_confidence: float | None
+
+    @classmethod
+    def of(
+        cls, phrases: Listed | None, grammar: Listed | None, spot: bool, min_confidence: float | None
+    ) -> BiasingRequest:
+        if phrases is not None and grammar is not None:
+            raise AsrkitError(
+                "phrases extend the model's vocabulary, and a grammar replaces it. Give one of the two."
+            )
+        if spot and phrases is None and grammar is None:
+            raise AsrkitError("spot needs something to find. Give phrases or a grammar.")
+        if min_confidence is not None and not (spot or grammar is not None):
+            raise AsrkitError("min_confidence applies to a grammar, or to spotting. Leave it out.")
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise AsrkitError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
+        return cls(
+            None if phrases is None else read_listing(phrases, "phrases"),
+            None if grammar is None else read_listing(grammar, "grammar"),
+            spot,
+            min_confidence,
+        )
+
+    @property
+    def boosts(self) -> bool:
+        return self.phrases is not None or self.spot
+
+
+class _Biasing(NamedTuple):
+    """A compiled `BiasingRequest`."""
+
+    pipeline: Pipeline
+    spotter: PhraseSpotter | None = None
+    grammar_decoder: GrammarDecoder | None = None
+
+
+def read_grammar(listing: ListSource, speller: Speller, as_odds: bool = False) -> Grammar | None:
+    """Return the acceptor of JSGF or of a list of phrases; None for a list that is empty."""
+    if is_jsgf(listing):
+        return jsgf_grammar(listing, speller)
+    phrases = read_phrases(listing, speller, as_odds)
+    return phrase_grammar(phrases, as_odds) if phrases else None
 
 
 def _open_audio(audio: Any, sampling_rate: int | None, track: int | None) -> AudioSource:
@@ -39,25 +120,28 @@ def _optional_path(path: _AnyPath | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
+def _boundary_cues(samples: np.ndarray, rate: int) -> np.ndarray:
+    return boundary_cues(numpy_features(normalize_level(samples, rate), rate, _CUE_FEATURES))
+
+
 class Transcriber:
     """A model, ready for recordings of any length, rate and number of channels.
 
     Args:
-        model: an export's folder, an `exp/` folder, or the name or folder of a Hugging Face CTC model.
+        model: a `Model`, or what `Model.load` takes: an export, an `exp/` folder, a checkpoint, or the name or
+            folder of a Hugging Face model.
         lm: an ARPA file or plain text, in place of the model's own LM. Its graph is compiled once, and cached.
-        epoch, avg, data_dir: for an `exp/` folder, as in decode.py.
-        runtime: "torch", or for an export "onnx" or "onnx-int8". One that holds only the last uses that.
+        epoch, avg, data_dir, runtime, language: as for `Model.load`.
         lm_scale, word_penalty, blank_penalty, beam, phrase_scale: in place of the model's own.
-        vad: whether `transcribe` skips what a voice detector does not take for speech. If not, the model hears
-            every sample as it is.
-        language: for a Hugging Face model with a vocabulary and an adapter for each, such as "spa".
+        vad: whether `transcribe` skips what the voice activity detector does not take for speech. If not, the
+            network gets every sample unchanged.
 
     Bad files and models raise `asrkit.core.AsrkitError`.
     """
 
     def __init__(
         self,
-        model: _AnyPath,
+        model: Model | _AnyPath,
         lm: _AnyPath | None = None,
         *,
         epoch: int | str | None = None,
@@ -82,19 +166,25 @@ class Transcriber:
         if not all(map(math.isfinite, self._scales.values())) or not (beam is None or beam > 0) or avg < 1:
             raise ValueError("the scales must be finite, and beam and avg positive")
         self._beam = beam
-        epoch_name = None if epoch is None else str(epoch)
-        self._source = open_source(
-            os.fspath(model),
-            _optional_path(lm),
-            epoch_name,
-            avg,
-            _optional_path(data_dir),
-            runtime,
-            language,
-            self._scales,
-        )
-        self._own_words = lru_cache(_KEPT_REQUESTS)(self._compile)
-        self._recognizer = Recognizer(self._source, vad)
+        self._lm = _optional_path(lm)
+        if self._lm and not self._lm.is_file():
+            raise AsrkitError(f"{lm}: there is no such file. Give the LM as an ARPA file or as plain text.")
+        if not isinstance(model, Model):
+            model = Model.load(
+                os.fspath(model),
+                epoch=epoch,
+                avg=avg,
+                data_dir=_optional_path(data_dir),
+                runtime=runtime,
+                language=language,
+                needs=["transcription", "frame scores"] if lm or beam or self._scales else ["transcription"],
+            )
+        self.model = model
+        self._vad = vad
+        self._pipeline: Pipeline | None = None
+        self._tuned: Pipeline | None = None
+        """The model's own pipeline after tuning, from which the phrase scale is tuned."""
+        self._compile = lru_cache(_CACHED_REQUESTS)(self._compile_request)
 
     def transcribe(
         self,
@@ -113,21 +203,27 @@ class Transcriber:
 
         Args:
             phrases: a file or a list of words and phrases to favour, which the lexicon need not have.
-            grammar: a file or a list of all that may be said, or JSGF. Anything else gives no words.
-            spot: return only the phrases, or the grammar's sentences, wherever they stand in running speech.
-            min_confidence: from 0 to 1. A sentence or a spotted phrase with less is left out.
+            grammar: a file or a list of all sentences that may be said, or JSGF. Anything else gives no words.
+            spot: return only the phrases, or the grammar's sentences, wherever they occur in running speech.
+            min_confidence: from 0 to 1. A sentence or a spotted phrase with a lower confidence is left out.
             audio_track: counted from 1, in place of the file's default one.
         """
-        own = self._own_words(BiasingRequest.of(phrases, grammar, spot, min_confidence))
+        request = BiasingRequest.of(phrases, grammar, spot, min_confidence)
+        is_searched = "frame scores" in self.model.capabilities or request.phrases or request.grammar
+        biasing = self._compile(request) if is_searched else None
 
         def recognize(stream: AudioStream) -> Transcription:
-            if own.judge:
-                return self._recognizer.sentences(stream, own.judge)
-            heard = self._recognizer.words(stream, own.pipeline)
-            if own.finder is None:
-                return heard
-            found, _ = own.finder.find(heard.words)
-            return dataclasses.replace(heard, words=found.words, matches=found.matches if spot else None)
+            if biasing is None:
+                return self._transcribe_without_search(stream)
+            if biasing.grammar_decoder:
+                return self._decode_grammar(stream, biasing.grammar_decoder)
+            transcription = self.decode(stream, biasing.pipeline)
+            if biasing.spotter is None:
+                return transcription
+            found, _ = biasing.spotter.find(transcription.words)
+            return dataclasses.replace(
+                transcription, words=found.words, matches=found.matches if spot else None
+            )
 
         if isinstance(audio, AudioStream):
             return recognize(audio)
@@ -145,38 +241,76 @@ class Transcriber:
     ) -> Stream:
         """Return a recogniser of live audio, for a model that was trained with `--streaming`.
 
-        It works on the longest chunks that the model can take within `chunk_ms`. Streams share the model and
-        nothing else. They do without an export's second pass. The other arguments
-        are those of `transcribe`.
+        It uses the longest chunks of at most `chunk_ms` that the model takes. Streams are independent of each other,
+        and run no second pass. The other arguments are those of `transcribe`.
         """
-        source = self._source
-        if source.chunks is None:
-            raise AsrkitError("a Hugging Face model cannot stream. Leave out --chunk-ms.")
-        network = source.chunks(chunk_ms)
-        own = self._own_words(BiasingRequest.of(phrases, grammar, spot, min_confidence))
-        vad = self._recognizer.vad and source.profile().is_speech
-        decoder = own.live(source.speller, source.frame_seconds)
-        return Stream(network, decoder, sampling_rate, own.finds_matches, vad)
+        self.model.require("streaming")
+        network = self.model.network
+        chunk_frames = network.chunk_frames(chunk_ms)
+        biasing = self._compile(BiasingRequest.of(phrases, grammar, spot, min_confidence))
+        decoder = LiveDecoder(biasing.pipeline, self.model.speller, network.frame_seconds)
+        live: Live = decoder
+        if biasing.grammar_decoder:
+            live = LiveGrammarDecoder(decoder, biasing.grammar_decoder, network.frame_seconds)
+        elif biasing.spotter:
+            live = LivePhraseSpotter(decoder, biasing.spotter)
+        finds_matches = spot or biasing.grammar_decoder is not None
+        return Stream(
+            network, chunk_frames, live, sampling_rate, finds_matches, self._vad and self._profile.is_speech
+        )
 
     def align(
         self, audio: Any, text: str, sampling_rate: int | None = None, *, audio_track: int | None = None
     ) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""
-        if not isinstance(audio, AudioStream):
-            audio = AudioStream(_open_audio(audio, sampling_rate, audio_track))
-        return self._recognizer.aligned(audio, text)
+        self.model.require("alignment")
+        is_open = isinstance(audio, AudioStream)
+        stream = audio if is_open else AudioStream(_open_audio(audio, sampling_rate, audio_track))
+        network = self.model.network
+        speller = self.model.speller
+        written = spell_text(text, speller, stream.name)
+        cues_per_frame = round(network.frame_seconds / CUE_SECONDS) * len(CUES)
 
-    def _compile(self, request: BiasingRequest) -> Biasing:
-        source = self._source
-        pipeline = self._pipeline
-        if request.boosts and "phrase_scale" not in self._scales:
-            pipeline = pipeline.with_scales({"phrase_scale": source.phrase_scale()})
-        return own_words(request, pipeline, source.speller, source.frame_seconds)
+        def outputs_and_cues(samples: np.ndarray) -> np.ndarray:
+            """Return [frames, tokens + `cues_per_frame`], so that both are cut at the same windows."""
+            audible = without_digital_silence(normalize_level(samples, stream.rate), stream.rate)
+            log_probs = network.compute_output(audible, stream.rate).log_probs
+            cues = _boundary_cues(samples, stream.rate)
+            filled = cues.take(range(len(log_probs) * cues_per_frame // len(CUES)), axis=0, mode="clip")
+            return np.hstack([log_probs, filled.reshape(len(log_probs), cues_per_frame)])
 
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        """The model's own, with the scales and the beam that were given in place of its own, in both passes."""
-        pipeline = self._source.pipeline()
+        outputs = outputs_by_window(stream, outputs_and_cues, network.frame_seconds)
+        log_probs = network.table.arrange(outputs[:, :-cues_per_frame])
+        alignment = align_text(log_probs, written, speller, network.frame_seconds, stream.name)
+        duration = elapsed(stream)
+        cues = outputs[:, -cues_per_frame:].reshape(-1, len(CUES))
+        words = [shift_word(word, 0, duration) for word in self._refine_times(alignment.words, cues)]
+        offset = -self._lead_seconds
+        gaps = [
+            (shift_time(start, offset, duration), shift_time(end, offset, duration))
+            for start, end in alignment.gaps
+        ]
+        return Transcription(tuple(words), duration, tuple(gaps))
+
+    def prepare_pipeline(self) -> Pipeline:
+        """Return the model's pipeline with this transcriber's LM, scales and beam.
+
+        The first call loads the graph. For an `exp/` folder it also tunes the scales, unless all were given.
+        """
+        if self._pipeline is None:
+            pipeline = self.model.build_pipeline()
+            if not self._scales.keys() >= set(Scales._fields):
+                pipeline = self._tuned = self.model.tune(pipeline)
+            self._pipeline = self._override(pipeline)
+        return self._pipeline
+
+    def _override(self, pipeline: Pipeline) -> Pipeline:
+        if self._lm:
+            graph = load_or_build_lm_graph(self._lm, self.model.speller)
+            first_pass = pipeline.with_graph(graph, SearchConfig() if pipeline.is_greedy else pipeline.config)
+            pipeline = dataclasses.replace(
+                first_pass, given_scales=pipeline.given_scales or FOREIGN_SCALES._asdict()
+            )
         scales = dict(self._scales)
         if "lm_scale" in scales:
             scales["rescoring_scale"] = scales["lm_scale"]
@@ -184,3 +318,110 @@ class Transcriber:
             scales["rescoring_penalty"] = scales["word_penalty"]
         config = dataclasses.replace(pipeline.config, beam=self._beam or pipeline.config.beam)
         return dataclasses.replace(pipeline.with_scales(scales), config=config)
+
+    def _compile_request(self, request: BiasingRequest) -> _Biasing:
+        pipeline = self.prepare_pipeline()
+        listing = request.phrases or request.grammar
+        if listing is None:
+            return _Biasing(pipeline)
+        speller = self.model.speller
+        grammar = read_grammar(listing, speller, as_odds=not request.boosts)
+        if grammar is None and (request.spot or request.grammar):
+            raise AsrkitError(
+                f"{listing.name} has no phrase, so nothing could be found. Write one on each line."
+            )
+        if grammar is None:
+            return _Biasing(pipeline)
+        if not request.boosts:
+            threshold = DEFAULT_MIN_CONFIDENCE if request.min_confidence is None else request.min_confidence
+            decoder = GrammarDecoder(grammar, pipeline, speller, self.model.network.frame_seconds, threshold)
+            return _Biasing(pipeline, grammar_decoder=decoder)
+        if "phrase_scale" not in pipeline.given_scales and self._tuned:
+            scale = self.model.tune_phrase_scale(self._tuned).scales["phrase_scale"]
+            pipeline = pipeline.with_scales({"phrase_scale": scale})
+        spotter = PhraseSpotter(grammar, request.spot, request.min_confidence or 0.0)
+        return _Biasing(with_phrases(pipeline, grammar, speller), spotter)
+
+    def decode(
+        self,
+        stream: AudioStream,
+        pipeline: Pipeline,
+        verify: Callable[[list[Word], NetworkOutput], list[Word]] | None = None,
+    ) -> Transcription:
+        """Return the words that `pipeline` finds in one channel of audio.
+
+        `verify` may revise the words of each window. They then have no tokens, and their confidence is their
+        acoustic fit.
+        """
+        unfinished_windows: list[float] = []
+
+        def recognize(samples: np.ndarray) -> list[Word]:
+            output = self._compute_output(samples, stream.rate)
+            result = pipeline.decode(output, with_lattice=not verify)
+            if not result.complete:
+                unfinished_windows.append(stream.time)
+            words = self.model.network.time_words(result, output, pipeline, self.model.speller)
+            words = verify(words, output) if verify else words
+            words = self._refine_times(words, _boundary_cues(samples, stream.rate))
+            return [dataclasses.replace(word, tokens=()) for word in words] if verify else words
+
+        words, skipped = recognize_by_window(stream, recognize, shift_word, self._new_segmenter(stream))
+        if unfinished_windows:
+            _log.warning(
+                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
+                "best partial path. Try a wider beam."
+            )
+        return Transcription(words, elapsed(stream), skipped)
+
+    def _decode_grammar(self, stream: AudioStream, decoder: GrammarDecoder) -> Transcription:
+        all_results: list[GrammarResult] = []
+
+        def recognize(samples: np.ndarray) -> list[Match]:
+            results = decoder.judge(self._compute_output(samples, stream.rate))
+            all_results.extend(each._replace(start=stream.time + each.start) for each in results)
+            cues = _boundary_cues(samples, stream.rate)
+            return [
+                dataclasses.replace(match, words=tuple(self._refine_times(list(match.words), cues)))
+                for match in accepted(results)
+            ]
+
+        matches, skipped = recognize_by_window(stream, recognize, shift_match, self._new_segmenter(stream))
+        report_rejections(all_results, stream.name)
+        words = tuple(word for match in matches for word in match.words)
+        return Transcription(words, elapsed(stream), skipped, matches)
+
+    def _transcribe_without_search(self, stream: AudioStream) -> Transcription:
+        def recognize(samples: np.ndarray) -> list[Word]:
+            return self.model.network.transcribe(self._condition(samples, stream.rate), stream.rate)
+
+        words, skipped = recognize_by_window(stream, recognize, shift_word, self._new_segmenter(stream))
+        return Transcription(words, elapsed(stream), skipped)
+
+    @cached_property
+    def _profile(self) -> AudioProfile:
+        return self.model.language.audio_profile()
+
+    def _new_segmenter(self, stream: AudioStream) -> SpeechSegmenter | None:
+        return SpeechSegmenter(stream.rate, self._profile) if self._vad else None
+
+    def _condition(self, samples: np.ndarray, rate: int) -> np.ndarray:
+        """Return the samples at a usual level, and without digital silence unless the model was trained on that."""
+        samples = normalize_level(samples, rate)
+        return (
+            without_digital_silence(samples, rate) if self._vad and not self._profile.is_padded else samples
+        )
+
+    def _compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+        network = self.model.network
+        output = network.compute_output(self._condition(samples, rate), rate)
+        return output._replace(log_probs=network.table.arrange(output.log_probs))
+
+    @property
+    def _lead_seconds(self) -> float:
+        """The length of the frames that `TokenTable.arrange` puts before the network's output."""
+        return self.model.network.table.lead * self.model.network.frame_seconds
+
+    def _refine_times(self, words: list[Word], cues: np.ndarray) -> list[Word]:
+        """Move the words' boundaries from the network's spikes to the edges of the sounds."""
+        moved = [shift_word(word, -self._lead_seconds, math.inf) for word in words]
+        return refine_boundaries(moved, cues, self.model.speller.by_pieces)

@@ -1,7 +1,9 @@
-"""Recordings of any length, taken a window at a time."""
+"""Splitting a recording into pieces that a network can take: first by speaker channel, then into windows."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -9,60 +11,65 @@ from typing import TypeVar
 import numpy as np
 
 from asrkit.data.audio.silence import Span, normalize_level
+from asrkit.data.audio.source import AudioSource
+from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioStream
-from asrkit.decoding.timed.words import Match, Word
+from asrkit.decoding.timed.words import Match, Transcription, Word
 from asrkit.inference.vad.segmenter import SpeechSamples, SpeechSegmenter
 
 # All in seconds.
 _WHOLE = 36.0
-"""What is no longer than a corpus's utterances is taken whole."""
+"""Audio up to this long, like a corpus's utterances, is recognised in one piece."""
 _WINDOW = 20.0
 _EARLIEST_CUT = 10.0
 _LATEST_CUT = 18.5
 _SHORTEST_PAUSE = 0.2
 """A shorter gap in the detected speech may lie within a word."""
 _CONTEXT = 2.0
+"""For alignment, windows overlap by this much on each side."""
+_TURN_PAUSE = 0.7
+"""A pause this long ends a speaker's turn, and another speaker's words may be listed next."""
 
 _Found = TypeVar("_Found", Word, Match)
 
 
 def elapsed(stream: AudioStream) -> float:
-    """Return the seconds that a stream has dropped, rounded down to the millisecond."""
+    """Return the seconds of a stream that have been consumed, rounded down to the millisecond."""
     return math.floor(1000 * stream.position / stream.rate) / 1000
 
 
 def recognize_by_window(
     stream: AudioStream,
     recognize: Callable[[np.ndarray], list[_Found]],
-    place: Callable[[_Found, float, float], _Found],
-    finder: SpeechSegmenter | None,
+    shift: Callable[[_Found, float, float], _Found],
+    segmenter: SpeechSegmenter | None,
 ) -> tuple[tuple[_Found, ...], tuple[Span, ...]]:
-    """Return the words or sentences of a whole recording, and what was skipped. Without a `finder`, all is heard.
+    """Return the words or sentences of a whole recording, and the spans that `segmenter` skipped as non-speech.
 
-    `recognize` times them from its first sample, and `place` moves them. Long speech is cut in pauses, so each
-    stretch of audio gives its words once, and no word is cut.
+    `recognize` times them from its first sample, and `shift` moves them to the recording's clock. Long speech is cut
+    in pauses, so no audio is recognised twice and no word is cut.
     """
     words: list[_Found] = []
     skipped: list[Span] = []
     while len(window := stream.peek(_WHOLE)):
         is_last = len(window) < round(_WHOLE * stream.rate)
-        if finder:
+        if segmenter:
             audible = normalize_level(window, stream.rate).clip(-1, 1)
-            stretch = finder.next_stretch(audible, stream.position, is_last)
+            segment = segmenter.next_stretch(audible, stream.position, is_last)
         else:
-            stretch = SpeechSamples(0, len(window) if is_last else None)
-        _skip(stream, stretch.start, skipped)
-        if stretch.stop == stretch.start:
+            segment = SpeechSamples(0, len(window) if is_last else None)
+        _skip(stream, segment.start, skipped)
+        if segment.stop == segment.start:
             continue
 
-        if stretch.stop is None:
-            found, used = _recognize_up_to_a_pause(window, stream.rate, stretch.pauses, recognize)
+        if segment.stop is None:
+            found, used = _recognize_up_to_a_pause(window, stream.rate, segment.pauses, recognize)
         else:
-            found = recognize(window[stretch.start : stretch.stop])
-            used = stretch.stop - stretch.start
+            found = recognize(window[segment.start : segment.stop])
+            used = segment.stop - segment.start
         offset = stream.time
         stream.drop(used)
-        words += [place(word, offset, elapsed(stream)) for word in found]
+        words += [shift(word, offset, elapsed(stream)) for word in found]
     return tuple(words), tuple(skipped)
 
 
@@ -86,7 +93,7 @@ def _recognize_up_to_a_pause(
         used = round((start + end) / 2 * rate)
         return recognize(window[:used]), used
 
-    # Where the detector shows no pause, the model's own words show a gap.
+    # The voice activity detector found no pause, so cut in the longest gap between the recognised words.
     words: list[_Found] = recognize(window[: round(_WINDOW * rate)])
     gap_starts = [0.0, *(word.end for word in words)]
     gap_ends = [*(word.start for word in words), _WINDOW]
@@ -96,7 +103,7 @@ def _recognize_up_to_a_pause(
 
 
 def _longest_gap(gaps: Iterable[Span]) -> Span:
-    """Return the longest part of a gap in which a cut is allowed, and the latest of equally long ones."""
+    """Return the longest gap within the times at which a cut is allowed. Of equally long gaps, return the last."""
     allowed = [(max(start, _EARLIEST_CUT), min(end, _LATEST_CUT)) for start, end in gaps]
     allowed = [(start, end) for start, end in allowed if start <= end]
     return max(
@@ -122,3 +129,51 @@ def outputs_by_window(
     parts.append(network(window)[first:])
     stream.drop(len(window))
     return np.concatenate(parts)
+
+
+def transcribe_speakers(
+    source: AudioSource, transcribe: Callable[[AudioStream], Transcription]
+) -> Transcription:
+    """Return the words of the mixed channels. If each channel has its own speaker, transcribe them one by one."""
+    speakers = split_speakers(source)
+    if not speakers:
+        return transcribe(AudioStream(source))
+    parts = [transcribe(stream) for stream in speakers.values()]
+    if sum(bool(part.words) for part in parts) > 1:  # another channel may hold only music or noise
+        parts = list(map(_mark_channel, parts, speakers))
+    words = _merge_turns([part.words for part in parts])
+    matches = None if parts[0].matches is None else _merge_turns([part.matches or () for part in parts])
+    skipped = functools.reduce(_intersect, [part.skipped for part in parts])
+    return Transcription(words, parts[0].duration, skipped, matches)
+
+
+def _mark_channel(transcription: Transcription, channel: int) -> Transcription:
+    def mark(words: Sequence[Word]) -> tuple[Word, ...]:
+        return tuple(dataclasses.replace(word, channel=channel) for word in words)
+
+    matches = transcription.matches and tuple(
+        dataclasses.replace(each, words=mark(each.words)) for each in transcription.matches
+    )
+    return dataclasses.replace(transcription, words=mark(transcription.words), matches=matches)
+
+
+def _merge_turns(speakers: Sequence[Sequence[_Found]]) -> tuple[_Found, ...]:
+    """Return all speakers' words, ordered by the start of their turns so that overlapping sentences stay whole."""
+    turns: list[list[_Found]] = []
+    for found in speakers:
+        for index, each in enumerate(found):
+            if not index or each.start - found[index - 1].end >= _TURN_PAUSE:
+                turns.append([])
+            turns[-1].append(each)
+    return tuple(each for turn in sorted(turns, key=lambda turn: turn[0].start) for each in turn)
+
+
+def _intersect(one: tuple[Span, ...], other: tuple[Span, ...]) -> tuple[Span, ...]:
+    """Return the intersection of two lists of spans, each of which is sorted and has no overlaps."""
+    common = []
+    reached = 0.0
+    for start, end in sorted(one + other):
+        if start < reached:
+            common.append((start, min(end, reached)))
+        reached = max(reached, end)
+    return tuple(common)

@@ -7,7 +7,7 @@ import torch
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.decoding.search.joiner import Joiner
+from asrkit.decoding.search.transducer_search import TransducerSearch
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.lm_graphs import any_pieces
@@ -20,7 +20,9 @@ def model_of(seed):
     torch.manual_seed(seed)
     transducer = Transducer(TransducerConfig(6, 8), 5, len(TOKENS)).requires_grad_(False)
     transducer.output.weight *= 8
-    return transducer, Joiner({name: weight.numpy() for name, weight in transducer.state_dict().items()})
+    return transducer, TransducerSearch(
+        {name: weight.numpy() for name, weight in transducer.state_dict().items()}
+    )
 
 
 def path_score(transducer, encoded, path, internal_lm_scale=0.0):
@@ -35,7 +37,7 @@ def path_score(transducer, encoded, path, internal_lm_scale=0.0):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_wide_search_finds_the_best_of_all_paths_through_a_graph(seed):
-    transducer, joiner = model_of(seed)
+    transducer, search = model_of(seed)
     encoded = 2 * torch.randn(4, 5)
     costs = np.random.default_rng(seed).random((4, 4))
     source, token = np.array(list(itertools.product(range(4), range(1, 4)))).T
@@ -54,7 +56,7 @@ def test_a_wide_search_finds_the_best_of_all_paths_through_a_graph(seed):
 
     best = max(itertools.product(range(4), repeat=4), key=total)
     scales = {"lm_scale": 0.7, "internal_lm_scale": 0.4, "blank_penalty": 0.3, "word_penalty": -0.5}
-    pipeline = Pipeline(graph, SearchConfig(beam=1000), scales, joiner=joiner)
+    pipeline = Pipeline(graph, SearchConfig(beam=1000), scales, search=search)
     result = pipeline.decode(NetworkOutput(np.empty((4, 4)), encoded.numpy()), with_lattice=True)
     assert result.labels.tolist() == [token for token in best if token]
     assert result.label_frames.tolist() == np.flatnonzero(best).tolist()
@@ -64,10 +66,10 @@ def test_a_wide_search_finds_the_best_of_all_paths_through_a_graph(seed):
 
 
 def test_greedy_search_in_a_batch_takes_each_frames_best_class_as_a_search_of_one_path_does():
-    transducer, joiner = model_of(0)
+    transducer, search = model_of(0)
     every_encoded = [2 * torch.randn(frames, 5) for frames in (7, 0, 12, 1)]
     outputs = [NetworkOutput(np.empty((len(each), 4)), each.numpy()) for each in every_encoded]
-    pipeline = Pipeline(any_pieces(TOKENS), SearchConfig(max_active=1), joiner=joiner)
+    pipeline = Pipeline(any_pieces(TOKENS), SearchConfig(max_active=1), search=search)
     batched = pipeline.decode_all(outputs)
     one_by_one = pipeline.decode_all(outputs, with_lattice=True)
     for encoded, result, searched in zip(every_encoded, batched, one_by_one):

@@ -12,8 +12,7 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
-from asrkit.inference.loading.neural_lms import as_prose
-from asrkit.inference.loading.runs import load_neural_lm
+from asrkit.inference.neural_lms import as_prose, load_neural_lm
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.models.language import causal_lm
 from asrkit.models.language.transformer_lm import TransformerLm, TransformerLmConfig
@@ -193,6 +192,6 @@ def test_an_export_carries_the_lm_and_its_scale(recipe, trained, echoing, tmp_pa
     recipe.decode(exp, *SCALES)
     main([str(word) for word in ("export", exp, tmp_path / "export", *flags, *ONLY_TORCH)])
     shutil.rmtree(lm)
-    assert json.loads((tmp_path / "export" / "export.json").read_text())["rescoring"]["neural_scale"] == 50
+    assert json.loads((tmp_path / "export" / "export.json").read_text())["scales"]["neural_scale"] == 50
     assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-8-1best-neural")
     assert decoded(exp, "epoch-8-1best-neural") != decoded(exp, "epoch-8-1best")

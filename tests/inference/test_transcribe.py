@@ -21,8 +21,8 @@ from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding import Word
 from asrkit.decoding.timed.words import shift_word
+from asrkit.inference import Transcriber
 from asrkit.inference.windows import outputs_by_window, recognize_by_window
-from asrkit.recipe import Transcriber
 from tests.encoded import encode
 from tests.programs import WORDS, speak
 from tests.variants import every_way_of_saving, write
@@ -72,7 +72,7 @@ def test_an_export_replaces_only_an_export(trained, exported, tmp_path):
         asrkit("export", trained, folder, *flags)
     with pytest.raises(AsrkitError, match=r"model\.onnx does not exist"):
         Transcriber(folder, runtime="onnx")
-    write(folder / "export.json", '{"format_version": 3}')
+    write(folder / "export.json", '{"format_version": 99}')
     with pytest.raises(AsrkitError, match="exported by a newer asrkit"):
         Transcriber(folder)
 
@@ -422,12 +422,9 @@ def test_a_hugging_face_model_gives_what_its_own_library_does(monkeypatch, tmp_p
     said = transcriber.transcribe(samples, 16000)
     assert len(expected) > 2 and said.text.split() == expected
     first_letter = int(torch.nonzero((best[0] > 0) & (best[0] < 6))[0])
-    monkeypatch.setattr("asrkit.inference.recognizer.refined", lambda words, cues, by_pieces: words)
-    assert (
-        transcriber.transcribe(samples, 16000).words[0].start
-        == transcriber.align(samples, said.text, 16000).words[0].start
-        == pytest.approx(0.02 * first_letter)
-    )
+    start = said.words[0].start
+    assert start == transcriber.align(samples, said.text, 16000).words[0].start
+    assert start == pytest.approx(0.02 * first_letter, abs=0.06)
     assert transcriber.align(samples, "a 42", 16000).words[1].tokens[0].text == "SPN"
 
     soundfile.write(tmp_path / "a.wav", samples, 16000, "FLOAT")

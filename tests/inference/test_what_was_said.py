@@ -7,18 +7,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import read_manifest
 from asrkit.decoding.ctc_decoder import TokenTable
-from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.inference.biasing import BiasingRequest, own_words
+from asrkit.inference import Model, Network, Transcriber
 from asrkit.inference.labelling.loose_text import read_loose_text
 from asrkit.inference.labelling.segment import segment
-from asrkit.inference.loading.source import Source
-from asrkit.inference.recognizer import Recognizer
-from asrkit.inference.vad.segmenter import AudioProfile
-from asrkit.lang.graphs.lm_graphs import any_pieces
+from asrkit.inference.model_parts import Language
 from tests.variants import write
 
 TABLE = TokenTable(["_", "|", *string.ascii_uppercase], separator="|")
@@ -27,8 +22,21 @@ PAUSE = "_" * 25
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
+class ScriptedNetwork(Network):
+    capabilities = frozenset({"transcription", "frame scores", "alignment"})
+    frame_seconds = FRAME
+    table = TABLE
+
+    def __init__(self, log_probs):
+        super().__init__("scripted")
+        self.log_probs = log_probs
+
+    def compute_output(self, samples, rate):
+        return NetworkOutput(self.log_probs)
+
+
 def scripted(script, faint=3.0):
-    """Return a recogniser that hears `script`, and audio of its length.
+    """Return a transcriber that recognises `script`, and audio of its length.
 
     A letter leads the other tokens by 12 natural-log units, and a small one by `faint`. _ is blank, and ? a faint one.
     """
@@ -39,18 +47,15 @@ def scripted(script, faint=3.0):
         is_faint = letter == "?" or letter.islower() or (letter == " " and script[index + 1].islower())
         logits[2 * index, columns.index(letter.upper().replace("?", "_"))] = faint if is_faint else 12
     log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    pipeline = Pipeline(any_pieces(TABLE.tokens))
-    source = Source(
-        lambda *_: NetworkOutput(log_probs), FRAME, TABLE, TABLE.speller(), lambda: pipeline, AudioProfile
-    )
+    network = ScriptedNetwork(log_probs)
     samples = np.random.default_rng(0).normal(0, 0.1, round(len(logits) * FRAME * 16000))
-    return Recognizer(source, vad=False), samples
+    return Transcriber(Model(network, Language(network)), vad=False), samples
 
 
 def segmented(folder, script, text):
-    recognizer, samples = scripted(script, faint=1.5)
+    transcriber, samples = scripted(script, faint=1.5)
     soundfile.write(folder / "a.wav", samples, 16000)
-    segment(recognizer, folder / "a.wav", write(folder / "a.txt", text), folder / "out", "en", {})
+    segment(transcriber, folder / "a.wav", write(folder / "a.txt", text), folder / "out", "en", {})
     return [entry["text"] for entry in read_manifest(folder / "out" / "supervisions.jsonl.gz")]
 
 
@@ -101,10 +106,8 @@ def test_a_hyphen_at_a_line_end_joins_a_word_unless_it_is_the_words_own(tmp_path
 
 
 def sentences(script, grammar, faint=3.0):
-    recognizer, samples = scripted(script, faint)
-    request = BiasingRequest.of(None, grammar, False, None)
-    judge = own_words(request, recognizer.own_pipeline, recognizer.source.speller, FRAME).judge
-    return recognizer.sentences(AudioStream.of_samples(samples, 16000), judge).matches
+    transcriber, samples = scripted(script, faint)
+    return transcriber.transcribe(samples, 16000, grammar=grammar).matches
 
 
 def test_sentences_a_second_apart_are_all_found_beside_other_speech(caplog):

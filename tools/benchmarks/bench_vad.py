@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 
 from asrkit.core.atomic import write_lines
 from asrkit.data.audio.resampling import resample
 from asrkit.inference import Transcriber
-from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.scoring.error_rates import count_pairs
 
 RATE = 16000

@@ -1,4 +1,4 @@
-"""asrkit label: audio without text becomes model-labelled utterances."""
+"""asrkit label: transcribing audio that has no text, and keeping the most confident utterances for training."""
 
 from __future__ import annotations
 
@@ -32,58 +32,59 @@ _NOT_CUT = f"no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from the rest"
 _log = logging.getLogger(__name__)
 
 
-def _stretch(words: Sequence[Word], start: float, end: float, cause: str = "") -> LabelledSegment:
+def _make_segment(words: Sequence[Word], start: float, end: float, cause: str = "") -> LabelledSegment:
     confidence = statistics.fmean(word.confidence for word in words)
     return LabelledSegment(start, end, " ".join(word.text for word in words), confidence, cause)
 
 
-def _stretches(heard: Transcription) -> list[LabelledSegment]:
-    """Return a short recording whole, and a long one cut in its pauses."""
-    words = heard.words
+def _cut_segments(transcription: Transcription) -> list[LabelledSegment]:
+    """Return a short recording as one segment, and a long one cut in its pauses."""
+    words = transcription.words
     if not words:
-        return [LabelledSegment(0, heard.duration, "", 0, _NO_WORDS)]
-    if heard.duration <= LONGEST:
-        return [_stretch(words, 0, heard.duration)]
-    pieces = cut_in_pauses(words, range(len(words) + 1), heard.duration, _SHORTEST)
-    stretches = []
+        return [LabelledSegment(0, transcription.duration, "", 0, _NO_WORDS)]
+    if transcription.duration <= LONGEST:
+        return [_make_segment(words, 0, transcription.duration)]
+    pieces = cut_in_pauses(words, range(len(words) + 1), transcription.duration, _SHORTEST)
+    segments = []
     done = 0
     for piece in [*pieces, Piece(len(words), len(words), 0, 0)]:
         if between := words[done : piece.first]:
-            stretches.append(_stretch(between, between[0].start, between[-1].end, _NOT_CUT))
+            segments.append(_make_segment(between, between[0].start, between[-1].end, _NOT_CUT))
         if own := words[piece.first : piece.stop]:
-            stretches.append(_stretch(own, piece.start, piece.end))
+            segments.append(_make_segment(own, piece.start, piece.end))
         done = piece.stop
-    return stretches
+    return segments
 
 
-def _most_confident(recordings: Sequence[Recording], share: float) -> list[Recording]:
-    """Return the recordings with all but `share` of their utterances' seconds left out."""
+def _keep_most_confident(recordings: Sequence[Recording], share: float) -> list[Recording]:
+    """Return the recordings with only the most confident `share` of their speech, by duration, marked as kept."""
     ranked = sorted(
-        (-stretch.confidence, index, number, stretch.end - stretch.start)
+        (-segment.confidence, index, number, segment.end - segment.start)
         for index, recording in enumerate(recordings)
-        for number, stretch in enumerate(recording.stretches)
-        if not stretch.left_out_for
+        for number, segment in enumerate(recording.stretches)
+        if not segment.left_out_for
     )
     seconds_left = share * sum(seconds for *_, seconds in ranked)
     chosen = [recording._replace(stretches=list(recording.stretches)) for recording in recordings]
     for _, index, number, seconds in ranked:
         if seconds_left <= 0:
-            stretches = chosen[index].stretches
-            stretches[number] = stretches[number]._replace(left_out_for=_LESS_CONFIDENT)
+            segments = chosen[index].stretches
+            segments[number] = segments[number]._replace(left_out_for=_LESS_CONFIDENT)
         seconds_left -= seconds
     return chosen
 
 
-def _labelled(transcriber: Transcriber, key: str, path: Path) -> Recording | str:
+def _label_file(transcriber: Transcriber, key: str, path: Path) -> Recording | str:
+    """Return the recording with its segments, or the error message if it cannot be read."""
     try:
         if path.is_dir():
             raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
         source = AudioSource.of_file(path)
-        stretches = []
+        segments = []
         for channel, stream in (split_speakers(source) or {0: AudioStream(source)}).items():
-            heard = transcriber.transcribe(stream)
-            stretches += [stretch._replace(channel=channel) for stretch in _stretches(heard)]
-        return Recording.of(key, path, stream, sorted(stretches))
+            transcription = transcriber.transcribe(stream)
+            segments += [segment._replace(channel=channel) for segment in _cut_segments(transcription)]
+        return Recording.of(key, path, stream, sorted(segments))
     except AsrkitError as error:
         return str(error)
     except PermissionError as error:
@@ -91,7 +92,7 @@ def _labelled(transcriber: Transcriber, key: str, path: Path) -> Recording | str
 
 
 def _model_version(model: str, facts: Mapping[str, object]) -> str:
-    """Return what changes when the model's files or its settings do."""
+    """Return a digest of the model's files and settings."""
     files = sorted(path for path in Path(model).glob("*") if path.suffix in (".pt", ".onnx", ".json", ".npz"))
     lm = facts.get("lm")
     return fingerprint(repr(facts), [version_of(path) for path in files], version_of(Path(str(lm))))
@@ -105,14 +106,14 @@ def label(
     job: tuple[int, int],
     facts: Mapping[str, object],
 ) -> None:
-    """Transcribe the share of the files that falls to `job`, a rank and their number. The last writes `folder`."""
+    """Transcribe this job's share of the files. `job` is (rank, ranks), and the last rank to finish writes `folder`."""
     rank, num_ranks = job
     files = find_recordings(audio)
     if not any(path.exists() for path in audio):
         raise AsrkitError(f"{some(audio)}: there is no such file or folder.")
     versions = {key: version_of(path) for key, path in files.items()}
     check_output_folder(folder)
-    transcriber.transcribe([0.0], 16000)  # a model that cannot decode is one error, not one a file
+    transcriber.transcribe([0.0], 16000)  # a model that cannot decode fails once, not for every file
     journal = Journal(folder, _model_version(str(facts["model"]), facts), rank)
     done = journal.read()
     own = list(files)[rank::num_ranks]
@@ -120,18 +121,20 @@ def label(
     if len(waiting) < len(own):
         _log.info(f"{len(own) - len(waiting):,} of {len(own):,} files were transcribed before")
     for key in progress(waiting, "labelling", unit="files"):
-        journal.add(versions[key], _labelled(transcriber, key, files[key]))
+        journal.add(versions[key], _label_file(transcriber, key, files[key]))
 
     with locked_folder(folder, "--output-dir", wait_seconds=_WAIT_SECONDS):
         done = journal.read()
         missing = sum(version not in done for version in versions.values())
         if missing:
-            _log.info(f"rank {rank} is done. The one that ends the other {missing:,} files writes {folder}")
+            _log.info(
+                f"rank {rank} is done. {missing:,} files remain, and the last rank to finish writes {folder}"
+            )
             return
         results = {key: done[version] for key, version in versions.items()}
         recordings = [each._replace(id=key) for key, each in results.items() if isinstance(each, Recording)]
         failures = [each for each in results.values() if isinstance(each, str)]
-        chosen = _most_confident(recordings, keep)
+        chosen = _keep_most_confident(recordings, keep)
         write_output(folder, chosen, {**facts, "keep": keep}, failures, {MODEL_LABELLED: True})
     for failure in failures:
         _log.error(failure)

@@ -1,13 +1,26 @@
-"""asrkit segment: long recordings and their loose texts become utterances."""
+"""asrkit segment: cutting long recordings into utterances, with the help of texts that match them only roughly.
+
+A recording is decoded with an LM of its text. That LM can drop a short word that the text lacks, and insert one that
+was not spoken, so the recording is also decoded without it. Where the two hypotheses differ, both are aligned to the
+same frames, and the text's words there get
+
+    doubt = the free hypothesis's acoustic score − the text's acoustic score − 0.5 · the text's tokens.
+
+The last term spares long and rare words, which free decoding breaks into short words that fit slightly better.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import logging
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
@@ -15,14 +28,17 @@ from asrkit.core.progress import progress
 from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS
 from asrkit.data.audio.folders import find_recordings
 from asrkit.data.audio.stream import AudioStream
+from asrkit.decoding.alignment.forced import SpeltWord, acoustic_score, spell_groups
 from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
 from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.labelling.cutting import LONGEST, cut_in_pauses
 from asrkit.inference.labelling.loose_text import MatchedRun, TextWord, matching_runs, read_loose_text
 from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
-from asrkit.inference.labelling.verification import doubt_limit, doubt_of, verify
-from asrkit.inference.recognizer import Recognizer
+from asrkit.inference.model import Model
+from asrkit.inference.transcriber import Transcriber
 from asrkit.lang.graphs.biased_graph import biased_graph
 from asrkit.lang.text.numbers import check_language
 
@@ -30,8 +46,18 @@ _TEXT_ENDINGS = (".txt", ".lab", *SUBTITLE_ENDINGS)
 _SHORTEST = 2.0
 """Seconds."""
 _POOR_FIT = 0.15
-"""An utterance whose words fit less, in the mean, matches its text only because that was expected."""
+"""If its words' mean acoustic fit is lower, an utterance matches its text only because the LM forced it to."""
 _QUOTED_WORDS = 8
+
+_TOKEN_ALLOWANCE = 0.5
+_HIGHEST_LIMIT = 7.0
+"""In natural-log units, as are all doubts."""
+_HIGH_EDIT_RATE = 0.025
+"""At this many edits per word, about one in every other sentence, no word with any doubt is kept."""
+_LIMIT_SLOPE = 2.4
+_PRIOR_EDITS = 0.5
+_PRIOR_WORDS = 100
+"""Added to the counts of edits and words, since a short text says little about its edit rate."""
 
 _NOT_IN_TEXT = "what was heard is not in the text"
 _NOT_CUT = f"it matches, but no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from what does not"
@@ -40,8 +66,8 @@ _FITS_POORLY = "the text fits the sound poorly"
 _log = logging.getLogger(__name__)
 
 
-def _texts_of(audio: Path, text: Path, files: Mapping[str, Path]) -> dict[str, list[Path]]:
-    """Return each recording's texts: those in the same place within `text`, or else those of its name anywhere."""
+def _find_texts(audio: Path, text: Path, files: Mapping[str, Path]) -> dict[str, list[Path]]:
+    """Return each recording's text files: those of its name in the matching subfolder of `text`, or else in any."""
     if not text.is_dir():
         if audio.is_dir():
             raise AsrkitError(f"{audio} is a folder, so {text} must be one too. It may be the same.")
@@ -60,31 +86,92 @@ def _texts_of(audio: Path, text: Path, files: Mapping[str, Path]) -> dict[str, l
     return texts
 
 
-def _pipeline(recognizer: Recognizer, text: Sequence[TextWord], place: str) -> Pipeline:
-    own = recognizer.own_pipeline
-    scales = own.given_scales if own.has_lm or own.joiner else FOREIGN_SCALES._asdict()
-    return Pipeline(
-        biased_graph([word.readings for word in text], recognizer.source.speller, place),
-        given_scales=scales,
-        joiner=own.joiner,
+@dataclasses.dataclass(frozen=True)
+class VerifiedWord(Word):
+    doubt: float = -math.inf
+    """It is -inf where the two hypotheses agree."""
+
+
+def _differences(expected: Sequence[str], free: Sequence[str]) -> Iterator[tuple[range, range]]:
+    """Yield each run of differing words, as its indices in both hypotheses. One of the two may be empty."""
+    done = 0
+    done_free = 0
+    for block in Levenshtein.editops(expected, free).as_matching_blocks():
+        if block.a > done or block.b > done_free:
+            yield range(done, block.a), range(done_free, block.b)
+        done = block.a + block.size
+        done_free = block.b + block.size
+
+
+def _with_neighbours(places: range) -> slice:
+    return slice(max(0, places.start - 1), places.stop + 1)
+
+
+def _verify(words: list[Word], output: NetworkOutput, free: Pipeline, model: Model) -> list[Word]:
+    """Return the words with their doubts. The doubt of a word that they lack goes to both its neighbours."""
+    speller = model.speller
+    groups = free.graph.group(free.decode(output).labels)
+    free_words = spell_groups(groups, speller)
+    expected = [SpeltWord(word.text, speller.leniently(word.text)) for word in words]
+    doubts = [-math.inf] * len(words)
+    for own, other in _differences([word.text for word in words], [word.text for word in free_words]):
+        first = round(words[own.start - 1].start / model.network.frame_seconds) if own.start else 0
+        stop = round(words[own.stop].end / model.network.frame_seconds) if own.stop < len(words) else None
+        x = output.log_probs[first:stop]
+        doubt = acoustic_score(x, free_words[_with_neighbours(other)], speller)
+        doubt -= acoustic_score(x, expected[_with_neighbours(own)], speller)
+        doubt -= _TOKEN_ALLOWANCE * sum(len(words[index].tokens) for index in own)
+        for index in own or range(len(words))[_with_neighbours(own)]:
+            doubts[index] = max(doubts[index], doubt)
+    return [VerifiedWord(**vars(word), doubt=doubt) for word, doubt in zip(words, doubts)]
+
+
+def _doubt_of(word: Word) -> float:
+    assert isinstance(word, VerifiedWord)
+    return word.doubt
+
+
+def _doubt_limit(runs: Sequence[MatchedRun]) -> float:
+    """Return the most doubt that a kept word of a recording may have.
+
+    Two matching runs with at most one word between them show an error in the text, so clear that it overruled the
+    text's LM. The more such errors a text has, the likelier it is that a small doubt marks another.
+    """
+    edits = sum(
+        0 <= after.first_written - (before.first_written + len(before.bounds) - 1) <= 1
+        for before, after in itertools.pairwise(runs)
+    )
+    words = sum(len(run.bounds) - 1 for run in runs)
+    rate = (edits + _PRIOR_EDITS) / (words + _PRIOR_WORDS)
+    return min(max(_LIMIT_SLOPE * math.log(_HIGH_EDIT_RATE / rate), 0.0), _HIGHEST_LIMIT)
+
+
+def _pipeline_for_text(model: Model, free: Pipeline, text: Sequence[TextWord], place: str) -> Pipeline:
+    """Return the model's search over an LM of the text. A CTC layer that was tuned without an LM needs other scales."""
+    pipeline = free.with_graph(
+        biased_graph([word.readings for word in text], model.speller, place), SearchConfig()
+    )
+    has_lm_scale = free.has_lm or free.search.needs_encoder
+    return dataclasses.replace(
+        pipeline, given_scales=free.given_scales if has_lm_scale else FOREIGN_SCALES._asdict()
     )
 
 
-def _left_out(words: Sequence[Word], causes: Sequence[str]) -> Iterator[LabelledSegment]:
+def _rejected_segments(words: Sequence[Word], causes: Sequence[str]) -> Iterator[LabelledSegment]:
     for cause, pairs in itertools.groupby(zip(words, causes), key=lambda pair: pair[1]):
         own = [word for word, _ in pairs]
         if cause:
-            heard = itertools.groupby("…" if word.text.startswith("<") else word.text for word in own)
+            texts = itertools.groupby("…" if word.text.startswith("<") else word.text for word in own)
             fit = statistics.fmean(word.confidence for word in own)
-            yield LabelledSegment(own[0].start, own[-1].end, " ".join(text for text, _ in heard), fit, cause)
+            yield LabelledSegment(own[0].start, own[-1].end, " ".join(text for text, _ in texts), fit, cause)
 
 
-def _undoubted(
+def _split_at_doubts(
     run: MatchedRun, doubts: Sequence[float], text: Sequence[TextWord], limit: float
 ) -> Iterator[list[int]]:
     """Yield the bounds of the parts of a run between its doubted words.
 
-    A number's reading is a guess, so it may have no doubt at all.
+    How a number was spoken is a guess, so a number with any doubt at all counts as doubted.
     """
     bounds = run.bounds[:1]
     for index, (first, stop) in enumerate(itertools.pairwise(run.bounds), run.first_written):
@@ -96,24 +183,24 @@ def _undoubted(
     yield bounds
 
 
-def _stretches(
+def _choose_segments(
     words: Sequence[Word], text: Sequence[TextWord], duration: float
 ) -> tuple[list[LabelledSegment], list[bool]]:
-    """Return what is kept and left out of a recording, and whether each written word was heard."""
+    """Return a recording's kept and rejected segments, and for each written word whether it was recognised."""
     causes = [_NOT_IN_TEXT] * len(words)
-    was_heard = [False] * len(text)
-    stretches = []
+    was_found = [False] * len(text)
+    segments = []
     runs = matching_runs(text, [word.text for word in words])
-    doubts = list(map(doubt_of, words))
-    limit = doubt_limit(runs)
+    doubts = list(map(_doubt_of, words))
+    limit = _doubt_limit(runs)
     for run in runs:
         written_at = {bound: run.first_written + index for index, bound in enumerate(run.bounds)}
         for index in range(run.bounds[0], run.bounds[-1]):
             causes[index] = _DOUBTED
         for index in range(len(run.bounds) - 1):
-            was_heard[run.first_written + index] = True
+            was_found[run.first_written + index] = True
         pieces = []
-        for bounds in _undoubted(run, doubts, text, limit):
+        for bounds in _split_at_doubts(run, doubts, text, limit):
             causes[bounds[0] : bounds[-1]] = [_NOT_CUT] * (bounds[-1] - bounds[0])
             pieces += cut_in_pauses(words, bounds, duration, _SHORTEST)
         for first, stop, start, end in pieces:
@@ -121,53 +208,61 @@ def _stretches(
             spoken = " ".join(word.text for word in words[first:stop])
             written = "".join(word.written for word in text[written_at[first] : written_at[stop]]).strip()
             fit = statistics.fmean(word.confidence for word in words[first:stop])
-            stretches.append(
+            segments.append(
                 LabelledSegment(start, end, spoken, fit, _FITS_POORLY if fit < _POOR_FIT else "", written)
             )
-    return sorted([*stretches, *_left_out(words, causes)]), was_heard
+    return sorted([*segments, *_rejected_segments(words, causes)]), was_found
 
 
-def _unheard_passages(path: Path, text: Sequence[TextWord], was_heard: Sequence[bool]) -> Iterator[str]:
-    for heard, indices in itertools.groupby(range(len(text)), was_heard.__getitem__):
+def _missing_passages(path: Path, text: Sequence[TextWord], was_found: Sequence[bool]) -> Iterator[str]:
+    for is_found, indices in itertools.groupby(range(len(text)), was_found.__getitem__):
         passage = list(indices)
-        if not heard:
+        if not is_found:
             quoted = "".join(text[index].written for index in passage[:_QUOTED_WORDS]).strip()
             yield f'{path}: words {passage[0] + 1:,} to {passage[-1] + 1:,} were not heard, from "{quoted}"'
 
 
-def _segmented(
-    recognizer: Recognizer, key: str, path: Path, texts: Sequence[Path], language: str
+def _segment_file(
+    transcriber: Transcriber, key: str, path: Path, texts: Sequence[Path], language: str
 ) -> tuple[Recording, list[str]]:
     if path.is_dir():
         raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or a file.")
     if not texts:
-        raise AsrkitError(f"{path} has no text. Give it one of its name, ending in .txt, .srt or .vtt.")
+        raise AsrkitError(f"{path} has no text. Add a file of the same name, ending in .txt, .srt or .vtt.")
     if len(texts) > 1:
         raise AsrkitError(f"{path} has the texts {' and '.join(map(str, texts))}. Keep one.")
-    text = read_loose_text(texts[0], recognizer.source.speller, language)
+    model = transcriber.model
+    text = read_loose_text(texts[0], model.speller, language)
     stream = AudioStream.open(path)
-    verified = functools.partial(verify, free=recognizer.own_pipeline, source=recognizer.source)
-    heard = recognizer.words(stream, _pipeline(recognizer, text, str(texts[0])), verified)
-    stretches, was_heard = _stretches(heard.words, text, heard.duration)
-    if all(stretch.left_out_for for stretch in stretches):
+    free = transcriber.prepare_pipeline()
+    verify = functools.partial(_verify, free=free, model=model)
+    decoded = transcriber.decode(stream, _pipeline_for_text(model, free, text, str(texts[0])), verify)
+    segments, was_found = _choose_segments(decoded.words, text, decoded.duration)
+    if all(each.left_out_for for each in segments):
         _log.warning(f"{path}: nothing is kept. Check that {texts[0]} belongs to it.")
-    return Recording.of(key, path, stream, stretches), list(_unheard_passages(texts[0], text, was_heard))
+    return Recording.of(key, path, stream, segments), list(_missing_passages(texts[0], text, was_found))
 
 
 def segment(
-    recognizer: Recognizer, audio: Path, text: Path, folder: Path, language: str, facts: Mapping[str, object]
+    transcriber: Transcriber,
+    audio: Path,
+    text: Path,
+    folder: Path,
+    language: str,
+    facts: Mapping[str, object],
 ) -> None:
     """Write the utterances of a file, or of a folder of them, to `folder`. A bad file does not stop the rest."""
+    transcriber.model.require("frame scores", "alignment")
     check_language(language)
     files = find_recordings([audio])
-    texts = _texts_of(audio, text, files)
+    texts = _find_texts(audio, text, files)
     recordings = []
     notes = []
     with locked_folder(folder, "--output-dir"):
         check_output_folder(folder)
         for key, path in progress(files.items(), "segmenting", unit="files"):
             try:
-                recording, unheard = _segmented(recognizer, key, path, texts[key], language)
+                recording, missing = _segment_file(transcriber, key, path, texts[key], language)
             except AsrkitError as error:
                 if len(files) == 1:
                     raise
@@ -175,7 +270,7 @@ def segment(
                 notes.append(str(error))
                 continue
             recordings.append(recording)
-            notes += unheard
+            notes += missing
         write_output(folder, recordings, facts, notes)
     if len(recordings) < len(files):
         raise AsrkitError(f"{len(files) - len(recordings)} of {len(files)} failed, as listed above.")

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.core.settings import bounded
+from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.losses.pruned_transducer import Lattices, choose_windows, pruned_loss, simple_loss
-from asrkit.losses.sequence import LossConfig, Losses, Numerators, SequenceLoss
+from asrkit.losses.sequence import CtcConfig, CtcHead, Numerators
 from asrkit.losses.transducer import next_tokens
-from asrkit.models.heads.head import BatchTranscripts, Head, HeadContext, ModelOutput
 
 _FIRST_PRUNED_WEIGHT = 0.1
 
@@ -27,23 +27,23 @@ class TransducerConfig:
     joiner_dim: int = bounded(512, 1)
     """The width at which the encoder's output and the predictor's are added."""
     prune_range: int = bounded(5, 2)
-    """The joiner is trained on this many places in the transcript for each frame."""
+    """The pruned loss runs the joiner on this many positions in the transcript for each frame."""
     lm_smoothing: float = bounded(0.25, 0, 0.99)
-    """The share of the simple loss that the predictor must earn by itself."""
+    """The weight of the predictor-only term in the simple loss, as icefall's lm_scale."""
     simple_weight: float = bounded(0.5, 0, above=True)
-    """The factor on the simple loss, to which it falls from 1 during the warm-up."""
+    """The weight of the simple loss. It falls from 1 to this value during the warm-up."""
     transducer_warmup_steps: int | None = bounded(None, 0)
-    """In this many updates the pruned loss's factor rises from 0.1 to 1; if unset, three times the warm-up that
-    suits the run."""
+    """The pruned loss's weight rises from 0.1 to 1 over this many updates. By default, three times the learning-rate
+    warm-up that the plan chooses."""
     ctc_weight: float = bounded(0.0, 0)
-    """Add this much CTC. With 0 the CTC layer, which gives the words' times, learns without moving the encoder."""
+    """The weight of an added CTC loss. With 0, the CTC layer is still trained for word times, on a detached encoder."""
 
     def build(self, context: HeadContext) -> TransducerHead:
         return TransducerHead(self, context)
 
 
 class Transducer(nn.Module):
-    """What decoding needs. `decoding/search/joiner.py` computes the same from these weights."""
+    """The predictor and the joiner. `decoding/search/transducer_search.py` computes the same in numpy."""
 
     def __init__(self, config: TransducerConfig, width: int, classes: int) -> None:
         super().__init__()
@@ -53,6 +53,14 @@ class Transducer(nn.Module):
         self.from_predictor = nn.Linear(config.predictor_dim, config.joiner_dim)
         self.from_encoder = nn.Linear(width, config.joiner_dim)
         self.output = nn.Linear(config.joiner_dim, classes)
+
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, np.ndarray]) -> Transducer:
+        classes, predictor_dim = weights["embed.weight"].shape
+        joiner_dim, width = weights["from_encoder.weight"].shape
+        transducer = cls(TransducerConfig(predictor_dim, joiner_dim), width, classes)
+        transducer.load_state_dict({name: torch.tensor(weight) for name, weight in weights.items()})
+        return transducer
 
     def predict(self, tokens: Tensor) -> Tensor:
         """Return the state before each of `tokens`, [batch, tokens, predictor_dim]. Two blanks precede the first."""
@@ -70,26 +78,33 @@ class TransducerTargets(NamedTuple):
 
 
 class TransducerHead(Head):
+    search = "transducer"
+
     def __init__(self, config: TransducerConfig, context: HeadContext) -> None:
         super().__init__()
         classes = len(context.lang.tokens)
         self.config = config
+        self.layer_settings = {
+            "loss": "transducer",
+            "predictor_dim": config.predictor_dim,
+            "joiner_dim": config.joiner_dim,
+        }
         self.output_is_probe = not config.ctc_weight
         self.warmup_steps = config.transducer_warmup_steps or 0
         self.transducer = Transducer(config, context.width, classes)
         self.simple_acoustic = nn.Linear(context.width, classes)
         self.simple_linguistic = nn.Linear(config.predictor_dim, classes)
-        self.ctc = SequenceLoss(LossConfig(loss="ctc"), context.lang.spellings, classes, None)
+        self.ctc = CtcHead(CtcConfig())
 
     def targets(self, transcripts: BatchTranscripts, device: torch.device) -> TransducerTargets:
         rows = transcripts.tokens()
         counts = np.array([len(row) for row in rows])
         tokens = next_tokens(np.concatenate(rows), counts, counts.max() + 1)
-        return TransducerTargets(
-            tokens, torch.from_numpy(counts), self.ctc.numerators(transcripts.words, device)
-        )
+        return TransducerTargets(tokens, torch.from_numpy(counts), self.ctc.targets(transcripts, device))
 
-    def losses(self, output: ModelOutput, targets: TransducerTargets, step: int | None) -> Losses:
+    def losses(
+        self, output: ModelOutput, targets: TransducerTargets, step: int | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         config = self.config
         transducer = self.transducer
         device = output.encoded.device
@@ -105,37 +120,23 @@ class TransducerHead(Head):
         frames = transducer.from_encoder(output.encoded)
         states = transducer.from_predictor(predicted)
         pruned = pruned_loss(transducer.join, frames, states, lattices, first, config.prune_range)
-        ctc = self.ctc(output.log_probs, output.lengths, targets.ctc, step).total
+        ctc = self.ctc.ctc_loss(output.log_probs, output.lengths, targets.ctc)
 
         warmed = 1.0 if step is None or step >= self.warmup_steps else step / self.warmup_steps
         total = (1 + warmed * (config.simple_weight - 1)) * simple
         total = total + (_FIRST_PRUNED_WEIGHT + warmed * (1 - _FIRST_PRUNED_WEIGHT)) * pruned
-        if self.output_is_probe:  # it adds its gradient, and nothing to the loss
+        if self.output_is_probe:  # train the CTC layer without changing the loss's value
             finite = ctc.nan_to_num(0, 0, 0)
             total = total + (finite - finite.detach())
         else:
             total = total + config.ctc_weight * ctc
-        return Losses(
-            total,
-            {"simple": simple.detach(), "pruned": pruned.detach(), "ctc": ctc.detach().nan_to_num(0, 0)},
-        )
+        return total, {
+            "simple": simple.detach(),
+            "pruned": pruned.detach(),
+            "ctc": ctc.detach().nan_to_num(0, 0),
+        }
 
     def follow(self, updates: int, suitable_warm_up: int) -> dict[str, Any]:
         if self.config.transducer_warmup_steps is None:
             self.warmup_steps = 3 * suitable_warm_up
         return {"transducer_warmup_updates": self.warmup_steps}
-
-
-def transducer_weights(weights: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """Return the `Transducer`'s arrays among a training model's weights; none if it has another head."""
-    prefix = "loss.transducer."
-    own = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
-    return {name.removeprefix(prefix): weight.detach().cpu().numpy() for name, weight in own.items()}
-
-
-def transducer_of(weights: Mapping[str, np.ndarray]) -> Transducer:
-    classes, predictor_dim = weights["embed.weight"].shape
-    joiner_dim, width = weights["from_encoder.weight"].shape
-    transducer = Transducer(TransducerConfig(predictor_dim, joiner_dim), width, classes)
-    transducer.load_state_dict({name: torch.tensor(weight) for name, weight in weights.items()})
-    return transducer

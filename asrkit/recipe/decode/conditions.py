@@ -9,9 +9,10 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.conditions.simulator import BACKGROUNDS, CONDITIONS, ConditionSimulator, RecordedSources
-from asrkit.inference.prepared.evaluation import System
+from asrkit.data.augmentation.conditions import BACKGROUNDS, CONDITIONS, AudioAugmenter, RecordedSources
+from asrkit.data.batching import FeatureLoader
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.prepared_sets import PreparedSets
 from asrkit.scoring.report import Report
 
 _log = logging.getLogger(__name__)
@@ -23,9 +24,9 @@ class ConditionTestConfig(RecordedSources):
     """Also decode each test set in a room, in music, babble and noise, over a telephone and through a codec,
     with the scales that were tuned on clean speech."""
     condition_snr: float = bounded(10.0, -100, 100)
-    """The ratio of speech to the music, babble or noise, in decibels."""
+    """The signal-to-noise ratio for music, babble and noise, in decibels."""
     condition_utterances: int | None = bounded(None, 1)
-    """Take only this many utterances for that, evenly from the set."""
+    """Test the conditions on only this many utterances, taken evenly from the set."""
 
     def __post_init__(self) -> None:
         if not self.conditions and (self.rooms_dir or self.music_dir or self.condition_utterances):
@@ -46,32 +47,34 @@ class ConditionTestConfig(RecordedSources):
 
 
 class ConditionTest:
-    """It finds the recorded rooms and music at once, so that a wrong folder costs no decoding."""
+    """Creating it looks for the recorded rooms and music, so that a wrong folder fails before any decoding."""
 
-    def __init__(self, config: ConditionTestConfig, system: System, set_name: str) -> None:
+    def __init__(self, config: ConditionTestConfig, data: PreparedSets, set_name: str) -> None:
         self._config = config
-        self._system = system
+        self._data = data
         self._set_name = set_name
-        everyone = system.data.utterances([set_name], with_audio=True)
-        self._scenes = ConditionSimulator(config, [config.condition_snr] * 2, everyone)
-        count = min(len(everyone), config.condition_utterances or len(everyone))
-        self.utterances = [everyone[index] for index in (np.arange(count) * len(everyone) // count).tolist()]
+        utterances = data.data.utterances([set_name], with_audio=True)
+        self._augmenter = AudioAugmenter(config, voices=utterances, background_snr=[config.condition_snr] * 2)
+        count = min(len(utterances), config.condition_utterances or len(utterances))
+        self.utterances = [
+            utterances[index] for index in (np.arange(count) * len(utterances) // count).tolist()
+        ]
 
-    def reports(self) -> dict[str, Report]:
+    def run(self, pipeline: Pipeline) -> dict[str, Report]:
         """Return the errors in clean speech, and then under each condition."""
-        reports = {"clean": self._report(None)}
+        reports = {"clean": self._score(pipeline, None)}
         for condition in CONDITIONS:
             loader = FeatureLoader(
-                self._system.model.features, scenes=self._scenes, fixed_condition=condition
+                self._data.network.features, augmenter=self._augmenter.with_only(condition)
             )
             label = self._config.label(condition)
-            reports[label] = self._report(loader)
+            reports[label] = self._score(pipeline, loader)
             _log.info(f"{self._set_name}, {label}: WER {reports[label].total().rate:.2f}")
         return reports
 
-    def _report(self, loader: FeatureLoader | None) -> Report:
-        outputs = self._system.outputs(self.utterances, loader)
-        results = self._system.pipeline.decode_all(outputs)
+    def _score(self, pipeline: Pipeline, loader: FeatureLoader | None) -> Report:
+        outputs = self._data.compute_outputs(self.utterances, pipeline, loader)
+        results = pipeline.decode_all(outputs)
         refs = {each.id: output.ref or [] for each, output in zip(self.utterances, outputs)}
         hyps = {each.id: result.words for each, result in zip(self.utterances, results)}
         return Report(self._set_name, refs, hyps, {each.id: each.speaker for each in self.utterances})

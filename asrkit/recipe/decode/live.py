@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,34 +14,21 @@ from asrkit.data.utterances import Utterance
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
 from asrkit.decoding.live import LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.inference.loading.source import ChunkNetwork
-from asrkit.inference.loading.torch_sources import torch_chunks
-from asrkit.inference.prepared.evaluation import System
+from asrkit.inference.model_parts import Network
+from asrkit.inference.prepared_sets import PreparedSets
 
 
-class LiveResults(NamedTuple):
-    hyps: list[list[str]]
-    delays: list[float]
-    """For each word, the seconds of audio from its end until it was shown for good. Computing is not counted."""
-
-    def delay_line(self) -> str:
-        if not self.delays:
-            return "word delay: no words"
-        median, late = 1000 * np.percentile(self.delays, [50, 90])
-        return f"word delay: median {median:.0f} ms, 90th percentile {late:.0f} ms"
-
-
-def _shown_at(
-    features: np.ndarray, network: ChunkNetwork, decoder: LiveDecoder
+def _stream(
+    features: np.ndarray, network: Network, frames: int, decoder: LiveDecoder
 ) -> tuple[list[str], list[float]]:
-    """Return the words, and the time from which each stood in the results, with all before it as they stayed."""
-    state = network.initial_state
+    """Return the words, and for each the time from which the partial results kept it and all words before it."""
+    state = None
     settled: list[str] = []
     shown: list[str] = []
     times: list[float] = []
-    for start in range(0, len(features), network.frames):
-        end = min(start + network.frames, len(features))
-        output, state = network.run(features[start:end], state)
+    for start in range(0, len(features), frames):
+        end = min(start + frames, len(features))
+        output, state = network.run_chunk(features[start:end], frames, state)
         settled += [word.text for word in decoder.advance(output).words]
         if end == len(features):
             settled += [word.text for word in decoder.end_utterance().words]
@@ -54,24 +40,33 @@ def _shown_at(
 
 
 def decode_live(
-    system: System, pipeline: Pipeline, utterances: Sequence[Utterance], chunk_ms: int
-) -> LiveResults:
-    """A word's true end is taken from the model's alignment when it hears the whole utterance."""
-    model = system.model
-    network = torch_chunks(model, chunk_ms)
-    speller = system.speller
-    frame_seconds = system.frame_seconds
-    loader = model.loader
-    detour = pipeline.graph.detour
-    listed = dict(zip(detour.words, detour.spellings)) if detour else {}
-    results = LiveResults([], [])
+    data: PreparedSets, pipeline: Pipeline, utterances: Sequence[Utterance], chunk_ms: int
+) -> tuple[dict[str, list[str]], str]:
+    """Return each utterance's words by its id, and a line about their latency.
+
+    A word's latency is the audio that passes from its end until it is final in the partial results. Its end comes
+    from aligning the whole utterance with the same model. Computing time is not counted.
+    """
+    network = data.network
+    frames = network.chunk_frames(chunk_ms)
+    speller = data.language.speller
+    loader = network.loader
+    phrases = pipeline.graph.detour
+    listed = dict(zip(phrases.words, phrases.spellings)) if phrases else {}
+    hyps = {}
+    delays: list[float] = []
     for utterance in progress(utterances, "streaming", unit="utterances"):
         features = loader(utterance)
-        words, times = _shown_at(features, network, LiveDecoder(pipeline, speller, frame_seconds))
-        results.hyps.append(words)
+        words, times = _stream(
+            features, network, frames, LiveDecoder(pipeline, speller, network.frame_seconds)
+        )
+        hyps[utterance.id] = words
 
-        (whole,) = model.forward(torch.tensor(features)[None], torch.tensor([len(features)]))
+        (whole,) = network.run_batch(torch.tensor(features)[None], torch.tensor([len(features)]))
         spelt = [SpeltWord(word, listed.get(word) or speller(word)) for word in words]
-        aligned = align_words(whole.log_probs, spelt, speller, frame_seconds) or []
-        results.delays.extend(time - word.end for time, word in zip(times, aligned))
-    return results
+        aligned = align_words(whole.log_probs, spelt, speller, network.frame_seconds) or []
+        delays.extend(time - word.end for time, word in zip(times, aligned))
+    if not delays:
+        return hyps, "word delay: no words"
+    median, late = 1000 * np.percentile(delays, [50, 90])
+    return hyps, f"word delay: median {median:.0f} ms, 90th percentile {late:.0f} ms"

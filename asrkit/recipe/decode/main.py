@@ -1,41 +1,46 @@
-"""decode.py: from a checkpoint to a word error rate."""
+"""decode.py: its settings, and the steps from a tuned pipeline to word error rates and reports."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asrkit.core.atomic import atomic_path, write_lines
+import torch
+
+from asrkit.core.atomic import write_lines
+from asrkit.core.compute.devices import choose_device
 from asrkit.core.compute.machine import keep_freed_memory
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
-from asrkit.core.file_names import file_name_for
-from asrkit.core.fingerprint import fingerprint, named_fingerprint
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
-from asrkit.core.settings import flatten
+from asrkit.core.settings import bounded, flatten
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.biasing.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
-from asrkit.inference.biasing import read_grammar
-from asrkit.inference.prepared.calibrating import JudgedWords
-from asrkit.inference.prepared.evaluation import System, SystemConfig
-from asrkit.inference.prepared.leaks import check_not_trained_on, shared_speakers_note
+from asrkit.decoding.timed.calibration import Calibration
+from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.methods import MethodConfig, read_lm_record
+from asrkit.inference.model import Model
+from asrkit.inference.prepared_sets import graph_checksum
+from asrkit.inference.torch_network import TorchNetwork
+from asrkit.inference.transcriber import read_grammar
+from asrkit.inference.tuning import JudgedWords
 from asrkit.lang.grammars.listing import read_listing
-from asrkit.lang.symbols import write_symbols
-from asrkit.recipe.decode.clips import write_clips
-from asrkit.recipe.decode.comparisons import earlier_report, report_before_adapting
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
-from asrkit.recipe.decode.results_folder import check_results, results_folder
-from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter, check_adaptable
+from asrkit.recipe.decode.results import check_results, results_folder, write_clips, write_lattices
+from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter
 from asrkit.scoring.by_condition import draw_bars, table_lines
-from asrkit.scoring.error_rates import write_transcripts
+from asrkit.scoring.error_rates import read_transcripts, write_transcripts
 from asrkit.scoring.report import Report
 from asrkit.scoring.report_page import page_lines
 
@@ -43,7 +48,33 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class DecodeConfig(SystemConfig):
+class CheckpointConfig:
+    """Which checkpoint is decoded, and how. decode.py and asrkit export share these settings."""
+
+    epoch: str = "last"
+    """A number, last, or best by the validation figure that training watched."""
+    avg: int = bounded(1, 1)
+    """Average the weights of this many epochs, ending with --epoch."""
+    data_dir: Path | None = None
+    """The folder that prepare.sh made. By default, the one that the run was trained on."""
+    exp_dir: Path = Path("exp")
+    """The folder that train.py made. The results go to its subfolder decode/."""
+    decoding: MethodConfig = field(default_factory=MethodConfig)
+    num_threads: int | None = bounded(None, 1, 4096)
+    """For the network and the search. By default, one for each core."""
+
+    def set_threads(self) -> None:
+        if self.num_threads:
+            torch.set_num_threads(self.num_threads)
+
+    def load_model(self) -> Model:
+        return Model.load(
+            self.exp_dir, epoch=self.epoch, avg=self.avg, data_dir=self.data_dir, decoding=self.decoding
+        )
+
+
+@dataclass(frozen=True)
+class DecodeConfig(CheckpointConfig):
     """Decode the test sets with a trained model, and print a word error rate for each.
 
     The architecture, the features and the tokens come from the checkpoint. Scales that are not given
@@ -51,7 +82,7 @@ class DecodeConfig(SystemConfig):
     """
 
     test_sets: tuple[str, ...] = ()
-    """By default, all of the recipe's."""
+    """The sets to decode. By default, all of the recipe's test sets."""
     cer: bool = False
     """Also print a line for the character error rate, which counts the spaces between words."""
     write_lattices: bool = False
@@ -60,24 +91,26 @@ class DecodeConfig(SystemConfig):
     phrases: Path | None = None
     """Words and phrases to favour, one a line. The lexicon need not have them."""
     confidences: bool = False
-    """Calibrate confidences on the tuning set, print how well they hold, and give each utterance's in the report."""
+    """Calibrate confidences on the tuning set, print their calibration error, and show them in the report."""
     compare_with: Path | None = None
-    """The folder of other results, which the report sets beside these. By default prepare.sh's base model, if any."""
+    """A folder of other results to compare these with. By default, prepare.sh's --base-model is decoded, if any."""
     adaptation: SpeakerAdaptationConfig = field(default_factory=SpeakerAdaptationConfig)
 
     def __post_init__(self) -> None:
-        if self.adaptation.adapt_to_speakers and (self.chunk_ms or self.robustness.conditions):
+        if self.adaptation.adapt_to_speakers and (self.decoding.chunk_ms or self.robustness.conditions):
             raise AsrkitError(
-                "--adapt-to-speakers cannot be combined with --chunk-ms or --conditions, which measure the model "
-                "as it is. Leave one out."
+                "--adapt-to-speakers cannot be combined with --chunk-ms or --conditions, which measure the "
+                "unadapted model. Leave one out."
             )
-        if self.confidences and (self.chunk_ms or self.decoding.prefix_beam):
+        if self.confidences and (self.decoding.chunk_ms or self.decoding.prefix_beam):
             raise AsrkitError("confidences need a lattice, which a stream and a prefix search do not make.")
-        if self.phrase_scale is not None and not self.phrases:
+        if self.decoding.scales.phrase_scale is not None and not self.phrases:
             raise AsrkitError("--phrase-scale applies to --phrases. Leave it out.")
         if self.phrases and self.robustness.conditions:
-            raise AsrkitError("--conditions measures the model alone. Leave it out, or --phrases.")
-        if self.write_lattices and self.chunk_ms:
+            raise AsrkitError(
+                "--conditions measures the model without phrases. Leave out one of the two flags."
+            )
+        if self.write_lattices and self.decoding.chunk_ms:
             raise AsrkitError("a stream makes no lattice. Leave out --write-lattices or --chunk-ms.")
         if self.write_lattices and self.decoding.prefix_beam:
             raise AsrkitError(
@@ -85,188 +118,238 @@ class DecodeConfig(SystemConfig):
             )
 
 
-def _write_lattices(folder: Path, results: Mapping[str, DecodeResult], pipeline: Pipeline) -> None:
-    with atomic_path(folder) as partial:
-        partial.mkdir()
-        graph = pipeline.graph
-        write_symbols(partial / "words.txt", [*graph.words, *(graph.detour.words if graph.detour else ())])
-        for key, result in results.items():
-            assert result.lattice is not None
-            lines = result.lattice.text_lines(pipeline.lattice_weights)
-            (partial / file_name_for(key, ".fst.txt")).write_text("".join(f"{line}\n" for line in lines))
+@contextmanager
+def decode_settings(recipe_dir: Path, argv: Sequence[str] | None = None) -> Iterator[DecodeConfig]:
+    """Yield the settings from the recipe's conf/decode.yaml and the flags, in a block that is run as a program.
 
-
-def _pipeline(system: System, phrases: Path | None) -> Pipeline:
-    """Return the system's pipeline, with the phrases if there are any."""
-    grammar = read_grammar(read_listing(phrases, "phrases"), system.speller) if phrases else None
-    if grammar is None:
-        return system.pipeline
-    pipeline = system.pipeline.with_scales({"phrase_scale": system.phrase_scale})
-    return with_phrases(pipeline, grammar, system.speller)
-
-
-def _settings(config: DecodeConfig, system: System, pipeline: Pipeline) -> dict[str, Any]:
-    """Return the contents of `settings.json`."""
-    scales = pipeline.scales
-    detour = pipeline.graph.detour
-    optional: dict[str, object] = {}
-    if detour:
-        optional["phrases"] = fingerprint(*detour.arcs, list(detour.words))
-    if config.adaptation.adapt_to_speakers:
-        optional["adaptation"] = flatten(config.adaptation)
-    version = named_fingerprint(
-        system=system.version, scales={name: float(scales[name]) for name in sorted(scales)}, **optional
-    )
-    return flatten(config) | scales | {"method": system.method.name, "version": version}
-
-
-def _output_folder(config: DecodeConfig, system: System) -> Path:
-    if config.adaptation.adapt_to_speakers:
-        return system.folder.with_name(f"{system.folder.name}-adapted")
-    return system.folder
-
-
-def _result_names(config: DecodeConfig, name: str) -> list[str]:
-    """Return the files and folders that are written for a set."""
-    names = [f"{kind}-{name}.txt" for kind in ("ref", "hyp", "errors", "summary")]
-    names += [f"report-{name}.html", f"audio-{name}"]
-    if config.write_lattices:
-        names.append(f"lattices-{name}")
-    if config.robustness.conditions:
-        names += [f"conditions-{name}.md", f"conditions-{name}.png"]
-    return names
-
-
-class _Decoded(NamedTuple):
-    hyps: dict[str, list[str]]
-    notes: list[str]
-    """Further lines to print."""
-    results: dict[str, DecodeResult]
-    confidences: dict[str, float]
-
-
-def _decode_whole(
-    config: DecodeConfig, system: System, pipeline: Pipeline, utterances: Sequence[Utterance]
-) -> _Decoded:
-    outputs = system.outputs(utterances)
-    if config.adaptation.adapt_to_speakers:
-        first_pass = [result.words for result in pipeline.decode_all(outputs)]
-        outputs = SpeakerAdapter(config.adaptation, system).outputs(utterances, first_pass)
-    ids = [utterance.id for utterance in utterances]
-    results = pipeline.decode_all(outputs, with_lattice=config.write_lattices or config.confidences)
-    unfinished = [key for key, result in zip(ids, results) if not result.complete]
-    if unfinished:
-        _log.warning(
-            f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."
-        )
-    decoded = _Decoded(
-        {key: result.words for key, result in zip(ids, results)}, [], dict(zip(ids, results)), {}
-    )
-    if not config.confidences:
-        return decoded
-    calibration = system.calibrated(system.pipeline).calibration
-    words = JudgedWords.of(results, outputs, pipeline, system.speller, system.frame_seconds)
-    confidences = {ids[index]: mean for index, mean in words.utterance_confidences(calibration).items()}
-    return decoded._replace(notes=[words.line(calibration)], confidences=confidences)
-
-
-def _decode_set(
-    config: DecodeConfig, system: System, pipeline: Pipeline, name: str
-) -> tuple[Report, list[str]]:
-    """Return the errors on one set and any further lines to print, after writing its transcripts and reports."""
-    utterances = system.utterances([name])
-    refs = {utterance.id: system.normalizer(utterance.text) for utterance in utterances}
-    other: Report | None
-    if config.compare_with:
-        other = earlier_report(config.compare_with, name, refs)
-    else:
-        other = report_before_adapting(system, utterances, refs)
-    if config.chunk_ms:
-        live = decode_live(system, pipeline, utterances, config.chunk_ms)
-        decoded = _Decoded(dict(zip(refs, live.hyps)), [live.delay_line()], {}, {})
-    else:
-        decoded = _decode_whole(config, system, pipeline, utterances)
-    hyps = decoded.hyps
-    if pipeline.graph.detour:  # a phrase that came with its sound is as the user wrote it
-        hyps = {key: system.normalizer(" ".join(words)) for key, words in hyps.items()}
-
-    report = Report(name, refs, hyps, {utterance.id: utterance.speaker for utterance in utterances})
-    notes = [*decoded.notes, *shared_speakers_note(system.data, name, utterances)]
-    if other:
-        notes += [f"{other.name}: WER {other.total().rate:.2f}", other.comparison(report)]
-    folder = _output_folder(config, system)
-    settings = _settings(config, system, pipeline)
-    facts = {"model": system.model.name, **settings}
-    with results_folder(folder, settings, _result_names(config, name)):
-        clips = write_clips(system.data, report, folder / f"audio-{name}")
-        page = page_lines(folder, report, other, facts, clips, decoded.confidences)
-        write_transcripts(folder / f"ref-{name}.txt", refs)
-        write_transcripts(folder / f"hyp-{name}.txt", hyps)
-        write_lines(folder / f"errors-{name}.txt", report.error_lines())
-        write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
-        write_lines(folder / f"report-{name}.html", page)
-        if config.write_lattices:
-            _write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
-    return report, notes
-
-
-def _decode_conditions(config: DecodeConfig, system: System, name: str, test: ConditionTest) -> list[str]:
-    """Return the table of one set's rates under each condition, after writing it and its picture."""
-    reports = test.reports()
-    title = f"{name}, {len(test.utterances):,} utterances"
-    lines = [title, "", *table_lines(reports)]
-    with results_folder(
-        system.folder, _settings(config, system, system.pipeline), _result_names(config, name)
-    ):
-        write_lines(system.folder / f"conditions-{name}.md", lines)
-        draw_bars(system.folder / f"conditions-{name}.png", title, reports)
-    return lines
-
-
-def decode(config: DecodeConfig) -> None:
-    system = System(config, strict_device=True)
-    check_not_trained_on(config.exp_dir, system.data)
-    sets = system.sets
-    for name in config.test_sets:
-        if name not in sets.names:
-            raise AsrkitError(
-                f'{system.data.folder} has no set "{name}", only {", ".join(sets.names)}.{suggestion(name, sets.names)}'
-            )
-    for name in config.test_sets or sets.test:
-        check_results(_output_folder(config, system), _result_names(config, name))
-    if config.adaptation.adapt_to_speakers:
-        check_adaptable(system)
-    pipeline = _pipeline(system, config.phrases)
-    if any(scorer.needs_ref for scorer in pipeline.scorers):
-        _log.info(
-            f"{system.method.name} reads the references, so its rate is a bound on rescoring, not a result"
-        )
-    if system.normalizer.unspaced == "split":
-        _log.info("each character counts as a word, so the WER is the character error rate")
-    _log.info(f"writing transcripts and reports to {_output_folder(config, system)}")
-
-    for name in config.test_sets or sets.test:
-        if name not in sets.test:
-            role = "tuning" if name in sets.tuning else "training"
-            _log.warning(f"{name} is a {role} set, so its rate is optimistic")
-        test = ConditionTest(config.robustness, system, name) if config.robustness.conditions else None
-        report, notes = _decode_set(config, system, pipeline, name)
-        _log.info(f"{name}: {', '.join(report.rates())}")
-        print(report.line("WER"), flush=True)
-        if config.cer:
-            print(report.line("CER"), flush=True)
-        for note in notes:
-            print(note, flush=True)
-        if test:
-            print(*_decode_conditions(config, system, name, test), sep="\n", flush=True)
-
-
-def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:
-    """Run decode.py for the recipe in `recipe_dir`, whose `conf/decode.yaml` is the default `--conf`."""
+    Logging goes to the terminal, and an `AsrkitError` ends the program with one line.
+    """
     with reported_errors():
         log_to_terminal()
         keep_freed_memory()
         defaults = {"data_dir": recipe_dir / "data", "exp_dir": recipe_dir / "exp"}
         conf = recipe_dir / "conf" / "decode.yaml"
         argv = sys.argv[1:] if argv is None else argv
-        decode(parse_settings(DecodeConfig, argv, defaults, conf if conf.exists() else None, load_plugin))
+        config = parse_settings(DecodeConfig, argv, defaults, conf if conf.exists() else None, load_plugin)
+        config.set_threads()
+        choose_device()  # a GPU that torch cannot use is an error here, and only a warning in `Model.load`
+        yield config
+
+
+class DecodedSet(NamedTuple):
+    name: str
+    utterances: Sequence[Utterance]
+    hyps: dict[str, list[str]]
+    """Each utterance's words, by its id."""
+    notes: list[str]
+    """Lines to print after the WER."""
+    results: Mapping[str, DecodeResult] = {}
+    confidences: Mapping[str, float] = {}
+
+
+class DecodeJob:
+    """The steps of decode.py. Creating it checks the test sets and the output folder, before any slow work."""
+
+    def __init__(self, model: Model, config: DecodeConfig) -> None:
+        self.model = model
+        self.config = config
+        self._data = data = model.prepared_sets
+        self._calibration: Calibration | None = None
+        self.test_sets = config.test_sets or data.sets.test
+        suffix = "-adapted" if config.adaptation.adapt_to_speakers else ""
+        self.folder = data.folder.with_name(data.folder.name + suffix)
+
+        data.check_not_trained_on()
+        names = data.sets.names
+        for name in self.test_sets:
+            if name not in names:
+                raise AsrkitError(
+                    f'{data.data.folder} has no set "{name}", only {", ".join(names)}.{suggestion(name, names)}'
+                )
+            check_results(self.folder, self._result_names(name))
+        self._condition_tests = {
+            name: ConditionTest(config.robustness, data, name)
+            for name in self.test_sets
+            if config.robustness.conditions
+        }
+        _log.info(f"writing transcripts and reports to {self.folder}")
+
+    def add_phrases(self, pipeline: Pipeline) -> Pipeline:
+        """Return a tuned `pipeline` biased towards `--phrases`, if there are any."""
+        phrases = self.config.phrases
+        grammar = read_grammar(read_listing(phrases, "phrases"), self.model.speller) if phrases else None
+        if grammar is None:
+            return pipeline
+        return with_phrases(self.model.tune_phrase_scale(pipeline), grammar, self.model.speller)
+
+    def decode(self, name: str, pipeline: Pipeline) -> DecodedSet:
+        """Run the network and the search on the set `name`."""
+        data = self._data
+        if name not in data.sets.test:
+            role = "tuning" if name in data.sets.tuning else "training"
+            _log.warning(f"{name} is a {role} set, so its error rate is optimistic")
+        if any(scorer.needs_ref for scorer in pipeline.scorers):
+            reads = f"{data.language.method_name} reads the references"
+            if self.config.adaptation.adapt_to_speakers:
+                raise AsrkitError(
+                    f"{reads}, which --adapt-to-speakers would then learn. Choose another method."
+                )
+            _log.info(f"{reads}, so its error rate is a bound on rescoring, not a result")
+
+        utterances = data.utterances([name])
+        if chunk_ms := self.config.decoding.chunk_ms:
+            hyps, delays = decode_live(data, pipeline, utterances, chunk_ms)
+            decoded = DecodedSet(name, utterances, hyps, [delays])
+        else:
+            decoded = self._decode_whole(name, utterances, pipeline)
+        if (
+            pipeline.graph.detour
+        ):  # a phrase that was listed with a pronunciation comes out as the user wrote it
+            return decoded._replace(
+                hyps={key: data.normalize(" ".join(words)) for key, words in decoded.hyps.items()}
+            )
+        return decoded
+
+    def _decode_whole(self, name: str, utterances: Sequence[Utterance], pipeline: Pipeline) -> DecodedSet:
+        config = self.config
+        outputs = self._data.compute_outputs(utterances, pipeline)
+        if config.adaptation.adapt_to_speakers:
+            first_pass = [result.words for result in pipeline.decode_all(outputs)]
+            outputs = SpeakerAdapter(config.adaptation, self._data, pipeline).compute_outputs(
+                utterances, first_pass
+            )
+        ids = [utterance.id for utterance in utterances]
+        results = pipeline.decode_all(outputs, with_lattice=config.write_lattices or config.confidences)
+        if unfinished := [key for key, result in zip(ids, results) if not result.complete]:
+            _log.warning(
+                f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."
+            )
+        hyps = {key: result.words for key, result in zip(ids, results)}
+        decoded = DecodedSet(name, utterances, hyps, [], dict(zip(ids, results)))
+        if not config.confidences:
+            return decoded
+
+        if self._calibration is None:
+            without_phrases = dataclasses.replace(
+                pipeline, graph=dataclasses.replace(pipeline.graph, detour=None)
+            )
+            self._calibration = self._data.calibrate(without_phrases).calibration
+        words = JudgedWords.of(
+            results, outputs, pipeline, self.model.speller, self.model.network.frame_seconds
+        )
+        confidences = {
+            ids[index]: mean for index, mean in words.utterance_confidences(self._calibration).items()
+        }
+        return decoded._replace(notes=[words.describe(self._calibration)], confidences=confidences)
+
+    def score(self, decoded: DecodedSet, pipeline: Pipeline) -> list[str]:
+        """Count the errors, write the transcripts and the reports, and return the %WER line and any notes."""
+        name = decoded.name
+        refs = {utterance.id: self._data.normalize(utterance.text) for utterance in decoded.utterances}
+        report = Report(name, refs, decoded.hyps, {each.id: each.speaker for each in decoded.utterances})
+        notes = list(decoded.notes)
+        speakers = {utterance.speaker for utterance in decoded.utterances} - {""}
+        if speakers and (shared := speakers & self._data.training_speakers):
+            notes.append(
+                f"{name}: training has {len(shared):,} of its {len(speakers):,} speaker(s), so new voices will do worse"
+            )
+        baseline = self._score_baseline(decoded, refs)
+        if baseline:
+            notes += [f"{baseline.name}: WER {baseline.total().rate:.2f}", baseline.comparison(report)]
+
+        folder = self.folder
+        settings = self._describe_settings(pipeline)
+        with results_folder(folder, settings, self._result_names(name)):
+            clips = write_clips(self._data.data, report, folder / f"audio-{name}")
+            facts = {"model": self.model.name, **settings}
+            write_transcripts(folder / f"ref-{name}.txt", refs)
+            write_transcripts(folder / f"hyp-{name}.txt", decoded.hyps)
+            write_lines(folder / f"errors-{name}.txt", report.error_lines())
+            write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
+            page = page_lines(folder, report, baseline, facts, clips, decoded.confidences)
+            write_lines(folder / f"report-{name}.html", page)
+            if self.config.write_lattices:
+                write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
+
+        if self.model.speller.normalizer.unspaced == "split":
+            _log.info("each character counts as a word, so the WER is the character error rate")
+        _log.info(f"{name}: {', '.join(report.rates())}")
+        return [report.line("WER"), *([report.line("CER")] if self.config.cer else []), *notes]
+
+    def _score_baseline(self, decoded: DecodedSet, refs: dict[str, list[str]]) -> Report | None:
+        """Return the errors of `--compare-with`, or else those of the model that prepare.sh's --base-model named."""
+        if folder := self.config.compare_with:
+            path = folder / f"hyp-{decoded.name}.txt"
+            hyps = read_transcripts(path)
+            if hyps.keys() != refs.keys():
+                raise AsrkitError(f"{path} has other utterances than {decoded.name}. Correct --compare-with.")
+            return Report(str(folder), refs, hyps, {})
+
+        export = read_lm_record(self.model.language.folder).get("base_model")
+        if not export:
+            return None
+        base = Model.load(Path(export)) if Path(export, DESCRIPTION).is_file() else None
+        if not (base and isinstance(base.network, TorchNetwork) and base.features == self.model.features):
+            _log.warning(f"{export} is gone or takes other features, so there is no WER from before adapting")
+            return None
+        pipeline = base.build_pipeline()
+        outputs = base.network.run_utterances(
+            decoded.utterances,
+            self.config.decoding.batching,
+            pipeline.needs_encoder,
+            self._data.network.loader,
+        )
+        results = pipeline.decode_all(outputs)
+        hyps = {key: self._data.normalize(" ".join(result.words)) for key, result in zip(refs, results)}
+        return Report("the base model", refs, hyps, {})
+
+    def test_conditions(self, name: str, pipeline: Pipeline) -> list[str]:
+        """Decode the set again in each room, noise and channel of `--conditions`. Write and return the table."""
+        test = self._condition_tests[name]
+        reports = test.run(pipeline)
+        title = f"{name}, {len(test.utterances):,} utterances"
+        lines = [title, "", *table_lines(reports)]
+        with results_folder(self.folder, self._describe_settings(pipeline), self._result_names(name)):
+            write_lines(self.folder / f"conditions-{name}.md", lines)
+            draw_bars(self.folder / f"conditions-{name}.png", title, reports)
+        return lines
+
+    def _result_names(self, name: str) -> list[str]:
+        """Return the files and folders that are written for a set."""
+        names = [f"{kind}-{name}.txt" for kind in ("ref", "hyp", "errors", "summary")]
+        names += [f"report-{name}.html", f"audio-{name}"]
+        if self.config.write_lattices:
+            names.append(f"lattices-{name}")
+        if self.config.robustness.conditions:
+            names += [f"conditions-{name}.md", f"conditions-{name}.png"]
+        return names
+
+    def _describe_settings(self, pipeline: Pipeline) -> dict[str, Any]:
+        """Return the contents of settings.json. Its "version" is a digest of everything that decides the words."""
+        scales = pipeline.scales
+        inputs = {
+            "system": self._data.fingerprint(pipeline),
+            "scales": {name: float(scales[name]) for name in sorted(scales)},
+        }
+        if phrases := pipeline.graph.detour:
+            inputs["phrases"] = graph_checksum(phrases.arcs, phrases.words)
+        if self.config.adaptation.adapt_to_speakers:
+            inputs["adaptation"] = flatten(self.config.adaptation)
+        method = self._data.language.method_name
+        return flatten(self.config) | scales | {"method": method, "version": fingerprint(**inputs)}
+
+
+def decode(config: DecodeConfig) -> None:
+    """Decode and score each test set. egs/librispeech/decode.py writes these steps out, with comments."""
+    job = DecodeJob(config.load_model(), config)
+    pipeline = job.add_phrases(job.model.tune(job.model.build_pipeline()))
+    for name in job.test_sets:
+        print(*job.score(job.decode(name, pipeline), pipeline), sep="\n", flush=True)
+        if config.robustness.conditions:
+            print(*job.test_conditions(name, pipeline), sep="\n", flush=True)
+
+
+def decode_main(recipe_dir: Path, argv: Sequence[str] | None = None) -> None:
+    """Run decode.py for the recipe in `recipe_dir`, whose `conf/decode.yaml` is the default `--conf`."""
+    with decode_settings(recipe_dir, argv) as config:
+        decode(config)

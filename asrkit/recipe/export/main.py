@@ -1,10 +1,11 @@
-"""Writing an export."""
+"""asrkit export: writing a model, its graph, its tuned scales and its model card to one movable folder."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,66 +14,55 @@ from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
-from asrkit.core.outputs import RECORD, OutputFolder
-from asrkit.core.settings import bounded, flatten
-from asrkit.core.textfile import read_json
-from asrkit.data.data_dir import LM_SOURCE
-from asrkit.inference.audio_profiles import profile_of_data
-from asrkit.inference.loading.exported import (
+from asrkit.core.outputs import OutputFolder
+from asrkit.core.settings import bounded
+from asrkit.core.upgrade_model import unrecorded_export_files
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.exported import (
     CHECKPOINT,
-    DESCRIPTION,
-    FORMAT_VERSION,
     GRAPH,
-    JOINER,
     ONNX_FILES,
+    SEARCH_WEIGHTS,
     WORD_LM,
-    describe_pipeline,
-    read_description,
+    ExportDescription,
 )
-from asrkit.inference.prepared.evaluation import System, SystemConfig
-from asrkit.inference.prepared.leaks import check_not_trained_on
+from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.methods import RunLanguage, is_transcripts, read_lm_record
+from asrkit.inference.model import Model
 from asrkit.lang import directory
 from asrkit.lang.g2p.model import G2P_FILE
 from asrkit.lang.lexicon.speller import BPE_MODEL
-from asrkit.lang.lm.lm_files import read_normalized_arpa
+from asrkit.lang.lm.lm_files import LmSource, read_normalized_arpa
 from asrkit.lang.lm.stored import save_lm
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.portable import HAS_TORCHSCRIPT
+from asrkit.recipe.decode.main import CheckpointConfig
 from asrkit.recipe.export import sherpa
-from asrkit.recipe.export.model_card import MODEL_CARD, model_card
-from asrkit.recipe.export.networks import chunk_frames, write_networks
-from asrkit.recipe.export.size_limit import fit_into
-from asrkit.recipe.export.wer_loss import check_int8, check_without_lm
+from asrkit.recipe.export.networks import check_int8, write_networks
+from asrkit.recipe.export.size_limit import shrink_export
 
-_OLD_NAMES = re.compile(
-    r"rescoring/(lm\.json|(key|suffix|log_prob|backoff)\.npy)|"
-    r"sherpa-onnx/((streaming-)?(model|encoder|decoder|joiner)(\.int8)?\.onnx|"
-    r"HLG\.fst|words\.txt|tokens\.txt|settings\.json|transcribe\.py)|"
-    r"(?!rescoring/|sherpa-onnx/).*"
-)
-"""An export without a record lists only its folders. These are the files that it wrote in them."""
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ExportConfig(SystemConfig):
+class ExportConfig(CheckpointConfig):
     """asrkit export EXP OUT: write a trained model, its graph and its tuned scales to the folder OUT.
 
     The method may be any but nbest-oracle.
     """
 
     torchscript: bool = HAS_TORCHSCRIPT
-    """Also write the acoustic model as model.script.pt. It is off with a torch that has no TorchScript."""
+    """Also write the acoustic model as model.script.pt. Off if this torch has no TorchScript."""
     onnx: bool = True
-    """Also write it as model.onnx and model.int8.onnx, and a streaming one for chunks of chunk_ms, or 320."""
+    """Also write model.onnx and model.int8.onnx. A streaming model also gets both for chunks of --chunk-ms, or 320."""
     sherpa_onnx: bool = False
     """Also write OUT/sherpa-onnx/, which sherpa-onnx runs without asrkit."""
     max_size: float | None = bounded(None, 0, above=True)
-    """Keep only the 8-bit model, compress the graph and prune the LM, as far as is needed to fit into so many MB.
-    sherpa-onnx/ gets the pruned graph, and does not count."""
+    """Fit the export into this many MB: as far as needed, keep only the 8-bit model, compress the graph and prune the
+    LM. sherpa-onnx/ gets the pruned graph, and does not count towards the size."""
     max_wer_loss: float = bounded(0.15, 0)
-    """Refuse an 8-bit model, or a transducer for sherpa-onnx, whose WER on the tuning set is higher by more than this
-    share of the model's own, and by more than a point."""
+    """Refuse an 8-bit model, or a transducer for sherpa-onnx, if its WER on the tuning set rises by more than this
+    relative amount and by more than one point."""
 
 
 def export(config: ExportConfig, out: Path) -> None:
@@ -80,86 +70,118 @@ def export(config: ExportConfig, out: Path) -> None:
     out = out.resolve()
     with locked_folder(out, beside=True):
         _check_replaceable(out)
-        system = System(config)
-        check_not_trained_on(config.exp_dir, system.data)
-        if any(scorer.needs_ref for scorer in system.untuned_pipeline.scorers):
+        config.set_threads()
+        model = config.load_model()
+        data = model.prepared_sets
+        data.check_not_trained_on()
+        pipeline = model.build_pipeline()
+        if any(scorer.needs_ref for scorer in pipeline.scorers):
             raise AsrkitError(
-                f"{system.method.name} reads the references, which an export has not. Choose another method."
+                f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
             )
         if config.sherpa_onnx:
-            sherpa.check_exportable(system.model, system.untuned_pipeline)
-            check_without_lm(system, config.max_wer_loss)
+            sherpa.check_exportable(data, pipeline)
+        pipeline = model.tune(pipeline)
+        if config.sherpa_onnx:
+            sherpa.check_wer_without_lm(data, pipeline, config.max_wer_loss)
         with atomic_path(out) as folder:
             folder.mkdir()
-            _write_export(folder, system, config)
+            _write_export(folder, model, pipeline, config)
             OutputFolder(folder).record(folder)
             _check_replaceable(out)  # it may have been edited meanwhile
-    _log.info(f"exported {system.model.name} to {out}")
+    _log.info(f"exported {model.name} to {out}")
 
 
-def _write_export(folder: Path, system: System, config: ExportConfig) -> None:
-    pipeline = system.pipeline
+def _check_replaceable(out: Path) -> None:
+    """Raise if `out` holds anything but an unchanged export."""
+    OutputFolder(out, by_earlier_release=unrecorded_export_files(out)).check(out)
+
+
+def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: ExportConfig) -> None:
+    data = model.prepared_sets
+    network = data.network
     with_decoder = any(scorer.needs_encoder for scorer in pipeline.scorers)
-    save_checkpoint(folder / CHECKPOINT, system.model.exported_checkpoint(with_decoder=with_decoder))
+    save_checkpoint(folder / CHECKPOINT, network.exported_checkpoint(with_decoder))
+    if pipeline.search.weights:
+        save_arrays(folder / SEARCH_WEIGHTS, pipeline.search.weights)
+    _write_language(folder, data.language, pipeline)
+    with network.on_cpu():
+        write_networks(folder, data, pipeline, config.torchscript, config.onnx)
+    if (folder / ONNX_FILES["onnx-int8"]).exists():
+        check_int8(folder, data, pipeline, config.max_wer_loss)
+
+    scales = model.tune_phrase_scale(pipeline).scales
+    if not pipeline.scorers:
+        del scales["rescoring_scale"], scales["rescoring_penalty"]
+    if config.max_size:
+        pipeline = shrink_export(folder, data, pipeline, config.max_size)
+    calibration = data.calibrate(pipeline).fitted_calibration
+    if config.sherpa_onnx:
+        with network.on_cpu():
+            sherpa.write_sherpa_folder(folder / sherpa.FOLDER, data, pipeline)
+
+    write_lines(folder / "README.md", _model_card(data.language))
+    description = ExportDescription(
+        features=network.features,
+        token_set=network.token_set,
+        chunk_multiple=network.chunk_multiple,
+        audio=data.language.measure_audio_profile(),
+        decoding=dataclasses.replace(data.language.decoding, scales=scales, calibration=calibration),
+        search_weights=SEARCH_WEIGHTS if pipeline.search.weights else None,
+        files=sorted(path.name for path in folder.iterdir()),
+    )
+    write_json(folder / DESCRIPTION, description.to_json())
+
+
+def _write_language(folder: Path, language: RunLanguage, pipeline: Pipeline) -> None:
+    """Write the graph, the lexicon with what spells new words, the word LM and whatever the scorers read."""
     pipeline.graph.save(folder / GRAPH)
-    if pipeline.joiner:
-        save_arrays(folder / JOINER, pipeline.joiner.weights)
-    lang_files = [RULES, *directory.FILES]
-    if system.model.token_set.startswith("bpe"):
-        lang_files.append(BPE_MODEL)
-    if (system.lang_dir / G2P_FILE).is_file():
-        lang_files.append(G2P_FILE)
-    for name in lang_files:
-        shutil.copyfile(system.lang_dir / name, folder / name)
-    if system.method.has_word_graph:
-        _write_word_lm(folder / WORD_LM, system)
+    names = [RULES, *directory.FILES]
+    if language.network.token_set.startswith("bpe"):
+        names.append(BPE_MODEL)
+    if (language.folder / G2P_FILE).is_file():
+        names.append(G2P_FILE)
+    for name in names:
+        shutil.copyfile(language.folder / name, folder / name)
     for scorer in pipeline.scorers:
         scorer.save(folder)
-    with system.model.on_cpu():
-        write_networks(folder, system, config.torchscript, config.onnx)
-    if (folder / ONNX_FILES["onnx-int8"]).exists():
-        check_int8(folder, system, config.max_wer_loss)
-    if config.max_size:
-        pipeline = fit_into(config.max_size, folder, system)
-    pipeline = system.calibrated(pipeline)
-    if config.sherpa_onnx:
-        with system.model.on_cpu():
-            sherpa.write_sherpa_folder(folder / sherpa.FOLDER, system.model, pipeline, chunk_frames(system))
-
-    write_lines(folder / MODEL_CARD, model_card(system))
-    profile = profile_of_data(system.data)
-    description = {
-        "method": system.method.name,
-        "features": flatten(system.model.features),
-        "token_set": system.model.token_set,
-        "chunk_multiple": system.model.chunk_multiple,
-        "audio": flatten(profile) if profile else None,
-        **describe_pipeline(pipeline, system.method.scorer_names),
-        "phrase_scale": system.phrase_scale,
-        "files": sorted(path.name for path in folder.iterdir()),
-    }
-    if not (folder / CHECKPOINT).exists():
-        description["format_version"] = FORMAT_VERSION
-    write_json(folder / DESCRIPTION, description)
-
-
-def _write_word_lm(path: Path, system: System) -> None:
-    source = system.lang_dir / LM_SOURCE
-    recorded = read_json(source) if source.is_file() else {}
-    arpa = Path(recorded.get("arpa") or system.lang_dir / "lm.arpa")
+    if not language.has_word_graph:
+        return
+    record = read_lm_record(language.folder)
+    arpa = Path(record.get("arpa") or language.folder / "lm.arpa")
     if arpa.is_file():
-        save_lm(path, read_normalized_arpa(arpa, system.normalizer, recorded.get("added_words", [])))
+        save_lm(
+            folder / WORD_LM,
+            read_normalized_arpa(arpa, language.speller.normalizer, record.get("added_words", [])),
+        )
     else:
         _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
 
 
-def _check_replaceable(out: Path) -> None:
-    """Raise if replacing `out` would lose anything but an export as it was written."""
-    is_old = (out / DESCRIPTION).is_file() and not (out / RECORD).exists()
-    listed = [DESCRIPTION, *read_description(out).get("files", ())] if is_old else []
+def _origin(source: LmSource) -> str:
+    return "the training transcripts" if is_transcripts(source) else Path(str(source)).name
 
-    def by_earlier_release(path: Path) -> bool:
-        name = path.relative_to(out)
-        return name.parts[0] in listed and _OLD_NAMES.fullmatch(name.as_posix()) is not None
 
-    OutputFolder(out, by_earlier_release=by_earlier_release).check(out)
+def _model_card(language: RunLanguage) -> Iterator[str]:
+    """Yield the lines of README.md, which say what data the export was made from. They name no folder of the user's."""
+    sets = language.data.sets()
+    yield "# An asrkit model"
+    yield ""
+    yield f"- Method: {language.method_name}, over the tokens {language.network.token_set}"
+    yield f"- Training sets: {', '.join(sets.train)}"
+    yield f"- Tuning sets: {', '.join(sets.tuning)}"
+    record = read_lm_record(language.folder)
+    if language.has_word_graph and record:
+        origin = _origin(Path(record["text"]) if record["text"] else ())
+        if record.get("base_model"):
+            origin += f" and the LM of {Path(record['base_model']).name}"
+        elif record["arpa"]:
+            origin = Path(record["arpa"]).name
+        yield f"- The graph's LM is made from {origin}"
+    if source := language.method_lm_source:
+        kind = "rescoring" if language.has_word_graph else "token"
+        yield f"- The {kind} LM is made from {_origin(source)}"
+    if record.get("has_added_text") or record.get("added_words"):
+        yield "- The LMs also hold what prepare.sh got as --add-text or --add-words"
+    yield ""
+    yield "An LM holds words and word sequences of its text. Share it only where you could share those."

@@ -1,8 +1,10 @@
-"""Writing an export's networks, and checking them against the trained one."""
+"""Writing an export's TorchScript and ONNX networks, and checking their outputs and their WER against the model's."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,81 +14,85 @@ import torch
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.data.batches.batching import collate
-from asrkit.inference.loading.exported import (
-    ONNX_FILES,
-    chunk_file,
-)
-from asrkit.inference.loading.onnx_sources import onnx_chunks
-from asrkit.inference.loading.trained_model import TrainedModel
-from asrkit.inference.prepared.evaluation import System
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import NetworkOutput
+from asrkit.inference.exported import ONNX_FILES, OnnxNetwork, chunk_file
+from asrkit.inference.prepared_sets import PreparedSets
+from asrkit.inference.torch_network import TorchNetwork
 from asrkit.models import portable
+from asrkit.scoring.error_rates import ErrorCounts, count_pairs
 
 SCRIPTED = "model.script.pt"
 _CHECKED_FRAMES = (60 * portable.TRACED_FRAMES, 333, 1)
 """The lengths of the inputs on which each form of the network is checked."""
 _TOLERANCE = 1e-3
 """The most that a float32 form may differ from eager mode, in probability."""
+_SMALL_LOSS = 0.01
+"""A rise in WER of up to one point is always accepted, however low the WER was."""
+_FEW_ERRORS = 3
+"""So is a rise of this many errors, which on a small tuning set is chance."""
 _log = logging.getLogger(__name__)
 
 
-def chunk_frames(system: System) -> int:
+def exported_chunk_frames(data: PreparedSets) -> int:
     """Return the input frames of the exported chunks; 0 if the model cannot stream."""
-    model = system.model
-    return (
-        model.network.chunk_frames(system.config.chunk_ms or DEFAULT_CHUNK_MS)
-        if model.config.streaming
-        else 0
-    )
+    if "streaming" not in data.network.capabilities:
+        return 0
+    return data.network.acoustic.chunk_frames(data.language.config.chunk_ms or DEFAULT_CHUNK_MS)
 
 
-def write_networks(folder: Path, system: System, torchscript: bool, onnx: bool) -> None:
+def write_networks(
+    folder: Path, data: PreparedSets, pipeline: Pipeline, torchscript: bool, onnx: bool
+) -> None:
     """Write the acoustic model, which must be on the CPU, in the forms that need no asrkit, and check each."""
-    model = system.model
-    if model.network.takes_waveform:
+    network = data.network
+    acoustic = network.acoustic
+    if acoustic.takes_waveform:
         _log.info("a Hugging Face encoder is exported for asrkit only, without TorchScript and ONNX")
         return
-    features = _real_features(system)
-    network = model.network
+    features = _real_features(data)
     if torchscript:
         path = folder / SCRIPTED
-        portable.save_scripted(path, network, model.tokens)
-        _check(path, portable.load_scripted(path), network, features)
+        portable.save_scripted(path, acoustic, list(network.tokens))
+        _compare_outputs(path, portable.load_scripted(path), acoustic, features)
     if onnx:
         float_path = folder / ONNX_FILES["onnx"]
         int8_path = folder / ONNX_FILES["onnx-int8"]
-        portable.save_onnx(float_path, network, model.features.size, with_encoded=bool(model.joiner))
+        portable.save_onnx(
+            float_path, acoustic, network.features.size, with_encoded=pipeline.search.needs_encoder
+        )
         portable.quantize_onnx(float_path, int8_path)
         for path in (float_path, int8_path):
-            _check(path, portable.load_onnx(path), network, features)
-        if model.config.streaming:
-            _write_chunk_networks(float_path, int8_path, model, chunk_frames(system), features[1])
+            _compare_outputs(path, portable.load_onnx(path), acoustic, features)
+        if frames := exported_chunk_frames(data):
+            _write_chunk_networks(float_path, int8_path, network, frames, features[1])
 
 
 def _write_chunk_networks(
-    float_path: Path, int8_path: Path, model: TrainedModel, frames: int, features: np.ndarray
+    float_path: Path, int8_path: Path, network: TorchNetwork, frames: int, features: np.ndarray
 ) -> None:
-    """Write the streaming forms beside those for whole files, and check that a stream's outputs are the model's."""
-    portable.save_chunk_onnx(chunk_file(float_path), model.network, frames)
+    """Write the streaming ONNX networks, and check that chunk by chunk they give the model's outputs."""
+    portable.save_chunk_onnx(chunk_file(float_path), network.acoustic, frames)
     portable.quantize_onnx(chunk_file(float_path), chunk_file(int8_path))
 
-    network = onnx_chunks(chunk_file(float_path), model.features, frames)
-    state = network.initial_state
+    exported = OnnxNetwork(float_path, network.features, network.chunk_multiple)
+    state = None
     found = []
     for start in range(0, len(features), frames):
-        output, state = network.run(features[start : start + frames], state)
+        output, state = exported.run_chunk(features[start : start + frames], frames, state)
         found.append(output.log_probs)
     with torch.no_grad():
-        encoded, _, _ = model.network.encode_chunks(*collate([features]), frames)
-        expected = model.network.classify(encoded)[0].exp().numpy()
+        encoded, _, _ = network.acoustic.encode_chunks(*collate([features]), frames)
+        expected = network.acoustic.classify(encoded)[0].exp().numpy()
     if not np.abs(np.exp(np.concatenate(found)) - expected).max() <= _TOLERANCE:
         raise AsrkitError("chunk.onnx does not compute what the model does. Export with --onnx false.")
 
 
-def _real_features(system: System) -> list[np.ndarray]:
+def _real_features(data: PreparedSets) -> list[np.ndarray]:
     """Return features of the tuning set, [frames, bins], joined or cut to each of `_CHECKED_FRAMES`."""
-    loader = system.model.loader
+    loader = data.network.loader
     parts = []
-    for utterance in system.utterances(system.sets.tuning):
+    for utterance in data.utterances(data.sets.tuning):
         parts.append(loader(utterance))
         if sum(map(len, parts)) >= max(_CHECKED_FRAMES):
             break
@@ -95,7 +101,7 @@ def _real_features(system: System) -> list[np.ndarray]:
 
 
 @torch.no_grad()
-def _check(
+def _compare_outputs(
     path: Path, forward: portable.Forward, eager: portable.Forward, features: Sequence[np.ndarray]
 ) -> None:
     """Compare a stored network with eager mode, on one padded batch and on its shortest input alone."""
@@ -117,3 +123,43 @@ def _check(
     )
     if path.name != ONNX_FILES["onnx-int8"] and not difference <= _TOLERANCE:
         raise AsrkitError(f"{path.name} does not compute what the model does. Export without that form.")
+
+
+def count_tuning_errors(
+    data: PreparedSets, pipeline: Pipeline, outputs: Sequence[NetworkOutput] = ()
+) -> ErrorCounts:
+    """Return the errors on the tuning set, from `outputs` or else from the model's own."""
+    own = data.compute_tuning_outputs(pipeline)
+    results = pipeline.decode_all(outputs or own)
+    return count_pairs([output.ref or [] for output in own], [result.words for result in results])
+
+
+def compute_int8_outputs(folder: Path, data: PreparedSets) -> list[NetworkOutput]:
+    """Return the 8-bit network's outputs for the tuning set."""
+    int8 = OnnxNetwork(folder / ONNX_FILES["onnx-int8"], data.network.features, chunk_multiple=0)
+    int8.load_weights()
+    loader = data.network.loader
+    return [int8.run_features(loader(utterance)) for utterance in data.tuning_utterances()]
+
+
+def check_wer_loss(
+    form: str, found: ErrorCounts, data: PreparedSets, pipeline: Pipeline, max_loss: float, way_out: str
+) -> None:
+    """Raise if a cheaper `form` of the model makes too many more errors than the first pass of `pipeline`."""
+    own = count_tuning_errors(data, dataclasses.replace(pipeline, scorers=()))
+    line = (
+        f"{form} has a WER of {found.rate:.2f} on {', '.join(data.sets.tuning)}, and the model {own.rate:.2f}"
+    )
+    added = found.errors - own.errors
+    own_errors = max(own.errors, 1)
+    if added > max(max_loss * own_errors, _SMALL_LOSS * own.words, _FEW_ERRORS):
+        loss = math.floor(100 * added / own_errors + 1) / 100
+        raise AsrkitError(f"{line}. {way_out}, or accept that with --max-wer-loss {loss:.2f}.")
+    _log.info(line)
+
+
+def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> None:
+    found = count_tuning_errors(
+        data, dataclasses.replace(pipeline, scorers=()), compute_int8_outputs(folder, data)
+    )
+    check_wer_loss(ONNX_FILES["onnx-int8"], found, data, pipeline, max_loss, "Export with --onnx false")

@@ -3,96 +3,109 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.inference.loading.trained_model import TrainedModel
-from asrkit.lang.graphs.building import compose
-from asrkit.lang.graphs.fst import Fst
+from asrkit.inference.prepared_sets import PreparedSets
+from asrkit.lang.graphs.lm_graphs import build_hlg
 from asrkit.lang.symbols import write_symbols
 from asrkit.models import sherpa_forms
-from asrkit.models.heads.transducer import transducer_of
+from asrkit.models.acoustic import AcousticModel
+from asrkit.models.heads.transducer import Transducer
 from asrkit.models.portable import quantize_onnx
+from asrkit.recipe.export.networks import check_wer_loss, count_tuning_errors, exported_chunk_frames
 
 FOLDER = "sherpa-onnx"
 _SCRIPT = Path(__file__).with_name("sherpa_transcribe.py")
 
 
-def check_exportable(model: TrainedModel, pipeline: Pipeline) -> None:
-    """Refuse what sherpa-onnx cannot run."""
-    if model.network.takes_waveform or model.features.feature_type != "fbank":
-        raise AsrkitError(
-            f"sherpa-onnx computes only a filterbank for it, and {model.name} takes {model.features.feature_type}. "
-            "Leave out --sherpa-onnx, or train on fbank features."
-        )
-    if pipeline.scorers or pipeline.prefix_beam:
-        raise AsrkitError("sherpa-onnx has no second pass and no prefix search. Export with --method 1best.")
-    if pipeline.joiner and model.token_set == "phone":
-        raise AsrkitError(
-            f"sherpa-onnx searches a transducer without a lexicon, so the phones of {model.name} would make no words. "
-            "Train on characters or BPE, or export its CTC layer with --method ctc-decoding."
-        )
-
-
-def _ctc_topology(num_tokens: int) -> Fst:
-    """Return H. State i has just read token i, and its input label is i + 1, since 0 is epsilon."""
-    source, target = np.divmod(np.arange(num_tokens**2), num_tokens)
-    output = np.where(source == target, 0, target)
-    return Fst.build(source, target, target + 1, output, np.zeros(len(source)), np.zeros(num_tokens))
-
-
-def _hlg(pipeline: Pipeline) -> Fst:
-    """Return H∘L∘G, with the LM scale and the word penalty in its costs."""
-    graph = pipeline.graph
-    scales = pipeline.scales
-    arcs = graph.arcs
-    cost = scales["lm_scale"] * arcs.cost + scales["word_penalty"] * graph.starts_word(arcs.output)
-    final_cost = arcs.final_cost.copy()
-    final_cost[final_cost < np.inf] *= scales["lm_scale"]
-    scaled = arcs._replace(cost=cost.astype(np.float32), final_cost=final_cost)
-    return compose(_ctc_topology(len(graph.tokens)), scaled)
-
-
-def _write_ctc(folder: Path, model: TrainedModel, pipeline: Pipeline, chunk_frames: int) -> None:
-    top = sherpa_forms.CtcTop(model.network, pipeline.scales["blank_penalty"])
-    sherpa_forms.save_whole(folder / "model.onnx", model.network, top)
+def _write_ctc(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_frames: int) -> None:
+    top = sherpa_forms.CtcTop(acoustic, pipeline.scales["blank_penalty"])
+    sherpa_forms.save_whole(folder / "model.onnx", acoustic, top)
     if chunk_frames:
-        sherpa_forms.save_ctc_chunk(folder / "streaming-model.onnx", model.network, top, chunk_frames)
+        sherpa_forms.save_ctc_chunk(folder / "streaming-model.onnx", acoustic, top, chunk_frames)
     graph = pipeline.graph
     if pipeline.has_lm or not graph.first_piece:
-        _hlg(pipeline).save(folder / "HLG.fst")
+        build_hlg(graph, pipeline.scales["lm_scale"], pipeline.scales["word_penalty"]).save(
+            folder / "HLG.fst"
+        )
     if not graph.first_piece:
         write_symbols(folder / "words.txt", graph.words)
 
 
-def _write_transducer(folder: Path, model: TrainedModel, pipeline: Pipeline, chunk_frames: int) -> None:
-    assert pipeline.joiner is not None
-    transducer = transducer_of(pipeline.joiner.weights)
-    sherpa_forms.save_whole(folder / "encoder.onnx", model.network, transducer.from_encoder)
+def _write_transducer(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_frames: int) -> None:
+    transducer = Transducer.from_weights(pipeline.search.weights)
+    sherpa_forms.save_whole(folder / "encoder.onnx", acoustic, transducer.from_encoder)
     if chunk_frames:
         sherpa_forms.save_transducer_chunk(
-            folder / "streaming-encoder.onnx", model.network, transducer, chunk_frames
+            folder / "streaming-encoder.onnx", acoustic, transducer, chunk_frames
         )
     sherpa_forms.save_predictor(folder / "decoder.onnx", transducer)
     blank_penalty = 0.0 if pipeline.has_lm else pipeline.scales["blank_penalty"]
     sherpa_forms.save_joiner(folder / "joiner.onnx", transducer, blank_penalty)
 
 
-def write_sherpa_folder(folder: Path, model: TrainedModel, pipeline: Pipeline, chunk_frames: int) -> None:
-    """`chunk_frames` is 0 for a model that cannot stream."""
+class _Form(NamedTuple):
+    write: Callable[[Path, AcousticModel, Pipeline, int], None]
+    takes_graph: bool
+    """Whether sherpa-onnx searches it through the lexicon and the LM."""
+
+
+_FORMS = {
+    "ctc": _Form(_write_ctc, takes_graph=True),
+    "transducer": _Form(_write_transducer, takes_graph=False),
+}
+"""The searches that sherpa-onnx has too."""
+
+
+def check_exportable(data: PreparedSets, pipeline: Pipeline) -> None:
+    """Refuse what sherpa-onnx cannot run."""
+    network = data.network
+    search = data.language.decoding.head_search
+    feature_type = network.features.feature_type
+    if feature_type != "fbank":
+        raise AsrkitError(
+            f"sherpa-onnx computes only fbank features, and {network.name} takes {feature_type}. "
+            "Leave out --sherpa-onnx, or train on fbank features."
+        )
+    if pipeline.scorers or pipeline.prefix_beam:
+        raise AsrkitError("sherpa-onnx has no second pass and no prefix search. Export with --method 1best.")
+    if search not in _FORMS:
+        raise AsrkitError(
+            f'sherpa-onnx lacks the search "{search}". Export the CTC layer with --method ctc-decoding.'
+        )
+    if not _FORMS[search].takes_graph and network.token_set == "phone":
+        raise AsrkitError(
+            f"sherpa-onnx searches a {search} without a lexicon, so the phones of {network.name} would make no words. "
+            "Train on characters or BPE, or export its CTC layer with --method ctc-decoding."
+        )
+
+
+def check_wer_without_lm(data: PreparedSets, pipeline: Pipeline, max_loss: float) -> None:
+    """Refuse a model that sherpa-onnx searches without its LM, if that costs too much."""
+    search = data.language.decoding.head_search
+    if pipeline.has_lm and not _FORMS[search].takes_graph:
+        without_lm = Pipeline(data.language.build_graph_without_lm(), pipeline.config, search=pipeline.search)
+        form = f"without its LM, which sherpa-onnx cannot use, the {search}"
+        way_out = "Export its CTC layer with --method ctc-decoding"
+        check_wer_loss(form, count_tuning_errors(data, without_lm), data, pipeline, max_loss, way_out)
+
+
+def write_sherpa_folder(folder: Path, data: PreparedSets, pipeline: Pipeline) -> None:
+    network = data.network
+    chunk_frames = exported_chunk_frames(data)
     folder.mkdir()
-    write = _write_transducer if pipeline.joiner else _write_ctc
-    write(folder, model, pipeline, chunk_frames)
+    _FORMS[data.language.decoding.head_search].write(folder, network.acoustic, pipeline, chunk_frames)
     for path in sorted(folder.glob("*.onnx")):
         quantize_onnx(path, path.with_suffix(".int8.onnx"))
-    write_symbols(folder / "tokens.txt", ["<blk>", *model.tokens[1:]])
+    write_symbols(folder / "tokens.txt", ["<blk>", *network.tokens[1:]])
     settings = {
-        "sample_rate": model.features.sampling_rate,
-        "feature_dim": model.features.size,
+        "sample_rate": network.features.sampling_rate,
+        "feature_dim": network.features.size,
         "chunk_frames": chunk_frames,
         "max_active": pipeline.config.max_active,
     }

@@ -8,25 +8,23 @@ from pathlib import Path
 
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.inference.loading.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
-from asrkit.inference.prepared.evaluation import System
+from asrkit.inference.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, chunk_file
+from asrkit.inference.prepared_sets import PreparedSets
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
 from asrkit.lang.graphs.building import grammar_graph
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
-from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.graphs.lm_graphs import build_lg, open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.lm.pruning import ngram_worth, prune_lm
 from asrkit.lang.lm.stored import load_lm
-from asrkit.recipe.export.networks import SCRIPTED
-from asrkit.recipe.export.wer_loss import int8_outputs, tuning_errors
+from asrkit.recipe.export.networks import SCRIPTED, compute_int8_outputs, count_tuning_errors
 
 _MEGABYTE = 1e6
 _DESCRIPTION_BYTES = 4000
 """Room for export.json, README.md and the record of the files, which are written last."""
 _CLOSE_ENOUGH = 0.98
-"""The search for the LM's size ends when the graph takes this share of its room."""
+"""The search for the number of n-grams stops once the graph fills this share of the bytes left for it."""
 _MOST_TRIES = 6
 _log = logging.getLogger(__name__)
 
@@ -36,20 +34,20 @@ def folder_bytes(folder: Path) -> int:
 
 
 def _write_pruned_graph(
-    path: Path, lm: NgramLm, system: System, room: float, max_size: float
+    path: Path, lm: NgramLm, data: PreparedSets, room: float, max_size: float
 ) -> DecodingGraph:
-    """Write the graph of as many n-grams as fit into `room` bytes in place of the whole one, and return it."""
-    lang = Lang.load(system.lang_dir)
+    """Replace the graph at `path` by one with as many of the LM's n-grams as fit into `room` bytes, and return it."""
+    lang = Lang.load(data.language.folder)
     worth = ngram_worth(lm)
     total = len(lm.key) - lm.first_node[2]
-    unlisted_share = share_of_unlisted_words(lang, system.data.texts(system.sets.tuning))
+    unlisted_share = share_of_unlisted_words(lang, data.data.texts(data.sets.tuning))
 
     def write(count: int) -> int:
         grammar = grammar_graph(prune_lm(lm, worth, count), lang)
-        if system.pipeline.graph.first_piece:
+        if data.language.graph.first_piece:
             graph = open_vocabulary_graph(lang, grammar, unlisted_share)
         else:
-            graph = DecodingGraph(compile_lg(lang.spellings, grammar), lang.tokens, lang.words)
+            graph = build_lg(lang, grammar)
         graph.save(path, compressed=True)
         return path.stat().st_size
 
@@ -57,7 +55,7 @@ def _write_pruned_graph(
     count, size = 0, write(0)
     if size > room:
         raise AsrkitError(
-            f"with single words for its LM the export still takes {max_size + (size - room) / _MEGABYTE:.3g} MB. "
+            f"with a unigram LM the export still takes {max_size + (size - room) / _MEGABYTE:.3g} MB. "
             "Raise --max-size, or prepare with a smaller lexicon."
         )
     for _ in range(_MOST_TRIES):
@@ -76,20 +74,21 @@ def _write_pruned_graph(
     return DecodingGraph.load(path)
 
 
-def _print_cost(folder: Path, system: System, pipeline: Pipeline) -> None:
-    outputs = system.tuning_outputs if (folder / CHECKPOINT).exists() else int8_outputs(folder, system)
-    small = tuning_errors(system, pipeline, outputs)
-    whole = tuning_errors(system, system.pipeline, system.tuning_outputs)
+def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: Pipeline) -> None:
+    small = count_tuning_errors(
+        data, shrunk, [] if (folder / CHECKPOINT).exists() else compute_int8_outputs(folder, data)
+    )
+    whole = count_tuning_errors(data, full_size)
     print(
         f"{folder_bytes(folder) / _MEGABYTE:.1f} MB: WER {small.rate:.2f} on "
-        f"{', '.join(system.sets.tuning)}, and {whole.rate:.2f} at full size",
+        f"{', '.join(data.sets.tuning)}, and {whole.rate:.2f} at full size",
         flush=True,
     )
 
 
-def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
+def shrink_export(folder: Path, data: PreparedSets, full_size: Pipeline, max_size: float) -> Pipeline:
     """Bring an export's folder under `max_size` MB, and return the pipeline that it then holds."""
-    pipeline = system.pipeline
+    pipeline = full_size
 
     def excess() -> float:
         return folder_bytes(folder) + _DESCRIPTION_BYTES - max_size * _MEGABYTE
@@ -105,7 +104,7 @@ def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
     leave_out(
         folder / SCRIPTED, folder / WORD_LM, *(folder / name for name in FILES if name not in SPELLING_FILES)
     )
-    needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.keys() >= set(system.method.scorer_names)
+    needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.issuperset(data.language.decoding.scorers)
     float_path = folder / ONNX_FILES["onnx"]
     if float_path.exists():
         leave_out(float_path, chunk_file(float_path), *([] if needs_torch else [folder / CHECKPOINT]))
@@ -120,7 +119,7 @@ def fit_into(max_size: float, folder: Path, system: System) -> Pipeline:
             )
         room = (folder / GRAPH).stat().st_size - excess()
         pipeline = dataclasses.replace(
-            pipeline, graph=_write_pruned_graph(folder / GRAPH, lm, system, room, max_size)
+            pipeline, graph=_write_pruned_graph(folder / GRAPH, lm, data, room, max_size)
         )
-    _print_cost(folder, system, pipeline)
+    _print_cost(folder, data, full_size, pipeline)
     return pipeline

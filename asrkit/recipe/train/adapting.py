@@ -1,35 +1,27 @@
-"""Starting from a trained model: its architecture, its features and its weights."""
+"""--init-from: taking over a trained model's architecture and weights."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import bounded, flatten
-from asrkit.data.features import FeatureConfig
-from asrkit.inference.loading.locating import locate_model
-from asrkit.inference.loading.pretrained import load_pretrained
-from asrkit.inference.loading.runs import choose_checkpoint
-from asrkit.inference.loading.trained_model import TrainedModel
-from asrkit.lang.symbols import BLANK, WORD_START
+from asrkit.inference.model import Model
+from asrkit.inference.neural_lms import sample_checksum
 from asrkit.models.acoustic import ModelConfig
-from asrkit.models.encoders.huggingface import HuggingFaceConfig, check_encoder_kind
 
-_OUTPUT = "acoustic.output."
-_BY_TOKEN = (_OUTPUT, "decoder.embed.", "decoder.output.", "loss.")
+_BY_TOKEN = ("acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
 _NOT_BY_TOKEN = ("loss.transducer.from_", "loss.transducer.last_gain", "loss.transducer.earlier_gain")
-"""Among the first and not the second, a weight with as many rows as there are tokens has one for each."""
+"""Prefixes of weights that may have a row for each token, and of those among them that never do."""
 _BIGRAM = "loss.p_logits"
 _log = logging.getLogger(__name__)
 
@@ -50,168 +42,126 @@ class AdaptConfig:
     """The output layer learns this many times as fast as the rest, which suits new tokens."""
 
 
-class InitialModel(NamedTuple):
-    """A model to start from."""
+def load_initial_model(path: Path, language: str | None = None) -> Model:
+    """Return a model to train from or to distil, on the CPU. From an exp/ folder, take the best checkpoint."""
+    epoch = "best" if ExpFolder(path).has_checkpoint() else None
+    return Model.load(path, epoch=epoch, language=language, device="cpu", needs=["training"])
 
+
+def weights_checksum(initial: Model) -> str:
+    return sample_checksum(initial.network.weights)
+
+
+def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collection[str] = ()) -> ModelConfig:
+    """Return the initial model's architecture, with those of the `asked` settings that its weights do not depend on.
+
+    `overrides` are the keys that the user gave. If `asked` has another encoder, only they count. One that cannot
+    apply gets a warning.
+    """
+    stored = initial.network.config
+    own = flatten(stored)
+    wanted = flatten(asked)
+    free_keys = {"dropout", "mask_share"}
+    if stored.model_type == "huggingface":
+        free_keys.add("num_encoder_layers")
+    if asked.model_type != stored.model_type:
+        free_keys &= set(overrides)
+    changes = {key: wanted[key] for key in free_keys if key in own and wanted.get(key) is not None}
+
+    model = dataclasses.replace(stored, encoder=dataclasses.replace(stored.encoder, **changes))
+    if asked.streaming:  # a streaming model has the same weights
+        norm = model.feature_norm if model.streaming else asked.feature_norm
+        model = dataclasses.replace(
+            model, streaming=True, left_context_ms=asked.left_context_ms, feature_norm=norm
+        )
+        own = flatten(model)
+
+    for key in overrides:
+        if key not in changes and wanted.get(key) not in (None, own.get(key)):
+            kept = f"its {key} is {own[key]}" if key in own else f"it has no {key}"
+            _log.warning(f"{key} {wanted[key]} is not used: the model is that of {initial.name}, and {kept}")
+    return model
+
+
+def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str]) -> None:
+    """Copy the initial weights into a training model over `tokens`. A shared token keeps its rows in every head."""
+    network = initial.network
+    # Another run's student layer predicts another teacher.
+    new_weights = {
+        name: weight for name, weight in model.state_dict().items() if not name.startswith("student.")
+    }
+    old_rows = _match_tokens(initial.tokens, tokens)
+    rows = torch.tensor(list(old_rows), dtype=torch.int64)
+    stored_rows = torch.tensor(list(old_rows.values()), dtype=torch.int64)
+    filled = set()
+    for name in new_weights.keys() & network.weights.keys():
+        weight = new_weights[name]
+        stored = network.weights[name].to(weight)
+        by_token = name.startswith(_BY_TOKEN) and not name.startswith(_NOT_BY_TOKEN)
+        by_token &= (*weight.shape[:1], *stored.shape[:1]) == (len(tokens), len(initial.tokens))
+        if name == _BIGRAM:
+            weight[rows[:, None], rows] = stored[stored_rows[:, None], stored_rows]
+        elif by_token and weight.shape[1:] == stored.shape[1:]:
+            weight[rows] = stored[stored_rows]
+        elif weight.shape == stored.shape:
+            weight.copy_(stored)
+        else:
+            continue
+        filled.add(name)
+    for name in sorted(new_weights.keys() - filled):
+        if name.startswith("acoustic.encoder."):
+            raise AsrkitError(f"{initial.name} has no weight {name} of that size. Start from another model.")
+
+    new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
+    news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
+    _log.info(f"starting from {initial.name}, a {network.config.model_type} model, with {news}")
+    lost = [name for name in network.weights if name not in filled and name.startswith(("loss.", "decoder."))]
+    if lost:
+        parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
+        flags = [f"--{key.replace('_', '-')} {value}" for key, value in network.head_settings.items()]
+        advice = (
+            f"To keep them, give {' '.join(flags)}."
+            if flags
+            else "Give its --loss and settings to keep them."
+        )
+        _log.warning(f"this run does not take over {some(parts)} from {initial.name}. {advice}")
+
+
+def _match_tokens(old_tokens: Sequence[str], tokens: Sequence[str]) -> dict[int, int]:
+    """Return the old index for each index of `tokens` whose token is in `old_tokens`, if need be in another case."""
+    row_of = {token.casefold(): row for row, token in enumerate(old_tokens)}
+    row_of |= {token: row for row, token in enumerate(old_tokens)}
+    found = {}
+    for new_row, token in enumerate(tokens):
+        old_row = row_of.get(token, row_of.get(token.casefold()))
+        if old_row is not None:
+            found[new_row] = old_row
+    return found
+
+
+class InitialModel(NamedTuple):  # TEMPORARY, until its callers take a Model
+    loaded: Model
     name: str
     model: ModelConfig
-    features: FeatureConfig
+    features: Any
     token_set: str
     tokens: Sequence[str]
-    weights: Mapping[str, Tensor]
-    decoder_settings: Mapping[str, Any] = {}
-    """Of its attention decoder, if it has one."""
+    weights: Any
 
     def version(self) -> str:
-        """Return a fingerprint of the weights."""
-        samples = [weight.reshape(-1)[:1000].float().numpy() for weight in self.weights.values()]
-        return fingerprint(*samples)
+        return weights_checksum(self.loaded)
 
     def model_with(self, asked: ModelConfig, overrides: Collection[str] = ()) -> ModelConfig:
-        """Return this architecture, with those of the `asked` settings that leave the weights' meaning alone.
-
-        If `asked` is of another encoder, only its `overrides` count. Overrides that cannot apply get a warning.
-        """
-        own = flatten(self.model)
-        wanted = flatten(asked)
-        free_keys = {"dropout", "mask_share"}
-        if self.model.model_type == "huggingface":
-            free_keys.add("num_encoder_layers")
-        if asked.model_type != self.model.model_type:
-            free_keys &= set(overrides)
-        changes = {key: wanted[key] for key in free_keys if key in own and wanted.get(key) is not None}
-
-        model = dataclasses.replace(self.model, encoder=dataclasses.replace(self.model.encoder, **changes))
-        if asked.streaming:  # chunks need no other weights
-            norm = model.feature_norm if model.streaming else asked.feature_norm
-            model = dataclasses.replace(
-                model, streaming=True, left_context_ms=asked.left_context_ms, feature_norm=norm
-            )
-            own = flatten(model)
-
-        for key in overrides:
-            if key not in changes and wanted.get(key) not in (None, own.get(key)):
-                kept = f"its {key} is {own[key]}" if key in own else f"it has no {key}"
-                _log.warning(f"{key} {wanted[key]} is not used: the model is that of {self.name}, and {kept}")
-        return model
-
-    def first_layers(self, count: int) -> ModelConfig:
-        """Return the architecture without the layers after the first `count`."""
-        encoder = self.model.encoder
-        if not isinstance(encoder, HuggingFaceConfig):
-            raise AsrkitError(f"{self.name} is no Hugging Face model, so only its last layer can be taken.")
-        if not any(f"layers.{count - 1}." in name for name in self.weights):
-            raise AsrkitError(f"{self.name} has fewer than {count} layers. Choose an earlier one.")
-        return dataclasses.replace(self.model, encoder=dataclasses.replace(encoder, num_encoder_layers=count))
+        return choose_architecture(self.loaded, asked, overrides)
 
     def head_settings(self) -> dict[str, Any]:
-        """Return the settings under which a new run has every layer that this model has after its encoder."""
-        settings: dict[str, Any] = {}
-        if (embed := self.weights.get("loss.transducer.embed.weight")) is not None:
-            joiner_dim = self.weights["loss.transducer.output.weight"].shape[1]
-            settings |= {"loss": "transducer", "predictor_dim": embed.shape[1], "joiner_dim": joiner_dim}
-        if _BIGRAM in self.weights:
-            settings["learn_p"] = True
-        return settings | dict(self.decoder_settings)
+        return dict(self.loaded.network.head_settings) if self.weights else {}
 
     def fill(self, model: nn.Module, tokens: Sequence[str]) -> None:
-        """Copy the weights into a training model. In every head, a token keeps its rows if it has the same name."""
-        new_weights = model.state_dict()
-        old_rows = self._rows_of(tokens)
-        rows = torch.tensor(list(old_rows), dtype=torch.int64)
-        stored_rows = torch.tensor(list(old_rows.values()), dtype=torch.int64)
-        filled = set()
-        for name in new_weights.keys() & self.weights.keys():
-            weight = new_weights[name]
-            stored = self.weights[name].to(weight)
-            by_token = name.startswith(_BY_TOKEN) and not name.startswith(_NOT_BY_TOKEN)
-            by_token &= (*weight.shape[:1], *stored.shape[:1]) == (len(tokens), len(self.tokens))
-            if name == _BIGRAM:
-                weight[rows[:, None], rows] = stored[stored_rows[:, None], stored_rows]
-            elif by_token and weight.shape[1:] == stored.shape[1:]:
-                weight[rows] = stored[stored_rows]
-            elif weight.shape == stored.shape:
-                weight.copy_(stored)
-            else:
-                continue
-            filled.add(name)
-        for name in sorted(new_weights.keys() - filled):
-            if name.startswith("acoustic.encoder."):
-                raise AsrkitError(f"{self.name} has no weight {name} of that size. Start from another model.")
-
-        new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
-        news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
-        _log.info(f"starting from {self.name}, a {self.model.model_type} model, with {news}")
-        lost = [
-            name for name in self.weights if name not in filled and name.startswith(("loss.", "decoder."))
-        ]
-        if lost:
-            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
-            flags = [f"--{key.replace('_', '-')} {value}" for key, value in self.head_settings().items()]
-            advice = (
-                f"To keep them, give {' '.join(flags)}."
-                if flags
-                else "Give its --loss and settings to keep them."
-            )
-            _log.warning(f"this run does not take over {some(parts)} from {self.name}. {advice}")
-
-    def _rows_of(self, tokens: Sequence[str]) -> dict[int, int]:
-        """Return this model's row for each row of `tokens` that it has, by name or else by name in any case."""
-        row_of = {token.casefold(): row for row, token in enumerate(self.tokens)}
-        row_of |= {token: row for row, token in enumerate(self.tokens)}
-        found = {}
-        for new_row, token in enumerate(tokens):
-            old_row = row_of.get(token, row_of.get(token.casefold()))
-            if old_row is not None:
-                found[new_row] = old_row
-        return found
+        copy_weights(self.loaded, model, tokens)
 
 
-def _from_hugging_face(name: str, language: str | None) -> InitialModel:
-    not_found = f"{name} is no checkpoint, exp/ folder or export"
-    check_encoder_kind(name, not_found)
-    model, extractor, tokenizer = load_pretrained(name, not_found, language, "--init-language")
-    architecture = model.config.to_dict() | {"do_normalize": getattr(extractor, "do_normalize", False)}
-    encoder = HuggingFaceConfig(architecture=json.dumps(architecture, sort_keys=True))
-    weights = {f"acoustic.encoder.{key}": value for key, value in model.base_model.state_dict().items()}
-    tokens = []
-    if tokenizer is not None:
-        weights |= {_OUTPUT + key: value for key, value in model.lm_head.state_dict().items()}
-        separator = getattr(tokenizer, "word_delimiter_token", None)
-        names = {
-            row: WORD_START if token == separator else token for token, row in tokenizer.get_vocab().items()
-        }
-        names[model.config.pad_token_id] = BLANK
-        tokens = [names.get(row, "") for row in range(model.config.vocab_size)]
-    features = FeatureConfig("waveform", extractor.sampling_rate)
-    return InitialModel(name, ModelConfig("huggingface", encoder), features, "char", tokens, weights)
-
-
-def open_initial_model(path: Path, language: str | None = None, flag: str = "--init-from") -> InitialModel:
-    """Return the model that `flag` names. Of an exp/ folder that is the best one."""
-    location = locate_model(path)
-    if location is None:
-        raise AsrkitError(
-            f"{path} is no checkpoint, no export, no exp/ folder with a best_model.pt and no Hugging Face model. "
-            f"Correct {flag}."
-        )
-    if location.kind == "huggingface":
-        return _from_hugging_face(location.name, language)
-    if language:
-        raise AsrkitError(f"init_language applies to a Hugging Face model, and {path} is none. Leave it out.")
-    if location.kind == "run":
-        file = choose_checkpoint(location.path, "best")
-    elif location.kind == "export":
-        file = location.path / "model.pt"
-        if not file.is_file():
-            raise AsrkitError(f"{file} is missing, as it is after --max-size. Give a full export as {flag}.")
-    else:
-        file = location.path
-    checkpoint = load_checkpoint(file)
-    if "tokens" not in checkpoint:
-        raise AsrkitError(f"{file} holds no speech model. Correct {flag}.")
-    model = TrainedModel(checkpoint, str(file), torch.device("cpu"))
-    decoder = checkpoint["decoder_settings"] if model.attention else {}
-    return InitialModel(
-        str(file), model.config, model.features, model.token_set, model.tokens, model.weights, decoder
-    )
+def open_initial_model(path: Path, language: str | None = None) -> InitialModel:
+    model = load_initial_model(path, language)
+    n = model.network
+    return InitialModel(model, n.name, n.config, n.features, n.token_set, n.tokens, n.weights)

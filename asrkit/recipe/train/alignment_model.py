@@ -1,4 +1,4 @@
-"""A trained model whose outputs show a new one where the tokens lie, early in its training."""
+"""The alignment model: a trained model whose log probabilities are added to a new model's early in training."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import bounded
 from asrkit.data.features import FeatureConfig
-from asrkit.inference.loading.runs import load_run
+from asrkit.inference.locating import choose_checkpoint
+from asrkit.inference.torch_network import TorchNetwork
 from asrkit.models.acoustic import AcousticModel
 
 _GUIDED_STEPS = 4000
@@ -21,13 +22,13 @@ _HALF_WEIGHT_STEP = 500
 
 
 class AlignmentModel:
-    """It is no module, so that it is not saved, trained or switched out of evaluation with the model."""
+    """Not an `nn.Module`, so that it is never saved, trained or put into training mode with the new model."""
 
     def __init__(self, network: AcousticModel) -> None:
         self._network = network.requires_grad_(False)
 
     def guided(self, log_probs: Tensor, features: Tensor, lengths: Tensor, step: int | None) -> Tensor:
-        """Return `log_probs`, [batch, frames, classes], with this model's share added for as long as it has one."""
+        """Return `log_probs`, [batch, frames, classes], plus this model's, with a weight that falls with `step`."""
         if step is None or step >= _GUIDED_STEPS:
             return log_probs
         frames = log_probs.shape[1]
@@ -42,11 +43,11 @@ class AlignmentModel:
 class AlignmentConfig:
     use_ali_model: bool = False
     """Add a trained model's log probabilities to this one's, with weight 500 / (step + 500), for the first
-    4,000 updates. That shows a new model where the tokens lie."""
+    4,000 updates. This helps a new model to find its alignments."""
     ali_model_dir: Path = Path("exp-ali")
     """The alignment model's exp/ folder."""
     ali_model_epoch: int | None = bounded(None, 1)
-    """Its epoch; by default its last."""
+    """The alignment model's epoch. By default, its last."""
 
     def load(
         self, tokens: Sequence[str], features: FeatureConfig, subsampling: int, device: torch.device
@@ -58,13 +59,17 @@ class AlignmentConfig:
             raise AsrkitError(
                 f"{self.ali_model_dir} holds no alignment model. Train one there, or correct --ali-model-dir."
             )
-        model, _ = load_run(self.ali_model_dir, str(self.ali_model_epoch or "last"), device=device)
+        model = TorchNetwork.load(
+            choose_checkpoint(self.ali_model_dir, str(self.ali_model_epoch or "last")), device=device
+        )
         model.check_tokens(tokens, "the model in training")
         model.check_features(features, "the model in training")
-        its_subsampling = model.network.encoder.subsampling
+        with torch.random.fork_rng([]):  # building it must not change the new model's random weights
+            acoustic = model.acoustic
+        its_subsampling = acoustic.encoder.subsampling
         if its_subsampling != subsampling:
             raise AsrkitError(
                 f"the alignment model {model.name} has another frame rate: its subsampling is {its_subsampling}, "
                 f"not {subsampling}. Train it with --subsampling {subsampling}."
             )
-        return AlignmentModel(model.network)
+        return AlignmentModel(acoustic)

@@ -1,75 +1,101 @@
-"""Recognising the validation set while training, with a narrow beam and untuned scales."""
+"""The WER of the validation set during training, with a narrow beam and untuned scales."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import types
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from asrkit.data.data_dir import OPEN_GRAPH
-from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import NetworkOutput
+from asrkit.core.errors import AsrkitError
+from asrkit.decoding.pipeline import Pipeline, build_search
 from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.decoding.search.joiner import Joiner
-from asrkit.lang.directory import Lang
+from asrkit.inference.methods import MethodConfig, RunLanguage
+from asrkit.inference.model import Model
+from asrkit.inference.torch_network import TorchNetwork, split_outputs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.models.heads.transducer import transducer_weights
-from asrkit.recipe.train.training_model import Step
 from asrkit.scoring.error_rates import characters, count_pairs
 from asrkit.training.task import Metric
 
-_SEARCH = SearchConfig(beam=8, max_active=200)
+_METHOD = MethodConfig("1best", search=SearchConfig(beam=8, max_active=200))
 _SHOWN_UTTERANCES = 3
 _log = logging.getLogger(__name__)
 
 
-class ValidationDecoder:
-    def __init__(self, lang: Lang, lang_dir: Path) -> None:
-        self._lang = lang
-        self._graph_path = lang_dir / (OPEN_GRAPH if (lang_dir / OPEN_GRAPH).exists() else "LG.npz")
+def validation_model(metadata: Mapping[str, Any], training_model: nn.Module, data_dir: Path) -> Model | None:
+    """Return a `Model` that shares the training model's weights, or None if the graph cannot be loaded.
 
-    @cached_property
-    def pipeline(self) -> Pipeline | None:
-        path = self._graph_path
+    `metadata` is from `describe_model`.
+    """
+    checkpoint = {**metadata, "model": training_model.state_dict(keep_vars=True)}
+    network = TorchNetwork(checkpoint, "the model in training", "cpu")
+    model = Model(network, RunLanguage(network, _METHOD, Path(), data_dir))
+    try:
+        model.build_pipeline()
+    except AsrkitError as error:
+        _log.warning(f"validation has no WER, which needs the graph of prepare.sh's stage 5: {error}")
+        return None
+    return model
+
+
+def error_rates(
+    model: Model,
+    log_probs: Tensor,
+    encoded: Tensor,
+    lengths: Tensor,
+    texts: Sequence[str],
+    sets: Mapping[str, list[int]],
+) -> tuple[dict[str, Metric], str]:
+    """Return a batch's WER and CER, and a few hypotheses beside their references.
+
+    It searches the outputs that the loss was computed from, in as many rows as there are `texts`. `sets` maps a
+    suffix of "wer" to the rows that this extra WER covers.
+    """
+    pipeline = model.build_pipeline()  # the head's weights have changed since the last call
+    outputs = split_outputs(log_probs, encoded if pipeline.needs_encoder else None, lengths[: len(texts)])
+    refs = [model.speller.normalizer(text) for text in texts]
+    hyps = [result.words for result in pipeline.decode_all(outputs)]
+
+    counts = {
+        "wer": count_pairs(refs, hyps),
+        "cer": count_pairs(map(characters, refs), map(characters, hyps)),
+    }
+    for suffix, rows in sets.items():
+        counts[f"wer{suffix}"] = count_pairs([refs[row] for row in rows], [hyps[row] for row in rows])
+    metrics = {name: Metric(100.0 * each.errors, float(each.words)) for name, each in counts.items()}
+    shown = [f"reference: {' '.join(ref)}\npredicted: {' '.join(hyp)}" for ref, hyp in zip(refs, hyps)]
+    return metrics, "\n\n".join(shown[:_SHOWN_UTTERANCES])
+
+
+class ValidationDecoder:  # TEMPORARY, until SpeechTask calls the functions above
+    def __init__(self, lang: Any, lang_dir: Path) -> None:
+        self._lang = lang
+        self._dir = lang_dir
+
+    @functools.cached_property
+    def pipeline(self) -> Any:
+        path = self._dir / ("LG_open.npz" if (self._dir / "LG_open.npz").exists() else "LG.npz")
         graph = DecodingGraph.load(path) if path.exists() else None
         if graph is None or graph.tokens != self._lang.tokens:
             _log.warning(
                 f"validation has no WER: {path} is missing or stale. Stage 5 of prepare.sh makes it."
             )
             return None
-        return Pipeline(graph, _SEARCH)
+        return Pipeline(graph, _METHOD.search)
 
-    def score(
-        self, step: Step, texts: Sequence[str], sets: Mapping[str, list[int]], weights: Mapping[str, Tensor]
-    ) -> tuple[dict[str, Metric], str]:
-        """Return the WER and the CER, and some hypotheses beside their references.
-
-        `weights` are the training model's. Only as many utterances are searched as there are `texts`. `sets`
-        is from `rows_by_set`, and each gets a WER of its own.
-        """
+    def score(self, step: Any, texts: Any, sets: Any, weights: Any) -> tuple[dict[str, Metric], str]:
         if self.pipeline is None:
             return {}, ""
-        pipeline = dataclasses.replace(self.pipeline, joiner=Joiner.of(transducer_weights(weights)))
-        log_probs = step.log_probs.detach().cpu().numpy()
-        encoded = step.encoded.detach().float().cpu().numpy() if pipeline.needs_encoder else None
-        outputs = []
-        for row, length in enumerate(step.lengths[: len(texts)].tolist()):
-            outputs.append(
-                NetworkOutput(log_probs[row, :length], None if encoded is None else encoded[row, :length])
-            )
-        refs = [self._lang.normalizer(text) for text in texts]
-        hyps = [result.words for result in pipeline.decode_all(outputs)]
-
-        counts = {
-            "wer": count_pairs(refs, hyps),
-            "cer": count_pairs(map(characters, refs), map(characters, hyps)),
+        head = {
+            k[5:]: w.detach().cpu().numpy() for k, w in weights.items() if k.startswith("loss.transducer.")
         }
-        for suffix, rows in sets.items():
-            counts[f"wer{suffix}"] = count_pairs([refs[row] for row in rows], [hyps[row] for row in rows])
-        metrics = {name: Metric(100.0 * each.errors, float(each.words)) for name, each in counts.items()}
-        shown = [f"reference: {' '.join(ref)}\npredicted: {' '.join(hyp)}" for ref, hyp in zip(refs, hyps)]
-        return metrics, "\n\n".join(shown[:_SHOWN_UTTERANCES])
+        pipeline = dataclasses.replace(
+            self.pipeline, search=build_search("transducer" if head else "ctc", head)
+        )
+        model: Any = types.SimpleNamespace(build_pipeline=lambda: pipeline, speller=self._lang)
+        return error_rates(model, step.log_probs, step.encoded, step.lengths, texts, sets)

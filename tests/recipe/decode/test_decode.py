@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from asrkit.cli import main
-from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
 from asrkit.decoding.result import NetworkOutput
-from asrkit.inference.loading.trained_model import TrainedModel
-from asrkit.inference.prepared.methods import DecodingMethod, MethodConfig
+from asrkit.inference import Model
+from asrkit.inference.methods import MethodConfig
+from asrkit.inference.torch_network import TorchNetwork
 from tests.programs import error_counts
 
 
@@ -50,26 +50,20 @@ def test_pure_mmi_decodes_through_the_p_in_its_checkpoint(fresh, capsys, flags):
 
 
 def test_ctc_decoding_of_a_ctc_model_is_greedy(recipe, tmp_path):
-    model = TrainedModel(
-        load_checkpoint(
-            recipe.train(tmp_path, "--max-steps", 1, "--tokens", "char", "--loss", "ctc") / "last.pt"
-        ),
-        "",
-    )
+    exp = recipe.train(tmp_path, "--max-steps", 1, "--tokens", "char", "--loss", "ctc")
+    model = Model.load(exp, decoding=MethodConfig("ctc-decoding"))
     x = np.random.default_rng(0).normal(size=(50, len(model.tokens)))
     best = x.argmax(1)
-    method = DecodingMethod(MethodConfig("ctc-decoding"), model, DataDir(recipe.data))
-    found = method.pipeline().decode(NetworkOutput(x))
+    found = model.build_pipeline().decode(NetworkOutput(x))
     spelt = "".join(model.tokens[token] for token in best[(best > 0) & (np.diff(best, prepend=0) != 0)])
     assert found.words == spelt.replace("<unk>", "<UNK>").replace("▁", " ").split()
 
 
 def test_batches_of_1_and_16_give_the_same_outputs_and_transcripts(recipe, trained):
-    model, utterances = (
-        TrainedModel(load_checkpoint(trained / "epoch-2.pt"), ""),
-        DataDir(recipe.data).utterances(["dev-clean-2"]),
-    )
-    for alone, together in zip(*(model.run(utterances, BatchConfig(batch_size=size)) for size in (1, 16))):
+    network = Model.load(trained / "epoch-2.pt").network
+    utterances = DataDir(recipe.data).utterances(["dev-clean-2"])
+    outputs = [network.run_utterances(utterances, BatchConfig(batch_size=size)) for size in (1, 16)]
+    for alone, together in zip(*outputs):
         np.testing.assert_allclose(alone.log_probs, together.log_probs, atol=1e-4)
     transcripts = []
     for size in (1, 16):
@@ -163,14 +157,14 @@ def test_tuning_reads_no_test_set_runs_the_network_once_and_is_kept(
     exp, sets, run = (
         shutil.copytree(trained, tmp_path / "exp", ignore=lambda *_: ["decode"]),
         [],
-        TrainedModel.run,
+        TorchNetwork.run_utterances,
     )
 
     def noting(self, utterances, *more, **options):
         sets.append({utterance.speaker for utterance in utterances})
         return run(self, utterances, *more, **options)
 
-    monkeypatch.setattr(TrainedModel, "run", noting)
+    monkeypatch.setattr(TorchNetwork, "run_utterances", noting)
     for flags in ([], [], ["--beam", 9]):
         recipe.decode(exp, "--epoch", "best", *flags)
     assert sets == [{"2"}, {"3"}, {"3"}, {"2"}, {"3"}]

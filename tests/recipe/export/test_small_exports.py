@@ -1,6 +1,5 @@
 """Exports that run without torch, within a size, and in sherpa-onnx."""
 
-import json
 import re
 import sys
 
@@ -13,8 +12,7 @@ from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.data.numpy_features import numpy_features
-from asrkit.inference import Transcriber
-from asrkit.inference.loading.exported import Export
+from asrkit.inference import Model, Transcriber
 from asrkit.recipe.export.size_limit import folder_bytes
 from tests.programs import CONVNET, run, speak
 
@@ -79,11 +77,11 @@ def test_an_export_fits_its_size_and_says_what_that_costs(exports, tmp_path, cap
     assert re.search(r"MB: WER \S+ on dev-clean, and \S+ at full size", capsys.readouterr().out)
     assert folder_bytes(tmp_path / "small") <= limit
     assert num_arcs(tmp_path / "small") < num_arcs(whole)
-    assert json.loads((tmp_path / "small" / "export.json").read_text())["format_version"] == 2
+    assert not (tmp_path / "small" / "model.pt").exists()
     assert Transcriber(tmp_path / "small", vad=False).transcribe(speak(" HI ION "), 16000).text == "HI ION"
     with pytest.raises(AsrkitError, match="only the 8-bit model"):
-        Export(tmp_path / "small").model  # noqa: B018
-    with pytest.raises(SystemExit, match="with single words for its LM the export still takes"):
+        Model.load(tmp_path / "small", needs=["training"])
+    with pytest.raises(SystemExit, match="with a unigram LM the export still takes"):
         export(exp, tmp_path / "tiny", "--max-size", 0.01)
     assert not (tmp_path / "tiny").exists()
 

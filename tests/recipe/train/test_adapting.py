@@ -8,7 +8,7 @@ from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import collate
 from asrkit.recipe import Transcriber
-from asrkit.recipe.train.adapting import open_initial_model
+from asrkit.recipe.train.adapting import load_initial_model
 from tests import corpus_forms as forms
 from tests.programs import ROOT, error_counts, speak
 from tests.recipe.new import test_own_corpus as own
@@ -107,10 +107,10 @@ def hugging_face_model(folder, kind="Wav2Vec2", head=True):
 
 @pytest.mark.parametrize("kind", ["Wav2Vec2", "Hubert", "WavLM"])
 def test_the_encoder_computes_what_the_library_does_whatever_the_padding(tmp_path, kind):
-    theirs, initial = hugging_face_model(tmp_path, kind, head=False), open_initial_model(tmp_path)
-    encoder = initial.model.encoder.build(160).eval()
+    theirs, initial = hugging_face_model(tmp_path, kind, head=False), load_initial_model(tmp_path)
+    encoder = initial.network.config.encoder.build(160).eval()
     encoder.load_state_dict(
-        {name: initial.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
+        {name: initial.network.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
     )
     samples = torch.from_numpy(speak("LO"))
     found, lengths = encoder(*collate([samples.view(-1, 160).numpy(), speak("HI NO").reshape(-1, 160)]))
@@ -171,10 +171,10 @@ def test_a_trainers_checkpoint_finds_its_vocabulary_above_it_or_does_without(tmp
     checkpoint = tmp_path / "run" / "checkpoint-500"
     checkpoint.mkdir(parents=True)
     hugging_face_model(checkpoint)
-    tokens = open_initial_model(checkpoint).tokens
+    tokens = load_initial_model(checkpoint).tokens
     for path in [*checkpoint.glob("*token*"), checkpoint / "vocab.json"]:
         path.rename(checkpoint.parent / path.name)
-    assert tokens and open_initial_model(checkpoint).tokens == tokens
+    assert tokens and load_initial_model(checkpoint).tokens == tokens
     (checkpoint.parent / "vocab.json").unlink()
-    assert not open_initial_model(checkpoint).tokens
+    assert not load_initial_model(checkpoint).tokens
     assert any("has no vocab.json" in line for line in messages)

@@ -12,10 +12,8 @@ from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import collate
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
-from asrkit.recipe.train.adapting import open_initial_model
-from asrkit.recipe.train.distillation import store
-from asrkit.recipe.train.distillation.student import TeacherOutputs
-from asrkit.recipe.train.distillation.teacher import Teacher, TeacherConfig
+from asrkit.recipe.train.adapting import load_initial_model
+from asrkit.recipe.train.teacher import Teacher, TeacherConfig, TeacherOutputs, TeacherStore
 from asrkit.training.ranks import Ranks
 from tests.inference.test_one_pipeline import decoded, transcribed
 from tests.programs import ROOT, error_counts, speak
@@ -41,10 +39,10 @@ def whisper(folder, seconds=1):
 
 def test_whispers_encoder_computes_what_the_library_does_whatever_the_padding(tmp_path):
     theirs, extractor = whisper(tmp_path)
-    initial = open_initial_model(tmp_path)
-    encoder = initial.model.encoder.build(160).eval()
+    initial = load_initial_model(tmp_path)
+    encoder = initial.network.config.encoder.build(160).eval()
     encoder.load_state_dict(
-        {name: initial.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
+        {name: initial.network.weights[f"acoustic.encoder.{name}"] for name in encoder.state_dict()}
     )
     samples = np.pad(speak("LO HIN")[800:], (0, 2400))  # the library mirrors the end of a whole chunk
     longer = 3 * speak("HI NO LO ION")
@@ -75,7 +73,7 @@ def test_librispeechs_whisper_settings_leave_the_frozen_parts_alone(recipe, tmp_
     whisper(tmp_path / "whisper")
     flags = ("--init-from", tmp_path / "whisper", "--valid-wer", "false")
     exp = recipe.train(tmp_path / "exp", *flags, base=["--conf", ROOT / "egs/librispeech/conf/whisper.yaml"])
-    before = open_initial_model(tmp_path / "whisper").weights
+    before = load_initial_model(tmp_path / "whisper").network.weights
     after = load_checkpoint(exp / "epoch-1.pt")["model"]
     for part, is_frozen in {"conv1": True, "layers.1.fc1": True, "layer_norm": False}.items():
         name = f"acoustic.encoder.{part}.weight"
@@ -88,21 +86,22 @@ def test_whisper_by_itself_is_no_recogniser(tmp_path):
         Transcriber(tmp_path)
 
 
-def test_lessons_are_stretched_as_torch_interpolates():
+def test_a_teachers_outputs_are_stretched_as_torch_interpolates():
     outputs = [np.random.default_rng(frames).normal(size=(frames, 3)).astype("f") for frames in (20, 7, 1)]
     lengths = [13, 11, 2]
-    found = TeacherOutputs.of(outputs).stretched(torch.tensor(lengths), torch.zeros(3, 15, 3))
+    found = TeacherOutputs.of(outputs).interpolate(torch.tensor(lengths), torch.zeros(3, 15, 3))
     for row, (output, length) in enumerate(zip(outputs, lengths)):
         expected = torch.nn.functional.interpolate(torch.from_numpy(output).T[None], length, mode="linear")
         torch.testing.assert_close(found[row, :length], expected[0].T)
 
 
 def test_the_store_holds_the_teachers_whitened_outputs_and_resumes(recipe, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SHARD_UTTERANCES", 16)
+    monkeypatch.setattr("asrkit.recipe.train.teacher._SHARD_UTTERANCES", 16)
     utterances = DataDir(recipe.data).utterances(["train-clean-5"], with_audio=True)
     originals = [each for each in utterances if "_sp" not in each.id]
     config = TeacherConfig(trained, teacher_dims=8)
-    stored = store.TeacherStore(config, utterances, tmp_path, Ranks())
+    stored = TeacherStore(config, utterances, tmp_path, Ranks())
+    stored.fill()
     kept = np.concatenate([stored[each] for each in originals]).astype(float)
     teacher = Teacher(config, torch.device("cpu"))
     whole = np.concatenate([teacher(each) for each in originals])
@@ -118,7 +117,7 @@ def test_the_store_holds_the_teachers_whitened_outputs_and_resumes(recipe, train
     monkeypatch.setattr(
         Teacher, "__call__", lambda _, each, run=Teacher.__call__: calls.append(1) or run(_, each)
     )
-    store.TeacherStore(config, utterances, tmp_path, Ranks(rank=1, world_size=2))
+    TeacherStore(config, utterances, tmp_path, Ranks(rank=1, world_size=2)).fill()
     assert len(calls) == 16
     assert (shard / "frames.npy").read_bytes() == (tmp_path / "lost" / "frames.npy").read_bytes()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from asrkit.inference.prepared.evaluation import System, SystemConfig
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.progress import progress
@@ -21,7 +22,6 @@ from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.tuning import narrow_search, tune_scales
 from asrkit.inference.loading.pretrained import PretrainedModel
-from asrkit.inference.prepared.evaluation import System, SystemConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph

@@ -14,7 +14,7 @@ from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batches.batching import BatchConfig, collate
 from asrkit.data.data_dir import DataDir
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, from_ngram
 from asrkit.lang.lm import kneser_ney
@@ -93,15 +93,17 @@ def trained_cases(checkpoint: Path) -> Iterator[Case]:
     Each case has a twin that differs only in having random outputs.
     """
     contents = load_checkpoint(checkpoint)
-    model = TrainedModel(contents, str(checkpoint))
+    model = TorchNetwork(contents, str(checkpoint))
     data = DataDir(Path(contents["settings"]["data_dir"]))
     lang = Lang.load(data.lang_folder(model.token_set))
     sets = data.sets()
     utterances = data.utterances([*sets.tuning, *sets.test])
-    frames = torch.tensor([utterance.frames for utterance in utterances]) // model.network.encoder.subsampling
+    frames = (
+        torch.tensor([utterance.frames for utterance in utterances]) // model.acoustic.encoder.subsampling
+    )
     chosen = [utterances[i] for i in (frames - FRAMES).abs().argsort(stable=True)[:BATCH]]
     outputs, lengths = collate(
-        [output.log_probs for output in model.run(chosen, BatchConfig(batch_size=BATCH))]
+        [output.log_probs for output in model.run_utterances(chosen, BatchConfig(batch_size=BATCH))]
     )
     targets = [lang.spellings.first(lang.encode(utterance.text)).tolist() for utterance in chosen]
     orders = {2: "bigram", 3: "trigram"} if model.token_set == "phone" else {2: "bigram"}

@@ -13,16 +13,16 @@ from pathlib import Path
 from asrkit.decoding.biasing.boosting import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.inference.biasing import read_grammar
-from asrkit.inference.prepared.evaluation import System, SystemConfig
+from asrkit.inference import Model
+from asrkit.inference.transcriber import read_grammar
 from asrkit.lang.grammars.listing import read_listing
 from asrkit.scoring.error_rates import GAP, align_words
 
 
-def _boosted(system: System, lines: Sequence[str], scale: float) -> Pipeline:
-    grammar = read_grammar(read_listing(lines, "the list"), system.speller)
+def _boosted(model: Model, plain: Pipeline, lines: Sequence[str], scale: float) -> Pipeline:
+    grammar = read_grammar(read_listing(lines, "the list"), model.speller)
     assert grammar is not None
-    return with_phrases(system.pipeline.with_scales({"phrase_scale": scale}), grammar, system.speller)
+    return with_phrases(plain.with_scales({"phrase_scale": scale}), grammar, model.speller)
 
 
 def _report(
@@ -59,13 +59,15 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--scales", type=float, nargs="+", help="by default, the tuned one")
     args = parser.parse_args()
-    system = System(SystemConfig(exp_dir=args.exp_dir, data_dir=args.data_dir))
-    outputs = system.outputs(system.utterances([args.set]))
-    lexicon = system.speller.lexicon
+    model = Model.load(args.exp_dir, data_dir=args.data_dir)
+    prepared = model.prepared_sets
+    plain = model.tune(model.build_pipeline())
+    outputs = prepared.compute_outputs(prepared.utterances([args.set]), plain)
+    lexicon = model.speller.lexicon
     said = {word for output in outputs for word in output.ref or ()}
     unknown = {word for word in said if word not in lexicon}
     counts = Counter(
-        word for text in system.data.texts(system.sets.train) for word in system.normalizer(text)
+        word for text in prepared.data.texts(prepared.sets.train) for word in prepared.normalize(text)
     )
     rare = sorted(
         word for word, count in counts.items() if count == 1 and word in lexicon and word not in said
@@ -73,21 +75,21 @@ def main() -> None:
     random.Random(0).shuffle(rare)
     listed = [*sorted(unknown), *rare[:500]]
 
-    system.pipeline.decode(outputs[0])
-    _report("no list", system.pipeline, outputs, unknown, set(listed))
-    scales = args.scales or [system.phrase_scale]
+    plain.decode(outputs[0])
+    _report("no list", plain, outputs, unknown, set(listed))
+    scales = args.scales or [model.tune_phrase_scale(plain).scales["phrase_scale"]]
     for scale in scales:
-        _report(f"scale {scale:g}", _boosted(system, listed, scale), outputs, unknown, set(listed))
+        _report(f"scale {scale:g}", _boosted(model, plain, listed, scale), outputs, unknown, set(listed))
 
     made_up = (first[:4] + second[-4:] for first, second in zip(rare, rare[1:]) if (first + second).isalpha())
     new_words = [word for word in made_up if word not in lexicon][:100]
     thousand = [*new_words, *rare[:600], *map(" ".join, zip(rare[600:900], rare[900:1200]))]
     started = time.process_time()
-    pipeline = _boosted(system, thousand, scales[0])
+    pipeline = _boosted(model, plain, thousand, scales[0])
     print(
         f"{len(thousand):,} phrases, {len(new_words)} of them new words: {time.process_time() - started:.2f} s"
     )
-    _report("no list", system.pipeline, outputs[::4], (), ())
+    _report("no list", plain, outputs[::4], (), ())
     _report("those phrases", pipeline, outputs[::4], (), set(new_words))
 
 

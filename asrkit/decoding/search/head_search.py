@@ -1,0 +1,69 @@
+"""The search that a head names in `Head.search`. It is plain numpy, so an export can run it without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.search.graph_search import GraphSearch, Scales, SearchConfig, for_each_output
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
+
+
+def graph_scales(scales: Mapping[str, float]) -> Scales:
+    """Return the three scales that every graph search takes."""
+    return Scales(*(scales[name] for name in Scales._fields))
+
+
+def is_greedy(graph: DecodingGraph, config: SearchConfig) -> bool:
+    """Return whether one path is kept, and any token may follow any other at no cost."""
+    arcs = graph.arcs
+    is_token_loop = len(arcs.final_cost) == 1 and len(arcs.input) == len(graph.tokens) - 1
+    return is_token_loop and not graph.has_costs and config.max_active == 1
+
+
+class HeadSearch:
+    """The search of CTC and LF-MMI heads, and the base class of any other head's search.
+
+    To score frames with a head's own layers, set `needs_encoder` and override `frames`. If the scores depend on the
+    path so far, as a transducer's do, override `start` with a subclass of `GraphSearch`.
+    """
+
+    needs_encoder = False
+    """Whether it reads the encoder's output, and not the CTC layer's."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.weights = weights
+        """The head's `state_dict`. An export stores this attribute, so a subclass may drop what only training needs."""
+
+    def default_scales(self, has_lm: bool) -> dict[str, float]:
+        """Return the search's scales, at the values from which tuning starts."""
+        return Scales()._asdict()
+
+    def frames(self, output: NetworkOutput) -> np.ndarray:
+        """Return what the search's `advance` reads, a row for each frame."""
+        return output.log_probs
+
+    def start(
+        self, graph: DecodingGraph, config: SearchConfig, scales: Mapping[str, float], with_lattice: bool
+    ) -> GraphSearch:
+        """Return the search of one utterance, before its first frame."""
+        return GraphSearch(graph, config, graph_scales(scales), with_lattice)
+
+    def search_all(
+        self,
+        outputs: Sequence[NetworkOutput],
+        graph: DecodingGraph,
+        config: SearchConfig,
+        scales: Mapping[str, float],
+        with_lattice: bool,
+    ) -> list[DecodeResult]:
+        """Return the best path of each utterance. Each thread searches one utterance at a time."""
+
+        def search_one(frames: np.ndarray) -> DecodeResult:
+            search = self.start(graph, config, scales, with_lattice)
+            search.advance(frames)
+            return search.finish()
+
+        return for_each_output(search_one, [self.frames(output) for output in outputs])

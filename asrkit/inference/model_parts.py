@@ -1,0 +1,167 @@
+"""The two parts of a `Model`: the network that runs on audio, and the language that turns its output into words.
+
+A new family of models is a subclass of `Network` and a call of `register_family`. Nothing here imports torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from asrkit.core.errors import AsrkitError
+from asrkit.data.features import FeatureConfig
+from asrkit.decoding.ctc_decoder import TokenTable
+from asrkit.decoding.pipeline import Pipeline, PipelineConfig
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.scorers.ngram import NgramScorer
+from asrkit.decoding.timed.confidences import timed_words
+from asrkit.decoding.timed.words import Word
+from asrkit.fsa.token_lm import TokenLm
+from asrkit.inference.vad.segmenter import AudioProfile
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.lexicon.speller import Speller
+
+if TYPE_CHECKING:
+    from asrkit.models.acoustic import ModelConfig
+    from asrkit.models.language.causal_lm import CausalLm
+
+Capability = Literal["transcription", "frame scores", "alignment", "streaming", "training"]
+
+
+class Network:
+    """What runs on audio. A subclass lists its `capabilities`, and fills in the section below for each."""
+
+    capabilities: frozenset[Capability] = frozenset({"transcription"})
+    reasons: Mapping[Capability, str] = {}
+    """For a capability that it lacks, an error message that says more than the general one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        """What messages call the model."""
+
+    def load_weights(self) -> None:
+        """Do the slow part of loading. It is skipped if `capabilities` already show that a command must refuse."""
+
+    # Transcription. A network with frame scores needs no more for it.
+
+    def transcribe(self, samples: np.ndarray, rate: int) -> list[Word]:
+        """Return the words in up to 36 s of mono audio, timed from the first sample."""
+        raise NotImplementedError
+
+    # Frame scores, which asrkit's searches decode with graphs, LMs, phrases and grammars.
+    # Alignment also needs them, and needs `log_probs` to come from a CTC layer.
+
+    tokens: Sequence[str]
+    """The name of each output class."""
+    frame_seconds: float
+    head_search = "ctc"
+    """The name of the registered search that decodes it."""
+    token_lm: TokenLm | None = None
+    """The token LM P of a model trained with LF-MMI, whose outputs are meaningless without it."""
+
+    @cached_property
+    def table(self) -> TokenTable:
+        """Says which class is blank and which separates words. By default blank is first, and ▁ begins a word."""
+        return TokenTable(self.tokens)
+
+    def compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+        """Return the output for mono audio. The columns of `log_probs` are in the order of `tokens`."""
+        raise NotImplementedError
+
+    def head_weights(self) -> Mapping[str, np.ndarray]:
+        """Return the weights from which the search is built."""
+        return {}
+
+    def time_words(
+        self, result: DecodeResult, output: NetworkOutput, pipeline: Pipeline, speller: Speller
+    ) -> list[Word]:
+        """Return the result's words with times and confidences, by default from a forced CTC alignment."""
+        return timed_words(result, output.log_probs, pipeline, speller, self.frame_seconds)
+
+    # Streaming.
+
+    features: FeatureConfig
+
+    def compute_features(self, samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
+        """Return [frames, size]."""
+        raise NotImplementedError
+
+    def chunk_frames(self, chunk_ms: int) -> int:
+        """Return the number of input frames in the longest chunk of at most `chunk_ms` that the network takes."""
+        raise NotImplementedError
+
+    def run_chunk(self, features: np.ndarray, frames: int, state: Any) -> tuple[NetworkOutput, Any]:
+        """Return the output for one chunk's features, [up to `frames`, size], and the next state. The first is None."""
+        raise NotImplementedError
+
+    # Training: what --init-from and --teacher read, with `features` and `tokens`.
+
+    config: ModelConfig
+    weights: Mapping[str, Any]
+    """Tensors, under the names that they have in a checkpoint."""
+    token_set: str
+    """phone, char or bpe_N."""
+    head_settings: Mapping[str, Any] = {}
+    """The settings of train.py that give a new run the same layers after the encoder."""
+
+
+def pad_chunk(features: np.ndarray, frames: int) -> np.ndarray:
+    """Return a batch of one chunk, [1, frames, size]."""
+    return np.pad(features, [(0, frames - len(features)), (0, 0)])[None]
+
+
+class Language:
+    """A model's lexicon, decoding graph and LMs, with the settings for decoding through them.
+
+    This base class serves a model that brings only its tokens, and decodes it greedily. An export and a run of
+    train.py each have a subclass.
+    """
+
+    folder = Path()
+    """The lang_*/ folder or the export."""
+    is_tunable = False
+    """Whether there is a tuning set on which to choose the scales."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @cached_property
+    def speller(self) -> Speller:
+        return self.network.table.speller()
+
+    @cached_property
+    def decoding(self) -> PipelineConfig:
+        return PipelineConfig("ctc-decoding", self.network.head_search)
+
+    @cached_property
+    def graph(self) -> DecodingGraph:
+        return self.network.table.greedy_graph()
+
+    def load_larger_lm(self) -> NgramScorer:
+        """Return the n-gram LM of the second pass."""
+        raise NotImplementedError
+
+    def load_neural_lm(self) -> CausalLm:
+        raise NotImplementedError
+
+    def audio_profile(self) -> AudioProfile:
+        """Return what the model's training audio was like, for the voice activity detector."""
+        return AudioProfile()
+
+
+Family = Callable[[str, Mapping[str, Any], str | None], Network]
+FAMILIES: dict[str, Family] = {}
+
+
+def register_family(model_type: str, family: Family) -> None:
+    """Load with `family` every Hugging Face model, or folder like one, whose config.json has this `model_type`.
+
+    `family` is usually a subclass of `Network`. It is called with the model's name or folder, the contents of
+    config.json, and the `--language` or None.
+    """
+    if FAMILIES.setdefault(model_type, family) is not family:
+        raise AsrkitError(f'there is already a family for the model type "{model_type}". Leave one out.')

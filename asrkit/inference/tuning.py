@@ -1,0 +1,142 @@
+"""Choosing a pipeline's scales and phrase bonus, and judging its confidences, on outputs with references."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from asrkit.core.progress import progress
+from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE, with_phrases
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.timed.calibration import Calibration, area_under_curve, calibration_error, probabilities
+from asrkit.decoding.timed.confidences import words_with_evidence
+from asrkit.decoding.tuning import narrow_search, tune_scales
+from asrkit.lang.grammars.grammar import GrammarWord
+from asrkit.lang.grammars.phrase_lists import Phrase, phrase_grammar
+from asrkit.lang.lexicon.speller import Speller
+from asrkit.scoring.error_rates import GAP, align_words, count_pairs
+
+_FEWEST_RARE_WORDS = 30
+_MOST_RARE_WORDS = 150
+_NUM_DISTRACTORS = 850
+"""Listed words that are never spoken, as most of a user's list is not in any one recording."""
+
+
+def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: bool) -> dict[str, float]:
+    """Return every scale, and under "errors" and "words" the counts that they give.
+
+    The first pass is tuned without the scorers, and with a narrower beam if `quick`. Then the second pass is tuned on
+    its lattices. Scales that the pipeline was given are not changed.
+    """
+    refs = [output.ref or [] for output in outputs]
+
+    def tune(
+        start: Pipeline, names: Sequence[str], decode: Callable[[Pipeline], Sequence[DecodeResult]]
+    ) -> tuple[dict[str, float], int]:
+        with progress(None, "tuning", unit="searches") as bar:
+
+            def errors_with(scales: Mapping[str, float]) -> int:
+                results = decode(start.with_scales(scales))
+                bar.update()
+                return count_pairs(refs, [result.words for result in results]).errors
+
+            return tune_scales(
+                errors_with, start.scales, [name for name in names if name not in start.given_scales]
+            )
+
+    config = narrow_search(pipeline.config) if quick else pipeline.config
+    first_pass = dataclasses.replace(pipeline, config=config, scorers=())
+    scales, errors = tune(first_pass, pipeline.search_scale_names, lambda each: each.decode_all(outputs))
+    pipeline = pipeline.with_scales(scales)
+    if pipeline.scorers:
+        candidates = pipeline.candidates(outputs)
+        scales, errors = tune(
+            pipeline, pipeline.scorer_scale_names, lambda each: list(map(each.choose, candidates))
+        )
+        pipeline = pipeline.with_scales(scales)
+    return pipeline.scales | {"errors": errors, "words": sum(map(len, refs))}
+
+
+def tune_phrase_scale(
+    pipeline: Pipeline, outputs: Sequence[NetworkOutput], speller: Speller, training_words: Iterable[str]
+) -> float:
+    """Return the bonus per token that gives the fewest errors with a made-up list of phrases.
+
+    The list has words of the references that training lacks, and as distractors, words that training has once.
+    """
+    refs = [output.ref or [] for output in outputs]
+    counts = Counter(training_words)
+    spoken = {word for ref in refs for word in ref}
+    rare = sorted(word for word in spoken if word not in counts and speller.leniently(word))
+    if len(rare) < _FEWEST_RARE_WORDS:
+        return DEFAULT_PHRASE_SCALE
+    distractors = sorted(word for word, count in counts.items() if count == 1 and word not in spoken)
+    generator = random.Random(0)
+    listed = generator.sample(rare, min(len(rare), _MOST_RARE_WORDS))
+    listed += generator.sample(distractors, min(len(distractors), _NUM_DISTRACTORS))
+    words = [GrammarWord(word, tuple(speller.leniently(word)), word) for word in listed]
+    grammar = phrase_grammar([Phrase([word], 1.0) for word in words if word.spellings])
+    config = pipeline.config if pipeline.is_greedy else narrow_search(pipeline.config)
+    first_pass = dataclasses.replace(pipeline, config=config, scorers=())
+
+    def errors_with(scales: Mapping[str, float]) -> int:
+        results = with_phrases(first_pass.with_scales(scales), grammar, speller).decode_all(outputs)
+        return count_pairs(refs, [result.words for result in results]).errors
+
+    best, _ = tune_scales(errors_with, {"phrase_scale": DEFAULT_PHRASE_SCALE}, ["phrase_scale"])
+    return best["phrase_scale"]
+
+
+class JudgedWords(NamedTuple):
+    """The recognised words of some utterances: the features of their confidences, and whether each is right."""
+
+    evidence: np.ndarray
+    is_right: np.ndarray
+    utterance: np.ndarray
+    """The index of each word's utterance."""
+
+    @classmethod
+    def of(
+        cls,
+        results: Sequence[DecodeResult],
+        outputs: Sequence[NetworkOutput],
+        pipeline: Pipeline,
+        speller: Speller,
+        frame_seconds: float,
+    ) -> JudgedWords:
+        """The `results` must have lattices."""
+        parts = []
+        is_right = []
+        utterance = []
+        for index, (result, output) in enumerate(zip(results, outputs)):
+            words, evidence = words_with_evidence(result, output.log_probs, pipeline, speller, frame_seconds)
+            pairs = align_words(output.ref or [], [word.text for word in words])
+            parts.append(evidence)
+            is_right += [ref == hyp for ref, hyp in pairs if hyp != GAP]
+            utterance += [index] * len(words)
+        return cls(np.concatenate(parts), np.array(is_right, bool), np.array(utterance, int))
+
+    def _means(self, values: np.ndarray) -> np.ndarray:
+        counts = np.bincount(self.utterance)
+        return np.bincount(self.utterance, values)[counts > 0] / counts[counts > 0]
+
+    def utterance_confidences(self, calibration: Calibration) -> dict[int, float]:
+        means = self._means(probabilities(self.evidence, calibration))
+        return dict(zip(np.unique(self.utterance).tolist(), means.tolist()))
+
+    def describe(self, calibration: Calibration) -> str:
+        if self.is_right.all() or not self.is_right.any():
+            return "confidences: they cannot be judged without both right words and wrong ones"
+        confidences = probabilities(self.evidence, calibration)
+        of_utterances = calibration_error(self._means(confidences), self._means(self.is_right))
+        return (
+            f"confidences: calibration error {calibration_error(confidences, self.is_right):.3f} for words and "
+            f"{of_utterances:.3f} for utterances; area under the ROC curve "
+            f"{area_under_curve(confidences, self.is_right):.3f}"
+        )
