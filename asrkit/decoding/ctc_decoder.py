@@ -22,7 +22,6 @@ from asrkit.lang.text.normalization import Normalizer
 
 FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
 """For a CTC model that has no tuned scales. Chosen with facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
-cached_word_graph = load_or_build_lm_graph
 _log = logging.getLogger(__name__)
 
 
