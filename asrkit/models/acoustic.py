@@ -36,7 +36,7 @@ class ModelConfig:
     encoder: Any = variant("model_type", MODEL_TYPES)
     feature_norm: str = named("utterance", FEATURE_NORMS)
     """Feature normalisation: by each utterance's statistics (utterance), by the training set's (global), or by the
-    mean of the frames so far (running)."""
+    mean of the frames so far (running). With --streaming, the default is running."""
     streaming: bool = False
     """Train on chunks of random sizes, so that the model can recognise live, at any latency, and whole files too.
     The encoder must be a Conformer, a Zipformer or a convnet."""

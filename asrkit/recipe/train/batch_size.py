@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.batches import TrainingSets

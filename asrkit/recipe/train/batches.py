@@ -11,12 +11,10 @@ import numpy as np
 import torch
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
-from asrkit.data.batches.loader import FeatureLoader
-from asrkit.data.batches.noise import NoiseFiles
-from asrkit.data.batches.pauses import Pauses
-from asrkit.data.batches.shapes import Shape, choose_shapes, plan_shaped_batches
-from asrkit.data.conditions.simulator import ConditionSimulator
+from asrkit.data.augmentation.conditions import make_augmenter
+from asrkit.data.augmentation.pauses import Pauses
+from asrkit.data.batch_shapes import Shape, choose_shapes, plan_shaped_batches
+from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
@@ -101,14 +99,11 @@ def _make_loader(
         raise AsrkitError(
             "frequency_stretch needs features along a frequency axis, and these are MFCCs. Set it to 0."
         )
-    conditions = speech.conditions
-    noise = NoiseFiles(data.noise_paths(), speech.noise) if speech.noise.enable_musan else None
-    scenes = None
-    if conditions.enabled:
-        scenes = ConditionSimulator(conditions, conditions.background_snr, train.utterances)
+    noise_paths = data.noise_paths() if speech.noise.enable_musan else []
+    augmenter = make_augmenter(speech.conditions, speech.noise, noise_paths, voices=train.utterances)
     on_the_fly = speech.on_the_fly_feats or start.own_features
     on_device = ranks.on_gpu if speech.device_features is None else speech.device_features
-    return FeatureLoader(start.features, on_the_fly, noise, on_device, scenes, conditions)
+    return FeatureLoader(start.features, on_the_fly=on_the_fly, on_device=on_device, augmenter=augmenter)
 
 
 class SpeechBatches:

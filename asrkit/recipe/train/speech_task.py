@@ -20,7 +20,7 @@ from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.settings import flatten
-from asrkit.data.batches.batching import Batch, Batches
+from asrkit.data.batching import Batch, Batches
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.inference.loading.trained_model import describe_model

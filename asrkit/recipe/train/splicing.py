@@ -20,10 +20,9 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
-from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.augmentation.splicing import draw_splice
+from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.speed_copies import original_id
-from asrkit.data.splices import draw_splice
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.alignment.forced import SpeltWord, align_words
 from asrkit.lang.lexicon.speller import Speller

@@ -22,7 +22,7 @@ def test_a_batch_from_a_worker_brings_its_graphs(task):
     (batch,) = load(batches, len(batches) - 1, 1, task.ranks.device)
     words = [task.train.words[index] for index in batch.indices]
     targets = task.model.targets(words, [{}] * len(words), task.ranks.device)
-    expected = task.model(batch.features, batch.lengths, targets, 10).total.sum()
+    expected = task.model(batch.features, batch.lengths, targets, 10).total.double().sum()
     task.model.targets = None  # the step must not build them again
     assert torch.equal(task.loss(task.model, batch, 10).total, expected)
 

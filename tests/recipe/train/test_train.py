@@ -108,7 +108,7 @@ def test_a_convnet_stored_without_the_later_settings_is_the_plain_one(recipe, tm
         torch.save(stored, path)
     assert stored["model"]["acoustic.encoder.embed.weight"].shape == (48, 4 * 80)
     assert load_run(exp, "1", 1)[0].network.encoder.spectral is None
-    with pytest.raises(AsrkitError, match=r"another architecture.*hparams\.yml"):
+    with pytest.raises(AsrkitError, match=r"spectral_channels: was 0, now 8"):
         recipe.train(exp, "--spectral-channels", 8, "--num-epochs", 2)
     recipe.train(exp, *plain, "--num-epochs", 2)
     assert load_run(exp, "2", 2)[1] == "epoch-2-avg-2"
@@ -137,6 +137,8 @@ def test_the_recorded_settings_work_as_a_configuration(trained, tmp_path):
         return parse_settings(TrainConfig, ["--conf", str(trained / "hparams.yml"), *flags], {})
 
     unset = {"ali_model_dir": None}  # train.py gives it an absolute default, and these tests do not
-    assert flatten(parse()) | unset == torch.load(trained / "last.pt")["settings"] | unset
+    stored = torch.load(trained / "last.pt")["settings"]
+    del stored["origin"]  # a record of where the settings came from
+    assert flatten(parse()) | unset == stored | unset
     assert parse("--from-checkpoint").trainer.from_checkpoint is True
     assert parse("--from-checkpoint", str(tmp_path)).trainer.from_checkpoint == tmp_path

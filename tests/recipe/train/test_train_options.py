@@ -61,7 +61,9 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
     """The published sizes too, on the tiny corpus, whose characters stand in for their tokens."""
     flags = recipe.train_flags(tmp_path, "--tokens", "char", "--max-duration", 2, base=["--conf", conf])
     config = parse_settings(TrainConfig, flags, {})
-    stated = {"model_type": "conformer", "ctc_weight": 0.2} | stated_settings(conf)  # the defaults
+    stated = {"model_type": "conformer", "loss": "mmi", "ctc_weight": 0.2} | stated_settings(
+        conf
+    )  # the defaults
     task = build_task(config, Ranks())
     assert task.metadata["model_settings"]["model_type"] == stated["model_type"]
     if stated["model_type"] != "quartznet":  # whose last layers are wider than its blocks
@@ -89,7 +91,7 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
         shares["attention"] = att_rate
     if "consistency_weight" in stated:
         shares["consistency"] = stated["consistency_weight"]
-    parts = {name: float(metric[0]) for name, metric in loss.metrics.items() if name != "padding"}
+    parts = {name: metric.total.item() for name, metric in loss.metrics.items() if name != "padding"}
     if len(shares) > 1:
         assert parts.keys() == shares.keys()
         assert loss.total.item() == pytest.approx(
