@@ -23,7 +23,7 @@ _disks = []
 
 
 def _point(event, arguments):
-    """Return the path that an audit event is about to write, or None. Of `atomic_path`'s steps, two count."""
+    """Return the path that an audit event is about to write, or None. Of `atomic_path`, the lock and rename count."""
     if event == "os.rename":
         return Path(os.fsdecode(arguments[1]))
     if isinstance(arguments[0], int):
@@ -33,7 +33,8 @@ def _point(event, arguments):
         is_temporary = any(part.startswith(".partial.") for part in path.parts)
         return None if is_temporary or path.exists() else path
     is_write = arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    return path if is_write and not path.name.startswith(".partial.") else None
+    is_temporary = path.name.startswith(".partial.") and not path.name.startswith(".partial.lock.")
+    return path if is_write and not is_temporary else None
 
 
 def _audit(event, arguments):

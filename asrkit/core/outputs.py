@@ -1,4 +1,4 @@
-"""Deciding whether a path may be written, so that nothing that the user made is lost.
+"""Output paths: deciding whether one may be written, so that no file of the user's is lost, and naming them.
 
 A file that the user names, as with `--output`, is replaced unless it is an input:
 
@@ -17,34 +17,40 @@ records the digest of each such file. Check all paths before the work, and write
 
 from __future__ import annotations
 
+import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
+from asrkit.core.atomic import LONGEST_NAME, PARTIAL
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import checksum
+from asrkit.core.locking import LOCK
 
 RECORD = ".asrkit-files"
-"""JSON lines of a relative path and its digest. A path's last line counts."""
+"""JSON lines of a relative path and its digest. If a path has several lines, the last one counts."""
 _BEING_WRITTEN = "being written"
-"""In place of a digest. It stays if the process is killed, so that the next run can finish the work."""
+"""Recorded in place of a digest during a write. It remains after a kill, so the next run may replace the file."""
+_log = logging.getLogger(__name__)
 
 
 def _file_ids(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """Return the device and inode of those that exist, which are the same by any link or spelling."""
+    """Return the device and inode of each path that exists. They identify a file through any link."""
     return {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, paths))}
 
 
 def _files_at(path: Path) -> Iterator[Path]:
-    """Yield `path` if it is a file or a link to none, or all files and links within it if it is a folder."""
+    """Yield `path` if it is a file or a broken link. If it is a folder, yield all files and links within it."""
     if not path.is_dir():
         if os.path.lexists(path):
             yield path
         return
     for entry in sorted(path.iterdir()):
-        if entry.name not in (RECORD, ".lock") and not entry.name.startswith(".partial."):
+        if entry.name not in (RECORD, LOCK) and not entry.name.startswith((PARTIAL, f"{LOCK}.")):
             yield from [entry] if entry.is_symlink() else _files_at(entry)
 
 
@@ -64,7 +70,7 @@ class OutputFolder:
     A path that is a folder stands for every file within it: give one only if it is replaced or deleted whole.
 
     Args:
-        flag: names the way to another folder, such as "--output-dir".
+        flag: the flag that chooses another folder, for messages, such as "--output-dir".
         inputs: files that the command reads. They are never replaced, whoever wrote them.
         by_earlier_release: whether a file that is not in the record is from a release that kept none.
     """
@@ -85,7 +91,7 @@ class OutputFolder:
         self._digests: dict[str, str | None] = {}
         with suppress(FileNotFoundError), (folder / RECORD).open("rb") as stream:
             for line in stream:
-                with suppress(ValueError, TypeError):  # a line that a kill has torn
+                with suppress(ValueError, TypeError):  # a line that a kill left incomplete
                     name, digest = json.loads(line)
                     self._digests[name] = digest
 
@@ -103,7 +109,7 @@ class OutputFolder:
         return None if is_unchanged else "was changed after asrkit wrote it"
 
     def owns(self, path: Path) -> bool:
-        """Return whether all that is at `path` may be replaced."""
+        """Return whether every file at `path` may be replaced."""
         return not any(map(self.objection, _files_at(path)))
 
     def check(self, *paths: Path) -> None:
@@ -119,7 +125,7 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, *paths: Path) -> Iterator[None]:
-        """Check `paths`, and record what is there after the block as asrkit's own, even if the block fails."""
+        """Check `paths`, and after the block record their files as written by asrkit, even if the block fails."""
         self.check(*paths)
         self._append(dict.fromkeys(paths, _BEING_WRITTEN))
         try:
@@ -128,7 +134,7 @@ class OutputFolder:
             self.record(*paths)
 
     def record(self, *paths: Path) -> None:
-        """Record what is at `paths` as asrkit's own. `writing` does so, and a new folder needs no more."""
+        """Record the files at `paths` as written by asrkit. For a new folder, this can take the place of `writing`."""
         digests = {file: checksum(file) for path in paths for file in _files_at(path) if file.is_file()}
         self._append({**dict.fromkeys(paths), **digests})
 
@@ -138,3 +144,26 @@ class OutputFolder:
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / RECORD).open("a", encoding="ascii") as stream:
             stream.write("".join(f"\n{json.dumps(entry)}" for entry in by_name.items()))
+
+
+def file_name_for(key: str, ending: str) -> str:
+    """Return a file name for the utterance id `key` that no other id gets, and that is short enough.
+
+    The id is percent-encoded. If that is too long, non-ASCII letters are left unencoded. If that is too long as
+    well, the end of the id is replaced by a hash, with a warning.
+
+    >>> file_name_for("a/é", ".txt")
+    'a%2F%C3%A9.txt'
+    """
+    room = LONGEST_NAME - len(ending.encode())
+    escaped = quote(key, safe="")
+    if len(escaped) <= room:
+        return escaped + ending
+    readable = "".join(quote(letter, safe="") if letter.isascii() else letter for letter in key)
+    if len(readable.encode()) <= room:
+        return readable + ending
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    beginning = readable.encode()[: room - len(digest) - 1].decode(errors="ignore")
+    name = f"{beginning}-{digest}{ending}"
+    _log.warning(f"{key} is too long for a file's name, so its file is named {name}")
+    return name

@@ -1,15 +1,15 @@
 import errno
 import fcntl
+import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asrkit.core import atomic
 from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
 from tests.failing_writes import check_every_failing_write
 
@@ -32,52 +32,59 @@ def refuse(code):
     return fail
 
 
-def test_a_reader_never_misses_a_folder_that_is_being_replaced(tmp_path):
+def test_the_old_folder_survives_a_failed_rename(tmp_path, monkeypatch):
     folder = tmp_path / "out"
     write_folder(folder, "old")
-    done = threading.Event()
+    replace = os.replace
 
-    def count_misses():
-        misses = 0
-        while not done.is_set():
-            misses += not folder.exists()
-        return misses
-
-    with ThreadPoolExecutor(1) as pool:
-        misses = pool.submit(count_misses)
-        try:
-            for number in range(40):
-                write_folder(folder, str(number))
-        finally:
-            done.set()
-    assert misses.result() == 0
-    assert contents(folder) == {"a": "39", "b": "39"}
-    assert os.listdir(tmp_path) == ["out"]
-
-
-def test_without_an_exchange_the_old_folder_survives_a_failed_rename(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
-    folder = tmp_path / "out"
-    write_folder(folder, "older")
-    write_folder(folder, "old")
-    rename = type(folder).rename
-
-    def fail_once_the_name_is_free(source, target):
-        if source.name.startswith(".partial") and not target.exists():
+    def fail_for_the_new_folder(source, target):
+        if source.name.startswith(".partial"):
             raise OSError(errno.EIO, "Input/output error")
-        return rename(source, target)
+        return replace(source, target)
 
-    monkeypatch.setattr(type(folder), "rename", fail_once_the_name_is_free)
+    monkeypatch.setattr(os, "replace", fail_for_the_new_folder)
     with pytest.raises(OSError, match="Input/output"):
         write_folder(folder, "new")
     assert contents(folder) == {"a": "old", "b": "old"}
     assert os.listdir(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize("locks", [True, False])
-def test_a_second_writer_leaves_the_firsts_work_alone(tmp_path, monkeypatch, locks):
-    if not locks:
-        monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+def replace_folder_until_killed(folder, operations):
+    """Die just before the file operation after so many."""
+    count = itertools.count()
+
+    def kill_when_due(event, _):
+        if event.startswith(("open", "os.mkdir", "os.re", "os.rmdir")) and next(count) == operations:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(kill_when_due)
+    write_folder(folder, "new")
+
+
+def test_a_kill_at_any_point_leaves_the_old_folder_or_the_new_one(tmp_path):
+    """The next write fails here, so what is found afterwards is what the kill left."""
+    folder = tmp_path / "out"
+    found = []
+    for operations in itertools.count():
+        write_folder(folder, "old")
+        process = multiprocessing.get_context("fork").Process(
+            target=replace_folder_until_killed, args=(folder, operations)
+        )
+        process.start()
+        process.join()
+        with pytest.raises(ZeroDivisionError), atomic_path(folder):
+            raise ZeroDivisionError
+        assert os.listdir(tmp_path) == ["out"]
+        found.append(contents(folder))
+        if process.exitcode == 0:
+            break
+    old, new = {"a": "old", "b": "old"}, {"a": "new", "b": "new"}
+    assert found == found.count(old) * [old] + found.count(new) * [new]
+    assert found.count(old) > 5 and found.count(new) > 1
+
+
+def test_without_locks_a_second_writer_leaves_the_firsts_work_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
     folder = tmp_path / "out"
     with atomic_path(folder) as partial:
         partial.mkdir()

@@ -8,7 +8,7 @@ import pytest
 
 from asrkit.core import AsrkitError, locking
 from asrkit.core.atomic import atomic_path
-from asrkit.core.locking import locked_folder
+from asrkit.core.locking import locked_folder, shared_folder
 
 HOLDER = """
 import pathlib, sys
@@ -32,6 +32,20 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path):
         first.kill()
         with locked_folder(folder, wait_seconds=20):
             assert (folder / ".lock").read_text().startswith(f"process {os.getpid()} on")
+
+
+def test_tasks_share_a_folder_with_each_other_but_not_with_a_sole_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr(locking, "_SHARED_WAIT_SECONDS", 0)
+    refused = pytest.raises(AsrkitError, match=f"another command .*process {os.getpid()}")
+    with shared_folder(tmp_path):
+        with shared_folder(tmp_path):
+            pass
+        with refused, locked_folder(tmp_path):
+            pass
+    (tmp_path / ".lock.shared-of-a-killed-task").touch()
+    with locked_folder(tmp_path), refused, shared_folder(tmp_path):
+        pass
+    assert os.listdir(tmp_path) == [".lock"]
 
 
 def test_a_lock_beside_a_folder_outlasts_its_replacement(tmp_path):

@@ -41,7 +41,7 @@ def _half_written(exp: Path, since: float) -> list[str]:
     """Return the names of the files that have been begun since then, and are not yet in their place."""
     names = []
     for folder, _, files in os.walk(exp):
-        staging = Path(folder).parent.name
+        staging = Path(folder).name
         if not staging.startswith(".partial."):
             continue
         with contextlib.suppress(FileNotFoundError):
