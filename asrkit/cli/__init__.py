@@ -39,6 +39,10 @@ COMMANDS = {
         "asrkit.cli.scoring.ScoreCommand",
         "print the word error rate of HYP against REF, or compare two systems",
     ),
+    "runs": (
+        "asrkit.scoring.runs.RunsConfig",
+        "compare runs: their WERs, the settings that differ, and means over seeds",
+    ),
     "export": (
         "asrkit.cli.export.ExportCommand",
         "write a trained model, its graph and its scales to one movable folder",

@@ -37,7 +37,7 @@ class ExpFolder:
         return self.folder / f"epoch-{epoch}.pt"
 
     def epochs(self) -> list[int]:
-        """Return the epochs that have a checkpoint of their own, in order."""
+        """Return the epochs that have an epoch-N.pt, in order."""
         matches = (re.fullmatch(r"epoch-(\d+)\.pt", path.name) for path in self.folder.glob("epoch-*.pt"))
         return sorted(int(match[1]) for match in matches if match)
 
@@ -61,9 +61,9 @@ class ExpFolder:
         )
 
     def newest(self) -> Path | None:
-        """Return the checkpoint that is furthest on, if there is any: an epoch's own, unless last.pt is later.
+        """Return the latest checkpoint, or None: the last epoch-N.pt, unless last.pt is later than that.
 
-        A last.pt that cannot be opened is passed over with a warning, if there is an epoch's checkpoint.
+        A damaged last.pt is skipped with a warning, if there is an epoch-N.pt.
         """
         from asrkit.core.checkpoint import DamagedCheckpoint, peek_checkpoint  # they need torch
 

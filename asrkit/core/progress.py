@@ -14,16 +14,16 @@ from tqdm import tqdm
 def progress(
     items: Iterable[Any] | None, name: str, total: int | None = None, unit: str = "", **options: Any
 ) -> Any:
-    """Return a bar that clears itself. Into a file it writes rarely, and only for work that lasts."""
-    patience = 0.2 if sys.stderr.isatty() else 30
+    """Return a tqdm bar that clears itself. If stderr is not a terminal, it updates only every 30 seconds."""
+    interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         items,
         name,
         total,
         leave=False,
         unit=f" {unit}".rstrip(),
-        mininterval=patience,
-        delay=patience,
+        mininterval=interval,
+        delay=interval,
         **options,
     )
 
@@ -41,9 +41,9 @@ class _Terminal(logging.Handler):
 def log_to_terminal(results_only: bool = False) -> None:
     """Show asrkit's messages, from level INFO, without breaking a progress bar.
 
-    With `results_only`, standard output is left to the results, and takes them in UTF-8.
+    With `results_only`, all messages go to stderr, and stdout is set to UTF-8 for the command's results.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not end the program
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a character that the terminal lacks must not raise
         sys.stdout.reconfigure(encoding="utf-8" if results_only else None, errors="backslashreplace")
     handler = _Terminal(logging.INFO)
     handler.results_only = results_only

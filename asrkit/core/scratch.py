@@ -15,14 +15,16 @@ T = TypeVar("T")
 
 
 def scratch_database() -> sqlite3.Connection:
-    """Return a database that keeps a few megabytes in memory, and vanishes with the process."""
-    database = sqlite3.connect("", check_same_thread=False)  # any thread may collect its owner, and close it
+    """Return a database that keeps a few megabytes in memory, and is deleted when the process ends."""
+    database = sqlite3.connect(
+        "", check_same_thread=False
+    )  # the garbage collector may close it from any thread
     database.execute("PRAGMA journal_mode = OFF")
     return database
 
 
 class DiskMap:
-    """From strings to what JSON can hold."""
+    """A map from strings to JSON values, on disk."""
 
     def __init__(self) -> None:
         self._database = scratch_database()
@@ -42,13 +44,13 @@ class DiskMap:
         return row and json.loads(row[0])
 
     def unused(self) -> Iterator[tuple[str, Any]]:
-        """Yield the entries that `get` never took, in the order that they were added."""
+        """Yield the entries that `get` never returned, in the order that they were added."""
         for key, value in self._database.execute("SELECT key, value FROM map WHERE NOT used ORDER BY rowid"):
             yield json.loads(key), json.loads(value)
 
 
 class DiskList(Sequence[T]):
-    """Records that cost 8 bytes of memory each. Forked processes can read them at the same time."""
+    """A list on disk, with 8 bytes of memory for each record. Forked processes can read them at the same time."""
 
     def __init__(self, records: Iterable[Sequence[Any]], build: Callable[..., T]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,6 +1,6 @@
 """The trainer. It knows nothing of speech: a `Task` gives it batches and losses."""
 
-from asrkit.training.callbacks.events import Callback, Run
+from asrkit.training.callbacks import Callback, Run
 from asrkit.training.optim.registry import register_optimizer
 from asrkit.training.optim.weights import Weights
 from asrkit.training.program import RunConfig, fit_main

@@ -1,4 +1,4 @@
-"""The `exp/` folder: where a run stands, and the files that record it."""
+"""Writing the `exp/` folder: checkpoints, settings and the metrics of each validation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.settings import bounded
-from asrkit.training.callbacks.curves import draw_curves
+from asrkit.training.curves import draw_curves
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class SavingConfig:
     keep_last: int | None = bounded(None, 1)
     """Delete all but this many of the newest epochs' checkpoints. By default all are kept."""
     best_by: str = "loss"
-    """The validation figure that chooses best_model.pt: loss, wer, cer or a task's own, which says its direction."""
+    """The validation metric that chooses best_model.pt: loss, wer, cer or one of the task's own."""
     archive: bool = False
     """When training stops, copy last.pt and best_model.pt to archive/<date and time>/."""
     valid_every_steps: int | None = bounded(None, 0)
@@ -58,17 +58,17 @@ class Progress:
     position: int = 0
     """The batches of that epoch that have been trained on."""
     batches: int = 0
-    """How many it had."""
+    """The number of batches in that epoch."""
     step: int = 0
     """Updates since the run began."""
     best_epoch: int = 0
     best_loss: float = math.inf
-    """The lowest value of the validation figure `best_by`, negated if higher is better."""
+    """The lowest value of the validation metric `best_by`, negated if higher is better."""
     best_by: str = "loss"
     seconds: float = 0.0
     """Time spent in training and validation."""
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
-    """What this epoch's steps add up to."""
+    """The sums of this epoch's losses, metrics and tallies so far."""
     bad_steps: int = 0
     """Steps skipped since the last good one."""
     valid_step: int = 0
@@ -82,7 +82,7 @@ class Experiment(ExpFolder):
     """An `exp/` folder as training writes it."""
 
     def _outputs(self) -> OutputFolder:
-        """Return the folder's guard. In a run's folder, files without a record are the run's own."""
+        """If the folder holds a run, its unrecorded checkpoints and metrics count as written by asrkit."""
         has_settings = self.settings_path.is_file() and b"\nexp_dir: " in self.settings_path.read_bytes()
         holds_run = (
             has_settings or (self.folder / RECORD).exists() or self.last_path.is_file() or bool(self.epochs())
@@ -91,30 +91,32 @@ class Experiment(ExpFolder):
 
     def check_replaceable(self) -> None:
         """Refuse a folder in which training would replace a file that the user has made or changed."""
-        figures = [*self.folder.glob("epoch-*-info"), *self._step_info_paths(), self._best_info_path]
-        self._outputs().check(self.settings_path, self.curves_path, self.best_path, *figures)
+        metrics = [*self.folder.glob("epoch-*-info"), *self._step_info_paths(), self._best_info_path]
+        self._outputs().check(self.settings_path, self.curves_path, self.best_path, *metrics)
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         with self._outputs().writing(self.settings_path):
             write_yaml(self.settings_path, settings)
 
-    def _newest_whole(self) -> tuple[Path | None, dict[str, Any] | None]:
-        """Return the checkpoint that is furthest on. Damaged ones get a warning, unless there is no other."""
-        whole = []
+    def _load_newest_undamaged(self) -> tuple[Path | None, dict[str, Any] | None]:
+        """Return the latest checkpoint. A damaged one gives a warning, or an error if all are damaged."""
+        undamaged = []
         damaged = []
         epochs_newest_first = [self.epoch_path(epoch) for epoch in reversed(self.epochs())]
         for candidates in (epochs_newest_first, [self.last_path]):
             for path in filter(Path.is_file, candidates):
                 try:
-                    whole.append((path, load_checkpoint(path)))
+                    undamaged.append((path, load_checkpoint(path)))
                     break
                 except DamagedCheckpoint as error:
                     damaged.append(error)
-        if damaged and not whole:
+        if damaged and not undamaged:
             raise damaged[0]
         for problem in damaged:
-            _log.warning(f"{problem.path} is truncated or damaged, so the newest whole checkpoint is used")
-        return max(whole, key=lambda pair: position_in_run(pair[1]), default=(None, None))
+            _log.warning(
+                f"{problem.path} is truncated or damaged, so the newest undamaged checkpoint is used"
+            )
+        return max(undamaged, key=lambda pair: position_in_run(pair[1]), default=(None, None))
 
     def starting_point(
         self, start_epoch: int | None, from_checkpoint: Path | bool | None, identity: Mapping[str, Any]
@@ -127,7 +129,7 @@ class Experiment(ExpFolder):
             path = self.trained_epoch(start_epoch - 1) if start_epoch > 1 else None
             checkpoint = load_checkpoint(path) if path else None
         else:
-            path, checkpoint = self._newest_whole()
+            path, checkpoint = self._load_newest_undamaged()
             if path is None and from_checkpoint:
                 raise AsrkitError(
                     f"{self.folder} holds no checkpoint. Correct --exp-dir, or leave out --from-checkpoint."
@@ -139,13 +141,13 @@ class Experiment(ExpFolder):
         if changed:
             lines = "".join(f"\n  {key}: was {stored[key]}, now {identity[key]}" for key in changed)
             raise AsrkitError(
-                f"{path} belongs to a different run:{lines}\nRestore those to continue it, as --conf with its "
-                "hparams.yml does, or give another --exp-dir."
+                f"{path} belongs to a different run:{lines}\nTo continue that run, restore those settings, for example "
+                "with its hparams.yml as --conf. Otherwise give another --exp-dir."
             )
-        return path, _upgraded(checkpoint, path)
+        return path, checkpoint
 
     def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
-        """Move aside whatever lies beyond `start`, so that it is neither resumed nor averaged."""
+        """Move the files that are later than the checkpoint `start` aside, so that none is resumed or averaged."""
         later = [path for path in self._files_after(progress) if path.exists()]
         if later:
             aside = self._dated_folder("superseded")
@@ -157,7 +159,7 @@ class Experiment(ExpFolder):
         best_info = self._info_path(progress.best_epoch)
         if not self.best_path.exists() and best_checkpoint.is_file() and best_info.is_file():
             info = _read_yaml(best_info)
-            if progress.best_step in (0, info["step"]):  # one from within an epoch has no other file
+            if progress.best_step == info["step"]:  # a mid-epoch best model has no epoch-N.pt
                 self._save_best(load_checkpoint(best_checkpoint), info)
         if not self.best_path.exists():
             progress.best_epoch = 0
@@ -197,7 +199,7 @@ class Experiment(ExpFolder):
         return self.folder / f"epoch-{epoch}-info"
 
     def _step_info_paths(self) -> list[Path]:
-        """Return the files with the figures of the validations within epochs."""
+        """Return the files with the metrics of the validations within epochs."""
         return list(self.folder.glob("step-*-info"))
 
     @property
@@ -205,7 +207,7 @@ class Experiment(ExpFolder):
         return self.folder / "best-epoch-info"
 
     def _recorded_epochs(self) -> list[int]:
-        """Return the epochs that have a checkpoint or figures, in order."""
+        """Return the epochs that have a checkpoint or metrics, in order."""
         matches = (
             re.fullmatch(r"epoch-(\d+)(-info|\.pt)", path.name) for path in self.folder.glob("epoch-*")
         )
@@ -223,9 +225,9 @@ class Experiment(ExpFolder):
         config: SavingConfig,
         final: bool,
     ) -> None:
-        """Record where the run stands. Until a checkpoint to resume from is whole, a rerun repeats the work.
+        """Write the checkpoints. Those to resume from come last, so a rerun after a kill rewrites the others.
 
-        `info` holds the figures of the validation that has just been made, if any.
+        `info` holds the metrics of the validation that has just been made, if any.
         """
         contents = {**contents, "progress": dataclasses.asdict(progress)}
         if info:
@@ -253,7 +255,7 @@ class Experiment(ExpFolder):
                 draw_curves(self.curves_path, sorted(infos, key=lambda info: info["step"]), best)
 
     def complete(self) -> None:
-        """Write what follows a finished run's final checkpoint, if a kill or a full disk has cost it."""
+        """Write a finished run's last.pt and curves, if a kill or a full disk came after its final epoch-N.pt."""
         newest = self.newest()
         if newest is not None and newest != self.last_path and not self._last_is_at(newest):
             with atomic_path(self.last_path) as partial:
@@ -276,19 +278,6 @@ class Experiment(ExpFolder):
             for path in filter(Path.exists, (self.last_path, self.best_path)):
                 with atomic_path(folder / path.name) as partial:
                     shutil.copyfile(path, partial)
-
-
-def _upgraded(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return `checkpoint` with the `plan` that earlier releases made from the first epoch and did not store."""
-    settings = checkpoint.get("settings", {})
-    if "plan" in checkpoint or "num_epochs" not in settings:
-        return checkpoint
-    first_epoch = Experiment(path.parent)._info_path(1)
-    if first_epoch.is_file():
-        updates = _read_yaml(first_epoch)["step"]
-    else:
-        updates = math.ceil(checkpoint["progress"]["batches"] / settings.get("accum_grad", 1))
-    return {**checkpoint, "plan": {"epochs": settings["num_epochs"], "updates_per_epoch": updates}}
 
 
 def _read_yaml(path: Path) -> Any:

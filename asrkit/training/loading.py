@@ -13,34 +13,33 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from asrkit.core.compute.machine import available_cores
-from asrkit.core.compute.processes import exit_with_parent
+from asrkit.core.compute.machine import available_cores, exit_with_parent
 from asrkit.core.errors import AsrkitError
-from asrkit.training.launch.interruptions import SIGNALS
+from asrkit.training.faults import SIGNALS
 from asrkit.training.ranks import Ranks
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 def default_workers(ranks: Ranks) -> int:
-    """Return none on the CPU. Beside a GPU, return the rank's cores less one for itself, from 1 to 8."""
-    if ranks.device.type != "cuda":
+    """Return 0 on a CPU. With a GPU, return the rank's cores minus one, but from 1 to 8."""
+    if not ranks.on_gpu:
         return 0
-    # SLURM may confine each rank to cores of its own. These are then not to be shared out, and torch has
-    # been given a thread for each.
+    # If SLURM has confined each rank to its own cores, they must not be divided among the ranks again.
+    # torch then has one thread for each of them.
     cores = max(available_cores() // ranks.local_size, min(available_cores(), torch.get_num_threads()))
-    return min(max(1, cores - 1), _MOST_WORKERS)
+    return min(max(1, cores - 1), _MAX_WORKERS)
 
 
-def _batches_ahead(workers: int) -> int | None:
-    """Return how many batches each worker keeps ready. They lie in /dev/shm, so many workers keep few."""
+def _prefetch_factor(workers: int) -> int | None:
+    """Return how many batches each worker keeps ready. The batches fill /dev/shm, so with many workers it is 1."""
     if workers == 0:
         return None
     return 2 if workers < 4 else 1
 
 
 class _Fetcher(Dataset[Any]):
-    """Returns errors in place of raising them, since `DataLoader` would wrap them in a traceback."""
+    """Returns an `AsrkitError` in place of raising it, since `DataLoader` would add a traceback to its message."""
 
     def __init__(self, batches: Sequence[Any]) -> None:
         self._batches = batches
@@ -52,12 +51,12 @@ class _Fetcher(Dataset[Any]):
             return error
 
 
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _obey_only_the_rank(_: int) -> None:
-    """A signal to the whole job must not take the workers from a rank that has yet to save."""
+def _ignore_signals_to_the_job(_: int) -> None:
+    """Let a worker exit only on a signal from its rank, which still needs its workers to finish the step and save."""
     parent = os.getppid()
 
     def listen() -> None:
@@ -70,7 +69,7 @@ def _obey_only_the_rank(_: int) -> None:
     exit_with_parent(parent)
 
 
-def _fetched(
+def _fetch(
     batches: Sequence[Any], start: int, workers: int, device: torch.device
 ) -> Generator[Any, None, None]:
     workers = min(workers, max(0, len(batches) - start))
@@ -79,11 +78,11 @@ def _fetched(
         batch_size=None,
         sampler=range(start, len(batches)),
         num_workers=workers,
-        prefetch_factor=_batches_ahead(workers),
-        collate_fn=_unchanged,
+        prefetch_factor=_prefetch_factor(workers),
+        collate_fn=_identity,
         pin_memory=device.type == "cuda",
         multiprocessing_context="fork" if workers else None,
-        worker_init_fn=_obey_only_the_rank,
+        worker_init_fn=_ignore_signals_to_the_job,
         generator=torch.Generator(),  # or it would draw from the generator that dropout uses
     )
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # the workers inherit it
@@ -101,12 +100,14 @@ class BatchStream(Iterator[Any]):
         self._ahead: list[Any] = []
 
     def prefetch(self) -> None:
-        """Beside a GPU, fetch the next batch now. One with a method `on(device)` is also sent there."""
+        """With a GPU, fetch the next batch now. If the batch has a method `on(device)`, also copy it to the GPU."""
         if self._device.type != "cuda" or self._ahead:
             return
         self._ahead += itertools.islice(self._fetched, 1)
         if self._ahead and hasattr(self._ahead[0], "on"):
-            with suppress(torch.OutOfMemoryError):  # its own step will try again, and can be skipped
+            with suppress(
+                torch.OutOfMemoryError
+            ):  # the batch's step tries again, and is skipped if that fails
                 self._ahead[0] = self._ahead[0].on(self._device)
 
     def __next__(self) -> Any:
@@ -121,4 +122,4 @@ class BatchStream(Iterator[Any]):
 
 def load(batches: Sequence[Any], start: int, workers: int, device: torch.device) -> BatchStream:
     """Return the batches from position `start` on, without touching the earlier ones."""
-    return BatchStream(_fetched(batches, start, workers, device), device)
+    return BatchStream(_fetch(batches, start, workers, device), device)

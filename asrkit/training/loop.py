@@ -16,16 +16,20 @@ import torch
 
 from asrkit.core.checkpoint import DamagedCheckpoint, differences, peek_checkpoint, same_shapes
 from asrkit.core.errors import AsrkitError
+from asrkit.core.starts import record_finish, record_start
 from asrkit.training import rank_states
-from asrkit.training.callbacks.board import TensorBoard
-from asrkit.training.callbacks.events import Callback, Run
-from asrkit.training.callbacks.logs import ProgressBar, RankLog, TextLog, log_path
-from asrkit.training.callbacks.measuring import Metrics, Throughput, Timing
-from asrkit.training.callbacks.validation import Validation
+from asrkit.training.callbacks import (
+    Callback,
+    Measurements,
+    ProgressBar,
+    Run,
+    TensorBoard,
+    TextLog,
+    Validation,
+)
 from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.experiment import Experiment, Progress, write_yaml
-from asrkit.training.launch.interruptions import Requests
-from asrkit.training.launch.watchdog import stack_on_stall
+from asrkit.training.faults import Requests, log_path, stall_watchdog
 from asrkit.training.loading import default_workers, load
 from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.plan import plan_task
@@ -35,12 +39,12 @@ from asrkit.training.sync import STRATEGIES
 from asrkit.training.task import Task, as_task
 
 _LONG_EPOCH = 5000
-"""By default, an epoch of more updates is validated after multiples of so many."""
+"""The default of `valid_every_steps`, for epochs that have more updates than this."""
 _log = logging.getLogger(__name__)
 
 
 class _Interrupted(Exception):
-    """All ranks leave validation."""
+    """Raised on all ranks when a signal stops the run during validation."""
 
 
 class Trainer:
@@ -52,7 +56,7 @@ class Trainer:
         settings: Mapping[str, Any],
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        """`settings` is the whole command's, for the record."""
+        """`settings` has all of the command's settings. They go into hparams.yml and the checkpoints."""
         self.task = task = as_task(task)
         task.setup()
         self.config = config
@@ -63,12 +67,9 @@ class Trainer:
         self.identity = {**task.identity, "optimizer": config.optimization.optimizer}
         self.workers = default_workers(ranks) if config.num_workers is None else config.num_workers
         self.callbacks: list[Callback] = [
-            Timing(),
-            Metrics(config.log_interval),
-            Throughput(),
+            Measurements(config.log_interval),
             Validation(self.workers, lambda: self.optimizer.autocast(), self._before_validation_batch),
             *callbacks,
-            RankLog(),
             ProgressBar(),
             TextLog(),
         ]
@@ -91,23 +92,24 @@ class Trainer:
             )
             return
 
-        self._announce()
+        self._record_start()
         with ExitStack() as stack:
             stack.enter_context(self.requests.from_signals())
-            watchdog = stack_on_stall(log_path(config.exp_dir, ranks.rank), 0.9 * ranks.timeout)
-            self._still_alive = stack.enter_context(watchdog)
+            watchdog = stall_watchdog(log_path(config.exp_dir, ranks.rank), 0.9 * ranks.timeout)
+            self._reset_watchdog = stack.enter_context(watchdog)
             stack.callback(self._call, "on_end")
             self._call("on_start")
             self._saved_at = time.monotonic()
             while not self._must_end():
                 self._train_epoch()
-            ranks.barrier()  # for the last checkpoint, since a launcher ends all ranks when one exits
+            ranks.barrier()  # wait for rank 0's checkpoint, since a launcher ends all ranks when one exits
 
-        if self.requests.signalled and not self._done():
+        if self.requests.any_signal and not self._done():
             _log.info(f"stopped at step {progress.step}, with a checkpoint. The same command continues.")
             raise SystemExit(128 + (self.requests.signal or signal.SIGTERM))
         if ranks.rank == 0:
             self.experiment.finish(config.saving)
+            record_finish(config.exp_dir, progress.step)
         _log.info(
             f"finished after {progress.step} steps and {progress.seconds / 60:.1f} minutes; the checkpoint "
             f"is {self.experiment.last_path}"
@@ -126,23 +128,23 @@ class Trainer:
         self.sync.wrapped.train()
         with closing(load(batches, progress.position, self.workers, self.ranks.device)) as stream:
             while progress.position < len(batches) and not self._must_end():
-                if self._validates_within_epoch():
+                if self._validation_is_due():
                     self._save(validate=True)
-                    self.requests.agree(self.ranks)
+                    self.requests.all_reduce(self.ranks)
                     self.sync.wrapped.train()
                     continue
-                self._still_alive()
-                self._ask_to_save_if_overdue()
+                self._reset_watchdog()
+                self._request_save_if_overdue()
                 self.state.learning_rate = self._learning_rate()
                 take_step(stream, self.state, self.sync, self.requests, self.config)
                 self._call("on_step")
-                save_follows = self._must_end() or self._validates_within_epoch()
+                save_follows = self._must_end() or self._validation_is_due()
                 if self._checkpoint_is_due() and not save_follows:
                     self._save()
 
         self._call("on_training_end")
-        self._save(validate=progress.position == len(batches) and not self.requests.stopping)
-        self.requests.agree(self.ranks)
+        self._save(validate=progress.position == len(batches) and not self.requests.any_stop)
+        self.requests.all_reduce(self.ranks)
 
     def _learning_rate(self) -> float:
         progress = self.progress
@@ -151,8 +153,8 @@ class Trainer:
     def _epochs_done(self) -> float:
         return self.progress.epoch - 1 + self.progress.position / self.progress.batches
 
-    def _validates_within_epoch(self) -> bool:
-        """Return whether a validation is due before the next step. One that a stop has put off still is."""
+    def _validation_is_due(self) -> bool:
+        """Return whether a mid-epoch validation is due, which includes one that a signal interrupted."""
         progress = self.progress
         every = self.config.saving.valid_every_steps
         if every is None:
@@ -161,37 +163,37 @@ class Trainer:
         return is_due and 0 < progress.position < progress.batches
 
     def _done(self) -> bool:
-        """Return whether the run has all the epochs or all the steps that it was to have."""
+        """Return whether the run has reached `num_epochs` or `max_steps`."""
         progress = self.progress
         if progress.epoch > self.config.num_epochs:
             return True
-        awaits_validation = 0 < progress.position == progress.batches or self._validates_within_epoch()
+        awaits_validation = 0 < progress.position == progress.batches or self._validation_is_due()
         return progress.step >= (self.config.max_steps or math.inf) and not awaits_validation
 
     def _must_end(self) -> bool:
-        return self._done() or self.requests.stopping
+        return self._done() or self.requests.any_stop
 
-    def _ask_to_save_if_overdue(self) -> None:
-        """Ask, and do not save: the ranks' clocks differ, and they must all save after the same step."""
+    def _request_save_if_overdue(self) -> None:
+        """This only makes a request: the ranks' clocks differ, and all ranks must save after the same step."""
         minutes = self.config.saving.save_every_minutes
         if minutes and time.monotonic() - self._saved_at > 60 * minutes:
             self.requests.save = True
 
     def _checkpoint_is_due(self) -> bool:
         every = self.config.saving.save_every_steps
-        return self.requests.saving or bool(every and self.progress.step % every == 0)
+        return self.requests.any_save or bool(every and self.progress.step % every == 0)
 
     def _save(self, validate: bool = False) -> None:
-        """Write a checkpoint. With `validate`, validate first, unless a signal comes between."""
-        self._still_alive()
+        """Write a checkpoint. With `validate`, validate first, unless a signal interrupts the validation."""
+        self._reset_watchdog()
         self.requests.save = False
         sync_entry = rank_states.save_states(self.config.exp_dir, self.sync)
-        with self.sync.agreed():
+        with self.sync.model_to_save():
             info = self._validate() if validate else {}
             if self.ranks.rank == 0:
                 contents = self._checkpoint(sync_entry)
                 self.experiment.save(contents, self.progress, info, self.config.saving, self._done())
-                rank_states.drop_other_states(self.config.exp_dir, sync_entry)
+                rank_states.delete_older_states(self.config.exp_dir, sync_entry)
         self._saved_at = time.monotonic()
         _log.debug(f"saved step {self.progress.step}")
 
@@ -208,7 +210,7 @@ class Trainer:
         }
 
     def _validate(self) -> dict[str, Any]:
-        """Return the figures so far after validating. After an epoch's last batch, move on to the next epoch."""
+        """Validate, and return `_info`, or {} if interrupted. At an epoch's end, advance to the next epoch."""
         progress = self.progress
         self.task.model.eval()
         self.state.valid = {}
@@ -234,9 +236,9 @@ class Trainer:
         return info
 
     def _before_validation_batch(self) -> None:
-        self._still_alive()
-        self.requests.agree(self.ranks)
-        if self.requests.signalled:
+        self._reset_watchdog()
+        self.requests.all_reduce(self.ranks)
+        if self.requests.any_signal:
             raise _Interrupted
 
     def _update_best(self) -> None:
@@ -245,12 +247,11 @@ class Trainer:
         name = progress.best_by
         if name not in valid:
             raise AsrkitError(f'best_by must be one of {", ".join(valid)}, not "{name}".')
-        higher_is_better = self.state.higher_is_better.get(name, name.endswith("accuracy"))
-        figure = -valid[name] if higher_is_better else valid[name]
-        if figure < progress.best_loss:
+        value = -valid[name] if self.state.higher_is_better.get(name) else valid[name]
+        if value < progress.best_loss:
             progress.best_epoch = progress.epoch
             progress.best_step = progress.step
-            progress.best_loss = figure
+            progress.best_loss = value
 
     def _info(self) -> dict[str, Any]:
         """Return the contents of `epoch-N-info` or `step-N-info`."""
@@ -266,45 +267,41 @@ class Trainer:
         info["seconds"] = self.progress.seconds
         return info
 
-    def _changes(self, earlier: Mapping[str, Any]) -> list[str]:
-        """Return the settings of the run that differ from the `earlier` ones."""
-        return [
-            key for key in differences(earlier, self.settings) if key not in {*OF_ONE_START, "kept_flags"}
-        ]
+    def _changed_settings(self, earlier: Mapping[str, Any]) -> list[str]:
+        """Return the keys of the run's settings that differ from the `earlier` settings."""
+        return [key for key in differences(earlier, self.settings) if key not in OF_ONE_START]
 
-    def _goes_back(self) -> bool:
-        """Return whether to go back as the settings say. A command that has done so, and is restarted, goes on."""
+    def _must_rewind(self) -> bool:
+        """Return whether to go back to `start_epoch` or `from_checkpoint`. The same command does so only once."""
         if not (self.config.start_epoch or isinstance(self.config.from_checkpoint, Path)):
             return False
         try:
-            earlier = peek_checkpoint(self.experiment.last_path).get("settings", {})
+            earlier = peek_checkpoint(self.experiment.last_path)["settings"]
         except (FileNotFoundError, DamagedCheckpoint):
             return True
         is_same_start = all(
             key in earlier and earlier[key] == self.settings.get(key)
             for key in ("start_epoch", "from_checkpoint")
         )
-        return not is_same_start or bool(self._changes(earlier))
+        return not is_same_start or bool(self._changed_settings(earlier))
 
     def _resume(self) -> None:
         """Set `progress`, `plan`, `optimizer` and `sync`, from the checkpoint to continue if there is one."""
         config = self.config
         ranks = self.ranks
         task = self.task
-        goes_back = self._goes_back()
+        rewinds = self._must_rewind()
         start = (
-            (config.start_epoch, config.from_checkpoint)
-            if goes_back
-            else (None, bool(config.from_checkpoint))
+            (config.start_epoch, config.from_checkpoint) if rewinds else (None, bool(config.from_checkpoint))
         )
         path, checkpoint = self.experiment.starting_point(*start, self.identity)
-        self._earlier_settings = checkpoint.get("settings", {}) if checkpoint else {}
+        self._earlier_settings = checkpoint["settings"] if checkpoint else {}
         self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
         if ranks.minimum(self.progress.step) != -ranks.minimum(-self.progress.step):
             raise AsrkitError(
                 f"the ranks find different checkpoints in {config.exp_dir}. Put it on a file system that all share."
             )
-        self.plan, _ = plan_task(task, config, checkpoint and checkpoint.get("plan"))
+        self.plan, _ = plan_task(task, config, checkpoint and checkpoint["plan"])
         if checkpoint:
             if not same_shapes(checkpoint["model"], task.model.state_dict()):
                 raise AsrkitError(
@@ -326,24 +323,25 @@ class Trainer:
         if path and checkpoint:
             rank_states.load_states(path.parent, checkpoint["sync"], self.sync)
             for name, callback in self._named_callbacks().items():
-                if name in checkpoint.get("callbacks", ()):
+                if name in checkpoint["callbacks"]:
                     callback.load_state_dict(checkpoint["callbacks"][name])
         if self.progress.best_by != config.saving.best_by:
             self.progress.best_by = config.saving.best_by
             self.progress.best_loss = math.inf
 
         ranks.barrier()  # no rank is still reading when rank 0 starts to write
-        if ranks.rank == 0 and goes_back and not self._done():
+        if ranks.rank == 0 and rewinds and not self._done():
             self.experiment.rewind(self.progress, checkpoint)
 
-    def _announce(self) -> None:
+    def _record_start(self) -> None:
         config = self.config
         progress = self.progress
         ranks = self.ranks
         plan = self.plan
         earlier = self._earlier_settings
         changes = [
-            f"{key} was {earlier[key]}, and is now {self.settings[key]}" for key in self._changes(earlier)
+            f"{key} was {earlier[key]}, and is now {self.settings[key]}"
+            for key in self._changed_settings(earlier)
         ]
         if changes:
             _log.warning(f"from step {progress.step} on, the run has other settings: {'; '.join(changes)}")
@@ -351,6 +349,7 @@ class Trainer:
             if changes:
                 write_yaml(config.exp_dir / f"hparams-until-step-{progress.step}.yml", earlier)
             self.experiment.write_settings(self.settings)
+            record_start(config.exp_dir, progress.step, ranks.world_size)
         verb = "continuing" if progress.step else "starting"
         precision = str(self.optimizer.dtype or torch.float32).removeprefix("torch.")
         _log.info(

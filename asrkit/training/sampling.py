@@ -1,4 +1,4 @@
-"""Batches for a task whose examples have numbers: by epochs, or by iterations with replacement."""
+"""Batches of indices for a task with a list of examples: shuffled each epoch, or drawn with replacement."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class SamplingConfig:
     batch_size: int = bounded(32, 1)
     """Examples in one rank's batch."""
     iterations: int | None = bounded(None, 1)
-    """Make this many updates, each rank drawing with replacement from its own shard. They are shared out among
-    num_epochs rounds, which each end with validation and a checkpoint."""
+    """Make this many updates, with each rank sampling with replacement from its own shard. The updates are divided
+    into num_epochs rounds, each of which ends with validation and a checkpoint."""
 
 
 class Draw(NamedTuple):
     indices: np.ndarray
     counts: bool
-    """False for a stand-in that only keeps a rank in step with the others. Its loss must count for nothing."""
+    """False for a dummy batch that only keeps this rank in step with the others. Multiply the loss by it."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Sampler:
             )
 
     def training(self, sizes: np.ndarray, epoch: int) -> list[Draw]:
-        """Return this rank's batches of the examples with these sizes. Batch-mates are of similar size."""
+        """Return this rank's batches. `sizes` is [examples], and a batch holds examples of similar size."""
         batch_size = self.config.batch_size
         iterations = self.config.iterations
         rank = self.ranks.rank
         world_size = self.ranks.world_size
         if iterations is None:
             rng = np.random.default_rng([self.trainer.seed, epoch])
-            groups = _grouped(rng.permutation(len(sizes)), sizes, batch_size * world_size, rng)
+            groups = _group_by_size(rng.permutation(len(sizes)), sizes, batch_size * world_size, rng)
             return self._own_shares(groups)
         if len(sizes) < world_size:
             raise AsrkitError(
@@ -63,15 +63,15 @@ class Sampler:
         rng = np.random.default_rng([self.trainer.seed, epoch, rank])
         shard = np.arange(rank, len(sizes), world_size)
         drawn = rng.choice(shard, examples)
-        return [Draw(group, True) for group in _grouped(drawn, sizes, batch_size, rng)]
+        return [Draw(group, True) for group in _group_by_size(drawn, sizes, batch_size, rng)]
 
     def validation(self, sizes: np.ndarray) -> list[Draw]:
-        """Return this rank's batches. Between them, the ranks count each example once."""
+        """Return this rank's batches. Together, the ranks count each example once."""
         by_size = np.argsort(sizes, kind="stable")
         return self._own_shares(_split(by_size, self.config.batch_size * self.ranks.world_size))
 
     def _own_shares(self, groups: list[np.ndarray]) -> list[Draw]:
-        """Return this rank's share of each group, or a stand-in where the group is too small to give it one."""
+        """Return this rank's share of each group, or a dummy batch if the group has too few examples."""
         draws = []
         for group in groups:
             share = group[self.ranks.rank :: self.ranks.world_size]
@@ -83,8 +83,10 @@ def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
     return [indices[first : first + size] for first in range(0, len(indices), size)]
 
 
-def _grouped(indices: np.ndarray, sizes: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Return groups of `size` examples whose `sizes` are alike, in random order."""
+def _group_by_size(
+    indices: np.ndarray, sizes: np.ndarray, size: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Return groups of `size` examples with similar `sizes`, in random order."""
     groups = []
     for pool in _split(indices, _POOL * size):
         by_size = pool[np.argsort(sizes[pool], kind="stable")]

@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 
 from asrkit.core.errors import AsrkitError
-from asrkit.training.callbacks.events import Run
-from asrkit.training.callbacks.logs import FROM_ANY_RANK
+from asrkit.training.callbacks import FROM_ANY_RANK, Run
 from asrkit.training.config import TrainerConfig
-from asrkit.training.launch.faults import is_out_of_memory
-from asrkit.training.launch.interruptions import Requests
+from asrkit.training.faults import Requests, is_out_of_memory
 from asrkit.training.loading import BatchStream
 from asrkit.training.sums import WAITING, add_loss
-from asrkit.training.sync.strategy import Strategy
+from asrkit.training.sync import Strategy
 
 _NO_MEMORY = "ran out of memory"
 _NOT_FINITE = "had a loss or a gradient that is not finite"
@@ -30,7 +28,7 @@ _REMEDIES = {
 }
 _NORM = "own: gradient norm"
 _MESSAGE_SIZE = 48
-"""Numbers in a step's one exchange. A task with more figures than fit costs a second one."""
+"""The numbers in a step's all-reduce of sums and flags. A task with more metrics than fit costs a second all-reduce."""
 _log = logging.getLogger(__name__)
 
 
@@ -45,10 +43,10 @@ def take_step(
     batches = min(config.accum_grad, progress.batches - progress.position)
     sums, total = _accumulate(stream, batches, run, sync)
     if sums:
-        asked = time.perf_counter()
+        start = time.perf_counter()
         stream.prefetch()  # while the device works on the backward pass
-        sums[WAITING] += time.perf_counter() - asked
-    faults, run.sums, norm = _exchange(sums, total, sync, requests)
+        sums[WAITING] += time.perf_counter() - start
+    faults, run.sums, norm = _all_reduce_sums(sums, total, sync, requests)
     if faults:
         run.gradient_norm = math.nan
         sync.skip()
@@ -68,27 +66,27 @@ def take_step(
         )
 
 
-def _exchange(
+def _all_reduce_sums(
     sums: dict[str, Any], total: Any, sync: Strategy, requests: Requests
 ) -> tuple[list[str], dict[str, float], float]:
-    """Return what went wrong on any rank, the sums over all, and this rank's gradient norm.
+    """Return the faults of any rank, the sums over all ranks, and this rank's gradient norm.
 
-    This is a step's one wait for the device. The message has a fixed size, because a rank that ran out of
-    memory has no sums.
+    This is the step's only synchronisation with the device. The message has a fixed size, because a rank that
+    ran out of memory has no sums.
     """
     norm = sync.optimizer.unscale()
     zero_or_nan = 0 * (norm + total)
-    flags = {_NO_MEMORY: not sums, _NOT_FINITE: zero_or_nan, **requests.asked()}
+    flags = {_NO_MEMORY: not sums, _NOT_FINITE: zero_or_nan, **requests.flags()}
     items = list(sums.items())
     room = _MESSAGE_SIZE - len(flags)
-    found = sync.ranks.sum(flags | dict(items[:room]), _MESSAGE_SIZE, {_NORM: norm})
-    requests.learn(found)
-    faults = [fault for fault in _REMEDIES if found[fault] != 0]
+    reduced = sync.ranks.sum(flags | dict(items[:room]), _MESSAGE_SIZE, {_NORM: norm})
+    requests.set_from_sums(reduced)
+    faults = [fault for fault in _REMEDIES if reduced[fault] != 0]
     if faults:
         return faults, {"steps skipped": 1}, math.nan
     if len(items) > room:
-        found |= sync.ranks.sum(dict(items[room:]))
-    return [], {name: found[name] for name in sums}, found[_NORM]
+        reduced |= sync.ranks.sum(dict(items[room:]))
+    return [], {name: reduced[name] for name in sums}, reduced[_NORM]
 
 
 def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -> tuple[dict[str, Any], Any]:
@@ -97,7 +95,7 @@ def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -
     total: Any = 0.0
     run.shown = {}
 
-    def both_passes(batch: Any, index: int) -> Tensor:  # a function, so that a failure frees its tensors
+    def forward_and_backward(batch: Any, index: int) -> Tensor:  # its tensors are freed if it fails
         with sync.accumulating(last=index == batches - 1):
             with sync.optimizer.autocast():
                 loss = run.task.loss(sync.wrapped, batch, run.progress.step)
@@ -108,13 +106,13 @@ def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -
         return loss.total.detach()
 
     for index in range(batches):
-        asked = time.perf_counter()
+        start = time.perf_counter()
         batch = next(stream)
         if not sums:
             continue
-        sums[WAITING] += time.perf_counter() - asked
+        sums[WAITING] += time.perf_counter() - start
         try:
-            loss = both_passes(batch, index)
+            loss = forward_and_backward(batch, index)
             total = total + loss if index else loss
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -124,7 +122,7 @@ def _accumulate(stream: Iterator[Any], batches: int, run: Run, sync: Strategy) -
             )
             sums.clear()
     if not sums:
-        sync.abandon()
+        sync.finish_failed_pass()
     return sums, total
 
 

@@ -12,6 +12,7 @@ if __name__ == "__main__":
     training = {
         "optimizer": "adamw",
         "schedule": "cosine",
+        "learning_rate": 0.001,
         "warm_step": 30,
         "weight_decay": 0.05,
         "num_epochs": 10,

@@ -12,12 +12,11 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.core.compute import devices
-from asrkit.training.launch import placement
-from asrkit.training.launch import starting as launch
-from asrkit.training.launch.placement import LaunchConfig, Placement, find_placement, master
+from asrkit.core.compute.machine import available_cores
+from asrkit.training.launch import launch
+from asrkit.training.placement import LaunchConfig, Placement, find_placement, master
 from tests.programs import ROOT, TORCHRUN, marked, run, started, wait_for
-from tests.training.toy import assert_same, log, trained
+from tests.training.toy import CONTEXT, assert_same, log, trained
 
 TOY = ROOT / "tests" / "training" / "toy.py"
 SLURM = {"SLURM_STEP_NUM_TASKS": "20", "SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_JOB_ID": "77"}
@@ -61,7 +60,11 @@ def test_a_command_typed_into_slurms_shell_starts_its_own_ranks(
     environment, monkeypatch, variables, has_terminal, launcher
 ):
     environment |= {name: value or str(os.getpid()) for name, value in variables.items()}
-    monkeypatch.setattr(placement, "_has_terminal", lambda: has_terminal)
+    open_file = os.open
+    terminal = os.devnull if has_terminal else "/no/terminal"
+    monkeypatch.setattr(
+        os, "open", lambda path, *rest: open_file(terminal if path == "/dev/tty" else path, *rest)
+    )
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     assert find_placement(LaunchConfig()) == Placement(launcher, 0, 8, 0, 8)
 
@@ -71,28 +74,35 @@ def test_the_slurm_template_asks_for_cpus_where_sbatch_reads_it():
     assert int(re.search(r"^#SBATCH --cpus-per-task (\d+)$", header, re.MULTILINE)[1]) >= 4
 
 
-@pytest.mark.parametrize("variables", [{}, {"RANK": "3", "WORLD_SIZE": "8"}])
-def test_eight_gpus_with_an_old_driver_do_not_become_eight_cpu_ranks(environment, monkeypatch, variables):
-    environment |= variables
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(devices, "_ask_driver", lambda: devices._Driver(8, 535, ""))
-    with pytest.raises(AsrkitError, match=r"driver 535 is too old.*pip install"):
-        launch.launch(print, LaunchConfig())
+@pytest.fixture
+def own_signal_handlers():
+    """The launcher installs handlers for the rest of its process's life."""
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    handlers = [signal.getsignal(number) for number in numbers]
+    yield
+    for number, handler in zip(numbers, handlers):
+        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize(
-    ("number", "on_gpus", "message"),
+    ("ending", "gpus", "message"),
     [
-        (signal.SIGABRT, True, r"rank 5 was aborted. NCCL .* --timeout \(600 s\)"),
-        (signal.SIGABRT, False, "rank 5 was killed by SIGABRT"),
-        (signal.SIGBUS, True, "enlarge /dev/shm"),
+        ("os.abort()", 2, r"rank 1 was killed by SIGABRT. NCCL .* --timeout \(600 s\)"),
+        ("os.abort()", 0, "rank 1 was killed by SIGABRT. If memory"),
+        ("signal.raise_signal(signal.SIGBUS)", 2, "enlarge /dev/shm"),
+        ("os._exit(3)", 0, "rank 1 ended with status 3"),
     ],
 )
-def test_the_launcher_names_the_likely_cause_of_a_signal(number, on_gpus, message):
+def test_the_launcher_names_the_likely_cause_of_a_ranks_end(
+    monkeypatch, own_signal_handlers, ending, gpus, message
+):
+    program = "import os, resource, signal; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
+    program += f"os.environ['RANK'] == '1' and {ending}"
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-c", program])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with pytest.raises(AsrkitError, match=message):
-        launch._report({4: 143, 5: -number}, on_gpus, 600.0)
+        launch(print, LaunchConfig(world_size=2))
 
 
 def test_the_older_convention_takes_the_local_rank_from_its_flag(environment):
@@ -114,23 +124,40 @@ def test_the_older_convention_takes_the_local_rank_from_its_flag(environment):
 def test_contradictions_are_refused(environment, variables, settings, message):
     environment |= variables
     with pytest.raises(AsrkitError, match=message):
-        launch.launch(print, LaunchConfig(**settings))
+        launch(print, LaunchConfig(**settings))
 
 
 def test_more_ranks_than_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(AsrkitError, match="4 ranks were asked for on a machine with 2 GPU"):
-        launch.launch(print, LaunchConfig(world_size=4))
+        launch(print, LaunchConfig(world_size=4))
+
+
+def threads_on_eight_cores(results, variables):
+    """Run one of the ranks that torchrun would start."""
+    os.environ |= variables
+    os.sched_getaffinity = lambda _: range(8)
+    launch(lambda _: results.put(torch.get_num_threads()), LaunchConfig())
 
 
 @pytest.mark.parametrize(
-    ("variable", "local_size", "threads"), [("", 1, 8), ("", 3, 2), ("1", 2, 4), ("1", 1, 1), ("3", 2, 3)]
+    ("variable", "ranks", "divisor"), [("", 1, 1), ("", 2, 2), ("1", 2, 2), ("1", 1, 0), ("3", 2, 0)]
 )
-def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, variable, local_size, threads):
-    monkeypatch.setattr(launch, "available_cores", lambda: 8)
-    monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    assert launch._default_threads("torchrun", local_size) == threads
+def test_cores_are_divided_among_the_ranks_unless_the_user_has_chosen(monkeypatch, variable, ranks, divisor):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    expected = max(1, available_cores() // divisor) if divisor else int(variable)
+    variables = {"OMP_NUM_THREADS": variable, "WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
+    results = CONTEXT.Queue()
+    processes = [
+        CONTEXT.Process(
+            target=threads_on_eight_cores, args=(results, variables | {"RANK": str(rank)}), daemon=True
+        )
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    assert [results.get(timeout=100) for _ in processes] == ranks * [expected]
 
 
 @pytest.fixture(scope="module")

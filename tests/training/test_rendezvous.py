@@ -1,6 +1,9 @@
 """What ranks on GPUs say when they cannot connect. NCCL and the GPUs are stand-ins, and the store is real."""
 
-import ctypes
+import multiprocessing
+import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,11 +12,9 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core import AsrkitError
-from asrkit.training import Ranks
-from asrkit.training.launch import rendezvous
-from asrkit.training.launch.placement import LaunchConfig, Placement
-from asrkit.training.launch.shared_memory import explain_loader_failures
-from tests.training.test_watchdog import in_a_fork
+from asrkit.training import Ranks, launch
+from asrkit.training.placement import LaunchConfig, Placement
+from tests.training.test_launch import free_port
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled cuda error, NCCL version 2.28.9
 ncclUnhandledCudaError: Call to CUDA function failed.
@@ -21,25 +22,33 @@ Last error:
 """
 
 
+_task = threading.local()
+
+
 @pytest.fixture
-def started_groups(monkeypatch, tmp_path):
-    """Return the arguments with which NCCL was started. Each rank sees one GPU, whose UUID is its index here."""
+def started_groups(monkeypatch):
+    """Return the arguments with which NCCL was started. Each rank is a thread, and sees one GPU as number 0."""
     started = []
-    monkeypatch.setattr(rendezvous, "_store", lambda *_: dist.FileStore(str(tmp_path / "store"), -1))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu.index))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=_task.gpu))
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **named: started.append(named))
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
     monkeypatch.setattr(Ranks, "barrier", lambda _: None)
-    return started
+    yield started
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def join(gpus):
-    """Return the error of each of SLURM's tasks on one machine, or None."""
+    """Return the error of each of SLURM's tasks on one machine, or None. `gpus` has the UUID of each task's GPU."""
+    config = LaunchConfig(num_threads=torch.get_num_threads(), master_port=free_port(), timeout=5)
 
     def task(rank):
-        place = Placement("SLURM", rank, len(gpus), rank, len(gpus))
-        with explain_loader_failures():
-            rendezvous.join(LaunchConfig(timeout=1), place, torch.device("cuda", gpus[rank]))
+        _task.gpu = gpus[rank]
+        launch.run_rank(lambda _: None, config, Placement("SLURM", rank, len(gpus), rank, len(gpus)))
 
     with ThreadPoolExecutor(len(gpus)) as pool:
         return [future.exception() for future in [pool.submit(task, rank) for rank in range(len(gpus))]]
@@ -47,7 +56,7 @@ def join(gpus):
 
 def test_nccl_is_told_each_ranks_gpu_so_that_it_starts_at_once(started_groups):
     assert join([2, 0, 1]) == [None] * 3
-    assert {group["rank"]: group["device_id"].index for group in started_groups} == {0: 2, 1: 0, 2: 1}
+    assert [group["device_id"] for group in started_groups] == [torch.device("cuda", 0)] * 3
 
 
 def test_all_ranks_refuse_to_start_if_two_have_one_gpu(started_groups):
@@ -75,9 +84,12 @@ def test_a_failure_of_nccls_first_exchange_gets_advice(started_groups, monkeypat
             raise error
 
 
-def test_a_start_that_hangs_ends_at_the_timeout(started_groups, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_LEAST_PATIENCE", 0)
-    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: ctypes.PyDLL(None).sleep(60))
-    status, output = in_a_fork(lambda: join([0]))
-    assert status == 1
-    assert "could not meet (no connection after 1 s)" in output and "NCCL_SOCKET_IFNAME" in output
+def test_a_start_that_hangs_ends_at_the_timeout(started_groups, monkeypatch, capfd):
+    monkeypatch.setattr(launch, "_MIN_CONNECT_SECONDS", 0)
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: time.sleep(60))
+    process = multiprocessing.get_context("fork").Process(target=join, args=([0, 1],))
+    process.start()
+    process.join()
+    output = capfd.readouterr().err
+    assert process.exitcode == 1
+    assert "could not connect (no connection after 5 s)" in output and "NCCL_SOCKET_IFNAME" in output

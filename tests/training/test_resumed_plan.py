@@ -27,6 +27,7 @@ class Rates(Callback):
 def train(exp, *flags):
     """Return the rate of each step, and the updates that the task was told. An epoch has 10 batches of 4."""
     defaults = DEFAULTS | {"learning_rate": None, "warm_step": None, "examples": 40, "optimizer": "adam"}
+    defaults["base_rate"] = 0.008
     config = parse_settings(Config, [str(word) for word in ("--exp-dir", exp, *flags)], defaults)
     task = Following(config, Ranks())
     rates = Rates()

@@ -7,13 +7,11 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from asrkit.core import AsrkitError
-from asrkit.training.launch.interruptions import Requests
+from asrkit.training.faults import Requests
 from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.optim.optimization import Optimizer
-from asrkit.training.step import _exchange
-from asrkit.training.sync import STRATEGIES, SyncConfig
-from asrkit.training.sync.sparse import send_significant
-from asrkit.training.sync.strategy import StrategyConfig
+from asrkit.training.step import _all_reduce_sums
+from asrkit.training.sync import STRATEGIES, StrategyConfig, SyncConfig, send_significant
 from tests.training.toy import on_ranks
 
 RANKS, STEPS, RATE, TAU = 3, 14, 0.05, 3
@@ -68,7 +66,7 @@ def by_the_strategy(ranks, name, threshold):
     for step in range(STEPS):
         optimizer.backward(loss(sync.wrapped, step, ranks.rank))
         sync.step(step, 5, optimizer.unscale().item())
-    with sync.agreed():
+    with sync.model_to_save():
         agreed = parameters_to_vector(model.parameters()).detach()
     own, state = parameters_to_vector(model.parameters()).detach(), sync.state_dict()
     return own, agreed, state["residual"] if name == "compress" else own - state.get("common", own)
@@ -129,7 +127,7 @@ def many_figures(ranks, short_of_memory):
         model, Optimizer(OptimizerConfig(), model, [], ranks, True), ranks, StrategyConfig()
     )
     sums = {} if ranks.rank == short_of_memory else {str(n): n + ranks.rank for n in range(100)}
-    return _exchange(sums, 0.0, sync, Requests())[:2]
+    return _all_reduce_sums(sums, 0.0, sync, Requests())[:2]
 
 
 def test_a_task_may_have_more_figures_than_a_steps_message_holds():

@@ -11,8 +11,7 @@ import torch
 import yaml
 
 from asrkit.core import AsrkitError
-from asrkit.training import Callback, Ranks
-from asrkit.training.launch import faults
+from asrkit.training import Callback, Ranks, faults
 from asrkit.training.sync import STRATEGIES
 from tests.training.toy import Pace, assert_same, log, on_ranks, ranks_running, train, trained
 

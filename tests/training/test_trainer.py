@@ -7,9 +7,8 @@ from asrkit.core import AsrkitError
 from asrkit.training.config import TrainerConfig
 from asrkit.training.experiment import SavingConfig
 from asrkit.training.loop import Trainer
-from asrkit.training.optim.config import OptimizerConfig
+from asrkit.training.optim.config import OptimizerConfig, learning_rate
 from asrkit.training.optim.muon import Muon
-from asrkit.training.optim.schedules import learning_rate
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Loss
 
@@ -45,8 +44,10 @@ class Regression:
 
 
 def fit(task, folder, max_steps=None, saving=SavingConfig(), from_checkpoint=None, **settings):  # noqa: B008
+    optimizer = settings.setdefault("optimizer", "noam")
+    defaults = {"learning_rate": 0.05, "warm_step": 5, "lr_factor": 0.5, "weight_decay": 1e-6, "amp": False}
     optimization = OptimizerConfig(
-        **{"learning_rate": 0.05, "warm_step": 5, "lr_factor": 0.5, "amp": False, **settings}
+        **{**defaults, "schedule": "noam" if optimizer == "noam" else "constant", **settings}
     )
     config = TrainerConfig(
         folder,
@@ -73,7 +74,7 @@ def weights(path):
 
 @pytest.mark.parametrize(
     ("optimizer", "schedule"),
-    [("noam", None), ("adam", "one_cycle"), ("adamw", "cosine"), ("sgd", "constant"), ("muon", "linear")],
+    [("noam", "noam"), ("adam", "one_cycle"), ("adamw", "cosine"), ("sgd", "constant"), ("muon", "linear")],
 )
 def test_every_optimiser_and_schedule_resumes_where_it_was(tmp_path, optimizer, schedule):
     settings = {"optimizer": optimizer, "schedule": schedule, "learning_rate": 0.005}
@@ -164,9 +165,9 @@ def test_a_bad_step_is_skipped_and_many_in_a_row_stop_the_run(tmp_path):
 def test_noam_follows_the_published_formula():
     for step in (1, 50, 100, 1000):
         expected = 2 * 256**-0.5 * min(step**-0.5, step * 100**-1.5)
-        assert learning_rate(OptimizerConfig(lr_factor=2, warm_step=100), 256, step - 1, 0) == pytest.approx(
-            expected
-        )
+        assert learning_rate(
+            OptimizerConfig(schedule="noam", lr_factor=2, warm_step=100), 256, step - 1, 0
+        ) == pytest.approx(expected)
 
 
 def test_a_run_continued_in_another_folder_has_a_best_model_there(tmp_path):

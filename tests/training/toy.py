@@ -19,8 +19,8 @@ from torch import nn
 
 from asrkit.core.flags import parse_settings
 from asrkit.training import Callback, Loss, RunConfig, Sampler, SamplingConfig, Task, fit_main
-from asrkit.training.launch.placement import OWN_FOLDER, LaunchConfig, Placement
-from asrkit.training.launch.starting import _run_rank
+from asrkit.training.launch import run_rank
+from asrkit.training.placement import JOB_FOLDER, LaunchConfig, Placement
 from asrkit.training.program import fit
 
 DEFAULTS = {"optimizer": "muon", "schedule": "linear", "learning_rate": 0.01, "warm_step": 3, "amp": False}
@@ -32,12 +32,14 @@ DEFAULTS |= {
     "tau": 3,
     "powersgd_rank": 1,
 }
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["asrkit.training", "torch._dynamo", "pytest", "matplotlib.figure"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["asrkit.training", "torch._dynamo", "pytest", "matplotlib.figure"])
 
 
 @dataclass(frozen=True)
 class Config(RunConfig):
+    OF_ONE_START = RunConfig.OF_ONE_START | {"fault", "fault_steps", "fault_rank"}
+
     examples: int = 157
     plain: bool = False
     """Without dropout and running statistics, which depend on how a batch is split."""
@@ -142,13 +144,13 @@ def train(ranks, exp, *flags, callbacks=()):
 
 
 def _rank(function, arguments, rank, size, folder, timeout):
-    os.environ[OWN_FOLDER] = folder
+    os.environ[JOB_FOLDER] = folder
 
     def run(ranks):
         torch.save(function(ranks, *arguments), Path(folder, f"result-{rank}"))
 
     try:
-        _run_rank(
+        run_rank(
             run, LaunchConfig(num_threads=1, timeout=timeout), Placement("asrkit", rank, size, rank, size)
         )
     except (Exception, SystemExit) as error:
@@ -160,7 +162,7 @@ def ranks_running(size, function, *arguments, timeout=120):
     """Yield the processes, and a function that waits for a rank and gives its result, or its error as text."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _CONTEXT.Process(target=_rank, args=(function, arguments, rank, size, folder, timeout))
+            CONTEXT.Process(target=_rank, args=(function, arguments, rank, size, folder, timeout))
             for rank in range(size)
         ]
         for process in processes:

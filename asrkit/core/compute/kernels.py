@@ -1,6 +1,7 @@
-"""Compiling loops with numba, and caching the machine code on disk."""
+"""Compiling loops with numba, and running them on torch's threads."""
 
 import atexit
+import ctypes
 import functools
 import inspect
 import logging
@@ -9,12 +10,18 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 
+from asrkit.core.compute.machine import num_threads
+
+T = TypeVar("T")
+_OpenMpCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 inline = numba.njit(forceinline=True, error_model="numpy")
 """The decorator for functions that only kernels call."""
 _cached = numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -34,8 +41,7 @@ def _source_checksum(module: ModuleType) -> int:
     sources = [module]
     checksum = 0
     for source in sources:  # the list grows during the loop
-        with open(inspect.getfile(source), "rb") as stream:
-            checksum = zlib.crc32(stream.read(), checksum)
+        checksum = zlib.crc32(Path(inspect.getfile(source)).read_bytes(), checksum)
         for value in filter(_can_be_compiled_in, vars(source).values()):
             name = value.__name__ if inspect.ismodule(value) else value.__module__
             if name.partition(".")[0] == package and sys.modules[name] not in sources:
@@ -64,3 +70,51 @@ def kernel(function: Callable[..., Any]) -> Any:
     except RuntimeError:  # numba has found no writable folder
         _cache_in_temporary_folder()
         return _cached(function)
+
+
+@functools.cache
+def _openmp_parallel() -> Any:
+    """Return the function that runs a callback on each of torch's OpenMP threads, or None."""
+    import torch
+
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        function = library.GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = [_OpenMpCallback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    function.restype = None
+    return function
+
+
+def for_each(job: Callable[[T], object], items: Sequence[T]) -> None:
+    """Call `job`, which should release the GIL, on every item, using `num_threads()` threads.
+
+    After each operation, torch's OpenMP threads spin for some milliseconds, which is longer than a whole loss
+    takes. A second thread pool would get only half of the cores, so the jobs run on torch's threads if it has any.
+    """
+    threads = num_threads()
+    if threads == 1 or len(items) <= 1:
+        for item in items:
+            job(item)
+        return
+    parallel = _openmp_parallel() if "torch" in sys.modules else None
+    if parallel is None:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(job, items))
+        return
+    pending = iter(list(items))
+    errors: list[BaseException] = []
+
+    def work(_: object) -> None:
+        try:
+            for item in pending:
+                if errors:  # Ctrl-C reaches only the main thread, and must stop the others too
+                    return
+                job(item)
+        except BaseException as error:  # nothing can be raised through the C frames above
+            errors.append(error)
+
+    parallel(_OpenMpCallback(work), None, threads, 0)
+    if errors:
+        raise errors[0]

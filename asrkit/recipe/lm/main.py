@@ -29,15 +29,7 @@ _LENGTH_MULTIPLE = 4
 """Few distinct shapes mean that the math libraries find their compiled kernels cached."""
 _CPU_LOGITS_AT_ONCE = 2**20
 """So many stay in the cache. A whole batch's would be fresh pages from the kernel in every step."""
-_DEFAULTS = {
-    "optimizer": "muon",
-    "schedule": "linear",
-    "learning_rate": None,
-    "warm_step": None,
-    "weight_decay": 0.05,
-    "batch_size": 128,
-    "num_epochs": 1,
-}
+_DEFAULTS = {"batch_size": 128, "num_epochs": 1}
 _log = logging.getLogger(__name__)
 
 

@@ -1,4 +1,4 @@
-"""The picture of a run's course."""
+"""Plotting a run's training and validation metrics."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _epochs_done(info: Mapping[str, float]) -> float:
 
 
 def _panels(infos: Sequence[Mapping[str, float]]) -> list[str]:
-    """Return the figures' names, without their prefixes, the most telling first."""
+    """Return the metrics' names without their prefixes, the most important first."""
     names = []
     for info in infos:
         for key in info:
@@ -30,7 +30,7 @@ def _panels(infos: Sequence[Mapping[str, float]]) -> list[str]:
 
 
 def draw_curves(path: Path, infos: Sequence[Mapping[str, float]], best: Mapping[str, float] | None) -> None:
-    """Draw a panel for each figure of the `*-info` files, with training and validation together."""
+    """Draw a panel for each metric in the `*-info` files, with training and validation together."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
