@@ -49,7 +49,8 @@ class BatchConfig:
     fewest_batches: int | None = bounded(None, 1)
     """Make batches smaller if an epoch would have fewer than about this many, as can happen with many ranks."""
     target_updates: int | None = bounded(None, 1)
-    """Without max_duration and batch_size: make batches small enough that the run has about this many updates."""
+    """Without max_duration and batch_size: make batches small enough that the run has about this many updates.
+    If unset, it is 20,000, and more for epochs of over 300 hours."""
     min_step_duration: float = bounded(100.0, 0)
     """The least seconds of audio in one step, over all ranks, that target_updates may choose."""
 

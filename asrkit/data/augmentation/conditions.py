@@ -50,9 +50,9 @@ def _check_snr_range(name: str, snr_range: Sequence[float], example: str) -> Non
 
 @dataclass(frozen=True)
 class NoiseConfig:
-    enable_musan: bool = False
+    enable_musan: bool | None = None
     """Mix the noise that prepare.sh was given into training utterances, whose features are then computed from
-    audio. A new run turns this on if there is such noise."""
+    audio. If unset, it is on when there is such noise."""
     musan_prob: float = bounded(0.5, 0, 1)
     """The probability that an utterance gets that noise."""
     snr_range: tuple[float, ...] = (10.0, 20.0)

@@ -25,9 +25,10 @@ _GAP_FRAMES = 25
 
 @dataclass(frozen=True)
 class PauseConfig:
-    pause_prob: float = bounded(0.0, 0, 1)
+    pause_prob: float | None = bounded(None, 0, 1)
     """The probability that a training utterance gets up to 2 s of silence or faint noise, at its start or in its
-    quietest gap. A fifth of those become only silence or noise, with no words. A new streaming run has 0.15."""
+    quietest gap. A fifth of those become only silence or noise, with no words.
+    If unset, it is 0.15 for a streaming model without a teacher, and otherwise 0."""
 
 
 def _draw_pause(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
@@ -91,12 +92,13 @@ class Pauses(Sequence[Utterance]):
         self._features = features
         self._seed = [*seed, 5]
         rng = np.random.default_rng(self._seed)
+        probability = config.pause_prob or 0.0
         draws = rng.random(len(frames))
-        self._is_wordless = draws < _WORDLESS_SHARE * config.pause_prob
+        self._is_wordless = draws < _WORDLESS_SHARE * probability
         # No utterance may grow longer than the longest, for which the batch shapes and their memory were planned.
         added = np.minimum(rng.integers(*_PAUSE_FRAMES, len(frames)), frames.max() - frames)
         self._added = np.where(
-            (draws < config.pause_prob) & ~self._is_wordless & (added >= _PAUSE_FRAMES[0]), added, 0
+            (draws < probability) & ~self._is_wordless & (added >= _PAUSE_FRAMES[0]), added, 0
         )
         self.frames = frames + self._added
 

@@ -129,9 +129,9 @@ def _draw_times(
 
 def _draw_masks(flags: np.ndarray, count: int, widest: int, rng: np.random.Generator) -> None:
     """Set `count` random spans of `flags` to 1."""
-    for width_share, start_share in rng.random((count, 2)).tolist():
-        width = int(width_share * (widest + 1))
-        start = int(start_share * (len(flags) - width + 1))
+    for _ in range(count):
+        width = rng.integers(widest + 1)
+        start = rng.integers(len(flags) - width + 1)
         flags[start : start + width] = 1
 
 
@@ -156,16 +156,16 @@ def draw_augmentation(
 
     for row, (input_frames, frames, rng) in enumerate(zip(input_lengths, output_lengths, rngs)):
         is_frame[row, :frames] = 1
-        times[row, :frames] = _draw_times(input_frames, frames, config, rng)
         bin_factor = 1 + rng.uniform(-config.frequency_stretch, config.frequency_stretch)
         source_bins[row] = np.minimum(bin_numbers * bin_factor, bins - 1)
+        times[row, :frames] = _draw_times(input_frames, frames, config, rng)
 
         if config.spectral_drift:
             first_time, first_band = rng.random(2)
             drift_times[row, :frames] = first_time + np.arange(frames) / _DRIFT_FRAMES
             drift_bands[row] = first_band + bin_numbers * (_DRIFT_BANDS / max(1, bins - 1))
-            grid = drift[row, : frames // _DRIFT_FRAMES + 3]
-            grid[:] = rng.normal(0, config.spectral_drift, grid.shape)
+            grid = drift[row, : int(first_time + (frames - 1) / _DRIFT_FRAMES) + 2]
+            grid[:] = config.spectral_drift * rng.standard_normal(grid.shape, np.float32)
 
         _draw_masks(frequency_mask[row], config.frequency_masks, min(config.frequency_mask_bins, bins), rng)
         count = int(config.time_masks_per_second * frames * FRAME_SHIFT + rng.random())
