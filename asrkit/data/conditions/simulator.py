@@ -1,7 +1,3 @@
 from asrkit.data.augmentation.conditions import BACKGROUNDS, CONDITIONS, ConditionConfig, RecordedSources
 
 __all__ = ["BACKGROUNDS", "CONDITIONS", "ConditionConfig", "RecordedSources"]
-
-
-def ConditionSimulator(*arguments):  # type: ignore
-    return arguments
