@@ -22,11 +22,11 @@ if TYPE_CHECKING:
         group_parameters,
         initialize_weights,
         make_head_context,
-        open_teacher,
         plan_acceleration,
     )
     from asrkit.recipe.train.speech_config import TrainConfig
     from asrkit.recipe.train.speech_task import SpeechTask
+    from asrkit.recipe.train.teacher import open_teacher
     from asrkit.recipe.train.training_model import TrainingModel
 
 _NAMES_BY_MODULE = {
@@ -47,11 +47,11 @@ _NAMES_BY_MODULE = {
         "group_parameters",
         "initialize_weights",
         "make_head_context",
-        "open_teacher",
         "plan_acceleration",
     ],
     "asrkit.recipe.train.speech_config": ["TrainConfig"],
     "asrkit.recipe.train.speech_task": ["SpeechTask"],
+    "asrkit.recipe.train.teacher": ["open_teacher"],
     "asrkit.recipe.train.training_model": ["TrainingModel"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -36,7 +36,7 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
     context = recipe.make_head_context(acoustic, language)
     head = speech.objective.build(context)
     decoder = speech.decoder.build(context)
-    teacher = recipe.open_teacher(speech, data, ranks)
+    teacher = recipe.open_teacher(speech.distillation, data, ranks)
     model = recipe.TrainingModel(
         acoustic,
         head,
@@ -58,7 +58,7 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
 
     # Optimiser: the trainer builds --optimizer from these groups. By default, Muon takes the hidden matrices.
     groups = recipe.group_parameters(model, speech.adaptation.output_lr_factor)
-    return recipe.SpeechTask(config, language, start, model, acceleration, batches, groups, ranks)
+    return recipe.SpeechTask(config, start, model, acceleration, batches, groups, ranks)
 
 
 if __name__ == "__main__":

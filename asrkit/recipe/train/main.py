@@ -19,11 +19,11 @@ from asrkit.recipe.train.model_setup import (
     group_parameters,
     initialize_weights,
     make_head_context,
-    open_teacher,
     plan_acceleration,
 )
 from asrkit.recipe.train.speech_config import TrainConfig
 from asrkit.recipe.train.speech_task import SpeechTask
+from asrkit.recipe.train.teacher import open_teacher
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Callback, Ranks, fit_main
 
@@ -45,7 +45,7 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     context = make_head_context(acoustic, language)
     head = speech.objective.build(context)
     decoder = speech.decoder.build(context)
-    teacher = open_teacher(speech, data, ranks)
+    teacher = open_teacher(speech.distillation, data, ranks)
     model = TrainingModel(
         acoustic,
         head,
@@ -65,7 +65,7 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     batches = SpeechBatches(config, sets, batching, model, acceleration, teacher, ranks)
 
     groups = group_parameters(model, speech.adaptation.output_lr_factor)
-    return SpeechTask(config, language, start, model, acceleration, batches, groups, ranks)
+    return SpeechTask(config, start, model, acceleration, batches, groups, ranks)
 
 
 def recipe_defaults(recipe_dir: Path) -> dict[str, object]:

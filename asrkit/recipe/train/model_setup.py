@@ -13,14 +13,13 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.settings import flatten
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FeatureConfig
+from asrkit.inference import Model
 from asrkit.losses.head import HeadContext
 from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
 from asrkit.models.portable import script_model
 from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.acceleration.choices import AccelerationConfig, training_blocks
-from asrkit.recipe.train.adapting import InitialModel, open_initial_model
-from asrkit.recipe.train.distillation import store
-from asrkit.recipe.train.distillation.student import Student
+from asrkit.recipe.train.adapting import choose_architecture, copy_weights, load_initial_model
 from asrkit.recipe.train.examples import TrainingLanguage
 from asrkit.recipe.train.speech_config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.training_model import TrainingModel
@@ -45,12 +44,14 @@ class StartingPoint(NamedTuple):
     features: FeatureConfig
     own_features: bool = False
     """The features differ from the prepared ones, and so are computed from the audio."""
-    initial: InitialModel | None = None
+    initial: Model | None = None
 
     @property
     def has_norm_statistics(self) -> bool:
         """Whether the initial model brings the statistics that the feature normalisation needs."""
-        return self.initial is not None and self.initial.model.feature_norm == self.model.feature_norm
+        return (
+            self.initial is not None and self.initial.network.config.feature_norm == self.model.feature_norm
+        )
 
 
 def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
@@ -64,7 +65,7 @@ def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
             f"{path} belongs to the run that this one would write over. Give another --exp-dir."
         )
 
-    initial = open_initial_model(path, adaptation.init_language)
+    initial = load_initial_model(path, adaptation.init_language)
     own_features = initial.features != prepared
     optimization = config.trainer.optimization
     rate = optimization.learning_rate or optimization.base_rate or 0.0
@@ -79,7 +80,7 @@ def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
             f"{initial.name} takes other features than the prepared ones, so they are computed from the audio. "
             f"It is quicker to prepare with {flatten(initial.features)}."
         )
-    model = initial.model_with(config.speech.model, adaptation.init_overrides)
+    model = choose_architecture(initial, config.speech.model, adaptation.init_overrides)
     return StartingPoint(model, initial.features if own_features else prepared, own_features, initial)
 
 
@@ -91,29 +92,12 @@ def make_head_context(acoustic: AcousticModel, language: TrainingLanguage) -> He
     )
 
 
-class TeacherStore(store.TeacherStore):
-    def __init__(self, speech: SpeechConfig, data: DataDir, ranks: Ranks) -> None:
-        utterances = data.utterances(data.sets().train, with_audio=True)
-        self._arguments = (speech.distillation, utterances, data.cache_folder, ranks)
-        super().__init__(*self._arguments, fill=False)
-
-    def fill(self) -> None:
-        store.TeacherStore(*self._arguments)
-
-    def make_student(self, width: int) -> Student:
-        return Student(width, self.dims, self._arguments[0].teacher_weight)
-
-
-def open_teacher(speech: SpeechConfig, data: DataDir, ranks: Ranks) -> TeacherStore | None:
-    return TeacherStore(speech, data, ranks) if speech.distillation.teacher else None
-
-
 def initialize_weights(
     model: TrainingModel, start: StartingPoint, tokens: Sequence[str], frozen: Sequence[str]
 ) -> None:
     """Copy the initial model's weights, if there is one, and freeze the parts that `frozen` names."""
     if start.initial:
-        start.initial.fill(model, tokens)
+        copy_weights(start.initial, model, tokens)
     _freeze(model.acoustic, frozen)
 
 

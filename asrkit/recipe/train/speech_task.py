@@ -23,18 +23,19 @@ from asrkit.core.settings import flatten
 from asrkit.data.batching import Batch, Batches
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.inference.loading.trained_model import describe_model
-from asrkit.inference.prepared.leaks import TRAINED_SPLIT
+from asrkit.inference.prepared_sets import TRAINED_SPLIT
+from asrkit.inference.torch_network import describe_model
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted
 from asrkit.recipe.train.acceleration.choices import accelerate
+from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
-from asrkit.recipe.train.examples import Examples, TrainingLanguage
+from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
 from asrkit.recipe.train.speech_config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
-from asrkit.recipe.train.validation import ValidationDecoder
+from asrkit.recipe.train.validation import error_rates, validation_model
 from asrkit.training import Loss, Metric, Ranks, Task
 from asrkit.training.optim.optimization import autocast_type
 from asrkit.training.plan import Plan, suitable_warm_up
@@ -51,7 +52,6 @@ class SpeechTask(Task):
     def __init__(
         self,
         config: TrainConfig,
-        language: TrainingLanguage,
         start: StartingPoint,
         model: TrainingModel,
         acceleration: Acceleration,
@@ -67,7 +67,7 @@ class SpeechTask(Task):
         self.batches = batches
         self.groups = groups
         self.ranks = ranks
-        self.lang = language.lang
+        self.lang = batches.sets.train.lang
         self.acoustic = model.acoustic
         """It stays a plain module when `model` trains its TorchScript form."""
         self.train = batches.sets.train
@@ -75,14 +75,22 @@ class SpeechTask(Task):
         self.loader = batches.sets.loader
         self.width = model.acoustic.encoder.output_dim
 
-        head = model.loss
         self.identity = _run_identity(speech, start, model, batches)
         self.metadata = describe_model(
-            start.model, speech.decoder, start.features, speech.tokens, self.lang.tokens, head.token_lm
-        ) | {"own_features": start.own_features, "default_method": head.default_method}
-        self.recognizer = ValidationDecoder(self.lang, language.folder) if speech.valid_wer else None
+            start.model,
+            speech.decoder,
+            start.features,
+            speech.tokens,
+            self.lang.tokens,
+            model.loss,
+            start.own_features,
+        )
+        self.recognizer = (
+            validation_model(self.metadata, model, speech.data_dir) if speech.valid_wer else None
+        )
+        """Decodes the validation set, with the weights in training."""
         best_by = config.trainer.saving.best_by
-        if best_by in ("wer", "cer") and not (self.recognizer and self.recognizer.pipeline):
+        if best_by in ("wer", "cer") and self.recognizer is None:
             raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
 
     def setup(self) -> None:
@@ -143,8 +151,10 @@ class SpeechTask(Task):
         transcripts = ""
         if self.recognizer:
             texts = [self.valid.utterances[index].text for index in batch.indices] if batch.counts else []
-            error_rates, transcripts = self.recognizer.score(result, texts, sets, self.model.state_dict())
-            metrics |= error_rates
+            rates, transcripts = error_rates(
+                self.recognizer, result.log_probs, result.encoded, result.lengths, texts, sets
+            )
+            metrics |= rates
         for suffix, rows in sets.items():
             in_set = torch.zeros(len(batch.indices)).index_fill(0, torch.tensor(rows, dtype=torch.int64), 1)
             sums = _sum_finite(result, in_set.to(loss.total.device, non_blocking=True), {})
@@ -265,7 +275,7 @@ def _run_identity(
         "weighted training data" if sets.set_weights else "training data": sets.train.description,
         "set weights": sets.set_weights,
         "validation data": sets.valid.description,
-        "init_from": start.initial.version() if start.initial else None,
+        "init_from": weights_checksum(start.initial) if start.initial else None,
         "consistency_weight": speech.consistency.consistency_weight,
         "teacher": batches.teacher.version if batches.teacher else None,
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,28 @@ from torch import Tensor, nn
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import bounded
 from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
 from asrkit.models.heads.attention_decoder import AttentionDecoder
+from asrkit.models.layers.masking import frame_mask
 from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.alignment_model import AlignmentModel
-from asrkit.recipe.train.consistency import ConsistencyConfig, kl_between_views, make_two_views
-from asrkit.recipe.train.distillation.student import Student, TeacherOutputs
+from asrkit.recipe.train.teacher import Student, TeacherOutputs
+
+_MASK_FRAMES = 15
+"""The length of each of CR-CTC's time masks."""
+
+
+@dataclass(frozen=True)
+class ConsistencyConfig:
+    """Consistency regularisation (Yao et al. 2024): two maskings of an utterance should give the same outputs."""
+
+    consistency_weight: float = bounded(0.0, 0)
+    """CR-CTC: run each utterance twice with different time masks, and add the KL divergence between the two outputs
+    with this weight. The paper uses 0.2. A step takes twice the time and memory, so halve the epochs."""
+    consistency_mask_share: float = bounded(0.2, 0, 0.9)
+    """CR-CTC masks about this share of each view's frames, in addition to SpecAugment's masks."""
 
 
 class Targets(NamedTuple):
@@ -42,9 +58,6 @@ class BatchResult(NamedTuple):
     lengths: Tensor
     """[batch], on the host."""
     head_seconds: float
-
-
-Step = BatchResult
 
 
 class TrainingModel(nn.Module):
@@ -153,3 +166,20 @@ class TrainingModel(nn.Module):
         transcripts = BatchTranscripts(words, self._spellings, custom)
         for_decoder = None if self.decoder is None else transcripts.tokens()
         return Targets(self.loss.targets(transcripts, device), for_decoder)
+
+
+def make_two_views(features: Tensor, lengths: Tensor, mask_share: float) -> tuple[Tensor, Tensor]:
+    """Return the batch twice, [2 · batch, frames, bins], with different time masks in each view, and its lengths."""
+    features = features.repeat(2, 1, 1)
+    lengths = lengths.repeat(2)
+    valid = frame_mask(lengths, features)
+    mean = features.sum(1, keepdim=True) / valid.sum(1, keepdim=True)
+    starts = torch.rand_like(valid) < mask_share / _MASK_FRAMES
+    masked = torch.max_pool1d(starts.mT.float(), _MASK_FRAMES, stride=1, padding=_MASK_FRAMES // 2).mT
+    return features.lerp(mean, masked * valid), lengths
+
+
+def kl_between_views(log_probs: Tensor, lengths: Tensor) -> Tensor:
+    """Return KL(other view ‖ this view), [2 · batch], summed over the frames. The other view gets no gradient."""
+    other = log_probs.detach().roll(len(log_probs) // 2, 0)
+    return (other.exp() * (other - log_probs) * frame_mask(lengths, log_probs)).sum((1, 2))

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
-from asrkit.inference.loading.runs import load_run
+from asrkit.inference import Model
 from asrkit.recipe.train.main import TrainConfig
 
 PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
@@ -107,11 +107,11 @@ def test_a_convnet_stored_without_the_later_settings_is_the_plain_one(recipe, tm
             del stored[entry]["spectral_channels"], stored[entry]["context_every"]
         torch.save(stored, path)
     assert stored["model"]["acoustic.encoder.embed.weight"].shape == (48, 4 * 80)
-    assert load_run(exp, "1", 1)[0].network.encoder.spectral is None
+    assert Model.load(exp, epoch=1).network.acoustic.encoder.spectral is None
     with pytest.raises(AsrkitError, match=r"spectral_channels: was 0, now 8"):
         recipe.train(exp, "--spectral-channels", 8, "--num-epochs", 2)
     recipe.train(exp, *plain, "--num-epochs", 2)
-    assert load_run(exp, "2", 2)[1] == "epoch-2-avg-2"
+    assert Model.load(exp, epoch=2, avg=2).language.label == "epoch-2-avg-2"
 
 
 def test_other_data_is_refused_but_moved_data_is_not(fresh):

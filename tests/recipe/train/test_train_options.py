@@ -8,9 +8,8 @@ import torch
 import yaml
 
 from asrkit.core import AsrkitError
-from asrkit.core.checkpoint import load_checkpoint
 from asrkit.core.flags import parse_settings
-from asrkit.inference.loading.trained_model import TrainedModel
+from asrkit.inference import Model
 from asrkit.models import ModelOutput
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.recipe.train.main import TrainConfig, build_task
@@ -163,7 +162,7 @@ def test_the_alignment_model_is_added_early_in_training_only(recipe, tmp_path):
     assert helped.model.state_dict().keys() == plain.model.state_dict().keys()
     batch = helped.train_batches(1)[0]
     inputs = (batch.features, batch.lengths, batch.targets)
-    guide, frames = TrainedModel(load_checkpoint(tmp_path / "ali" / "epoch-1.pt"), "").network(*inputs[:2])
+    guide, frames = Model.load(tmp_path / "ali" / "epoch-1.pt").network.acoustic(*inputs[:2])
     for step, weight in ((0, 1), (1500, 0.25), (4000, 0), (None, 0)):
         output = ModelOutput(None, plain.acoustic(*inputs[:2])[0] + weight * guide, frames)
         expected, _ = plain.model.loss.losses(output, batch.targets.head, step)
@@ -241,9 +240,7 @@ def test_a_scripted_model_trains_and_opens_without_asrkit(recipe, tmp_path, amp)
     assert sorted(path.name for path in exp.glob("*script*")) == ["epoch-2-script.pt", "epoch-3-script.pt"]
     assert info(exp, 3)["valid_loss"] < info(exp, 1)["valid_loss"]
     inputs = torch.randn(2, 70, 80), torch.tensor([70, 31])
-    torch.save(
-        (inputs, TrainedModel(load_checkpoint(exp / "epoch-3.pt"), "").network(*inputs)), exp / "io.pt"
-    )
+    torch.save((inputs, Model.load(exp / "epoch-3.pt").network.acoustic(*inputs)), exp / "io.pt")
     code = "import sys, torch; sys.modules['asrkit'] = None; inputs, outputs = torch.load('io.pt'); "
     run(
         sys.executable,
