@@ -11,7 +11,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Word
-from asrkit.inference.biasing import read_grammar
+from asrkit.inference.transcriber import read_grammar
 from asrkit.lang.grammars.grammar import read_listing
 from asrkit.lang.graphs.lm_graphs import any_pieces
 from asrkit.lang.lexicon.speller import Speller

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from safetensors.torch import save_file
 
-from asrkit.inference.loading.pretrained import load_pretrained
+from asrkit.inference import Model
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def adapters(case):
 def test_the_flag_loads_a_languages_vocabulary_and_adapter(adapters, asrkit):
     printed = asrkit("align", "model", "a.wav", "niño", "--format", "phone-ctm", "--language", "spa")
     assert [line.split()[4] for line in printed.splitlines() if line.startswith("a 1 ")] == list("niño")
-    loaded = load_pretrained("model", "", "spa").model._get_adapters()
+    loaded = Model.load("model", language="spa").network.model._get_adapters()
     assert all(torch.equal(loaded[name], weight) for name, weight in adapters["spa"].items())
 
 
