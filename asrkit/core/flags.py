@@ -151,7 +151,8 @@ def parse_settings(
     _check_files(cls, given)
     settings = fill_settings(cls, given)
     if help_flag:
-        print(help_text(settings, command, load_plugin is not None, show_all=help_flag.value == "all"))
+        text = help_text(settings, command, load_plugin is not None, show_all=help_flag.value == "all")
+        sys.stdout.write(text + "\n")  # in one write, so that `| head` does not break the pipe
         sys.exit(0)
     check_settings(settings, given)
     return typing.cast(T, settings)

@@ -12,7 +12,7 @@ A later start fills its settings from these, of which later ones win:
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,15 +86,27 @@ class StoredSettings:
         return flatten(self) | {"origin": self.origin._asdict() | {"flags": list(self.origin.flags)}}
 
 
+def _is_well_formed(stored: Any) -> bool:
+    """Return whether each setting is a plain value or a list of plain values, and `origin` has its own keys."""
+    if not isinstance(stored, dict):
+        return False
+    origin = stored.get("origin", {})
+    lists = [
+        value if isinstance(value, list) else [value] for key, value in stored.items() if key != "origin"
+    ]
+    is_flat = not any(isinstance(item, list | dict) for items in lists for item in items)
+    return is_flat and isinstance(origin, dict) and origin.keys() <= set(Origin._fields)
+
+
 def read_stored_file(path: Path) -> dict[str, Any]:
     """Return the settings that a folder has stored in `path`, or nothing if there is no such file."""
     if not path.is_file():
         return {}
     try:
         stored = yaml.safe_load(read_text(path))
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         stored = None
-    if not isinstance(stored, dict):
+    if not _is_well_formed(stored):
         raise AsrkitError(f"{path} is damaged. Restore it, or delete it and give the earlier flags again.")
     return stored
 
@@ -119,6 +131,28 @@ def _same_as_stored(cls: type, key: str, given: Given, stored: Mapping[str, Any]
         return False
 
 
+def _with_alternatives(cls: type[StoredSettings], keys: Iterable[str]) -> set[str]:
+    keys = set(keys)
+    return keys.union(*(group for group in cls.ALTERNATIVES if keys.intersection(group)))
+
+
+def _keys_of_replaced_variants(cls: type, given: Mapping[str, Given], stored: Mapping[str, Any]) -> set[str]:
+    """Return the keys of a stored variant, such as the encoder, in whose place `given` chooses another."""
+    keys = set()
+    for setting in all_settings(cls):
+        if setting.variant and setting.variant[0] in given:
+            selector, name = setting.variant
+            if stored.get(selector) == name != str(given[selector].value).lower():
+                keys.add(setting.field.name)
+    return keys
+
+
+def _read_earlier_conf(path: Path) -> dict[str, Given]:
+    """Return an earlier start's `--conf`. A file that is gone, or is itself a folder's record, adds nothing."""
+    conf = read_yaml_settings(path) if path.is_file() else {}
+    return {key: each for key, each in conf.items() if each.is_request}
+
+
 def resume(
     cls: type[StoredSettings],
     defaults: Mapping[str, Given],
@@ -126,64 +160,49 @@ def resume(
     conf_flag: Given | None,
     flags: Mapping[str, Given],
 ) -> tuple[dict[str, Given], Origin]:
-    """Return the settings in the order of this module's docstring, and their origin."""
+    """Return the settings, merged in the order of this module's docstring, and their origin."""
     named_conf = as_path(conf_flag) if conf_flag else None
     conf_path = named_conf or default_conf
     conf = read_yaml_settings(conf_path) if conf_path else {}
 
+    # Find the folder, and read what it has stored.
     field = next(each.field for each in all_settings(cls) if each.field.name == cls.FOLDER)
-    default_folder = defaults.get(cls.FOLDER, Given(field.default, ""))
+    default_folder = defaults.get(cls.FOLDER, Given(field.default, "", is_request=False))
     recipe_dir = (as_path(default_folder) or Path.cwd()).parent
-    given = {cls.FOLDER: default_folder, **defaults, **conf, **flags}
-    folder = as_path(given[cls.FOLDER])
-    stored = cls.read_stored(folder, given) if folder else {}
+    named = {cls.FOLDER: default_folder, **defaults, **conf, **flags}
+    folder = as_path(named[cls.FOLDER])
+    stored = cls.read_stored(folder, named) if folder else {}
     earlier = Origin(**stored.pop("origin", {}))
     stored = {key: _move_paths(value, earlier.recipe_dir, recipe_dir) for key, value in stored.items()}
 
-    conf_values = earlier.conf_values
+    # Find the keys that have been edited in the YAML file.
+    conf_before = earlier.conf_values
     if earlier.conf and conf_flag is None:
         named_conf = recipe_dir / _move_paths(earlier.conf, earlier.recipe_dir, recipe_dir)
-        conf = read_yaml_settings(named_conf) if named_conf.is_file() else {}
-        # A file that is gone, or that is itself a folder's record, adds nothing to the stored values.
-        conf = {key: each for key, each in conf.items() if each.is_request}
-        conf = conf | ({cls.FOLDER: given[cls.FOLDER]} if cls.FOLDER in conf else {})
-        conf_values = conf_values if conf else None
-    now_in_conf = {key: each.value for key, each in conf.items()}
-    edited = set()
-    if conf_values is not None:
-        edited = {key for key in {*conf_values, *conf} if conf_values.get(key) != now_in_conf.get(key)}
+        conf = _read_earlier_conf(named_conf)
+        if not conf:
+            conf_before = None
+    conf_now = {key: each.value for key, each in conf.items()}
+    if conf_before is None:
+        conf_before = conf_now
+    edited = {key for key in {*conf_before, *conf_now} if conf_before.get(key) != conf_now.get(key)}
 
-    def with_alternatives(keys: set[str]) -> set[str]:
-        return keys.union(*(group for group in cls.ALTERNATIVES if keys.intersection(group)))
+    def from_folder(keys: Iterable[str], depth: float) -> dict[str, Given]:
+        place = f"the settings stored in {folder}"
+        return {key: Given(stored[key], place, recipe_dir, depth, is_request=False) for key in keys}
 
-    named_now = with_alternatives(edited | set(flags))
-    earlier_flags = [
-        key for key in earlier.flags if key in stored and key not in named_now | cls.OF_ONE_START
-    ]
-    discarded = with_alternatives({*conf, *flags, *earlier.flags, *(conf_values or ())}) | cls.OF_ONE_START
-    place = f"the settings stored in {folder}"
-    given = {
-        **conf,
-        **{key: Given(stored[key], place, recipe_dir, _EARLIER_FLAG_DEPTH, False) for key in earlier_flags},
-    }
-    given |= flags
-    for setting in all_settings(cls):  # another variant does not inherit the stored one's values
-        if setting.variant and setting.variant[0] in given:
-            selector, name = setting.variant
-            if stored.get(selector) == name != str(given[selector].value).lower():
-                discarded.add(setting.field.name)
+    keepable = stored.keys() - cls.OF_ONE_START
+    earlier_flags = (keepable & set(earlier.flags)) - _with_alternatives(cls, {*edited, *flags})
+    given = conf | from_folder(sorted(earlier_flags), _EARLIER_FLAG_DEPTH) | dict(flags)
     for key, each in given.items():
-        if each.is_request and _same_as_stored(cls, key, each, stored):
-            given[key] = each._replace(is_request=False)  # the command that began a run always continues it
-    kept = {
-        key: Given(value, place, recipe_dir, STORED_DEPTH, False)
-        for key, value in stored.items()
-        if key not in discarded
-    }
+        if _same_as_stored(cls, key, each, stored):  # so the command that began a run can always continue it
+            given[key] = each._replace(is_request=False)
+    replaced = _with_alternatives(cls, {*given, *earlier.flags, *conf_before})
+    replaced |= _keys_of_replaced_variants(cls, given, stored)
+    given = from_folder(sorted(keepable - replaced), STORED_DEPTH) | given | {cls.FOLDER: named[cls.FOLDER]}
 
     all_flags = sorted({*earlier_flags, *flags} - cls.OF_ONE_START)
-    origin = Origin(str(named_conf) if named_conf else None, now_in_conf, all_flags, str(recipe_dir))
-    return kept | given, origin
+    return given, Origin(str(named_conf) if named_conf else None, conf_now, all_flags, str(recipe_dir))
 
 
 def write_stored(settings: StoredSettings, path: Path) -> None:

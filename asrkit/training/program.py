@@ -65,13 +65,13 @@ class RunConfig(StoredSettings):
             return {}
         start = as_path(given["from_checkpoint"]) if "from_checkpoint" in given else None
         if start and start.is_file():
-            return upgrade_run_settings(peek_checkpoint(start).get("settings", {}))
+            return peek_checkpoint(start)["settings"]
         experiment = Experiment(folder)
         if not experiment.has_checkpoint():
             return {}
         stored = read_stored_file(experiment.settings_path)
         if not stored and (newest := experiment.newest()):
-            stored = peek_checkpoint(newest).get("settings", {})
+            return peek_checkpoint(newest)["settings"]
         return upgrade_run_settings(stored)
 
     def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:

@@ -309,3 +309,11 @@ def test_the_settings_of_a_refused_start_are_not_kept(tmp_path):
     with pytest.raises(AsrkitError), storing(refused, refused.folder / "settings.yml"):
         raise AsrkitError("too high")
     assert start(tmp_path).order == 4
+
+
+@pytest.mark.parametrize("text", ["", "order: [", "order: [[1]]", "origin: 3", "origin: {what: 1}"])
+def test_damaged_stored_settings_are_named(tmp_path, text):
+    start(tmp_path)
+    write(tmp_path / "out" / "settings.yml", text)
+    with pytest.raises(AsrkitError, match=r"settings\.yml is damaged"):
+        start(tmp_path)

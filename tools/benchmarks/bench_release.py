@@ -21,8 +21,9 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 _TRAINING = """--model-type convnet --width 160 --num-encoder-layers 8 --spectral-channels 32 --subsampling 3
---optimizer muon --schedule linear --learning-rate 0.008 --warm-step 50 --ctc-warmup-steps 0 --ctc-weight 0.2
---max-duration 60 --max-steps 24 --num-threads 1 --num-workers 0 --tensorboard false --valid-wer false"""
+--context-every 0 --optimizer muon --schedule linear --learning-rate 0.008 --warm-step 50 --ctc-warmup-steps 0
+--ctc-weight 0.2 --max-duration 60 --max-steps 24 --num-threads 1 --num-workers 0
+--tensorboard false --valid-wer false"""
 _UNTIMED_STEPS = 4
 
 

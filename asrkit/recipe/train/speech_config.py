@@ -21,7 +21,7 @@ from asrkit.data.conditions.simulator import ConditionConfig
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.speed_copies import SPEEDS
-from asrkit.inference.loading.locating import locate_model
+from asrkit.inference.locating import locate_model
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
@@ -30,9 +30,9 @@ from asrkit.recipe.train.acceleration.choices import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.consistency import ConsistencyConfig
-from asrkit.recipe.train.distillation.teacher import TeacherConfig
 from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.splicing import SpliceConfig
+from asrkit.recipe.train.teacher import TeacherConfig
 from asrkit.training import RunConfig
 
 _FINE_TUNING_RATE = 1e-4

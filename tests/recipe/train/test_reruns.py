@@ -133,3 +133,19 @@ def test_a_model_that_cannot_be_an_encoder_is_refused_from_its_configuration(tmp
         AsrkitError, match=f"a {kind} model cannot be an encoder. Give one of whisper, wav2vec2"
     ):
         open_initial_model(tmp_path)
+
+
+def test_the_folder_alone_continues_a_run_whose_file_has_since_been_edited(recipe, tmp_path):
+    conf = tmp_path / "mine.yaml"
+    conf.write_text("time_stretch: 0.1\nnum_epochs: 3\n")
+    exp = recipe.train(tmp_path / "exp", "--conf", conf, "--max-steps", 1, "--num-epochs", 2, base=MODEL)
+    conf.write_text("time_stretch: 0.2\nnum_epochs: 3\n")
+    other_default = RECIPE / "conf" / "conformer_mmi.yaml"
+    config = parse_settings(TrainConfig, ["--exp-dir", str(exp)], {}, other_default)
+    speech = config.speech
+    assert (speech.model.model_type, speech.model.encoder.width, config.trainer.num_epochs) == (
+        "convnet",
+        8,
+        2,
+    )
+    assert (speech.augmentation.time_stretch, speech.augmentation.time_warp_frames) == (0.2, 0)
