@@ -6,7 +6,7 @@
 #
 # Three minutes before the limit the ranks save and stop, and the job goes back into the queue. A job that
 # is pre-empted gets SIGTERM, saves, and is requeued by SLURM itself. exp/ must be on a shared file system.
-# A task is one rank on one GPU. Its CPUs run its loader workers; unasked, SLURM would give it one.
+# A task is one rank on one GPU. Its CPUs run its loader workers; by default SLURM gives a task only one CPU.
 # Prefer --gpus-per-node to --gpus-per-task, which hides the other GPUs from a task and can make NCCL fail.
 #SBATCH --job-name asrkit
 #SBATCH --cpus-per-task 8

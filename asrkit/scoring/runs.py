@@ -5,6 +5,7 @@ It reads only the text files of each `exp/` folder, so it needs no torch.
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import statistics
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from asrkit.core.errors import AsrkitError, suggestion
+from asrkit.core.errors import AsrkitError, some, suggestion
 from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import positional
 from asrkit.core.starts import STARTS, read_starts
@@ -25,6 +26,7 @@ from asrkit.core.textfile import read_json, read_text
 from asrkit.core.upgrade_settings import upgrade_run_settings
 
 _SETTINGS = "hparams.yml"
+_FOLDERS_OF_A_RUN = {"decode", "archive", "superseded", "ranks", "tensorboard"}
 _UNCOMPARED_TRAINING = re.compile(
     r"exp_dir|origin|start_epoch|from_checkpoint|dry_run|gpu_memory|num_(threads|workers|proc)|nodes|(node|local)_rank"
     r"|master_.*|timeout|log_interval|tensorboard|save_every_.*|keep_last|archive"
@@ -35,6 +37,7 @@ _UNCOMPARED_DECODING = re.compile(
     r"|max_duration|batch_size|condition.*|.*_(scale|scales|penalty)"
 )
 """Settings that the folder's name gives or that leave the WER alone, and the scales, which are tuned for each run."""
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,13 @@ def _find_runs(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         real_path = os.path.realpath(parent)
-        skipped = {"decode", "archive", "superseded", "ranks", "tensorboard"}
         if real_path in seen or "corpus.json" in files:  # a prepared data/ folder is large, and holds no run
             children.clear()
             continue
         seen.add(real_path)
         if _SETTINGS in files or "last.pt" in files:
             yield Path(parent)
-            children[:] = set(children) - skipped
+            children[:] = set(children) - _FOLDERS_OF_A_RUN
         children[:] = sorted(name for name in children if not name.startswith("."))
 
 
@@ -101,6 +103,10 @@ def _read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict) or not isinstance(settings.get("num_epochs"), int):
         raise AsrkitError(f"{path} does not hold a run's settings.")
     settings = upgrade_run_settings(settings)
+    if not settings.get(
+        "use_ali_model"
+    ):  # its default lies in the recipe's folder, and so differs between checkouts
+        settings.pop("ali_model_dir", None)
     return {key: value for key, value in settings.items() if not _UNCOMPARED_TRAINING.fullmatch(str(key))}
 
 
@@ -153,7 +159,7 @@ def _read_training(run: _TrainingRun) -> None:
         raise AsrkitError(f"{last_path} is truncated or damaged.")
 
 
-def _read_decoding(folder: Path) -> _Decoding:
+def _read_decoding(folder: Path, training: Mapping[str, Any]) -> _Decoding:
     wers = {}
     for path in sorted(folder.glob("summary-*.txt")):
         match = re.match(r"WER (\d+\.\d+)", read_text(path))
@@ -163,6 +169,8 @@ def _read_decoding(folder: Path) -> _Decoding:
     stored = read_json(folder / "settings.json") if wers and (folder / "settings.json").exists() else {}
     if not isinstance(stored, dict):
         raise AsrkitError(f"{folder / 'settings.json'} does not hold decode.py's settings.")
+    if "data_dir" in stored and stored["data_dir"] == training.get("data_dir"):
+        stored["data_dir"] = "same"
     settings = {
         f"decode.{key}": value for key, value in stored.items() if not _UNCOMPARED_DECODING.fullmatch(key)
     }
@@ -178,7 +186,7 @@ def _read_run(folder: Path) -> _TrainingRun:
         run.damage.append(str(error))
     for results in sorted(folder.glob("decode/[!.]*/")):
         try:
-            decoding = _read_decoding(results)
+            decoding = _read_decoding(results, run.settings)
             run.decodings += [decoding] if decoding.wers else []
         except AsrkitError as error:
             run.damage.append(str(error))
@@ -237,15 +245,21 @@ def _seed_rows(
 
 def _read_runs(roots: Sequence[Path]) -> list[_TrainingRun]:
     folders: dict[Path, Path] = {}
-    for folder in roots:
-        found = list(_find_runs(folder))
-        if not found:
-            cause = f"holds no run: no folder in it has {_SETTINGS}" if folder.is_dir() else "is not a folder"
+    without_runs = []
+    for root in roots:
+        if not root.exists():
             raise AsrkitError(
-                f"{folder} {cause}. Give an --exp-dir of train.py, or a folder that holds some."
+                f"{root} does not exist. Give an --exp-dir of train.py, or a folder that holds some."
             )
-        for path in found:
-            folders.setdefault(path.resolve(), path)
+        found = list(_find_runs(root))
+        without_runs += [] if found else [root]
+        for folder in found:
+            folders.setdefault(folder.resolve(), folder)
+    message = f"there is no run in {some(without_runs)}: a run is a folder with the {_SETTINGS} that train.py writes."
+    if not folders:
+        raise AsrkitError(f"{message} Give another folder.")
+    if without_runs:  # a pattern such as exp* may match logs too
+        _log.warning(message)
     return [_read_run(folder) for folder in folders.values()]
 
 

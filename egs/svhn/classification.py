@@ -6,7 +6,7 @@ import math
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task
 
-_MOST_HELD_OUT = 6000
+_MAX_HELD_OUT = 6000
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Config(RunConfig):
 
 
 def network(model_type: str) -> nn.Module:
-    layers: list[nn.Module] = [nn.GroupNorm(1, 3, affine=False)]  # each picture's brightness and contrast
+    layers: list[nn.Module] = [
+        nn.GroupNorm(1, 3, affine=False)
+    ]  # normalises each image's brightness and contrast
     if model_type == "conv":
         for before, after in ((3, 32), (32, 64), (64, 128)):
             layers += [
@@ -63,7 +65,7 @@ class Classification(Task):
             parts.append(read_digits(config.data_dir, "extra"))
         self.digits = Digits(*map(np.concatenate, zip(*parts)))
         order = np.random.default_rng(0).permutation(len(parts[0].labels))
-        self.valid = order[: min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]
+        self.valid = order[: min(_MAX_HELD_OUT, math.ceil(len(order) / 10))]
         self.train = np.setdiff1d(np.arange(len(self.digits.labels)), self.valid)
         torch.manual_seed(config.trainer.seed)
         self.model = network(config.model_type).to(ranks.device)
@@ -88,16 +90,16 @@ class Classification(Task):
             Draw(self.valid[i], counts) for i, counts in self.sampler.validation(np.ones_like(self.valid))
         ]
 
-    def loss(self, model: nn.Module, batch: Any, step: int | None) -> Loss:
-        found = scores(model, self.digits.pictures[batch.indices], self.device)
+    def loss(self, model: nn.Module, batch: Draw, step: int | None) -> Loss:
+        logits = scores(model, self.digits.pictures[batch.indices], self.device)
         labels = torch.from_numpy(self.digits.labels[batch.indices]).to(self.device)
-        count = len(found) * batch.counts
-        total = nn.functional.cross_entropy(found, labels, reduction="sum") * batch.counts
-        right = (found.argmax(1) == labels).sum() * batch.counts
+        count = len(logits) * batch.counts
+        total = nn.functional.cross_entropy(logits, labels, reduction="sum") * batch.counts
+        correct = (logits.argmax(1) == labels).sum() * batch.counts
         return Loss(
             total,
             count,
-            {"accuracy": Metric(100 * right, count, higher_is_better=True)},
+            {"accuracy": Metric(100 * correct, count, higher_is_better=True)},
             {self.work_unit: count},
         )
 

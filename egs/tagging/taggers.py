@@ -1,4 +1,4 @@
-"""The taggers. Each maps sentences to scores of [their words, tags], and is rebuilt from its `description`."""
+"""The taggers. Each maps a batch of sentences to logits, [words, tags], and is rebuilt from its `description`."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ Sentences = Sequence[Sequence[str]]
 _PADDING = 0
 _UNKNOWN = 1
 _LETTERS = 16
-"""A longer word is spelt by its two ends."""
+"""Of a word with more letters, only the first and the last ones are used."""
 
 
 def _repeated(items: Iterable[str]) -> list[str]:
-    """Return the items that occur again. The rest count as unknown, which teaches the model new words."""
+    """Return the items that occur more than once. The rest map to the unknown id, so that its embedding is trained."""
     return sorted(item for item, count in Counter(items).items() if count > 1)
 
 
@@ -36,7 +36,7 @@ class LstmTagger(nn.Module):
         super().__init__()
         self.description = description
         width = description["width"]
-        # Ids 0 and 1 are padding and the unknown.
+        # Ids 0 and 1 are padding and unknown.
         self.words = {word: index for index, word in enumerate(description["words"], 2)}
         self.letters = {letter: index for index, letter in enumerate(description["letters"], 2)}
         self.embed_words = nn.Embedding(len(self.words) + 2, width // 2)

@@ -18,7 +18,7 @@ from asrkit.core.settings import bounded
 from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task
 
 _UNSEEN = -100
-"""A tag that training lacks: always wrong, and without a loss."""
+"""The label of a tag that the training set lacks. It counts as an error, and adds no loss."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Config(RunConfig):
     """Train a part-of-speech tagger. Run it with torchrun or with python; the same command continues the run."""
 
     data_dir: Path = Path("data")
-    """The folder of the files, or folders, with train, dev and test in their names."""
+    """A folder of files or subfolders that have train, dev and test in their names."""
     tag_set: Literal["upos", "xpos"] = "upos"
     """The column of a CoNLL-U file: the universal tags, or the language's own."""
     model_type: Literal["lstm", "bert"] = "lstm"
     pretrained: str | None = None
     """A Hugging Face BERT to start from, by name or folder."""
     width: int = bounded(128, 4)
-    """Unless the model is pretrained."""
+    """The model's dimension, unless it is pretrained."""
     num_layers: int | None = bounded(None, 1)
     """By default 1 for the LSTM, 2 for a new BERT, and all of a pretrained one's."""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
@@ -88,18 +88,18 @@ class Tagging(Task):
         part = self.valid if step is None else self.train
         sentences = [part[index] for index in batch.indices]
         scores = model([sentence.words for sentence in sentences]).float()
-        wanted = torch.tensor(
+        labels = torch.tensor(
             [self.tags.get(tag, _UNSEEN) for each in sentences for tag in each.tags], device=scores.device
         )
         total = (
-            nn.functional.cross_entropy(scores, wanted, ignore_index=_UNSEEN, reduction="sum") * batch.counts
+            nn.functional.cross_entropy(scores, labels, ignore_index=_UNSEEN, reduction="sum") * batch.counts
         )
-        right = (scores.argmax(1) == wanted).sum() * batch.counts
-        count = len(wanted) * batch.counts
+        correct = (scores.argmax(1) == labels).sum() * batch.counts
+        count = len(labels) * batch.counts
         return Loss(
             total,
             count,
-            {"accuracy": Metric(100 * right, count, higher_is_better=True)},
+            {"accuracy": Metric(100 * correct, count, higher_is_better=True)},
             {self.work_unit: count},
         )
 

@@ -22,7 +22,7 @@ class Sentence(NamedTuple):
 
 
 def _fields(line: str) -> list[str]:
-    """Return a line of CoNLL-U in fields. A word may hold spaces, but editors also turn tabs into them."""
+    """Split a line of CoNLL-U into its fields. A word may contain spaces, but editors may turn tabs into spaces."""
     by_tabs = [field.strip() for field in line.strip().split("\t")]
     return by_tabs if len(by_tabs) == 10 else line.split()
 
@@ -62,13 +62,13 @@ def _is_slashed(token: str) -> bool:
 
 
 def _sentence(place: str, pairs: list[tuple[str, str]]) -> Sentence:
-    """Of the treebank's `JJ|NN`, for an undecided tag, the first counts; its -NONE- marks a trace, not a word."""
+    """In the Penn Treebank, `JJ|NN` is an undecided tag, of which the first is used, and -NONE- marks a trace."""
     kept = [(word.replace("\\/", "/"), tag.split("|")[0] or tag) for word, tag in pairs if tag != "-NONE-"]
     return Sentence(place, [word for word, _ in kept], [tag for _, tag in kept])
 
 
 def _slashed(path: Path, lines: Lines) -> Iterator[Sentence]:
-    """A sentence a line; or the treebank's .pos files, which bracket phrases and end a sentence with its stop."""
+    """Read one sentence per line, or Penn .pos files, where phrases have brackets and a full stop ends a sentence."""
     ruled = any(line.startswith("=====") for _, line in lines)
     pairs: list[tuple[str, str]] = []
     for number, line in lines:
@@ -121,12 +121,11 @@ def read_file(path: Path, tag_set: str = "upos") -> list[Sentence]:
 
 
 def read_part(folder: Path, part: str, tag_set: str) -> list[Sentence]:
-    """Return the sentences of the files in `folder` that have the part in their names, and of folders that do."""
+    """Return the sentences of the files and subfolders of `folder` that have `part`, such as dev, in their names."""
     pattern = re.compile(rf"(?<![a-z])({_NAMES[part]})(?![a-z])")
     named = [path for path in sorted(folder.glob("[!.]*")) if pattern.search(path.name.lower())]
-    treebanks = [
-        path for path in named if ".conllu" in path.name.lower()
-    ]  # which have plain .txt beside them
+    # A Universal Dependencies folder has an untagged .txt file beside each .conllu file.
+    treebanks = [path for path in named if ".conllu" in path.name.lower()]
     sentences = []
     for path in treebanks or named:
         for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:

@@ -132,9 +132,9 @@ def test_unfinished_undecoded_and_damaged_runs_are_shown_as_such_and_not_average
 
 
 def test_a_folder_without_runs_is_an_error(table, tmp_path):
-    with pytest.raises(SystemExit, match="holds no run"):
+    with pytest.raises(SystemExit, match="there is no run in"):
         table()
-    with pytest.raises(SystemExit, match="missing is not a folder"):
+    with pytest.raises(SystemExit, match="missing does not exist"):
         main(["runs", str(tmp_path / "missing")])
 
 

@@ -8,7 +8,7 @@ import yaml
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from asrkit.inference.loading.runs import choose_checkpoint
+from asrkit.inference.locating import choose_checkpoint
 from asrkit.training import Callback, Ranks, loop
 from tests.training.test_survival import has_saved, paced, wait_until
 from tests.training.toy import assert_same, log, on_ranks, ranks_running, train, trained

@@ -1,1 +1,1 @@
-"""Neural language models, which rescore what a search has found."""
+"""Neural language models, for rescoring lattices and n-best lists."""

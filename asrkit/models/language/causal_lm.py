@@ -1,7 +1,7 @@
 """The log probabilities of sentences under a causal LM.
 
-The sentences of an n-best list share much, so they are laid out as one prefix tree. Each node is computed once,
-and attends to its ancestors alone.
+The sentences of an n-best list share long prefixes, so they are laid out as one prefix tree. Each node is computed
+once, and attends only to its ancestors.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_NODES = 512
-"""In one pass. Attention's time grows with their square, and the logits of each may take 0.5 MB."""
+_MAX_NODES = 512
+"""In one forward pass. Attention's time is quadratic in the nodes, and one node's logits may take 0.5 MB."""
 Tokens = tuple[int, ...]
 
 
@@ -27,7 +27,7 @@ class PrefixTree(NamedTuple):
     """For each sequence, the node of each of its tokens but the last."""
 
     def layout(self) -> tuple[Tensor, Tensor]:
-        """Return each node's depth, [nodes], and whether it descends from or is each other, [nodes, nodes]."""
+        """Return each node's depth, [nodes], and the attention mask, [nodes, nodes]: itself and its ancestors."""
         visible = np.eye(len(self.token), dtype=bool)
         for node, parent in enumerate(self.parent):
             if parent >= 0:
@@ -36,7 +36,7 @@ class PrefixTree(NamedTuple):
 
 
 def prefix_trees(sequences: Sequence[Tokens], most_nodes: int) -> Iterator[PrefixTree]:
-    """Yield trees that between them hold each sequence once. Only a tree of one sequence exceeds `most_nodes`.
+    """Yield trees that together hold each sequence once. Only a tree of one sequence exceeds `most_nodes`.
 
     >>> [tree.token for tree in prefix_trees([(1, 5, 6, 1), (1, 5, 7, 1), (1, 8, 9, 1)], most_nodes=4)]
     [[1, 5, 6, 7], [1, 8, 9]]
@@ -69,12 +69,12 @@ class CausalLm:
     version: str
     """A fingerprint of the model."""
     context: int
-    """The most tokens that it reads. A longer sentence is scored in parts."""
+    """The model's maximum length, in tokens. A longer sentence is scored in parts."""
     takes_trees = True
-    """Without it, `logits` gets one sequence at a time."""
+    """Whether `logits` accepts a tree that branches. If not, it gets one sequence at a time."""
 
     def encode(self, words: Sequence[str]) -> Tokens:
-        """Return a sentence's tokens, after one that begins it and is not scored."""
+        """Return a sentence's tokens, preceded by a start token, which is not scored."""
         raise NotImplementedError
 
     def logits(self, tree: PrefixTree) -> Tensor:
@@ -91,7 +91,7 @@ class CausalLm:
         parts_of = [self._parts(self.encode(words)) for words in sentences]
         every_part = [part for parts in parts_of for part in parts]
         log_prob_of = {}
-        for tree in prefix_trees(every_part, _MOST_NODES if self.takes_trees else 0):
+        for tree in prefix_trees(every_part, _MAX_NODES if self.takes_trees else 0):
             log_probs = self.logits(tree).float().log_softmax(1)
             nodes = [node for own_nodes in tree.nodes_of.values() for node in own_nodes]
             following = [token for part in tree.nodes_of for token in part[1:]]

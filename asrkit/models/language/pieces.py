@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import sentencepiece
 
 BOUNDARY = 1
-"""The piece before a sentence and after it."""
+"""The piece that begins and ends each sentence."""
 FEWEST_PIECES = 400
-"""There is one for each of the 256 bytes, in which rare letters are spelt."""
-_COMMON_LETTERS = 0.9995
-"""The share of the text's letters that have pieces of their own."""
+"""256 of them are bytes, as a fallback for rare characters."""
+_CHARACTER_COVERAGE = 0.9995
+"""The share of the text's characters that get a piece, and so need no byte fallback."""
 
 
 def learn_pieces(counts: Mapping[str, int], num_pieces: int) -> bytes:
@@ -25,7 +25,7 @@ def learn_pieces(counts: Mapping[str, int], num_pieces: int) -> bytes:
         model_type="bpe",
         vocab_size=num_pieces,
         hard_vocab_limit=False,
-        character_coverage=_COMMON_LETTERS,
+        character_coverage=_CHARACTER_COVERAGE,
         byte_fallback=True,
         normalization_rule_name="identity",
         split_by_unicode_script=False,

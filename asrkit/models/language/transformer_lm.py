@@ -13,8 +13,8 @@ from asrkit.core.settings import bounded
 from asrkit.models.layers.attention import apply_rotary, attention_weights, by_head, key_bias, rotations
 
 _HEAD_DIM = 64
-_FIRST_GAIN = 0.25
-"""Of the last norm. At 1, a new model, which is the identity, would be sure that each piece repeats."""
+_INITIAL_GAIN = 0.25
+"""The final norm's initial gain. New blocks are the identity, so with a gain of 1 each piece would predict itself."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class TransformerLmConfig:
     """A multiple of 64, which is the size of an attention head."""
     num_layers: int = bounded(4, 1)
     dropout: float = bounded(0.0, 0, 0.9)
-    """On each block's output. It pays only where the text is seen several times."""
+    """On each block's output. It helps only with several epochs."""
 
     def __post_init__(self) -> None:
         if self.width % _HEAD_DIM:
-            raise AsrkitError(f"width must be a multiple of {_HEAD_DIM}, and {self.width} is none.")
+            raise AsrkitError(f"width must be a multiple of {_HEAD_DIM}, not {self.width}.")
 
 
 class _Block(nn.Module):
@@ -47,16 +47,16 @@ class _Block(nn.Module):
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.contract.weight)
 
-    def forward(self, x: Tensor, turns: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None) -> Tensor:
         normed = self.attention_norm(x)
-        query = apply_rotary(self.query(normed), turns, _HEAD_DIM)
-        key = apply_rotary(self.key(normed), turns, _HEAD_DIM)
+        query = apply_rotary(self.query(normed), rotary, _HEAD_DIM)
+        key = apply_rotary(self.key(normed), rotary, _HEAD_DIM)
         value = by_head(self.value(normed), self.heads)
-        if self.training and x.is_cpu and visible is None:
+        if self.training and x.is_cpu and mask is None:
             causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
             attended = attention_weights(query, key, key_bias(causal, query)) @ value
         else:
-            attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
+            attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         hidden = F.relu(self.expand(self.feedforward_norm(x))).square()
         return x + self.dropout(self.contract(hidden))
@@ -76,23 +76,20 @@ class TransformerLm(nn.Module):
     def start_as_unigram(self, counts: Tensor) -> None:
         """Make a new model predict about the frequencies of `counts`, [pieces]."""
         self.bias.copy_(((counts + 1) / (counts + 1).sum()).log())
-        self.norm.weight.fill_(_FIRST_GAIN)
+        self.norm.weight.fill_(_INITIAL_GAIN)
 
-    def forward(
-        self, pieces: Tensor, positions: Tensor | None = None, visible: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, pieces: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Return the logits of the piece after each of `pieces`, [batch, length, pieces].
 
         Args:
             pieces: [batch, length].
-            positions: [length], each one's place in its sentence. By default 0, 1, 2 and so on.
-            visible: [length, length], whether the piece of a row sees that of a column. By default it sees those
-                up to itself.
+            positions: [length], each piece's position in its sentence. By default 0, 1, 2 and so on.
+            mask: [length, length], True where a row's piece attends to a column's. By default it is causal.
         """
         x = self.embed_norm(self.embed(pieces))
-        turns = rotations(pieces.shape[1], _HEAD_DIM, x)
+        rotary = rotations(pieces.shape[1], _HEAD_DIM, x)
         if positions is not None:
-            turns = turns[:, positions]
+            rotary = rotary[:, positions]
         for block in self.blocks:
-            x = block(x, turns, visible)
+            x = block(x, rotary, mask)
         return F.linear(self.norm(x), self.embed.weight, self.bias)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, flatten
-from asrkit.inference.loading.neural_lms import describe_lm
+from asrkit.inference.neural_lms import describe_lm
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.models.language.pieces import BOUNDARY, FEWEST_PIECES
 from asrkit.models.language.transformer_lm import TransformerLm, TransformerLmConfig
@@ -24,11 +24,11 @@ from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, Sampl
 
 _PADDING = -100
 _VALID_SHARE = 0.02
-_MOST_VALID_SENTENCES = 3000
+_MAX_VALID_SENTENCES = 3000
 _LENGTH_MULTIPLE = 4
-"""Few distinct shapes mean that the math libraries find their compiled kernels cached."""
+"""Batches are padded to a multiple of this. With few distinct shapes, oneDNN's kernel cache is hit more often."""
 _CPU_LOGITS_AT_ONCE = 2**20
-"""So many stay in the cache. A whole batch's would be fresh pages from the kernel in every step."""
+"""This many logits fit the CPU's cache. A whole batch's would cause page faults in every step."""
 _DEFAULTS = {"batch_size": 128, "num_epochs": 1}
 _log = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ class LmConfig(RunConfig):
     the run."""
 
     text: Path | None = None
-    """One sentence a line, plain or gzipped. A fiftieth of it, up to 3,000 sentences, is held out for validation."""
+    """One sentence a line, plain or gzipped. 2% of it, up to 3,000 sentences, is held out for validation."""
     lang_dir: Path | None = None
-    """A lang_*/ folder, whose rules normalise the text as the recogniser's words are. Case never matters."""
+    """A lang_*/ folder, so that the text gets the recogniser's normalisation. The LM always ignores case."""
     data_dir: Path = Path("data")
     """Where the encoded text is kept."""
     num_pieces: int = bounded(4096, FEWEST_PIECES, 2**16)
@@ -54,8 +54,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the summed loss of `logits`, [positions, pieces], for `targets`, [positions]."""
     rows = max(1, _CPU_LOGITS_AT_ONCE // logits.shape[1]) if logits.is_cpu else len(logits)
     losses = [
-        F.cross_entropy(part.float(), wanted, ignore_index=_PADDING, reduction="sum")
-        for part, wanted in zip(logits.split(rows), targets.split(rows))
+        F.cross_entropy(part.float(), labels, ignore_index=_PADDING, reduction="sum")
+        for part, labels in zip(logits.split(rows), targets.split(rows))
     ]
     return torch.stack(losses).sum()
 
@@ -69,7 +69,7 @@ class LanguageModelling(Task):
         normalizer = Normalizer.load(config.lang_dir / RULES) if config.lang_dir else Normalizer()
         self._text = EncodedText(config.text, normalizer, config.num_pieces, config.data_dir)
         count = len(self._text.sizes)
-        num_valid = min(_MOST_VALID_SENTENCES, math.ceil(_VALID_SHARE * count))
+        num_valid = min(_MAX_VALID_SENTENCES, math.ceil(_VALID_SHARE * count))
         self._valid = np.arange(num_valid) * count // num_valid
         self._train = np.delete(np.arange(count), self._valid)
         self._sampler = Sampler(config.sampling, config.trainer, ranks)
@@ -108,8 +108,8 @@ class LanguageModelling(Task):
             targets[row, size] = BOUNDARY
 
         logits = model(torch.from_numpy(inputs).to(self._device, non_blocking=True))
-        wanted = torch.from_numpy(targets).to(self._device, non_blocking=True)
-        total = _cross_entropy(logits.flatten(0, 1), wanted.flatten()) * batch.counts
+        labels = torch.from_numpy(targets).to(self._device, non_blocking=True)
+        total = _cross_entropy(logits.flatten(0, 1), labels.flatten()) * batch.counts
         # As in an n-gram's perplexity, the end of a sentence counts as a word.
         num_pieces = int(sizes.sum() + len(sentences)) * batch.counts
         num_words = int(self._text.num_words[sentences].sum(dtype=np.int64) + len(sentences)) * batch.counts

@@ -1,4 +1,4 @@
-"""A text as word pieces. It is encoded once, and then mapped from disk by every rank."""
+"""An LM's training text as word pieces. It is encoded once, and every rank memory-maps the result."""
 
 from __future__ import annotations
 
@@ -19,33 +19,33 @@ from asrkit.lang.lm.lm_files import numbered_lm_lines
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.models.language.pieces import BOUNDARY, Pieces, learn_pieces
 
-_MOST_WORDS = 100
-"""A longer line is divided evenly, so that no batch is far larger than the others."""
-_MOST_LETTERS = 200
+_MAX_WORDS = 100
+"""A line with more words is split into equal parts, so that no batch is far larger than the others."""
+_MAX_LETTERS = 200
 _log = logging.getLogger(__name__)
 
 
 def _read_words(path: Path, normalizer: Normalizer) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Return the distinct words, the text as indices into them, and where each sentence begins and the last ends."""
+    """Return the distinct words, the text as word indices, [words], and the sentences' bounds, [sentences + 1]."""
     ids: dict[str, int] = {}
     text = array("i")
     bounds = array("q", [0])
     num_divided = 0
     for number, line in numbered_lm_lines(path):
         words = normalizer(line)
-        if max(map(len, words), default=0) > _MOST_LETTERS:
+        if max(map(len, words), default=0) > _MAX_LETTERS:
             raise AsrkitError(
-                f"{path}:{number}: a word has over {_MOST_LETTERS} letters. Remove the line, or for a script "
+                f"{path}:{number}: a word has over {_MAX_LETTERS} letters. Remove the line, or for a script "
                 "without spaces give a --lang-dir whose rules have unspaced: split."
             )
-        parts = math.ceil(len(words) / _MOST_WORDS)
+        parts = math.ceil(len(words) / _MAX_WORDS)
         bounds.extend(len(text) + len(words) * (part + 1) // parts for part in range(parts))
         text.extend(ids.setdefault(word, len(ids)) for word in words)
         num_divided += parts > 1
     if len(bounds) < 3:
         raise AsrkitError(f"{path} has fewer than two sentences. Give text with one sentence a line.")
     if num_divided:
-        _log.info(f"{num_divided:,} lines of {path} have over {_MOST_WORDS} words, and are divided")
+        _log.info(f"{num_divided:,} lines of {path} have over {_MAX_WORDS} words, and are split")
     return list(ids), np.frombuffer(text, np.int32), np.frombuffer(bounds, np.int64)
 
 
@@ -103,7 +103,7 @@ class EncodedText:
         """[sentences], in pieces."""
 
     def piece_counts(self) -> np.ndarray:
-        """Return how often each piece occurs, [pieces], with the boundary once a sentence."""
+        """Return how often each piece occurs, [pieces], counting `BOUNDARY` once for each sentence."""
         counts = np.zeros(len(self.pieces), np.int64)
         for part in chunks(0, len(self._text)):
             counts += np.bincount(self._text[part], minlength=len(counts))
