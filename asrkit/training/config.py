@@ -8,8 +8,8 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.training.experiment import SavingConfig
-from asrkit.training.launch.placement import LaunchConfig
 from asrkit.training.optim.config import OptimizerConfig
+from asrkit.training.placement import LaunchConfig
 from asrkit.training.sync import SyncConfig
 
 OF_ONE_START = frozenset(

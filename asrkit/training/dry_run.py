@@ -13,8 +13,8 @@ from torch import Tensor
 from asrkit.core.compute.machine import available_cores, available_memory
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
-from asrkit.training.launch.placement import LaunchConfig, find_placement
 from asrkit.training.optim.config import learning_rate
+from asrkit.training.placement import LaunchConfig, find_placement
 from asrkit.training.plan import plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task, as_task

@@ -16,15 +16,14 @@ from asrkit.core.flags import parse_settings
 from asrkit.core.resuming import StoredSettings, read_stored_file
 from asrkit.core.settings import Given, as_path
 from asrkit.core.upgrade_settings import upgrade_run_settings
-from asrkit.training.callbacks.events import Callback
-from asrkit.training.callbacks.logs import start_logging
+from asrkit.training.callbacks import Callback, start_logging
 from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.dry_run import DryRunConfig, print_plan
 from asrkit.training.experiment import Experiment
-from asrkit.training.launch.faults import name_lost_ranks, sole_use
-from asrkit.training.launch.placement import LaunchConfig, is_first_local_rank
-from asrkit.training.launch.starting import launch
+from asrkit.training.faults import lock_exp_dir, name_lost_ranks
+from asrkit.training.launch import launch
 from asrkit.training.loop import Trainer
+from asrkit.training.placement import LaunchConfig, is_first_local_rank
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task
 
@@ -85,7 +84,7 @@ def fit(build: Callable[[C, Ranks], Task], config: C, callbacks: Sequence[Callba
     """Build the task and train it, on one rank."""
     folder = config.trainer.exp_dir
     Experiment(folder).check_replaceable()
-    with name_lost_ranks(folder, ranks), sole_use(folder, ranks):
+    with name_lost_ranks(folder, ranks), lock_exp_dir(folder, ranks):
         start_logging(folder, ranks.rank)
         settings = config.to_store() | {"local_rank": None}
         Trainer(build(config, ranks), config.trainer, ranks, settings, callbacks).run()
