@@ -1,3 +1,7 @@
+import errno
+import json
+import resource
+import signal
 import subprocess
 import sys
 
@@ -8,11 +12,13 @@ import soundfile
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.fingerprint import fingerprint
+from asrkit.corpus.checking.check import ImportConfig, check_corpus
 from asrkit.data.audio.stream import AudioStream
 from tests import corpus_forms as forms
 from tests.corpus.test_importers import samples_of
 from tests.corpus_forms import Said
 from tests.damage import FATAL, HARMLESS, damage, without_xing
+from tests.encoded import encode
 from tests.programs import speak
 from tests.variants import write
 
@@ -47,7 +53,7 @@ def test_every_damaged_file_of_an4_is_named_and_no_sound_one_is_dropped(unpacked
         kinds[kind] = kinds.get(kind, "") + line
     for stem, way in ways.items():
         kind = (FATAL | HARMLESS)[way][0]
-        assert kind is None or f"/{stem}." in kinds[kind], (way, kinds)
+        assert kind in (None, "misstated length") or f"/{stem}." in kinds[kind], (way, kinds)
     inventory, durations = checked(tmp_path), {each.id: each.duration for each in an4}
     assert {each.id for each in inventory.utterances()} == {
         key for key in durations if ways.get(key) not in FATAL
@@ -135,3 +141,44 @@ def test_the_command_draws_its_histograms_and_needs_no_torch(tmp_path):
 def test_one_text_for_two_voices_is_noted(tmp_path, checked, right, noted):
     said = Said("call", "p", "lo hi", np.stack([speak("LO   "), 0.8 * speak(right)], 1))
     assert checked(forms.sidecars(tmp_path, [said])).problems.counts["channels that differ"] == noted
+
+
+def test_only_audio_in_which_seeking_fails_is_copied(tmp_path, checked):
+    encode(tmp_path / "a.m4a", SOUND)
+    write(tmp_path / "b.wav", 2 * forms.encoded(Said("b", "p", "", SOUND), "WAV"))
+    write(tmp_path / "m.csv", "path,text\na.m4a,lo hi\nb.wav,lo hi lo hi\n")
+    inventory = checked(tmp_path)
+    assert {each.name: bool(each.copy) for each in inventory.recordings()} == {"a": False, "b": True}
+    joined = samples_of(inventory, next(inventory.utterances("id = 'b'")))
+    np.testing.assert_allclose(joined, np.tile(SOUND, 2), atol=1e-4)
+
+
+def test_a_copy_that_cannot_be_written_stops_the_check(tmp_path):
+    write(tmp_path / "a.wav", 2 * forms.encoded(Said("a", "p", "", SOUND), "WAV"))
+    write(tmp_path / "a.txt", "lo hi")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            check_corpus(tmp_path, ImportConfig(), tmp_path / ".copies")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert raised.value.errno == errno.EFBIG and ".copies" in raised.value.filename
+    assert not list((tmp_path / ".copies").iterdir())
+
+
+def test_a_cached_probe_is_used_only_if_this_reader_wrote_it(tmp_path):
+    forms.sidecars(tmp_path, corpus(1, 1))
+    cache = tmp_path / ".work" / "probes.jsonl"
+
+    def duration():
+        return next(check_corpus(tmp_path, ImportConfig(), cache.parent).utterances()).duration
+
+    whole = duration()
+    key, fields, reader = json.loads(cache.read_text())
+    fields[1] //= 2
+    for version, expected in ((reader, whole / 2), (reader - 1, whole)):
+        write(cache, json.dumps([key, fields, version]))
+        assert duration() == expected

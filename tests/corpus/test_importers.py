@@ -5,10 +5,8 @@ import pytest
 import soundfile
 
 from asrkit.core import AsrkitError
-from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
-from asrkit.corpus.checking.problems import KINDS, NOTED
-from asrkit.data.extraction import cut_of
-from asrkit.data.features import load_audio
+from asrkit.corpus.checking.inventory import KINDS, NOTED, recording_entry, supervision_entry
+from asrkit.data.audio.cuts import make_cut, read_cut
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said
 from tests.programs import speak
@@ -37,9 +35,8 @@ def faults(inventory):
 
 def samples_of(inventory, utterance):
     recording = inventory.recording(utterance.recording)
-    return load_audio(
-        cut_of(recording_entry(recording, inventory.conversions), supervision_entry(utterance, recording))
-    )
+    entry = recording_entry(recording, inventory.conversions)
+    return read_cut(make_cut(entry, supervision_entry(utterance, recording)))[0]
 
 
 @pytest.fixture(scope="module")
@@ -116,9 +113,9 @@ def test_an_open_quote_swallows_no_row(two_files, checked, mark):
 
 
 def test_what_is_ambiguous_is_named(two_files, checked):
-    with pytest.raises(AsrkitError, match=r"t\.csv: the table has no header.*--columns text="):
+    with pytest.raises(AsrkitError, match=r"t\.csv:1: the table has no header.*--columns text="):
         checked(write(two_files / "t.csv", "my wavs/a.wav,anna,hello\n"))
-    with pytest.raises(AsrkitError, match=r't\.csv:2: it has 4 cells.*\n.*t\.csv:3: "soon" is no time'):
+    with pytest.raises(AsrkitError, match=r't\.csv:2: it has 4 cells.*\n.*t\.csv:3: "soon" is not a time'):
         checked(
             write(two_files / "t.csv", "path,start,text\nmy wavs/a.wav,0,5,hello\nmy wavs/b.wav,soon,hello\n")
         )

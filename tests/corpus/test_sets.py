@@ -165,7 +165,6 @@ def test_no_corpus_is_dropped_in_silence(tmp_path, checked):
 @pytest.mark.parametrize(
     "flags", [("--lm-text", "a", "--lm_text", "b"), ("--language", "de", "--language", "en")]
 )
-def test_a_second_value_of_a_flag_is_refused(capsys, flags):
-    with pytest.raises(SystemExit):
+def test_a_second_value_of_a_flag_is_refused(flags):
+    with pytest.raises(SystemExit, match=f"takes one value, and was given {flags[1]} and {flags[3]}"):
         main(["new", "recipe", "--from", "corpus", *flags])
-    assert f"takes one value, and was given {flags[1]} and {flags[3]}" in capsys.readouterr().err

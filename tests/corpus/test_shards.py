@@ -10,11 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
-from asrkit.corpus.checking.problems import LEFT_OUT
+from asrkit.corpus.checking.inventory import LEFT_OUT, recording_entry, supervision_entry
+from asrkit.data.audio.cuts import make_cut, read_cut
 from asrkit.data.audio.shards import Block
-from asrkit.data.extraction import cut_of
-from asrkit.data.features import load_audio
 from asrkit.data.segments import Segment
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said, encoded, write_tar
@@ -42,7 +40,7 @@ def entries(inventory):
 
 def assert_holds(inventory, corpus):
     found = {
-        entry["id"]: (entry["speaker"], entry["text"], load_audio(cut_of(recording, entry)))
+        entry["id"]: (entry["speaker"], entry["text"], _samples((recording, entry)))
         for recording, entry in entries(inventory)
     }
     np.testing.assert_equal(found, {each.id: (each.speaker, each.text, each.samples) for each in corpus})
@@ -59,7 +57,7 @@ def test_shards_give_their_audio_and_nothing_is_copied(tmp_path, checked, form):
     inventory = checked(form(tmp_path, said()))
     assert_holds(inventory, said())
     assert not copies(inventory) and not inventory.problems.total(LEFT_OUT)
-    assert not [line for line in inventory.reading_lines if line.startswith("not used")]
+    assert not [line for line in inventory.import_summary if line.startswith("not used")]
     recording, entry = next(entries(inventory))
     aligned = Segment(entry, recording, 0, "").audio()
     np.testing.assert_equal(np.concatenate(list(aligned.blocks())), said()[0].samples)
@@ -93,7 +91,7 @@ def test_large_pages_of_another_codec_go_into_one_copy(tmp_path, checked):
     corpus = said(16, seconds=12)
     inventory = checked(forms.parquet(tmp_path, corpus, "WAV", compression="zstd"))
     assert_holds(inventory, corpus)
-    assert len(copies(inventory)) == 1 and any("copied, as" in line for line in inventory.reading_lines)
+    assert len(copies(inventory)) == 1 and any("copied (" in line for line in inventory.import_summary)
 
 
 def test_rows_with_equal_audio_or_none_do_not_lose_the_later_ones(tmp_path, checked):
@@ -109,7 +107,7 @@ def test_rows_with_equal_audio_or_none_do_not_lose_the_later_ones(tmp_path, chec
 
 
 def _samples(pair):
-    return load_audio(cut_of(*pair))
+    return read_cut(make_cut(*pair))[0]
 
 
 def test_forked_workers_read_at_the_same_time(tmp_path, checked):

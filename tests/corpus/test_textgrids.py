@@ -7,7 +7,7 @@ from praatio import textgrid
 
 from asrkit.core import AsrkitError
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
-from asrkit.corpus.importers.timed.textgrids import read_textgrid
+from asrkit.corpus.importers.textgrids import read_textgrid
 from tests.variants import write
 
 HAND_MADE = """\

@@ -1,1 +1,1 @@
-"""Checking an imported corpus: its audio, its text and its splits."""
+"""Checking an imported corpus and splitting it. `check.check_corpus` is the entry point."""

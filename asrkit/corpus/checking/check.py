@@ -1,10 +1,8 @@
-"""The whole check, from a path to an inventory."""
+"""`check_corpus`: read a corpus, validate it against its audio, find its speakers, and split it."""
 
 from __future__ import annotations
 
 import logging
-import sqlite3
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,28 +10,22 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded
-from asrkit.corpus.checking import corpus_stats
-from asrkit.corpus.checking.inventory import Inventory
-from asrkit.corpus.checking.problems import printable
-from asrkit.corpus.checking.report import SHOWN_PROBLEMS
-from asrkit.corpus.checking.roles import load_roles, warn_of_roles
+from asrkit.corpus.checking.inventory import Inventory, printable
+from asrkit.corpus.checking.report import SHOWN_PROBLEMS, add_notes
 from asrkit.corpus.checking.sets import corpus_names, find_parts, has_several_sets, name_sets
 from asrkit.corpus.checking.speakers import find_speakers, prefix_speakers
-from asrkit.corpus.checking.splits import SPLITS, make_splits
-from asrkit.corpus.checking.texts import TextStatistics
-from asrkit.corpus.checking.validation import EmptyTexts, admit_clips
+from asrkit.corpus.checking.splits import SPLITS, load_roles, make_splits, warn_of_roles
+from asrkit.corpus.checking.texts import TextChecker
+from asrkit.corpus.checking.validation import EmptyTexts, validate_clips
 from asrkit.corpus.importers.clips import Clip, split_named
-from asrkit.corpus.importers.corpora.lhotse_recipes import prepared_by_lhotse
-from asrkit.corpus.importers.hints import Hints
-from asrkit.corpus.importers.job import ImportJob
-from asrkit.corpus.importers.readings import Readings
-from asrkit.corpus.importers.recognition import read_corpus, require_flags_used
+from asrkit.corpus.importers.context import ImportContext, ImportSummary, parse_columns
+from asrkit.corpus.importers.discovery import read_corpus
+from asrkit.corpus.importers.lhotse_manifests import prepare_with_lhotse
 from asrkit.data.data_dir import DataDir
-from asrkit.lang.lexicon.entries import read_lexicon
 from asrkit.lang.text.normalization import Normalizer
 
 _RULE_SAMPLE = 5000
-"""Transcripts from which the text rules are chosen."""
+"""The text rules are chosen on this many transcripts."""
 _log = logging.getLogger(__name__)
 
 
@@ -42,27 +34,24 @@ class ImportConfig:
     lhotse_corpus: str | None = None
     """The name under which lhotse prepares this corpus, such as librispeech or aishell."""
     allow_commands: bool = False
-    """Run the commands in a wav.scp or a manifest, once each, and keep the audio that they give."""
+    """Run the shell commands in a wav.scp or a manifest, once each, and store the audio that they write."""
     speaker_pattern: str | None = None
     """A regular expression whose group is the speaker in an audio file's path, such as '/(p\\d+)_'."""
     max_seconds: float = bounded(120.0, 0, 3600, above=True)
-    """Leave out longer utterances, but for those of a given test set."""
+    """Leave out utterances longer than this, except in the corpus's own test set."""
     columns: str | None = None
-    """What a table's columns are, by name or by number from 1, such as audio=path,text=3,speaker=none. The other
-    roles are id, start, end, duration, channel, split and language; unit= is s, ms, cs, min or samples."""
+    """Which column of a table holds what, by name or by number from 1, such as audio=path,text=3,speaker=none.
+    Also: id, start, end, duration, channel, split and language; unit= is s, ms, cs, min or samples."""
     tiers: str | None = None
     """The tiers of a TextGrid that are speech, such as 'Anna,Speaker *'."""
     language: str | None = None
     """Read only this language, where subtitles, folders or rows are in several, such as en."""
     empty_texts: EmptyTexts = "marked"
-    """Which utterances without words are kept, as audio in which nothing is said: those with a mark such as [noise],
-    all, or none. A given test set keeps all."""
+    """Which utterances without words to keep as silence or noise: those with a mark such as [noise], all, or none.
+    The corpus's own test set keeps all."""
 
     def __post_init__(self) -> None:
-        self.hints()
-
-    def hints(self) -> Hints:
-        return Hints.parse(self.columns, self.tiers, self.language)
+        parse_columns(self.columns or "")
 
 
 def _has_three_sets(data: DataDir) -> bool:
@@ -81,53 +70,63 @@ def check_corpus(
     lm: Path | None = None,
     data: DataDir | None = None,
 ) -> Inventory:
-    """Return a corpus, or several, read, checked and split. Whatever has to be written goes under `work`.
+    """Read, check and split one corpus or several. Copies of audio and the cache of probes go under `work`.
 
-    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. Speech keeps
-    the role that it has had in `data`.
+    Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. Utterances keep
+    the split that they have in `data`.
     """
-    try:
-        inventory = take_inventory(paths, config, work, normalizer)
-        find_speakers(inventory, config.speaker_pattern)
-        find_parts(inventory)
-        if data:
-            load_roles(inventory, data)
-            if _has_three_sets(data) and inventory.distinct("corpus") == [""] and has_several_sets(inventory):
-                _log.warning(
-                    "the corpus has several languages or named sets. The data folder was made with the three sets "
-                    "train, tuning and test, and keeps them. To have them apart, delete its manifests/ and train anew."
-                )
-                inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
-        make_splits(inventory)
-        if data:
-            warn_of_roles(inventory, data)
-        name_sets(inventory)
-        prefix_speakers(inventory)
-        _survey(inventory, lexicon, lm)
-    except sqlite3.OperationalError as error:
-        if not any(word in str(error) for word in ("disk", "unable to open")):
-            raise
-        raise AsrkitError(
-            f"{tempfile.gettempdir()}: the check's temporary tables cannot be written ({error}). "
-            "Free some space, or set TMPDIR to a folder that has it."
-        ) from None
+    inventory = take_inventory(paths, config, work, normalizer)
+    find_speakers(inventory, config.speaker_pattern)
+    find_parts(inventory)
+    if data:
+        load_roles(inventory, data)
+        if _has_three_sets(data) and inventory.distinct("corpus") == [""] and has_several_sets(inventory):
+            _log.warning(
+                "the corpus has several languages or named sets. The data folder was made with the three sets "
+                "train, tuning and test, and keeps them. To have them apart, delete its manifests/ and train anew."
+            )
+            inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
+    make_splits(inventory)
+    if data:
+        warn_of_roles(inventory, data)
+    name_sets(inventory)
+    prefix_speakers(inventory)
+    add_notes(inventory, lexicon, lm)
     return inventory
 
 
-def _read_corpora(jobs: Sequence[ImportJob], paths: Sequence[Path], inventory: Inventory) -> Iterator[Clip]:
-    """Yield each job's clips with the name of their corpus. Of several paths, one such as test.csv is that split."""
-    for job, path, name in zip(jobs, paths, corpus_names(paths)):
-        subset = path.stem if len(paths) > 1 and split_named(path.name) else ""
+def _read_corpora(
+    paths: Sequence[Path], config: ImportConfig, summary: ImportSummary, inventory: Inventory
+) -> Iterator[Clip]:
+    """Yield the clips of all paths, each with its corpus's name. Of several paths, test.csv or the like is a split."""
+    columns = parse_columns(config.columns or "")
+    tiers = [pattern.strip() for pattern in (config.tiers or "").split(",") if pattern.strip()]
+    language = (config.language or "").strip()
+    work = inventory.conversions
+    used_flags: set[str] = set()
+    for path, name in zip(paths, corpus_names(paths)):
+        source = prepare_with_lhotse(config.lhotse_corpus, path, work) if config.lhotse_corpus else path
+        context = ImportContext(source, columns, tiers, language, inventory.problems, summary, work)
+        summary.corpus = str(path)
+        split = split_named(path.name) if len(paths) > 1 else ""
         is_empty = True
-        for clip in read_corpus(job):
+        for clip in read_corpus(context):
             is_empty = False
-            if subset and not clip.split:
-                clip = clip._replace(split=split_named(path.name), subset=subset)
+            if split and not clip.split:
+                clip = clip._replace(split=split, subset=path.stem)
             yield clip._replace(corpus=name)
         if is_empty:
-            hint = "For a published corpus's own layout, give --lhotse-corpus NAME."
-            raise _nothing_usable(path, inventory, [*map(printable, job.readings.lines()), hint])
-    require_flags_used(jobs)
+            advice = "For a published corpus's own layout, give --lhotse-corpus NAME."
+            raise _nothing_usable(path, inventory, [*map(printable, summary.lines()), advice])
+        used_flags |= context.used_flags
+
+    corpora = " with ".join(map(str, paths))
+    if columns and "--columns" not in used_flags:
+        raise AsrkitError(
+            f"{corpora} is not read from a table, so --columns does nothing. Give the table's file, or drop the flag."
+        )
+    if tiers and "--tiers" not in used_flags:
+        raise AsrkitError(f"{corpora} is not read from TextGrids, so --tiers does nothing. Leave it out.")
 
 
 def take_inventory(
@@ -137,26 +136,22 @@ def take_inventory(
     normalizer: Normalizer | None,
     probes_name: str = "probes",
 ) -> Inventory:
+    """Read the corpora and validate their utterances, without finding speakers or splitting."""
     paths = [paths] if isinstance(paths, Path) else paths
     for path in paths:
         if not path.exists():
             raise AsrkitError(f"{path}: there is no such file or folder.")
     inventory = Inventory(work, probes_name)
-    readings = Readings()
-    jobs = []
-    for path in paths:
-        source = prepared_by_lhotse(config.lhotse_corpus, path, work) if config.lhotse_corpus else path
-        jobs.append(ImportJob(source, config.hints(), inventory.problems, readings, work))
-    texts = TextStatistics(readings, inventory.problems)
-    clips = texts.watch(_read_corpora(jobs, paths, inventory))
-    inventory.list_clips(progress(clips, "reading", unit="utterances"))
-    inventory.reading_lines = [printable(line) for line in readings.lines()]
+    summary = ImportSummary()
+    texts = TextChecker(summary, inventory.problems)
+    clips = texts.collect(_read_corpora(paths, config, summary, inventory))
+    inventory.store_clips(progress(clips, "reading", unit="utterances"))
+    inventory.import_summary = [printable(line) for line in summary.lines()]
+    _log.info("\n".join(inventory.import_summary))  # now, since decoding the audio may take hours
 
-    # Shown now, since decoding the audio may take hours.
-    _log.info("\n".join(inventory.reading_lines))
-    texts.judge()
+    texts.check_sources()
     inventory.normalizer = normalizer or Normalizer.suited_to(inventory.sample_texts(_RULE_SAMPLE))
-    admit_clips(inventory, texts, config.allow_commands, config.max_seconds, config.empty_texts)
+    validate_clips(inventory, texts, config.allow_commands, config.max_seconds, config.empty_texts)
     for path, name in zip(paths, corpus_names(paths)):
         if not inventory.has("corpus = ?", name):
             raise _nothing_usable(path, inventory, [])
@@ -167,16 +162,3 @@ def _nothing_usable(path: Path, inventory: Inventory, explanation: list[str]) ->
     lines = [f"{path} holds no usable audio with its text.", *explanation]
     lines += inventory.problems.lines(SHOWN_PROBLEMS)
     return AsrkitError("\n".join(lines))
-
-
-def _survey(inventory: Inventory, lexicon_path: Path | None, lm: Path | None) -> None:
-    corpus_stats.note_formats(inventory)
-    corpus_stats.note_texts(inventory)
-    corpus_stats.note_overlaps(inventory)
-    corpus_stats.note_leaks(inventory)
-    lexicon = None
-    if lexicon_path:
-        lexicon = read_lexicon(lexicon_path, inventory.normalizer)
-        corpus_stats.note_lexicon(inventory, lexicon_path, lexicon)
-    if lm:
-        corpus_stats.note_lm(inventory, lm, lexicon)

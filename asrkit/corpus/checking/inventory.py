@@ -1,19 +1,70 @@
-"""A corpus's usable utterances and its problems, in a scratch database, so that memory does not grow with it."""
+"""The result of a check: a corpus's usable utterances and its problems, and the lhotse manifests written from them.
+
+Everything is kept in a scratch SQLite database, so that memory does not grow with the corpus.
+"""
 
 from __future__ import annotations
 
+import itertools
 import json
+import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asrkit.core.atomic import write_json_lines
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.scratch import scratch_database
 from asrkit.corpus.checking.probing import Probe
-from asrkit.corpus.checking.problems import Problems
-from asrkit.corpus.importers.clips import Audio, Clip
-from asrkit.corpus.importers.job import COPY_ENDING, UNPACKED
+from asrkit.corpus.importers.clips import COPY_ENDING, COPY_FOLDER, Audio, Clip
+from asrkit.data.audio.cuts import AUDIO_FIELDS
 from asrkit.lang.text.normalization import Normalizer
 
+LEFT_OUT = "left out"
+REPAIRED = "repaired"
+NOTED = "note"
+KINDS = {
+    "unreadable line": LEFT_OUT,
+    "duplicate": LEFT_OUT,
+    "no transcript": LEFT_OUT,
+    "empty text": LEFT_OUT,
+    "missing value": LEFT_OUT,
+    "text too long": LEFT_OUT,
+    "missing audio": LEFT_OUT,
+    "empty audio": LEFT_OUT,
+    "truncated audio": LEFT_OUT,
+    "undecodable audio": LEFT_OUT,
+    "command": LEFT_OUT,
+    "segment outside its recording": LEFT_OUT,
+    "no such channel": LEFT_OUT,
+    "too long": LEFT_OUT,
+    "copy of other speech": LEFT_OUT,
+    "earlier role": REPAIRED,
+    "duplicate id": REPAIRED,
+    "label before the text": REPAIRED,
+    "mark in other brackets": REPAIRED,
+    "segment past the end": REPAIRED,
+    "converted": REPAIRED,
+    "mixed rates": REPAIRED,
+    "mixed channels": REPAIRED,
+    "speech in two roles": NOTED,
+    "doubtful test utterance": NOTED,
+    "doubtful texts": NOTED,
+    "speaking rate": NOTED,
+    "overlap": NOTED,
+    "brackets": NOTED,
+    "digits": NOTED,
+    "stray symbols": NOTED,
+    "not in the lexicon": NOTED,
+    "LM and lexicon": NOTED,
+    "several tracks": NOTED,
+    "channels that differ": NOTED,
+    "shared speaker": NOTED,
+    "shared sentence": NOTED,
+    "test sentence in the LM text": NOTED,
+}
+"""Each kind of problem, the most serious first, and what the check does about it."""
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _SCHEMA = """
 CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version TEXT, probe TEXT, name TEXT UNIQUE);
 CREATE TABLE clips (recording INTEGER, clip TEXT);
@@ -38,8 +89,51 @@ CREATE INDEX by_part ON utterances (part, split);
 """
 
 
+def printable(text: str) -> str:
+    r"""Return the text with control characters and lone surrogates escaped.
+
+    >>> print(printable("a\x1b[0m"))
+    a\x1b[0m
+    """
+    if text.isprintable():
+        return text
+    letters = []
+    for letter in text:
+        is_harmless = letter.isprintable() or letter in _JOINERS
+        letters.append(letter if is_harmless else ascii(letter).strip("'"))
+    return "".join(letters)
+
+
+class Problems:
+    """The problems found so far. Call it to report one; it is the importers' `Report`."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.execute("CREATE TABLE problems (kind TEXT, line TEXT)")
+        self.counts = dict.fromkeys(KINDS, 0)
+
+    def __call__(self, kind: str, place: str, cause: str) -> None:
+        self.counts[kind] += 1
+        self._database.execute("INSERT INTO problems VALUES (?, ?)", (kind, printable(f"{place}: {cause}")))
+
+    def total(self, action: str) -> int:
+        return sum(count for kind, count in self.counts.items() if KINDS[kind] == action)
+
+    def lines(self, most: int | None = None) -> Iterator[str]:
+        """Yield the problems kind by kind, and up to `most` of each."""
+        for kind, count in self.counts.items():
+            if not count:
+                continue
+            yield f"{KINDS[kind]}: {kind} ({count:,})"
+            rows = self._database.execute("SELECT line FROM problems WHERE kind = ? ORDER BY rowid", (kind,))
+            for (line,) in itertools.islice(rows, most):
+                yield f"  {line}"
+            if most is not None and count > most:
+                yield f"  and {count - most:,} more"
+
+
 class Checked(NamedTuple):
-    """A row of `utterances`."""
+    """An utterance that has passed the check: a row of the table `utterances`."""
 
     id: str
     recording: int
@@ -55,59 +149,59 @@ class Checked(NamedTuple):
     words: str
     """The normalised text."""
     pace: float
-    """Its letters and spaces a second."""
+    """The speaking rate, in letters and spaces a second."""
     rate: int
     channels: int
     path: str
-    """These three are its recording's."""
+    """The recording's sampling rate, number of channels and path."""
     custom: str
-    """The corpus's own further fields as a JSON object, or ""."""
+    """The corpus's other fields as a JSON object, or ""."""
     corpus: str
     language: str
     subset: str
-    """These three are its clip's."""
+    """These three are as in `Clip`."""
     name: str
-    """Its id without the corpus's name."""
+    """The id without the corpus's name."""
     sound: str
-    """A digest of the samples of its recording's channel."""
+    """A digest of all samples of the recording's channel, by which copies are found."""
     origin: str
+    """For a perturbed copy, the id of the original. Otherwise the utterance's own id in its corpus."""
     is_copy: bool
-    """Whether it is a perturbed copy. `origin` is the name that the corpus gives its original, or else itself."""
     part: str = ""
-    """The corpus and the language that are split by themselves, or "" where all is one."""
+    """The corpus and the language, such as books-de, if there are several. Each part is split separately."""
     set_name: str = ""
     is_stored: bool = False
-    """Whether its split is from an earlier run."""
+    """Whether the split was stored by an earlier run."""
 
 
 class CheckedRecording(NamedTuple):
     name: str
     audio: Audio
     version: str
-    """It changes when the audio does."""
+    """A digest that changes when the audio file does."""
     probe: Probe
 
     @property
     def copy(self) -> str:
-        """Its path within the folder of conversions, if it is read from there."""
+        """The path of its copy within `Inventory.conversions`, or "" if the original is read."""
         if self.audio.path.endswith(COPY_ENDING) and not self.probe.copy:
-            return f"{UNPACKED}/{Path(self.audio.path).name}/{self.audio.member}"
+            return f"{COPY_FOLDER}/{Path(self.audio.path).name}/{self.audio.member}"
         return self.probe.copy
 
 
 class Inventory:
     def __init__(self, conversions: Path, probes_name: str = "probes") -> None:
-        """`conversions` is the folder for audio that cannot be read where it lies, and for the stored probes."""
+        """`conversions` is the folder for copies of audio that cannot be read in place, and for the stored probes."""
         self.probes_name = probes_name
         self.conversions = conversions
         self.database = scratch_database()
         self.database.executescript(_SCHEMA)
         self.problems = Problems(self.database)
         self.normalizer = Normalizer()
-        self.reading_lines: list[str] = []
-        """How each source was read."""
+        self.import_summary: list[str] = []
+        """Lines that say how each file was read."""
 
-    def list_clips(self, clips: Iterable[Clip]) -> None:
+    def store_clips(self, clips: Iterable[Clip]) -> None:
         """Store the clips, and number their recordings from 1 in the order in which they first appear."""
         execute = self.database.execute
         for clip in clips:
@@ -128,13 +222,13 @@ class Inventory:
         for (rest,) in self.database.execute("SELECT clip FROM clips WHERE rowid % ? = 0", (step,)):
             yield Clip(Audio(), *json.loads(rest)).text
 
-    def describe(self, number: int, recording: CheckedRecording) -> None:
+    def store_recording(self, number: int, recording: CheckedRecording) -> None:
         self.database.execute(
             "UPDATE recordings SET version = ?, probe = ?, name = ? WHERE number = ?",
             (recording.version, json.dumps(recording.probe), recording.name, number),
         )
 
-    def keep(self, utterance: Checked) -> None:
+    def store_utterance(self, utterance: Checked) -> None:
         placeholders = ", ".join("?" for _ in utterance)
         self.database.execute(f"INSERT INTO utterances VALUES ({placeholders})", utterance)
 
@@ -143,7 +237,7 @@ class Inventory:
         return any(recording.copy for recording in self.recordings())
 
     def recordings(self) -> Iterator[CheckedRecording]:
-        """Yield those that are sound."""
+        """Yield the recordings that could be decoded."""
         numbers = self.database.execute("SELECT number FROM recordings WHERE probe IS NOT NULL")
         return (self.recording(number) for (number,) in numbers)
 
@@ -169,7 +263,7 @@ class Inventory:
         return self.value(f"SELECT COUNT(*) FROM {table}")
 
     def utterances(self, condition: str = "1", *arguments: Any) -> Iterator[Checked]:
-        """Yield those that meet an SQL condition. Those of one recording come together."""
+        """Yield the utterances that meet an SQL condition, grouped by recording."""
         query = f"SELECT * FROM utterances WHERE {condition} ORDER BY rowid"
         return map(Checked._make, self.database.execute(query, arguments))
 
@@ -180,3 +274,65 @@ class Inventory:
 
     def audio(self, number: int) -> Audio:
         return Audio(*json.loads(self.value("SELECT audio FROM recordings WHERE number = ?", number)))
+
+
+def recording_entry(recording: CheckedRecording, conversions: Path) -> dict[str, Any]:
+    probe = recording.probe
+    source = str(conversions / recording.copy) if recording.copy else str(recording.audio)
+    channels = list(range(probe.channels))
+    return {
+        "id": recording.name,
+        "sources": [{"type": "file", "channels": channels, "source": source}],
+        "sampling_rate": probe.rate,
+        "num_samples": probe.samples,
+        "duration": probe.samples / probe.rate,
+        "channel_ids": channels,
+    }
+
+
+def _custom(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
+    """Return the corpus's fields, and `AUDIO_FIELDS`. A corpus's field with one of those names gets a prefix."""
+    custom = {}
+    # A lone surrogate, which JSON can spell, could not be written as UTF-8.
+    own_fields = json.dumps(json.loads(utterance.custom or "{}"), ensure_ascii=False).encode(errors="replace")
+    for name, value in json.loads(own_fields).items():
+        custom[f"own_{name}" if name in AUDIO_FIELDS else name] = value
+    if recording.copy:
+        custom["copy"] = recording.copy
+    if recording.audio.size and not recording.probe.copy:
+        custom["bytes"] = recording.audio.place_in_shard
+    return custom
+
+
+def supervision_entry(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
+    entry = {
+        "id": utterance.id,
+        "recording_id": recording.name,
+        "start": utterance.start,
+        "duration": utterance.duration,
+        "channel": utterance.channel,
+        "text": utterance.text,
+        "speaker": utterance.speaker,
+    }
+    custom = _custom(utterance, recording)
+    if custom:
+        entry["custom"] = custom
+    return entry
+
+
+def _supervisions(inventory: Inventory, name: str) -> Iterator[tuple[dict[str, Any], CheckedRecording]]:
+    for utterance in inventory.utterances("set_name = ?", name):
+        recording = inventory.recording(utterance.recording)
+        yield supervision_entry(utterance, recording), recording
+
+
+def set_version(inventory: Inventory, name: str) -> str:
+    """Return a digest of a set's audio and supervisions. It does not change when the data folder moves."""
+    return fingerprint([entry, recording.version] for entry, recording in _supervisions(inventory, name))
+
+
+def write_set(inventory: Inventory, name: str, recordings_path: Path, supervisions_path: Path) -> None:
+    query = "SELECT DISTINCT recording FROM utterances WHERE set_name = ? ORDER BY 1"
+    recordings = (inventory.recording(number) for (number,) in inventory.database.execute(query, (name,)))
+    write_json_lines(recordings_path, (recording_entry(each, inventory.conversions) for each in recordings))
+    write_json_lines(supervisions_path, (entry for entry, _ in _supervisions(inventory, name)))

@@ -1,15 +1,18 @@
-"""Decoding one recording to its end, to learn what it really holds."""
+"""Decoding each recording to its end, to find its true length, its faults and its loudest channel."""
 
 from __future__ import annotations
 
 import errno
 import hashlib
 import io
+import itertools
 import json
 import os
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,31 +21,44 @@ import numpy as np
 import soundfile
 
 from asrkit.core.atomic import atomic_path
+from asrkit.core.compute.machine import available_cores
 from asrkit.core.fingerprint import fingerprint
-from asrkit.corpus.importers.clips import Audio
-from asrkit.data.audio.files import HIGHEST_RATE, LOWEST_RATE, AudioFile, BrokenAudio, UnreadableAudio
+from asrkit.core.scratch import DiskMap
+from asrkit.core.textfile import read_lines
+from asrkit.corpus.importers.clips import LOUDEST, Audio, Clip
+from asrkit.data.audio.files import (
+    HIGHEST_RATE,
+    LOWEST_RATE,
+    AudioFile,
+    BrokenAudio,
+    UnreadableAudio,
+    read_span,
+)
 
-_SLACK = 0.1
-"""Seconds by which a header may be wrong without harm."""
+_BATCH_SIZE = 512
+_READER_VERSION = 3
+"""Stored with each probe. Raise it when a change can alter a file's probe, so that all files are decoded again."""
+_MEASURED_SECONDS = 30.0
+"""Of each clip, at most this much is read to choose its channel."""
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 class Probe(NamedTuple):
-    """What a recording holds. One without samples cannot be used."""
+    """What decoding a recording showed. With 0 samples, the recording cannot be used."""
 
     rate: int = 0
     samples: int = 0
     channels: int = 0
     loudest: int = 0
-    """The channel to use when nothing names one."""
+    """The channel to use if the corpus names none."""
     copy: str = ""
     """The name of a WAV file in the folder of conversions, which is read in place of the original."""
     kind: str = ""
-    """The kind of its problem, if it has one. If there are samples, the problem has been repaired."""
+    """The kind of its problem, if it has one. With samples, the recording is usable in spite of it."""
     cause: str = ""
-    """The problem, as a sentence that lacks the recording as its subject."""
-    apart: bool = False
-    """Two channels carry different sounds of like strength."""
+    """The problem, as the rest of a sentence that begins with the recording's name."""
+    channels_differ: bool = False
+    """Whether it has two channels with unrelated signals of similar energy, as a telephone call has."""
     sounds: Sequence[str] = ()
     """A digest of each channel as 16-bit samples, which a lossless copy in any format shares."""
 
@@ -57,16 +73,16 @@ class _Fault(Exception):
 
 
 def version(audio: Audio) -> str:
-    """Return what changes when the audio does, without reading it. A command is taken never to change."""
+    """Return a digest of the audio's place, size and date. The output of a command is assumed never to change."""
     try:
         status = None if audio.command or audio.cut else os.stat(audio.path)
     except (OSError, ValueError):
         status = None
-    fields = audio if audio.block else audio[:-1]  # stored features depend on the versions without a block
+    fields = audio if audio.block else audio[:-1]  # an empty `block` is not part of the digest
     return fingerprint(fields, status and (status.st_size, status.st_mtime_ns))
 
 
-def loudest(energy: Any) -> int:
+def _loudest(energy: Any) -> int:
     """Return the first channel, unless another has twice its energy."""
     return int(np.argmax(energy)) if 2 * energy[0] < max(energy) else 0
 
@@ -74,22 +90,20 @@ def loudest(energy: Any) -> int:
 def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
     """Return what the recording holds, or what is wrong with it. A failure of the machine is raised.
 
-    Features are computed through lhotse, which needs a file that libsndfile can seek in. Any other recording
-    is copied into `conversions`.
+    Training seeks in the file that a manifest names. Audio that has no such file is copied into `conversions`.
     """
     try:
         source = _fetch(audio, allow_commands)
-        found, tracks = _measure(source)
-        found, usable = _as_libsndfile_has_it(found, source)
-        if tracks > 1:
-            cause = f"has {tracks} audio tracks. The default one is read from a copy as WAV."
-            found = found._replace(kind="converted", cause=cause)
-        if audio.command and found.kind == "misstated length":
-            found = found._replace(kind="", cause="")  # a program cannot know the length of what it streams
+        found, is_seekable = _measure(source)
         has_own_file = not (audio.command or audio.cut)
-        has_plain_name = not any("\ud800" <= letter <= "\udfff" for letter in audio.path)
-        if usable and has_own_file and has_plain_name:
+        has_utf8_name = not any("\ud800" <= letter <= "\udfff" for letter in audio.path)
+        if has_own_file and has_utf8_name and is_seekable:
             return found
+        if has_own_file and not is_seekable:
+            cause = (
+                "is read from a copy as WAV, since seeking in it is unreliable, as when its header is wrong."
+            )
+            found = found._replace(kind="converted", cause=cause)
         name = f"{version(audio)}.wav"
         rate, samples = _write_copy(source, conversions / name)
         return found._replace(copy=name, rate=rate, samples=samples)
@@ -104,14 +118,14 @@ def probe(audio: Audio, conversions: Path, allow_commands: bool) -> Probe:
 def _fetch(audio: Audio, allow_commands: bool) -> Path | bytes:
     """Return the recording's file, or its bytes if it has no file of its own."""
     if audio.command and not allow_commands:
-        raise _Fault("command", "is not fetched. If you trust the command, give --allow-commands.")
+        raise _Fault("command", "is not read. If you trust the command, give --allow-commands.")
     if audio.cut:
         return _render(audio)
     if audio.command:
         return _output_of(audio.command, audio.path)
     if not _file_size(audio.path):
         raise _Fault("empty audio", "has no bytes.")
-    return audio.read() if audio.size else Path(audio.path)
+    return audio.source()
 
 
 def _file_size(path: str) -> int:
@@ -136,7 +150,7 @@ def _output_of(command: str, folder: str) -> bytes:
     if done.returncode:
         messages = done.stderr.decode(errors="replace").strip().splitlines()
         reason = messages[-1] if messages else f"status {done.returncode}"
-        raise _Fault("undecodable audio", f"cannot be had: {reason}")
+        raise _Fault("undecodable audio", f"cannot be read, as the command failed: {reason}")
     return done.stdout
 
 
@@ -165,8 +179,8 @@ def _as_16_bits(block: np.ndarray) -> np.ndarray:
     return np.clip(np.rint(np.nan_to_num(block).clip(-1, 1) * 2**15), None, 2**15 - 1).astype("<i2")
 
 
-def _measure(source: Path | bytes) -> tuple[Probe, int]:
-    """Return what decoding all of the recording shows, and its number of audio tracks."""
+def _measure(source: Path | bytes) -> tuple[Probe, bool]:
+    """Decode the whole recording. Return its probe, and whether training can seek in it."""
     with AudioFile(source) as file:
         samples = 0
         products = np.zeros((file.channels, file.channels))
@@ -187,32 +201,30 @@ def _measure(source: Path | bytes) -> tuple[Probe, int]:
     if not np.isfinite(energy).all():
         raise _Fault("undecodable audio", "has samples that are not numbers.")
     if not LOWEST_RATE <= file.rate <= HIGHEST_RATE:
-        raise _Fault("undecodable audio", f"has no rate for speech ({file.rate} Hz).")
-    found = Probe(file.rate, samples, file.channels, loudest(energy), apart=_are_apart(products))
-    return found._replace(sounds=[digest.hexdigest()[:16] for digest in digests]), file.tracks
+        raise _Fault(
+            "undecodable audio", f"has a sampling rate of {file.rate} Hz, which is not one for speech."
+        )
+    found = Probe(
+        rate=file.manifest_rate,
+        samples=round(samples * file.manifest_rate / file.rate),
+        channels=file.channels,
+        loudest=_loudest(energy),
+        channels_differ=_channels_differ(products),
+        sounds=[digest.hexdigest()[:16] for digest in digests],
+    )
+    if file.tracks > 1:
+        found = found._replace(
+            kind="several tracks", cause=f"has {file.tracks} audio tracks. The default one is read."
+        )
+    return found, file.is_seekable
 
 
-def _are_apart(products: np.ndarray) -> bool:
-    """Return whether there are two channels, of like strength and unrelated, given their inner products."""
+def _channels_differ(products: np.ndarray) -> bool:
+    """`products` is [channels, channels], the inner products of the channels' samples."""
     energy = products.diagonal()
     if len(energy) != 2:
         return False
     return bool(energy.max() < 10 * energy.min() and products[0, 1] ** 2 < 0.01 * energy.prod())
-
-
-def _as_libsndfile_has_it(found: Probe, source: Path | bytes) -> tuple[Probe, bool]:
-    """Return the probe in libsndfile's terms and True, or with the reason why that misreads it and False."""
-    try:
-        header = soundfile.info(os.fsencode(source) if isinstance(source, Path) else io.BytesIO(source))
-    except soundfile.SoundFileError:
-        return found._replace(kind="converted", cause="is read from a copy as WAV."), False
-    seconds = found.samples / found.rate
-    if abs(header.duration - seconds) > _SLACK or header.channels != found.channels:
-        cause = f"lasts {seconds:.2f} s, whatever its header says."
-        return found._replace(kind="misstated length", cause=cause), False
-    # FFmpeg decodes Opus at 48 kHz, and libsndfile at the rate that it was encoded from.
-    samples = min(header.frames, round(seconds * header.samplerate))
-    return found._replace(rate=header.samplerate, samples=samples), True
 
 
 def _write_copy(source: Path | bytes, path: Path) -> tuple[int, int]:
@@ -238,3 +250,64 @@ def _write_copy(source: Path | bytes, path: Path) -> tuple[int, int]:
         # PyAV names no file when a write fails, and the user needs to know which disk is full.
         raise OSError(error.errno, error.strerror, str(path)) from None
     return file.rate, samples
+
+
+def probe_all(
+    recordings: Iterable[Audio], conversions: Path, allow_commands: bool, name: str = "probes"
+) -> Iterator[tuple[str, Probe]]:
+    """Yield each recording's version and probe, decoding on all cores.
+
+    The probes are cached in `conversions`/`name`.jsonl. Faults are not cached, since their cause may go away.
+    """
+    path = conversions / f"{name}.jsonl"
+    cache = DiskMap()
+    for _, line in read_lines(path) if path.is_file() else ():
+        key, fields, *reader_version = json.loads(line)
+        if reader_version == [_READER_VERSION]:
+            cache.add(key, fields)
+
+    def recall_or_probe(audio: Audio, stored: list[Any] | None) -> Probe:
+        if stored and (allow_commands or not audio.command):
+            found = Probe(*stored)
+            if not found.copy or (conversions / found.copy).is_file():
+                return found
+        return probe(audio, conversions, allow_commands)
+
+    waiting = iter(recordings)
+    with (
+        atomic_path(path) as partial,
+        partial.open("w") as stream,
+        ThreadPoolExecutor(available_cores()) as pool,
+    ):
+        while batch := list(itertools.islice(waiting, _BATCH_SIZE)):
+            keys = [version(audio) for audio in batch]
+            stored = [cache.get(key, use=False) for key in keys]
+            for key, found in zip(keys, pool.map(recall_or_probe, batch, stored)):
+                if found.samples:
+                    stream.write(json.dumps([key, found, _READER_VERSION]) + "\n")
+                yield key, found
+
+
+def assign_channels(clips: list[Clip], probe: Probe, conversions: Path) -> list[Clip]:
+    """Return the clips of one recording, each with a channel.
+
+    Each speaker gets the channel on which they are loudest, as in a telephone call. With only one speaker or none
+    named, each clip gets its own loudest channel.
+    """
+    unassigned = [clip for clip in clips if clip.channel == LOUDEST]
+    if probe.channels == 1 or len(unassigned) < 2:
+        return [clip._replace(channel=probe.loudest) if clip.channel == LOUDEST else clip for clip in clips]
+
+    source = conversions / probe.copy if probe.copy else clips[0].audio.source()
+    has_speakers = len({clip.speaker for clip in unassigned}) > 1
+    groups = {clip: clip.speaker if has_speakers else clip for clip in unassigned}
+    energies: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(probe.channels))
+    for clip in unassigned:
+        if 0 <= clip.start * probe.rate < probe.samples - 1:
+            seconds = (
+                min(_MEASURED_SECONDS, clip.end - clip.start) if clip.end > clip.start else _MEASURED_SECONDS
+            )
+            energies[groups[clip]] += np.square(read_span(source, clip.start, seconds, probe.rate)).sum(0)
+    return [
+        clip._replace(channel=_loudest(energies[groups[clip]])) if clip in groups else clip for clip in clips
+    ]

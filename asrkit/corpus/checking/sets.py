@@ -1,4 +1,4 @@
-"""Naming the sets: one for training for each corpus and each language, with its own for tuning and testing."""
+"""Naming the sets. Each corpus, and each language in it, has its own training, tuning and test sets."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from pathlib import Path
 from asrkit.core.errors import AsrkitError
 from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.importers.clips import split_named
-from asrkit.corpus.importers.hints import names_a_language
+from asrkit.corpus.importers.context import is_language_name
 
 _GENERIC_WORDS = ("manifest", "metadata", "cuts", "supervisions", "validated", "tarred", "audio", "data")
 _LONGEST_NAME = 48
 """Bytes, of each of the three parts of a set's name."""
 _MOST_SUBSETS = 16
-"""More test files than this are one for each recording or shard, and make one set."""
+"""More test files than this are probably one for each recording or shard, so they form one set."""
 _UNKNOWN_LANGUAGE = "und"
 _log = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ def _words(name: str) -> list[str]:
     return [word for word in re.split(r"[\s!-/:-@\[-`{-~]+", name.lower()) if word and word.isprintable()]
 
 
-def _joined(words: Sequence[str]) -> str:
+def _join(words: Sequence[str]) -> str:
     return "-".join(words).encode()[-_LONGEST_NAME:].decode(errors="ignore").strip("-")
 
 
-def _unused(name: str, taken: Sequence[str]) -> str:
+def _unique(name: str, taken: Sequence[str]) -> str:
     candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(each for each in candidates if each not in taken)
 
@@ -60,13 +60,13 @@ def corpus_names(paths: Sequence[Path]) -> list[str]:
     names: dict[Path, str] = {}
     for owner in dict.fromkeys(owners):
         is_shared = any(other != owner and _words(other.name) == _words(owner.name) for other in owners)
-        name = _joined(_words(f"{owner.parent.name} {owner.name}" if is_shared else owner.name))
-        names[owner] = _unused(name or "corpus", list(names.values()))
+        name = _join(_words(f"{owner.parent.name} {owner.name}" if is_shared else owner.name))
+        names[owner] = _unique(name or "corpus", list(names.values()))
     return [names[owner] if len(names) > 1 else "" for owner in owners]
 
 
 def _languages_from_folders(inventory: Inventory, corpus: str) -> None:
-    """Take the topmost folders in which a corpus's audio differs for its languages, if most are named so."""
+    """If most of a corpus's top folders are named after languages, give each utterance its folder's language."""
     execute = inventory.database.execute
     bounds = execute("SELECT MIN(path), MAX(path) FROM utterances WHERE corpus = ?", (corpus,)).fetchone()
     common = len(os.path.commonprefix(bounds).rpartition("/")[0])  # noqa: RUF071
@@ -79,7 +79,7 @@ def _languages_from_folders(inventory: Inventory, corpus: str) -> None:
     folders = execute(
         "SELECT DISTINCT top_folder(path) FROM utterances WHERE corpus = ?", (corpus,)
     ).fetchall()
-    if 2 * sum(names_a_language(name) for (name,) in folders) > len(folders):
+    if 2 * sum(is_language_name(name) for (name,) in folders) > len(folders):
         execute("UPDATE utterances SET language = top_folder(path) WHERE corpus = ?", (corpus,))
 
 
@@ -91,13 +91,13 @@ def find_parts(inventory: Inventory) -> None:
         if inventory.distinct("language", "corpus = ?", corpus) == [""]:
             _languages_from_folders(inventory, corpus)
         stated = inventory.distinct("language", "corpus = ?", corpus)
-        languages = {each: _joined(_words(each.removeprefix("mls_"))) for each in stated}
+        languages = {each: _join(_words(each.removeprefix("mls_"))) for each in stated}
         is_multilingual = len(set(languages.values()) - {""}) > 1
         parts: dict[str, str] = {}
         for written, language in languages.items():
             language = (language or _UNKNOWN_LANGUAGE) if is_multilingual else ""
             if language not in parts:
-                parts[language] = _unused("-".join(filter(None, (corpus, language))), taken)
+                parts[language] = _unique("-".join(filter(None, (corpus, language))), taken)
                 taken.append(parts[language])
             query = "UPDATE utterances SET part = ? WHERE corpus = ? AND language = ?"
             execute(query, (parts[language], corpus, written))
@@ -109,10 +109,10 @@ def has_several_sets(inventory: Inventory) -> bool:
     return len(inventory.distinct("part")) > 1 or any(len(subsets) > 1 for subsets in held_out)
 
 
-def _telling_words(subsets: Sequence[str]) -> dict[str, list[str]]:
+def _distinguishing_words(subsets: Sequence[str]) -> dict[str, list[str]]:
     """Return the words in which each name differs from some other.
 
-    >>> _telling_words(["cuts_test-clean", "cuts_test-other"])
+    >>> _distinguishing_words(["cuts_test-clean", "cuts_test-other"])
     {'cuts_test-clean': ['clean'], 'cuts_test-other': ['other']}
     """
     common = set.intersection(*(set(_words(subset)) for subset in subsets))
@@ -124,7 +124,9 @@ def name_sets(inventory: Inventory) -> None:
     taken: list[str] = []
     for part in inventory.distinct("part"):
         for split in inventory.distinct("split", "part = ?", part):
-            subsets = _telling_words(inventory.distinct("subset", "part = ? AND split = ?", part, split))
+            subsets = _distinguishing_words(
+                inventory.distinct("subset", "part = ? AND split = ?", part, split)
+            )
             stay_apart = split != "train" and len(subsets) <= _MOST_SUBSETS
             if split != "train" and not stay_apart:
                 _log.warning(
@@ -132,11 +134,11 @@ def name_sets(inventory: Inventory) -> None:
                 )
             names: dict[str, str] = {}
             for subset, words in subsets.items():
-                own = _joined([word for word in words if word != split]) if stay_apart else ""
+                own = _join([word for word in words if word != split]) if stay_apart else ""
                 if own not in names:
                     # --from test-clean gives test-clean, and not test-test-clean.
                     name = "-".join(filter(None, (split, part.removeprefix(f"{split}-"), own)))
-                    names[own] = _unused(name, taken)
+                    names[own] = _unique(name, taken)
                     taken.append(names[own])
                 query = "UPDATE utterances SET set_name = ? WHERE part = ? AND split = ? AND subset = ?"
                 inventory.database.execute(query, (names[own], part, split, subset))

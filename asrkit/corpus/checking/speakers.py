@@ -10,16 +10,14 @@ from collections.abc import Callable
 
 from asrkit.core.errors import AsrkitError
 from asrkit.corpus.checking.inventory import Inventory
-from asrkit.corpus.importers.clips import split_named
-from asrkit.corpus.importers.job import COPY_ENDING
-from asrkit.corpus.importers.tables.parquet import PARQUET_ENDINGS
+from asrkit.corpus.importers.clips import COPY_ENDING, split_named
 from asrkit.data.speed_copies import origin_name
 
 _FEWEST_SPEAKERS = 3
 _FEWEST_UTTERANCES = 3
 _NAME_PARTS = 4
-"""So many parts of a file's name are tried."""
-_SHARD_ENDINGS = (".tar", ".ark", *PARQUET_ENDINGS, COPY_ENDING)
+"""The first this many parts of a file's name are tried as the speaker."""
+_SHARD_ENDINGS = (".tar", ".ark", ".parquet", ".pq", ".arrow", ".feather", COPY_ENDING)
 _log = logging.getLogger(__name__)
 
 
@@ -54,11 +52,11 @@ def _is_plausible(inventory: Inventory, corpus: str) -> bool:
 
 
 def _assign_by_pattern(inventory: Inventory, pattern: str) -> None:
-    """A corpus in which the pattern finds nothing at all keeps its speakers, if it fits another."""
+    """Of several corpora, one in which the pattern matches no path keeps its own speakers."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
-        raise AsrkitError(f'speaker_pattern "{pattern}" is no regular expression: {error}.') from None
+        raise AsrkitError(f'speaker_pattern "{pattern}" is not a regular expression: {error}.') from None
 
     def speaker_of(path: str) -> str:
         match = compiled.search(path)
@@ -82,16 +80,16 @@ def _assign_by_guess(inventory: Inventory, corpus: str) -> None:
             example = next(inventory.utterances("corpus = ? AND speaker != ''", corpus))
             line = (
                 f"the speaker is taken to be each file's {description}, such as {example.speaker} for "
-                f"{example.path}; --speaker-pattern says otherwise"
+                f"{example.path}; --speaker-pattern changes that"
             )
-            inventory.reading_lines.append(line)
+            inventory.import_summary.append(line)
             _log.info(line)
             return
     _assign(inventory, corpus, lambda path: "")
 
 
 def find_speakers(inventory: Inventory, pattern: str | None) -> None:
-    """Seek `pattern` in each audio path. Without it, the folders and the names' parts are tried in turn.
+    """Search for `pattern` in each audio path. Without it, try the folder, then each part of the file's name.
 
     A perturbed copy has the speaker of its original.
     """
@@ -110,6 +108,6 @@ def find_speakers(inventory: Inventory, pattern: str | None) -> None:
 
 
 def prefix_speakers(inventory: Inventory) -> None:
-    """Put the corpus before each speaker's name. It follows the split, which a second corpus then leaves as it is."""
+    """Prefix each speaker with the corpus. Call it after splitting, so that adding a corpus changes no split."""
     query = "UPDATE utterances SET speaker = corpus || '/' || speaker WHERE corpus != '' AND speaker != ''"
     inventory.database.execute(query)

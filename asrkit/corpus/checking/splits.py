@@ -1,37 +1,176 @@
-"""Holding out a tuning set and a test set for each corpus and language that has none."""
+"""Splitting a corpus into training, tuning and test speech, without leaks and with the same result on every rerun.
+
+An utterance's role is the split that it was first given. The table `roles` holds those of earlier runs.
+
+Two utterances are the same speech if their channels have equal samples and over half of the shorter one overlaps the
+other; or if one is a perturbed copy, and both have the same origin and the same words. The same speech has one role.
+"""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from asrkit.core.atomic import write_json_lines
 from asrkit.core.fingerprint import fingerprint
-from asrkit.corpus.checking.inventory import Inventory
-from asrkit.corpus.checking.roles import find_shared_speech, leave_out_copies, restore_roles, share_origins
+from asrkit.core.upgrade_corpus import read_stored_split
+from asrkit.corpus.checking.inventory import Inventory, recording_entry
+from asrkit.data.data_dir import DataDir
+from asrkit.data.speed_copies import origin_name
 from asrkit.data.utterances import MODEL_LABELLED
 
 SPLITS = ("train", "tuning", "test")
 _HELD_OUT = ("test", "tuning")
 _HELD_OUT_SHARE = 0.08
 _MOST_HELD_OUT_SECONDS = 2 * 3600
-"""What each held-out set aims at."""
+"""A held-out set aims at this share of the speech, up to this length."""
 _BY_SPEAKER = "CASE speaker WHEN '' THEN words ELSE speaker END"
 _BY_SENTENCE = "words"
-"""SQL for the group that an utterance stays with."""
+"""SQL for the key of an utterance's group. A group is held out whole."""
+_COLUMNS = "split, name, sound, start, duration, origin, is_copy, words"
+"""The columns of `roles`, and the fields of each line of the stored split. `utterances` has them too."""
+_SAME_SAMPLES = """r.sound = u.sound AND r.start BETWEEN u.start - :longest AND u.start + u.duration
+    AND 2 * (MIN(r.start + r.duration, u.start + u.duration) - MAX(r.start, u.start)) > MIN(r.duration, u.duration)"""
+_SAME_ORIGIN = "r.origin = u.origin AND r.words = u.words AND (r.is_copy OR u.is_copy)"
+_AUDIO_REPLACED = "r.name = u.name AND r.words = u.words AND r.sound NOT IN (SELECT sound FROM utterances)"
+"""SQL conditions under which an utterance `u` is the speech of a row `r` of `roles` or `utterances`."""
 _log = logging.getLogger(__name__)
 
 
-def _hold_out(inventory: Inventory, part: str, group_key: str, splits: list[str], strict: bool) -> bool:
-    """Move whole groups of a part from training to `splits`, and return True; or if they are too few, do nothing.
+def load_roles(inventory: Inventory, data: DataDir) -> None:
+    """Fill the table `roles` with all speech that has ever had a role in `data`."""
+    if not (data.split_path.exists() or data.sets_path.exists()):
+        return
 
-    Groups are taken in the order of their names' hashes. Those that have no words or may have been trained on stay,
-    as does a sentence whose audio another shares. With `strict`, each set must reach half of its size, and not
-    three times its size even with its first group.
+    def manifests() -> Iterator[tuple[str, Path, Path]]:
+        sets = data.sets()
+        for split, names in zip(SPLITS, (sets.train, sets.tuning, sets.test)):
+            yield from ((split, data.recordings_path(name), data.supervisions_path(name)) for name in names)
+
+    digests = (
+        (recording_entry(each, inventory.conversions)["sources"][0]["source"], each.probe.sounds)
+        for each in inventory.recordings()
+    )
+    rows = read_stored_split(data.split_path, manifests(), digests, inventory.normalizer, origin_name)
+    inventory.database.executemany("INSERT OR REPLACE INTO roles VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+
+def store_roles(inventory: Inventory, data: DataDir) -> None:
+    """Write the split to `data`. Speech that has left the corpus stays in it, in case it comes back."""
+    execute = inventory.database.execute
+    execute(f"INSERT OR REPLACE INTO roles SELECT {_COLUMNS} FROM utterances")
+    write_json_lines(data.split_path, execute("SELECT * FROM roles ORDER BY split, name, sound, start"))
+
+
+def _find_matches(inventory: Inventory, table: str, wanted: str, *conditions: str) -> None:
+    """Fill `matches` with each utterance `u` and row `r` of `table` that are the same speech and meet `wanted`."""
+    execute = inventory.database.execute
+    longest = inventory.value(f"SELECT MAX(duration) FROM {table}") or 0
+    execute("DELETE FROM matches")
+    for condition in (_SAME_SAMPLES, _SAME_ORIGIN, *conditions):
+        pairs = f"FROM utterances AS u CROSS JOIN {table} AS r WHERE {condition} AND {wanted}"
+        execute(f"INSERT INTO matches SELECT u.rowid, r.split, r.name, r.sound {pairs}", {"longest": longest})
+
+
+def _add_aliases(inventory: Inventory, condition: str) -> None:
+    """Add matched utterances to `roles` under the role and name of their match, so that their copies match too."""
+    inventory.database.execute(
+        f"""INSERT OR IGNORE INTO roles SELECT m.split, m.name, u.sound, start, duration, origin, is_copy, words
+        FROM matches AS m JOIN utterances AS u ON u.rowid = utterance WHERE {condition}"""
+    )
+
+
+def _share_origins(inventory: Inventory) -> None:
+    """Give equal samples one origin, so that a perturbed copy also matches its original's other copies."""
+    inventory.database.executescript(f"""
+        CREATE TEMP VIEW speech AS SELECT {_COLUMNS} FROM utterances UNION ALL SELECT * FROM roles;
+        CREATE TABLE origins AS SELECT sound, start, duration, MIN(origin) AS origin, is_copy FROM speech
+            WHERE sound != '' AND origin IN (SELECT origin FROM speech WHERE is_copy) GROUP BY 1, 2, 3;
+        CREATE INDEX origin_by_sound ON origins (sound, start);
+    """)
+    for table in ("utterances", "roles"):
+        same = "FROM origins AS o WHERE (o.sound, o.start, o.duration) = (t.sound, t.start, t.duration)"
+        inventory.database.execute(
+            f"UPDATE OR REPLACE {table} AS t SET (origin, is_copy) = (SELECT o.origin, o.is_copy {same}) "
+            f"WHERE EXISTS (SELECT 1 {same})"
+        )
+    # The words differ where, for example, a model labelled a file that now has a transcript.
+    _find_matches(inventory, "roles", "r.words != u.words")
+    _add_aliases(inventory, "origin IN (SELECT origin FROM origins)")
+
+
+def _find_shared_speech(inventory: Inventory) -> str:
+    """Return SQL for whether an utterance's speech is also that of an utterance with other words."""
+    _find_matches(inventory, "utterances", "r.words != u.words")
+    return "utterances.rowid IN (SELECT utterance FROM matches)"
+
+
+def _restore_roles(inventory: Inventory) -> None:
+    """Give each utterance its stored role, if it has one, even if the utterance has been renamed."""
+    execute = inventory.database.execute
+    renamed = "u.split IN ('train', r.split) AND r.name NOT IN (SELECT name FROM utterances)"
+    _find_matches(inventory, "roles", f"(r.name = u.name OR {renamed})", _AUDIO_REPLACED)
+    own = "SELECT MIN(split) FROM matches WHERE utterance = utterances.rowid AND name = utterances.name"
+    only = "SELECT MIN(split) FROM matches WHERE utterance = utterances.rowid GROUP BY utterance"
+    only += " HAVING MIN(split) = MAX(split)"
+    stored = f"COALESCE(({own}), ({only}))"
+    for place, name, split in execute(
+        f"SELECT place, id, {stored} AS stored FROM utterances WHERE split IN ('tuning', 'test') AND stored != split"
+    ):
+        inventory.problems("earlier role", place, f"{name} has been used for {split}, and stays there.")
+    execute(
+        f"""UPDATE utterances SET is_stored = 1, split = {stored},
+        subset = CASE split WHEN {stored} THEN subset ELSE '' END WHERE {stored} IS NOT NULL"""
+    )
+
+
+def _leave_out_copies(inventory: Inventory, split: str, before: Sequence[str]) -> int:
+    """Drop from `split` the speech that has another stored role or is in a split of `before`. Return the count.
+
+    An utterance whose own role is stored is only reported, since a model may have been trained on that split.
+    """
+    execute = inventory.database.execute
+    others = ", ".join(f"'{each}'" for each in before)
+    left_out = 0
+    rivals = {"roles": "r.split != u.split AND NOT u.is_stored", "utterances": f"r.split IN ({others})"}
+    for table, is_rival in rivals.items():
+        _find_matches(inventory, table, f"u.split = '{split}' AND {is_rival}")
+        query = """SELECT place, id, is_stored, m.split, MIN(m.name)
+            FROM matches AS m JOIN utterances ON utterances.rowid = utterance GROUP BY utterance"""
+        for place, name, is_stored, role, original in execute(query):
+            kind = "speech in two roles" if is_stored else "copy of other speech"
+            inventory.problems(kind, place, f"{name}, for {split}, is the speech of {original}, for {role}.")
+        _add_aliases(inventory, "m.sound != u.sound AND NOT is_stored")
+        matched = "rowid IN (SELECT utterance FROM matches)"
+        left_out += execute(f"DELETE FROM utterances WHERE {matched} AND NOT is_stored").rowcount
+    return left_out
+
+
+def warn_of_roles(inventory: Inventory, data: DataDir) -> None:
+    """Warn if the stored split leaks held-out speech, or differs from the split that the corpus gives."""
+    way_out = f"To divide the corpus anew, delete {data.split_path.parent}, and train anew."
+    if count := inventory.problems.counts["speech in two roles"]:
+        _log.warning(
+            f"{count:,} utterances are copies of tuning or test speech, so error rates are too low. "
+            f"They stay, since the folder was made with them. {way_out}"
+        )
+    if count := inventory.problems.counts["earlier role"]:
+        _log.warning(f"{count:,} utterances that the corpus holds out keep an earlier role. {way_out}")
+
+
+def _hold_out(inventory: Inventory, part: str, group_key: str, splits: list[str], strict: bool) -> bool:
+    """Move whole groups of a part from training to `splits`. If there are too few, move none and return False.
+
+    Groups are taken in the order of their keys' hashes. A group stays in training if it has no words, may have been
+    trained on, or is a sentence that shares audio with another. With `strict`, each set must end up between half
+    and three times its wanted size.
     """
     execute = inventory.database.execute
     training = "part = ? AND split = 'train'"
     total_seconds = inventory.value(f"SELECT TOTAL(duration) FROM utterances WHERE {training}", part)
     wanted_seconds = min(_HELD_OUT_SHARE * total_seconds, _MOST_HELD_OUT_SECONDS)
-    is_shared = find_shared_speech(inventory) if group_key == _BY_SENTENCE else "0"
+    is_shared = _find_shared_speech(inventory) if group_key == _BY_SENTENCE else "0"
     columns = f"{group_key} AS key, TOTAL(duration), MAX(is_stored OR {is_shared}) OR MAX(words) = ''"
     groups = execute(
         f"SELECT {columns} FROM utterances WHERE {training} GROUP BY key ORDER BY shuffled(key)", (part,)
@@ -66,8 +205,8 @@ def _extend_groups(inventory: Inventory, part: str, split: str) -> None:
     """Move new utterances to `split` if their speaker, or else their sentence, was held out for it."""
     stored = "FROM utterances WHERE part = :part AND is_stored AND split ="
     values = {"part": part, "split": split}
-    is_unheard = f"speaker != '' AND speaker NOT IN (SELECT speaker {stored} 'train')"
-    (share,) = inventory.database.execute(f"SELECT AVG({is_unheard}) {stored} :split", values).fetchone()
+    is_unseen = f"speaker != '' AND speaker NOT IN (SELECT speaker {stored} 'train')"
+    (share,) = inventory.database.execute(f"SELECT AVG({is_unseen}) {stored} :split", values).fetchone()
     key = _BY_SPEAKER if (share or 0) > 0.5 else _BY_SENTENCE
     inventory.database.execute(
         f"""UPDATE utterances SET split = :split, subset = '' WHERE part = :part AND split = 'train'
@@ -77,6 +216,7 @@ def _extend_groups(inventory: Inventory, part: str, split: str) -> None:
 
 
 def _complete_part(inventory: Inventory, part: str) -> None:
+    """Hold out the tuning set and the test set, if the part lacks them."""
     missing = [split for split in _HELD_OUT if not inventory.has("part = ? AND split = ?", part, split)]
     if not missing or not inventory.has("part = ? AND split = 'train'", part):
         return
@@ -96,17 +236,17 @@ def _complete_part(inventory: Inventory, part: str) -> None:
 
 
 def make_splits(inventory: Inventory) -> None:
-    """Hold out speakers; or if they are too few, sentences, each with all of its readings.
+    """Hold out speakers; or if they are too few, sentences, each with all of its recordings.
 
-    Speech keeps a role that is stored, and has only one. What a model has labelled is for training only.
+    Stored roles are kept, and copies of held-out speech are dropped. Model-labelled speech is only trained on.
     """
     execute = inventory.database.execute
     inventory.database.create_function("shuffled", 1, fingerprint)
     execute("UPDATE utterances SET split = 'train' WHERE split = ''")
     parts = inventory.distinct("part")
     given = set(execute("SELECT DISTINCT part, split FROM utterances"))
-    share_origins(inventory)
-    restore_roles(inventory)
+    _share_origins(inventory)
+    _restore_roles(inventory)
     is_labelled = f"""INSTR(custom, '"{MODEL_LABELLED}": true')"""
     execute(f"UPDATE utterances SET split = ?, is_stored = 0 WHERE {is_labelled}", (MODEL_LABELLED,))
     if not inventory.has("split != ?", MODEL_LABELLED):
@@ -121,7 +261,7 @@ def make_splits(inventory: Inventory) -> None:
     while True:  # leaving out copies may empty a set
         for part in parts:
             _complete_part(inventory, part)
-        if not leave_out_copies(inventory, "test", []) + leave_out_copies(inventory, "tuning", ["test"]):
+        if not _leave_out_copies(inventory, "test", []) + _leave_out_copies(inventory, "tuning", ["test"]):
             break
     execute("UPDATE utterances SET split = 'train' WHERE split = ?", (MODEL_LABELLED,))
-    leave_out_copies(inventory, "train", _HELD_OUT)
+    _leave_out_copies(inventory, "train", _HELD_OUT)

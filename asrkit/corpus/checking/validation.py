@@ -1,4 +1,4 @@
-"""Checking each listed clip against its audio, and then naming and keeping it, or leaving it out."""
+"""Validating each clip against its audio. A clip is kept under a unique id, or left out with a report."""
 
 from __future__ import annotations
 
@@ -12,20 +12,16 @@ from typing import Literal, NamedTuple
 
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
-from asrkit.corpus.checking.channels import with_channels
-from asrkit.corpus.checking.inventory import Checked, CheckedRecording, Inventory
-from asrkit.corpus.checking.probing import Probe
-from asrkit.corpus.checking.problems import printable
-from asrkit.corpus.checking.recordings import probe_all
-from asrkit.corpus.checking.texts import TextStatistics
-from asrkit.corpus.importers.clips import LOUDEST, WHOLE, Audio, Clip
-from asrkit.corpus.importers.job import COPY_ENDING
+from asrkit.corpus.checking.inventory import Checked, CheckedRecording, Inventory, printable
+from asrkit.corpus.checking.probing import Probe, assign_channels, probe_all
+from asrkit.corpus.checking.texts import TextChecker
+from asrkit.corpus.importers.clips import COPY_ENDING, LOUDEST, WHOLE, Audio, Clip
 from asrkit.data.speed_copies import origin_name
 from asrkit.lang.text.scripts import is_unspaced
 
 EmptyTexts = Literal["marked", "keep", "drop"]
 _OVERRUN = 0.5
-"""Seconds that a segment may reach past its recording, and be cut to it."""
+"""Seconds. A segment that ends this far past its recording is shortened, not left out."""
 _FASTEST = 35
 """Nobody says more letters and spaces a second. Fast English has 20."""
 _SPARE_LETTERS = 8
@@ -41,7 +37,7 @@ class _Span(NamedTuple):
 
 
 def _one_line(text: str) -> str:
-    """Return the text with single spaces, and without what copying from a page or a terminal leaves."""
+    """Return the text with single spaces, and without HTML entities or terminal colours."""
     text = _TERMINAL_COLOUR.sub("", text)
     text = _HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     text = text.encode(errors="replace").decode().replace("\0", " ")
@@ -69,8 +65,8 @@ def _path_of(audio: Audio) -> str:
     return str(audio) if audio.size and not is_shar else audio.path
 
 
-def _free_name(inventory: Inventory, prefix: str, name: str, audio: Audio, taken_query: str) -> str:
-    """Return `name`, or if the query finds that, one made longer by the audio's folder or by a number."""
+def _unique_name(inventory: Inventory, prefix: str, name: str, audio: Audio, taken_query: str) -> str:
+    """Return `name`. If `taken_query` finds it, extend it by the audio's folder or by a number."""
     if not inventory.value(taken_query, name):
         return name
     longer = f"{prefix}{_one_word(Path(_path_of(audio)).parent.name)}-{name.removeprefix(prefix)}"
@@ -80,8 +76,8 @@ def _free_name(inventory: Inventory, prefix: str, name: str, audio: Audio, taken
     return longer
 
 
-class _Recording:
-    """A sound recording, which admits its clips."""
+class _RecordingValidator:
+    """Validates the clips of one recording that could be decoded."""
 
     def __init__(
         self, inventory: Inventory, number: int, version: str, probe: Probe, clips: list[Clip]
@@ -96,10 +92,10 @@ class _Recording:
         file_name = Path(self._audio.member or self._audio.path).stem
         self._prefix = f"{clips[0].corpus}/" if clips[0].corpus else ""
         name = self._prefix + _one_word(file_name if has_own_file else clips[0].id or file_name)
-        self._name = _free_name(
+        self._name = _unique_name(
             inventory, self._prefix, name, self._audio, "SELECT 1 FROM recordings WHERE name = ?"
         )
-        inventory.describe(number, CheckedRecording(self._name, self._audio, version, probe))
+        inventory.store_recording(number, CheckedRecording(self._name, self._audio, version, probe))
 
     @property
     def _duration(self) -> float:
@@ -109,7 +105,7 @@ class _Recording:
         return min(max(round(time * self._probe.rate), 0), self._probe.samples)
 
     def _rejects(self, kind: str, clip: Clip, cause: str, remedy: str = "") -> bool:
-        """Report what is odd about a clip, and return whether it is left out. A given test set is scored whole."""
+        """Report a doubtful clip, and return whether it is left out. The corpus's own test clips never are."""
         if clip.split == "test":
             self._report("doubtful test utterance", clip.place, f"{cause} It is scored all the same.")
             return False
@@ -117,7 +113,7 @@ class _Recording:
         return True
 
     def _span(self, clip: Clip, max_seconds: float) -> _Span | None:
-        """Return None after reporting why the clip has none."""
+        """Return the clip's span within the recording, or report why it has none."""
         rate = self._probe.rate
         end = self._duration if clip.end == WHOLE else clip.end
         first = self._sample_at(clip.start)
@@ -134,7 +130,7 @@ class _Recording:
             self._report("segment past the end", clip.place, f"it ran from {extent}, and is cut to that.")
         return _Span(first / rate, (last - first) / rate)
 
-    def _place_of_twin(self, clip: Clip, span: _Span) -> str | None:
+    def _place_of_duplicate(self, clip: Clip, span: _Span) -> str | None:
         """Return the place of an earlier clip of the same speech in the same split."""
         if self._has_one_clip:
             return None
@@ -157,14 +153,14 @@ class _Recording:
             if self._probe.channels > 1:
                 name += f"-{clip.channel}"
         place_query = "SELECT place FROM utterances WHERE id = ?"
-        free_name = _free_name(self._inventory, self._prefix, name, self._audio, place_query)
-        if clip.id and free_name != name:
+        unique_name = _unique_name(self._inventory, self._prefix, name, self._audio, place_query)
+        if clip.id and unique_name != name:
             first_place = self._inventory.value(place_query, name)
-            cause = f"{name} is also at {first_place}, so {self._audio} is {free_name}."
+            cause = f"{name} is also at {first_place}, so {self._audio} is {unique_name}."
             self._report("duplicate id", clip.place, cause)
-        return free_name
+        return unique_name
 
-    def admit(self, clip: Clip, texts: TextStatistics, max_seconds: float, empty_texts: EmptyTexts) -> None:
+    def validate(self, clip: Clip, texts: TextChecker, max_seconds: float, empty_texts: EmptyTexts) -> None:
         audio = self._audio
         if clip.channel >= self._probe.channels:
             self._report("no such channel", clip.place, f"{audio} has no channel {clip.channel}, from 0.")
@@ -175,7 +171,9 @@ class _Recording:
         text = _one_line(clip.text)
         if texts.is_missing_value(clip, span.duration):
             self._report(
-                "missing value", clip.place, f'"{text}" stands for no text for {audio}. Write it in.'
+                "missing value",
+                clip.place,
+                f'"{text}" marks a missing value. Write the transcript of {audio}.',
             )
             return
         words = " ".join(self._inventory.normalizer(text))
@@ -188,9 +186,11 @@ class _Recording:
             cause = f"{letters} letters cannot be said in {span.duration:.2f} s of {audio}."
             if self._rejects("text too long", clip, cause):
                 return
-        twin = self._place_of_twin(clip, span)
-        if twin:
-            self._report("duplicate", clip.place, f"this part of {audio} is also at {twin}, which is used.")
+        duplicate = self._place_of_duplicate(clip, span)
+        if duplicate:
+            self._report(
+                "duplicate", clip.place, f"this part of {audio} is also at {duplicate}, which is used."
+            )
             return
 
         key = self._id(clip, span)
@@ -220,24 +220,24 @@ class _Recording:
             origin=origin,
             is_copy=origin != given_name,
         )
-        self._inventory.keep(utterance)
+        self._inventory.store_utterance(utterance)
 
 
 def _movable_version(audio: Audio, version: str) -> str:
-    """Return a version that still holds when the data folder moves with the audio copied into it."""
+    """Return a version that does not change when the data folder moves, with the copied audio in it."""
     if audio.path.endswith(COPY_ENDING):
         return fingerprint(os.path.basename(audio.path), audio.offset)
     return version
 
 
-def admit_clips(
+def validate_clips(
     inventory: Inventory,
-    texts: TextStatistics,
+    texts: TextChecker,
     allow_commands: bool,
     max_seconds: float,
     empty_texts: EmptyTexts,
 ) -> None:
-    """Decode each listed recording, and keep those of its clips that are sound."""
+    """Decode each listed recording, and store those of its clips that are valid."""
     report = inventory.problems
     total = inventory.count("recordings")
     recordings = map(inventory.audio, range(1, total + 1))
@@ -251,12 +251,12 @@ def admit_clips(
             continue
         if probe.kind:
             report(probe.kind, first.place, f"{first.audio} {probe.cause}")
-        if probe.apart and len(clips) == 1 and first.channel == LOUDEST:
-            cause = f"only channel {probe.loudest} of {first.audio} is used. Give each its text, or mix them."
+        if probe.channels_differ and len(clips) == 1 and first.channel == LOUDEST:
+            cause = f"only channel {probe.loudest} of {first.audio} is used. Give each channel a text, or mix them."
             report("channels that differ", first.place, cause)
 
         version = _movable_version(first.audio, version)
-        clips = [texts.mended(clip) for clip in clips]
-        recording = _Recording(inventory, number, version, probe, clips)
-        for clip in with_channels(clips, probe, inventory.conversions):
-            recording.admit(clip, texts, max_seconds, empty_texts)
+        clips = [texts.clean(clip) for clip in clips]
+        recording = _RecordingValidator(inventory, number, version, probe, clips)
+        for clip in assign_channels(clips, probe, inventory.conversions):
+            recording.validate(clip, texts, max_seconds, empty_texts)

@@ -1,1 +1,1 @@
-"""Reading corpora in the forms that people keep them in. `recognition` chooses the reader."""
+"""Readers for the formats that corpora come in. `formats` lists them, and `discovery` chooses among them."""

@@ -1,52 +1,47 @@
-"""What every importer yields, and the values that a clip holds."""
+"""`Clip`, which every importer yields, and parsers for its times, channel and split."""
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from typing import IO, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from asrkit.data.audio.shards import read_member
 
 WHOLE = -1.0
-"""As a clip's end: the end of its recording."""
+"""The `end` of a clip that runs to the end of its recording."""
 LOUDEST = -1
-"""As a clip's channel: the one on which its speaker is loudest."""
+"""The `channel` of a clip that names none. The check chooses the one on which its speaker is loudest."""
+COPY_FOLDER = "unpacked"
+COPY_ENDING = ".asrkit-copy"
+"""Audio that cannot be read in place from its shard is copied into one file with this ending, in that folder."""
 
 _CHANNELS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "dev": "tuning",
-    "devel": "tuning",
-    "val": "tuning",
-    "valid": "tuning",
-    "validation": "tuning",
-    "tuning": "tuning",
-    "test": "test",
-    "testing": "test",
-    "eval": "test",
+_SPLIT_NAMES = {
+    "train": {"train", "training"},
+    "test": {"test", "testing", "eval"},
+    "tuning": {"dev", "devel", "val", "valid", "validation", "tuning"},
 }
 
 
 class Audio(NamedTuple):
-    """A file, or what gives one."""
+    """Where a recording is: a file, a member of a shard, the output of a command, or a lhotse cut."""
 
     path: str = ""
     offset: int = 0
     size: int = 0
     member: str = ""
-    """These three are the bytes and the name of one member of a shard, such as a tar file."""
+    """For a member of a shard, such as a tar file: its offset and size in bytes, and its name."""
     command: str = ""
-    """It writes audio to standard output, and runs in the folder `path`."""
+    """A shell command that writes the audio to standard output. It runs in the folder `path`."""
     cut: str = ""
     """The JSON of a cut that only lhotse can render, such as a mixture. `command` then shows its commands."""
     block: str = ""
-    """The compressed `Block` of the shard within which `offset` counts, if there is one."""
+    """In a compressed shard, the `Block` that holds the member. `offset` then counts from the block's start."""
 
     @property
     def place_in_shard(self) -> list[Any]:
@@ -57,9 +52,9 @@ class Audio(NamedTuple):
         """Return the bytes of a shard's member."""
         return read_member(self.path, *self.place_in_shard)
 
-    def open(self) -> IO[bytes]:
-        """Open the file or the shard's member."""
-        return io.BytesIO(self.read()) if self.size else open(self.path, "rb")
+    def source(self) -> Path | bytes:
+        """Return what the audio reader takes: the file, or the bytes of the shard's member."""
+        return self.read() if self.size else Path(self.path)
 
     def __str__(self) -> str:
         if self.command:
@@ -72,14 +67,14 @@ class Audio(NamedTuple):
 
 
 class Clip(NamedTuple):
-    """A stretch of audio and what is said in it, not yet checked."""
+    """An utterance as its corpus lists it, before it is checked against the audio."""
 
     audio: Audio
     text: str
     place: str
     """The file and line that the text came from."""
     id: str = ""
-    """Without one it is named after its audio."""
+    """If empty, the utterance is named after its audio."""
     speaker: str = ""
     start: float = 0.0
     end: float = WHOLE
@@ -88,9 +83,9 @@ class Clip(NamedTuple):
     split: str = ""
     """train, tuning or test, if the corpus says."""
     custom: str = ""
-    """The corpus's own further fields as a JSON object, so that a clip stays hashable."""
-    reading: int = 0
-    """The number of the `Reading` that gave it."""
+    """The corpus's other fields. They are a JSON object in a string, so that a clip stays hashable."""
+    source: int = 0
+    """The index of its `SourceSummary`. `read_corpus` sets it."""
     subset: str = ""
     """The name that gave the split, such as test-clean."""
     language: str = ""
@@ -101,11 +96,11 @@ class Clip(NamedTuple):
 
 
 Report = Callable[[str, str, str], None]
-"""Takes a problem's kind, which is a key of `checking.problems.KINDS`, its place and its cause."""
+"""Records a problem: its kind (a key of `checking.inventory.KINDS`), its file and line, and its cause."""
 
 
 def custom_json(fields: Mapping[str, Any]) -> str:
-    """Return `Clip.custom` for some fields. Those without a value are not kept.
+    """Return the value of `Clip.custom` for these fields, without the empty ones.
 
     >>> custom_json({"age": 31, "accent": "", "snr": float("nan")})
     '{"age": 31}'
@@ -119,25 +114,23 @@ def custom_json(fields: Mapping[str, Any]) -> str:
 
 
 def split_named(*names: str) -> str:
-    """Return the split that the first telling name stands for, or "".
+    """Return the split of the first name that has a word such as train, dev or test, or "" if none has.
 
     >>> split_named("metadata", "cuts_dev-clean"), split_named("latest")
     ('tuning', '')
     """
     for name in names:
         words = re.findall("[a-z]+", name.lower())
-        splits = {_SPLITS[word] for word in words if word in _SPLITS}
-        if "train" in splits:
-            return "train"
-        if splits:
-            return min(splits)
+        for split, synonyms in _SPLIT_NAMES.items():
+            if not synonyms.isdisjoint(words):
+                return split
     return ""
 
 
-def seconds(value: Any) -> float:
-    """Return a number with a decimal point or comma, or a clock's time, in seconds.
+def parse_seconds(value: Any) -> float:
+    """Return a number with a decimal point or comma, or HH:MM:SS, in seconds.
 
-    >>> seconds("1,5"), seconds("01:02:03,250")
+    >>> parse_seconds("1,5"), parse_seconds("01:02:03,250")
     (1.5, 3723.25)
     """
     parts = unicodedata.normalize("NFKC", str(value)).replace(",", ".").split(":")
@@ -148,15 +141,15 @@ def seconds(value: Any) -> float:
     except ValueError:
         total = math.nan
     if not abs(total) < 1e12 or len(parts) > 3:
-        raise ValueError(f'"{value}" is no time. Give seconds, such as 12.5.')
+        raise ValueError(f'"{value}" is not a time. Give seconds, such as 12.5.')
     return total
 
 
-def channel_named(name: Any) -> int:
+def parse_channel(name: Any) -> int:
     """Return the channel, from 0, that a number, A or B, or left or right stands for."""
     text = str(name).strip().lower()
     if text.isdecimal() and len(text) < 4:
         return int(text)
     if text not in _CHANNELS:
-        raise ValueError(f'"{name}" is no channel. Give a number from 0, A or B, or left or right.')
+        raise ValueError(f'"{name}" is not a channel. Give a number from 0, A or B, or left or right.')
     return _CHANNELS[text]

@@ -1,8 +1,7 @@
-"""Tar shards as tables: WebDataset's, which hold each text beside its audio, and NeMo's, which a manifest lists."""
+"""Tar shards: WebDataset's, which hold each text beside its audio, and NeMo's, which a JSON manifest lists."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -16,22 +15,23 @@ from typing import Any
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.scratch import DiskMap
-from asrkit.corpus.importers.clips import Audio
-from asrkit.corpus.importers.files import has_audio_ending, stem_of
-from asrkit.corpus.importers.hints import NotAListingError
-from asrkit.corpus.importers.job import ImportJob
-from asrkit.corpus.importers.lines import require_access
-from asrkit.corpus.importers.tables.names import role_of
-from asrkit.corpus.importers.tables.table import EmbeddedAudio, Row, Table, flattened
-from asrkit.corpus.importers.unread import COMPRESSED_TAR
+from asrkit.corpus.importers.clips import Audio, Clip, Report
+from asrkit.corpus.importers.columns import SAMPLE_ROWS, EmbeddedAudio, Table, TableRow, role_of
+from asrkit.corpus.importers.context import ImportContext, NotAManifestError
+from asrkit.corpus.importers.files import has_audio_ending, require_access, split_error, stem_of
+from asrkit.corpus.importers.table_files import flatten_audio, open_json
+from asrkit.corpus.importers.tables import read_table
 
-_SAMPLE_ROWS = 40
+COMPRESSED_TAR = (
+    "a compressed tar file is not read, since one utterance cannot be reached without decompressing all before it. "
+    "Decompress it to a .tar, or unpack it."
+)
 _LARGEST_TEXT = 2**24
 """Bytes."""
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NEMO_SHARD = re.compile(r"(\d+)\.tar$")
 _NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$|$)")
-"""A manifest adds it to a member's name for each further segment of one recording."""
+"""NeMo's manifest adds this to a member's name for each further segment of the same recording."""
 
 
 class BrokenShardError(AsrkitError):
@@ -39,7 +39,7 @@ class BrokenShardError(AsrkitError):
 
 
 def tar_members(path: Path) -> Iterator[Audio]:
-    """Yield where each whole file lies in a tar file, from the headers alone. Then raise if there should be more."""
+    """Yield the place of each whole member, reading only headers. At the end, raise if the file is cut short."""
     require_access(path)
     with path.open("rb") as stream:
         if stream.read(6).startswith(_COMPRESSED):
@@ -63,12 +63,12 @@ def tar_members(path: Path) -> Iterator[Audio]:
             )
 
 
-def _embedded(member: Audio) -> EmbeddedAudio:
+def _as_cell(member: Audio) -> EmbeddedAudio:
     return EmbeddedAudio(member.member, member if member.size else Audio(f"{member.path}/{member.member}"))
 
 
 def _key_and_field(name: str) -> tuple[str, str]:
-    """Return a member's sample and field, which WebDataset parts at the first dot.
+    """Return a member's sample and field, which WebDataset splits at the first dot.
 
     >>> _key_and_field("v1.0/a.meta.json")
     ('v1.0/a', 'meta.json')
@@ -78,8 +78,8 @@ def _key_and_field(name: str) -> tuple[str, str]:
     return posixpath.join(folder, key), field
 
 
-def _samples(members: list[Audio]) -> dict[str, dict[str, Audio]]:
-    """Return each sample's members by field. If names such as talk.1.wav would share a key, the last dot parts."""
+def _group_members(members: list[Audio]) -> dict[str, dict[str, Audio]]:
+    """Return each sample's members by field. Names such as talk.1.wav are split at their last dot."""
     members = [each for each in members if not posixpath.basename(each.member).startswith(".")]
     keys = [_key_and_field(each.member)[0] for each in members if has_audio_ending(each.member)]
     has_dotted_keys = len(set(keys)) < len(keys)
@@ -90,13 +90,13 @@ def _samples(members: list[Audio]) -> dict[str, dict[str, Audio]]:
     return samples
 
 
-def _text_of(member: Audio) -> str:
+def _read_text(member: Audio) -> str:
     if member.size > _LARGEST_TEXT:
         raise ValueError(f"{member.member} is too long for the text of an utterance.")
     try:
         return member.read().decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{member.member} is not text in UTF-8. Save it so.") from None
+        raise ValueError(f"{member.member} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _sample_values(fields: dict[str, Audio]) -> dict[str, Any]:
@@ -108,55 +108,57 @@ def _sample_values(fields: dict[str, Audio]) -> dict[str, Any]:
         if has_audio_ending(member.member):
             if "audio" in own:
                 raise ValueError(f"it has both {own['audio']} and {member.member}. Keep one.")
-            own["audio"] = _embedded(member)
+            own["audio"] = _as_cell(member)
         elif ending == "json":
             try:
-                from_json |= flattened(json.loads(_text_of(member)))
+                from_json |= flatten_audio(json.loads(_read_text(member)))
             except (json.JSONDecodeError, AttributeError, RecursionError):
                 raise ValueError(f"{member.member} is not one whole JSON object.") from None
         elif ending in ("txt", "lab"):
-            own[name or "text"] = _text_of(member)
+            own[name or "text"] = _read_text(member)
         elif role_of(field) not in ("", "audio"):
-            own[field] = _text_of(member)
+            own[field] = _read_text(member)
     return from_json | own
 
 
-def _webdataset_rows(path: Path) -> Iterator[Row]:
+def _webdataset_rows(path: Path) -> Iterator[TableRow]:
     members: list[Audio] = []
     try:
         members.extend(tar_members(path))
     except BrokenShardError as error:
         if not members:
             raise
-        yield Row(str(path), {}, str(error).removeprefix(f"{path}: "))
-    for key, fields in _samples(members).items():
+        yield TableRow(str(path), {}, split_error(path, error)[1])
+    for key, fields in _group_members(members).items():
         try:
-            yield Row(f"{path}, {key}", _sample_values(fields))
+            yield TableRow(f"{path}, {key}", _sample_values(fields))
         except ValueError as error:
-            yield Row(f"{path}, {key}", {}, str(error))
+            yield TableRow(f"{path}, {key}", {}, str(error))
 
 
-def open_webdataset(path: Path, job: ImportJob) -> Table:
+def read_webdataset(path: Path, context: ImportContext) -> Iterator[Clip]:
     first_audio = next((each for each in tar_members(path) if has_audio_ending(each.member)), None)
     if first_audio is None:
-        raise NotAListingError(f"{path}: it holds no audio.")
-    if job.corpus.is_dir() and job.audio_index.with_stem(stem_of(posixpath.basename(first_audio.member))):
-        raise NotAListingError(f"{path}: its audio lies unpacked in the folder too.")
+        raise NotAManifestError(f"{path}: it holds no audio.")
+    if context.corpus.is_dir() and context.audio_index.with_stem(
+        stem_of(posixpath.basename(first_audio.member))
+    ):
+        raise NotAManifestError(f"{path}: its audio is also in the folder, unpacked.")
     rows = functools.partial(_webdataset_rows, path)
-    columns = list({name: None for row in itertools.islice(rows(), _SAMPLE_ROWS) for name in row.values})
-    if "text" not in job.hints.columns and "text" not in map(role_of, columns):
-        raise NotAListingError(
+    columns = list({name: None for row in itertools.islice(rows(), SAMPLE_ROWS) for name in row.values})
+    if "text" not in context.columns and "text" not in map(role_of, columns):
+        raise NotAManifestError(
             f"{path}: its audio has no text beside it, as KEY.txt or in KEY.json. Give the folder with its "
             "manifest; or if a field is the text, say so: --columns text=NAME"
         )
-    return Table(path, "a WebDataset shard", columns, rows)
+    return read_table(Table(path, "a WebDataset shard", rows, columns), context)
 
 
 class _NemoShards:
-    """The members of a tarred set's shards, each of which is indexed when it is first asked for."""
+    """The members of a tarred set's shards. A shard is indexed on first use."""
 
-    def __init__(self, tars: list[Path], job: ImportJob) -> None:
-        self._job = job
+    def __init__(self, tars: list[Path], report: Report) -> None:
+        self._report = report
         self._folder = tars[0].parent
         self._members = DiskMap()
         self._indexed: set[Path] = set()
@@ -174,7 +176,7 @@ class _NemoShards:
             for member in tar_members(tar):
                 self._members.add(f"{tar.name}/{posixpath.normpath(member.member)}", member)
         except BrokenShardError as error:
-            self._job.report("truncated audio", str(tar), str(error).removeprefix(f"{tar}: "))
+            self._report("truncated audio", *split_error(tar, error))
 
     def audio(self, shard_id: str, name: str) -> Audio:
         """Return the member; or if there is none, the path that it would have."""
@@ -188,32 +190,33 @@ class _NemoShards:
         return Audio(*found) if found else Audio(str(tar), member=name)
 
 
-def with_nemo_shards(table: Table, job: ImportJob) -> Table:
-    """Return a manifest whose audio lies in its shards, if it is that of a tarred set; or else `table` itself."""
-    if not {"shard_id", "audio_filepath"} <= set(table.columns):
-        return table
-    folder = table.path.absolute().parent
+def read_json(path: Path, context: ImportContext) -> Iterator[Clip]:
+    """Read a JSON manifest. That of one of NeMo's tarred sets has its audio in the shards beside it."""
+    table = open_json(path)
+    folder = path.absolute().parent
     if folder.name == "sharded_manifests":
         folder = folder.parent
-    tars = sorted(path for path in folder.glob("[!.]*.tar") if _NEMO_SHARD.search(path.name))
-    if not tars:
-        return table
-    if folder not in job.tarred_sets:
-        job.tarred_sets[folder] = _NemoShards(tars, job)
-    shards = job.tarred_sets[folder]
-
-    def with_member(row: Row) -> Row:
-        name = row.text("audio_filepath")
-        if not name:
-            return row
-        values = {key: value for key, value in row.values.items() if key != "shard_id"}
-        member = shards.audio(row.text("shard_id").removesuffix(".0"), name)
-        return row._replace(values=values | {"audio_filepath": _embedded(member)})
-
-    return dataclasses.replace(
-        table,
-        form="NeMo's tarred set",
-        columns=[column for column in table.columns if column != "shard_id"],
-        rows=lambda: map(with_member, table.rows()),
-        unusual_rows=list(map(with_member, table.unusual_rows)),
+    is_tarred = {"shard_id", "audio_filepath"} <= set(table.columns)
+    tars = (
+        sorted(tar for tar in folder.glob("[!.]*.tar") if _NEMO_SHARD.search(tar.name)) if is_tarred else []
     )
+    if not tars:
+        return read_table(table, context)
+    is_repeat = path.parent.name == "sharded_manifests" and (folder / "tarred_audio_manifest.json").is_file()
+    if is_repeat and path.parent != context.root:
+        return iter(())  # the whole manifest has the same lines
+    if (_NemoShards, folder) not in context.indexes:
+        context.indexes[_NemoShards, folder] = _NemoShards(tars, context.report)
+    shards = context.indexes[_NemoShards, folder]
+
+    def rows() -> Iterator[TableRow]:
+        for row in table.rows():
+            values = {key: value for key, value in row.values.items() if key != "shard_id"}
+            if name := row.text("audio_filepath"):
+                values["audio_filepath"] = _as_cell(
+                    shards.audio(row.text("shard_id").removesuffix(".0"), name)
+                )
+            yield row._replace(values=values)
+
+    columns = [column for column in table.columns if column != "shard_id"]
+    return read_table(Table(path, "NeMo's tarred set", rows, columns), context)

@@ -1,1 +1,0 @@
-"""The layouts of toolkits and of published corpora that are not tables."""

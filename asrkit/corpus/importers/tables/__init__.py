@@ -1,1 +1,0 @@
-"""Corpora that are a list of rows: CSV and its kin, JSON, spreadsheets and Parquet."""
