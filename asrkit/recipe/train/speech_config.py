@@ -41,12 +41,15 @@ _STREAMING_PAUSE_PROB = 0.15
 _TARGET_UPDATES = 20_000
 _TARGET_HOURS = 300
 """For longer epochs the updates grow with the hours to the power ⅔, which gives 90,000 for all of LibriSpeech."""
+_OF_THE_MACHINE = {"batch_shapes", "cuda_graphs", "compile", "fsa_backend", "device_features"}
 _WIDE_HOURS = 900
 _WIDE = {"attention_dim": 512, "nhead": 8}
 
 
 @dataclass(frozen=True)
 class SpeechConfig:
+    """The string under a nested part is the title of its group in --help."""
+
     data_dir: Path = Path("data")
     """The folder that prepare.sh made."""
     tokens: str = "phone"
@@ -127,14 +130,7 @@ class TrainConfig(RunConfig):
     see its settings.
     """
 
-    OF_ONE_START = RunConfig.OF_ONE_START | {"ali_model_dir", "hours", "hours_get_copies"}
-    OF_ONE_START |= {
-        "batch_shapes",
-        "cuda_graphs",
-        "compile",
-        "fsa_backend",
-        "device_features",
-    }  # the machine's
+    OF_ONE_START = RunConfig.OF_ONE_START | {"ali_model_dir", "hours", "hours_get_copies"} | _OF_THE_MACHINE
     ONLY_WITH: ClassVar = {
         "--dry-run": ("hours",),
         "--hours": ("hours_get_copies",),
@@ -170,7 +166,7 @@ class TrainConfig(RunConfig):
 
     @classmethod
     def read_stored(cls, folder: Path, given: Mapping[str, Given]) -> dict[str, Any]:
-        plans_for_other_data = "hours" in given and given["hours"].value is not None
+        plans_for_other_data = "hours" in given and str(given["hours"].value).lower() != "none"
         return {} if plans_for_other_data else super().read_stored(folder, given)
 
     def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:

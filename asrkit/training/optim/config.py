@@ -68,11 +68,11 @@ class OptimizerConfig:
 
     optimizer: str = named("muon", OPTIMIZERS)
     """muon is Muon for the hidden matrices and AdamW for the other weights. noam is short for adam with
-    --schedule noam."""
+    --schedule noam. Fine-tuning with --init-from takes adamw, unless base_rate is set."""
     schedule: Literal["linear", "cosine", "constant", "noam", "one_cycle"] = "linear"
     """The learning-rate schedule after the warm-up. linear and cosine reach zero as the last epoch ends."""
     learning_rate: float | None = bounded(None, 0)
-    """The peak learning rate. If unset, it follows from base_rate."""
+    """The peak learning rate. If unset, it follows from base_rate, or is 0.0001 with --init-from."""
     base_rate: float | None = bounded(None, 0)
     """The peak learning rate for up to 1,300 updates and 1.5 million parameters. Beyond those, the peak falls with
     the eighth root of the updates and the fourth root of the parameters. If unset, it is 0.008 for muon, and other

@@ -1,1 +1,0 @@
-from asrkit.training.optim.config import learning_rate  # noqa: F401
