@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import filelock
-
 from asrkit.core.errors import AsrkitError
 
 LOCK = ".lock"
@@ -38,8 +36,10 @@ class FolderInUse(AsrkitError):
 def locked_file(path: Path, wait_seconds: float = -1, *, delete: bool = False) -> Iterator[bool]:
     """Hold a lock on the file `path`, and yield True. On a file system without locks, yield False.
 
-    It raises `filelock.Timeout` after `wait_seconds`, and with -1 waits for ever. `delete` removes the file at the end.
+    It raises `TimeoutError` after `wait_seconds`, and with -1 waits for ever. `delete` removes the file at the end.
     """
+    import filelock  # it takes 25 ms, which a command that writes nothing can save
+
     # A soft lock would outlive a killed job, and block that job when it resumes on another machine.
     lock = filelock.FileLock(path, fallback_to_soft=False)
     try:
@@ -75,16 +75,17 @@ def locked_folder(
     lock_path = real.with_name(f".{real.name}{LOCK}") if beside else real / LOCK
     lock_path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
+        tried = lock_path
         try:
             if not stack.enter_context(locked_file(lock_path, wait_seconds)):
                 _log.warning(
                     f"the file system of {folder} has no locks, so a second writer would go unnoticed"
                 )
-            for shared_lock in () if beside else real.glob(f"{_SHARED_PREFIX}*"):
-                with locked_file(shared_lock, 0, delete=True):  # it is free if its owner was killed
+            for tried in () if beside else real.glob(f"{_SHARED_PREFIX}*"):
+                with locked_file(tried, 0, delete=True):  # it is free if its owner was killed
                     pass
-        except filelock.Timeout as error:
-            raise FolderInUse(folder, Path(error.lock_file), flag) from None
+        except TimeoutError:
+            raise FolderInUse(folder, tried, flag) from None
         _write_holder(lock_path)
         try:
             yield
@@ -106,7 +107,7 @@ def shared_folder(folder: Path, flag: str | None = None) -> Iterator[None]:
         try:
             with locked_file(real / LOCK, _SHARED_WAIT_SECONDS):
                 stack.enter_context(locked_file(own_lock, delete=True))
-        except filelock.Timeout:
+        except TimeoutError:
             raise FolderInUse(folder, real / LOCK, flag) from None
         _write_holder(own_lock)
         yield

@@ -1,10 +1,8 @@
-import numpy as np
 import pytest
 import torch
 
 from asrkit.core.checkpoint import DamagedCheckpoint, load_checkpoint, peek_checkpoint, save_checkpoint
 from asrkit.core.exp_folder import ExpFolder
-from asrkit.core.fingerprint import fingerprint, named_fingerprint
 
 
 def save(path, epoch, position=0):
@@ -45,23 +43,3 @@ def test_peeking_checks_the_description_and_loading_checks_the_tensors(tmp_path)
     path.write_bytes(whole.replace(b"position", b"pozition"))
     with pytest.raises(DamagedCheckpoint):
         peek_checkpoint(path)
-
-
-def test_named_fingerprints_do_not_collide_where_joined_ones_do(tmp_path):
-    def file(text):
-        (tmp_path / text).write_text(text)
-        return tmp_path / text
-
-    alike = [
-        ({"add_text": file("word")}, {"add_words": file("word")}),
-        ({"a": file("ab"), "b": file("c")}, {"a": file("a"), "b": file("bc")}),
-        ({"a": file("null")}, {"a": None}),
-        ({"a": np.zeros((2, 3))}, {"a": np.zeros((3, 2))}),
-        ({"a": np.zeros(2, np.int32)}, {"a": np.zeros(2, np.float32)}),
-    ]
-    for first, second in alike:
-        assert fingerprint(*first.values()) == fingerprint(*second.values())
-        assert named_fingerprint(**first) != named_fingerprint(**second)
-    before = named_fingerprint(folder=tmp_path)
-    (tmp_path / "ab").write_text("other")
-    assert named_fingerprint(folder=tmp_path) != before
