@@ -1,1 +1,1 @@
-"""What sits on an encoder: output layers, their losses and their default searches."""
+"""The registry of heads, the transducer and the attention decoder."""

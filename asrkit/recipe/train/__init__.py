@@ -1,1 +1,1 @@
-"""train.py: speech as a task for the trainer."""
+"""The parts from which train.py assembles speech recognition as a task for the trainer."""

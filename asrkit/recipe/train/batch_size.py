@@ -97,9 +97,8 @@ def move_to_device(model: TrainingModel, ranks: Ranks) -> None:
 
     parameters = sum(weight.numel() for weight in model.parameters())
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
-    line = (
-        f"{parameters:,} parameters: {model.acoustic.model_type}, {model.acoustic.output.out_features} tokens"
-    )
+    acoustic = model.acoustic
+    line = f"{parameters:,} parameters: {acoustic.model_type}, {acoustic.output.out_features} tokens"
     _log.info(f"{line}; {frozen:,} are frozen" if frozen else line)
     if note := model.loss.note(ranks.device):
         _log.info(note)
@@ -137,9 +136,8 @@ def _seconds_that_fit(
     free = 0.8 * memory - _PROCESS_BYTES - _weight_bytes(model, per_parameter)
     # The backward pass and the allocator's gaps take about half as much again.
     seconds = free / (1.5 * activations * (_GRAPH_FACTOR if graphs else 1)) * frames * FRAME_SHIFT
-    return ranks.minimum(
-        min(max(10.0, seconds // 10 * 10), _LONGEST_BATCH["cuda" if ranks.on_gpu else "cpu"])
-    )
+    longest = _LONGEST_BATCH["cuda" if ranks.on_gpu else "cpu"]
+    return ranks.minimum(min(max(10.0, seconds // 10 * 10), longest))
 
 
 def choose_batches(

@@ -69,7 +69,9 @@ class Splicer:
 
         number_of: dict[str, int] = {}
         self._originals: list[int] = []
+        """One utterance's index for each original: the first of it and its speed copies."""
         self._original_of = np.empty(len(examples.utterances), np.int64)
+        """[utterances]: each one's position in `_originals`."""
         counts = []
         for index, utterance in enumerate(examples.utterances):
             number = number_of.setdefault(original_id(utterance.id), len(number_of))

@@ -18,12 +18,15 @@ from asrkit.models.heads.registry import HEADS
 from asrkit.recipe import TrainConfig, load_plugin
 from asrkit.recipe.train.main import build_task
 from asrkit.training import Ranks
+from tests.pretend_gpu import pretend_gpu
 from tests.programs import CONVNET, ROOT, error_counts
 from tests.recipe.train.test_option_effects import ENCODERS, acoustic_model
 from tests.releases.commands import run
 
 MANUAL = (ROOT / "docs" / "losses.md").read_text(encoding="utf-8")
 (PLUGIN,) = re.findall(r"```python\n# middle_ctc\.py\n(.*?)```", MANUAL, re.S)
+ZIPFORMER = "--stack-strides 1,4 --stack-layers 1,1 --stack-dims 8,16 --stack-feedforward-dims 8,8 "
+ZIPFORMER += "--stack-heads 1,2 --stack-kernel-sizes 3,3"
 
 
 @pytest.fixture
@@ -92,6 +95,18 @@ def test_graphs_and_checkpointing_give_a_middle_layers_plain_weights(recipe, tmp
         torch.testing.assert_close(weights(exp / "last.pt"), weights(plain / "last.pt"), rtol=0, atol=1e-6)
 
 
+def test_a_gpu_replays_a_layer_whose_frame_rate_is_not_the_outputs(recipe, tmp_path, plugin, weights):
+    """The Zipformer's first stack has twice the output's frames."""
+    flags = [*plugin, "--model-type", "zipformer", *ZIPFORMER.split(), "--optimizer", "sgd", "--max-steps", 2]
+    flags += ["--max-duration", 3, "--batch-shapes", 1, "--compile", "false", "--num-workers", 0]
+    with pretend_gpu() as device:
+        recipe.train(tmp_path / "plain", "--cuda-graphs", "false", base=flags, device="cuda")
+        recipe.train(tmp_path / "replayed", base=flags, device="cuda")
+    assert device.launches["graph"] == 2 + 2 * 2
+    plain, replayed = (weights(tmp_path / name / "last.pt") for name in ("plain", "replayed"))
+    torch.testing.assert_close(replayed, plain, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -114,9 +129,7 @@ def read_layers(model, features, lengths):
 @torch.no_grad()
 def test_every_layer_of_an_encoder_is_read_at_its_own_width_and_frame_rate(encoder):
     """A padded utterance must give what a block outputs for that utterance alone."""
-    zipformer = "--stack-layers 1,1,1,1,1,1 --stack-dims 8,8,16,24,16,8 --stack-feedforward-dims 8,8,8,8,8,8"
-    small = ENCODERS.get(encoder, zipformer)
-    model = acoustic_model(f"--model-type {encoder} {small}")
+    model = acoustic_model(f"--model-type {encoder} {ENCODERS.get(encoder, ZIPFORMER)}")
     features, lengths = torch.randn(2, 75, 16), torch.tensor([75, 33])
     features[1, 33:] = 0
     encoded, layers = read_layers(model, features, lengths)
