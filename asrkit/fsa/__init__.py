@@ -4,8 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asrkit.fsa.acceptor import Fsa
-    from asrkit.fsa.drawing import draw
+    from asrkit.fsa.acceptor import Fsa, draw
     from asrkit.fsa.scores import BestPath, arc_posteriors, best_paths, label_posteriors, total_scores
 
 __all__ = ["BestPath", "Fsa", "arc_posteriors", "best_paths", "draw", "label_posteriors", "total_scores"]
@@ -15,5 +14,5 @@ def __getattr__(name: str) -> Any:
     """Import the names above on first use. They need torch, and decoding uses parts of this package without it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Fsa": "acceptor", "draw": "drawing"}.get(name, "scores")
+    module = "acceptor" if name in ("Fsa", "draw") else "scores"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

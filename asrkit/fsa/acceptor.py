@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import copy
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.core.atomic import atomic_path
+from asrkit.core.errors import AsrkitError
 from asrkit.fsa import text
 from asrkit.fsa.checks import check_log_weights, whole_numbers
 from asrkit.fsa.trellis import Trellis, acceptor_trellis
@@ -17,7 +22,7 @@ from asrkit.fsa.trellis import Trellis, acceptor_trellis
 _LARGEST_ID = 2**31 - 2
 
 
-def _frozen(values: Any, name: str, lowest: int) -> np.ndarray:
+def _freeze(values: Any, name: str, lowest: int) -> np.ndarray:
     array = whole_numbers(values, name)
     wrong = (array < lowest) | (array > _LARGEST_ID)
     if wrong.any():
@@ -45,12 +50,12 @@ class Fsa:
         self, sources: Any, destinations: Any, labels: Any, scores: Any, num_states: int | None = None
     ) -> None:
         """Make a graph from one sequence a column. `num_states` defaults to what the arcs imply."""
-        self._sources = _frozen(sources, "sources", 0)
-        self._destinations = _frozen(destinations, "destinations", 0)
-        self._labels = _frozen(labels, "labels", -1)
+        self._sources = _freeze(sources, "sources", 0)
+        self._destinations = _freeze(destinations, "destinations", 0)
+        self._labels = _freeze(labels, "labels", -1)
         if not len(self._sources) == len(self._destinations) == len(self._labels):
             raise ValueError("sources, destinations and labels must have the same length")
-        self._scores = self._checked_scores(scores)
+        self._scores = self._check_scores(scores)
         highest = int(max(self._sources.max(initial=0), self._destinations.max(initial=0)))
         if num_states is None:
             has_final_state = (self._labels == -1).any()
@@ -76,7 +81,7 @@ class Fsa:
                 arc = np.argmax(is_wrong)
                 raise ValueError(f"arc {arc} ({self._sources[arc]} -> {self._destinations[arc]}) {cause}")
 
-    def _checked_scores(self, scores: Any) -> Tensor:
+    def _check_scores(self, scores: Any) -> Tensor:
         tensor = scores if isinstance(scores, Tensor) else torch.tensor(np.asarray(scores, np.float32))
         if tensor.shape != (self.num_arcs,) or not tensor.is_floating_point():
             raise ValueError(f"scores must be {self.num_arcs} floating-point numbers, one an arc")
@@ -110,7 +115,7 @@ class Fsa:
     def with_scores(self, scores: Tensor) -> Fsa:
         """Return the same graph with other scores, sharing all that was compiled from its arcs."""
         other = copy.copy(self)
-        other._scores = self._checked_scores(scores)
+        other._scores = self._check_scores(scores)
         return other
 
     @classmethod
@@ -168,3 +173,30 @@ class Fsa:
         if "trellis" not in self._derived:
             self._derived["trellis"] = acceptor_trellis(*self._dense_states(), self.labels)
         return self._derived["trellis"]
+
+
+_MOST_ARCS = 1000
+
+
+def draw(graph: Fsa, path: str | Path, symbols: Sequence[str] | Mapping[int, str] | None = None) -> None:
+    """Write a picture of `graph`, naming labels by `symbols`.
+
+    The suffix chooses the format. `.svg`, `.png` and `.pdf` need Graphviz's `dot`; `.dot` does not.
+    """
+    path = Path(path)
+    kind = path.suffix.lower().lstrip(".")
+    if kind not in ("dot", "svg", "png", "pdf"):
+        raise ValueError(f'path must end in .dot, .svg, .png or .pdf, not "{path.name}"')
+    picture = graph.to_dot(symbols).encode()
+    if kind != "dot":
+        if graph.num_arcs > _MOST_ARCS:
+            raise ValueError(f"graph has {graph.num_arcs} arcs, and a picture takes at most {_MOST_ARCS}")
+        if shutil.which("dot") is None:
+            raise AsrkitError(
+                f"{path}: drawing needs Graphviz's dot program. Install graphviz, or write a .dot file."
+            )
+        picture = subprocess.run(
+            ["dot", f"-T{kind}"], input=picture, stdout=subprocess.PIPE, check=True
+        ).stdout
+    with atomic_path(path) as partial:
+        partial.write_bytes(picture)

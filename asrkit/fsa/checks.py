@@ -65,6 +65,6 @@ def check_targets(
 
 
 def check_log_weights(name: str, weights: Tensor) -> None:
-    """Refuse NaN and +inf. On a GPU, where looking would stall the host, they make the result NaN."""
+    """Refuse NaN and +inf. On a GPU, a check would make the host wait, so there they give a NaN result."""
     if weights.device.type == "cpu" and weights.numel() and not weights.detach().max() < torch.inf:
         raise ValueError(f"{name} holds NaN or +inf")

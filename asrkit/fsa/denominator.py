@@ -76,7 +76,7 @@ class _Builder:
         self.mass = functools.cache(self._mass)
         self.groups = functools.cache(self._groups)
 
-    def _summed(self, terms: _Terms) -> _Terms:
+    def _sum_node(self, terms: _Terms) -> _Terms:
         """Return the same sum as at most one term, after adding a silent node if that takes one."""
         if len(terms) <= 1:
             return terms
@@ -91,8 +91,8 @@ class _Builder:
         if node is not None:
             terms = [(node + 1, 0.0)] if in_blank_only else [(node, 0.0), (node + 1, 0.0)]
         for higher in self.backing_off[state, token]:
-            terms += _scaled(self.mass(higher, token, in_blank_only), self.lm.backoff_weight[higher])
-        return self._summed(terms)
+            terms += _scale(self.mass(higher, token, in_blank_only), self.lm.backoff_weight[higher])
+        return self._sum_node(terms)
 
     def _groups(self, state: int) -> tuple[_Terms, dict[int, tuple[list[int], _Terms]]]:
         """Return the whole mass of `state`, and for each last token its group and the mass outside that group.
@@ -104,21 +104,21 @@ class _Builder:
         size = math.isqrt(len(tokens)) + 1
         groups = [tokens[first : first + size] for first in range(0, len(tokens), size)]
         group_sums = [
-            self._summed(_joined(self.mass(state, token, False) for token in group)) for group in groups
+            self._sum_node(_join(self.mass(state, token, False) for token in group)) for group in groups
         ]
         by_token = {}
         for index, group in enumerate(groups):
-            outside = self._summed(_joined(group_sums[:index] + group_sums[index + 1 :]))
+            outside = self._sum_node(_join(group_sums[:index] + group_sums[index + 1 :]))
             by_token.update(dict.fromkeys(group, (group, outside)))
-        return self._summed(_joined(group_sums)), by_token
+        return self._sum_node(_join(group_sums)), by_token
 
-    def _may_read(self, state: int, token: int) -> _Terms:
+    def _mass_before(self, state: int, token: int) -> _Terms:
         """Return the mass of `state` that may start `token`: a token follows itself only through a blank."""
         everything, by_token = self.groups(state)
         if token == 0 or token not in by_token:
             return everything
         group, outside = by_token[token]
-        return outside + _joined(self.mass(state, last, last == token) for last in group)
+        return outside + _join(self.mass(state, last, last == token) for last in group)
 
     def build(self) -> tuple[Trellis, Tensor]:
         lm = self.lm
@@ -129,7 +129,7 @@ class _Builder:
         ending: _Terms = []
         lm_arcs = zip(lm.source.tolist(), lm.target.tolist(), lm.label.tolist(), lm.weight.tolist())
         for state, next_state, token, log_prob in lm_arcs:
-            terms = _scaled(self._may_read(state, token), log_prob)
+            terms = _scale(self._mass_before(state, token), log_prob)
             if token:
                 self.incoming[self.inside[next_state, token]] += terms
             else:
@@ -147,11 +147,11 @@ class _Builder:
         return trellis, torch.from_numpy(weight)
 
 
-def _joined(sums: Iterable[_Terms]) -> _Terms:
+def _join(sums: Iterable[_Terms]) -> _Terms:
     return [term for terms in sums for term in terms]
 
 
-def _scaled(terms: _Terms, by: float) -> _Terms:
+def _scale(terms: _Terms, by: float) -> _Terms:
     return [(node, weight + by) for node, weight in terms]
 
 

@@ -111,10 +111,10 @@ class K2Backend:
         return as_trellises(term) if isinstance(term, TokenGraphTerm) else term
 
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
-        x, spoilt = mask_invalid(x, torch.from_numpy(lengths).to(x.device))
+        x, invalid = mask_invalid(x, torch.from_numpy(lengths).to(x.device))
         x = torch.nn.functional.pad(x.float(), (0, 0, 1, 0))
         results = [self._sum(term, x, lengths + 1, grad) for term in terms if isinstance(term, TrellisTerm)]
-        return [sums._replace(totals=sums.totals.masked_fill(spoilt, torch.nan)) for sums in results]
+        return [sums._replace(totals=sums.totals.masked_fill(invalid, torch.nan)) for sums in results]
 
     @torch.enable_grad()
     def _sum(self, term: TrellisTerm, x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> Sums:

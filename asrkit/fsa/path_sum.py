@@ -72,9 +72,11 @@ class _PathSum(torch.autograd.Function):
         for term, total in zip(job.terms[1:], totals[1:]):
             value.add_(total, alpha=term.scale)
         plain_sum = totals.sum(0)
-        ctx.spoilt = ~(plain_sum.abs() < torch.inf)  # `isfinite` is four kernels
-        if job.differentiable and (x.device.type != "cpu" or ctx.spoilt.any()):  # looking would stall a GPU
-            ctx.grad.masked_fill_(ctx.spoilt[:, None, None], 0)
+        ctx.invalid = ~(plain_sum.abs() < torch.inf)  # `isfinite` is four kernels
+        if job.differentiable and (
+            x.device.type != "cpu" or ctx.invalid.any()
+        ):  # testing it would stall a GPU
+            ctx.grad.masked_fill_(ctx.invalid[:, None, None], 0)
         ctx.mark_non_differentiable(totals)
         value.masked_fill_(plain_sum == -torch.inf, job.no_path)
         return value.to(x.dtype), totals
@@ -82,7 +84,7 @@ class _PathSum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        upstream = upstream.masked_fill(ctx.spoilt, 0)
+        upstream = upstream.masked_fill(ctx.invalid, 0)
         _, x_needs_grad, *weights_need_grad = ctx.needs_input_grad
         x_grad = ctx.grad * upstream[:, None, None] if x_needs_grad else None
         weight_grads: list[Tensor | None] = [None] * len(ctx.terms)

@@ -111,10 +111,10 @@ def best_paths(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seque
     x = log_probs.detach().cpu().contiguous().numpy()
     scores = [graph.scores.detach().cpu().double().contiguous().numpy() for graph in graphs]
     found = [np.empty(0, np.int64)] * len(graphs)
-    spoilt = [not (x[row, :length] < np.inf).all() for row, length in enumerate(frames)]
+    invalid = [not (x[row, :length] < np.inf).all() for row, length in enumerate(frames)]
 
     def search(row: int) -> None:
-        if not spoilt[row]:
+        if not invalid[row]:
             graph = graphs[row]
             found[row] = viterbi.best_path(
                 x[row, : frames[row]], *graph._dense_states(), graph.labels, scores[row]
@@ -128,6 +128,6 @@ def best_paths(graphs: Sequence[Fsa], log_probs: Tensor, lengths: Tensor | Seque
         acoustic_score = log_probs[row].gather(1, labels[:, None]).sum()
         score = acoustic_score + graph.scores.to(log_probs.device)[arcs].sum()
         if not len(arcs):
-            score = score + (torch.nan if spoilt[row] else -torch.inf)
+            score = score + (torch.nan if invalid[row] else -torch.inf)
         paths.append(BestPath(score, labels, arcs))
     return paths

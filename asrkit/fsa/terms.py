@@ -46,7 +46,7 @@ Term = Union[TokenGraphTerm, BigramTerm, TrellisTerm]  # noqa: UP007 (evaluated 
 
 
 class Sums(NamedTuple):
-    """A backend's answer for one term."""
+    """The result of summing over the paths of one term."""
 
     totals: Tensor
     """The log total score of each utterance, in float64."""
@@ -78,8 +78,8 @@ def per_arc(counts: Tensor, arcs: np.ndarray) -> Callable[[Tensor], Tensor]:
 
 
 def mask_invalid(x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `x` with -inf for all that is impossible or not a number, and which utterances that spoilt."""
+    """Return `x` with -inf in place of NaN, +inf and impossible values, and which utterances had NaN or +inf."""
     finite_or_less = x < torch.inf
     within = torch.arange(x.shape[1], device=x.device) < frames[:, None]
-    spoilt = (~finite_or_less.all(2) & within).any(1)
-    return x.detach().masked_fill(~(finite_or_less & (x > IMPOSSIBLE)), -torch.inf), spoilt
+    invalid = (~finite_or_less.all(2) & within).any(1)
+    return x.detach().masked_fill(~(finite_or_less & (x > IMPOSSIBLE)), -torch.inf), invalid

@@ -111,7 +111,7 @@ def format_openfst(arcs: Sequence[Arc]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _quoted(label: str) -> str:
+def _quote(label: str) -> str:
     for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("&", "&amp;"), ("\n", "\\n")):
         label = label.replace(special, escaped)
     return f'"{label}"'
@@ -131,5 +131,5 @@ def format_dot(
     for source, target, label, score in arcs:
         name = str(names.get(label, label))
         caption = f"{name}/{score:.3g}" if score else name
-        lines.append(f"{source} -> {target} [label={_quoted(caption)}]")
+        lines.append(f"{source} -> {target} [label={_quote(caption)}]")
     return "\n  ".join(lines) + "\n}\n"

@@ -40,7 +40,7 @@ class Trellis:
     target: np.ndarray
     origin: np.ndarray
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """What a backend derived from this graph and wants again for the next batch."""
+    """Arrays that a backend has derived from this graph, kept for the next batch."""
 
     @classmethod
     def build(cls, label: Any, levels: Any, source: Any, target: Any, origin: Any) -> Trellis:

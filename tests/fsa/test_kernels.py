@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.core.compute import threads
+from asrkit.core.compute import kernels as cpu_kernels
 from asrkit.fsa.path_sum import backend_for, needs_host_copy
 from asrkit.losses.sequence import CtcConfig, CtcHead
 
@@ -32,12 +32,12 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
     output = compile_triton()
     for kernel in (
         "trellis",
-        "strings",
+        "numerator",
         "narrow",
         "wide",
         "posterior",
         "counts",
-        "cleaning",
+        "masking",
         "matrices",
         "total",
         "normalize",
@@ -56,9 +56,9 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
 def test_triton_compiles_a_fixed_few_kernels_for_any_number_of_shapes():
     """The numerator has three numbers of threads."""
     assert compile_triton("--count", "60").splitlines() == [
-        "phones: 8 compilations in 60 batches (cleaning 1, matrices 1, narrow 1, posterior 1, strings 3, total 1)",
-        "BPE: 8 compilations in 60 batches (cleaning 1, matrices 1, posterior 1, strings 3, total 1, wide 1)",
-        "back-off: 6 compilations in 60 batches (cleaning 1, posterior 1, strings 3, trellis 1)",
+        "phones: 8 compilations in 60 batches (masking 1, matrices 1, narrow 1, numerator 3, posterior 1, total 1)",
+        "BPE: 8 compilations in 60 batches (masking 1, matrices 1, numerator 3, posterior 1, total 1, wide 1)",
+        "back-off: 6 compilations in 60 batches (masking 1, numerator 3, posterior 1, trellis 1)",
     ]
 
 
@@ -131,9 +131,9 @@ def test_where_triton_cannot_run_the_sums_go_to_the_host_and_the_log_says_why(
 def test_every_job_runs_once_and_errors_come_back(monkeypatch, openmp):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(cpu_kernels, "_openmp_parallel", lambda: None)
     done = []
-    threads.for_each(done.append, range(100))
+    cpu_kernels.for_each(done.append, range(100))
     assert np.array_equal(sorted(done), range(100))
     with pytest.raises(ZeroDivisionError):
-        threads.for_each(lambda n: 1 / n, [1, 0, 2])
+        cpu_kernels.for_each(lambda n: 1 / n, [1, 0, 2])

@@ -168,7 +168,7 @@ def test_a_chosen_backend_takes_numerators_that_were_made_ahead(request, monkeyp
     numerators = pickle.loads(pickle.dumps(loss.numerators(graphs_of(words), device)))
     monkeypatch.setattr("asrkit.fsa.path_sum.backend_for", None)
     if backend == "triton":
-        monkeypatch.setattr("asrkit.fsa.gpu.triton_strings.pack_graphs", None)
+        monkeypatch.setattr("asrkit.fsa.gpu.triton_numerator.pack_graphs", None)
     x = x.to(device).requires_grad_()
     total = loss(x, torch.tensor([5, 4]), numerators)
     assert_close(total, expected[0])

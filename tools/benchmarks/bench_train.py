@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,13 @@ from asrkit.models.encoders.conformer import ConformerConfig
 from asrkit.training.optim.optimization import autocast_type
 
 SYSTEMS = ("asrkit", "torchaudio", "SpeechBrain")
+_PAPER_FORM: dict[str, Any] = {
+    "spectral_channels": 0,
+    "rotary_positions": False,
+    "residual_init": 1.0,
+    "norm_each_block": True,
+}
+"""The peers have the paper's Conformer."""
 _BINS = 80
 _CLASSES = 72
 
@@ -65,7 +73,7 @@ class _Peer(nn.Module):
 def build_step(name: str, args: argparse.Namespace) -> tuple[Callable[[], float], int]:
     """Return a function that takes a step, and the number of parameters."""
     torch.manual_seed(0)
-    size = ConformerConfig(args.width, args.width // 64, args.layers, args.feedforward)
+    size = ConformerConfig(args.width, args.width // 64, args.layers, args.feedforward, **_PAPER_FORM)
     device = torch.device(args.device)
     model = (
         AcousticModel(ModelConfig("conformer", size), _BINS, _CLASSES)

@@ -12,7 +12,7 @@ from typing import Any
 from asrkit.core.flags import parse_settings
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Callback, Ranks
-from asrkit.training.launch.starting import launch
+from asrkit.training.launch import launch
 from asrkit.training.program import fit
 from tools.gpu_check.parts import ROOT, Figure, Setting
 

@@ -40,23 +40,23 @@ class _Batch(NamedTuple):
 
 
 @kernel
-def _spoilt(x: np.ndarray, lengths: np.ndarray) -> Any:
+def _find_invalid(x: np.ndarray, lengths: np.ndarray) -> Any:
     """Return whether each utterance's frames hold NaN or +inf, [batch]."""
-    spoilt = np.zeros(len(x), np.bool_)
+    invalid = np.zeros(len(x), np.bool_)
     for row in range(len(x)):
         values = x[row, : lengths[row]].ravel()
         count = np.int32(0)
         for i in range(len(values)):
             count |= np.int32(not values[i] < x.dtype.type(np.inf))
-        spoilt[row] = count != 0
-    return spoilt
+        invalid[row] = count != 0
+    return invalid
 
 
 def _array(weights: Tensor) -> np.ndarray:
     return weights.detach().contiguous().numpy()
 
 
-def _strings(term: TokenGraphTerm, batch: _Batch) -> Sums:
+def _numerators(term: TokenGraphTerm, batch: _Batch) -> Sums:
     weights = _array(term.weights)
     graphs = tuple(term.graphs)
     totals = np.empty(len(batch.x))
@@ -101,8 +101,8 @@ def _redo(
     return counts
 
 
-def _forget_untrusted(batch: _Batch, totals: np.ndarray) -> None:
-    """Take back a float32 kernel's posteriors where it has marked the total. Nothing else may be in there."""
+def _clear_untrusted(batch: _Batch, totals: np.ndarray) -> None:
+    """Zero the gradient of utterances whose float32 total is NaN. `grad` must hold only this term's posteriors."""
     if len(batch.grad):
         batch.grad[np.isnan(totals)] = 0
 
@@ -135,7 +135,7 @@ def _bigram(term: BigramTerm, batch: _Batch) -> Sums:
     for_each(job, batch.groups(blocks * bigram.ROWS))
     redone: dict[int, np.ndarray] = {}
     if np.isnan(totals).any():
-        _forget_untrusted(batch, totals)
+        _clear_untrusted(batch, totals)
         graph = bigram_trellis(matrix > -np.inf)
         redone = _redo(graph, _array(graph.arc_weights(term.weights)), term.scale, batch, totals, counting)
 
@@ -188,7 +188,7 @@ def _shared(term: TrellisTerm, batch: _Batch) -> Sums:
         for_each(beam_job, batch.order.tolist())
     else:
         for_each(lanes_job, batch.groups(shared.ROWS))
-    _forget_untrusted(batch, totals)
+    _clear_untrusted(batch, totals)
     _redo(graph, weights, term.scale, batch, totals)
     return Sums(torch.from_numpy(totals))
 
@@ -211,13 +211,13 @@ def _trellises(term: TrellisTerm, batch: _Batch) -> Sums:
     return Sums(torch.from_numpy(totals), per_arc(torch.from_numpy(np.concatenate(counts)), arcs))
 
 
-def _moderate(weights: Tensor) -> bool:
+def _has_moderate_weights(weights: Tensor) -> bool:
     return weights.dtype == torch.float32 and _array(weights).max(initial=0) <= _LARGEST_WEIGHT
 
 
 def _is_worth_sharing(term: TrellisTerm, batch_size: int) -> bool:
     is_fixed = len(term.graphs) == 1 and not term.weights.requires_grad
-    return is_fixed and (batch_size > 1 or term.beam is not None) and _moderate(term.weights)
+    return is_fixed and (batch_size > 1 or term.beam is not None) and _has_moderate_weights(term.weights)
 
 
 class CpuBackend:
@@ -226,7 +226,7 @@ class CpuBackend:
     def adapt(self, term: Term, x: Tensor) -> Term:
         if isinstance(term, TokenGraphTerm) and x.dtype == torch.float64:
             return as_trellises(term)
-        if isinstance(term, BigramTerm) and not _moderate(term.weights):
+        if isinstance(term, BigramTerm) and not _has_moderate_weights(term.weights):
             graph = bigram_trellis(_array(term.weights) > -np.inf)
             return TrellisTerm([graph], graph.arc_weights(term.weights), term.scale)
         return term
@@ -234,8 +234,8 @@ class CpuBackend:
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
         """Only the first term may be a graph shared by the batch, since it can have to clear `grad`."""
         values = x.detach().numpy()
-        spoilt = _spoilt(values, lengths)
-        lengths = np.where(spoilt, 0, lengths)
+        invalid = _find_invalid(values, lengths)
+        lengths = np.where(invalid, 0, lengths)
         no_grad = np.empty((0, 0, 0), values.dtype)
         batch = _Batch(
             values, lengths, no_grad if grad is None else grad.numpy(), np.argsort(-lengths, kind="stable")
@@ -243,7 +243,7 @@ class CpuBackend:
         results = []
         for term in terms:
             if isinstance(term, TokenGraphTerm):
-                sums = _strings(term, batch)
+                sums = _numerators(term, batch)
             elif isinstance(term, BigramTerm):
                 assert term is terms[0]
                 sums = _bigram(term, batch)
@@ -251,6 +251,6 @@ class CpuBackend:
                 sums = _shared(term, batch)
             else:
                 sums = _trellises(term, batch)
-            sums.totals.numpy()[spoilt] = np.nan
+            sums.totals.numpy()[invalid] = np.nan
             results.append(sums)
         return results

@@ -9,7 +9,7 @@ A transcript's graph is nearly a chain. Arcs from q − 1 to q are summed a vect
 the others, the *jumps*, one by one.
 
 The state that the best path uses can lie hundreds of orders of magnitude below its frame's largest,
-so one scale a frame will not do: every value has an exponent of its own (see `extended`), and the
+so one scale a frame will not do: every value has an exponent of its own (see `exact`), and the
 time does not depend on the input. The forward pass records which share of each sum each term gave.
 The backward pass hands posteriors back along those shares, in ordinary floats.
 """
@@ -22,7 +22,7 @@ import numpy as np
 
 from asrkit.core.compute.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
-from asrkit.fsa.cpu.extended import from_log, shift_down, to_log
+from asrkit.fsa.cpu.exact import from_log, shift_down, to_log
 from asrkit.fsa.cpu.simd import LANES, ZERO_EXPONENT, fma, load, splat, store, where_above
 
 _STAY, _CHAIN, _JUMP, _INSIDE, _BLANK, _SHARES = range(6)

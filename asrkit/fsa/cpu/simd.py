@@ -4,8 +4,6 @@ numba vectorises simple loops, but keeps no accumulators in registers across the
 exponentials. These intrinsics emit LLVM's portable vector types instead, which become AVX-512, AVX2
 or NEON. Offsets count elements from the start of a C-contiguous array, whatever its shape, and are
 not checked. Arithmetic takes a scalar in place of any vector but the first.
-
-numba's cache does not notice edits to this file: delete `__pycache__` after making one.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ class DeviceBackend:
     def run(self, terms: Sequence[Term], x: Tensor, lengths: np.ndarray, grad: Tensor | None) -> list[Sums]:
         frames = torch.from_numpy(lengths).to(x.device, non_blocking=True)
         with torch.cuda.device_of(x):
-            x, spoilt = self._cleaned(x, frames)
+            x, invalid = self._mask_invalid(x, frames)
             job = functools.partial(self._sum, x=x, frames=frames, longest=int(lengths.max()), grad=grad)
             if x.is_cuda and self.is_fused(x) and len(terms) > 1:
                 results = _side_by_side(job, terms, x.device)
@@ -85,15 +85,15 @@ class DeviceBackend:
                 results = [job(term) for term in terms]
         # The kernels' maxima would pass over NaN among the weights.
         usable = (torch.cat([term.weights.detach().flatten() for term in terms]) < torch.inf).all()
-        totals = torch.stack([sums.totals for sums in results]).masked_fill_(spoilt | ~usable, torch.nan)
+        totals = torch.stack([sums.totals for sums in results]).masked_fill_(invalid | ~usable, torch.nan)
         return [sums._replace(totals=own) for sums, own in zip(results, totals)]
 
-    def _cleaned(self, x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    def _mask_invalid(self, x: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_fused(x):
             return mask_invalid(x, frames)
-        from asrkit.fsa.gpu import triton_cleaning
+        from asrkit.fsa.gpu import triton_common
 
-        return triton_cleaning.mask_invalid(x, frames)
+        return triton_common.mask_invalid(x, frames)
 
     def _sum(self, term: Term, x: Tensor, frames: Tensor, longest: int, grad: Tensor | None) -> Sums:
         if isinstance(term, BigramTerm):
@@ -101,9 +101,9 @@ class DeviceBackend:
 
             return triton_bigram.forward_backward(term, x, frames, longest, grad)
         if isinstance(term, TokenGraphTerm):
-            from asrkit.fsa.gpu import triton_strings
+            from asrkit.fsa.gpu import triton_numerator
 
-            return triton_strings.forward_backward(term, x, frames, grad)
+            return triton_numerator.forward_backward(term, x, frames, grad)
         return self._trellises(term, x, frames, grad)
 
     def _trellises(self, term: TrellisTerm, x: Tensor, frames: Tensor, grad: Tensor | None) -> Sums:

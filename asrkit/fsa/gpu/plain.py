@@ -21,7 +21,7 @@ class _Level(NamedTuple):
     arc: Tensor
 
 
-def _padded(rows: Sequence[np.ndarray], fill: int, device: torch.device) -> Tensor:
+def _pad_rows(rows: Sequence[np.ndarray], fill: int, device: torch.device) -> Tensor:
     table = np.full((len(rows), max(1, *map(len, rows))), fill, np.int64)
     for padded, row in zip(table, rows):
         padded[: len(row)] = row
@@ -51,16 +51,16 @@ def _levels(graphs: Sequence[Trellis], device: torch.device) -> tuple[Tensor, li
             targets.append(graph.target[own] if level < depth - 1 else np.full(len(own), end))
             arcs.append(own + offset)
         levels.append(
-            _Level(_padded(sources, 0, device), _padded(targets, 0, device), _padded(arcs, -1, device))
+            _Level(_pad_rows(sources, 0, device), _pad_rows(targets, 0, device), _pad_rows(arcs, -1, device))
         )
     labels = [np.pad(graph.label, (0, end + 1 - len(graph.label))) for graph in graphs]
-    result = (_padded(labels, 0, device), levels)
+    result = (_pad_rows(labels, 0, device), levels)
     if len(graphs) == 1:
         graphs[0].cache["plain", device] = result
     return result
 
 
-def _summed(terms: Tensor, index: Tensor, like: Tensor) -> Tensor:
+def _log_sum_by_node(terms: Tensor, index: Tensor, like: Tensor) -> Tensor:
     """Return log Σ exp of the `terms` that `index` sends to each node."""
     top = torch.full_like(like, -torch.inf).scatter_reduce_(1, index, terms, "amax").nan_to_num_(neginf=0.0)
     sums = torch.zeros_like(like).scatter_add_(1, index, (terms - top.gather(1, index)).exp())
@@ -87,7 +87,7 @@ def forward_backward(
         for depth in range(0 if t else 1, len(levels)):
             level = levels[depth]
             before = alpha[t if depth else t - 1]
-            arriving = _summed(before.gather(1, level.source) + weights[depth], level.target, before)
+            arriving = _log_sum_by_node(before.gather(1, level.source) + weights[depth], level.target, before)
             if depth == 0:
                 alpha[t] = arriving + x[:, t - 1].gather(1, label)
             else:
@@ -104,7 +104,7 @@ def forward_backward(
         for depth in reversed(range(0 if t else 1, len(levels))):
             level = levels[depth]
             terms = alpha[t if depth else t - 1].gather(1, level.source) + weights[depth]
-            sums = _summed(terms, level.target, posterior).gather(1, level.target)
+            sums = _log_sum_by_node(terms, level.target, posterior).gather(1, level.target)
             flow = (terms - sums).exp().nan_to_num_() * posterior.gather(1, level.target)  # [batch, arcs]
             if depth == 0:
                 earlier.scatter_add_(1, level.source, flow)

@@ -23,8 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import exp32, finite_or_zero, log_add, normaliser, to_log
+from asrkit.fsa.gpu.triton_common import exp32, finite_or_zero, kernel, log_add, normaliser, to_log
 
 _FRAMES = 16
 """Frames whose posteriors one program finds."""

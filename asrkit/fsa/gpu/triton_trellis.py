@@ -21,8 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import exp32, normaliser
+from asrkit.fsa.gpu.triton_common import exp32, kernel, normaliser
 from asrkit.fsa.gpu.triton_recursion import add_arcs, add_posteriors
 from asrkit.fsa.terms import TrellisTerm
 from asrkit.fsa.trellis import Trellis

@@ -16,7 +16,7 @@ from asrkit.fsa.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, s
 _CELLS_A_JOB = 4096
 _LOWEST = -1e30
 _NEGLIGIBLE = -40.0
-"""A term this far below another changes no bit of their sum, and such a posterior is taken for zero."""
+"""A term this far below another changes no bit of their sum, and a posterior this small counts as zero."""
 
 
 @kernel
@@ -108,7 +108,7 @@ def _forward_backward(scores: Any, count: int, posteriors: Any) -> float:
     if total == -np.inf:
         return total
 
-    # A cell's posterior is shared out among the two arcs that enter it, so no second sum is needed.
+    # A cell's posterior is divided between the two arcs that enter it, so no second sum is needed.
     later = np.zeros(count + 1)
     later[count] = 1
     for t in range(frames - 1, -1, -1):

@@ -73,11 +73,11 @@ def arc_scores(logits: Tensor, tokens: Tensor) -> Tensor:
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        spoilt = scores.isnan().flatten(1).any(1)
+        invalid = scores.isnan().flatten(1).any(1)
         cleaned = scores.nan_to_num(-torch.inf, neginf=-torch.inf).contiguous()
         with torch.cuda.device_of(scores):
             totals, posteriors = _kernels(scores).forward_backward(cleaned, frames, counts)
-        totals = totals.masked_fill(spoilt, torch.nan)
+        totals = totals.masked_fill(invalid, torch.nan)
         ctx.save_for_backward(posteriors, totals)
         ctx.mark_non_differentiable(posteriors)
         return totals.to(scores.dtype), posteriors

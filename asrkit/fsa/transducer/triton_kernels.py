@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asrkit.fsa.gpu.triton_jit import kernel
-from asrkit.fsa.gpu.triton_log import accumulate, log_add
+from asrkit.fsa.gpu.triton_common import accumulate, kernel, log_add
 from asrkit.fsa.transducer.plain import arc_posteriors, boundaries
 
 _CELLS = 32

@@ -40,14 +40,14 @@ def residual_stream(x: Tensor) -> Tensor:
 
 
 def repeat_frames(x: Tensor, stride: int, frames: int) -> Tensor:
-    """Return [batch, frames, width], in which each frame of `x` stands `stride` times."""
+    """Return [batch, frames, width], with each frame of `x` repeated `stride` times."""
     if stride == 1:
         return x
     return x[:, :, None].expand(-1, -1, stride, -1).flatten(1, 2)[:, :frames]
 
 
 def key_bias(visible: Tensor, like: Tensor) -> Tensor:
-    """Return what attention adds to its scores: 0 where a key is `visible`, and elsewhere enough to hide it."""
+    """Return the additive attention mask: 0 where a key is `visible`, and −10,000 elsewhere."""
     return torch.where(visible, 0.0, -1e4).to(like.dtype)
 
 
@@ -70,17 +70,17 @@ class _MultiHead(nn.Module):
         self.out = nn.Linear(width, width)
 
     def query_key_value(self, x: Tensor) -> list[Tensor]:
-        """Return the three, each [batch, frames, width]."""
+        """Return the query, the key and the value, each [batch, frames, width]."""
         weights = [self.query.weight, self.key.weight, self.value.weight]
         return projections(x, weights, [self.query.bias, self.key.bias, self.value.bias])
 
 
 class Attention(_MultiHead):
     def forward(self, x: Tensor, source: Tensor, valid: Tensor | None) -> Tensor:
-        """Return [batch, frames, width]: what each frame of `x` finds in `source`.
+        """Return [batch, frames, width]: attention with queries from `x`, and keys and values from `source`.
 
-        It sees the `valid` frames, [batch, source frames], or without `valid` those up to its own. A `source`
-        of one row serves all rows of `x`.
+        `valid`, [batch, source frames], masks the keys; without it, the attention is causal. A `source` of one row
+        serves all rows of `x`.
         """
         attended = F.scaled_dot_product_attention(
             by_head(self.query(x), self.heads),
@@ -93,7 +93,7 @@ class Attention(_MultiHead):
 
 
 def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
-    """Return [2, frames, 1, head_dim]: the two factors with which `apply_rotary` turns each frame."""
+    """Return [2, frames, 1, head_dim]: the cosines and signed sines of the rotary position embedding."""
     waves = sinusoids(torch.arange(frames, device=like.device), head_dim // 2 * 2)
     unpaired = torch.ones_like(waves[:, : head_dim % 2])  # an odd last channel stays as it is
     sines = waves[:, 0::2]
@@ -104,12 +104,12 @@ def rotations(frames: int, head_dim: int, like: Tensor) -> Tensor:
     return factors[:, :, None].to(like.dtype)
 
 
-def apply_rotary(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
-    """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 have turned as a pair."""
+def apply_rotary(x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+    """Return [batch, heads, frames, head_dim], in which channels c and c + head_dim / 2 are rotated as a pair."""
     x = x.reshape(x.shape[0], x.shape[1], -1, head_dim)
     parts = list(x.split([head_dim // 2] * 2 + [1] * (head_dim % 2), 3))
     swapped = torch.cat([parts[1], parts[0]] + parts[2:], 3)  # noqa: RUF005 (TorchScript has no starred lists)
-    return (x * turns[0].to(x.dtype) + swapped * turns[1].to(x.dtype)).transpose(1, 2)
+    return (x * rotary[0].to(x.dtype) + swapped * rotary[1].to(x.dtype)).transpose(1, 2)
 
 
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
@@ -121,14 +121,14 @@ def attention_weights(query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
 class PlainSelfAttention(_MultiHead):
     """Takes the arguments of `RotarySelfAttention`, and needs no positions."""
 
-    def forward(self, x: Tensor, turns: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor, bias: Tensor) -> Tensor:
         query, key, value = [by_head(each, self.heads) for each in self.query_key_value(x)]
         attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class RotarySelfAttention(_MultiHead):
-    """score(i, j) = R(i) qᵢ · R(j) kⱼ / √d, where R(t) turns pairs of channels by angles that grow with t.
+    """score(i, j) = R(i) qᵢ · R(j) kⱼ / √d, where R(t) rotates pairs of channels by angles that grow with t.
 
     The score depends on i − j alone (Su et al. 2021), yet there is no [frames, frames] bias to compute and
     keep, so the fused attention kernels apply.
@@ -137,13 +137,13 @@ class RotarySelfAttention(_MultiHead):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads)
         self.longest_unfused = 400
-        """Frames. On fewer, the gradient of the CPU's fused kernel takes two or three times as long."""
+        """In frames. On shorter input, the gradient of the CPU's fused kernel takes two or three times as long."""
 
-    def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
-        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `bias` is their `key_bias`."""
+    def forward(self, x: Tensor, rotary: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
+        """Return [batch, frames, width]. `rotary` is `rotations` of the keys, and `bias` is their `key_bias`."""
         query, key, value = self.query_key_value(x)
-        query = apply_rotary(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
-        key = apply_rotary(as_keys(key, chunks), turns, self.head_dim)
+        query = apply_rotary(query, rotary if chunks is None else rotary[:, chunks.left :], self.head_dim)
+        key = apply_rotary(as_keys(key, chunks), rotary, self.head_dim)
         value = by_head(as_keys(value, chunks), self.heads)
         if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
             attended = attention_weights(query, key, bias) @ value

@@ -1,4 +1,4 @@
-"""Layers that see no further than the end of their chunk, so that a model can run while the audio arrives.
+"""Chunked streaming: layers whose right context ends with their chunk.
 
 One piece of code serves training, which takes all chunks of an utterance at once, and a stream, which takes one at
 a time. Whatever a layer needs from before a call's first frame it gets from `with_past` or `running_sum`, and that
@@ -13,17 +13,17 @@ from torch import Tensor
 
 
 class Chunks(NamedTuple):
-    """How one call is divided. The numbers are frames at the rate of the layer that gets them."""
+    """The chunking and the cached state of one call. Sizes are in frames, at the frame rate of the layer."""
 
     size: int
     left: int
-    """Attention sees this far back from the start of a chunk."""
+    """Attention's left context, before the start of a chunk."""
     memory: float
     """In a running sum, a chunk this long ago has 1/e of its weight."""
     past: list[Tensor]
     """The `state` of the call before. Empty at the start."""
     state: list[Tensor]
-    """The layers add to it, always in the same order."""
+    """The state for the next call. The layers append to it, always in the same order."""
 
 
 def coarser(chunks: Chunks | None, factor: int) -> Chunks | None:
@@ -85,7 +85,7 @@ def join_chunks(x: Tensor, features: Tensor, stride: int, reach: int, chunks: Ch
 
 
 def running_sum(x: Tensor, chunks: Chunks) -> Tensor:
-    """Return [batch, chunks, size] in float32: the sum of the frames up to each chunk's end, with the old ones fading.
+    """Return [batch, chunks, size] in float32: the exponentially decaying sum of the frames up to each chunk's end.
 
     sum[c] = exp(−size / memory) · sum[c − 1] + Σ of the frames of chunk c
     """

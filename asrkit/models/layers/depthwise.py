@@ -72,7 +72,7 @@ def _is_long_on_cpu(x: Tensor, weight: Tensor, dilation: int) -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
-    """Return what `_conv2d` does, by a way that cannot hang."""
+    """Return `_conv2d`, computed in float32 where half precision could hang."""
     if not _is_long_on_cpu(x, weight, dilation):
         return _conv2d(x, weight, bias, dilation)
     dtype = compute_dtype(x)
@@ -84,7 +84,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> 
 
 
 def _convolve_in_script(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
-    """Return what `_convolve` does, in TorchScript, which can neither count the threads nor leave autocast."""
+    """Return `_convolve` in TorchScript, which can neither count the threads nor leave autocast."""
     if not _is_long_on_cpu(x, weight, dilation):
         return _conv2d(x, weight, bias, dilation)
     number = weight[0, :, :1]

@@ -11,7 +11,7 @@ from asrkit.models.layers.dropout import Dropout, apply_mask, draw_key, on_cpu
 
 
 class _SiluDropoutLinear(torch.autograd.Function):
-    """Keeps only its input, the widest tensor of a Conformer, where the three apart keep three of that size."""
+    """SiLU, dropout and a linear map that save one tensor of the inner width for the backward pass, not three."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float) -> Tensor:

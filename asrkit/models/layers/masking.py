@@ -1,4 +1,4 @@
-"""Keeping padding out of a computation."""
+"""Masks for padding, and random masks over time."""
 
 import torch
 from torch import Tensor

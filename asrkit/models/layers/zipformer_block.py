@@ -1,6 +1,6 @@
 """The Zipformer's block and its small parts (Yao et al. 2023).
 
-Every part returns the type that it gets. Under autocast, float32 weights and operations would otherwise turn the
+Every part returns the dtype of its input. Under autocast, float32 weights and operations would otherwise turn the
 widest tensors to float32, and the next layer would cast them back.
 """
 
@@ -15,7 +15,7 @@ from asrkit.models.layers.dropout import Dropout
 
 _RESIDUAL_INIT = 0.1
 _SWOOSH_L_INIT = 3.0
-"""SwooshL bends near 4, which the usual first weights would not reach."""
+"""SwooshL bends near 4, which the usual initial weights would not reach."""
 
 
 def _softplus(x: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def swoosh_l(x: Tensor) -> Tensor:
 
 
 def _linear(before: int, after: int, factor: float) -> nn.Linear:
-    """Return a layer whose first weights are `factor` times the usual ones."""
+    """Return a layer whose initial weights are `factor` times the usual ones."""
     layer = nn.Linear(before, after)
     with torch.no_grad():
         layer.weight.mul_(factor)
@@ -43,7 +43,7 @@ def _linear(before: int, after: int, factor: float) -> nn.Linear:
 
 
 class BiasNorm(nn.Module):
-    """x / RMS(x − bias) · exp(log_scale), which unlike layer norm can keep some of a frame's length."""
+    """x / RMS(x − bias) · exp(log_scale), which unlike layer norm can keep some information about a frame's norm."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -87,11 +87,11 @@ class _AttentionWeights(nn.Module):
         self.query = nn.Linear(width, heads * head_dim)
         self.key = nn.Linear(width, heads * head_dim)
 
-    def forward(self, x: Tensor, turns: Tensor, bias: Tensor, chunks: Chunks | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor, bias: Tensor, chunks: Chunks | None) -> Tensor:
         """Return [batch, heads, frames, keys]."""
         query, key = projections(x, [self.query.weight, self.key.weight], [self.query.bias, self.key.bias])
-        query = apply_rotary(query, turns if chunks is None else turns[:, chunks.left :], self.head_dim)
-        return attention_weights(query, apply_rotary(as_keys(key, chunks), turns, self.head_dim), bias)
+        query = apply_rotary(query, rotary if chunks is None else rotary[:, chunks.left :], self.head_dim)
+        return attention_weights(query, apply_rotary(as_keys(key, chunks), rotary, self.head_dim), bias)
 
 
 class _SelfAttention(nn.Module):
@@ -159,10 +159,10 @@ class ZipformerBlock(nn.Module):
         self.bypass = Bypass(width)
 
     def forward(
-        self, before: Tensor, turns: Tensor, valid: Tensor, bias: Tensor, chunks: Chunks | None
+        self, before: Tensor, rotary: Tensor, valid: Tensor, bias: Tensor, chunks: Chunks | None
     ) -> Tensor:
-        """Return [batch, frames, width]. `turns` is `rotations` of the keys, and `bias` is their `key_bias`."""
-        weights = self.weights(before, turns, bias, chunks)
+        """Return [batch, frames, width]. `rotary` is `rotations` of the keys, and `bias` is their `key_bias`."""
+        weights = self.weights(before, rotary, bias, chunks)
         x = before + self.first_feed_forward(before)
         x = x + self.nonlinear_attention(x, weights, chunks)
         x = x + self.first_attention(x, weights, chunks)

@@ -26,7 +26,7 @@ _ADAM_RMS = 0.2
 """Updates are scaled to AdamW's usual size, which lets one rate serve both."""
 
 
-def _orthogonalized(x: Tensor) -> Tensor:
+def _orthogonalize(x: Tensor) -> Tensor:
     """Return [matrices, rows, columns ≥ rows] with its singular values near 1, by Newton-Schulz iteration.
 
     Each iteration is X ← aX + (bG + cG²) X, with G = X Xᵀ.
@@ -47,7 +47,7 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self, matrices: Iterable[nn.Parameter], weight_decay: float, dtype: torch.dtype, sharing: Ranks
     ) -> None:
-        """The ranks of `sharing` must have equal gradients, and each iterates on some of the matrices."""
+        """The ranks of `sharing` divide the Newton-Schulz iterations among them, so their gradients must be equal."""
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
         self._dtype = dtype
         self._sharing = sharing
@@ -65,10 +65,10 @@ class Muon(torch.optim.Optimizer):
     def _updates(self, directions: Tensor) -> Tensor:
         """Return `directions`, [matrices, rows, columns], made nearly orthogonal."""
         if self._sharing.world_size == 1:
-            return _orthogonalized(directions.to(self._dtype))
+            return _orthogonalize(directions.to(self._dtype))
         own = slice(self._sharing.rank, None, self._sharing.world_size)
         updates = torch.zeros_like(directions)
-        updates[own] = _orthogonalized(directions[own].to(self._dtype))
+        updates[own] = _orthogonalize(directions[own].to(self._dtype))
         dist.all_reduce(updates)
         return updates
 

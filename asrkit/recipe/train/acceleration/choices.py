@@ -17,7 +17,7 @@ from asrkit.models.acoustic import find_blocks
 from asrkit.recipe.train.acceleration.blocks import TrainingBlock
 from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder, PlainPasses
 from asrkit.recipe.train.training_model import TrainingModel
-from asrkit.training.callbacks.logs import FROM_ANY_RANK
+from asrkit.training.callbacks import FROM_ANY_RANK
 
 _SHAPES = 12
 _TRIAL_SHAPE = Shape(frames=200, rows=2)

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asrkit.fsa.gpu.triton_jit import kernel
+from asrkit.fsa.gpu.triton_common import kernel
 from asrkit.fsa.gpu.triton_recursion import (
     add_arcs,
     add_posteriors,
@@ -85,7 +85,7 @@ def _advance_from_memory(now, outputs, labels, lists, q, last, most_arcs, width,
 
 
 @kernel
-def strings_kernel(
+def numerator_kernel(
     x, frames, first_state, labels, most_arcs_of, first_listed, reads, listed_arcs, weights, states, totals,
     span, classes, width,
     STATES: tl.constexpr, ARCS: tl.constexpr,
@@ -164,7 +164,7 @@ def forward_backward(term: TokenGraphTerm, x: Tensor, frames: Tensor, grad: Tens
     totals = states.new_empty(batch)
     largest = np.diff(term.graphs.first_state).max() + 1  # with its end
     threads = next((count for count in _THREADS if count >= largest), _THREADS[-1])
-    strings_kernel[(batch, len(states))](
+    numerator_kernel[(batch, len(states))](
         x, frames, tables.first_state, tables.label, tables.most_arcs, tables.first_listed, tables.listed_read,
         tables.listed_arc, weights, states, totals, span, classes, width,
         STATES=threads, ARCS=_ARCS, num_warps=threads // 32,
