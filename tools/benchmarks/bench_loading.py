@@ -21,7 +21,7 @@ from asrkit.data.augmentation.spec_augment import AugmentConfig
 from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
-from asrkit.losses.sequence import LossConfig, Numerators, SequenceLoss
+from asrkit.losses.sequence import MmiConfig, MmiHead, Numerators
 
 
 def _time(batches: Batches) -> tuple[float, float, float]:
@@ -64,11 +64,11 @@ def main() -> None:
     groups = plan_batches(frames, BatchConfig(args.max_duration), 1, np.random.default_rng(0))[: args.batches]
     noise = [str(path) for path in find_noise(args.musan_dir)]
     lang = Lang.load(data.lang_folder("phone"))
-    loss = SequenceLoss(LossConfig(learn_p=True), lang.spellings, len(lang.tokens), None)
+    head = MmiHead(MmiConfig(learn_p=True), len(lang.tokens), None)
 
     def make_targets(indices: list[int]) -> Numerators:
         words = [lang.encode(utterances[index].text) for index in indices]
-        return loss.numerators(words, torch.device("cuda"))
+        return head.numerators(lang.spellings.graphs(words), torch.device("cuda"))
 
     print("| Features | Computed by | Worker, ms | Training process, ms | MB |\n|---|---|--:|--:|--:|")
     sources = {"stored": (False, []), "stored, half with noise": (False, noise), "from audio": (True, [])}
