@@ -104,8 +104,9 @@ def open_container(data: Any, **options: str) -> Any:
     """Return PyAV's container for an object with `read`. FFmpeg can open no other file and no address from it."""
     limits = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     if isinstance(data, ByteRange) and data.read_at(8, 4) == b"WAVE":
-        # FFmpeg would search 64 kB of samples for a hidden codec, which takes longer than reading an utterance.
-        limits["max_probe_packets"] = "1"
+        # By default FFmpeg searches 64 kB of samples for a hidden codec, and then yields tiny packets. Either takes
+        # longer than the reading itself.
+        limits |= {"max_probe_packets": "1", "max_size": "8192"}
     return av.open(data, "r", container_options=limits | options, **_ANY_TAGS)
 
 

@@ -86,7 +86,7 @@ class AudioFile:
         self._stated_samples: int | None = None
         self._has_started = False
         self._seconds = 0.0
-        self._block_samples = _BLOCK_SAMPLES // 8 if seek else _BLOCK_SAMPLES
+        self._block_samples = _BLOCK_SAMPLES // 4 if seek else _BLOCK_SAMPLES
         with ExitStack() as stack:
             if isinstance(source, Pipe):
                 self._block_samples = 1

@@ -180,12 +180,12 @@ def read_rir(path: Path, rate: int) -> np.ndarray:
 
 
 def _power(samples: np.ndarray) -> float:
-    return float(np.square(samples).mean())
+    return float(samples @ samples) / len(samples)
 
 
 def mix(speech: np.ndarray, noise: np.ndarray, snr: float) -> np.ndarray:
     """Return `speech` plus `noise`, repeated as needed, at `snr` decibels. If either is silent, return `speech`."""
-    noise = np.resize(noise, len(speech))
+    noise = noise[: len(speech)] if len(noise) >= len(speech) else np.resize(noise, len(speech))
     noise_power = _power(noise)
     if noise_power < _SILENT_POWER:
         return speech
