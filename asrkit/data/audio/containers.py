@@ -44,6 +44,7 @@ _SIGNATURE_SEARCH_BYTES = 2**24
 """How far after the audio the next file may begin. Indexes and pictures can lie between."""
 _PCM_WAV_HEADER = re.compile(rb"RIFF....WAVE.*?fmt ....(?:\x01\x00|\xfe\xff).{10}(..).*?data....", re.DOTALL)
 """All that precedes the first sample. The group is the size of one sample of all channels."""
+_WAV_HEADER_BYTES = 1024
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _CHUNK_HEADER = re.compile(rb"\x00?([\w ]{4})(.{4})", re.DOTALL)
 _IGNORED_TRAILING_BYTES = 256
@@ -103,7 +104,7 @@ class Pipe:
 def open_container(data: Any, **options: str) -> Any:
     """Return PyAV's container for an object with `read`. FFmpeg can open no other file and no address from it."""
     limits = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    if isinstance(data, ByteRange) and data.read_at(8, 4) == b"WAVE":
+    if isinstance(data, ByteRange) and _PCM_WAV_HEADER.match(data.read_at(0, _WAV_HEADER_BYTES)):
         # By default FFmpeg searches 64 kB of samples for a hidden codec, and then yields tiny packets. Either takes
         # longer than the reading itself.
         limits |= {"max_probe_packets": "1", "max_size": "8192"}
