@@ -10,7 +10,7 @@ from asrkit.training.loop import Trainer
 from asrkit.training.optim.config import OptimizerConfig, learning_rate
 from asrkit.training.optim.muon import Muon
 from asrkit.training.ranks import Ranks
-from asrkit.training.task import Loss
+from asrkit.training.task import Loss, Metric
 
 
 class Regression:
@@ -197,3 +197,27 @@ def test_muon_equals_torchs():
         reference.step()
     for one, other, before in zip(ours, theirs, start):
         assert (one - other).norm() < 0.05 * (other - before).norm()  # torch's rounds to bfloat16
+
+
+class Reporting(Regression):
+    """Its metrics fall from epoch to epoch, and it omits an item of each batch."""
+
+    def loss(self, model, batch, step):
+        plain = super().loss(model, batch, step)
+        value = 10 - self.epoch
+        metrics = {"accuracy": (value, 1), "error": (value, 1), "f1": Metric(value, 1, higher_is_better=True)}
+        return Loss(
+            plain.total, plain.count, metrics, {"outliers": 2}, left_out={"gaps": 1}, seconds={"idle": 0.0}
+        )
+
+
+@pytest.mark.parametrize(("best_by", "best_epoch"), [("accuracy", 1), ("error", 4), ("f1", 1)])
+def test_the_best_model_follows_a_metrics_direction(tmp_path, best_by, best_epoch):
+    assert fit(Reporting(), tmp_path, saving=SavingConfig(best_by=best_by)).best_epoch == best_epoch
+
+
+def test_each_field_of_a_loss_is_logged_in_its_own_way(tmp_path, messages):
+    fit(Reporting(), tmp_path, max_steps=30)
+    (line,) = [message for message in messages if message.startswith("epoch 1: training")]
+    assert "f1 9.0000" in line and line.endswith("0.0% idle, 30 gaps left out, 60 outliers)")
+    assert "the validation metrics do not cover the whole set: 2 gaps left out" in messages

@@ -1,1 +1,0 @@
-from asrkit.training.callbacks import Callback  # noqa: F401

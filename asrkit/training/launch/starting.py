@@ -1,1 +1,0 @@
-from asrkit.training.launch import launch  # noqa: F401
