@@ -248,26 +248,37 @@ class Batches(Sequence[Batch]):
         share = group[self.rank :: self.world_size]
         places = share if len(share) else group[-1:]
         indices = self.drawn[places]
-        config = self.loader.features
 
         # An utterance's draws depend on its place in the epoch alone, whichever rank and batch it is in.
         rngs: list[Any] = [None] * len(places)
         if self.augmentation:
             rngs = [np.random.default_rng([*self.seed, 2, place]) for place in places.tolist()]
         loaded = [self.loader.read(self.utterances[index], rng) for index, rng in zip(indices.tolist(), rngs)]
-        is_pending = np.array([values.ndim == 1 for values in loaded])
-        input_lengths = np.array(
-            [
-                count_frames(len(values), config.sampling_rate) if values.ndim == 1 else len(values)
-                for values in loaded
-            ]
-        )
+        features, lengths, pending = self._collate(loaded, self._tempos(places, position), rngs)
+        targets = self.make_targets(indices.tolist()) if self.make_targets else None
+        return Batch(torch.tensor(indices), features, lengths, len(share) > 0, pending, targets)
 
+    def _tempos(self, places: np.ndarray, position: int) -> np.ndarray | float:
+        if not self.augmentation:
+            return 1.0
+        if self.tempos is not None:
+            return self.tempos[places].astype(np.float64)
+        return draw_tempo(self.augmentation, np.random.default_rng([*self.seed, 1, position]))
+
+    def _collate(
+        self, loaded: Sequence[np.ndarray], tempos: np.ndarray | float, rngs: Sequence[np.random.Generator]
+    ) -> tuple[Tensor, Tensor, PendingRows | None]:
+        """Return the rows that are features, padded and augmented; all rows' lengths; and the rows that are audio."""
+        config = self.loader.features
         augmentation = None if config.feature_type == "waveform" else self.augmentation
-        lengths = input_lengths
-        if augmentation:
-            tempos = self._tempos(augmentation, places, position)
-            lengths = np.rint(input_lengths / tempos).astype(np.int64).clip(min=1)
+        is_audio = np.array([values.ndim == 1 for values in loaded])
+        input_lengths = np.array([len(values) for values in loaded])
+        input_lengths[is_audio] = [
+            count_frames(count, config.sampling_rate) for count in input_lengths[is_audio]
+        ]
+        lengths = (
+            np.rint(input_lengths / tempos).astype(np.int64).clip(min=1) if augmentation else input_lengths
+        )
         shape = (padded_frames(self.shapes, int(lengths.max())), config.size)
 
         def draw_for(rows: np.ndarray) -> FeatureAugmentation | None:
@@ -278,24 +289,15 @@ class Batches(Sequence[Batch]):
                 augmentation, input_lengths[rows].tolist(), lengths[rows].tolist(), shape, own_rngs
             )
 
-        rows = np.flatnonzero(~is_pending)
+        rows = np.flatnonzero(~is_audio)
         ready = [loaded[row] for row in rows]
         drawn = draw_for(rows)
         features = _pad_rows(ready, shape) if drawn is None else drawn.apply(collate(ready)[0])
 
         pending = None
-        if is_pending.any():
-            rows = np.flatnonzero(is_pending)
+        if is_audio.any():
+            rows = np.flatnonzero(is_audio)
             waveforms = [pad_for_framing(loaded[row], config) for row in rows]
             padded = _pad_rows(waveforms, [max(map(len, waveforms))])
-            pending = PendingRows(is_pending, padded, config, lengths[rows], draw_for(rows))
-
-        targets = self.make_targets(indices.tolist()) if self.make_targets else None
-        return Batch(
-            torch.tensor(indices), features, torch.from_numpy(lengths), len(share) > 0, pending, targets
-        )
-
-    def _tempos(self, augmentation: AugmentConfig, places: np.ndarray, position: int) -> np.ndarray | float:
-        if self.tempos is not None:
-            return self.tempos[places].astype(np.float64)
-        return draw_tempo(augmentation, np.random.default_rng([*self.seed, 1, position]))
+            pending = PendingRows(is_audio, padded, config, lengths[rows], draw_for(rows))
+        return features, torch.from_numpy(lengths), pending

@@ -92,20 +92,18 @@ def synthesize_noise(length: int, rate: int, rng: np.random.Generator) -> np.nda
     if rng.random() < 0.5:
         return noise
     levels = rng.uniform(0.3, 1, 2 + 2 * len(noise) // rate)
-    return noise * np.interp(np.linspace(0, 1, len(noise)), np.linspace(0, 1, len(levels)), levels).astype(
-        np.float32
-    )
+    envelope = np.interp(np.linspace(0, 1, len(noise)), np.linspace(0, 1, len(levels)), levels)
+    return noise * envelope.astype(np.float32)
 
 
 def _add_instrument(music: np.ndarray, rate: int, beat: int, key: int, rng: np.random.Generator) -> None:
-    """Add a melody in the major scale on the MIDI note `key`, with notes of whole and half `beat`s of samples."""
+    """Add a melody in the major scale on the MIDI note `key`, whose notes last 1/2, 1 or 2 times `beat` samples."""
     lowest = key + 12 * int(rng.integers(-2, 3))
     highest_hertz = 440 * 2 ** ((lowest + 12 - 69) / 12)
     harmonics = np.arange(1, max(2, min(30, int(rate / 2 / highest_hertz))))
     strengths = rng.random(len(harmonics)) / harmonics ** rng.uniform(0.5, 2)
-    period = fft.irfft(np.append(0, strengths / np.linalg.norm(strengths)), _WAVETABLE_SIZE).astype(
-        np.float32
-    )
+    spectrum = np.append(0, strengths / np.linalg.norm(strengths))
+    wavetable = fft.irfft(spectrum, _WAVETABLE_SIZE).astype(np.float32)
 
     # Plucked or struck notes begin at once and fade. Bowed or blown ones swell and hold.
     time = np.arange(2 * beat, dtype=np.float32) / rate
@@ -118,7 +116,7 @@ def _add_instrument(music: np.ndarray, rate: int, beat: int, key: int, rng: np.r
         hertz = 440 * 2 ** ((lowest + int(rng.choice(_MAJOR_SCALE)) - 69) / 12)
         phase = ((time[:size] + vibrato[:size]) * (hertz * _WAVETABLE_SIZE)).astype(np.int32)
         release = np.minimum(time[:size][::-1] / 0.02, 1)
-        music[start : start + size] += period[phase % _WAVETABLE_SIZE] * envelope[:size] * release
+        music[start : start + size] += wavetable[phase % _WAVETABLE_SIZE] * envelope[:size] * release
         start += size
 
 
