@@ -29,10 +29,10 @@ from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.train.acceleration.choices import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
-from asrkit.recipe.train.consistency import ConsistencyConfig
 from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.splicing import SpliceConfig
 from asrkit.recipe.train.teacher import TeacherConfig
+from asrkit.recipe.train.training_model import ConsistencyConfig
 from asrkit.training import RunConfig
 
 _FINE_TUNING_RATE = 1e-4

@@ -1,3 +1,0 @@
-from asrkit.recipe.train.training_model import ConsistencyConfig
-
-__all__ = ["ConsistencyConfig"]
