@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import http.client
 import logging
-import ssl
 import tarfile
-import time
-import urllib.error
+import urllib.parse
 import urllib.request
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
+
+import urllib3
+from urllib3.exceptions import HTTPError, ProtocolError, SSLError, TimeoutError
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError
@@ -25,18 +24,17 @@ from asrkit.recipe.prepare.disk_space import Need, require_space
 UNPACKED_GROWTH = 1.05
 """About how much larger an archive of compressed audio is once it is unpacked."""
 _USER_AGENT = "asrkit (speech recognition recipes)"
-"""Some sites refuse urllib's own."""
+"""Some sites refuse Python's default."""
 _BLOCK = 2**20
-_WAITS = (1, 2, 4, 8, 16, 32)
-"""Seconds before each new attempt, for as long as the attempts bring nothing."""
-_LONGEST_WAIT = 300
-"""Seconds, however long a server asks for."""
-_NETWORK_ERRORS = (
-    urllib.error.URLError,
-    http.client.HTTPException,
-    ssl.SSLError,
-    ConnectionError,
-    TimeoutError,
+_RETRY = urllib3.Retry(
+    total=None,
+    connect=6,
+    read=6,
+    status=6,
+    other=0,
+    redirect=10,
+    status_forcelist=[408, 429, *range(500, 600)],
+    backoff_factor=1,
 )
 _OTHER_FOLDER = "choose another --download-dir"
 _log = logging.getLogger("asrkit.download")
@@ -61,33 +59,50 @@ def _matches(path: Path, checksum: str | None) -> bool:
 
 
 def _part_of(path: Path) -> Path:
-    """Return where `path` lies until all of it has come."""
+    """Return the name that the download `path` has until it is complete."""
     return path.with_name(f"{path.name}.part")
 
 
 def bytes_downloaded(path: Path) -> int:
-    """Return how much of the download `path` is there."""
+    """Return how many bytes of the download `path` are on disk."""
     for candidate in (path, _part_of(path)):
         if candidate.is_file():
             return candidate.stat().st_size
     return 0
 
 
-def _fetch_rest(url: str, part: Path, check_disk: bool, is_archive: bool) -> None:
-    """Make one attempt to complete `part`."""
+def _connection_pool(url: str) -> urllib3.PoolManager:
+    """Return a pool that uses the proxy of `https_proxy` or `http_proxy`, which urllib3 does not read itself."""
+    address = urllib.parse.urlsplit(url)
+    proxy = urllib.request.getproxies().get(address.scheme)
+    if not proxy or urllib.request.proxy_bypass(address.netloc):
+        return urllib3.PoolManager()
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    login = urllib.parse.unquote(urllib3.util.parse_url(proxy).auth or "")
+    return urllib3.ProxyManager(proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None))
+
+
+def _fetch_rest(pool: urllib3.PoolManager, url: str, part: Path, check_disk: bool, is_archive: bool) -> None:
+    """Request the bytes that `part` lacks, and append them. urllib3 retries until the answer begins."""
     have = part.stat().st_size
     headers = {"User-Agent": _USER_AGENT}
     if have:
         headers["Range"] = f"bytes={have}-"
-    try:
-        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60)
-    except urllib.error.HTTPError as error:
-        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # there is no rest
+    with pool.request(
+        "GET",
+        url,
+        headers=headers,
+        retries=_RETRY,
+        timeout=60,
+        preload_content=False,
+        enforce_content_length=True,
+    ) as response:
+        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # `part` is complete
             return
-        raise
-    with response:
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise HTTPError(f"{response.status} {response.reason}")
         start = have if response.status == HTTPStatus.PARTIAL_CONTENT else 0  # a server may ignore the range
-        total = None if response.length is None else start + response.length
+        total = None if response.length_remaining is None else start + response.length_remaining
         if check_disk and total is not None:
             download = Need(part.parent, total - have, part.stem)
             unpacked = Need(part.parent, round(UNPACKED_GROWTH * total) if is_archive else 0, "its content")
@@ -96,48 +111,26 @@ def _fetch_rest(url: str, part: Path, check_disk: bool, is_archive: bool) -> Non
             part.open("ab" if start else "wb") as stream,
             progress(None, part.stem, total, "B", initial=start, unit_scale=True) as bar,
         ):
-            while block := response.read1(_BLOCK):
+            for block in response.stream(_BLOCK, decode_content=False):
                 bar.update(stream.write(block))
-    if total is not None and part.stat().st_size < total:
-        raise ConnectionError("the connection closed early")
 
 
-def _may_pass(error: Exception) -> bool:
-    """Return whether the same request could succeed later."""
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code >= 500 or error.code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-    return not isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
-
-
-def _wait_asked_for(error: Exception) -> int:
-    """Return the seconds in the answer's Retry-After, or 0."""
-    asked = error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
-    return min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0
-
-
-def _fetch_with_retries(url: str, part: Path, check_disk: bool, is_archive: bool) -> None:
+def _fetch_resuming(url: str, part: Path, check_disk: bool, is_archive: bool) -> None:
+    """Complete `part`, resuming whenever the connection breaks. Only attempts that add nothing count as retries."""
+    retry = _RETRY
     most_bytes = part.stat().st_size
-    failures = 0
-    while True:
-        try:
-            _fetch_rest(url, part, check_disk, is_archive)
-            return
-        except _NETWORK_ERRORS as error:
-            if part.stat().st_size > most_bytes:
-                most_bytes = part.stat().st_size
-                failures = 0
-            cause = getattr(error, "reason", None) or error
-            if failures == len(_WAITS) or not _may_pass(error):
-                raise AsrkitError(
-                    f"cannot download {url}: {cause}. Run prepare.sh again to resume, "
-                    f"try another --mirror, or fetch the file yourself into {part.parent}."
-                ) from None
-            wait = max(_WAITS[failures], _wait_asked_for(error))
-            _log.info(f"  {cause}; trying again in {wait} s")
-        except OSError as error:  # a write that fails does not say to which file
-            raise OSError(error.errno, error.strerror, error.filename or str(part)) from None
-        time.sleep(wait)
-        failures += 1
+    with _connection_pool(url) as pool:
+        while True:
+            try:
+                _fetch_rest(pool, url, part, check_disk, is_archive)
+                return
+            except (ProtocolError, SSLError, TimeoutError):
+                if part.stat().st_size > most_bytes:
+                    most_bytes = part.stat().st_size
+                    retry = _RETRY
+                retry = retry.increment("GET", url, error=ProtocolError("the connection closed early"))
+                _log.info("  the connection closed early; resuming")
+                retry.sleep()
 
 
 def _fetch(url: str, checksum: str | None, path: Path, check_disk: bool, is_archive: bool) -> None:
@@ -153,7 +146,15 @@ def _fetch(url: str, checksum: str | None, path: Path, check_disk: bool, is_arch
     path.parent.mkdir(parents=True, exist_ok=True)
     part = _part_of(path)
     part.touch()
-    _fetch_with_retries(url, part, check_disk, is_archive)
+    try:
+        _fetch_resuming(url, part, check_disk, is_archive)
+    except HTTPError as error:
+        raise AsrkitError(
+            f"cannot download {url}: {getattr(error, 'reason', error)}. Run prepare.sh again to resume, "
+            f"try another --mirror, or fetch the file yourself into {path.parent}."
+        ) from None
+    except OSError as error:  # a failed write does not name its file
+        raise OSError(error.errno, error.strerror, error.filename or str(part)) from None
     if not _matches(part, checksum):
         part.unlink()
         raise AsrkitError(
@@ -163,7 +164,7 @@ def _fetch(url: str, checksum: str | None, path: Path, check_disk: bool, is_arch
 
 
 def fetch(url: str, checksum: str | None, folder: Path, check_disk: bool = True) -> Path:
-    """Return the file at `url`, downloading into `folder` what is not yet there.
+    """Download `url` into `folder`, unless it is there already, and return its path.
 
     `checksum` is MD5 or SHA-256. Only a publisher's own list of checksums comes without one.
     """
@@ -172,38 +173,36 @@ def fetch(url: str, checksum: str | None, folder: Path, check_disk: bool = True)
     return path
 
 
-def _archived_files(archive: Path) -> Iterator[tuple[Path, bytes]]:
-    """Yield the name and content of each plain file in a tar or zip archive. Links are left out."""
-    if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as files:
-            for info in files.infolist():
-                if not info.is_dir():
-                    yield Path(info.filename), files.read(info)
-        return
-    with tarfile.open(archive, "r|*") as tar:
-        for entry in tar:
-            stream = tar.extractfile(entry) if entry.isfile() else None
-            if stream:
-                yield Path(entry.name), stream.read()
-
-
 def _unpack(archive: Path, inside: str, target: Path, check_disk: bool) -> None:
+    """Unpack the regular files under `inside`. Links, and names that lead out of that folder, are skipped."""
+
+    def is_inside(name: str) -> bool:
+        return Path(name).is_relative_to(inside) and ".." not in Path(name).parts
+
+    title = f"unpacking {archive.name}"
     with atomic_path(target) as partial:
         if check_disk:
             size = round(UNPACKED_GROWTH * archive.stat().st_size)
             require_space([Need(target, size, f"the content of {archive.name}")], _OTHER_FOLDER)
-        partial.mkdir()
-        for name, content in progress(_archived_files(archive), f"unpacking {archive.name}", unit="files"):
-            if name.is_relative_to(inside) and ".." not in name.parts:
-                path = partial / name.relative_to(inside)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
+        root = partial.with_name("archive")
+        (root / inside).mkdir(parents=True)
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as files:
+                files.extractall(root, progress(filter(is_inside, files.namelist()), title, unit="files"))
+        else:
+            with tarfile.open(archive, "r|*") as tar:
+                tar.extraction_filter = getattr(
+                    tarfile, "data_filter", None
+                )  # new in Python 3.10.12 and 3.11.4
+                entries = (entry for entry in tar if entry.isfile() and is_inside(entry.name))
+                tar.extractall(root, progress(entries, title, unit="files"))
+        (root / inside).rename(partial)
 
 
 def fetch_archive(
     url: str, checksum: str, folder: Path, member: str, inside: str | None = None, check_disk: bool = True
 ) -> None:
-    """Make `folder/member`, whole or not at all, from the archive's folder `inside`, by default `member`."""
+    """Download an archive, and unpack its folder `inside` (by default `member`) as `folder/member`, atomically."""
     if (folder / member).is_dir():
         return
     archive = folder / url.rsplit("/", 1)[1]

@@ -5,6 +5,7 @@ import shutil
 import socket
 import tarfile
 import threading
+import time
 import zipfile
 
 import pytest
@@ -30,7 +31,8 @@ def server(monkeypatch):
             if site.refusals:
                 status, retry_after = site.refusals.pop(0)
                 self.send_response(status)
-                self.send_header("Retry-After", retry_after)
+                if retry_after:
+                    self.send_header("Retry-After", retry_after)
                 return self.end_headers()
             body = site.files.get(self.path)
             if body is None or start >= len(body):
@@ -48,7 +50,7 @@ def server(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         site.files, site.asked, site.ranges, site.most = {"/a.bin": CONTENT}, [], True, None
         site.agents, site.refusals, site.waits = set(), [], []
-        monkeypatch.setattr(download.time, "sleep", site.waits.append)
+        monkeypatch.setattr(time, "sleep", site.waits.append)
         site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         yield site
@@ -72,6 +74,8 @@ def archive(files):
     with tarfile.open(fileobj=stream, mode="w:gz") as tar:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                entry.type, entry.linkname, content = tarfile.SYMTYPE, content, b""
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
     return stream.getvalue()
@@ -113,9 +117,9 @@ def test_no_connection_and_no_file_get_a_way_out(server, tmp_path):
 
 
 def test_a_busy_server_gets_longer_and_longer_pauses_and_our_name(server, tmp_path):
-    server.refusals = [(503, ""), (500, "soon"), (502, ""), (429, "60"), (429, "99999")]
+    server.refusals = [(503, ""), (500, ""), (502, ""), (429, "60"), (408, "")]
     assert download.fetch(f"{server.url}/a.bin", MD5, tmp_path).read_bytes() == CONTENT
-    assert server.waits == [1, 2, 4, 60, 300]
+    assert server.waits == [2, 4, 60, 16]
     assert [agent.split()[0] for agent in server.agents] == ["asrkit"]
 
 
@@ -125,6 +129,16 @@ def test_only_what_may_pass_is_tried_again_and_not_for_ever(server, tmp_path, st
     with pytest.raises(AsrkitError, match="cannot download"):
         download.fetch(f"{server.url}/a.bin", MD5, tmp_path)
     assert len(server.asked) == attempts
+
+
+def test_the_proxy_of_the_environment_is_used(server, tmp_path, monkeypatch):
+    """The server plays the proxy, which gets the whole address as its path."""
+    url = f"{server.url}/a.bin"
+    server.files = {url: CONTENT}
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url)
+    assert download.fetch(url, MD5, tmp_path).read_bytes() == CONTENT
 
 
 def test_a_server_that_always_starts_over_and_hangs_up_is_given_up(server, tmp_path):
@@ -181,7 +195,7 @@ def test_vctks_address_is_lhotses():
 
 def test_an_archive_writes_nothing_outside_its_folder(server, tmp_path):
     body = server.files["/c.tar.gz"] = archive(
-        {"./c/d/e.txt": b"kept", "c/../../out.txt": b"", "other.txt": b""}
+        {"./c/d/e.txt": b"kept", "c/../../out.txt": b"", "other.txt": b"", "c/link.txt": str(tmp_path)}
     )
     download.fetch_archive(f"{server.url}/c.tar.gz", hashlib.md5(body).hexdigest(), tmp_path / "in", "c")
     assert sorted(str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*.*")) == [
