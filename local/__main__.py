@@ -1,4 +1,4 @@
-"""`python -m local RECIPE [FLAGS]`: what each recipe's prepare.sh runs."""
+"""`python -m local RECIPE [COMMAND] [FLAGS]`: what each recipe's prepare.sh runs."""
 
 import importlib
 import sys

@@ -14,7 +14,7 @@ from asrkit.data.extraction import stored_bytes
 from asrkit.data.speed_copies import SPEEDS
 from asrkit.recipe import Corpus, Transcript
 from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
-from asrkit.recipe.prepare.features import auto_storage
+from asrkit.recipe.prepare.features import choose_storage
 from local.download import UNPACKED_GROWTH, OpenSlrConfig, bytes_downloaded, fetch, fetch_archive
 
 CHECKSUMS = {
@@ -81,7 +81,7 @@ class Config(OpenSlrConfig):
     __doc__ = OpenSlrConfig.__doc__
 
     size: Literal["mini", "100", "960"] | None = None
-    """Hours of training data. By default 100 are downloaded, and all that --corpus-dir holds is used."""
+    """Hours of training data. By default 100 are downloaded, or all parts in --corpus-dir are used."""
     librispeech_lm: Literal["3-gram.pruned.1e-7", "3-gram.pruned.3e-7", "3-gram", "4-gram"] = (
         "3-gram.pruned.1e-7"
     )
@@ -94,7 +94,7 @@ class _Download(NamedTuple):
     path: Path
     """Where the file goes."""
     member: str | None = None
-    """Of an archive, the folder that it is unpacked to, beside it."""
+    """For an archive: the folder that it is unpacked to, relative to its own."""
 
     def is_done(self) -> bool:
         return (self.path.parent / self.member).is_dir() if self.member else self.path.is_file()
@@ -131,7 +131,7 @@ def _downloads(config: Config) -> list[_Download]:
 
 
 def _feature_bytes(part: str, config: Config) -> int:
-    """Return about how much the features of `part` will add to what its folder holds."""
+    """Estimate the bytes of features that are still to be written for `part`."""
     speeds = [1.0]
     if config.speed_perturb and config.speed_copies == "stored" and part.startswith("train"):
         speeds += SPEEDS
@@ -139,9 +139,7 @@ def _feature_bytes(part: str, config: Config) -> int:
     utterances = round(seconds / _SECONDS_AN_UTTERANCE)
     data = DataDir(config.data_dir)
     training_hours = sum(_HOURS[each] for each in _parts_to_download(config) if each.startswith("train"))
-    storage = (
-        auto_storage(data, training_hours) if config.feature_storage == "auto" else config.feature_storage
-    )
+    storage = choose_storage(training_hours) if config.feature_storage == "auto" else config.feature_storage
     size = stored_bytes(seconds, utterances, config.features, storage)
     return max(0, size - bytes_in(data.features_folder(part)))
 
@@ -171,7 +169,7 @@ def _check_disk(config: Config) -> None:
 
 def download(config: Config) -> None:
     if config.corpus_dir:
-        _corpus_folder(config.corpus_dir)  # before anything is fetched for it
+        _corpus_folder(config.corpus_dir)  # refuse a wrong folder before downloading anything
     if config.check_disk:
         _check_disk(config)
     for path, member in _downloads(config):
@@ -221,7 +219,7 @@ def read(folder: Path, config: Config) -> Corpus:
     def found(parts: list[str]) -> dict[str, list[Transcript]]:
         return {part: _read_part(root / part) for part in parts if part in allowed and (root / part).is_dir()}
 
-    # Mini LibriSpeech's sets lie within the full ones, so they serve only where those are absent.
+    # Mini LibriSpeech's sets are subsets of the full ones, so they are used only if those are absent.
     train = found(_TRAIN) or found(["train-clean-5"])
     test = found(_TEST) or found(["dev-clean-2"])
     tuning = {name: part for name, part in _without(_speakers(test), found(_TUNING)).items() if part}

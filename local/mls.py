@@ -18,7 +18,7 @@ class Config(PrepareConfig):
 
     language: str | None = None
     """english, german, dutch, french, spanish, italian, portuguese or polish. It may be left out if the
-    corpus folder holds just one."""
+    corpus folder holds just one language."""
     opus: bool = True
     """Download, or prefer, the Opus release, which is about a quarter of the size of the FLAC one."""
     mirror: str = "https://dl.fbaipublicfiles.com/mls"

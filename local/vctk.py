@@ -30,7 +30,7 @@ class Config(PrepareConfig):
     """Which release to use if the corpus folder holds both; by default the one with more speech. Only 0.92
     is downloaded."""
     microphone: Literal["mic1", "mic2"] = "mic1"
-    """Release 0.92 has two."""
+    """Which of release 0.92's two microphones to use."""
     mirror: str = "https://datashare.ed.ac.uk/bitstream/handle/10283/3443"
     """The site to download VCTK-Corpus-0.92.zip from."""
 
@@ -72,7 +72,7 @@ def _role_by_sentence(transcript: Transcript) -> str:
 
 
 def _split(transcripts: list[Transcript]) -> Corpus:
-    """Hold out a twentieth of the speakers twice over, or with too few speakers a tenth of the sentences."""
+    """Hold out 5% of the speakers for tuning and 5% for testing; with too few speakers, 10% of the sentences each."""
     speakers = sorted({transcript.speaker for transcript in transcripts})
     if len(speakers) >= _ENOUGH_SPEAKERS:
         held_out = dict.fromkeys(speakers[3::20], "tuning") | dict.fromkeys(speakers[8::20], "test")

@@ -35,19 +35,24 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def cached(
-    path: Path, inputs: Mapping[str, Any], build: Callable[[Path], object], keep_older: bool = True
+    path: Path,
+    inputs: Mapping[str, Any],
+    build: Callable[[Path], object],
+    keep_older: bool = True,
+    is_whole: Callable[[Path], bool] = lambda path: True,
 ) -> Path:
     """Return the file or folder that `build` writes from `inputs`, and call `build` only if it does not exist.
 
     For the `path` cache/LG.npz, the result is cache/LG-FINGERPRINT.npz. `build` gets a temporary path to write to.
     Of several processes, one builds and the others wait. If the folder of `path` is read-only, the result goes to
     the user's cache folder, or failing that to a temporary one. With `keep_older=False`, a new file replaces those
-    that were built for `path` from other inputs.
+    that were built for `path` from other inputs. A file that fails `is_whole`, such as an interrupted copy, is built
+    again.
     """
     name = f"{path.stem}-{fingerprint(**inputs)}{path.suffix}"
     folders = list(dict.fromkeys([path.parent, user_cache_folder()]))
     for folder in folders:
-        if os.path.exists(folder / name):
+        if os.path.exists(folder / name) and is_whole(folder / name):
             return folder / name
     with ExitStack() as stack:
         for folder in folders:
@@ -59,7 +64,7 @@ def cached(
         else:
             folder = Path(_temporary_folder().name)
         result = folder / name
-        if not result.exists():  # another process may have built it while this one waited
+        if not (result.exists() and is_whole(result)):  # another process may have built it meanwhile
             with atomic_path(result) as partial:
                 build(partial)
     if not keep_older and folder == path.parent:

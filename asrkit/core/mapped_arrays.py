@@ -1,6 +1,7 @@
-"""`.npz` files whose arrays are mapped from disk, so that only the parts in use take memory.
+"""`.npz` files whose arrays are memory-mapped, so that only the parts in use take memory.
 
-numpy reads them as any other. Each array begins on a 64-byte boundary, which is all that mapping needs.
+They are ordinary `.npz` files, but each array begins on a 64-byte boundary. `np.savez` does not align its arrays,
+and `np.load` maps only `.npy` files, so the padding and the mapping are done here.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def save_compressed(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Return each array, read-only. One that is compressed or not aligned, as numpy's own may be, is read.
+    """Return each array, read-only. A compressed or unaligned array is read into memory instead.
 
     A damaged file raises `zipfile.BadZipFile`, `ValueError` or `EOFError`.
     """
@@ -72,7 +73,7 @@ def map_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def release_pages(array: np.ndarray) -> None:
-    """Give back the memory of the file that `array` is mapped from, if it is. What is used again is read again."""
+    """If `array` is mapped from a file, free that file's pages. They are read again when they are next used."""
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base

@@ -1,4 +1,4 @@
-"""What a recipe says about its corpus, and the lhotse manifests made from that."""
+"""A corpus as a recipe's `read` returns it, and the lhotse manifests written from it."""
 
 from __future__ import annotations
 
@@ -6,56 +6,47 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from asrkit.core.atomic import write_json_lines
 from asrkit.core.compute.machine import available_cores
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
-from asrkit.data.features import raise_machine_failure
+from asrkit.data.audio.cuts import make_recording
+from asrkit.data.audio.files import UnreadableAudio
 from asrkit.data.utterances import RESERVED_FIELDS
 
 _log = logging.getLogger(__name__)
 
 
-class _TranscriptFields(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """One audio file and its text."""
+
     id: str
     audio: Path
     speaker: str
     text: str | None
-    """None if that is not known, and empty if nothing is said."""
+    """None if the audio is untranscribed, and empty if it has no speech."""
     place: str
-    """The file and line that the text came from, for messages."""
-
-
-class Transcript(_TranscriptFields):
-    """One audio file and what is said in it."""
-
+    """The file and line that the text came from, for error messages."""
     custom: Mapping[str, Any] | None = None
-    """It is no item of the tuple, which programs unpack into five."""
 
     def with_custom(self, **fields: Any) -> Transcript:
-        """Return a copy with fields of your own, of types that JSON holds. A head gets them as `custom`."""
-        copy = self._replace()
-        copy.custom = {**(self.custom or {}), **fields}
-        return copy
-
-    def _replace(self, **changes: Any) -> Transcript:  # type: ignore[override]
-        copy = super()._replace(**changes)
-        copy.custom = self.custom
-        return copy
+        """Return a copy with fields of your own, of JSON's types. A head reads them as `transcripts.custom`."""
+        return replace(self, custom={**(self.custom or {}), **fields})
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Named sets of transcripts, by what they are for."""
+    """The training, tuning and test sets, each by name."""
 
     train: dict[str, list[Transcript]]
     tuning: dict[str, list[Transcript]]
-    """For validation, and for choosing the scales of the search."""
+    """The dev sets: for validation, and for tuning the decoding scales."""
     test: dict[str, list[Transcript]]
     lexicon: Path | None = None
     """The corpus's own lexicon, used unless `--lexicon` names another."""
@@ -68,7 +59,7 @@ class Corpus:
 
 
 def _audio_version(transcript: Transcript) -> tuple[int, int]:
-    """Return what changes when the audio does, without reading it."""
+    """Return the audio file's size and modification time."""
     try:
         status = transcript.audio.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -79,7 +70,7 @@ def _audio_version(transcript: Transcript) -> tuple[int, int]:
 
 
 def _own_fields(transcript: Transcript) -> dict[str, Any]:
-    """Return the transcript's `custom`, if a manifest can hold it."""
+    """Return the transcript's `custom` fields, or raise if a manifest cannot hold them."""
     fields = dict(transcript.custom or {})
     for name, value in fields.items():
         if name in RESERVED_FIELDS:
@@ -115,18 +106,11 @@ def _check_ids(transcripts: Sequence[Transcript]) -> None:
         places[transcript.id] = transcript.place
 
 
-def _recording(transcript: Transcript) -> Any:
-    import soundfile
-    from lhotse import Recording
-
+def _recording(transcript: Transcript) -> dict[str, Any]:
     try:
-        soundfile.info(transcript.audio)
-    except soundfile.SoundFileError as error:
-        raise_machine_failure(transcript.audio, error)
-        raise AsrkitError(
-            f"{transcript.place}: {transcript.audio} is not audio that can be read. Replace it, or remove the line."
-        ) from None
-    return Recording.from_file(transcript.audio, transcript.id)
+        return make_recording(transcript.id, transcript.audio)
+    except UnreadableAudio as error:
+        raise AsrkitError(f"{transcript.place}: {transcript.audio} {error}") from None
 
 
 def _supervision(transcript: Transcript, duration: float) -> dict[str, Any]:
@@ -150,10 +134,12 @@ def write_manifests(
     _check_ids(transcripts)
     with ThreadPoolExecutor(available_cores()) as pool:
         recordings = list(progress(pool.map(_recording, transcripts), "manifests", len(transcripts)))
-    empty = [recording.id for recording in recordings if not recording.num_samples]
+    empty = [recording["id"] for recording in recordings if not recording["num_samples"]]
     if empty:
         _log.warning(f"left out {len(empty)} recordings without any samples: {some(empty)}")
-    kept = [(each, recording) for each, recording in zip(transcripts, recordings) if recording.num_samples]
-    write_json_lines(recordings_path, (recording.to_dict() for _, recording in kept))
-    write_json_lines(supervisions_path, (_supervision(each, recording.duration) for each, recording in kept))
-    return sum(recording.duration for recording in recordings) / 3600
+    kept = [(each, recording) for each, recording in zip(transcripts, recordings) if recording["num_samples"]]
+    write_json_lines(recordings_path, (recording for _, recording in kept))
+    write_json_lines(
+        supervisions_path, (_supervision(each, recording["duration"]) for each, recording in kept)
+    )
+    return sum(recording["duration"] for recording in recordings) / 3600

@@ -1,16 +1,20 @@
-"""Reading any utterance of a set by its position, at a cost of 24 bytes of memory for each.
+"""Random access to the utterances of a set, at a cost of 24 bytes of memory for each.
 
-An index holds the lines of a manifest of cuts, uncompressed, then a table with a row for each utterance, then
-the number of rows. The cuts come first, and then the copies at each speed, which share their original's line.
+An index file holds the lines of a cut manifest, uncompressed, then a table with one row for each utterance, then
+the table's offset and the file's size. The cuts' rows come first, and then those of the speed copies, which point
+to their original's line.
 """
 
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import json
+import logging
+import os
 import struct
+import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,15 +22,16 @@ from typing import IO, Any
 
 import numpy as np
 
+from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.cache import Cache
 from asrkit.data.utterances import CutReader, Utterance, frames_by_speed, read_manifest_lines
 
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
 _ROW = struct.Struct("<qiid")
 _ROW_TYPE = np.dtype([("start", "<i8"), ("length", "<i4"), ("frames", "<i4"), ("speed", "<f8")])
-_COUNT = struct.Struct("<q")
+_FOOTER = struct.Struct("<qq")
+_log = logging.getLogger(__name__)
 
 
 def _write_index(cuts_path: Path, stream: IO[bytes]) -> None:
@@ -47,43 +52,71 @@ def _write_index(cuts_path: Path, stream: IO[bytes]) -> None:
         start += length
     table = b"".join(rows_by_speed.values())
     stream.write(table)
-    stream.write(_COUNT.pack(len(table) // _ROW.size))
+    stream.write(_FOOTER.pack(start, start + len(table) + _FOOTER.size))
+    stream.flush()
+
+
+def _read_footer(stream: IO[bytes]) -> tuple[int, int]:
+    stream.seek(-_FOOTER.size, os.SEEK_END)
+    return _FOOTER.unpack(stream.read())
+
+
+def _is_whole(path: Path) -> bool:
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        return size >= _FOOTER.size and _read_footer(stream)[1] == size
+
+
+def _open_index(cuts_path: Path, version: str, cache_folder: Path | None) -> IO[bytes]:
+    """Return the cached index. Without a `cache_folder`, build it in a temporary file."""
+    if cache_folder is None:
+        stream = tempfile.TemporaryFile()  # noqa: SIM115
+        _write_index(cuts_path, stream)
+        return stream
+
+    def build(path: Path) -> None:
+        _log.info(f"  indexing {cuts_path}, once, so that training starts quickly")
+        with path.open("wb") as stream:
+            _write_index(cuts_path, stream)
+
+    path = cache_folder / cuts_path.name.replace(".jsonl.gz", ".index")
+    return cached(path, {"cuts": version}, build, keep_older=False, is_whole=_is_whole).open("rb")
 
 
 class CutIndex:
-    """One set's cuts. The index is made if `cache` has none for the manifest as it now is."""
+    """One set's cuts. Forked processes can read it at the same time, and it stays readable if it is replaced."""
 
-    def __init__(self, cuts_path: Path, cache: Cache) -> None:
-        self.version = fingerprint(_INDEX_FORMAT, cuts_path)
-        name = cuts_path.name.removesuffix(".jsonl.gz") + ".index"
-        self._file = cache.open(name, self.version, functools.partial(_write_index, cuts_path))
-        table_end = self._file.size - _COUNT.size
-        (count,) = _COUNT.unpack(self._file.read(table_end, self._file.size))
-        self._table = self._file.read(table_end - count * _ROW.size, table_end)
+    def __init__(self, cuts_path: Path, cache_folder: Path | None) -> None:
+        self.version = fingerprint(index_format=_INDEX_FORMAT, cuts=cuts_path)
+        stream = _open_index(cuts_path, self.version, cache_folder)
+        weakref.finalize(self, stream.close)
+        self._descriptor = stream.fileno()
+        table_start, size = _read_footer(stream)
+        self._table = os.pread(self._descriptor, size - _FOOTER.size - table_start, table_start)
         self.rows = np.frombuffer(self._table, _ROW_TYPE)
 
     @property
     def has_speed_copies(self) -> bool:
-        """Whether some utterances are not stored, but made from their originals."""
+        """Whether the set has speed copies that are derived when they are read."""
         return bool((self.rows["speed"] != 1).any())
 
     def read(self, position: int) -> tuple[dict[str, Any], float, int]:
         """Return an utterance's cut, its speed and its frames."""
         start, length, frames, speed = _ROW.unpack_from(self._table, position * _ROW.size)
-        return json.loads(self._file.read(start, start + length).decode()), speed, frames
+        return json.loads(os.pread(self._descriptor, length, start).decode()), speed, frames
 
 
 class IndexedUtterances(Sequence[Utterance]):
     """The utterances of some sets, one set after the other. Each is read from disk when it is asked for."""
 
-    def __init__(self, sets: Sequence[tuple[CutIndex, CutReader]], cache: Cache) -> None:
+    def __init__(self, sets: Sequence[tuple[CutIndex, CutReader]], cache_folder: Path | None) -> None:
         self._sets = sets
         self._starts = [0, *itertools.accumulate(len(index.rows) for index, _ in sets)]
-        self.cache = cache
-        """Where to keep what takes long to compute from them."""
+        self.cache_folder = cache_folder
+        """Where to cache what is computed from the utterances, or None if they are too few to need it."""
         self.names = [reader.folder.name for _, reader in sets]
         self.version = fingerprint([index.version for index, _ in sets])
-        """It changes whenever a manifest does."""
+        """A fingerprint of the cut manifests."""
 
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(index.rows[name] for index, _ in self._sets)])
@@ -95,17 +128,17 @@ class IndexedUtterances(Sequence[Utterance]):
 
     @property
     def speeds(self) -> np.ndarray:
-        """[utterances]: 1, except for the copies that are made from their originals."""
+        """[utterances]: 1, except for derived speed copies."""
         return self._column("speed")
 
     @property
     def set_numbers(self) -> np.ndarray:
-        """[utterances]: the place of each one's set in `names`."""
+        """[utterances]: the index of each utterance's set in `names`."""
         return np.repeat(np.arange(len(self._sets), dtype=np.int16), np.diff(self._starts))
 
     @property
     def cut_numbers(self) -> np.ndarray:
-        """[utterances]: which cut each is or is a copy of, counting through all the sets."""
+        """[utterances]: the index of each utterance's cut, over all sets. A speed copy has its original's."""
         numbers = [np.empty(0, np.int64)]
         earlier_cuts = 0
         for index, _ in self._sets:

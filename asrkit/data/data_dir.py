@@ -1,35 +1,36 @@
-"""The `data/` folder: what lies where, and whether it is up to date."""
+"""The `data/` folder: the paths of its files, and the stamps that tell which are up to date."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
-from asrkit.core.outputs import RECORD, OutputFolder
+from asrkit.core.fingerprint import fingerprint
+from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_json
-from asrkit.data.cache import Cache, users_cache_for
+from asrkit.core.upgrade_audio import upgrade_feature_settings
+from asrkit.core.upgrade_prepare import upgrade_stamp
 from asrkit.data.cut_index import CutIndex, IndexedUtterances
 from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import CutReader, read_manifest
 
 FORMAT_VERSION = 2
-"""Version 1 has a file of features for each utterance, and stores every speed copy. Both can be read."""
 _SMALLEST_CACHED_MANIFESTS = 2**20
-"""Bytes, which is some 10,000 utterances. Fewer are indexed anew by each run, in under a second."""
+"""Bytes, or about 10,000 utterances. A smaller set is indexed by each run, which takes under a second."""
 OPEN_GRAPH = "LG_open.npz"
-"""In a lang_*/ folder, if it was asked for: L∘G with a way to spell any other word."""
+"""In lang_*/, with --open-vocabulary: L∘G with arcs that spell out-of-vocabulary words."""
 LM_SOURCE = "lm_source.json"
-"""In a lang_*/ folder: the file that G came from, if it was not the transcripts, and what was added to it."""
+"""In lang_*/: the ARPA file or text that G was built from, and the added words."""
 ADDED_TEXT = "added_text.txt"
-"""Beside it: a copy of the text that was added."""
+"""In lang_*/: a copy of --add-text."""
 LABELLED_SET = "labelled"
-"""The training set whose text a model wrote."""
+"""The name of the model-labelled training set."""
 _log = logging.getLogger(__name__)
 
 
@@ -61,12 +62,12 @@ class DataDir:
         return self.folder / "corpus.json"
 
     @property
-    def flags_path(self) -> Path:
-        return self.folder / "prepare_flags.json"
+    def settings_path(self) -> Path:
+        return self.folder / "settings.yml"
 
     @property
     def split_path(self) -> Path:
-        """The role of all speech that an imported corpus has ever had here."""
+        """The split (training, tuning or test) of every utterance that was ever imported into this folder."""
         return self.folder / "manifests" / "split.jsonl.gz"
 
     @property
@@ -79,12 +80,12 @@ class DataDir:
 
     @property
     def conversions(self) -> Path:
-        """What importing a corpus has to write: copies of audio that cannot be read as it is."""
+        """The importers' own files, such as converted copies of audio."""
         return self.folder / "imported"
 
     @property
     def cache_folder(self) -> Path:
-        """The indexes of large sets. Whoever needs one that is not there makes it."""
+        """The indexes of large sets. A missing one is built on first use."""
         return self.folder / "cache"
 
     def recordings_path(self, name: str) -> Path:
@@ -103,7 +104,7 @@ class DataDir:
         return self.folder / f"lang_{tokens}"
 
     def require(self, path: Path, stage: int) -> Path:
-        """Return `path`, or say which stage makes it."""
+        """Return `path` if it exists, or raise an error that names the stage that makes it."""
         if not path.exists():
             raise AsrkitError(
                 f"{path} does not exist yet: stage {stage} of prepare.sh makes it. Run that first, or check --data-dir."
@@ -111,7 +112,7 @@ class DataDir:
         return path
 
     def format_version(self) -> int:
-        """Return the version of the layout, which for a new folder is the newest."""
+        """Return the version of the folder's layout, and refuse one that is too new."""
         if not self.sets_path.exists():
             return FORMAT_VERSION
         stored = read_json(self.sets_path)
@@ -134,7 +135,9 @@ class DataDir:
         write_json(self.sets_path, {"format_version": format_version, **sets._asdict()})
 
     def feature_config(self) -> FeatureConfig:
-        return FeatureConfig(**read_json(self.require(self.feature_settings_path, 2)))
+        return FeatureConfig(
+            **upgrade_feature_settings(read_json(self.require(self.feature_settings_path, 2)))
+        )
 
     def noise_paths(self) -> list[str]:
         if not self.noise_path.exists():
@@ -144,7 +147,7 @@ class DataDir:
         return read_json(self.noise_path)
 
     def texts(self, names: Sequence[str]) -> list[str]:
-        """Return the transcripts of the sets `names`, as written. Utterances without one are passed over."""
+        """Return the transcripts of the sets `names`, as written. Untranscribed utterances are skipped."""
         texts = []
         for name in names:
             for supervision in read_manifest(self.require(self.supervisions_path(name), 1)):
@@ -153,26 +156,19 @@ class DataDir:
         return texts
 
     def is_large(self, names: Sequence[str]) -> bool:
-        """Return whether the sets `names` have so many cuts that their indexes are kept."""
+        """Return whether the sets `names` have enough cuts for their indexes to be cached."""
         sizes = [self.require(self.cuts_path(name), 2).stat().st_size for name in names]
         return sum(sizes) >= _SMALLEST_CACHED_MANIFESTS
 
-    def utterances(
-        self, names: Sequence[str], with_audio: bool = False, cache: Cache | None = None
-    ) -> IndexedUtterances:
-        """Return the utterances of the sets `names`, speed copies included.
-
-        By default the indexes of large sets are kept here, or in the user's cache if this folder is read-only.
-        """
-        if cache is None:
-            folders = (self.cache_folder, users_cache_for(self.folder)) if self.is_large(names) else ()
-            cache = Cache(folders)
+    def utterances(self, names: Sequence[str], with_audio: bool = False) -> IndexedUtterances:
+        """Return the utterances of the sets `names`, speed copies included."""
+        cache_folder = self.cache_folder if self.is_large(names) else None
         sets = []
         for name in names:
-            index = CutIndex(self.require(self.cuts_path(name), 2), cache)
+            index = CutIndex(self.require(self.cuts_path(name), 2), cache_folder)
             config = self.feature_config() if index.has_speed_copies else None
             sets.append((index, CutReader(self.features_folder(name), self.conversions, with_audio, config)))
-        return IndexedUtterances(sets, cache)
+        return IndexedUtterances(sets, cache_folder)
 
     def _stamp(self, step: str) -> Path:
         return self.folder / ".stamps" / step.replace("/", ".")
@@ -186,34 +182,32 @@ class DataDir:
         self._stamp(step).unlink(missing_ok=True)
 
     def writing(self, *files: Path) -> AbstractContextManager[None]:
-        """Return the context in which `files` are written or deleted. It refuses if one is the user's."""
+        """Return a context in which to write or delete `files`. It raises if the user wrote or edited one."""
         return OutputFolder(self.folder, "--data-dir").writing(*files)
-
-    def record_earlier_files(self) -> None:
-        """Record as asrkit's own what a release that kept no record has written."""
-        if (self.folder / RECORD).exists() or not (
-            self.sets_path.exists() or (self.folder / ".stamps").exists()
-        ):
-            return
-        patterns = ("manifests/*.jsonl.gz", "features/cuts_*.jsonl.gz", self.noise_path.name)
-        files = [path for pattern in patterns for path in self.folder.glob(pattern)]
-        files += [
-            path for rules in self.folder.glob("lang_*/normalization.yaml") for path in rules.parent.iterdir()
-        ]
-        OutputFolder(self.folder).record(*filter(Path.is_file, files))
 
     def refresh(
         self,
         step: str,
-        version: str,
+        inputs: Mapping[str, Any] | str,
         outputs: Sequence[Path],
         build: Callable[[], str],
         optional: Sequence[Path] = (),
+        prefix: str = "",
     ) -> None:
-        """Call `build`, and show what it returns, unless `outputs` are there and were built from the same inputs.
+        """Call `build` and log the summary that it returns, unless `outputs` were built from the same `inputs`.
 
-        `build` may also write or delete the files `optional`.
+        Files in data/ have fixed names, so unlike `cached` this keeps the fingerprint in a stamp, .stamps/STEP.
+
+        Args:
+            inputs: the files and settings that the outputs depend on, by name; or a fingerprint of them.
+            optional: other files that `build` may write or delete.
+            prefix: goes before the fingerprint in the stamp, for a later step to check.
         """
+        if isinstance(inputs, str):
+            version = prefix + inputs
+        else:
+            version = prefix + fingerprint(**inputs)
+            upgrade_stamp(self._stamp(step), inputs, version)
         if self.version(step) == version and all(path.exists() for path in outputs):
             _log.info(f"  {step}: up to date")
             return

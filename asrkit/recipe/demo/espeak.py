@@ -23,7 +23,7 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctype
 
 
 class Synthesizer:
-    """The library's state is global, so use one of these at a time, from one thread."""
+    """The library's state is global, so use one Synthesizer at a time, from one thread."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(espeakng_loader.get_library_path())

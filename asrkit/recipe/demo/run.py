@@ -1,4 +1,4 @@
-"""The demo's three steps."""
+"""asrkit demo: prepare, train and decode a synthetic corpus."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _train(folder: Path, num_epochs: int) -> None:
         if not (folder / name).exists():
             write_lines(folder / name, [text])
     environment = os.environ | {"ASRKIT_PARENT": str(os.getpid())}
-    if torch.cuda.device_count() == 1:  # two ranks cannot share one
+    if torch.cuda.device_count() == 1:  # two ranks cannot share one GPU
         environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, str(folder / "train.py"), "--world-size", "2", "--num-epochs", str(num_epochs)]
     if subprocess.run(command, env=environment, check=False).returncode:
@@ -85,7 +85,7 @@ def run_demo(folder: Path, num_sentences: int, num_epochs: int) -> None:
         prepare(config, corpus)
         _log.info("\n== Train with LF-MMI on two ranks ==")
         _train(folder, num_epochs)
-        _log.info("\n== Decode sentences and voices that training never had ==")
+        _log.info("\n== Decode unseen sentences in unseen voices ==")
         _decode(folder, num_epochs)
     minutes = (time.perf_counter() - started) / 60
     _log.info(f"\nThat took {minutes:.1f} minutes. The speech was synthetic.")

@@ -1,4 +1,4 @@
-"""asrkit new: a recipe's folder for a corpus."""
+"""asrkit new: write a recipe for a corpus."""
 
 from __future__ import annotations
 
@@ -24,45 +24,18 @@ from asrkit.core.settings import flatten
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
 from asrkit.corpus.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
-from asrkit.inference.loading.exported import DESCRIPTION
+from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.model import Model
 from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.new import suggestions
-from asrkit.recipe.new.rounds import ROUNDS_SCRIPT, write_rounds
+from asrkit.recipe.new.scripts import ROUNDS_SCRIPT, write_rounds, write_scripts
 from asrkit.recipe.new.suggestions import Choice, Facts
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
-from asrkit.recipe.train.adapting import InitialModel, open_initial_model
-from asrkit.recipe.train.defaults import REVISION
+from asrkit.recipe.train.adapting import load_initial_model
 
-_PREPARE = """\
-#!/usr/bin/env bash
-# Check the corpus, and make its features, lexicon and graphs, as conf/prepare.yaml says. See --help.
-set -euo pipefail
-python={python}
-exec "${{PYTHON:-$python}}" -c 'import pathlib, sys, asrkit.recipe
-asrkit.recipe.prepare_main(pathlib.Path(sys.argv.pop(1)).resolve().parent)' "$0" "$@"\
-"""
-_SCRIPT = """\
-#!{python}
-\"\"\"{purpose} See --help.\"\"\"
-
-from pathlib import Path
-
-from asrkit.recipe import {name}_main
-
-if __name__ == "__main__":
-    {name}_main(Path(__file__).resolve().parent{more})"""
-_README = """\
-# A recipe
-
-```bash
-./prepare.sh && torchrun train.py && ./decode.py
-```
-
-`conf/` holds the settings that were chosen for this corpus, and the rules for its text. After a change, run
-the same commands: only what is stale is rebuilt. `data/check/report.txt` lists what was left out, and why."""
 _PLAIN_WORD = re.compile(r"[\w./][\w./-]*")
 _PARTIAL = ".partial."
 _log = logging.getLogger(__name__)
@@ -81,7 +54,7 @@ class Inputs(NamedTuple):
 
 
 def _yaml(value: Any) -> str:
-    """Return a value as YAML, without quotes where it means the same so. JSON's quoting is YAML's too.
+    """Return a value as YAML, quoted only if it has to be. JSON's quoting is valid YAML.
 
     >>> _yaml(Path("/data/a.csv")), _yaml("no"), _yaml("007")
     ('/data/a.csv', '"no"', '"007"')
@@ -93,7 +66,7 @@ def _yaml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _settings(title: str, paragraphs: Iterable[Sequence[Choice]]) -> list[str]:
+def _format_settings(title: str, paragraphs: Iterable[Sequence[Choice]]) -> list[str]:
     """Return the lines of a YAML file, in which each choice has its reason as a comment."""
     lines = [f"# {title}"]
     for choices in paragraphs:
@@ -103,29 +76,6 @@ def _settings(title: str, paragraphs: Iterable[Sequence[Choice]]) -> list[str]:
             comment = f"  # {choice.reason}" if choice.reason else ""
             lines.append(f"{choice.key}: {_yaml(choice.value)}{comment}")
     return lines
-
-
-def _write_scripts(folder: Path) -> None:
-    """Write the three scripts. They name this Python by its path only if it is not the one on PATH."""
-    on_path = shutil.which("python3")
-    is_on_path = on_path is not None and Path(on_path).parent == Path(sys.executable).parent
-    fits_a_shebang = len(sys.executable.split()) == 1
-    shebang = sys.executable if fits_a_shebang and not is_on_path else "/usr/bin/env python3"
-    scripts = {
-        "prepare.sh": _PREPARE.format(python="python3" if is_on_path else shlex.quote(sys.executable)),
-        "train.py": _SCRIPT.format(
-            python=shebang,
-            purpose="Train the model of conf/train.yaml.",
-            name="train",
-            more=', conf="conf/train.yaml"',
-        ),
-        "decode.py": _SCRIPT.format(python=shebang, purpose="Decode the test sets.", name="decode", more=""),
-    }
-    for name, text in scripts.items():
-        write_lines(folder / name, [text])
-        (folder / name).chmod(0o755)
-    write_lines(folder / "README.md", [_README])
-    write_lines(folder / ".gitignore", ["/data/", "/exp*/", "/.lock"])
 
 
 def _input_choices(inputs: Inputs) -> list[Choice]:
@@ -148,21 +98,21 @@ def _input_choices(inputs: Inputs) -> list[Choice]:
     return choices
 
 
-def _base_model(inputs: Inputs, initial: InitialModel | None) -> Path | None:
-    """Return the export whose tokens, lexicon and LM are kept, or say why there is none."""
+def _base_model(inputs: Inputs, initial: Model | None) -> Path | None:
+    """Return the export whose tokens, lexicon and LM are kept, or log why there is none."""
     if inputs.init_from is None or initial is None or not os.path.exists(initial.name):
         return None
     if not (inputs.init_from / DESCRIPTION).is_file():
-        cause = "it is no export"
+        cause = "it is not an export"
     elif inputs.lexicon:
-        cause = "--lexicon gives another"
+        cause = "--lexicon gives another lexicon"
     elif inputs.bpe_model:
         cause = "--bpe-model gives other tokens"
-    elif inputs.tokens not in (None, initial.token_set):
-        cause = f"its tokens are {initial.token_set}"
+    elif inputs.tokens not in (None, initial.network.token_set):
+        cause = f"its tokens are {initial.network.token_set}"
     else:
         _log.info(
-            f"keeping the tokens, the lexicon and the LM of {inputs.init_from}. --tokens or --lexicon begin anew"
+            f"keeping the tokens, the lexicon and the LM of {inputs.init_from}. --tokens or --lexicon replace them"
         )
         return inputs.init_from
     _log.info(f"only the weights of {inputs.init_from} are kept, not its lexicon and LM: {cause}")
@@ -170,33 +120,31 @@ def _base_model(inputs: Inputs, initial: InitialModel | None) -> Path | None:
 
 
 def _write_settings(
-    conf: Path, inputs: Inputs, facts: Facts, initial: InitialModel | None, base: Path | None
+    conf: Path, inputs: Inputs, facts: Facts, initial: Model | None, base: Path | None
 ) -> None:
     kept = []
     if base and initial:
-        tokens = Choice("tokens", initial.token_set, "the initial model's")
-        kept = [Choice("base_model", base, "its lexicon and LM are kept, and added to")]
+        tokens = Choice("tokens", initial.network.token_set, "the initial model's")
+        kept = [Choice("base_model", base, "its lexicon and LM are kept and extended")]
     elif inputs.tokens:
         tokens = Choice("tokens", inputs.tokens)
     else:
         tokens = suggestions.choose_tokens(facts, inputs.lexicon)
-    words = [tokens, *kept, *suggestions.vocabulary(facts, tokens.value)]
-    preparing = [_input_choices(inputs), words, suggestions.preparing(facts, initial)]
-    write_lines(conf / "prepare.yaml", _settings("The settings of prepare.sh.", preparing))
+    words = [tokens, *kept, *suggestions.choose_vocabulary(facts, tokens.value)]
+    preparing = [_input_choices(inputs), words, suggestions.choose_features(facts, initial)]
+    write_lines(conf / "prepare.yaml", _format_settings("The settings of prepare.sh.", preparing))
 
-    start = [Choice("revision", REVISION)]
+    start = []
     if initial:
         is_on_disk = os.path.exists(initial.name)
         start.append(Choice("init_from", inputs.init_from if is_on_disk else initial.name))
-    training = [[*start, tokens], *suggestions.training(facts, tokens.value, initial)]
-    title = (
-        "The settings of train.py. `train.py --dry-run` shows what it plans for those that are left unset."
-    )
-    write_lines(conf / "train.yaml", _settings(title, training))
+    training = [[*start, tokens], *suggestions.choose_training(facts, tokens.value, initial)]
+    title = "The settings of train.py. `train.py --dry-run` shows the values that it chooses for the others."
+    write_lines(conf / "train.yaml", _format_settings(title, training))
 
 
 def _require_unused(folder: Path) -> None:
-    """Raise unless the folder is absent, or holds no more than a run that failed has left."""
+    """Raise unless the folder is absent, or holds only the leftovers of a failed run."""
     if not folder.exists():
         return
     if folder.is_dir():
@@ -206,7 +154,7 @@ def _require_unused(folder: Path) -> None:
     raise AsrkitError(f"{folder} exists already. Give a new folder.")
 
 
-def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) -> None:
+def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     work = DataDir(folder / "data").conversions
     corpora = [path.absolute() for path in inputs.corpora]
     base = _base_model(inputs, initial)
@@ -218,7 +166,7 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: InitialModel | None) ->
         inventory.normalizer = dataclasses.replace(inventory.normalizer, case=BpeModel(inputs.bpe_model).case)
     _write_settings(folder / "conf", inputs, Facts.of(inventory), initial, base)
     inventory.normalizer.save(folder / "conf" / RULES)
-    _write_scripts(folder)
+    write_scripts(folder)
     if inputs.unlabelled:
         write_rounds(folder, inputs.unlabelled, inputs.labelled, sys.executable, inventory.sets("train"))
 
@@ -253,7 +201,7 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
     if inputs.init_from:
         init_from = inputs.init_from.absolute()
         inputs = inputs._replace(init_from=init_from)
-        initial = open_initial_model(init_from)
+        initial = load_initial_model(init_from)
 
     with locked_folder(folder):
         _require_unused(folder)  # another command may have filled it meanwhile

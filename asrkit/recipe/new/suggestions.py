@@ -1,7 +1,7 @@
 """Choosing a new recipe's settings from its corpus and this machine's device.
 
-The batch, the warm-up, the rate and the start on CTC are left to the trainer's plan, which knows the number of
-ranks and of updates. Only fine-tuning sets some of them.
+The batch size, the warm-up, the learning rate and the CTC warm-up are left to the trainer's plan, which knows the
+number of ranks and of updates. Only fine-tuning sets some of them.
 """
 
 from __future__ import annotations
@@ -15,24 +15,24 @@ from asrkit.core.settings import flatten
 from asrkit.corpus.checking.corpus_stats import commonest, quantile
 from asrkit.corpus.checking.inventory import Inventory
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.recipe.train.adapting import InitialModel
+from asrkit.inference.model import Model
 
 _MOST_MMI_TOKENS = 600
-"""The denominator's time grows with the square of the tokens."""
+"""The cost of LF-MMI's denominator grows with the square of the number of tokens."""
 _MOST_BPE_LETTERS = 250
 _MEMORISED_HOURS = 1
-"""Less speech is soon learnt by heart. With more, a small model under heavy masks learns too little."""
+"""With less speech a model overfits, and needs heavy masking. With more, heavy masking makes a small model underfit."""
 _SMALL_HOURS = 2
 _BPE_HOURS = 20
 _CONFORMER_HOURS = 30
 _PERTURBED_HOURS = 50
 _LARGE_HOURS = 500
 _SPEEDS = 3
-"""Speed perturbation gives an epoch so many copies of each utterance."""
+"""Speed perturbation gives an epoch this many copies of each utterance."""
 _FEWEST_UPDATES = 60
-"""In an epoch of a small corpus."""
+"""The minimum number of updates in an epoch of a small corpus."""
 _FRAMES_PER_LETTER = {"char": 1.25, "phone": 1.25}
-"""The frames that a letter needs: every token needs one, and a doubled letter three."""
+"""Output frames per letter: every token needs one frame, and a doubled letter needs three."""
 _BPE_FRAMES_PER_LETTER = 0.6
 
 
@@ -44,11 +44,11 @@ class Choice(NamedTuple):
 
 class Facts(NamedTuple):
     hours: float
-    """Of training speech."""
+    """The hours of training speech."""
     letters: int
-    """Distinct characters."""
+    """The number of distinct characters."""
     pace: float
-    """Letters and spaces a second, in fast utterances."""
+    """Characters per second, at the 98th percentile of the utterances."""
     rate: int
     """The commonest sampling rate, in Hz."""
     sharded: bool
@@ -77,40 +77,40 @@ def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
     if facts.letters > _MOST_BPE_LETTERS:
         return Choice("tokens", "char", f"the text has {facts.letters:,} characters")
     if facts.hours < _BPE_HOURS:
-        return Choice("tokens", "char", f"BPE pays from about {_BPE_HOURS} hours")
+        return Choice("tokens", "char", f"BPE helps from about {_BPE_HOURS} hours")
     return Choice("tokens", "bpe_500", f"there are over {_BPE_HOURS} hours")
 
 
-def vocabulary(facts: Facts, tokens: str) -> list[Choice]:
-    """Return the setting that opens the vocabulary, where tokens spell words."""
+def choose_vocabulary(facts: Facts, tokens: str) -> list[Choice]:
+    """Return the setting `open_vocabulary`, if the tokens can spell new words."""
     if tokens == "phone" or facts.letters > _MOST_BPE_LETTERS:
         return []
     return [Choice("open_vocabulary", True, "words that the LM lacks can be recognised too")]
 
 
-def preparing(facts: Facts, initial: InitialModel | None) -> list[Choice]:
+def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
     """Return the settings of the features. `initial` is the model to fine-tune, if there is one."""
     choices = []
     if initial:
         changed = flatten(initial.features).items() - flatten(FeatureConfig()).items()
-        choices += [Choice(key, value, "as the initial model takes it") for key, value in sorted(changed)]
+        choices += [Choice(key, value, "as in the initial model") for key, value in sorted(changed)]
     elif facts.rate <= 8000:
         choices += [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
 
     takes_waveform = initial is not None and initial.features.feature_type == "waveform"
     if facts.hours < _PERTURBED_HOURS and not takes_waveform:
-        reason = f"it pays with under {_PERTURBED_HOURS} hours, from scratch"
+        reason = f"it helps when training from scratch on under {_PERTURBED_HOURS} hours"
         choices.append(Choice("speed_perturb", True, reason))
     else:
         choices.append(Choice("speed_perturb", False))
 
     if facts.sharded or takes_waveform:
-        choices.append(Choice("feature_storage", "none", "training reads the audio where it lies"))
+        choices.append(Choice("feature_storage", "none", "training computes the features from the audio"))
     return choices
 
 
 def _subsampling(facts: Facts, tokens: str) -> int:
-    """Return the largest factor that leaves a fast utterance enough frames for its tokens."""
+    """Return the largest subsampling factor that leaves a fast utterance enough frames for its tokens."""
     frames_per_second = facts.pace * _FRAMES_PER_LETTER.get(tokens, _BPE_FRAMES_PER_LETTER)
     for factor in (4, 3):
         if factor * FRAME_SHIFT * frames_per_second <= 1:
@@ -159,15 +159,15 @@ def _model(facts: Facts, tokens: str) -> list[Choice]:
     if facts.gpu and facts.hours >= _CONFORMER_HOURS and subsampling == 4:
         return _conformer(facts)
     if tokens in ("char", "phone"):
-        subsampling = min(subsampling, 3)  # such short tokens gain from it, even where 4 would hold them
+        subsampling = min(subsampling, 3)  # short tokens do better at 3, even if they would fit at 4
     return _convnet(facts, subsampling)
 
 
-def _loss(facts: Facts, tokens: str, initial: InitialModel | None = None) -> list[Choice]:
+def _loss(facts: Facts, tokens: str, initial: Model | None = None) -> list[Choice]:
     """Return the settings of the heads. `initial` is one of asrkit's own models, whose heads are kept."""
-    kept = initial.head_settings() if initial else {}
+    kept = initial.network.head_settings if initial else {}
     choices = [Choice(key, value, "as in the initial model") for key, value in kept.items()]
-    known_tokens = len(initial.tokens) if initial and initial.token_set == tokens else 0
+    known_tokens = len(initial.tokens) if initial and initial.network.token_set == tokens else 0
     if "loss" in kept:
         return [*choices, Choice("ctc_weight", 0.2), Choice("transducer_warmup_steps", 0)]
     if (
@@ -186,35 +186,39 @@ def _epochs(facts: Facts, at_one_hour: float, fewest: int) -> Choice:
     epochs = at_one_hour / max(facts.hours, 0.02) ** 0.25
     if facts.gpu:
         epochs *= 2
-    return Choice("num_epochs", max(fewest, round(epochs)), "more are better, and take longer")
+    return Choice("num_epochs", max(fewest, round(epochs)), "more epochs give a better model")
 
 
 def _smallest_update(facts: Facts) -> list[Choice]:
-    """Return a lower floor for the plan's batches, where its own would leave an epoch few updates."""
+    """Return a smaller minimum batch for a small corpus, so that an epoch has enough updates."""
     if facts.hours >= _SMALL_HOURS:
         return []
     epoch_seconds = 3600 * _SPEEDS * facts.hours
     seconds = min(60, max(5, round(epoch_seconds / _FEWEST_UPDATES)))
-    return [Choice("min_step_duration", seconds, "seconds in an update; little speech needs small ones")]
+    return [
+        Choice(
+            "min_step_duration", seconds, "seconds of speech in an update; a small corpus needs small batches"
+        )
+    ]
 
 
-def _augmentation(facts: Facts, initial: InitialModel | None) -> list[Choice]:
+def _augmentation(facts: Facts, initial: Model | None) -> list[Choice]:
     if initial and initial.features.feature_type == "mfcc":
         return [Choice("frequency_mask_bins", 2), Choice("time_mask_frames", 20)]
     if facts.hours >= _PERTURBED_HOURS:
         return [Choice("time_warp_frames", 80, "with the default masks, this is SpecAugment")]
-    voices = [Choice("frequency_stretch", 0.12, "for other voices"), Choice("spectral_drift", 1.0)]
+    voices = [Choice("frequency_stretch", 0.12, "imitates other voices"), Choice("spectral_drift", 1.0)]
     if facts.hours >= _MEMORISED_HOURS:
         return [
             *voices,
             Choice("time_stretch", 0.08),
-            Choice("frequency_mask_bins", 10, "light masks, as rooms and noise hide much already"),
+            Choice("frequency_mask_bins", 10, "light masks, since reverberation and noise are added too"),
             Choice("time_masks_per_second", 2),
             Choice("time_mask_frames", 5),
         ]
     return [
         *voices,
-        Choice("time_stretch", 0.15, "little speech needs much augmentation"),
+        Choice("time_stretch", 0.15, "a small corpus needs strong augmentation"),
         Choice("frequency_mask_bins", 18),
         Choice("time_masks_per_second", 2),
         Choice("time_mask_frames", 10),
@@ -223,7 +227,11 @@ def _augmentation(facts: Facts, initial: InitialModel | None) -> list[Choice]:
 
 def _conditions() -> list[Choice]:
     return [
-        Choice("room_prob", 0.3, "for rooms, noise and telephones; decode.py --conditions measures each"),
+        Choice(
+            "room_prob",
+            0.3,
+            "reverberation, noise and telephone channels; decode.py --conditions measures each",
+        ),
         Choice("music_prob", 0.1),
         Choice("babble_prob", 0.05),
         Choice("noise_prob", 0.2),
@@ -242,7 +250,7 @@ def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
     return [_model(facts, tokens), loss, schedule, _augmentation(facts, None)]
 
 
-def _from_own_model(facts: Facts, tokens: str, initial: InitialModel) -> list[list[Choice]]:
+def _from_own_model(facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
     schedule = [
         Choice("optimizer", "muon"),
         Choice("base_rate", 0.002, "lower than from scratch, to keep what the model has learnt"),
@@ -254,29 +262,32 @@ def _from_own_model(facts: Facts, tokens: str, initial: InitialModel) -> list[li
     return [loss, schedule, _augmentation(facts, initial)]
 
 
-def _from_hugging_face(facts: Facts, tokens: str, initial: InitialModel) -> list[list[Choice]]:
+def _from_hugging_face(facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
     model = [Choice("model_type", "huggingface")]
     if not facts.gpu:
         frozen = ["feature_projection", "pos_conv_embed", "layer_norm", "layers.0-3"]
-        if "acoustic.encoder.conv1.weight" in initial.weights:  # Whisper
+        if "acoustic.encoder.conv1.weight" in initial.network.weights:  # Whisper
             frozen = ["conv1", "conv2", "layers.0"]
-        model.append(Choice("freeze", frozen, "to spare a CPU"))
+        model.append(Choice("freeze", frozen, "saves time on a CPU"))
     schedule = [
         Choice("optimizer", "adamw"),
-        Choice("learning_rate", 1e-4, "a pretrained encoder bears little more"),
+        Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder"),
         Choice("output_lr_factor", 50, "the new output layer has to catch up"),
-        Choice("min_step_duration", 10, "seconds in an update; few epochs need small ones"),
+        Choice("min_step_duration", 10, "seconds of speech in an update; few epochs need small batches"),
         _epochs(facts, at_one_hour=8 if facts.gpu else 1, fewest=1),
     ]
     return [model, _loss(facts, tokens), schedule]
 
 
-def training(facts: Facts, tokens: str, initial: InitialModel | None) -> list[list[Choice]]:
+def choose_training(facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
     """Return the settings of train.py, in paragraphs. `initial` is the model to fine-tune, if there is one."""
     if initial is None:
         paragraphs = _from_scratch(facts, tokens)
-    elif initial.model.model_type == "huggingface":
+    elif initial.network.config.model_type == "huggingface":
         paragraphs = _from_hugging_face(facts, tokens, initial)
     else:
         paragraphs = _from_own_model(facts, tokens, initial)
     return [*paragraphs, _conditions()]
+
+
+training = choose_training

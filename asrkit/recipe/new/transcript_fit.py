@@ -1,4 +1,4 @@
-"""Ranking a corpus's utterances by how badly their transcripts fit their audio."""
+"""asrkit check --model: ranking a corpus's utterances by how badly their transcripts fit their audio."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from asrkit.core.progress import progress
 from asrkit.corpus.checking.inventory import Checked, Inventory
 from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
 from asrkit.corpus.checking.problems import printable
-from asrkit.data.extraction import cut_of
-from asrkit.data.features import load_audio
-from asrkit.inference.loading.opening import open_source
+from asrkit.data.audio.cuts import make_cut, read_cut
+from asrkit.inference.model import Model
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.symbols import UNKNOWN
-from asrkit.losses.sequence import LossConfig, SequenceLoss
+from asrkit.losses.sequence import CtcConfig, CtcHead, MmiConfig, MmiHead
 
 _SHOWN_SHARE = 0.04
 _SPARE_TOKENS = 3
@@ -29,19 +28,21 @@ _SPARE_TOKENS = 3
 
 
 class TranscriptFit:
-    """The misfit is the model's own training loss, for each token of the transcript."""
+    """Scores each transcript by the model's training loss, divided by the number of tokens."""
 
-    def __init__(self, model: str) -> None:
-        source = open_source(model)
-        self._source = source
-        self._silence = source.speller.ids[source.speller.silence] if source.speller.silence else 0
-        config = LossConfig(loss="mmi" if source.token_lm else "ctc")
-        placeholder = Spellings.build([[[1]]], 0)  # each utterance brings its own
-        self._loss = SequenceLoss(config, placeholder, len(source.table.tokens), source.token_lm)
+    def __init__(self, name: str) -> None:
+        model = Model.load(name, needs=["alignment"])
+        self._model = model
+        self._silence = model.speller.ids[model.speller.silence] if model.speller.silence else 0
+        self._head = (
+            MmiHead(MmiConfig(ctc_weight=0), len(model.network.table.tokens), model.network.token_lm)
+            if model.network.token_lm
+            else CtcHead(CtcConfig())
+        )
 
     def _spellings(self, word: str) -> list[Spelling]:
-        """Return a word's spellings; or those of its letters that the model has; or the unknown word's."""
-        speller = self._source.speller
+        """Return a word's spellings. Letters that the model lacks are dropped; failing that, the word is <UNK>."""
+        speller = self._model.speller
         spellings = speller(word)
         if not spellings and speller.by_pieces:
             known_letters = "".join(letter for letter in word if letter in speller.ids)
@@ -53,31 +54,31 @@ class TranscriptFit:
         """Return the model's output, [frames, tokens]."""
         recording = inventory.recording(utterance.recording)
         supervision = supervision_entry(utterance, recording)
-        cut = cut_of(recording_entry(recording, inventory.conversions), supervision)
-        output = self._source.network(load_audio(cut), cut.sampling_rate)
-        return torch.from_numpy(self._source.table.arrange(output.log_probs))
+        cut = make_cut(recording_entry(recording, inventory.conversions), supervision)
+        output = self._model.network.compute_output(*read_cut(cut))
+        return torch.from_numpy(self._model.network.table.arrange(output.log_probs))
 
     @torch.inference_mode()
     def _misfit(self, utterance: Checked, inventory: Inventory) -> float:
-        """Return the loss for each token, in nats, or infinity if the audio is too short for the text."""
-        speller = self._source.speller
+        """Return the loss per token, in nats, or infinity if the audio is too short for the text."""
+        speller = self._model.speller
         encoded_words = []
         for word in speller.normalizer(inventory.normalizer.substituted(utterance.text)):
             spellings = self._spellings(word)
             if spellings:
                 encoded_words.append(speller.encode(spellings))
-        self._loss.spellings = Spellings.build(encoded_words, self._silence)
+        graphs = Spellings.build(encoded_words, self._silence).graphs([np.arange(len(encoded_words))])
 
         log_probs = self._log_probs(utterance, inventory)
         lengths = torch.tensor([len(log_probs)])
-        loss = self._loss(log_probs[None], lengths, [np.arange(len(encoded_words))]).total.item()
+        loss = self._head(log_probs[None], lengths, graphs).item()
         if not math.isfinite(loss):
             return math.inf
         num_tokens = sum(len(spellings[0]) for spellings in encoded_words)
         return loss / (num_tokens + _SPARE_TOKENS)
 
     def ranking(self, inventory: Inventory, shown: int | None, output: OutputFolder | None) -> Iterator[str]:
-        """Yield lines for the `shown` worst, and write all to `output`."""
+        """Yield lines for the `shown` worst utterances, and write the whole ranking to `output`."""
         execute = inventory.database.execute
         total = inventory.count()
         execute("CREATE TABLE fits (misfit REAL, id TEXT, place TEXT, text TEXT)")
@@ -95,5 +96,5 @@ class TranscriptFit:
                 write_lines(path, lines())
         shown = min(total, shown or math.ceil(_SHOWN_SHARE * total))
         median = inventory.value("SELECT misfit FROM fits ORDER BY misfit LIMIT 1 OFFSET ?", total // 2)
-        yield f"the {shown:,} transcripts that fit worst, by their loss a token (the median is {median:.2f}):"
+        yield f"the {shown:,} transcripts that fit worst, by their loss per token (the median is {median:.2f}):"
         yield from itertools.islice(lines(), shown)

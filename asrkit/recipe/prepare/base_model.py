@@ -7,10 +7,11 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from asrkit.core.errors import AsrkitError
-from asrkit.inference.loading.exported import DESCRIPTION, WORD_LM, Export
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
 from asrkit.lang.g2p.model import G2P_FILE
@@ -22,83 +23,98 @@ from asrkit.lang.lm.stored import load_lm
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.prepare.lang_sources import LangSources
 
+if TYPE_CHECKING:
+    from asrkit.inference.model import Model
+
 _log = logging.getLogger(__name__)
 
 
-def open_base(sources: LangSources) -> Export:
-    folder = sources.config.base_model
-    if folder is None or not (folder / DESCRIPTION).is_file():
-        raise AsrkitError(f"{folder} is no export. Correct --base-model.")
-    export = Export(folder)
-    if export.model.token_set != sources.tokens:
-        raise AsrkitError(
-            f"{folder} has the tokens {export.model.token_set}, not {sources.tokens}. "
-            "Give those as --tokens, or leave out --base-model."
+class BaseModel:
+    """The export in `folder`.
+
+    The inference package is imported only here, so that the stages start without it when there is no base model.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        from asrkit.inference.exported import WORD_LM
+        from asrkit.inference.locating import DESCRIPTION
+
+        if not (folder / DESCRIPTION).is_file():
+            raise AsrkitError(f"{folder} is not an exported model. Correct --base-model.")
+        self.folder = folder
+        self._lm_path = folder / WORD_LM
+
+    @cached_property
+    def _model(self) -> Model:
+        from asrkit.inference.model import Model
+
+        return Model.load(self.folder, device="cpu", needs=["training"])
+
+    def require_token_set(self, tokens: str) -> None:
+        if self._model.network.token_set != tokens:
+            raise AsrkitError(
+                f"{self.folder} has the tokens {self._model.network.token_set}, not {tokens}. "
+                "Give those as --tokens, or leave out --base-model."
+            )
+
+    def lexicon_files(self) -> dict[str, Any]:
+        """Return the files that `extend_lang` reads, by name."""
+        names = ("tokens.txt", "lexicon.txt", G2P_FILE, BPE_MODEL)
+        return {name: self.folder / name for name in names if (self.folder / name).is_file()}
+
+    def lm_file(self) -> Path | None:
+        """Return the file that `adapt_lm` reads, if the export has it."""
+        return self._lm_path if self._lm_path.is_file() else None
+
+    def extend_lang(
+        self,
+        sources: LangSources,
+        normalizer: Normalizer,
+        spoken: Counter[str],
+        more_words: Iterable[str],
+        keep_stress: bool,
+    ) -> Lang:
+        """Return the export's lexicon with the new words, and copy its G2P or BPE model. New letters become tokens."""
+        speller = self._model.speller
+        if speller.by_pieces:
+            unspellable = [word for word in spoken if word != symbols.UNKNOWN and not speller(word)]
+            new_letters = set().union(*unspellable) - speller.ids.keys()
+            speller = dataclasses.replace(speller, tokens=[*speller.tokens, *sorted(new_letters)])
+        lang = Lang.create(speller.tokens[1:], dict(speller.lexicon), speller.silence, normalizer)
+        if sources.files.add_words and not speller.by_pieces:
+            has_g2p = speller.g2p_path is not None
+            lang = with_added_words(lang, sources.files.add_words, keep_stress, bare_words=has_g2p)
+
+        words = dict.fromkeys([*spoken, *sources.added_words, *more_words])
+        missing = [word for word in words if word not in lang.lexicon]
+        new = {word: spellings for word in missing if (spellings := speller.leniently(word))}
+        _log.info(
+            f"    kept the {len(lang.lexicon):,} words of {self.folder}, and spelt {len(new):,} new ones"
         )
-    return export
+        for name in (G2P_FILE, BPE_MODEL):
+            (sources.folder / name).unlink(missing_ok=True)
+            if (self.folder / name).is_file():
+                shutil.copyfile(self.folder / name, sources.folder / name)
+        return Lang.create(lang.tokens[1:], lang.lexicon | new, lang.silence, normalizer)
 
+    def adapt_lm(self, sources: LangSources, own: NgramLm, weight: float | None) -> tuple[NgramLm, str]:
+        """Return the export's LM interpolated with `own`, and the name of its sources.
 
-def base_inputs(export: Export) -> list[Path]:
-    """Return the files that `extend_lang` reads."""
-    names = ("tokens.txt", "lexicon.txt", G2P_FILE, BPE_MODEL)
-    return [export.folder / name for name in names if (export.folder / name).is_file()]
-
-
-def extend_lang(
-    sources: LangSources, normalizer: Normalizer, spoken: Counter[str], more: Iterable[str]
-) -> Lang:
-    """Return the export's lexicon with more words, and copy what spells them. New letters become tokens."""
-    export = open_base(sources)
-    speller = export.speller
-    if speller.by_pieces:
-        letters = {
-            letter for word in spoken if word != symbols.UNKNOWN and not speller(word) for letter in word
-        }
-        speller = dataclasses.replace(
-            speller, tokens=[*speller.tokens, *sorted(letters - speller.ids.keys())]
-        )
-    lang = Lang.create(speller.tokens[1:], dict(speller.lexicon), speller.silence, normalizer)
-    if sources.config.add_words and not speller.by_pieces:
-        has_g2p = speller.g2p_path is not None
-        lang = with_added_words(
-            lang, sources.config.add_words, sources.config.keep_stress, bare_words=has_g2p
-        )
-
-    missing = [
-        word for word in dict.fromkeys([*spoken, *sources.added_words, *more]) if word not in lang.lexicon
-    ]
-    new = {word: spellings for word in missing if (spellings := speller.leniently(word))}
-    _log.info(f"    kept the {len(lang.lexicon):,} words of {export.folder}, and spelt {len(new):,} new ones")
-    for name in (G2P_FILE, BPE_MODEL):
-        (sources.folder / name).unlink(missing_ok=True)
-        if (export.folder / name).is_file():
-            shutil.copyfile(export.folder / name, sources.folder / name)
-    return Lang.create(lang.tokens[1:], lang.lexicon | new, lang.silence, normalizer)
-
-
-def base_lm_path(sources: LangSources) -> Path | None:
-    folder = sources.config.base_model
-    return folder / WORD_LM if folder and (folder / WORD_LM).is_file() else None
-
-
-def tuning_text(sources: LangSources) -> list[str]:
-    return sources.data.texts(sources.sets.tuning)
-
-
-def adapt_lm(sources: LangSources, own: NgramLm) -> tuple[NgramLm, str]:
-    """Return the export's LM with `own` mixed in, and what it comes from."""
-    path = base_lm_path(sources)
-    if path is None:
-        _log.warning(
-            f"{sources.config.base_model} has no {WORD_LM}, so the LM is from {sources.lm_name} alone. "
-            "To keep the model's own, export it again, without --max-size."
-        )
-        return own, sources.lm_name
-    base = load_lm(path)
-    weight = sources.config.lm_weight
-    if weight is None:
-        weight, perplexity = best_weight(base, own, map(sources.lang.normalizer, tuning_text(sources)))
-        _log.info(f"    chose --lm-weight {weight:g}, for a perplexity of {perplexity:.0f} on the tuning set")
-    if not weight:
-        return base, str(path)
-    return interpolate(base, own, weight), f"{path} and {sources.lm_name}"
+        `weight` is the share of `own`. Without it, the share that minimises the tuning set's perplexity is taken.
+        """
+        path = self.lm_file()
+        if path is None:
+            _log.warning(
+                f"{self.folder} has no {self._lm_path.name}, so the LM is from {sources.lm_name} alone. "
+                "To keep the model's own LM, export the model again without --max-size."
+            )
+            return own, sources.lm_name
+        base = load_lm(path)
+        if weight is None:
+            weight, perplexity = best_weight(base, own, map(sources.lang.normalizer, sources.tuning_text()))
+            _log.info(
+                f"    chose --lm-weight {weight:g}, for a perplexity of {perplexity:.0f} on the tuning set"
+            )
+        if not weight:
+            return base, str(path)
+        return interpolate(base, own, weight), f"{path} and {sources.lm_name}"

@@ -1,4 +1,4 @@
-"""Checking that there is room before hours are spent on filling a disk."""
+"""Checking the free disk space before a long download or extraction."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from asrkit.core.errors import AsrkitError
 
 class Need(NamedTuple):
     folder: Path
-    """It need not exist yet."""
+    """The folder need not exist yet."""
     size: int
     """Bytes that are still to be written."""
     purpose: str
 
 
 def readable_size(size: float) -> str:
-    """Return a number of bytes in the unit that suits it.
+    """Format a number of bytes as MB or GB.
 
     >>> readable_size(6_387_309_499), readable_size(5e6)
     ('6.4 GB', '5.0 MB')
@@ -45,7 +45,7 @@ def _nearest_existing(folder: Path) -> Path:
 
 
 def require_space(needs: Iterable[Need], way_out: str) -> None:
-    """Stop unless each disk has room for all the needs that fall on it. `way_out` names a flag that helps."""
+    """Raise unless each disk has room for the sum of the needs on it. `way_out` is advice for the message."""
     by_disk: dict[int, list[Need]] = defaultdict(list)
     for need in needs:
         if need.size > 0:

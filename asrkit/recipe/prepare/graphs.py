@@ -4,29 +4,40 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.fingerprint import checksum
 from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
-from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import open_vocabulary_graph, share_of_unlisted_words
-from asrkit.lang.graphs.prefix_trees import compile_lg
+from asrkit.lang.graphs.lm_graphs import build_lg, open_vocabulary_graph, share_of_unlisted_words
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa
 from asrkit.lang.lm.ngram import NgramLm
-from asrkit.recipe.prepare.base_model import adapt_lm, base_lm_path, tuning_text
-from asrkit.recipe.prepare.lang_sources import LangSources
+from asrkit.lang.text.normalization import RULES
+from asrkit.recipe.prepare.base_model import BaseModel
+from asrkit.recipe.prepare.lang_sources import LangFolder, LangSources
 
 _ARPA_READING = "words merged"
 """Part of the fingerprint of a G from an ARPA file. Change it when the same file should give another G."""
+
+
+@dataclass(frozen=True)
+class WordLmStage:
+    """The settings of stage 4, besides `LmFiles`. `PrepareConfig` describes each."""
+
+    lm_order: int
+    lm_prune: tuple[int, ...]
+    base_model: Path | None
+    lm_weight: float | None
 
 
 def _read_lm(sources: LangSources, path: Path) -> NgramLm:
@@ -40,7 +51,7 @@ def _read_lm(sources: LangSources, path: Path) -> NgramLm:
 
 
 def _sentences(sources: LangSources) -> Iterator[list[int]]:
-    """Yield the LM's sentences as indices into the lexicon's words, and then name the words that it lacks."""
+    """Yield the LM's sentences as indices into the lexicon's words, and then warn of out-of-vocabulary words."""
     lang = sources.lang
     ids = {word: index for index, word in enumerate(lang.words[1:])}
     unknown = ids[symbols.UNKNOWN]
@@ -61,71 +72,69 @@ def _sentences(sources: LangSources) -> Iterator[list[int]]:
             f"{sources.lm_name}: no word of the text is in the lexicon, so the graph would be empty. "
             "Give text in the lexicon's language, one sentence a line."
         )
-    if sources.config.lm_text or sources.config.add_text:  # stage 3 names the transcripts' missing words
+    if sources.files.lm_text or sources.files.add_text:  # stage 3 has reported those of the transcripts
         commonest_first = [word for word, _ in missing.most_common()]
         fate = f"are not in the lexicon and count as {symbols.UNKNOWN}"
         warn_of_words(commonest_first, len(used) + len(missing), sources.lm_name, fate)
 
 
-def _estimate_lm(sources: LangSources) -> NgramLm:
-    config = sources.config
-    words = sources.lang.words[1:]
-    return kneser_ney.estimate(_sentences(sources), words, config.lm_order, config.lm_prune, sources.lm_name)
-
-
-def build_grammar(sources: LangSources) -> None:
-    """Make G.fst, and lm.arpa if the LM is estimated here."""
-    config = sources.config
+def build_word_lm(stage: WordLmStage, sources: LangSources) -> None:
+    """Make G.fst, and lm.arpa if the LM is estimated or adapted here."""
     arpa = sources.arpa
-    rules, _, words, *_ = sources.lang_files()
-    if arpa and config.add_text:
+    lang_files = sources.lang_files()
+    base = BaseModel(stage.base_model) if stage.base_model else None
+    if arpa and sources.files.add_text:
         raise AsrkitError(
             f"add_text needs an LM that is estimated here, and {arpa} is given. Use --add-words."
         )
 
     def build() -> str:
-        lm = _read_lm(sources, arpa) if arpa else _estimate_lm(sources)
+        if arpa:
+            lm = _read_lm(sources, arpa)
+        else:
+            words = sources.lang.words[1:]
+            lm = kneser_ney.estimate(
+                _sentences(sources), words, stage.lm_order, stage.lm_prune, sources.lm_name
+            )
         origin = sources.lm_name
-        if config.base_model:
-            lm, origin = adapt_lm(sources, lm)
-        if config.base_model or not arpa:
+        if base:
+            lm, origin = base.adapt_lm(sources, lm, stage.lm_weight)
+        if base or not arpa:
             write_arpa(sources.folder / "lm.arpa", lm)
         graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)
         sizes = [f"{lm.count(length):,} {length}-grams" for length in range(1, lm.order + 1)]
         return f"{', '.join(sizes)}, from {origin}"
 
-    outputs = [sources.folder / "G.fst"]
-    inputs: list[object]
+    inputs: dict[str, Any] = {"words": lang_files["words.txt"], "rules": lang_files[RULES]}
     if arpa:
-        inputs = [arpa, _ARPA_READING]
+        inputs |= {"arpa": arpa, "reading": _ARPA_READING}
     else:
-        inputs = [sources.lm_text, config.lm_order, config.lm_prune]
-    if config.base_model:
-        inputs += [base_lm_path(sources), config.lm_weight, tuning_text(sources)]
-    if config.base_model or not arpa:
+        inputs |= {"text": sources.lm_text, "order": stage.lm_order, "prune": stage.lm_prune}
+    if base:
+        inputs |= {"base_lm": base.lm_file(), "weight": stage.lm_weight, "tuning_text": sources.tuning_text()}
+    outputs = [sources.folder / "G.fst"]
+    if base or not arpa:
         outputs.append(sources.folder / "lm.arpa")
-    # Stage 5 tells from the first half whether G numbers the words as words.txt does.
-    version = fingerprint(words) + fingerprint(rules, *inputs, *sources.added_inputs)
-    sources.data.refresh(f"{sources.folder.name}/G", version, outputs, build)
-    _record_source(sources)
+    # Stage 5 checks by the prefix that G's labels are those of today's words.txt.
+    sources.refresh("G", inputs | sources.added_inputs, outputs, build, prefix=checksum(inputs["words"]))
+    _record_source(sources, stage.base_model)
 
 
-def _record_source(sources: LangSources) -> None:
-    """Write down what G was made from, for the larger LMs that decoding makes."""
-    config = sources.config
-    text = None if sources.arpa else sources.lm_file
-    if text and text.parent == sources.folder:  # the copy without held-out sentences moves with the folder
+def _record_source(sources: LangSources, base_model: Path | None) -> None:
+    """Write down what G was built from, so that decode.py can build larger LMs from the same text."""
+    text = sources.lm_file
+    if text and text.parent == sources.folder:  # a relative path, so that data/ can be moved
         text = Path(text.name)
     record = {
         "arpa": sources.arpa and str(sources.arpa),
         "text": text and str(text),
-        "has_added_text": bool(config.add_text),
+        "has_added_text": bool(sources.files.add_text),
         "added_words": sources.added_words,
     }
-    if config.base_model:
-        record |= {"arpa": str(sources.folder / "lm.arpa"), "base_model": str(config.base_model.absolute())}
+    if base_model:
+        record |= {"arpa": str(sources.folder / "lm.arpa"), "base_model": str(base_model.absolute())}
     added, path = sources.folder / ADDED_TEXT, sources.folder / LM_SOURCE
-    if path.exists() and read_json(path) == record and not config.add_text:
+    if path.exists() and read_json(path) == record and not sources.files.add_text:
         return
     with sources.data.writing(added, path):
         if sources.added_text:
@@ -135,38 +144,30 @@ def _record_source(sources: LangSources) -> None:
             added.unlink(missing_ok=True)
 
 
-def build_decoding_graph(sources: LangSources) -> None:
-    """Make LG.npz, and with an open vocabulary LG_open.npz."""
-    folder = sources.folder
-    lang_files = sources.lang_files()
-    grammar = sources.data.require(folder / "G.fst", 4)
-    if not sources.data.version(f"{folder.name}/G").startswith(fingerprint(folder / "words.txt")):
+def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
+    """Make LG.npz, and with `open_vocabulary` LG_open.npz."""
+    folder = target.folder
+    lang_files = target.lang_files()
+    grammar = target.data.require(folder / "G.fst", 4)
+    if not target.data.version(f"{folder.name}/G").startswith(checksum(folder / "words.txt")):
         raise AsrkitError(f"{grammar} was built for another words.txt. Run prepare.sh from stage 4.")
 
     def build() -> str:
-        lang = sources.lang
-        graph = compile_lg(lang.spellings, Fst.load(grammar))
-        DecodingGraph(graph, lang.tokens, lang.words).save(folder / "LG.npz")
-        return f"{len(graph.final_cost):,} states, {len(graph.target):,} arcs"
+        graph = build_lg(target.lang, Fst.load(grammar))
+        graph.save(folder / "LG.npz")
+        return f"{len(graph.arcs.final_cost):,} states, {len(graph.arcs.target):,} arcs"
 
-    version = fingerprint(*lang_files, grammar)
-    sources.data.refresh(f"{folder.name}/LG", version, [folder / "LG.npz"], build)
-    if sources.config.open_vocabulary and sources.tokens != "phone":
-        _build_open_graph(sources, grammar, version)
-    else:
-        sources.remove(OPEN_GRAPH)
-
-
-def _build_open_graph(sources: LangSources, grammar: Path, closed_version: str) -> None:
-    path = sources.folder / OPEN_GRAPH
-    texts = tuning_text(sources)
-
-    def build() -> str:
-        share = share_of_unlisted_words(sources.lang, texts)
-        graph = open_vocabulary_graph(sources.lang, Fst.load(grammar), share)
-        graph.save(path)
+    def build_open() -> str:
+        share = share_of_unlisted_words(target.lang, target.tuning_text())
+        graph = open_vocabulary_graph(target.lang, Fst.load(grammar), share)
+        graph.save(folder / OPEN_GRAPH)
         return f"{len(graph.arcs.target):,} arcs, which expect {share:.1%} of the words to be new"
 
-    sources.data.refresh(
-        f"{sources.folder.name}/{path.stem}", fingerprint(closed_version, texts), [path], build
-    )
+    inputs = lang_files | {"G": grammar}
+    target.refresh("LG", inputs, [folder / "LG.npz"], build)
+    if open_vocabulary and target.tokens != "phone":
+        target.refresh(
+            "LG_open", {**inputs, "tuning_text": target.tuning_text()}, [folder / OPEN_GRAPH], build_open
+        )
+    else:
+        target.remove(OPEN_GRAPH)

@@ -6,13 +6,15 @@ import dataclasses
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.progress import progress
 from asrkit.core.textfile import read_fields
+from asrkit.data.data_dir import DataDir
 from asrkit.lang import directory, symbols
 from asrkit.lang.directory import Lang
 from asrkit.lang.g2p.model import G2P_FILE, G2p
@@ -26,15 +28,36 @@ from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.left_out import warn_of_words
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.prepare.base_model import base_inputs, extend_lang, open_base
-from asrkit.recipe.prepare.lang_sources import LangSources, own_file
-from asrkit.recipe.prepare.pronunciations import GUESSED_FILE, build_g2p, with_guesses
+from asrkit.recipe.prepare.base_model import BaseModel
+from asrkit.recipe.prepare.lang_sources import LangSources, corpus_file
+from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
+_GUESSED_FILE = "guessed.txt"
 _RULE_SAMPLE = 5000
+"""The number of transcripts from which a new folder's text rules are chosen."""
 _MOST_LM_WORDS = 200_000
-"""A lexicon takes this many of an LM text's commonest words."""
+"""The lexicon takes this many of the most frequent words of the LM's text."""
+_FEWEST_G2P_WORDS = 1000
+"""By default, a smaller lexicon gets no G2P model: it has too few examples to learn from."""
+_MANY_GUESSED = 0.2
+"""If G2P has to pronounce a larger share of the transcripts' running words, the lexicon may be the wrong one."""
 _WRONG_LEXICON = "Check that it is for this language and corpus."
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class LexiconStage:
+    """The settings of stage 3, besides `LmFiles`. `PrepareConfig` describes each."""
+
+    normalization: Path | None
+    initial_case: Literal["upper", "lower", "keep"]
+    lexicon: Path | None
+    keep_stress: bool
+    optional_silence: bool
+    g2p: bool | None
+    bpe_model: Path | None
+    base_model: Path | None
+    p_order: int
 
 
 def _count_words(lines: Iterable[str], normalizer: Normalizer) -> Counter[str]:
@@ -44,29 +67,28 @@ def _count_words(lines: Iterable[str], normalizer: Normalizer) -> Counter[str]:
     return counts
 
 
-def _initial_rules(sources: LangSources) -> Normalizer:
-    """Return rules that remove marks and spell numbers out. Words stay whole, since a given lexicon lists them."""
+def _initial_rules(stage: LexiconStage, sources: LangSources) -> Normalizer:
+    """Return rules that remove punctuation and spell out numbers. They split no word that a lexicon may list."""
     suited = Normalizer.suited_to(sources.transcripts[:: 1 + len(sources.transcripts) // _RULE_SAMPLE])
-    if suited.case == "keep":  # a transliteration
+    if suited.case == "keep":  # a transliteration, in which case distinguishes letters
         return suited
-    return dataclasses.replace(suited, case=sources.config.initial_case, unspaced="keep")
+    return dataclasses.replace(suited, case=stage.initial_case, unspaced="keep")
 
 
-def _build_rules(sources: LangSources) -> Normalizer:
-    """Return the folder's rules. They are copied from `--normalization`, or else written only once."""
+def _build_rules(stage: LexiconStage, sources: LangSources, base: BaseModel | None) -> Normalizer:
+    """Return the folder's text rules: a copy of --normalization or of the base model's, or else written once."""
     stored = sources.folder / RULES
-    base = sources.config.base_model
-    given = sources.config.normalization or (open_base(sources).folder / RULES if base else None)
+    given = stage.normalization or (base.folder / RULES if base else None)
     if given:
 
         def copy() -> str:
             Normalizer.load(given).save(stored)
             return f"from {given}"
 
-        sources.data.refresh(f"{sources.folder.name}/rules", fingerprint(given), [stored], copy)
+        sources.refresh("rules", {"rules": given}, [stored], copy)
     elif not stored.exists():
         with sources.data.writing(stored):
-            _initial_rules(sources).save(stored)
+            _initial_rules(stage, sources).save(stored)
     return Normalizer.load(stored)
 
 
@@ -78,9 +100,9 @@ def _warn_of_unspellable(counts: Counter[str], letters: set[str], source: object
 
 
 def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[str]) -> list[str]:
-    """Return the words that the LM and its added text offer to a lexicon, and name those that it cannot take.
+    """Return the words of the LM and of the added text, and warn of those that the lexicon cannot take.
 
-    Stage 4 names the words that get no phones.
+    For phones, stage 4 warns of the words that got no pronunciation.
     """
     letters = subwords.alphabet(spoken)
     by_letters = sources.tokens != "phone"
@@ -102,7 +124,7 @@ def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[s
     if added_text:
         added = _count_words(lm_lines(added_text), normalizer)
         if by_letters:
-            _warn_of_unspellable(added, letters, sources.config.add_text)
+            _warn_of_unspellable(added, letters, sources.files.add_text)
         words += added
     return words
 
@@ -114,14 +136,14 @@ def _spoken_words(sources: LangSources, normalizer: Normalizer) -> Counter[str]:
     return counts
 
 
-def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
+def _subword_lang(stage: LexiconStage, sources: LangSources, normalizer: Normalizer) -> Lang:
     counts = _spoken_words(sources, normalizer)
     more_words = _lm_words(sources, normalizer, counts) + sources.added_words
     if sources.tokens == "char":
         tokens, lexicon = subwords.character_lexicon(counts, more_words)
     else:
-        if sources.config.bpe_model:
-            given = subwords.BpeModel(sources.config.bpe_model)
+        if stage.bpe_model:
+            given = subwords.BpeModel(stage.bpe_model)
             tokens, lexicon, model = given.tokens[1:], given.lexicon(counts, more_words), given.content
         else:
             classes = int(sources.tokens.removeprefix("bpe_"))
@@ -129,85 +151,128 @@ def _subword_lang(sources: LangSources, normalizer: Normalizer) -> Lang:
         with atomic_path(sources.folder / BPE_MODEL) as partial:
             partial.write_bytes(model)
     lang = Lang.create(tokens, lexicon, None, normalizer)
-    if sources.config.add_words:
-        check_added_words(lang, sources.config.add_words)
+    if sources.files.add_words:
+        check_added_words(lang, sources.files.add_words)
     return lang
 
 
-def _phone_files(sources: LangSources) -> tuple[Path, Path | None]:
+def _phone_files(stage: LexiconStage, sources: LangSources) -> tuple[Path, Path | None]:
     """Return the lexicon, and the list of its phones if the corpus came with one."""
-    if sources.config.lexicon:
-        return sources.config.lexicon, None
-    lexicon = own_file(sources.sets.lexicon, "--lexicon")
+    if stage.lexicon:
+        return stage.lexicon, None
+    lexicon = corpus_file(sources.sets.lexicon, "--lexicon")
     if lexicon is None:
         raise AsrkitError("phones need pronunciations. Give --lexicon, or choose --tokens char.")
-    return lexicon, own_file(sources.sets.phones, "--lexicon")
+    return lexicon, corpus_file(sources.sets.phones, "--lexicon")
 
 
-def _given_lexicon(sources: LangSources, normalizer: Normalizer) -> Lexicon:
-    lexicon_path, phones_path = _phone_files(sources)
-    inventory = {fields[0] for _, fields in read_fields(phones_path)} if phones_path else None
-    return read_lexicon(lexicon_path, normalizer, sources.config.keep_stress, inventory)
+def _add_guesses(
+    lexicon: Lexicon, g2p: G2p, spoken: Counter[str], more_words: Iterable[str], folder: Path
+) -> Lexicon:
+    """Return `lexicon` with G2P entries for the words of `spoken` and `more_words` that it lacks, and list those."""
+    commonest_first = [word for word, _ in spoken.most_common()]
+    missing = [word for word in dict.fromkeys([*commonest_first, *more_words]) if word not in lexicon]
+    guessed = {}
+    for word in progress(missing, "pronouncing", unit="words"):
+        spelling = g2p(word)
+        if spelling:
+            guessed[word] = [spelling]
+    path = folder / _GUESSED_FILE
+    write_lines(path, (f"{word} {' '.join(spelling)}" for word, (spelling,) in guessed.items()))
+
+    share = sum(spoken[word] for word in guessed) / spoken.total()
+    line = f"{len(guessed):,} pronunciations are guessed, for {share:.2%} of the training words; {path} lists them"
+    if share > _MANY_GUESSED:
+        _log.warning(f"{line}. Is the lexicon for this language and corpus?")
+    else:
+        _log.info(f"    {line}")
+    return lexicon | guessed
 
 
-def _phone_lang(sources: LangSources, normalizer: Normalizer, given: Lexicon, g2p_path: Path | None) -> Lang:
-    config = sources.config
-    lang = Lang.for_phones(given, config.optional_silence, normalizer)
-    g2p = G2p.load(g2p_path) if g2p_path else None
-    if config.add_words:
-        lang = with_added_words(lang, config.add_words, config.keep_stress, bare_words=g2p is not None)
+def _phone_lang(
+    stage: LexiconStage, sources: LangSources, normalizer: Normalizer, given: Lexicon, g2p: G2p | None
+) -> Lang:
+    add_words = sources.files.add_words
+    lang = Lang.for_phones(given, stage.optional_silence, normalizer)
+    if add_words:
+        lang = with_added_words(lang, add_words, stage.keep_stress, bare_words=g2p is not None)
     if g2p:
         spoken = _spoken_words(sources, normalizer)
         if given.keys().isdisjoint(spoken):
             raise AsrkitError(f"no word of the training transcripts is in the lexicon. {_WRONG_LEXICON}")
         more_words = [*sources.added_words, *_lm_words(sources, normalizer, spoken)]
-        lexicon = with_guesses(lang.lexicon, g2p, spoken, more_words, sources.folder)
+        lexicon = _add_guesses(lang.lexicon, g2p, spoken, more_words, sources.folder)
         lang = Lang.create(lang.tokens[1:], lexicon, lang.silence, normalizer)
-    if config.add_words:
-        check_added_words(lang, config.add_words)
+    if add_words:
+        check_added_words(lang, add_words)
     return lang
 
 
+def _text_inputs(sources: LangSources) -> dict[str, Any]:
+    return {"transcripts": sources.transcripts, "arpa": sources.arpa, "lm_text": sources.lm_file}
+
+
 def _refresh_lang(
-    sources: LangSources, normalizer: Normalizer, inputs: Sequence[object], make: Callable[[], Lang]
+    sources: LangSources, normalizer: Normalizer, inputs: Mapping[str, Any], make: Callable[[], Lang]
 ) -> None:
+    """Write the tokens, the words and the lexicon of `make()`, unless they were built from the same inputs."""
+
     def build() -> str:
         lang = make()
         lang.save(sources.folder)
         return f"{len(lang.words) - 1:,} words, {len(lang.tokens)} tokens with blank"
 
-    version = fingerprint(repr(normalizer), *inputs)
-    if sources.added_inputs:
-        version = fingerprint(version, *sources.added_inputs)
+    inputs = {"rules": repr(normalizer), **inputs, **sources.added_inputs}
     outputs = [sources.folder / name for name in directory.FILES]
-    optional = [sources.folder / name for name in (BPE_MODEL, G2P_FILE, GUESSED_FILE)]
-    sources.data.refresh(sources.folder.name, version, outputs, build, optional)
+    optional = [sources.folder / name for name in (BPE_MODEL, G2P_FILE, _GUESSED_FILE)]
+    sources.data.refresh(sources.folder.name, inputs, outputs, build, optional)
 
 
-def _build_lang(sources: LangSources, normalizer: Normalizer) -> None:
-    config = sources.config
+def _read_given_lexicon(stage: LexiconStage, sources: LangSources, normalizer: Normalizer) -> Lexicon:
+    lexicon_path, phones_path = _phone_files(stage, sources)
+    inventory = {fields[0] for _, fields in read_fields(phones_path)} if phones_path else None
+    return read_lexicon(lexicon_path, normalizer, stage.keep_stress, inventory)
 
-    def texts() -> list[object]:
-        return [sources.transcripts, sources.arpa, sources.lm_file]
 
-    def extended() -> Lang:
+def _build_phone_lang(stage: LexiconStage, sources: LangSources, normalizer: Normalizer) -> None:
+    lexicon_path, phones_path = _phone_files(stage, sources)
+    g2p_path = sources.folder / G2P_FILE
+    given = functools.cache(lambda: _read_given_lexicon(stage, sources, normalizer))
+
+    def train_g2p() -> str:
+        G2p.train(given()).save(g2p_path)
+        return f"learnt from {len(given()):,} words"
+
+    def make() -> Lang:
+        return _phone_lang(stage, sources, normalizer, given(), G2p.load(g2p_path) if has_g2p else None)
+
+    has_g2p = len(given()) >= _FEWEST_G2P_WORDS if stage.g2p is None else stage.g2p
+    lexicon_inputs = {"lexicon": lexicon_path, "phones": phones_path, "keep_stress": stage.keep_stress}
+    inputs: dict[str, Any] = {**lexicon_inputs, "optional_silence": stage.optional_silence}
+    if has_g2p:
+        sources.refresh("G2P", {"rules": repr(normalizer), **lexicon_inputs}, [g2p_path], train_g2p)
+        inputs |= {"missing_words": "g2p", **_text_inputs(sources)}
+    else:
+        sources.remove(G2P_FILE, _GUESSED_FILE)
+    _refresh_lang(sources, normalizer, inputs, make)
+
+
+def _build_subword_lang(stage: LexiconStage, sources: LangSources, normalizer: Normalizer) -> None:
+    inputs = _text_inputs(sources)
+    if stage.bpe_model and sources.tokens != "char":
+        inputs["bpe_model"] = stage.bpe_model
+    _refresh_lang(sources, normalizer, inputs, lambda: _subword_lang(stage, sources, normalizer))
+
+
+def _extend_base_lang(
+    stage: LexiconStage, sources: LangSources, normalizer: Normalizer, base: BaseModel
+) -> None:
+    def make() -> Lang:
         spoken = _spoken_words(sources, normalizer)
-        return extend_lang(sources, normalizer, spoken, _lm_words(sources, normalizer, spoken))
+        more_words = _lm_words(sources, normalizer, spoken)
+        return base.extend_lang(sources, normalizer, spoken, more_words, stage.keep_stress)
 
-    if config.base_model:
-        _refresh_lang(sources, normalizer, [*base_inputs(open_base(sources)), *texts()], extended)
-        return
-    if sources.tokens != "phone":
-        bpe_model = [config.bpe_model] if config.bpe_model and sources.tokens != "char" else []
-        _refresh_lang(sources, normalizer, [*texts(), *bpe_model], lambda: _subword_lang(sources, normalizer))
-        return
-    given = functools.cache(lambda: _given_lexicon(sources, normalizer))
-    lexicon_inputs = [*_phone_files(sources), config.keep_stress]
-    g2p_path = build_g2p(sources, given, [repr(normalizer), *lexicon_inputs])
-    inputs: list[object] = [*lexicon_inputs, config.optional_silence]
-    if g2p_path:
-        inputs += ["g2p", *texts()]
-    _refresh_lang(sources, normalizer, inputs, lambda: _phone_lang(sources, normalizer, given(), g2p_path))
+    _refresh_lang(sources, normalizer, base.lexicon_files() | _text_inputs(sources), make)
 
 
 def _report_unknown_words(sources: LangSources) -> None:
@@ -235,13 +300,11 @@ def _build_lexicon_graphs(sources: LangSources) -> None:
         write_lines(disambiguated, graphs.lexicon_graph(lang, disambiguated=True).text_lines())
         return f"{len(lang.all_tokens) - len(lang.tokens)} disambiguation symbols"
 
-    version = fingerprint(*sources.lang_files())
-    sources.data.refresh(f"{sources.folder.name}/L", version, [plain, disambiguated], build)
+    sources.refresh("L", sources.lang_files(), [plain, disambiguated], build)
 
 
-def _build_token_lm(sources: LangSources) -> None:
+def _build_token_lm(sources: LangSources, order: int) -> None:
     lang = sources.lang
-    order = sources.config.p_order
     path = sources.folder / "P.fst.txt"
 
     def build() -> str:
@@ -249,18 +312,43 @@ def _build_token_lm(sources: LangSources) -> None:
         write_token_lm(path, lm)
         return f"order {order}, {lm.num_states:,} states, {len(lm.label):,} arcs"
 
-    # P depends only on the words that training has, so adding others leaves it as it is.
+    # P depends only on the words of the training transcripts, so --add-words does not rebuild it.
     spoken = {symbols.UNKNOWN, *_count_words(sources.transcripts, lang.normalizer)}
-    spellings = [(word, lang.lexicon.get(word)) for word in sorted(spoken)]
-    rules = sources.folder / RULES
-    version = fingerprint(rules, lang.tokens, lang.silence, spellings, sources.transcripts, order)
-    sources.data.refresh(f"{sources.folder.name}/P", version, [path], build)
+    inputs = {
+        "rules": sources.folder / RULES,
+        "tokens": lang.tokens,
+        "silence": lang.silence,
+        "spellings": [(word, lang.lexicon.get(word)) for word in sorted(spoken)],
+        "transcripts": sources.transcripts,
+        "order": order,
+    }
+    sources.refresh("P", inputs, [path], build)
 
 
-def build_lexicon(sources: LangSources) -> None:
-    """Make the rules, the tables of tokens and words, the lexicon, L and P."""
-    normalizer = _build_rules(sources)
-    _build_lang(sources, normalizer)
+def build_lexicon(stage: LexiconStage, sources: LangSources) -> None:
+    """Make the text rules, tokens.txt, words.txt, the lexicon, L and P."""
+    base = BaseModel(stage.base_model) if stage.base_model else None
+    if base:
+        base.require_token_set(sources.tokens)
+    normalizer = _build_rules(stage, sources, base)
+    if base:
+        _extend_base_lang(stage, sources, normalizer, base)
+    elif sources.tokens == "phone":
+        _build_phone_lang(stage, sources, normalizer)
+    else:
+        _build_subword_lang(stage, sources, normalizer)
     _report_unknown_words(sources)
     _build_lexicon_graphs(sources)
-    _build_token_lm(sources)
+    _build_token_lm(sources, stage.p_order)
+
+
+def build_indexes(data: DataDir, token_sets: Sequence[str]) -> None:
+    """Cache the indexes of large sets, which training would otherwise have to build when it starts."""
+    if not data.feature_settings_path.exists():
+        return
+    sets = data.sets()
+    for names in (sets.train, sets.tuning):
+        if all(data.cuts_path(name).exists() for name in names) and data.is_large(names):
+            utterances = data.utterances(names)
+            for tokens in token_sets:
+                measure_transcripts(utterances, Lang.load(data.lang_folder(tokens)))

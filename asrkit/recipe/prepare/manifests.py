@@ -1,4 +1,4 @@
-"""Stage 1 of prepare.sh for a corpus that its recipe reads: the manifests, and the list of sets."""
+"""Stage 1 of prepare.sh for a corpus that has its own reader in local/: the manifests, and the list of sets."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _LONGEST_SET_NAME = 160
 _log = logging.getLogger(__name__)
 
 
-def _checked_sets(corpus: Corpus, folder: Path) -> dict[str, list[Transcript]]:
-    """Return all of the corpus's sets by name."""
+def _check_sets(corpus: Corpus, folder: Path) -> dict[str, list[Transcript]]:
+    """Return all sets by name, or raise if one is empty or its name cannot be used."""
     roles = {"training": corpus.train, "tuning": corpus.tuning, "test": corpus.test}
     all_sets: dict[str, list[Transcript]] = {}
     for role, sets in roles.items():
@@ -51,7 +51,7 @@ def _as_text(path: Path | None) -> str | None:
 
 def build_manifests(corpus: Corpus, folder: Path, data: DataDir) -> Sets:
     """Bring the manifests of `corpus`, which was read from `folder`, up to date, and return its sets."""
-    for name, transcripts in _checked_sets(corpus, folder).items():
+    for name, transcripts in _check_sets(corpus, folder).items():
         data.refresh(
             f"manifests/{name}",
             transcripts_version(transcripts),
@@ -68,8 +68,8 @@ def build_manifests(corpus: Corpus, folder: Path, data: DataDir) -> Sets:
     )
 
 
-def describe_corpus(sets: Sets, noise: Path | None, data: DataDir) -> None:
-    """Record the sets, and the recordings in the folder `noise`."""
+def write_description(sets: Sets, noise: Path | None, data: DataDir) -> None:
+    """Write corpus.json, and noise.json with the recordings in the folder `noise`."""
     if noise:
         paths = find_noise(noise)
         with data.writing(data.noise_path):

@@ -1,4 +1,4 @@
-"""Stage 1 of prepare.sh for a corpus in any form that asrkit recognises: import it, check it, split it."""
+"""Stage 1 of prepare.sh for a user's own corpus and for model-labelled audio: import, check and split."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.corpus.checking.check import ImportConfig, check_corpus
+from asrkit.corpus.checking.check import ImportConfig, check_corpus, take_inventory
 from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.checking.manifests import set_version, write_set
-from asrkit.corpus.checking.report import report_folder, write_report
-from asrkit.corpus.checking.roles import store_roles
+from asrkit.corpus.checking.recordings import probe_all
+from asrkit.corpus.checking.report import SHOWN_PROBLEMS, report_folder, write_report
+from asrkit.corpus.checking.roles import load_roles, store_roles
 from asrkit.corpus.checking.splits import SPLITS
-from asrkit.data.data_dir import DataDir, Sets
+from asrkit.corpus.importers.clips import Audio
+from asrkit.data.data_dir import LABELLED_SET, DataDir, Sets
+from asrkit.data.speed_copies import origin_name
+from asrkit.data.utterances import read_manifest
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.prepare.config import PrepareConfig
 
@@ -25,17 +30,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OwnCorpusConfig(PrepareConfig):
-    """Prepare a corpus for training, in stages:
-
-    1 check and manifests, 2 features, 3 tokens, lexicon and P, 4 word LM, 5 decoding graph.
-    It is safe to kill. A rerun skips what is up to date and rebuilds what is stale.
-    data_dir keeps the flags that it is given; --NAME none unsets one.
-    """
+    __doc__ = PrepareConfig.__doc__
 
     corpus: Path | None = None
-    """The folder, table or manifest to read. --corpus-dir takes its place."""
+    """The folder, table or manifest to read. --corpus-dir means the same."""
     corpora: tuple[Path, ...] = ()
-    """Several, in place of corpus. Each is a training set of its own, with its own sets for tuning and the test."""
+    """Several corpora to read. Each gets its own training, tuning and test sets."""
     importing: ImportConfig = field(default_factory=ImportConfig)
 
     @property
@@ -49,13 +49,26 @@ class OwnCorpusConfig(PrepareConfig):
         return [single] if single else self.corpora
 
 
+@dataclass(frozen=True)
+class ImportStage:
+    """The settings of stage 1. The text rules, the lexicon and the LM serve the report's vocabulary statistics."""
+
+    paths: Sequence[Path]
+    importing: ImportConfig
+    normalization: Path | None
+    initial_case: Literal["upper", "lower", "keep"]
+    lexicon: Path | None
+    lm_arpa: Path | None
+    lm_text: Path | None
+
+
 def require_sets(inventory: Inventory, paths: Sequence[Path]) -> None:
-    """Raise unless there are words for training, for tuning and for testing."""
+    """Raise unless the training, tuning and test sets all have transcribed words."""
     corpus = " with ".join(map(str, paths))
     if not inventory.has("split = 'train' AND words != ''"):
         raise AsrkitError(
-            f"{corpus} has no usable speech for training: all is named for tuning or the test, or left out above. "
-            "Mend or add a training set. To divide another set, give its own file or folder as the corpus."
+            f"{corpus} has no usable speech for training: every utterance is in a tuning or test set, or was left out. "
+            "Fix or add a training set. To split another set, give its own file or folder as the corpus."
         )
     for split in ("tuning", "test"):
         if inventory.has("split = ? AND words != ''", split):
@@ -75,16 +88,16 @@ def _write(inventory: Inventory, data: DataDir, name: str) -> str:
     return "written"
 
 
-def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
-    """Return the names of the sets, after writing the report and those manifests that are stale."""
-    paths = config.paths
-    if config.normalization:
-        normalizer = Normalizer.load(config.normalization)
+def import_corpus(stage: ImportStage, data: DataDir) -> Sets:
+    """Check the corpus, write the report and any stale manifests, and return the names of the sets."""
+    paths = stage.paths
+    if stage.normalization:
+        normalizer = Normalizer.load(stage.normalization)
     else:
-        normalizer = Normalizer(config.initial_case)
-    lm = config.lm_arpa or config.lm_text
+        normalizer = Normalizer(stage.initial_case)
+    lm = stage.lm_arpa or stage.lm_text
     output = report_folder(data.folder / "check", "--data-dir")
-    inventory = check_corpus(paths, config.importing, data.conversions, normalizer, config.lexicon, lm, data)
+    inventory = check_corpus(paths, stage.importing, data.conversions, normalizer, stage.lexicon, lm, data)
     for line in write_report(inventory, output):
         _log.info(f"  {line}")
     require_sets(inventory, paths)
@@ -101,3 +114,52 @@ def import_corpus(config: OwnCorpusConfig, data: DataDir) -> Sets:
             functools.partial(_write, inventory, data, name),
         )
     return Sets(train, tuning, test, None, None, None)
+
+
+def _held_out_speech(inventory: Inventory, data: DataDir, sets: Sets) -> tuple[set[str], set[str]]:
+    """Return the audio digests and the source recordings of the tuning and test sets."""
+    if data.split_path.exists():
+        rows = inventory.database.execute("SELECT sound, origin FROM roles WHERE split != 'train'").fetchall()
+        return {sound for sound, _ in rows}, {origin for _, origin in rows}
+    names = [*sets.tuning, *sets.test]
+    recordings = [entry for name in names for entry in read_manifest(data.recordings_path(name))]
+    files = (Audio(entry["sources"][0]["source"]) for entry in recordings)
+    probes = probe_all(files, data.conversions, allow_commands=False, name="held-out-probes")
+    return {sound for _, probe in probes for sound in probe.sounds}, {entry["id"] for entry in recordings}
+
+
+def add_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
+    """Add the output of `asrkit label` in `folder` as a training set, without any tuning or test audio."""
+    if LABELLED_SET in sets.names:
+        raise AsrkitError(f'the corpus has a set "{LABELLED_SET}" of its own. Rename it.')
+    inventory = take_inventory(folder, ImportConfig(), data.conversions, None, "labelled-probes")
+    for line in inventory.problems.lines(SHOWN_PROBLEMS):
+        _log.info(f"  {line}")
+    if data.split_path.exists():
+        load_roles(inventory, data)
+    sounds, origins = _held_out_speech(inventory, data, sets)
+    database = inventory.database
+    leaked = 0
+    for number in inventory.distinct("recording"):
+        recording = inventory.recording(number)
+        name = Path(recording.audio.path).stem
+        is_copy = origin_name(name) != name and origin_name(name) in origins
+        if is_copy or not sounds.isdisjoint(recording.probe.sounds):
+            leaked += database.execute("DELETE FROM utterances WHERE recording = ?", (number,)).rowcount
+    if leaked:
+        _log.warning(f"left out {leaked:,} utterances of {folder}, whose audio is in the tuning or test set")
+    if not inventory.count():
+        raise AsrkitError(
+            f"{folder} has no audio besides that of the tuning and test sets. Label other recordings."
+        )
+    database.execute("UPDATE utterances SET split = 'train', set_name = ?", (LABELLED_SET,))
+    if data.split_path.exists():
+        store_roles(inventory, data)  # so that this audio stays in training if it is transcribed later
+    paths = [data.recordings_path(LABELLED_SET), data.supervisions_path(LABELLED_SET)]
+
+    def write() -> str:
+        write_set(inventory, LABELLED_SET, *paths)
+        return f"{inventory.count():,} model-labelled utterances"
+
+    data.refresh(f"manifests/{LABELLED_SET}", set_version(inventory, LABELLED_SET), paths, write)
+    return sets._replace(train=[*sets.train, LABELLED_SET])

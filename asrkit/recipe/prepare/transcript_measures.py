@@ -1,13 +1,15 @@
-"""What training has to know of every transcript before it starts. For a large set it is computed once."""
+"""The lengths and word counts that training needs of all transcripts before it starts. Large sets cache them."""
 
 from __future__ import annotations
 
-import io
+import zipfile
 from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from asrkit.core.cache import cached
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
 from asrkit.core.scratch import DiskList
@@ -18,26 +20,26 @@ from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.transcript_graphs import fewest_frames
 
 _MEASURES_FORMAT = 1
-"""Raise it when a measure changes, or the words that stored rules make of a text."""
-_AT_ONCE = 1000
+"""Increase it when a measure changes, or when stored rules would normalise a text differently."""
+_CHUNK_SIZE = 1000
 """Utterances."""
 
 
 class TranscriptMeasures(NamedTuple):
     frames: np.ndarray
-    """[utterances], of the features."""
+    """[utterances]: the number of feature frames."""
     needed: np.ndarray
-    """[utterances]: the fewest output frames that hold the transcript."""
+    """[utterances]: the minimum number of output frames that the transcript needs."""
     transcribed: np.ndarray
     """[utterances]: False where the manifest has no text."""
     word_counts: np.ndarray
-    """[words]: how often each is said."""
+    """[words]: how often each word occurs."""
     version: str
     """A fingerprint of each utterance's id, frames and normalised words."""
 
 
 def _measure(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
-    """Return the measures. A speed copy that has no cut of its own takes those of its original's transcript."""
+    """Return the measures. A derived speed copy shares those of its original's transcript."""
     if isinstance(utterances, IndexedUtterances):
         frames = utterances.frames
         speeds = utterances.speeds
@@ -54,8 +56,8 @@ def _measure(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
 
     def measure_originals() -> Iterator[tuple[str, str]]:
         """Fill the three arrays, and yield each original's id and normalised text."""
-        for first in progress(range(0, len(originals), _AT_ONCE), "transcripts", unit="thousand"):
-            part = slice(first, first + _AT_ONCE)
+        for first in progress(range(0, len(originals), _CHUNK_SIZE), "transcripts", unit="thousand"):
+            part = slice(first, first + _CHUNK_SIZE)
             chunk = [utterances[position] for position in originals[part].tolist()]
             texts = [lang.normalizer(each.text) for each in chunk]
             word_ids = [lang.encode_words(words) for words in texts]
@@ -77,18 +79,22 @@ def _measure(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
 
 def measure_transcripts(utterances: Sequence[Utterance], lang: Lang) -> TranscriptMeasures:
     """Return the measures, from the data's cache if neither the manifests nor `lang` have changed."""
-    if not isinstance(utterances, IndexedUtterances):
+    if not isinstance(utterances, IndexedUtterances) or utterances.cache_folder is None:
         return _measure(utterances, lang)
 
-    def write(stream: IO[bytes]) -> None:
-        arrays = io.BytesIO()
-        np.savez(arrays, **_measure(utterances, lang)._asdict())
-        stream.write(arrays.getbuffer())
+    def build(path: Path) -> None:
+        with path.open("wb") as stream:
+            np.savez(stream, **_measure(utterances, lang)._asdict())
 
-    name = f"transcripts_{fingerprint(utterances.names, lang.tokens)}.index"
-    version = fingerprint(
-        _MEASURES_FORMAT, utterances.version, repr(lang.normalizer), lang.words, *lang.spellings
-    )
-    file = utterances.cache.open(name, version, write)
-    stored = dict(np.load(io.BytesIO(file.read(0, file.size)), allow_pickle=False))
+    inputs = {
+        "measures_format": _MEASURES_FORMAT,
+        "cuts": utterances.version,
+        "rules": repr(lang.normalizer),
+        "words": lang.words,
+        "spellings": fingerprint(*lang.spellings),
+    }
+    path = utterances.cache_folder / f"transcripts_{fingerprint(utterances.names, lang.tokens)}.index"
+    path = cached(path, inputs, build, keep_older=False, is_whole=zipfile.is_zipfile)
+    with np.load(path, allow_pickle=False) as arrays:
+        stored = dict(arrays)
     return TranscriptMeasures(version=str(stored.pop("version")), **stored)

@@ -19,7 +19,7 @@ from asrkit.core.outputs import RECORD
 from asrkit.data.data_dir import DataDir
 from asrkit.recipe import decode_main, prepare_main
 from asrkit.recipe.new import suggestions
-from asrkit.recipe.new.main import _settings
+from asrkit.recipe.new.main import _format_settings
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from asrkit.training.dry_run import DryRunRanks
@@ -109,7 +109,7 @@ def test_other_scripts_and_forms_learn(tmp_path, capsys, form, said, chosen):
 def test_the_choices_for_any_corpus_are_settings(tmp_path, gpu, hours, letters, pace):
     facts = suggestions.Facts(hours, letters, pace, 16000, False, gpu)
     tokens = suggestions.choose_tokens(facts, None)
-    lines = _settings("", [[tokens], *suggestions.training(facts, tokens.value, None)])
+    lines = _format_settings("", [[tokens], *suggestions.choose_training(facts, tokens.value, None)])
     speech = parse_settings(TrainConfig, [], {}, write(tmp_path / "train.yaml", "\n".join(lines))).speech
     assert speech.tokens == ("bpe_500" if hours > 20 and letters < 100 else "char")
     assert speech.objective.loss == ("ctc" if letters > 100 else "mmi")

@@ -5,7 +5,7 @@ import re
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
 from asrkit.lang.lm.stored import load_lm
-from asrkit.recipe.new.rounds import write_rounds
+from asrkit.recipe.new.scripts import write_rounds
 from tests.inference.test_transcribe import asrkit, recorded
 from tests.programs import run
 from tests.recipe.prepare.test_honest_splits import write

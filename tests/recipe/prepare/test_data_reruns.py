@@ -5,7 +5,7 @@ import pytest
 from asrkit.cli import main
 from asrkit.core.outputs import RECORD
 from asrkit.data.data_dir import DataDir
-from asrkit.inference.prepared.method_models import lm_source
+from asrkit.inference.methods import lm_source
 from asrkit.lang.lm.lm_files import lm_lines
 from asrkit.recipe import prepare_main
 from tests.recipe.prepare.test_honest_splits import record, table, write
@@ -43,7 +43,7 @@ class Recipe:
     def make_earlier(self):
         """Remove what the last release did not write."""
         data = DataDir(self.folder / "data")
-        for path in (data.flags_path, data.split_path, *data.folder.rglob(RECORD)):
+        for path in (data.settings_path, data.split_path, *data.folder.rglob(RECORD)):
             path.unlink()
 
 

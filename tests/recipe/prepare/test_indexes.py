@@ -3,15 +3,12 @@
 import gzip
 import os
 import shutil
-import threading
-import time
 
 import numpy as np
 import pytest
 
 from asrkit.core import AsrkitError
 from asrkit.core.fingerprint import fingerprint
-from asrkit.data.cache import Cache
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
@@ -92,7 +89,9 @@ def test_a_truncated_index_is_made_again(data, size):
     assert examples_of(data).description == expected
 
 
-def test_a_folder_that_takes_no_file_is_indexed_in_the_users_cache_or_else_each_time(data, monkeypatch):
+def test_a_folder_that_takes_no_file_is_indexed_in_the_users_cache_or_else_in_a_temporary_one(
+    data, monkeypatch
+):
     expected = examples_of(data).description
     shutil.rmtree(data.cache_folder)
     data.cache_folder.touch()  # unlike a permission, this stops root too
@@ -102,26 +101,6 @@ def test_a_folder_that_takes_no_file_is_indexed_in_the_users_cache_or_else_each_
     assert examples_of(data).description == expected
     forbid_indexing(monkeypatch)
     assert examples_of(data).description == expected
-
-
-def test_of_several_ranks_one_writes_and_the_others_wait(tmp_path):
-    writes, contents = [], []
-
-    def write(stream):
-        writes.append(stream.write(b"half"))
-        time.sleep(0.1)
-        stream.write(b" and half")
-
-    def start():
-        file = Cache((tmp_path,)).open("a.index", "1", write)
-        contents.append(file.read(0, file.size))
-
-    ranks = [threading.Thread(target=start) for _ in range(4)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    assert len(writes) == 1 and contents == [b"half and half"] * 4
 
 
 def test_a_line_that_is_no_cut_is_named(data):

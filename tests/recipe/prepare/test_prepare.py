@@ -127,7 +127,7 @@ def test_later_stages_say_what_they_lack(fresh):
         (lambda path: path.write_text("not audio"), r"2-7\.trans\.txt:4: .*2-7-3\.flac is not audio"),
         (
             lambda path: path.write_bytes(path.read_bytes()[:5000]),
-            r"2-7-3\.flac: the audio is missing, truncated",
+            r"2-7\.trans\.txt:4: .*2-7-3\.flac holds no audio that can be decoded",
         ),
     ],
 )

@@ -1,6 +1,7 @@
 """Stages 1 and 2 on a corpus of a few files: open manifests, speed copies, and failures of the machine."""
 
 import builtins
+import dataclasses
 import errno
 import gzip
 import io
@@ -49,7 +50,9 @@ class Source:
         )
 
     def change(self, number, custom=None, **fields):
-        self.transcripts[number] = self.transcripts[number].with_custom(**custom or {})._replace(**fields)
+        self.transcripts[number] = dataclasses.replace(
+            self.transcripts[number].with_custom(**custom or {}), **fields
+        )
 
     def prepare(self, *flags):
         argv = ["--corpus-dir", self.folder, "--tokens", "char", "--num-jobs", 1, *flags]
@@ -60,7 +63,7 @@ class Source:
 
     def files(self):
         files = filter(Path.is_file, self.data.folder.rglob("*"))
-        bookkeeping = (RECORD, self.data.flags_path.name)
+        bookkeeping = (RECORD, self.data.settings_path.name)
         return {path: path.read_bytes() for path in files if path.name not in bookkeeping}
 
 
@@ -170,6 +173,7 @@ def test_a_rerun_keeps_the_first_layout_until_it_has_to_write(source):
     source.data.cuts_path("train").write_bytes(gzip.compress(lines.replace('"."', f'"{shard}"').encode()))
     source.data.write_sets(source.data.sets(), 1)
     (source.data.folder / RECORD).unlink()
+    source.data.settings_path.unlink()
     before = source.files()
     source.prepare(*SPEED)
     assert source.files() == before
@@ -255,7 +259,7 @@ def test_audio_that_may_not_be_read_is_not_called_bad(source, monkeypatch, stage
 
     def refusing_open(file, *arguments, **options):
         if str(file) == str(path):
-            raise PermissionError(errno.EACCES, "Permission denied")
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
         return real_open(file, *arguments, **options)
 
     monkeypatch.setattr(builtins, "open", refusing_open)
@@ -267,14 +271,12 @@ def test_a_lack_of_memory_is_not_blamed_on_the_audio(source, monkeypatch):
     def fail(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr("lhotse.audio.source.read_audio", fail)
+    monkeypatch.setattr("asrkit.data.audio.cuts.read_span", fail)
     with pytest.raises(SystemExit, match="memory ran out"):
         source.prepare(*SPEED)
 
 
 def test_a_second_prepare_is_refused_but_jobs_of_an_array_run_together(source, monkeypatch):
-    from asrkit.recipe.prepare import stages as prepare
-
     source.prepare("--stop-stage", 1)
     whole = ("--stage", 2, "--stop-stage", 2)
     job = (*whole, "--feature-job", "1/2")
@@ -284,7 +286,7 @@ def test_a_second_prepare_is_refused_but_jobs_of_an_array_run_together(source, m
             monkeypatch.undo()
             source.prepare(*second)
 
-        monkeypatch.setattr(prepare, "build_features", start_second)
+        monkeypatch.setattr("asrkit.recipe.prepare.features.build_features", start_second)
         source.prepare(*first)
 
     for first, second in ((whole, whole), (whole, job), (job, whole)):

@@ -1,1 +1,0 @@
-REVISION = 2
