@@ -127,7 +127,7 @@ def prepared(tmp_path):
 def test_more_ranks_get_smaller_batches_and_as_many_updates(prepared):
     config = settings(prepared, "--fewest-batches", 4, "--min-step-duration", 100)
     alone, four = (build_task(config, DryRunRanks(0, size)) for size in (1, 4))
-    assert alone.batching.max_duration == pytest.approx(4 * four.batching.max_duration)
+    assert alone.batches.batching.max_duration == pytest.approx(4 * four.batches.batching.max_duration)
     assert 4 <= len(alone.train_batches(1)) <= len(four.train_batches(1)) <= 8
 
 
