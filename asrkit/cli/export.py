@@ -18,11 +18,11 @@ class ExportCommand(ExportConfig):
     """
 
     exp_dir: Path = positional("MODEL")
-    """An exp/ folder."""
+    """An exp/ folder or a checkpoint."""
     out: Path = positional("OUT")
     """The folder to write."""
     plugin: tuple[Path, ...] = repeated()
-    """A Python file that registers the model's encoder, head or scorers. It may be repeated."""
+    """A Python file that registers the model's encoder, search or scorers. It may be repeated."""
 
     def run(self) -> None:
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(ExportConfig)}

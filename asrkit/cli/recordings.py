@@ -10,16 +10,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from asrkit.cli.models import ModelArguments
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded, named, positional
+from asrkit.core.settings import bounded, named, positional, repeated
 from asrkit.core.textfile import read_text
 
 if TYPE_CHECKING:
     from asrkit.inference.batch_jobs import Job
+    from asrkit.inference.transcriber import Transcriber
 
+_MODEL_FILES = (
+    *("*.pt", "*.onnx", "*.npz", "*.safetensors", "*.y*ml"),
+    *("export.json", "*config.json", "vocab.json", "tokens.txt", "words.txt", "lexicon*.txt"),
+)
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _TRANSCRIBE_FORMATS = ("text", "json", "ctm", "srt", "vtt", "textgrid")
 _ALIGN_FORMATS = ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse")
@@ -31,6 +35,50 @@ def _format_of(output: Path | None, formats: tuple[str, ...]) -> str:
     ending = name.rpartition(".")[2]
     implied = {"txt": "text", "jsonl": "lhotse" if "lhotse" in formats else "json"}.get(ending, ending)
     return implied if implied in formats else formats[0]
+
+
+@dataclass(frozen=True)
+class ModelArguments:
+    model: str = positional("MODEL")
+    """An export, an exp/ folder, a checkpoint or a Hugging Face model."""
+    epoch: str | None = None
+    """The checkpoint of an exp/ folder: an epoch's number, best or last. If unset, the last."""
+    avg: int = bounded(1, 1, 10_000)
+    """Average the weights of this many epochs, ending with that one."""
+    data_dir: Path | None = None
+    """The data/ folder that an exp/ folder was trained on, if it has moved."""
+    runtime: Literal["torch", "onnx", "onnx-int8"] = "torch"
+    """What runs an export's network. An export that holds only the 8-bit model always uses onnx-int8."""
+    language: str | None = None
+    """The language of a Hugging Face model that has a vocabulary for each, such as spa."""
+    plugin: tuple[Path, ...] = repeated()
+    """A Python file that registers the model's family, encoder, search or scorers. It may be repeated."""
+    num_threads: int | None = bounded(None, 1, 10_000)
+    """CPU threads. If unset, one for each core."""
+
+    def files(self) -> list[Path]:
+        """Return the files that the model and its plugins are read from, which no output may replace."""
+        folder = Path(self.model).expanduser()
+        return [folder, *self.plugin, *(path for pattern in _MODEL_FILES for path in folder.glob(pattern))]
+
+    def load_transcriber(self, **search: Any) -> Transcriber:
+        if self.num_threads:
+            os.environ["OMP_NUM_THREADS"] = str(self.num_threads)
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(self.num_threads)
+        from asrkit.inference.transcriber import (
+            Transcriber,
+        )  # numpy reads OMP_NUM_THREADS when it is imported
+
+        return Transcriber(
+            self.model,
+            epoch=self.epoch,
+            avg=self.avg,
+            data_dir=self.data_dir,
+            runtime=self.runtime,
+            language=self.language,
+            **search,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +147,8 @@ class TranscribeCommand(_ResultsCommand):
     """Leave out a sentence or a spotted phrase whose confidence is lower than this, from 0 to 1."""
 
     def _job(self, several: bool, audio: Iterable[Path]) -> Job:
-        from asrkit.inference.batch_jobs import Job
-        from asrkit.inference.biasing import BiasingRequest
-        from asrkit.inference.results import Results
+        from asrkit.inference.batch_jobs import Job, Results
+        from asrkit.inference.transcriber import BiasingRequest
 
         request = BiasingRequest.of(self.phrases, self.grammar, self.spot, self.min_confidence)
         if self.phrase_scale is not None and not request.boosts:
@@ -172,8 +219,7 @@ class AlignCommand(_ResultsCommand):
 
     def run(self) -> None:
         from asrkit.data.segments import is_manifest
-        from asrkit.inference.batch_jobs import align_corpus, align_manifest
-        from asrkit.inference.results import Results
+        from asrkit.inference.batch_jobs import Results, align_corpus, align_manifest
 
         is_corpus = self.audio.is_dir() or (self.text is None and self.audio.suffix.lower() in _TABLE_ENDINGS)
         several = is_corpus or is_manifest(self.audio)
@@ -227,22 +273,11 @@ class SegmentCommand(_ModelCommand):
 
     def run(self) -> None:
         from asrkit.inference.labelling.segment import segment
-        from asrkit.inference.loading.opening import open_source
-        from asrkit.inference.recognizer import Recognizer
 
-        loading = self.loading
-        loading.set_threads()
-        source = open_source(
-            loading.model,
-            None,
-            loading.epoch,
-            loading.avg,
-            loading.data_dir,
-            loading.runtime,
-            loading.language,
+        facts = _facts(self.loading) | {"text_language": self.text_language}
+        segment(
+            self.loading.load_transcriber(), self.audio, self.text, self.output_dir, self.text_language, facts
         )
-        facts = _facts(loading) | {"text_language": self.text_language}
-        segment(Recognizer(source), self.audio, self.text, self.output_dir, self.text_language, facts)
 
 
 def _rank_and_size(given: str | None) -> tuple[int, int]:

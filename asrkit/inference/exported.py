@@ -20,8 +20,7 @@ from asrkit.core.mapped_arrays import map_arrays
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade_model import upgrade_export
-from asrkit.data.features import FRAME_SHIFT, FeatureConfig
-from asrkit.data.numpy_features import numpy_features
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig, numpy_features
 from asrkit.decoding.pipeline import PipelineConfig
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.scorers.ngram import EXPORTED_FOLDER, NgramScorer
@@ -29,7 +28,7 @@ from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import WITH_LM
 from asrkit.inference.locating import DESCRIPTION
 from asrkit.inference.model_parts import Language, Network, pad_chunk
-from asrkit.inference.vad.segmenter import AudioProfile, profile_by_vocabulary
+from asrkit.inference.vad import AudioProfile, profile_by_vocabulary
 from asrkit.lang.directory import read_tokens
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.speller import Speller

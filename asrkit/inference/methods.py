@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded, flatten
+from asrkit.core.settings import bounded, flatten, named
 from asrkit.core.textfile import read_json
-from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batching import BatchConfig
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH, DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
@@ -29,7 +29,7 @@ from asrkit.inference.model_parts import Language
 from asrkit.inference.neural_lms import load_neural_lm
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.inference.torch_network import TorchNetwork
-from asrkit.inference.vad.segmenter import AudioProfile, measure_profile, profile_by_vocabulary
+from asrkit.inference.vad import AudioProfile, measure_profile, profile_by_vocabulary
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.lm_graphs import build_lexicon_graph, build_piece_graph, build_token_ngram_graph
@@ -65,16 +65,10 @@ METHODS = {
     "greedy-search": Method("no LM", search="transducer"),
     "modified-beam-search": Method("no LM", search="transducer"),
 }
-if TYPE_CHECKING:
-    MethodName = str
-else:
-    MethodName = Literal[tuple(METHODS)]
 
 
 @dataclass(frozen=True)
 class ScaleConfig:
-    """Scales that are not given are chosen on the tuning set."""
-
     lm_scale: float | None = bounded(None, 0)
     """The scale of the graph's log probabilities."""
     blank_penalty: float | None = None
@@ -111,7 +105,7 @@ class ScaleConfig:
 
 @dataclass(frozen=True)
 class MethodConfig:
-    method: MethodName | None = None
+    method: str | None = named(None, METHODS)
     """1best searches H∘L∘G. ctc-decoding uses no word LM, and token-lm an n-gram LM of tokens. nbest,
     nbest-oracle, the two rescoring methods and attention-decoder rescore 1best's lattice. A transducer also has
     greedy-search, and modified-beam-search with or without --lm. By default the head chooses; built-in ones, 1best."""
@@ -130,7 +124,9 @@ class MethodConfig:
     """Also rescore the n-best list with this LM: a run of egs/lm/train.py, or a Hugging Face causal LM's name or
     folder."""
     search: SearchConfig = field(default_factory=SearchConfig)
+    """The search."""
     scales: ScaleConfig = field(default_factory=ScaleConfig)
+    """Scales, which are tuned unless they are given."""
     chunk_ms: int | None = bounded(None, 1)
     """Run a streaming model as it would run live, on chunks of up to this many milliseconds."""
     max_duration: float = bounded(200.0, 0, above=True)

@@ -21,7 +21,7 @@ from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.timed.confidences import timed_words
 from asrkit.decoding.timed.words import Word
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.inference.vad.segmenter import AudioProfile
+from asrkit.inference.vad import AudioProfile
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.speller import Speller
 
@@ -53,7 +53,7 @@ class Network:
         raise NotImplementedError
 
     # Frame scores, which asrkit's searches decode with graphs, LMs, phrases and grammars.
-    # Alignment also needs them, and needs `log_probs` to come from a CTC layer.
+    # Alignment needs a CTC layer too. A network without one leaves `log_probs` empty, and overrides `time_words`.
 
     tokens: Sequence[str]
     """The name of each output class."""

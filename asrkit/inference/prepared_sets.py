@@ -20,7 +20,7 @@ from asrkit.core.fingerprint import checksum, fingerprint
 from asrkit.core.settings import flatten
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade_prepare import upgrade_tuned_scales
-from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batching import FeatureLoader
 from asrkit.data.utterances import Utterance, read_manifest
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.features import FRAME_SHIFT
-from asrkit.data.live_features import LiveChunk, LiveFeatures
+from asrkit.data.features import FRAME_SHIFT, LiveChunk, LiveFeatures
 from asrkit.decoding.live import Live, Settled
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_word
 from asrkit.inference.model_parts import Network
-from asrkit.inference.vad.gate import Chunk, SpeechGate
+from asrkit.inference.vad import Chunk, SpeechGate
 
 
 class Stream:

@@ -21,8 +21,7 @@ from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.core.upgrade_model import upgrade_speech_checkpoint
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
-from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.result import NetworkOutput

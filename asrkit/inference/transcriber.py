@@ -18,8 +18,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.data.audio.silence import normalize_level, without_digital_silence
 from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.stream import AudioStream
-from asrkit.data.features import FeatureConfig
-from asrkit.data.numpy_features import numpy_features
+from asrkit.data.features import FeatureConfig, numpy_features
 from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refine_boundaries
 from asrkit.decoding.alignment.text_alignment import align_text
 from asrkit.decoding.alignment.written_text import spell_text
@@ -41,7 +40,7 @@ from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
 from asrkit.inference.model import Model
 from asrkit.inference.streams import Stream
-from asrkit.inference.vad.segmenter import AudioProfile, SpeechSegmenter
+from asrkit.inference.vad import AudioProfile, SpeechSegmenter
 from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window, transcribe_speakers
 from asrkit.lang.grammars.grammar import Grammar
 from asrkit.lang.grammars.jsgf import jsgf_grammar
@@ -333,6 +332,7 @@ class Transcriber:
         if grammar is None:
             return _Biasing(pipeline)
         if not request.boosts:
+            self.model.require("alignment")  # the rejection test aligns each sentence
             threshold = DEFAULT_MIN_CONFIDENCE if request.min_confidence is None else request.min_confidence
             decoder = GrammarDecoder(grammar, pipeline, speller, self.model.network.frame_seconds, threshold)
             return _Biasing(pipeline, grammar_decoder=decoder)
@@ -361,6 +361,8 @@ class Transcriber:
             if not result.complete:
                 unfinished_windows.append(stream.time)
             words = self.model.network.time_words(result, output, pipeline, self.model.speller)
+            if "alignment" not in self.model.capabilities:  # the times do not come from CTC's spikes
+                return words
             words = verify(words, output) if verify else words
             words = self._refine_times(words, _boundary_cues(samples, stream.rate))
             return [dataclasses.replace(word, tokens=()) for word in words] if verify else words
@@ -414,6 +416,10 @@ class Transcriber:
     def _compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
         network = self.model.network
         output = network.compute_output(self._condition(samples, rate), rate)
+        if (
+            "alignment" not in network.capabilities
+        ):  # there is no CTC layer, and only its own search reads the output
+            return output
         return output._replace(log_probs=network.table.arrange(output.log_probs))
 
     @property

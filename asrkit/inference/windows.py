@@ -15,7 +15,7 @@ from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Match, Transcription, Word
-from asrkit.inference.vad.segmenter import SpeechSamples, SpeechSegmenter
+from asrkit.inference.vad import SpeechSamples, SpeechSegmenter
 
 # All in seconds.
 _WHOLE = 36.0
@@ -55,7 +55,7 @@ def recognize_by_window(
         is_last = len(window) < round(_WHOLE * stream.rate)
         if segmenter:
             audible = normalize_level(window, stream.rate).clip(-1, 1)
-            segment = segmenter.next_stretch(audible, stream.position, is_last)
+            segment = segmenter.next_utterance(audible, stream.position, is_last)
         else:
             segment = SpeechSamples(0, len(window) if is_last else None)
         _skip(stream, segment.start, skipped)

@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-from asrkit.inference.prepared.evaluation import System, SystemConfig
 
 from asrkit.core.atomic import write_lines
 from asrkit.data.audio.resampling import resample
-from asrkit.inference import Transcriber
+from asrkit.inference import Model, Transcriber
 from asrkit.scoring.error_rates import count_pairs
 
 RATE = 16000
@@ -90,14 +89,16 @@ def digits(args: argparse.Namespace) -> None:
 
 def clips(args: argparse.Namespace) -> None:
     """EXP: the WER on a run's test sets through decode.py, and through transcribe with quiet around each clip."""
-    system = System(SystemConfig(exp_dir=Path(args.model)))
-    utterances = system.data.utterances(system.sets.test, with_audio=True)
-    refs = [system.normalizer(utterance.text) for utterance in utterances]
-    results = system.pipeline.decode_all(system.outputs(utterances))
+    run = Model.load(args.model)
+    prepared = run.prepared_sets
+    pipeline = run.tune(run.build_pipeline())
+    utterances = prepared.data.utterances(prepared.sets.test, with_audio=True)
+    refs = [prepared.normalize(utterance.text) for utterance in utterances]
+    results = pipeline.decode_all(prepared.compute_outputs(utterances, pipeline))
     counts = count_pairs(refs, [result.words for result in results])
     print(f"decode.py: WER {counts.rate:.2f} on {counts.words} words")
 
-    bare = [resample(*utterance.load_audio(), RATE) for utterance in utterances]
+    bare = [resample(samples, rate, RATE) for samples, rate in (each.load_audio() for each in utterances)]
     hiss = np.random.default_rng(0).normal(0, 1e-4, RATE // 2).astype(np.float32)
     margins = {"nothing": hiss[:0], "0.5 s of zeros": np.zeros_like(hiss), "0.5 s of faint noise": hiss}
     for vad in (True, False):

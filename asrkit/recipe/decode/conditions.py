@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
 from asrkit.data.augmentation.conditions import BACKGROUNDS, CONDITIONS, AudioAugmenter, RecordedSources
 from asrkit.data.batching import FeatureLoader
@@ -20,6 +20,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ConditionTestConfig(RecordedSources):
+    ONLY_WITH: ClassVar = {
+        "--conditions": ("condition_snr", "condition_utterances", "rooms_dir", "music_dir")
+    }
+
     conditions: bool = False
     """Also decode each test set in a room, in music, babble and noise, over a telephone and through a codec,
     with the scales that were tuned on clean speech."""
@@ -27,12 +31,6 @@ class ConditionTestConfig(RecordedSources):
     """The signal-to-noise ratio for music, babble and noise, in decibels."""
     condition_utterances: int | None = bounded(None, 1)
     """Test the conditions on only this many utterances, taken evenly from the set."""
-
-    def __post_init__(self) -> None:
-        if not self.conditions and (self.rooms_dir or self.music_dir or self.condition_utterances):
-            raise AsrkitError(
-                "rooms_dir, music_dir and condition_utterances apply to --conditions. Give that too."
-            )
 
     def label(self, condition: str) -> str:
         """Return what the table calls a condition."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -60,6 +60,7 @@ class CheckpointConfig:
     exp_dir: Path = Path("exp")
     """The folder that train.py made. The results go to its subfolder decode/."""
     decoding: MethodConfig = field(default_factory=MethodConfig)
+    """The decoding method."""
     num_threads: int | None = bounded(None, 1, 4096)
     """For the network and the search. By default, one for each core."""
 
@@ -81,6 +82,14 @@ class DecodeConfig(CheckpointConfig):
     are chosen on the tuning set.
     """
 
+    HELP_GROUPS: ClassVar = {
+        "Most runs need only these": (
+            *("exp_dir", "data_dir", "epoch", "avg", "test_sets", "method"),
+            *("lm", "lm_scale", "beam", "phrases", "cer", "num_threads"),
+        )
+    }
+    ONLY_WITH: ClassVar = {"--phrases": ("phrase_scale",)}
+
     test_sets: tuple[str, ...] = ()
     """The sets to decode. By default, all of the recipe's test sets."""
     cer: bool = False
@@ -88,6 +97,7 @@ class DecodeConfig(CheckpointConfig):
     write_lattices: bool = False
     """Write each utterance's lattice in OpenFst's text form."""
     robustness: ConditionTestConfig = field(default_factory=ConditionTestConfig)
+    """Testing in rooms and noise."""
     phrases: Path | None = None
     """Words and phrases to favour, one a line. The lexicon need not have them."""
     confidences: bool = False
@@ -95,6 +105,7 @@ class DecodeConfig(CheckpointConfig):
     compare_with: Path | None = None
     """A folder of other results to compare these with. By default, prepare.sh's --base-model is decoded, if any."""
     adaptation: SpeakerAdaptationConfig = field(default_factory=SpeakerAdaptationConfig)
+    """Speaker adaptation."""
 
     def __post_init__(self) -> None:
         if self.adaptation.adapt_to_speakers and (self.decoding.chunk_ms or self.robustness.conditions):
@@ -104,8 +115,6 @@ class DecodeConfig(CheckpointConfig):
             )
         if self.confidences and (self.decoding.chunk_ms or self.decoding.prefix_beam):
             raise AsrkitError("confidences need a lattice, which a stream and a prefix search do not make.")
-        if self.decoding.scales.phrase_scale is not None and not self.phrases:
-            raise AsrkitError("--phrase-scale applies to --phrases. Leave it out.")
         if self.phrases and self.robustness.conditions:
             raise AsrkitError(
                 "--conditions measures the model without phrases. Leave out one of the two flags."

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded, restore_settings
 from asrkit.data.batches.augmentation import AugmentConfig
-from asrkit.data.batches.batching import BatchConfig, Batches, plan_batches
+from asrkit.data.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
@@ -53,6 +53,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SpeakerAdaptationConfig:
+    ONLY_WITH: ClassVar = {"--adapt-to-speakers": ("adaptation_epochs", "adaptation_rate")}
+
     adapt_to_speakers: bool = False
     """Decode twice. In between, train a copy of the model on each speaker's audio, with the first pass's words as
     transcripts. No reference is read."""
@@ -61,13 +63,6 @@ class SpeakerAdaptationConfig:
     adaptation_rate: float | None = bounded(None, 0, above=True)
     """Adam's initial learning rate, which falls linearly to zero. By default 0.0003, divided by the square root of
     (parameters / 1.5 million) for larger models."""
-
-    def __post_init__(self) -> None:
-        changed = self.adaptation_rate or self.adaptation_epochs != SpeakerAdaptationConfig.adaptation_epochs
-        if changed and not self.adapt_to_speakers:
-            raise AsrkitError(
-                "adaptation_epochs and adaptation_rate apply to --adapt-to-speakers. Give that too."
-            )
 
 
 def _trainable_copy(network: TorchNetwork) -> TorchNetwork:

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.checkpoint import save_checkpoint
@@ -46,10 +47,19 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportConfig(CheckpointConfig):
-    """asrkit export EXP OUT: write a trained model, its graph and its tuned scales to the folder OUT.
+    """What an export holds, besides the decoding settings."""
 
-    The method may be any but nbest-oracle.
-    """
+    HELP_GROUPS: ClassVar = {
+        "Most exports need only these": (
+            "epoch",
+            "avg",
+            "data_dir",
+            "method",
+            "sherpa_onnx",
+            "max_size",
+            "chunk_ms",
+        )
+    }
 
     torchscript: bool = HAS_TORCHSCRIPT
     """Also write the acoustic model as model.script.pt. Off if this torch has no TorchScript."""

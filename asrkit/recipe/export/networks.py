@@ -13,7 +13,7 @@ import torch
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
-from asrkit.data.batches.batching import collate
+from asrkit.data.batching import collate
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.inference.exported import ONNX_FILES, OnnxNetwork, chunk_file

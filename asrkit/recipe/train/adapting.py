@@ -14,7 +14,7 @@ from torch import nn
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.exp_folder import ExpFolder
-from asrkit.core.settings import bounded, flatten
+from asrkit.core.settings import bounded, flatten, internal
 from asrkit.inference.model import Model
 from asrkit.inference.neural_lms import sample_checksum
 from asrkit.models.acoustic import ModelConfig
@@ -29,17 +29,17 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class AdaptConfig:
     init_from: Path | None = None
-    """Start from a checkpoint, an exp/ folder's best model, an export or Hugging Face's Whisper or wav2vec2 family.
-    The architecture and the features are that model's; the tokens may be new."""
+    """Fine-tune a checkpoint, an exp/ folder's best model, an export, or a Whisper or wav2vec2 model from Hugging Face.
+    The run takes that model's architecture and features, and may have other tokens."""
     init_language: str | None = None
     """For a Hugging Face model with a vocabulary for each language: the one to start from, such as spa."""
-    init_overrides: tuple[str, ...] = ()
-    """A record of the model's settings that were given for the --init-from model itself. Those that leave its
-    weights' meaning alone, such as dropout, replace its own."""
+    init_overrides: tuple[str, ...] = internal(())
+    """The keys of the model settings that the user gave together with --init-from."""
     freeze: tuple[str, ...] = ()
     """Parts that are not trained, such as embed,blocks.0-3. A wrong name lists the right ones."""
     output_lr_factor: float = bounded(1.0, 0, above=True)
-    """The output layer learns this many times as fast as the rest, which suits new tokens."""
+    """The output layer gets this multiple of the learning rate, which helps new tokens. With a Hugging Face model, the
+    default is 50."""
 
 
 def load_initial_model(path: Path, language: str | None = None) -> Model:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TeacherConfig:
+    ONLY_WITH: ClassVar = {"--teacher": ("teacher_layer", "teacher_dims", "teacher_weight")}
+
     teacher: Path | None = None
     """A model to distil, of any kind that --init-from takes. Its tokens, features and frame rate may differ from the
     new model's. It runs once on the training set, and its outputs are cached in the data folder."""
@@ -56,10 +58,6 @@ class TeacherConfig:
     """Keep this many principal components of the teacher's output. Each takes 0.36 MB per hour at 50 Hz."""
     teacher_weight: float = bounded(0.5, 0, above=True)
     """The weight of the distillation loss, a mean squared error per frame that starts at 1."""
-
-    def __post_init__(self) -> None:
-        if self.teacher_layer and not self.teacher:
-            raise AsrkitError("teacher_layer needs a teacher. Give --teacher.")
 
 
 def _first_layers(model: Model, count: int) -> ModelConfig:

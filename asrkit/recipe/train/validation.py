@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import logging
-import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
-from asrkit.decoding.pipeline import Pipeline, build_search
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.inference.methods import MethodConfig, RunLanguage
 from asrkit.inference.model import Model
 from asrkit.inference.torch_network import TorchNetwork, split_outputs
-from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.scoring.error_rates import characters, count_pairs
 from asrkit.training.task import Metric
 
@@ -70,32 +65,3 @@ def error_rates(
     metrics = {name: Metric(100.0 * each.errors, float(each.words)) for name, each in counts.items()}
     shown = [f"reference: {' '.join(ref)}\npredicted: {' '.join(hyp)}" for ref, hyp in zip(refs, hyps)]
     return metrics, "\n\n".join(shown[:_SHOWN_UTTERANCES])
-
-
-class ValidationDecoder:  # TEMPORARY, until SpeechTask calls the functions above
-    def __init__(self, lang: Any, lang_dir: Path) -> None:
-        self._lang = lang
-        self._dir = lang_dir
-
-    @functools.cached_property
-    def pipeline(self) -> Any:
-        path = self._dir / ("LG_open.npz" if (self._dir / "LG_open.npz").exists() else "LG.npz")
-        graph = DecodingGraph.load(path) if path.exists() else None
-        if graph is None or graph.tokens != self._lang.tokens:
-            _log.warning(
-                f"validation has no WER: {path} is missing or stale. Stage 5 of prepare.sh makes it."
-            )
-            return None
-        return Pipeline(graph, _METHOD.search)
-
-    def score(self, step: Any, texts: Any, sets: Any, weights: Any) -> tuple[dict[str, Metric], str]:
-        if self.pipeline is None:
-            return {}, ""
-        head = {
-            k[5:]: w.detach().cpu().numpy() for k, w in weights.items() if k.startswith("loss.transducer.")
-        }
-        pipeline = dataclasses.replace(
-            self.pipeline, search=build_search("transducer" if head else "ctc", head)
-        )
-        model: Any = types.SimpleNamespace(build_pipeline=lambda: pipeline, speller=self._lang)
-        return error_rates(model, step.log_probs, step.encoded, step.lengths, texts, sets)

@@ -99,7 +99,7 @@ def test_decode_keeps_adapted_results_beside_the_others(recipe, trained, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--adaptation-epochs", 3], "apply to --adapt-to-speakers"),
+        (["--adaptation-epochs", 3], "Add --adapt-to-speakers"),
         (["--adapt-to-speakers", "--method", "nbest-oracle"], "reads the references"),
         (["--adapt-to-speakers", "--conditions"], "cannot be combined"),
     ],

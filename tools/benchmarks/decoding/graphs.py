@@ -47,7 +47,12 @@ def beside_k2(inputs: Inputs) -> None:
 
 def _from_text(inputs: Inputs, name: str) -> Path:
     order, prune = _SIZES[name]
-    arguments = {"lang_dir": inputs.system.lang_dir, "text": inputs.lm_text, "order": order, "prune": prune}
+    arguments = {
+        "lang_dir": inputs.weak_model.language.folder,
+        "text": inputs.lm_text,
+        "order": order,
+        "prune": prune,
+    }
 
     def make(folder: Path) -> None:
         figures = call(sys.executable, "ours", "from_text", out=folder, **arguments)

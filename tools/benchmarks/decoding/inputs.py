@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from asrkit.inference.prepared.evaluation import System, SystemConfig
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.progress import progress
@@ -21,7 +20,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.tuning import narrow_search, tune_scales
-from asrkit.inference.loading.pretrained import PretrainedModel
+from asrkit.inference import Model, Network
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
@@ -90,37 +89,40 @@ class Inputs:
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
     @cached_property
-    def system(self) -> System:
-        return System(SystemConfig(exp_dir=self.exp_dir))
+    def weak_model(self) -> Model:
+        return Model.load(self.exp_dir)
 
-    @cached_property
+    def tune_weak_model(self) -> Pipeline:
+        return self.weak_model.tune(self.weak_model.build_pipeline())
+
+    @property
     def weak_speller(self) -> Speller:
-        return Speller.load(self.system.lang_dir, self.system.model.token_set)
+        return self.weak_model.speller
 
     @property
     def weak_scales(self) -> Scales:
         """Those that decode.py tunes."""
-        tuned = self.system.pipeline.scales
+        tuned = self.tune_weak_model().scales
         return Scales(*(tuned[name] for name in Scales._fields))
 
     @cached_property
-    def strong_model(self) -> PretrainedModel:
-        return PretrainedModel(self.strong_name)
+    def strong_model(self) -> Network:
+        return Model.load(self.strong_name).network
 
     @property
     def table(self) -> TokenTable:
         return self.strong_model.table
 
     def utterances(self, role: str, every: int = 1) -> list[Utterance]:
-        names = getattr(self.system.data.sets(), role)[:1]
-        return list(self.system.data.utterances(names, with_audio=True)[::every])
+        names = getattr(self.weak_model.prepared_sets.data.sets(), role)[:1]
+        return list(self.weak_model.prepared_sets.data.utterances(names, with_audio=True)[::every])
 
     def refs(self, utterances: Sequence[Utterance]) -> list[list[str]]:
         return [self.weak_speller.normalizer(utterance.text) for utterance in utterances]
 
     def weak(self, role: str, every: int = 1) -> Outputs:
         utterances = self.utterances(role, every)
-        outputs = self.system.model.run(utterances, BatchConfig(200))
+        outputs = self.weak_model.prepared_sets.network.run_utterances(utterances, BatchConfig(200))
         return Outputs([output.log_probs for output in outputs], self.refs(utterances))
 
     def strong(self, role: str) -> Outputs:
@@ -130,7 +132,7 @@ class Inputs:
         def output(utterance: Utterance) -> np.ndarray:
             path = self.made(
                 f"strong/{utterance.id}.npy",
-                lambda to: np.save(to, self.strong_model(*samples_of(utterance))),
+                lambda to: np.save(to, self.strong_model.compute_output(*samples_of(utterance)).log_probs),
             )
             return self.table.arrange(np.load(path))
 

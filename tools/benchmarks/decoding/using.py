@@ -29,7 +29,7 @@ from tools.benchmarks.decoding.worker import call
 def _export(inputs: Inputs) -> Path:
     return inputs.made(
         "export",
-        lambda to: export(ExportConfig(data_dir=inputs.system.data.folder, exp_dir=inputs.exp_dir), to),
+        lambda to: export(ExportConfig(exp_dir=inputs.exp_dir), to),
     )
 
 
@@ -39,7 +39,7 @@ def exports(inputs: Inputs) -> None:
     clips = [samples_of(utterance) for utterance in inputs.utterances("test", inputs.every)]
     seconds = sum(len(samples) / rate for samples, rate in clips)
     print("| Decoded by | WER | Real-time factor |\n|---|--:|--:|")
-    print(f"| decode.py | {test.wer_through(inputs.system.pipeline):.2f} | |")
+    print(f"| decode.py | {test.wer_through(inputs.tune_weak_model()):.2f} | |")
     for runtime in ("torch", "onnx", "onnx-int8"):
         transcriber = Transcriber(_export(inputs), runtime=runtime, vad=False)
         transcriber.transcribe(*clips[0])
@@ -91,7 +91,7 @@ def _confidence_area(pipeline: Pipeline, speller: Speller, test: Outputs) -> flo
 
 def confidences(inputs: Inputs) -> None:
     print("| Model | Area under the ROC curve |\n|---|--:|")
-    area = _confidence_area(inputs.system.pipeline, inputs.weak_speller, inputs.weak("test"))
+    area = _confidence_area(inputs.tune_weak_model(), inputs.weak_speller, inputs.weak("test"))
     print(f"| weak | {area:.3f} |", flush=True)
     strong = Pipeline(DecodingGraph.load(open_graph(inputs)), given_scales=FOREIGN_SCALES._asdict())
     area = _confidence_area(strong, inputs.table.speller(), inputs.strong("test"))

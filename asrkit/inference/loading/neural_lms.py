@@ -1,4 +1,0 @@
-"""TEMPORARY re-exports."""
-# ruff: noqa
-
-from asrkit.inference.neural_lms import describe_lm as describe_lm
