@@ -20,6 +20,8 @@ from asrkit.core.settings import Setting, flag_name, flatten, format_value, type
 _INDENT = " " * 6
 _WIDTH = 100
 _OTHER_GROUP = "Other settings"
+_CONF_HELP = "A YAML file with any of these settings, as `key: value` lines. Flags win over it."
+_PLUGIN_HELP = "A Python file that registers parts of your own. It may be repeated."
 _LONG_HELP = 30
 """With more settings than this, those that do not apply are left out."""
 
@@ -77,6 +79,7 @@ def help_text(settings: Any, command: str | None, takes_plugins: bool, show_all:
     tables = getattr(settings, "HELP_GROUPS", {})
     title_of = {key: title for title, keys in tables.items() for key in keys}
     entries = list(_documented_settings(settings, _OTHER_GROUP))
+    # The keys of HELP_GROUPS come first, in its order.
     entries.sort(key=lambda entry: [*title_of, entry[1].field.name].index(entry[1].field.name))
 
     usage = []
@@ -92,22 +95,16 @@ def help_text(settings: Any, command: str | None, takes_plugins: bool, show_all:
             lines += [_heading(setting, values[key]), *_wrap(doc + needs)]
 
     other = groups.pop(_OTHER_GROUP, [])
-    groups[_OTHER_GROUP if any(groups[title] for title in groups if title != "Arguments") else "Settings"] = (
-        other
-    )
-    if takes_plugins and "plugin" not in values:
-        other += [
-            "--plugin FILE",
-            *_wrap("A Python file that registers parts of your own. It may be repeated."),
-        ]
-    conf = [
-        "--conf FILE",
-        *_wrap("A YAML file with any of these settings, as `key: value` lines. Flags win over it."),
-    ]
+    has_groups = any(lines for title, lines in groups.items() if title != "Arguments")
+    groups[_OTHER_GROUP if has_groups else "Settings"] = other
+    conf = ["--conf FILE", *_wrap(_CONF_HELP)]
     if tables:
-        groups[next(iter(tables))][:0] = conf
+        first_title = next(iter(tables))
+        groups[first_title] = conf + groups[first_title]
     else:
         other += conf
+    if takes_plugins and "plugin" not in values:
+        other += ["--plugin FILE", *_wrap(_PLUGIN_HELP)]
 
     lines = [f"usage: {' '.join([command, *usage])} [--flag value ...]", ""] if command else []
     lines.append(inspect.getdoc(settings) or "")
@@ -116,8 +113,6 @@ def help_text(settings: Any, command: str | None, takes_plugins: bool, show_all:
             lines += ["", f"{title}:", *("  " + line for line in group)]
     if hidden:
         examples = dict.fromkeys(condition.example(type(settings)) for condition in hidden.values())
-        lines += [
-            "",
-            *_wrap(f"There are more settings with: {', '.join(examples)}. `--help all` lists them.", ""),
-        ]
+        more = f"There are more settings with: {', '.join(examples)}. `--help all` lists them."
+        lines += ["", *_wrap(more, indent="")]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-# Fine-tunes Whisper's encoder to phones, within a CPU's means. It needs the extra huggingface.
+# Fine-tunes Whisper's encoder to phones, cheaply enough for a CPU. It needs the extra huggingface.
 init_from: openai/whisper-base
 model_type: huggingface
 freeze: [conv1, conv2, layers.0-1]
