@@ -18,9 +18,8 @@ from typing import Any
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.locking import locked_folder
+from asrkit.core.locking import locked_file
 
-_FOREVER = -1
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +56,8 @@ def cached(
     with ExitStack() as stack:
         for folder in folders:
             try:
-                stack.enter_context(locked_folder(folder / name, wait_seconds=_FOREVER, beside=True))
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked_file(folder / f".{name}.lock", delete=True))
                 break
             except OSError as error:
                 _log.info(f"  cannot cache {name} in {folder}: {error.strerror}")

@@ -47,14 +47,17 @@ def _describe(value: Any) -> list[Any]:
 
 
 def _encode(inputs: Iterable[Any]) -> Iterator[bytes]:
+    """Yield bytes from which the inputs can be told apart. In JSON, only two numbers need a separator for that."""
+    after_number = False
     for value in inputs:
-        if isinstance(value, np.ndarray):
-            yield value.tobytes()
-        elif isinstance(value, Path):
-            with value.open("rb") as stream:
-                yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
-        else:
-            yield from json_blocks(value)
+        is_number = isinstance(value, int | float)
+        if is_number and after_number:
+            yield b","
+        after_number = is_number
+        if isinstance(value, np.ndarray | Path):
+            yield b"@"  # no JSON value begins with this, so a list cannot pass for the description
+            value = _describe(value)
+        yield from json_blocks(value)
 
 
 def fingerprint(*inputs: Any, **named: Any) -> str:
@@ -62,10 +65,10 @@ def fingerprint(*inputs: Any, **named: Any) -> str:
 
     Files and folders count by their content, not by their name or date. The order of `named` does not count.
     Checkpoints and data folders store these digests, so the encoding cannot change without an upgrade.
+
+    >>> fingerprint(1, 23) == fingerprint(12, 3)
+    False
     """
     if named:
         inputs += ({name: _describe(named[name]) for name in sorted(named)},)
     return checksum(_encode(inputs))
-
-
-named_fingerprint = fingerprint

@@ -2,9 +2,11 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from asrkit.core.cache import cached
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.upgrade_prepare import upgrade_tuned_scales
 
 
@@ -16,6 +18,28 @@ def user_cache(tmp_path, monkeypatch):
 
 def writer(text):
     return lambda path: path.write_text(text)
+
+
+def test_different_inputs_have_different_fingerprints(tmp_path):
+    def file(text):
+        (tmp_path / text).write_text(text)
+        return tmp_path / text
+
+    lookalikes = [
+        ((1, 23), (12, 3)),
+        ((0.5, 1), (0.51,)),
+        ((file("ab"), file("c")), (file("a"), file("bc"))),
+        ((file("null"),), (None,)),
+        ((np.zeros((2, 3)),), (np.zeros((3, 2)),)),
+        ((np.zeros(2, np.int32),), (np.zeros(2, np.float32),)),
+    ]
+    for first, second in lookalikes:
+        assert fingerprint(*first) != fingerprint(*second)
+        assert fingerprint(**dict(zip("ab", first))) != fingerprint(**dict(zip("ab", second)))
+    assert fingerprint(add_text=file("word")) != fingerprint(add_words=file("word"))
+    before = fingerprint(tmp_path)
+    (tmp_path / "ab").write_text("other")
+    assert fingerprint(tmp_path) != before
 
 
 def test_a_result_is_built_once_for_each_content_of_its_inputs(tmp_path):

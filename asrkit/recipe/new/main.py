@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from asrkit.core.atomic import write_lines
+from asrkit.core.atomic import PARTIAL, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.settings import flatten
@@ -37,7 +37,6 @@ from asrkit.recipe.prepare.own_corpus import require_sets
 from asrkit.recipe.train.adapting import load_initial_model
 
 _PLAIN_WORD = re.compile(r"[\w./][\w./-]*")
-_PARTIAL = ".partial."
 _log = logging.getLogger(__name__)
 
 
@@ -149,7 +148,7 @@ def _require_unused(folder: Path) -> None:
         return
     if folder.is_dir():
         names = [path.name for path in folder.iterdir()]
-        if all(name == ".lock" or name.startswith(_PARTIAL) for name in names):
+        if all(name == ".lock" or name.startswith(PARTIAL) for name in names):
             return
     raise AsrkitError(f"{folder} exists already. Give a new folder.")
 
@@ -205,10 +204,10 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
 
     with locked_folder(folder):
         _require_unused(folder)  # another command may have filled it meanwhile
-        for leftover in folder.glob(f"{_PARTIAL}*"):
+        for leftover in folder.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         # Hidden, so that a recipe within its corpus is not read as part of it.
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as name:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as name:
             partial = Path(name)
             _write_recipe(partial, inputs, initial)
             for path in list(partial.iterdir()):
