@@ -10,8 +10,8 @@ import pytest
 from asrkit.cli import COMMANDS, command_class, main
 from asrkit.core.settings import Condition, all_settings
 from asrkit.recipe.decode.main import DecodeConfig
+from asrkit.recipe.prepare.own_corpus import OwnCorpusConfig
 from asrkit.recipe.train.main import TrainConfig
-from local import librispeech
 
 
 def parts(cls):
@@ -23,9 +23,7 @@ def parts(cls):
                 yield from parts(part)
 
 
-@pytest.mark.parametrize(
-    "cls", [TrainConfig, DecodeConfig, librispeech.Config, *map(command_class, COMMANDS)]
-)
+@pytest.mark.parametrize("cls", [TrainConfig, DecodeConfig, OwnCorpusConfig, *map(command_class, COMMANDS)])
 def test_the_tables_of_conditions_and_of_help_name_only_settings_that_exist(cls):
     named = {key for keys in getattr(cls, "HELP_GROUPS", {}).values() for key in keys}
     for part in parts(cls):
