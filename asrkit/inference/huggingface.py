@@ -126,7 +126,7 @@ class CtcNetwork(_PretrainedEncoder):
                 )
             elif has_head:
                 _log.warning(
-                    f"neither {name} nor its parent folder has a vocab.json, so its output layer is not used"
+                    f"{name} has no vocab.json, nor has its parent folder, so its output layer is not used"
                 )
         self.model = model.float().eval()
         self._choose_language(tokenizer)

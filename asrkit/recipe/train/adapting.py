@@ -7,7 +7,6 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -137,31 +136,3 @@ def _match_tokens(old_tokens: Sequence[str], tokens: Sequence[str]) -> dict[int,
         if old_row is not None:
             found[new_row] = old_row
     return found
-
-
-class InitialModel(NamedTuple):  # TEMPORARY, until its callers take a Model
-    loaded: Model
-    name: str
-    model: ModelConfig
-    features: Any
-    token_set: str
-    tokens: Sequence[str]
-    weights: Any
-
-    def version(self) -> str:
-        return weights_checksum(self.loaded)
-
-    def model_with(self, asked: ModelConfig, overrides: Collection[str] = ()) -> ModelConfig:
-        return choose_architecture(self.loaded, asked, overrides)
-
-    def head_settings(self) -> dict[str, Any]:
-        return dict(self.loaded.network.head_settings) if self.weights else {}
-
-    def fill(self, model: nn.Module, tokens: Sequence[str]) -> None:
-        copy_weights(self.loaded, model, tokens)
-
-
-def open_initial_model(path: Path, language: str | None = None) -> InitialModel:
-    model = load_initial_model(path, language)
-    n = model.network
-    return InitialModel(model, n.name, n.config, n.features, n.token_set, n.tokens, n.weights)

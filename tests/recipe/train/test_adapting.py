@@ -60,7 +60,7 @@ def test_fine_tuning_keeps_the_architecture_the_known_tokens_and_the_frozen_part
             'no part "layers.0" to freeze, only embed, blocks.0, blocks.1, norm, output',
         ),
         (["--freeze", "encoder,output"], "nothing would be trained"),
-        (["--init-from", "/nowhere.pt"], "is no checkpoint"),
+        (["--init-from", "/nowhere.pt"], "nowhere.pt is no export, no checkpoint"),
     ],
 )
 def test_bad_settings_get_one_error(recipe, tmp_path, flags, message):

@@ -9,7 +9,7 @@ import yaml
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.recipe.new import suggestions
-from asrkit.recipe.train.adapting import open_initial_model
+from asrkit.recipe.train.adapting import load_initial_model
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from tests.programs import RECIPE
@@ -81,8 +81,8 @@ def test_a_restarted_command_goes_back_once(recipe, tmp_path):
 @pytest.mark.parametrize("head", [TRANSDUCER, [*DECODER, "--learn-p"]], ids=["transducer", "decoder and P"])
 def test_other_tokens_keep_the_rows_of_the_old_ones_in_every_head(recipe, tmp_path, weights, head):
     old = recipe.train(tmp_path / "old", "--max-steps", 2, "--ctc-weight", 0.2, *head, base=MODEL) / "last.pt"
-    initial = open_initial_model(old)
-    kept = [f"--{key}={value}" for key, value in initial.head_settings().items()]
+    initial = load_initial_model(old)
+    kept = [f"--{key}={value}" for key, value in initial.network.head_settings.items()]
 
     def started(*flags):
         flags = recipe.train_flags(
@@ -112,7 +112,7 @@ def test_a_head_that_is_dropped_is_named_and_a_new_recipe_keeps_it(recipe, tmp_p
     assert advice in (new / "log" / "log-train-0").read_text()
 
     facts = suggestions.Facts(hours=1, letters=30, pace=15, rate=16000, sharded=False, gpu=False)
-    initial = open_initial_model(old)
+    initial = load_initial_model(old)
 
     def chosen(initial):
         return {
@@ -122,8 +122,10 @@ def test_a_head_that_is_dropped_is_named_and_a_new_recipe_keeps_it(recipe, tmp_p
         }
 
     assert chosen(initial).items() >= {"loss": "transducer", "joiner_dim": 8}.items()
-    assert chosen(initial._replace(weights={}))["loss"] == "mmi"
-    assert chosen(initial._replace(weights={}, tokens=list(map(str, range(4000)))))["loss"] == "ctc"
+    initial.network.head_settings = {}
+    assert chosen(initial)["loss"] == "mmi"
+    initial.network.tokens = list(map(str, range(4000)))
+    assert chosen(initial)["loss"] == "ctc"
 
 
 @pytest.mark.parametrize("kind", ["wav2vec2-bert", "wav2vec2-conformer", "parakeet_ctc"])
@@ -132,7 +134,7 @@ def test_a_model_that_cannot_be_an_encoder_is_refused_from_its_configuration(tmp
     with pytest.raises(
         AsrkitError, match=f"a {kind} model cannot be an encoder. Give one of whisper, wav2vec2"
     ):
-        open_initial_model(tmp_path)
+        load_initial_model(tmp_path)
 
 
 def test_the_folder_alone_continues_a_run_whose_file_has_since_been_edited(recipe, tmp_path):

@@ -1,1 +1,0 @@
-"""Opening a model: an export, an exp/ folder or a Hugging Face name."""

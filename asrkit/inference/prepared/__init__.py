@@ -1,1 +1,0 @@
-"""Decoding the sets of a data/ folder, and tuning scales on them."""
