@@ -266,29 +266,3 @@ class MmiHead(CtcHead):
         if self.config.use_pruned_intersect and (self.denominator is None or not can_prune):
             return "the sum stays exact: use_pruned_intersect needs a P of order 3 or more, and a CPU or k2"
         return ""
-
-
-# The former interface, until its callers have moved.
-class Losses(NamedTuple):
-    total: Tensor
-    parts: dict[str, Tensor]
-
-
-def LossConfig(loss: str = "mmi", **settings: Any) -> Any:
-    if loss == "ctc":
-        return CtcConfig(settings.get("fsa_backend", "asrkit"))
-    return MmiConfig(**{"ctc_weight": 0.0, **settings})
-
-
-class SequenceLoss(nn.Module):
-    def __init__(self, config: Any, spellings: Any, num_classes: int, lm: TokenLm | None) -> None:
-        super().__init__()
-        self.spellings = spellings
-        self.head = MmiHead(config, num_classes, lm) if isinstance(config, MmiConfig) else CtcHead(config)
-
-    def numerators(self, words: Any, device: torch.device) -> Numerators:
-        return self.head.numerators(self.spellings.graphs(words), device)
-
-    def forward(self, log_probs: Tensor, lengths: Tensor, words: Any, step: int | None = None) -> Losses:
-        graphs = words if isinstance(words, Numerators) else self.spellings.graphs(words)
-        return Losses(self.head(log_probs, lengths, graphs), {})
