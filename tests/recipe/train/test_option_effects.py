@@ -293,10 +293,14 @@ def test_time_warping_moves_the_middle_and_keeps_both_ends(augmented):
 
 
 def test_spectral_drift_adds_a_smooth_colouring_in_proportion_to_its_setting(augmented):
+    drifts = []
     for (plain, once), (_, twice) in zip(augmented("--spectral-drift 1"), augmented("--spectral-drift 2")):
         drift = once - plain
         torch.testing.assert_close(twice - plain, 2 * drift, rtol=0, atol=1e-3)
-        assert 0.3 < drift.square().mean().sqrt() < 1.5 and drift.diff(dim=0).abs().max() < 0.1
+        assert drift.diff(dim=0).abs().max() < 0.1
+        drifts.append(drift)
+    # Linear interpolation between independent knots keeps 2/3 of their variance, on each of the two axes.
+    assert torch.cat(drifts).square().mean().sqrt() == pytest.approx(2 / 3, abs=0.07)
 
 
 @pytest.mark.parametrize(
