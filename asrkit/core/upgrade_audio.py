@@ -8,7 +8,7 @@ from typing import Any
 
 def upgrade_feature_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the feature settings of a data folder, a checkpoint or an export in today's form."""
-    return dict(stored)
+    return {"resampler": "lhotse", **stored}
 
 
 def feature_settings_to_fingerprint(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.audio.resampling import resample
+from asrkit.data.audio.resampling import Resampler, resample
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +40,8 @@ _CUFFT_FRAMES_MULTIPLE = 2048
 
 @dataclass(frozen=True)
 class FeatureConfig:
+    """Two configs are equal whatever their resamplers, which make no difference to audio at the right rate."""
+
     feature_type: Literal["fbank", "mel", "mfcc", "waveform"] = "fbank"
     """fbank: Kaldi's log mel filterbank. mel: torchaudio's mel spectrogram, as logarithms. mfcc: Kaldi's MFCCs.
     waveform: the raw samples, for Hugging Face encoders only."""
@@ -49,6 +51,8 @@ class FeatureConfig:
     """The number of mel filters."""
     num_ceps: int = bounded(20, 1)
     """The number of MFCCs."""
+    resampler: Resampler = field(default="soxr", compare=False)
+    """How audio at another rate is resampled. lhotse's filter is for models that were trained with it."""
 
     def __post_init__(self) -> None:
         if self.feature_type == "mfcc" and self.num_ceps > self.num_mel_bins:
@@ -67,7 +71,7 @@ class FeatureConfig:
 
     def resample(self, samples: np.ndarray, rate: int) -> np.ndarray:
         """Return [samples] at the features' sampling rate."""
-        return resample(samples, rate, self.sampling_rate, "lhotse")
+        return resample(samples, rate, self.sampling_rate, self.resampler)
 
 
 FeatureFunction = Callable[[np.ndarray, int, FeatureConfig], np.ndarray]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from asrkit.core.upgrade_audio import upgrade_feature_settings
 from asrkit.data.audio.resampling import resample
 from asrkit.data.features import (
     FeatureConfig,
@@ -71,11 +72,24 @@ def test_the_lhotse_resampler_is_lhotses_filter_and_soxr_gives_as_many_samples(r
     assert len(resample(samples, rate, wanted)) == len(expected)
 
 
+@BOTH
+def test_settings_that_a_release_stored_give_the_features_of_lhotses_filter(compute):
+    from lhotse import Fbank
+    from lhotse.augmentation.resample import Resample
+
+    stored = {"feature_type": "fbank", "sampling_rate": 16000, "num_mel_bins": 80, "num_ceps": 20}
+    expected = Fbank().extract(Resample(8000, 16000)(torch.from_numpy(noise(4000))[None])[0].numpy(), 16000)
+    old = compute(noise(4000), 8000, FeatureConfig(**upgrade_feature_settings(stored)))
+    np.testing.assert_allclose(old, expected, atol=0.05)
+    assert np.abs(compute(noise(4000), 8000, FeatureConfig(**stored)) - expected).max() > 1
+
+
+@pytest.mark.parametrize("resampler", ["soxr", "lhotse"])
 @pytest.mark.parametrize("rate", [8000, 16000, 44100, 44101])
-def test_a_tone_has_the_same_features_at_any_rate(rate):
+def test_a_tone_has_the_same_features_at_any_rate(rate, resampler):
     def tone(rate):
         samples = np.sin(2000 * np.pi * np.arange(rate) / rate).astype(np.float32)
-        return compute_features(samples, rate, FeatureConfig())
+        return compute_features(samples, rate, FeatureConfig(resampler=resampler))
 
     assert tone(rate).shape == (100, 80)
     np.testing.assert_allclose(tone(rate)[50, 25:30], tone(16000)[50, 25:30], atol=0.05)
