@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import itertools
 import json
+import logging
 import math
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -32,12 +33,26 @@ _LHOTSE_NAMES = {"fbank": "kaldi-fbank", "mfcc": "kaldi-mfcc", "mel": "log-mel-s
 _BYTES_PER_VALUE = {"numpy": 4.0, "lilcom": 1.2, "none": 0.0}
 _BYTES_PER_CUT = 3000
 """A cut's lines in the shard, the manifest and the index."""
+_log = logging.getLogger(__name__)
 
 
 def stored_bytes(seconds: float, utterances: int, config: FeatureConfig, storage: Storage) -> int:
     """Return about how much disk the features of that much speech take."""
     numbers = seconds / FRAME_SHIFT * config.size
     return round(numbers * _BYTES_PER_VALUE[storage] + utterances * _BYTES_PER_CUT)
+
+
+def check_resampler(model: FeatureConfig, stored: FeatureConfig, recordings: Iterable[Path]) -> None:
+    """Warn if features were resampled with another filter than the `model`'s. `recordings` are their manifests."""
+    if model.resampler == stored.resampler:
+        return
+    for path in filter(Path.is_file, recordings):
+        if any(recording["sampling_rate"] != stored.sampling_rate for recording in read_manifest(path)):
+            _log.warning(
+                f"the audio of {path} was resampled by {stored.resampler}, but the model was trained with "
+                f"{model.resampler}, which can change its WER. Run prepare.sh with --resampler {model.resampler}."
+            )
+            return
 
 
 class _PlannedCut(NamedTuple):
@@ -169,14 +184,6 @@ class Extraction:
         seconds = sum(shard.seconds for shard in self.missing)
         utterances = sum(shard.utterances for shard in self.missing)
         return stored_bytes(seconds, utterances, self.config, self.storage)
-
-    def has_stored_copies(self) -> bool:
-        """Return whether `folder` holds stored speed copies of any version, or has begun to get this version's."""
-        if len(self.speeds) > 1 and any(self.folder.glob(f"{self.version}-*")):
-            return True
-        # Copies come after their originals, so the last shard tells.
-        last_cuts = max(self.folder.glob(f"[!.]*/{_SHARD_CUTS}"), default=None)
-        return last_cuts is not None and b'"transforms": [{"name": "Speed"' in last_cuts.read_bytes()
 
     def stale_paths(self) -> list[Path]:
         """Return what `finish` deletes: other versions, and what a killed run left half written."""

@@ -1,11 +1,14 @@
 """The two implementations of the features agree with each other, with lhotse and with torchaudio."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
 from asrkit.core.upgrade_audio import upgrade_feature_settings
 from asrkit.data.audio.resampling import resample
+from asrkit.data.extraction import check_resampler
 from asrkit.data.features import (
     FeatureConfig,
     batch_features,
@@ -100,3 +103,14 @@ def test_a_tone_has_the_same_features_at_any_rate(rate, resampler):
 def test_very_short_silence_gives_finite_features(samples, kind, size):
     features = compute_features(np.zeros(samples, np.float32), 16000, FeatureConfig(kind, num_mel_bins=128))
     assert features.shape == (max(1, round(samples / 160)), size) and np.isfinite(features).all()
+
+
+def test_another_resampler_than_the_models_is_reported_only_if_audio_was_resampled(tmp_path, messages):
+    for rate in (16000, 8000):
+        (tmp_path / f"{rate}.jsonl").write_text(json.dumps({"sampling_rate": rate}))
+    old = FeatureConfig(resampler="lhotse")
+    check_resampler(old, FeatureConfig(), [tmp_path / "16000.jsonl"])
+    check_resampler(old, old, [tmp_path / "8000.jsonl"])
+    assert not messages
+    check_resampler(old, FeatureConfig(), [tmp_path / "16000.jsonl", tmp_path / "8000.jsonl"])
+    assert "8000.jsonl was resampled by soxr" in messages[0] and "--resampler lhotse" in messages[0]
