@@ -19,7 +19,7 @@ from asrkit.core.atomic import atomic_path, write_json_lines
 from asrkit.core.compute.processes import map_in_processes
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
-from asrkit.data.audio.cuts import audio_fields, make_cut, read_cut
+from asrkit.data.audio.cuts import make_cut, read_cut
 from asrkit.data.feature_files import KaldiArchive, LilcomArchive, least_file_size
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
 from asrkit.data.utterances import SPEED_COPIES, read_manifest, with_copy_in
@@ -87,14 +87,6 @@ def _pair_with_recordings(recordings_path: Path, supervisions_path: Path) -> Ite
                 f"{recordings_path} has no recording {wanted}. Delete it and run prepare.sh again."
             )
         yield recording, supervision
-
-
-def cut_of(recording: dict[str, Any], supervision: dict[str, Any], speed: float = 1.0) -> Any:
-    from lhotse import MonoCut
-
-    cut = MonoCut.from_dict(make_cut(recording, supervision | {"custom": None}, speed))
-    cut.custom = audio_fields(supervision)
-    return cut
 
 
 def _extract_shard(

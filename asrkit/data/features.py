@@ -11,7 +11,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -303,27 +302,3 @@ class LiveFeatures:
         return LiveChunk(
             features[rows], lambda gain: self._compute(samples * gain, self._rate, self._config)[rows]
         )
-
-
-def raise_machine_failure(path: str | Path, error: Exception) -> None:
-    """Raise MemoryError or OSError if that is why a decoder gave `error` for the audio in `path`.
-
-    Decoders report a denied permission, a failing disk and a lack of memory as they report bad audio, and
-    lhotse keeps only the text of what they raise.
-    """
-    if isinstance(error, MemoryError) or "MemoryError" in str(error):
-        raise MemoryError(f"while reading {path}") from None
-    try:
-        with open(path, "rb") as stream:
-            while stream.read(2**20):
-                pass
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return
-    except OSError as failure:
-        raise OSError(failure.errno, failure.strerror, str(path)) from None
-
-
-def load_audio(cut: Any) -> np.ndarray:
-    from asrkit.data.audio.cuts import read_cut
-
-    return read_cut(cut.to_dict())[0]

@@ -15,9 +15,7 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.data.audio.files import AUDIO_ENDINGS, HIGHEST_RATE, LOWEST_RATE, AudioFile, UnreadableAudio
-
-__all__ = ["AUDIO_ENDINGS", "AudioSource", "AudioStream"]
+from asrkit.data.audio.files import HIGHEST_RATE, LOWEST_RATE, AudioFile, UnreadableAudio
 
 _BLOCK_SAMPLES = 2**16
 _MOST_CHANNELS = 32

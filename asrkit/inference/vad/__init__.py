@@ -316,8 +316,6 @@ class SpeechSegmenter:
         self._done_until = position / rate + segments[-1].end
         return SpeechSamples(start, max(stop, start + 1))
 
-    next_stretch = next_utterance
-
     def _find_utterances(self, window: np.ndarray, position: int, is_last: bool) -> list[list[SpeechSegment]]:
         """Return the utterances in the window that have not been returned before."""
         segments = self._detector.find_segments(window, position, is_last)
