@@ -13,7 +13,7 @@ import yaml
 from asrkit.cli import main
 from asrkit.core.plugins import load_plugin
 from asrkit.training import Ranks
-from tests.programs import ROOT
+from tests.programs import ROOT, error_counts
 from tests.training.toy import train
 
 
@@ -185,3 +185,22 @@ def test_each_start_records_its_command_commit_and_plugins(tmp_path, monkeypatch
     assert second["plugins"][-1]["uncommitted_changes"]
     if (ROOT / ".git").exists():
         assert first["asrkit"]["commit"] == git("-C", ROOT, "rev-parse", "HEAD")
+
+
+def test_the_wer_is_the_one_that_decode_printed(recipe, trained, tmp_path, capsys, table):
+    """The copy has another seed and other scales. Neither that nor its folder keeps it out of the mean."""
+    wers = []
+    for seed, word_penalty in ((1, 0), (2, 1000)):
+        exp = shutil.copytree(trained, tmp_path / str(seed), ignore=lambda *_: ["decode"])
+        settings = yaml.safe_load((exp / "hparams.yml").read_text())
+        (exp / "hparams.yml").write_text(yaml.safe_dump(settings | {"seed": seed}))
+        recipe.decode(exp, "--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", word_penalty)
+        errors, words = error_counts(capsys.readouterr().out)
+        wers.append(round(100 * errors / words, 2))
+    lines = table()
+    assert wers[0] != wers[1]
+    assert [line.split()[-2:] for line in lines[1:3]] == [
+        [f"{wers[0]:.2f}", "seed=1"],
+        [f"{wers[1]:.2f}", "seed=2"],
+    ]
+    assert lines[-1].endswith(f" ± {np.std(wers, ddof=1):.2f}")
