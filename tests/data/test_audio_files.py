@@ -96,6 +96,12 @@ def test_a_header_that_overstates_by_some_milliseconds_is_no_fault(files, tmp_pa
     assert probed(tmp_path, kind, short).samples == len(SOUND) - 363
 
 
+def test_a_wav_that_holds_mp3_is_whole(tmp_path):
+    with av.open(str(tmp_path / "a.wav"), "w") as container:
+        add_track(container, SOUND, 16000, "libmp3lame")()
+    assert seconds_in(tmp_path / "a.wav") == pytest.approx(SECONDS, abs=PADDING)
+
+
 def onset(samples):
     """Return the time of the first tone, at 16 kHz."""
     return np.argmax(np.abs(samples) > 0.15) / 16000

@@ -237,8 +237,8 @@ class PacketReader:
         """
         if self._format in _STATES_BYTES:
             size = self._stated_bytes()
-            if _is_placeholder(size) or not self._end_byte:
-                return 0.0
+            if _is_placeholder(size) or not self._end_byte or self._first_byte + size <= self._data.size:
+                return decoded_seconds
             return decoded_seconds * size / (self._end_byte - self._first_byte)
         if self._format not in (*_STATES_SAMPLES, *_STATES_END_TIME):
             return None
