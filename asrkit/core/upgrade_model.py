@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade_audio import upgrade_feature_settings
@@ -77,6 +78,11 @@ def unrecorded_export_files(folder: Path) -> Callable[[Path], bool]:
         return name.parts[0] in listed and _UNRECORDED_EXPORT_FILES.fullmatch(name.as_posix()) is not None
 
     return belongs
+
+
+def upgrade_decoding_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the contents of a settings.json of decode.py. Release 0.1.0 wrote no "version"."""
+    return {**stored, "version": stored.get("version") or fingerprint(stored)}
 
 
 def record_decoding_results(folder: Path) -> None:

@@ -75,9 +75,6 @@ class _PretrainedEncoder(Network):
         self._language = language
         no_head = f"{name} has no trained output layer for CTC. Fine-tune it with train.py --init-from."
         self.reasons = dict.fromkeys(_DECODING, no_head)
-        self.reasons["streaming"] = (
-            f"{name} is a Hugging Face model, and cannot stream. Leave out --chunk-ms."
-        )
 
     def _describe_encoder(self, encoder: Any, architecture: Any, extractor: Any) -> None:
         settings = architecture.to_dict() | {"do_normalize": getattr(extractor, "do_normalize", False)}

@@ -20,6 +20,7 @@ from asrkit.core.settings import bounded, flatten, named
 from asrkit.core.textfile import read_json
 from asrkit.data.batching import BatchConfig
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH, DataDir
+from asrkit.data.extraction import check_resampler
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import PipelineConfig
@@ -201,6 +202,8 @@ class RunLanguage(Language):
         data.sets()  # if several stages of prepare.sh are missing, this names the first
         if not self.network.own_features:
             self.network.check_features(data.feature_config(), data.feature_settings_path)
+            recordings = map(data.recordings_path, data.sets().names)
+            check_resampler(self.network.features, data.feature_config(), recordings)
         return data
 
     def _find_data_dir(self) -> Path:

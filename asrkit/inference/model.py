@@ -30,8 +30,7 @@ _REFUSALS: dict[Capability, str] = {
     "frame scores": "has no frame scores for asrkit's search, so it takes no LM, scale, beam, phrases or grammar. "
     "Leave those out, or give another model.",
     "alignment": "has no CTC layer, which alignment and grammars need. Give another model.",
-    "streaming": "was trained on whole utterances, and cannot stream. Leave out --chunk-ms. Only a convnet, a "
-    "Zipformer or a Conformer with rotary positions can be trained with --streaming.",
+    "streaming": "cannot stream. Leave out --chunk-ms, or train a convnet, Zipformer or Conformer with --streaming.",
     "training": "cannot be trained further. Give another model.",
 }
 

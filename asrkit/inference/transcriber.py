@@ -39,6 +39,7 @@ from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
 from asrkit.inference.model import Model
+from asrkit.inference.model_parts import Capability
 from asrkit.inference.streams import Stream
 from asrkit.inference.vad import AudioProfile, SpeechSegmenter
 from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window, transcribe_speakers
@@ -168,6 +169,9 @@ class Transcriber:
         self._lm = _optional_path(lm)
         if self._lm and not self._lm.is_file():
             raise AsrkitError(f"{lm}: there is no such file. Give the LM as an ARPA file or as plain text.")
+        needs: list[Capability] = (
+            ["transcription", "frame scores"] if lm or beam or self._scales else ["transcription"]
+        )
         if not isinstance(model, Model):
             model = Model.load(
                 os.fspath(model),
@@ -176,8 +180,15 @@ class Transcriber:
                 data_dir=_optional_path(data_dir),
                 runtime=runtime,
                 language=language,
-                needs=["transcription", "frame scores"] if lm or beam or self._scales else ["transcription"],
+                needs=needs,
             )
+        elif (epoch, avg, data_dir, runtime, language) != (None, 1, None, "torch", None):
+            raise ValueError(
+                "epoch, avg, data_dir, runtime and language choose what is loaded. Give them to Model.load"
+            )
+        model.require(*needs)
+        if "frame scores" in model.capabilities:
+            _ = model.speller  # a missing lexicon is one error now, not one for each recording
         self.model = model
         self._vad = vad
         self._pipeline: Pipeline | None = None

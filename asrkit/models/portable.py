@@ -19,14 +19,14 @@ from asrkit.core.errors import AsrkitError
 from asrkit.models.acoustic import AcousticModel
 
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
-"""From features and lengths to log probabilities and lengths, and for a transducer the encoder's output."""
+"""From features and lengths to log probabilities and lengths, and the encoder's output if the search needs it."""
 TRACED_FRAMES = 50
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Both exporters are deprecated, and warn of much that checking the result settles."""
+    """Silence the deprecated exporters' many warnings. The exported model is checked against eager mode instead."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -65,7 +65,7 @@ def save_scripted(path: Path, model: AcousticModel, tokens: list[str]) -> None:
 
 
 def load_scripted(path: Path) -> Forward:
-    """Return the model that was just written, to check it. It is a program, so none from elsewhere is loaded."""
+    """Load the TorchScript that was just written, to check it. It is code, so never call this on a user's file."""
     with _quietly():
         return torch.jit.load(str(path))
 
@@ -81,7 +81,7 @@ class _WithEncoded(nn.Module):
 
 
 class OneChunk(nn.Module):
-    """The state is one row of numbers, which begins as zeros."""
+    """One streaming step, with the whole state flattened into a vector, [batch, size], that starts as zeros."""
 
     def __init__(self, model: AcousticModel) -> None:
         super().__init__()
@@ -150,7 +150,7 @@ def save_chunk_onnx(path: Path, model: AcousticModel, frames: int) -> None:
 
 
 def quantize_onnx(source: Path, path: Path) -> None:
-    """Store the matrices in 8 bits. Convolutions stay as they are, since onnxruntime's integer ones are slower."""
+    """Quantise the matrices to 8 bits. Convolutions stay float32, since ONNX Runtime's integer ones are slower."""
     with _quietly(), tempfile.TemporaryDirectory() as folder:
         from onnxruntime.quantization import quantize_dynamic
 

@@ -1,7 +1,7 @@
-"""The networks in the shapes that sherpa-onnx loads.
+"""Writing the networks as ONNX files with the inputs, outputs and metadata that sherpa-onnx expects.
 
-It knows a fixed list of architectures, but sees only a model's inputs, outputs and metadata. So every encoder passes
-for a Zipformer or an LSTM, whose states carry our own as one row of numbers.
+sherpa-onnx supports a fixed list of architectures, but checks only a file's interface. So every encoder is declared as
+a Zipformer or an LSTM, and its real state is flattened into that architecture's state tensors.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _write(
     trace_onnx(path, module, inputs, outputs, axes)
     model = onnx.load(path)
     onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
-    if "vocab_size" in metadata and outputs[0] == "log_probs":  # it is read from the shape
+    if "vocab_size" in metadata and outputs[0] == "log_probs":  # sherpa-onnx reads the size from this shape
         model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = metadata["vocab_size"]
     onnx.save(model, path)
 
@@ -82,7 +82,7 @@ class _Chunk(nn.Module):
 
 
 class _AsZipformer(_Chunk):
-    """The state lies in the caches of one layer's two convolutions, each [batch, `_DUMMY_WIDTH`, `cache_length`]."""
+    """The state is packed into a Zipformer's two convolution caches, each [batch, `_DUMMY_WIDTH`, `cache_length`]."""
 
     @property
     def cache_length(self) -> int:
@@ -125,7 +125,7 @@ class _Joiner(nn.Module):
 
 
 def save_whole(path: Path, model: AcousticModel, top: nn.Module) -> None:
-    """Write the encoder of whole files, with `top` on it: a `CtcTop`, or a transducer's projection."""
+    """Write the non-streaming encoder followed by `top`, which is a `CtcTop` or a transducer's encoder projection."""
     inputs = {
         "x": torch.randn(_BATCH, TRACED_FRAMES, model.num_features),
         "x_lens": torch.tensor([TRACED_FRAMES, TRACED_FRAMES - 9]),

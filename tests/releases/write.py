@@ -113,7 +113,7 @@ def write_folders(folder):
     # Logs and locks name the machine. The rest is left out to save room.
     for path in [folder / "corpus", *folder.glob("exp*/log")]:
         shutil.rmtree(path)
-    reports = [path for path in folder.glob("exp*/decode/*/*") if path.name != "tuned.json"]
+    reports = [path for path in folder.glob("exp*/decode/*/*") if not path.name.startswith("tuned-")]
     figures = [*folder.glob("exp*/epoch-*-info"), *folder.glob("exp*/curves.png")]
     for path in [*folder.rglob("*.lock"), *reports, *figures, *folder.glob("exp-*/best*")]:
         path.unlink()

@@ -28,7 +28,7 @@ _WAIT_SECONDS = 3600
 
 _LESS_CONFIDENT = "the model is less sure of it"
 _NO_WORDS = "no word was heard"
-_NOT_CUT = f"no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from the rest"
+_NOT_CUT = f"its pauses give no segment of {_SHORTEST:g} to {LONGEST:g} s"
 _log = logging.getLogger(__name__)
 
 
@@ -94,6 +94,8 @@ def _label_file(transcriber: Transcriber, key: str, path: Path) -> Recording | s
 def _model_version(model: str, facts: Mapping[str, object]) -> str:
     """Return a digest of the model's files and settings."""
     files = sorted(path for path in Path(model).glob("*") if path.suffix in (".pt", ".onnx", ".json", ".npz"))
+    if Path(model).is_file():  # a checkpoint, which training may overwrite
+        files.append(Path(model))
     lm = facts.get("lm")
     return fingerprint(repr(facts), [version_of(path) for path in files], version_of(Path(str(lm))))
 

@@ -60,7 +60,7 @@ _PRIOR_WORDS = 100
 """Added to the counts of edits and words, since a short text says little about its edit rate."""
 
 _NOT_IN_TEXT = "what was heard is not in the text"
-_NOT_CUT = f"it matches, but no pauses part {_SHORTEST:g} to {LONGEST:g} s of it from what does not"
+_NOT_CUT = f"it matches the text, but its pauses give no segment of {_SHORTEST:g} to {LONGEST:g} s"
 _DOUBTED = "without the text, the model hears other words here"
 _FITS_POORLY = "the text fits the sound poorly"
 _log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_json
-from asrkit.core.upgrade_model import record_decoding_results
+from asrkit.core.upgrade_model import record_decoding_results, upgrade_decoding_settings
 from asrkit.data.audio.shards import read_member, shard_of
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest, with_copy_in
@@ -44,11 +44,11 @@ def _stored_settings(folder: Path) -> Mapping[str, Any] | None:
     settings = read_json(folder / _SETTINGS)
     if not isinstance(settings, dict):
         raise AsrkitError(f"{folder / _SETTINGS} was not written by decode.py. Move the folder away.")
-    return settings
+    return upgrade_decoding_settings(settings)
 
 
 def _side_folder(folder: Path, settings: Mapping[str, Any]) -> Path:
-    return folder.with_name(f"{folder.name}-{fingerprint(settings.get('version') or dict(settings))[:8]}")
+    return folder.with_name(f"{folder.name}-{fingerprint(settings['version'])[:8]}")
 
 
 def _output(folder: Path) -> OutputFolder:
@@ -81,7 +81,7 @@ def results_folder(folder: Path, settings: Mapping[str, Any], names: Sequence[st
     with locked_folder(folder.parent, "--exp-dir", wait_seconds=_WAIT_SECONDS):
         check_results(folder, names)
         earlier = _stored_settings(folder)
-        if earlier is not None and earlier.get("version") != settings["version"]:
+        if earlier is not None and earlier["version"] != settings["version"]:
             side_folder = _side_folder(folder, earlier)
             _move_results(folder, side_folder, earlier)
             _log.info(f"the earlier results, of other settings, are now in {side_folder}")

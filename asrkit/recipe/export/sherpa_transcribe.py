@@ -38,7 +38,7 @@ def load_recognizer(settings: dict[str, int], streaming: bool, int8: bool) -> An
 
 
 def recognize(recognizer: Any, samples: np.ndarray, rate: int, chunk_frames: int) -> Any:
-    """With `chunk_frames`, as a stream."""
+    """Return sherpa-onnx's result for one file. If `chunk_frames` is not 0, decode it as a stream."""
     stream = recognizer.create_stream()
     stream.accept_waveform(rate, samples)
     if not chunk_frames:
@@ -64,7 +64,7 @@ def main() -> None:
         parser.error("this model was trained on whole utterances, and cannot stream")
 
     recognizer = load_recognizer(settings, args.streaming, args.int8)
-    table = HERE / "words.txt"  # a graph's search returns the numbers of words
+    table = HERE / "words.txt"  # a search through HLG returns word ids
     words = table.read_text(encoding="utf-8").split()[::2] if table.exists() else None
     for path in args.audio:
         try:

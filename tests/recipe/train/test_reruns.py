@@ -117,7 +117,7 @@ def test_a_head_that_is_dropped_is_named_and_a_new_recipe_keeps_it(recipe, tmp_p
     def chosen(initial):
         return {
             choice.key: choice.value
-            for part in suggestions.training(facts, "phone", initial)
+            for part in suggestions.choose_training(facts, "phone", initial)
             for choice in part
         }
 

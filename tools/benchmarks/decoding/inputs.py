@@ -19,8 +19,8 @@ from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
-from asrkit.decoding.tuning import narrow_search, tune_scales
 from asrkit.inference import Model, Network
+from asrkit.inference.tuning import narrow_search, tune_scales
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
