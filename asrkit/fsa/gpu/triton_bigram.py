@@ -284,7 +284,8 @@ def forward_backward(term: BigramTerm, x: Tensor, frames: Tensor, longest: int, 
         return Sums(totals)
     tables = np.concatenate([np.arange(batch + 1) * classes, np.arange(width) % classes]).astype(np.int32)
     first_state, labels = torch.from_numpy(tables).to(x.device, non_blocking=True).split([batch + 1, width])
-    add_posteriors(x, frames, first_state, labels, *states[:, :, 2], totals, term.scale, grad)
+    forward, backward = states[:, :, 2]
+    add_posteriors(x, frames, first_state, labels, forward, backward, totals, term.scale, grad)
     if not term.weights.requires_grad:
         return Sums(totals)
     return Sums(totals, functools.partial(_weight_grad, bigram, frames, states, totals))

@@ -171,7 +171,8 @@ def forward_backward(term: TokenGraphTerm, x: Tensor, frames: Tensor, grad: Tens
     )  # fmt: skip
     if grad is None:
         return Sums(totals)
-    add_posteriors(x, frames, tables.first_state, tables.label, *states[:, :, 2], totals, term.scale, grad)
+    forward, backward = states[:, :, 2]
+    add_posteriors(x, frames, tables.first_state, tables.label, forward, backward, totals, term.scale, grad)
     if not term.weights.requires_grad:
         return Sums(totals)
     return Sums(totals, functools.partial(_weight_grad, tables, weights, frames, states, totals))

@@ -12,8 +12,13 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
-from asrkit.corpus.importers.timed import cues
-from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS, read_subtitles
+from asrkit.corpus.importers.subtitles import (
+    SUBTITLE_ENDINGS,
+    extract_speakers,
+    is_rolling,
+    read_subtitles,
+    unroll_captions,
+)
 from asrkit.decoding.alignment.text_alignment import written_words
 from asrkit.lang.lexicon.speller import Speller
 from asrkit.lang.text.numbers import spoken_readings
@@ -44,9 +49,9 @@ class MatchedRun(NamedTuple):
 
 def _subtitle_text(path: Path) -> str:
     subtitles = read_subtitles(path, lambda _, place, cause: _log.warning(f"{place}: {cause}"))
-    if cues.is_rolling(subtitles):
-        subtitles = cues.unroll_captions(subtitles)
-    subtitles = cues.with_labels_as_speakers(subtitles, cues.speaker_labels(subtitles))
+    if is_rolling(subtitles):
+        subtitles = unroll_captions(subtitles)
+    subtitles, _ = extract_speakers(subtitles)
     return "\n".join(cue.text for cue in subtitles)
 
 

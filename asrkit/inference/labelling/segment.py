@@ -25,7 +25,7 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.progress import progress
-from asrkit.corpus.importers.timed.subtitles import SUBTITLE_ENDINGS
+from asrkit.corpus.importers.subtitles import SUBTITLE_ENDINGS
 from asrkit.data.audio.folders import find_recordings
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.alignment.forced import SpeltWord, acoustic_score, spell_groups
