@@ -281,22 +281,22 @@ class Batches(Sequence[Batch]):
         )
         shape = (padded_frames(self.shapes, int(lengths.max())), config.size)
 
-        def draw_for(rows: np.ndarray) -> FeatureAugmentation | None:
-            if not augmentation or not len(rows):
+        def draw_for(rows: list[int]) -> FeatureAugmentation | None:
+            if not augmentation or not rows:
                 return None
             own_rngs = [rngs[row] for row in rows]
             return draw_augmentation(
                 augmentation, input_lengths[rows].tolist(), lengths[rows].tolist(), shape, own_rngs
             )
 
-        rows = np.flatnonzero(~is_audio)
+        rows = np.flatnonzero(~is_audio).tolist()
         ready = [loaded[row] for row in rows]
         drawn = draw_for(rows)
         features = _pad_rows(ready, shape) if drawn is None else drawn.apply(collate(ready)[0])
 
         pending = None
         if is_audio.any():
-            rows = np.flatnonzero(is_audio)
+            rows = np.flatnonzero(is_audio).tolist()
             waveforms = [pad_for_framing(loaded[row], config) for row in rows]
             padded = _pad_rows(waveforms, [max(map(len, waveforms))])
             pending = PendingRows(is_audio, padded, config, lengths[rows], draw_for(rows))
