@@ -51,6 +51,11 @@ def read_stored_split(
             yield split, key, digest, entry["start"], entry["duration"], origin, origin != key, words
 
 
+def upgrade_probe(fields: list[Any]) -> list[Any]:
+    """Return the fields of a probe in imported/probes.jsonl. "misstated length" was a kind of WAV copy."""
+    return ["converted" if field == "misstated length" else field for field in fields]
+
+
 def is_unrecorded_report(report: Path, histograms: Path, record: Path) -> bool:
     """Return whether a corpus's report is from before asrkit recorded its outputs. It ends in its totals."""
     is_whole = report.exists() and histograms.exists()

@@ -53,7 +53,7 @@ def test_every_damaged_file_of_an4_is_named_and_no_sound_one_is_dropped(unpacked
         kinds[kind] = kinds.get(kind, "") + line
     for stem, way in ways.items():
         kind = (FATAL | HARMLESS)[way][0]
-        assert kind in (None, "misstated length") or f"/{stem}." in kinds[kind], (way, kinds)
+        assert kind is None or f"/{stem}." in kinds[kind], (way, kinds)
     inventory, durations = checked(tmp_path), {each.id: each.duration for each in an4}
     assert {each.id for each in inventory.utterances()} == {
         key for key in durations if ways.get(key) not in FATAL
@@ -179,6 +179,7 @@ def test_a_cached_probe_is_used_only_if_this_reader_wrote_it(tmp_path):
     whole = duration()
     key, fields, reader = json.loads(cache.read_text())
     fields[1] //= 2
+    fields[5] = "misstated length"  # a kind of problem that only stored probes have
     for version, expected in ((reader, whole / 2), (reader - 1, whole)):
         write(cache, json.dumps([key, fields, version]))
         assert duration() == expected

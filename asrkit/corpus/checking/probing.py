@@ -25,6 +25,7 @@ from asrkit.core.compute.machine import available_cores
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.scratch import DiskMap
 from asrkit.core.textfile import read_lines
+from asrkit.core.upgrade_corpus import upgrade_probe
 from asrkit.corpus.importers.clips import LOUDEST, Audio, Clip
 from asrkit.data.audio.files import (
     HIGHEST_RATE,
@@ -124,7 +125,7 @@ def _fetch(audio: Audio, allow_commands: bool) -> Path | bytes:
     if audio.command:
         return _output_of(audio.command, audio.path)
     if not _file_size(audio.path):
-        raise _Fault("empty audio", "has no bytes.")
+        raise _Fault("empty audio", "is an empty file.")
     return audio.source()
 
 
@@ -192,9 +193,7 @@ def _measure(source: Path | bytes) -> tuple[Probe, bool]:
                 digest.update(channel.tobytes())
     energy = products.diagonal()
     if file.doubt:
-        cause = (
-            f"may lack a part: {file.doubt}. If its {samples / file.rate:.2f} s are all, convert it to FLAC."
-        )
+        cause = f"may lack a part: {file.doubt}. If {samples / file.rate:.2f} s is its full length, convert it to FLAC."
         raise _Fault("truncated audio", cause)
     if not energy.any():
         raise _Fault("empty audio", "holds only digital silence." if samples else "has no samples.")
@@ -202,7 +201,7 @@ def _measure(source: Path | bytes) -> tuple[Probe, bool]:
         raise _Fault("undecodable audio", "has samples that are not numbers.")
     if not LOWEST_RATE <= file.rate <= HIGHEST_RATE:
         raise _Fault(
-            "undecodable audio", f"has a sampling rate of {file.rate} Hz, which is not one for speech."
+            "undecodable audio", f"has a sampling rate of {file.rate} Hz, which is too low or too high."
         )
     found = Probe(
         rate=file.manifest_rate,
@@ -264,7 +263,7 @@ def probe_all(
     for _, line in read_lines(path) if path.is_file() else ():
         key, fields, *reader_version = json.loads(line)
         if reader_version == [_READER_VERSION]:
-            cache.add(key, fields)
+            cache.add(key, upgrade_probe(fields))
 
     def recall_or_probe(audio: Audio, stored: list[Any] | None) -> Probe:
         if stored and (allow_commands or not audio.command):

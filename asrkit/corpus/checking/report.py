@@ -23,7 +23,7 @@ from asrkit.lang.lexicon.entries import read_lexicon
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
 
 SHOWN_PROBLEMS = 10
-"""Problems of each kind that are printed, when the report's file has them all."""
+"""How many problems of each kind are printed. report.txt has them all."""
 _REPORT = "report.txt"
 _HISTOGRAMS = "histograms.png"
 _TITLES = {"duration": "Duration, in seconds", "pace": "Speaking rate, in letters a second"}
@@ -36,9 +36,9 @@ _ODDLY_SLOW = 16
 """Factors from the median speaking rate. Silence slows a short utterance most, so only long ones can be slow."""
 _LONG_SECONDS = 5
 _LEAST_OVERLAP = 0.25
-"""Seconds. Segments that were padded overlap by less."""
+"""Seconds. A shorter overlap comes from padded segments, and is not reported."""
 _FEWEST_WORDS = 4
-"""Shorter sentences turn up in any text by chance."""
+"""Shorter test sentences occur in any LM text by chance, and are not reported."""
 
 
 def quantile(inventory: Inventory, column: str, share: float) -> float:

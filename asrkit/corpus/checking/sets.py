@@ -16,7 +16,7 @@ from asrkit.corpus.importers.context import is_language_name
 
 _GENERIC_WORDS = ("manifest", "metadata", "cuts", "supervisions", "validated", "tarred", "audio", "data")
 _LONGEST_NAME = 48
-"""Bytes, of each of the three parts of a set's name."""
+"""The limit in bytes for the corpus, the language and the subset in a set's name."""
 _MOST_SUBSETS = 16
 """More test files than this are probably one for each recording or shard, so they form one set."""
 _UNKNOWN_LANGUAGE = "und"
@@ -37,7 +37,7 @@ def _unique(name: str, taken: Sequence[str]) -> str:
 
 
 def _naming_path(path: Path) -> Path:
-    """Return the path that a corpus is named after. A file such as train.csv goes by its folder."""
+    """Return the path that a corpus is named after. A file such as train.csv takes the name of its folder."""
     path = Path(os.path.abspath(path))
     if path.is_file():
         path = path.with_name(Path(path.name.removesuffix(".gz")).stem)
@@ -110,7 +110,7 @@ def has_several_sets(inventory: Inventory) -> bool:
 
 
 def _distinguishing_words(subsets: Sequence[str]) -> dict[str, list[str]]:
-    """Return the words in which each name differs from some other.
+    """Return each name's words, without those that all the names share.
 
     >>> _distinguishing_words(["cuts_test-clean", "cuts_test-other"])
     {'cuts_test-clean': ['clean'], 'cuts_test-other': ['other']}

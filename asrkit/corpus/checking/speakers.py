@@ -16,13 +16,13 @@ from asrkit.data.speed_copies import origin_name
 _FEWEST_SPEAKERS = 3
 _FEWEST_UTTERANCES = 3
 _NAME_PARTS = 4
-"""The first this many parts of a file's name are tried as the speaker."""
+"""How many parts of a file's name are tried as the speaker."""
 _SHARD_ENDINGS = (".tar", ".ark", ".parquet", ".pq", ".arrow", ".feather", COPY_ENDING)
 _log = logging.getLogger(__name__)
 
 
 def _name_part(index: int, path: str) -> str:
-    """Return one part of a file's name, from 0. The last part is the utterance's own, and never a speaker.
+    """Return one part of a file's name, from 0. The last part numbers the utterance, so it is never returned.
 
     >>> _name_part(1, "wav/an251-fash-b.wav"), _name_part(2, "wav/an251-fash-b.wav")
     ('fash', '')
@@ -43,7 +43,7 @@ def _assign(inventory: Inventory, corpus: str, speaker_of_path: Callable[[str], 
 
 
 def _is_plausible(inventory: Inventory, corpus: str) -> bool:
-    """Return whether there are several speakers, and nearly all utterances are by one who has several."""
+    """Return whether there are several speakers, and nearly all utterances belong to a frequent speaker."""
     sizes = "SELECT COUNT(*) AS size FROM utterances WHERE corpus = ? AND speaker != '' GROUP BY speaker"
     query = f"SELECT COUNT(*), TOTAL(size) FROM ({sizes}) WHERE size >= {_FEWEST_UTTERANCES}"
     speakers, utterances = inventory.database.execute(query, (corpus,)).fetchone()

@@ -101,7 +101,7 @@ def _share_origins(inventory: Inventory) -> None:
 
 
 def _find_shared_speech(inventory: Inventory) -> str:
-    """Return SQL for whether an utterance's speech is also that of an utterance with other words."""
+    """Return an SQL condition: another utterance has the same audio, but other words."""
     _find_matches(inventory, "utterances", "r.words != u.words")
     return "utterances.rowid IN (SELECT utterance FROM matches)"
 
@@ -153,7 +153,7 @@ def warn_of_roles(inventory: Inventory, data: DataDir) -> None:
     if count := inventory.problems.counts["speech in two roles"]:
         _log.warning(
             f"{count:,} utterances are copies of tuning or test speech, so error rates are too low. "
-            f"They stay, since the folder was made with them. {way_out}"
+            f"They are kept, since the data folder was made with them. {way_out}"
         )
     if count := inventory.problems.counts["earlier role"]:
         _log.warning(f"{count:,} utterances that the corpus holds out keep an earlier role. {way_out}")

@@ -167,8 +167,8 @@ class TextChecker:
         self._rules = Normalizer.suited_to(self._sample)
         if self._rules.punctuation == "keep":
             cause = (
-                "capitals stand inside words, as in a transliteration. Capitals and signs are letters only under the "
-                "text rules case: keep, punctuation: keep and marks: keep, which a new folder gets."
+                "words have capitals inside them, as in a transliteration. To keep capitals and signs as letters, the "
+                "text rules must be case: keep, punctuation: keep and marks: keep. asrkit new sets those."
             )
             self._report("doubtful texts", next(iter(self._counts.values())).first_place, cause)
 
@@ -234,15 +234,15 @@ class TextChecker:
             _count(self._named_marks, mark)
             is_new = self._named_marks[mark] <= 1 and mark.lower() not in _SPECIAL_WORDS
             if is_new and not _MISSING.fullmatch(mark):
-                cause = (
-                    f"{mark} is a mark, which marks: remove leaves out. If it is said, remove its brackets."
-                )
+                cause = f"{mark} is a mark, so the text rule marks: remove drops it. If it is said, remove its brackets."
                 self._report("brackets", clip.place, cause)
         numbers = re.findall(WRITTEN_NUMBER, MARK.sub("", clip.text))
         if numbers and self._rules.digits == "spell":
             spelt = some(f'{number} as "{" ".join(self._rules(number))}"' for number in numbers)
             self._report(
-                "digits", clip.place, f"digits: spell reads {spelt}. Write out what is said otherwise."
+                "digits",
+                clip.place,
+                f"the rule digits: spell reads {spelt}. If that is wrong, write the words.",
             )
 
     def _first_alternative(self, match: re.Match[str], clip: Clip) -> str:

@@ -23,7 +23,7 @@ EmptyTexts = Literal["marked", "keep", "drop"]
 _OVERRUN = 0.5
 """Seconds. A segment that ends this far past its recording is shortened, not left out."""
 _FASTEST = 35
-"""Nobody says more letters and spaces a second. Fast English has 20."""
+"""The highest possible speaking rate, in letters and spaces a second. Fast English has 20."""
 _SPARE_LETTERS = 8
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HTML_ENTITY = re.compile(r"&(?:nbsp|amp|quot|apos|[lr][sd]quo|#\d+|#x[\da-fA-F]+);")
@@ -33,7 +33,7 @@ _MARK = re.compile(r"<\S+>|\[\S+\]")
 class _Span(NamedTuple):
     start: float
     duration: float
-    """In seconds, and each a whole number of samples."""
+    """Both are in seconds, rounded to whole samples."""
 
 
 def _one_line(text: str) -> str:
@@ -49,7 +49,7 @@ def _one_word(name: str) -> str:
 
 
 def _count_letters(words: str) -> int:
-    """Return the letters and spaces of normalised text.
+    """Count the letters and spaces of normalised text.
 
     A mark counts as one, and an unspaced character, with the space that was put after it, as one and a half.
     """
@@ -60,7 +60,7 @@ def _count_letters(words: str) -> int:
 
 
 def _path_of(audio: Audio) -> str:
-    """Return the path that may name the speaker. Shar's members are named after cuts, and not after files."""
+    """Return the path in which to look for the speaker. Shar's members are named after cuts, and not after files."""
     is_shar = os.path.basename(audio.path).startswith("recording.")
     return str(audio) if audio.size and not is_shar else audio.path
 
@@ -123,7 +123,7 @@ class _RecordingValidator:
             self._report("segment outside its recording", clip.place, f"it runs from {extent}.")
             return None
         if last - first > max_seconds * rate:
-            remedy = f"Cut it up with asrkit align, or raise --max-seconds ({max_seconds:g})."
+            remedy = f"Cut it up with asrkit segment, or raise --max-seconds ({max_seconds:g})."
             if self._rejects("too long", clip, f"it runs from {extent}.", remedy):
                 return None
         if end > self._duration + 0.01:
@@ -163,7 +163,9 @@ class _RecordingValidator:
     def validate(self, clip: Clip, texts: TextChecker, max_seconds: float, empty_texts: EmptyTexts) -> None:
         audio = self._audio
         if clip.channel >= self._probe.channels:
-            self._report("no such channel", clip.place, f"{audio} has no channel {clip.channel}, from 0.")
+            self._report(
+                "no such channel", clip.place, f"{audio} has no channel {clip.channel}. The first is 0."
+            )
             return
         span = self._span(clip, max_seconds)
         if span is None:

@@ -242,6 +242,7 @@ class _AudioCells:
     def __init__(self, path: Path, work: Path) -> None:
         self._path = path
         status = path.stat()
+        # Stored manifests name the copy, so this digest must not change.
         version = checksum(
             [f"{json.dumps(os.path.abspath(path))}{status.st_size}{status.st_mtime_ns}".encode()]
         )

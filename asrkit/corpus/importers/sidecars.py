@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
@@ -104,7 +105,7 @@ def _choose_text(audio: Path, texts: Sequence[_Sidecar], context: ImportContext)
         tags = [""]
     if len(tags) > 1:
         names = some(text.path.name for text in texts)
-        flags = " or ".join(f"--language {tag or 'und'}" for tag in tags[:5])
+        flags = " or ".join(f"--language {shlex.quote(tag or 'und')}" for tag in tags[:5])
         raise AmbiguousError(f"{audio} has several texts: {names}. Say which is spoken: {flags}")
     texts = [text for text in texts if text.tag in tags]
     return min(texts, key=lambda text: TEXT_ENDINGS.index(text.ending), default=None)

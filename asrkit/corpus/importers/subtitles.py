@@ -31,7 +31,7 @@ _ARROW = re.compile(r"\s*[-–—]+\s*>\s*")
 _MARKUP = re.compile(
     r"<rt>[^<]*|</?(?:[ibuscv]|font|span|lang|ruby|rt)(?:[\s.][^<>]*)?>|<\d[\d:.]*>|\{\\[^{}]*\}", re.I
 )
-"""Styles, word times and the readings of ruby. Anything else in brackets, such as <unk>, is text."""
+"""Styles, word times and ruby annotations. Anything else in brackets, such as <unk>, is text."""
 _LINE_BREAK = re.compile(r"<br\s*/?>|\\N", re.I)
 _VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^<>]+)>")
 _VTT_ASIDE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
@@ -52,7 +52,7 @@ class Cue(NamedTuple):
     end: float
     """In seconds."""
     text: str
-    """With its line breaks."""
+    """It keeps its line breaks."""
     speaker: str = ""
 
 

@@ -149,7 +149,7 @@ def read_webdataset(path: Path, context: ImportContext) -> Iterator[Clip]:
     if "text" not in context.columns and "text" not in map(role_of, columns):
         raise NotAManifestError(
             f"{path}: its audio has no text beside it, as KEY.txt or in KEY.json. Give the folder with its "
-            "manifest; or if a field is the text, say so: --columns text=NAME"
+            "manifest, or name the field of the text with --columns text=NAME"
         )
     return read_table(Table(path, "a WebDataset shard", rows, columns), context)
 
@@ -191,7 +191,7 @@ class _NemoShards:
 
 
 def read_json(path: Path, context: ImportContext) -> Iterator[Clip]:
-    """Read a JSON manifest. That of one of NeMo's tarred sets has its audio in the shards beside it."""
+    """Read a JSON manifest. In NeMo's tarred sets, its audio is in the shards beside it."""
     table = open_json(path)
     folder = path.absolute().parent
     if folder.name == "sharded_manifests":
@@ -204,7 +204,7 @@ def read_json(path: Path, context: ImportContext) -> Iterator[Clip]:
         return read_table(table, context)
     is_repeat = path.parent.name == "sharded_manifests" and (folder / "tarred_audio_manifest.json").is_file()
     if is_repeat and path.parent != context.root:
-        return iter(())  # the whole manifest has the same lines
+        return iter(())  # tarred_audio_manifest.json has the same lines
     if (_NemoShards, folder) not in context.indexes:
         context.indexes[_NemoShards, folder] = _NemoShards(tars, context.report)
     shards = context.indexes[_NemoShards, folder]

@@ -11,7 +11,6 @@ import fnmatch
 import functools
 import itertools
 import re
-import shlex
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -164,6 +163,12 @@ def _repeats(tier: Tier, others: Sequence[Tier]) -> bool:
     return 2 * repeated > len(tier.cues)
 
 
+def _tiers_flag(tiers: Sequence[Tier]) -> str:
+    """Return the flag that names these tiers, ready to paste into a shell."""
+    names = re.sub(r'["$`\\]', r"\\\g<0>", ",".join(tier.name for tier in tiers))
+    return f'--tiers "{names}"'
+
+
 def _find_speech_tiers(path: Path, tiers: Sequence[Tier]) -> list[Tier]:
     """Return the tiers but for annotations and repeats. Raise if two of them cover the same speech."""
     speech = [tier for tier in tiers if not _ANNOTATION.fullmatch(tier.name) and not _holds_phones(tier)]
@@ -173,7 +178,7 @@ def _find_speech_tiers(path: Path, tiers: Sequence[Tier]) -> list[Tier]:
         if _lies_within(tier, other):
             raise AmbiguousError(
                 f'{path}: the tiers "{tier.name}" and "{other.name}" cover the same times, so one of them may '
-                f'not be what is said. Name the tiers of speech, such as: --tiers "{tier.name}"'
+                f"not be what is said. Name the tiers of speech, such as: {_tiers_flag([tier])}"
             )
     return speech
 
@@ -209,7 +214,7 @@ def read_speech_tiers(path: Path, context: ImportContext) -> list[Cue]:
         speech = _find_speech_tiers(path, speech)
     context.used_flags.add("--tiers")
     details = {"audio": "the file of the same name", "speaker": "the tier's name, or else the recording's"}
-    text_flag = "" if context.tiers else "--tiers " + shlex.quote(",".join(tier.name for tier in speech))
+    text_flag = "" if context.tiers else _tiers_flag(speech)
     context.summary.begin(path, "TextGrids", details, text_flag)
 
     cues = []
