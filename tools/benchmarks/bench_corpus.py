@@ -6,6 +6,7 @@ swaps    how many swapped transcripts asrkit check --model finds
 """
 
 import argparse
+import io
 import json
 import math
 import os
@@ -22,8 +23,8 @@ import soundfile
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
 
 _ASRKIT = [sys.executable, "-c", "from asrkit.cli import main; main()"]
-_LINKS = 50_000
-"""File systems limit the names of one file."""
+_NOISE_BYTES = 4000
+"""Of each WAV file. The rest is a hole in the file, so that it takes one block of the disk."""
 
 
 def _measured(*command: object) -> tuple[float, float]:
@@ -37,17 +38,18 @@ def _measured(*command: object) -> tuple[float, float]:
 
 
 def _write_corpus(folder: Path, size: int) -> Path:
-    """Every utterance has a file name and a sentence of its own. The files are links to a second of noise."""
+    """Every utterance has its own sentence and its own second of audio. Equal audio would be left out as copies."""
     draw = random.Random(0)
     words = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=4)) for _ in range(2000)]
+    wav = io.BytesIO()
+    soundfile.write(wav, np.zeros(16000), 16000, format="WAV")
+    header = wav.getvalue()[:44]
     with (folder / "manifest.jsonl").open("w") as manifest:
         for number in range(size):
             path = folder / str(number // 100) / f"{number}.wav"
             path.parent.mkdir(exist_ok=True)
-            if number % _LINKS == 0:
-                soundfile.write(original := path, np.random.default_rng(0).normal(0, 0.1, 16000), 16000)
-            else:
-                os.link(original, path)
+            path.write_bytes(header + draw.randbytes(_NOISE_BYTES))
+            os.truncate(path, len(wav.getvalue()))
             print(
                 json.dumps({"audio_filepath": str(path), "text": " ".join(draw.choices(words, k=3))}),
                 file=manifest,

@@ -234,7 +234,7 @@ class TextChecker:
             _count(self._named_marks, mark)
             is_new = self._named_marks[mark] <= 1 and mark.lower() not in _SPECIAL_WORDS
             if is_new and not _MISSING.fullmatch(mark):
-                cause = f"{mark} is a mark, so the text rule marks: remove drops it. If it is said, remove its brackets."
+                cause = f"{mark} is a mark, which the rule marks: remove drops. If it is said, remove its brackets."
                 self._report("brackets", clip.place, cause)
         numbers = re.findall(WRITTEN_NUMBER, MARK.sub("", clip.text))
         if numbers and self._rules.digits == "spell":
