@@ -60,7 +60,7 @@ def kernels(setting: Setting) -> Iterator[Figure]:
 def recipe(setting: Setting) -> Iterator[Figure]:
     """Whole runs on one GPU: each encoder's waits for the device, and each precision."""
     if setting.cpu:
-        return _run_tests(setting, "tests/data/test_noise.py::test_short_stereo_noise_is_repeated")
+        return _run_tests(setting, "tests/data/test_conditions.py::test_short_stereo_noise_is_repeated")
     return _run_tests(setting, _ON_GPU, "-k", "not nccl")
 
 
