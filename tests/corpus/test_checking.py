@@ -127,9 +127,9 @@ def test_limits_are_refused(tmp_path, checked):
         checked(write(tmp_path / "t.csv", "path,text\n" + "a" * 2**24 + "a"))
 
 
-def test_the_command_draws_its_histograms_and_needs_no_torch(tmp_path):
+def test_the_command_draws_its_histograms_and_loads_neither_torch_nor_numba(tmp_path):
     forms.sidecars(tmp_path / "corpus", corpus(4))
-    code = "import sys; from asrkit.cli import main; main(); assert 'torch' not in sys.modules"
+    code = "import sys; from asrkit.cli import main; main(); assert not {'torch', 'numba'} & set(sys.modules)"
     subprocess.run(
         [sys.executable, "-c", code, "check", "corpus", "--output-dir", "out"], cwd=tmp_path, check=True
     )

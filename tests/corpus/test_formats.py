@@ -147,7 +147,8 @@ def test_a_published_layout_gives_its_splits_and_speakers(corpus, checked, files
 
 def test_a_workbooks_sheets_are_its_splits(corpus, checked):
     book = openpyxl.Workbook()
-    book.active.append(["notes"])
+    book.active.append(["File", "Gender"])
+    book.active.append(["a1.wav", "female"])
     for name, row in (
         ("train", ["a1.wav", "hello there"]),
         ("test", ["a2.wav", "good day"]),

@@ -12,14 +12,13 @@ import functools
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import soundfile
 
-from asrkit.core.compute.kernels import kernel
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import checksum
 from asrkit.corpus.importers.clips import COPY_ENDING, COPY_FOLDER, Audio, Clip
@@ -78,7 +77,6 @@ def _read_struct(stream: IO[bytes]) -> dict[int, Any]:
     return fields
 
 
-@kernel
 def _snappy_restarts(data: np.ndarray) -> np.ndarray:
     """Return [points, 2]: (input, output) offsets of valid Snappy data at which decompression can start."""
     points = [(0, 0)]
@@ -107,6 +105,13 @@ def _snappy_restarts(data: np.ndarray) -> np.ndarray:
     return np.array(points)
 
 
+@functools.cache
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    from asrkit.core.compute.kernels import kernel  # numba takes 80 MB, and no other format needs it
+
+    return kernel(function)
+
+
 class _Page:
     """The values of one page, decompressed."""
 
@@ -117,7 +122,7 @@ class _Page:
         self._restarts = [[0, 0], [block.size, block.decompressed_size]]
         if block.codec == "snappy":
             data = np.frombuffer(read_member(path, block.offset, block.size), np.uint8)
-            self._restarts = _snappy_restarts(data).tolist()
+            self._restarts = _compile(_snappy_restarts)(data).tolist()
 
     def find(self, value: bytes) -> int:
         """Return the offset in `content` of a value that follows those found so far, or -1."""

@@ -18,7 +18,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_text
 from asrkit.corpus.importers.clips import Clip, split_named
 from asrkit.corpus.importers.columns import TIME_ROLES, Table, TableRow, plain_name, role_of, unnamed_column
-from asrkit.corpus.importers.context import ImportContext, NotAManifestError
+from asrkit.corpus.importers.context import AmbiguousError, ImportContext, NotAManifestError
 from asrkit.corpus.importers.files import (
     Line,
     has_audio_ending,
@@ -268,20 +268,23 @@ def read_workbook(path: Path, context: ImportContext) -> Iterator[Clip]:
     """Each sheet that lists audio is a table. Beside a training sheet, one that names no split is not read."""
     with _open_workbook(path) as workbook:
         names = [sheet.title for sheet in workbook.worksheets]
-    tables, errors = {}, []
+    tables, errors = {}, {}
     for name in names:
         try:
             tables[name] = read_table(_open_sheet(path, name, context), context)
-        except NotAManifestError as error:
-            errors.append(error)
+        except (AmbiguousError, NotAManifestError) as error:
+            errors[name] = error
+    for name, refusal in errors.items():
+        if isinstance(refusal, AmbiguousError) and (split_named(name) or not tables):
+            raise refusal
     if not tables:
-        raise errors[0] if errors else NotAManifestError(f"{path}: {_NO_TABLE}")
-    for other in errors:
-        context.summary.skip(*split_error(path, other))
-    if split_named(*sorted(tables, key=lambda name: split_named(name) != "train")) == "train":
+        raise next(iter(errors.values()), NotAManifestError(f"{path}: {_NO_TABLE}"))
+    for refusal in errors.values():
+        context.summary.skip(*split_error(path, refusal))
+    if "train" in map(split_named, tables):
         for name in [name for name in tables if not split_named(name)]:
             context.summary.skip(
-                f'{path}, sheet "{name}"', "to read it beside the splits, put train in its name"
+                f'{path}, sheet "{name}"', "it names no split. To read it, put train in its name"
             )
             del tables[name]
     return itertools.chain(*tables.values())

@@ -1,1 +1,0 @@
-"""The timed text of one long recording: subtitles and TextGrids."""
