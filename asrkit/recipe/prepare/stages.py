@@ -79,9 +79,8 @@ class _Job:
         if not self.config.job:
             write_stored(self.config, self.data.settings_path)
 
-    @property
     def token_sets(self) -> Sequence[str]:
-        """`config.tokens`, and the token set of `config.bpe_model`."""
+        """Return `config.tokens`, and the token set of `config.bpe_model`."""
         if not self.config.bpe_model:
             return self.config.tokens
         from asrkit.lang.lexicon.subwords import BpeModel
@@ -139,19 +138,19 @@ def _make_lang(job: _Job) -> None:
     from asrkit.recipe.prepare.lang_sources import LangSources, LmFiles
     from asrkit.recipe.prepare.lexicon import LexiconStage, build_indexes, build_lexicon
 
-    for tokens in job.token_sets:
+    for tokens in job.token_sets():
         sources = LangSources(job.data, tokens, job.select(LmFiles))
         build_lexicon(job.select(LexiconStage), sources)
         if tokens == "phone" and job.config.g2p is None and not job.config.base_model:
             job.keep(g2p=(sources.folder / G2P_FILE).exists())
-    build_indexes(job.data, job.token_sets)
+    build_indexes(job.data, job.token_sets())
 
 
 def _make_word_lm(job: _Job) -> None:
     from asrkit.recipe.prepare.graphs import WordLmStage, build_word_lm
     from asrkit.recipe.prepare.lang_sources import LangSources, LmFiles
 
-    for tokens in job.token_sets:
+    for tokens in job.token_sets():
         build_word_lm(job.select(WordLmStage), LangSources(job.data, tokens, job.select(LmFiles)))
 
 
@@ -159,9 +158,9 @@ def _make_decoding_graph(job: _Job) -> None:
     from asrkit.recipe.prepare.graphs import build_decoding_graph
     from asrkit.recipe.prepare.lang_sources import LangFolder
 
-    if job.config.open_vocabulary and set(job.token_sets) == {"phone"}:
+    if job.config.open_vocabulary and set(job.token_sets()) == {"phone"}:
         _log.warning("open_vocabulary has no effect: it needs characters or BPE, since phones spell no words")
-    for tokens in job.token_sets:
+    for tokens in job.token_sets():
         build_decoding_graph(LangFolder(job.data, tokens), job.config.open_vocabulary)
 
 
@@ -201,7 +200,7 @@ def _check_inputs(job: _Job, stages: Sequence[Stage]) -> None:
         )
     if config.job and numbers != {2}:
         raise AsrkitError("feature_job needs --stage 2 --stop-stage 2.")
-    _ = job.token_sets
+    job.token_sets()  # raises if tokens does not fit bpe_model
     job.data.format_version()
 
 
@@ -280,9 +279,8 @@ def _print_shell_code(parse: Callable[[], PrepareConfig], source: CorpusSource |
     sys.stdout.buffer.write(os.fsencode(code))
 
 
-def _check_repeated_flags(argv: Sequence[str]) -> None:
+def _check_repeated_flags(keys: Counter[str]) -> None:
     """Warn if an input is given twice. It is no error, so that a wrapper script's flags can be overridden."""
-    keys = Counter(word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--"))
     if keys["corpus"] + keys["corpora"] > 1:
         raise AsrkitError("--corpus takes one corpus. Give several as --corpora A,B, or list them in --conf.")
     for key in _NOT_REPEATABLE:
@@ -311,10 +309,16 @@ def prepare_main(
     stages = {stage.command: stage for stage in STAGES}
 
     def parse() -> PrepareConfig:
-        _check_repeated_flags(flags)
+        keys = Counter(
+            word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")
+        )
+        _check_repeated_flags(keys)
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}
         conf = recipe_dir / "conf" / "prepare.yaml"
-        return parse_settings(settings, flags, defaults, conf if conf.exists() else None)
+        config = parse_settings(settings, flags, defaults, conf if conf.exists() else None)
+        if set(config.origin.flags) - keys.keys():
+            _log.info(f"flags in effect, with those of earlier runs: {config.describe_flags()}")
+        return config
 
     with reported_errors():
         log_to_terminal()

@@ -107,7 +107,7 @@ def test_flags_that_a_late_stage_refuses_are_not_stored(own, tmp_path):
 def test_a_stages_command_runs_by_hand_with_the_stored_settings(own):
     own.prepare("--lm-prune", 0, "--stop-stage", 3)
     assert "QUICK BROWN FOX" not in (own.lang / "lm.arpa").read_text()
-    run(sys.executable, "-m", "asrkit.recipe.prepare", ".", "lm", cwd=own.folder)
+    assert "--lm-prune=0" in run(sys.executable, "-m", "asrkit.recipe.prepare", ".", "lm", cwd=own.folder)
     assert "QUICK BROWN FOX" in (own.lang / "lm.arpa").read_text()
 
 
