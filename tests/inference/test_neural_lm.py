@@ -104,7 +104,7 @@ def test_the_loss_in_parts_is_that_of_the_whole():
 
 @pytest.mark.parametrize("most_nodes", [1, 20, 512])
 def test_a_prefix_tree_gives_each_sentence_its_own_score(echoing, monkeypatch, most_nodes):
-    monkeypatch.setattr(causal_lm, "_MOST_NODES", most_nodes)
+    monkeypatch.setattr(causal_lm, "_MAX_NODES", most_nodes)
     lm = load_neural_lm(echoing, CPU)
     assert lm.log_probs(SENTENCES).tolist() == one_by_one(lm, lm._network)
 
