@@ -288,6 +288,3 @@ def choose_training(facts: Facts, tokens: str, initial: Model | None) -> list[li
     else:
         paragraphs = _from_own_model(facts, tokens, initial)
     return [*paragraphs, _conditions()]
-
-
-training = choose_training
