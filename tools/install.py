@@ -105,7 +105,7 @@ def main(extras: set[str]) -> int:
     if "torchaudio" in extras and not _add_torchaudio():
         _say(
             f"warning: pip found no torchaudio that works with torch {_installed_version('torch')}. Only "
-            "--feature-type mel needs it; for that, install it from where torch came."
+            "some tests and benchmarks need it; for those, install it from where torch came."
         )
     STAMP.write_text(" ".join([digest, *sorted(extras)]))
     return 0
