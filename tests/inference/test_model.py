@@ -75,16 +75,15 @@ register_family("durations", Durations)
 @pytest.fixture(autouse=True)
 def unload_plugins():
     """A command's plugins end with its process. These tests run commands in this one."""
-    registries = [HEADS, model_parts.FAMILIES, pipeline._SEARCHES]
-    before = [dict(registry) for registry in registries]
 
     def unload():
-        for registry, entries in zip(registries, before):
-            registry.clear()
-            registry.update(entries)
+        for registry in (HEADS, model_parts.FAMILIES, pipeline._SEARCHES):
+            for name in ("two-layer", "pitch-names", "durations"):
+                registry.pop(name, None)
         for name in ("my_search", "my_family"):
             sys.modules.pop(f"asrkit_plugin_{name}", None)
 
+    unload()  # tests/test_manual.py runs the same examples
     yield unload
     unload()
 
