@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from asrkit.core.compute.devices import open_gpu
+from asrkit.core.devices import open_gpu
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
 from asrkit.recipe import decode_main, prepare_main

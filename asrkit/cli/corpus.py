@@ -13,7 +13,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.settings import bounded, positional, repeated
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
-from asrkit.corpus.checking.problems import LEFT_OUT
+from asrkit.corpus.checking.inventory import LEFT_OUT
 from asrkit.corpus.checking.report import report_folder, report_lines, write_report
 from asrkit.lang.text.normalization import Normalizer
 

@@ -218,7 +218,7 @@ class AlignCommand(_ResultsCommand):
             yield from (path for path in self.audio.rglob("*") if ending not in path.suffixes)
 
     def run(self) -> None:
-        from asrkit.data.segments import is_manifest
+        from asrkit.data.audio.cuts import is_manifest
         from asrkit.inference.batch_jobs import Results, align_corpus, align_manifest
 
         is_corpus = self.audio.is_dir() or (self.text is None and self.audio.suffix.lower() in _TABLE_ENDINGS)
@@ -314,7 +314,7 @@ class LabelCommand(_ModelCommand):
         job = _rank_and_size(self.job)
         local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
         if local_rank and job[1] > 1:
-            from asrkit.core.compute.devices import take_gpu
+            from asrkit.core.devices import take_gpu
 
             take_gpu(int(local_rank))
         transcriber = self.loading.load_transcriber(lm=self.lm)

@@ -14,8 +14,8 @@ from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.scoring.error_rates import read_transcripts
 from asrkit.scoring.lenient import lenient_normalizer, warn_of_case_and_punctuation
 from asrkit.scoring.matching import Normalize, match
+from asrkit.scoring.pages import page_lines
 from asrkit.scoring.report import Report
-from asrkit.scoring.report_page import page_lines
 from asrkit.scoring.transcript_files import read_transcript_file
 
 

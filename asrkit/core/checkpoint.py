@@ -13,8 +13,7 @@ import torch
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, machine_failure
-from asrkit.core.upgrade_settings import upgrade_checkpoint_settings
-from asrkit.core.upgrade_trainer import upgrade_trainer_state
+from asrkit.core.upgrade import upgrade_checkpoint_settings, upgrade_trainer_state
 
 FORMAT_VERSION = 1
 _DESCRIPTIVE_KEYS = ("progress", "settings", "model_settings")

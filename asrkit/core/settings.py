@@ -31,7 +31,7 @@ import yaml
 
 from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.core.textfile import read_text
-from asrkit.core.upgrade_settings import upgrade_conf
+from asrkit.core.upgrade import upgrade_conf
 
 T = TypeVar("T")
 TRUE_WORDS = ("true", "yes", "on", "1")

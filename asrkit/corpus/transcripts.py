@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.core.atomic import write_json_lines
-from asrkit.core.compute.machine import available_cores
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
+from asrkit.core.machine import available_cores
 from asrkit.core.progress import progress
 from asrkit.data.audio.cuts import make_recording
 from asrkit.data.audio.files import UnreadableAudio

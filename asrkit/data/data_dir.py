@@ -14,8 +14,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_json
-from asrkit.core.upgrade_audio import upgrade_feature_settings
-from asrkit.core.upgrade_prepare import upgrade_stamp
+from asrkit.core.upgrade import upgrade_feature_settings, upgrade_stamp
 from asrkit.data.cut_index import CutIndex, IndexedUtterances
 from asrkit.data.features import FeatureConfig
 from asrkit.data.utterances import CutReader, read_manifest

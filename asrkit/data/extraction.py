@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from asrkit.core.atomic import atomic_path, write_json_lines
-from asrkit.core.compute.processes import map_in_processes
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import map_in_processes
 from asrkit.core.progress import progress
 from asrkit.data.audio.cuts import make_cut, read_cut
 from asrkit.data.feature_files import KaldiArchive, LilcomArchive, least_file_size

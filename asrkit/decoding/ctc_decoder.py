@@ -15,12 +15,12 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.lm_graphs import any_pieces, is_special, load_or_build_lm_graph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.graphs.lm_graphs import build_token_loop, is_special, load_or_build_lm_graph
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.lang.text.normalization import Normalizer
 
-FOREIGN_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
+EXTERNAL_CTC_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
 """For a CTC model that has no tuned scales. Chosen with facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
 _log = logging.getLogger(__name__)
 
@@ -58,12 +58,12 @@ class TokenTable:
         lead = np.tile(free_mark, (self.lead, 1))
         return np.concatenate([lead, log_probs[:, self._columns]], dtype=np.float32)
 
-    def speller(self) -> Speller:
+    def tokenizer(self) -> Tokenizer:
         letters = "".join(token for token in self.tokens if not is_special(token))
-        return Speller(self.tokens, Normalizer.for_letters(letters), WORD_START if self.lead else None)
+        return Tokenizer(self.tokens, Normalizer.for_letters(letters), WORD_START if self.lead else None)
 
     def greedy_graph(self) -> DecodingGraph:
-        return any_pieces(self.tokens, special=False)
+        return build_token_loop(self.tokens, special=False)
 
 
 class CtcDecoder:
@@ -91,7 +91,7 @@ class CtcDecoder:
         separator: str | None = None,
         lm: str | os.PathLike[str] | None = None,
         *,
-        lm_scale: float = FOREIGN_SCALES.lm_scale,
+        lm_scale: float = EXTERNAL_CTC_SCALES.lm_scale,
         word_penalty: float = 0.0,
         blank_penalty: float | None = None,
         beam: float = SearchConfig.beam,
@@ -100,9 +100,11 @@ class CtcDecoder:
         if not (beam > 0 and max_active >= 1 and lm_scale >= 0):
             raise ValueError("beam and max_active must be positive, and lm_scale must not be negative")
         self._table = TokenTable(tokens, blank, separator)
-        graph = load_or_build_lm_graph(Path(lm), self._table.speller()) if lm else self._table.greedy_graph()
+        graph = (
+            load_or_build_lm_graph(Path(lm), self._table.tokenizer()) if lm else self._table.greedy_graph()
+        )
         if blank_penalty is None:
-            blank_penalty = FOREIGN_SCALES.blank_penalty if lm else 0.0
+            blank_penalty = EXTERNAL_CTC_SCALES.blank_penalty if lm else 0.0
         scales = Scales(lm_scale, blank_penalty, word_penalty)
         self._pipeline = Pipeline(graph, SearchConfig(beam, int(max_active)), scales._asdict())
 

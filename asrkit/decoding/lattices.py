@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 from asrkit.fsa.trellis import group_starts
 
 

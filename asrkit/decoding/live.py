@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from asrkit.decoding.alignment.forced import align_decoded, quiet_tokens
+from asrkit.decoding.alignment.forced import align_decoded, nonspeech_tokens
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import SearchState
 from asrkit.decoding.timed.words import Match, Word, shift_word
-from asrkit.lang.graphs.decoding_graph import Group
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.graphs.decoding_graph import DecodedWord
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _ENDING_PAUSES = ((0.0, 1.0), (20.0, 0.3), (40.0, 0.0))
 """Endpointing rules, in seconds: (how long the utterance has lasted, the pause that then ends it)."""
@@ -44,11 +44,11 @@ class Live(Protocol):
 class LiveDecoder:
     """A `Live` that runs the pipeline's first pass only, since a second pass would change settled words."""
 
-    def __init__(self, pipeline: Pipeline, speller: Speller, frame_seconds: float) -> None:
+    def __init__(self, pipeline: Pipeline, tokenizer: Tokenizer, frame_seconds: float) -> None:
         self._pipeline = pipeline
-        self._speller = speller
+        self._tokenizer = tokenizer
         self._frame_seconds = frame_seconds
-        self._quiet_tokens = quiet_tokens(speller)
+        self._quiet_tokens = nonspeech_tokens(tokenizer)
         self._frames = 0
         self.unsettled: list[Word] = []
         self._begin_utterance()
@@ -61,7 +61,7 @@ class LiveDecoder:
         self._search = self._pipeline.new_graph_search()
         self._first_frame = self._frames
         self._num_settled = 0
-        self._log_probs = np.empty((0, len(self._speller.tokens)), np.float32)
+        self._log_probs = np.empty((0, len(self._tokenizer.tokens)), np.float32)
         """The log probabilities of the frames after the last settled word."""
 
     def advance(self, output: NetworkOutput) -> Settled:
@@ -99,11 +99,11 @@ class LiveDecoder:
         pause = lasted - (spoken[-1] + 1) * self._frame_seconds
         return any(lasted >= after and pause >= enough - 1e-6 for after, enough in _ENDING_PAUSES)
 
-    def _time_words(self, groups: list[Group], result: DecodeResult) -> list[Word]:
+    def _time_words(self, groups: list[DecodedWord], result: DecodeResult) -> list[Word]:
         """Return the words with their times. Words with too few frames so far get the frame of their label."""
         seconds = self._frame_seconds
         blank_penalty = self._pipeline.scales["blank_penalty"]
-        aligned = align_decoded(self._log_probs, groups, self._speller, seconds, blank_penalty)
+        aligned = align_decoded(self._log_probs, groups, self._tokenizer, seconds, blank_penalty)
         now = round(self._frames * seconds, 3)
         offset = now - len(self._log_probs) * seconds
         words = [shift_word(word, offset, now) for word in aligned]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.core.atomic import atomic_path, write_json
-from asrkit.core.compute.kernels import inline, kernel
 from asrkit.core.errors import AsrkitError, machine_failure
+from asrkit.core.kernels import inline, kernel
 from asrkit.core.textfile import read_json
 from asrkit.decoding.lattices import Lattice, LatticeScales, NbestList
 from asrkit.decoding.rescoring import Scorer

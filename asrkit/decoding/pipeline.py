@@ -11,10 +11,9 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
-from asrkit.decoding.lattice.nbest import NbestList, nbest
-from asrkit.decoding.lattice.word_lattice import Lattice, LatticeScales
+from asrkit.decoding.lattices import Lattice, LatticeScales, NbestList, nbest
+from asrkit.decoding.rescoring import Scorer
 from asrkit.decoding.result import DecodeResult, NetworkOutput
-from asrkit.decoding.scorers.scorer import Scorer
 from asrkit.decoding.search.graph_search import (
     GraphSearch,
     Search,
@@ -151,7 +150,7 @@ class Pipeline:
 
     def decode_all(self, outputs: Sequence[NetworkOutput], with_lattice: bool = False) -> list[DecodeResult]:
         """Return the best path of each utterance. The searches run on torch's threads."""
-        if self.scorers and self.graph.detour:
+        if self.scorers and self.graph.context_graph:
             return self._decode_with_phrases(outputs, with_lattice)
         if self.scorers:
             return [self.choose(candidates) for candidates in self.candidates(outputs)]
@@ -167,7 +166,7 @@ class Pipeline:
         plain = [
             i for i, result in enumerate(results) if result.labels.max(initial=0) < len(self.graph.words)
         ]
-        without_phrases = dataclasses.replace(self, graph=dataclasses.replace(self.graph, detour=None))
+        without_phrases = dataclasses.replace(self, graph=dataclasses.replace(self.graph, context_graph=None))
         for index, result in zip(plain, without_phrases.decode_all([outputs[index] for index in plain])):
             results[index] = result
         return results

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.decoding.lattice.word_lattice import Lattice
+from asrkit.decoding.lattices import Lattice
 
 
 class NetworkOutput(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.threads import for_each
+from asrkit.core.kernels import for_each
 from asrkit.fsa.acceptor import Fsa
 from asrkit.fsa.checks import check_batch_size, check_lengths, check_log_weights
 from asrkit.fsa.cpu import viterbi

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 from asrkit.fsa.token_graphs import TokenGraphs
 from asrkit.fsa.token_lm import TokenLm
 

@@ -1,6 +1,6 @@
 """Loading a trained model, and transcribing with it. Importing this package does not import torch."""
 
-from asrkit.decoding.scorers.scorer import Scorer
+from asrkit.decoding.rescoring import Scorer
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Network, register_family
 from asrkit.inference.scorers import ScorerContext, register_scorer

@@ -20,10 +20,9 @@ from asrkit.core.atomic import atomic_path, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.outputs import OutputFolder, check_output_file
 from asrkit.core.progress import progress
+from asrkit.data.audio.cuts import Segment, read_segments
 from asrkit.data.audio.pipe import ended_by_signal, open_pipe
-from asrkit.data.audio.source import AudioSource
-from asrkit.data.audio.stream import AudioStream
-from asrkit.data.segments import Segment, read_segments
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.decoding.live import Settled
 from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
 from asrkit.decoding.timed.words import Transcription, shift_word
@@ -249,8 +248,7 @@ def _summary(total_seconds: float, skipped_seconds: float, taken_seconds: float)
 def align_corpus(transcriber: Transcriber, path: Path, results: Results) -> None:
     """Align each utterance of a corpus in any form that `asrkit new` reads, and report those that are unreadable."""
     from asrkit.corpus.checking.check import ImportConfig, take_inventory  # the importers load torch
-    from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
-    from asrkit.corpus.checking.problems import LEFT_OUT
+    from asrkit.corpus.checking.inventory import LEFT_OUT, recording_entry, supervision_entry
 
     with tempfile.TemporaryDirectory() as work:
         inventory = take_inventory(path, ImportConfig(max_seconds=_LONGEST_ALIGNED), Path(work), None)

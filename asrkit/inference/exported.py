@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from asrkit.core.chunk_sizes import FRAME_MS, check_chunk_frames
-from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import onnx_session
 from asrkit.core.mapped_arrays import map_arrays
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.core.textfile import read_json
-from asrkit.core.upgrade_model import upgrade_export
+from asrkit.core.upgrade import upgrade_export
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, numpy_features
+from asrkit.decoding.ngram_rescoring import EXPORTED_FOLDER, NgramScorer
 from asrkit.decoding.pipeline import PipelineConfig
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.scorers.ngram import EXPORTED_FOLDER, NgramScorer
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import WITH_LM
 from asrkit.inference.locating import DESCRIPTION
@@ -31,7 +31,7 @@ from asrkit.inference.model_parts import Language, Network, pad_chunk
 from asrkit.inference.vad import AudioProfile, profile_by_vocabulary
 from asrkit.lang.directory import read_tokens
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from asrkit.models.language.causal_lm import CausalLm
@@ -215,8 +215,8 @@ class ExportedLanguage(Language):
         self._description = description
 
     @cached_property
-    def speller(self) -> Speller:
-        return Speller.load(self.folder, self._description.token_set)
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.folder, self._description.token_set)
 
     @cached_property
     def graph(self) -> DecodingGraph:
@@ -234,7 +234,7 @@ class ExportedLanguage(Language):
         return load_neural_lm(self.folder, getattr(self.network, "device", None))
 
     def audio_profile(self) -> AudioProfile:
-        return self._description.audio or profile_by_vocabulary(self.speller)
+        return self._description.audio or profile_by_vocabulary(self.tokenizer)
 
 
 def _load_torch_network(folder: Path, device: Any) -> Network:

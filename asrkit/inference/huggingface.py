@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, machine_failure, some, suggestion
 from asrkit.data.audio.resampling import resample
 from asrkit.data.features import FeatureConfig

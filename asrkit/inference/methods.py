@@ -23,8 +23,8 @@ from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH, DataDir
 from asrkit.data.extraction import check_resampler
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
+from asrkit.decoding.ngram_rescoring import NgramScorer, store_lm
 from asrkit.decoding.pipeline import PipelineConfig
-from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.inference.model_parts import Language
 from asrkit.inference.neural_lms import load_neural_lm
@@ -34,7 +34,7 @@ from asrkit.inference.vad import AudioProfile, measure_profile, profile_by_vocab
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.lm_graphs import build_lexicon_graph, build_piece_graph, build_token_ngram_graph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import lm_files
 from asrkit.lang.lm.lm_files import Additions, LmSource
 from asrkit.lang.text.normalization import RULES
@@ -225,10 +225,10 @@ class RunLanguage(Language):
         return self.data.lang_folder(self.network.token_set)
 
     @cached_property
-    def speller(self) -> Speller:
-        speller = Speller.load(self.folder, self.network.token_set)
-        self.network.check_tokens(speller.tokens, self.folder / "tokens.txt")
-        return speller
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.folder, self.network.token_set)
+        self.network.check_tokens(tokenizer.tokens, self.folder / "tokens.txt")
+        return tokenizer
 
     @cached_property
     def decoding(self) -> PipelineConfig:
@@ -343,11 +343,11 @@ class RunLanguage(Language):
     def _load_token_lm_graph(self) -> DecodingGraph:
         source = self.method_lm_source
         assert source is not None
-        tokens = self.speller.tokens
+        tokens = self.tokenizer.tokens
         order = self.config.lm_order or (6 if self.network.token_set == "char" else 4)
 
         def build(path: Path, added: Additions) -> None:
-            build_token_ngram_graph(lm_files.token_ngram(source, self.speller, order, added), tokens).save(
+            build_token_ngram_graph(lm_files.token_ngram(source, self.tokenizer, order, added), tokens).save(
                 path
             )
 
@@ -365,7 +365,7 @@ class RunLanguage(Language):
         prune = _TRANSCRIPT_PRUNING if is_transcripts(source) else ()
 
         def build(path: Path, added: Additions) -> None:
-            store_lm(path, lm_files.word_lm(source, self.speller.normalizer, order, prune, added))
+            store_lm(path, lm_files.word_lm(source, self.tokenizer.normalizer, order, prune, added))
 
         path = self._cached_lm("rescoring", source, build, order=order, prune=prune)
         scorer = NgramScorer(path, self.graph.words, self.graph.first_piece)
@@ -394,7 +394,7 @@ class RunLanguage(Language):
             return None
 
     def audio_profile(self) -> AudioProfile:
-        return self.measure_audio_profile() or profile_by_vocabulary(self.speller)
+        return self.measure_audio_profile() or profile_by_vocabulary(self.tokenizer)
 
 
 def _has_ngram_scorer(names: Sequence[str]) -> bool:

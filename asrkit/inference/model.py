@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
 from asrkit.data.features import FeatureConfig
-from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE
+from asrkit.decoding.biasing.phrases import DEFAULT_PHRASE_SCALE
 from asrkit.decoding.pipeline import Pipeline, build_search
 from asrkit.inference.exported import ONNX_FILES, load_export
 from asrkit.inference.locating import ModelLocation, choose_checkpoint, locate_model
 from asrkit.inference.model_parts import FAMILIES, Capability, Language, Network
 from asrkit.inference.scorers import ScorerContext, build_scorers
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from asrkit.inference.methods import MethodConfig
@@ -123,8 +123,8 @@ class Model:
         return self.network.tokens
 
     @property
-    def speller(self) -> Speller:
-        return self.language.speller
+    def tokenizer(self) -> Tokenizer:
+        return self.language.tokenizer
 
     @property
     def capabilities(self) -> frozenset[Capability]:

@@ -15,15 +15,15 @@ import numpy as np
 from asrkit.core.errors import AsrkitError
 from asrkit.data.features import FeatureConfig
 from asrkit.decoding.ctc_decoder import TokenTable
+from asrkit.decoding.ngram_rescoring import NgramScorer
 from asrkit.decoding.pipeline import Pipeline, PipelineConfig
 from asrkit.decoding.result import DecodeResult, NetworkOutput
-from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.decoding.timed.confidences import timed_words
 from asrkit.decoding.timed.words import Word
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.inference.vad import AudioProfile
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from asrkit.models.acoustic import ModelConfig
@@ -77,10 +77,10 @@ class Network:
         return {}
 
     def time_words(
-        self, result: DecodeResult, output: NetworkOutput, pipeline: Pipeline, speller: Speller
+        self, result: DecodeResult, output: NetworkOutput, pipeline: Pipeline, tokenizer: Tokenizer
     ) -> list[Word]:
         """Return the result's words with times and confidences, by default from a forced CTC alignment."""
-        return timed_words(result, output.log_probs, pipeline, speller, self.frame_seconds)
+        return timed_words(result, output.log_probs, pipeline, tokenizer, self.frame_seconds)
 
     # Streaming.
 
@@ -130,8 +130,8 @@ class Language:
         self.network = network
 
     @cached_property
-    def speller(self) -> Speller:
-        return self.network.table.speller()
+    def tokenizer(self) -> Tokenizer:
+        return self.network.table.tokenizer()
 
     @cached_property
     def decoding(self) -> PipelineConfig:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, machine_failure
 from asrkit.core.fingerprint import checksum
 from asrkit.core.settings import flatten, restore_settings

@@ -19,7 +19,7 @@ from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import checksum, fingerprint
 from asrkit.core.settings import flatten
 from asrkit.core.textfile import read_json
-from asrkit.core.upgrade_prepare import upgrade_tuned_scales
+from asrkit.core.upgrade import upgrade_tuned_scales
 from asrkit.data.batching import FeatureLoader
 from asrkit.data.utterances import Utterance, read_manifest
 from asrkit.decoding.pipeline import Pipeline
@@ -28,7 +28,7 @@ from asrkit.decoding.timed.calibration import fit_calibration
 from asrkit.inference.methods import RunLanguage, ScaleConfig
 from asrkit.inference.model_parts import Language
 from asrkit.inference.torch_network import TorchNetwork
-from asrkit.inference.tuning import JudgedWords, tune_phrase_scale, tune_pipeline
+from asrkit.inference.tuning import CalibrationWords, tune_phrase_scale, tune_pipeline
 from asrkit.lang.graphs.fst import Fst
 
 TRAINED_SPLIT = "split.jsonl.gz"
@@ -87,7 +87,7 @@ class PreparedSets:
         return self.data.utterances(names, with_audio=self.network.own_features)
 
     def normalize(self, text: str) -> list[str]:
-        return self.language.speller.normalizer(text)
+        return self.language.tokenizer.normalizer(text)
 
     def compute_outputs(
         self,
@@ -135,7 +135,7 @@ class PreparedSets:
             graph=graph_checksum(pipeline.graph.arcs, pipeline.graph.words),
             search=[flatten(pipeline.config), pipeline.prefix_beam, pipeline.num_paths],
             scorers=[list(self.language.decoding.scorers), [scorer.version for scorer in pipeline.scorers]],
-            normalizer=repr(self.language.speller.normalizer),
+            normalizer=repr(self.language.tokenizer.normalizer),
         )
 
     def _cached_scales(
@@ -176,7 +176,7 @@ class PreparedSets:
         def tune() -> dict[str, float]:
             words = (word for text in self.data.texts(self.sets.train) for word in self.normalize(text))
             outputs = self.compute_tuning_outputs(pipeline)
-            return {"phrase_scale": tune_phrase_scale(pipeline, outputs, self.language.speller, words)}
+            return {"phrase_scale": tune_phrase_scale(pipeline, outputs, self.language.tokenizer, words)}
 
         scale = self._cached_scales("tuned-phrases.json", pipeline, pipeline.scales, tune)["phrase_scale"]
         _log.info(f"chose --phrase-scale {scale:g}")
@@ -188,7 +188,9 @@ class PreparedSets:
             return pipeline
         outputs = self.compute_tuning_outputs(pipeline)
         results = pipeline.decode_all(outputs, with_lattice=True)
-        words = JudgedWords.of(results, outputs, pipeline, self.language.speller, self.network.frame_seconds)
+        words = CalibrationWords.of(
+            results, outputs, pipeline, self.language.tokenizer, self.network.frame_seconds
+        )
         calibration = fit_calibration(words.evidence, words.is_right, pipeline.calibration)
         _log.info(f"{', '.join(self.sets.tuning)}: {words.describe(calibration)}")
         return dataclasses.replace(pipeline, fitted_calibration=calibration)

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.core.errors import AsrkitError, suggestion
-from asrkit.decoding.scorers.ngram import NgramScorer
-from asrkit.decoding.scorers.oracle import OracleScorer
-from asrkit.decoding.scorers.scorer import Scorer
+from asrkit.decoding.ngram_rescoring import NgramScorer
+from asrkit.decoding.rescoring import OracleScorer, Scorer
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.transcript_graphs import Spellings
@@ -67,13 +66,13 @@ def _ngram_on_lists(context: ScorerContext) -> Scorer:
 
 
 def _summed(context: ScorerContext) -> Scorer:
-    from asrkit.decoding.scorers.summed import SummedScorer
+    from asrkit.decoding.rescoring import SummedScorer
 
     return SummedScorer(context.spellings)
 
 
 def _attention(context: ScorerContext) -> Scorer:
-    from asrkit.decoding.scorers.attention import AttentionScorer
+    from asrkit.decoding.rescoring import AttentionScorer
 
     model = context.model
     decoder = model.network.attention_decoder
@@ -85,7 +84,7 @@ def _attention(context: ScorerContext) -> Scorer:
 
 
 def _neural(context: ScorerContext) -> Scorer:
-    from asrkit.decoding.scorers.neural import NeuralLmScorer
+    from asrkit.decoding.rescoring import NeuralLmScorer
 
     return NeuralLmScorer(context.neural_lm(), context.graph)
 

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from asrkit.core.checkpoint import load_averaged, peek_checkpoint
 from asrkit.core.chunk_sizes import check_chunk_frames
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
-from asrkit.core.upgrade_model import upgrade_speech_checkpoint
+from asrkit.core.upgrade import upgrade_speech_checkpoint
 from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig, compute_features
 from asrkit.data.utterances import Utterance

@@ -15,24 +15,21 @@ import numpy as np
 
 from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
-from asrkit.data.audio.silence import normalize_level, without_digital_silence
-from asrkit.data.audio.source import AudioSource
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.levels import fill_digital_silence, normalize_level
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.data.features import FeatureConfig, numpy_features
 from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refine_boundaries
-from asrkit.decoding.alignment.text_alignment import align_text
-from asrkit.decoding.alignment.written_text import spell_text
-from asrkit.decoding.biasing.boosting import with_phrases
+from asrkit.decoding.alignment.text_alignment import align_text, spell_text
 from asrkit.decoding.biasing.grammar_decoder import (
     DEFAULT_MIN_CONFIDENCE,
     GrammarDecoder,
     GrammarResult,
     LiveGrammarDecoder,
-    accepted,
+    accepted_matches,
     report_rejections,
 )
-from asrkit.decoding.biasing.spotting import LivePhraseSpotter, PhraseSpotter
-from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
+from asrkit.decoding.biasing.phrases import LivePhraseSpotter, PhraseSpotter, with_phrases
+from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
 from asrkit.decoding.live import Live, LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
@@ -43,13 +40,12 @@ from asrkit.inference.model_parts import Capability
 from asrkit.inference.streams import Stream
 from asrkit.inference.vad import AudioProfile, SpeechSegmenter
 from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window, transcribe_speakers
-from asrkit.lang.grammars.grammar import Grammar
+from asrkit.lang.grammars.grammar import Grammar, ListInput, ListSource, read_list_source
 from asrkit.lang.grammars.jsgf import jsgf_grammar
 from asrkit.lang.grammars.jsgf_syntax import is_jsgf
-from asrkit.lang.grammars.listing import Listed, ListSource, read_listing
 from asrkit.lang.grammars.phrase_lists import phrase_grammar, read_phrases
 from asrkit.lang.graphs.lm_graphs import load_or_build_lm_graph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _AnyPath = str | os.PathLike[str]
 _CACHED_REQUESTS = 16
@@ -68,7 +64,7 @@ class BiasingRequest(NamedTuple):
 
     @classmethod
     def of(
-        cls, phrases: Listed | None, grammar: Listed | None, spot: bool, min_confidence: float | None
+        cls, phrases: ListInput | None, grammar: ListInput | None, spot: bool, min_confidence: float | None
     ) -> BiasingRequest:
         if phrases is not None and grammar is not None:
             raise AsrkitError(
@@ -81,8 +77,8 @@ class BiasingRequest(NamedTuple):
         if min_confidence is not None and not 0 <= min_confidence <= 1:
             raise AsrkitError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
         return cls(
-            None if phrases is None else read_listing(phrases, "phrases"),
-            None if grammar is None else read_listing(grammar, "grammar"),
+            None if phrases is None else read_list_source(phrases, "phrases"),
+            None if grammar is None else read_list_source(grammar, "grammar"),
             spot,
             min_confidence,
         )
@@ -100,11 +96,11 @@ class _Biasing(NamedTuple):
     grammar_decoder: GrammarDecoder | None = None
 
 
-def read_grammar(listing: ListSource, speller: Speller, as_odds: bool = False) -> Grammar | None:
+def read_grammar(listing: ListSource, tokenizer: Tokenizer, as_odds: bool = False) -> Grammar | None:
     """Return the acceptor of JSGF or of a list of phrases; None for a list that is empty."""
     if is_jsgf(listing):
-        return jsgf_grammar(listing, speller)
-    phrases = read_phrases(listing, speller, as_odds)
+        return jsgf_grammar(listing, tokenizer)
+    phrases = read_phrases(listing, tokenizer, as_odds)
     return phrase_grammar(phrases, as_odds) if phrases else None
 
 
@@ -188,7 +184,7 @@ class Transcriber:
             )
         model.require(*needs)
         if "frame scores" in model.capabilities:
-            _ = model.speller  # a missing lexicon is one error now, not one for each recording
+            _ = model.tokenizer  # a missing lexicon is one error now, not one for each recording
         self.model = model
         self._vad = vad
         self._pipeline: Pipeline | None = None
@@ -201,8 +197,8 @@ class Transcriber:
         audio: Any,
         sampling_rate: int | None = None,
         *,
-        phrases: Listed | None = None,
-        grammar: Listed | None = None,
+        phrases: ListInput | None = None,
+        grammar: ListInput | None = None,
         spot: bool = False,
         min_confidence: float | None = None,
         audio_track: int | None = None,
@@ -244,8 +240,8 @@ class Transcriber:
         sampling_rate: int,
         chunk_ms: int = DEFAULT_CHUNK_MS,
         *,
-        phrases: Listed | None = None,
-        grammar: Listed | None = None,
+        phrases: ListInput | None = None,
+        grammar: ListInput | None = None,
         spot: bool = False,
         min_confidence: float | None = None,
     ) -> Stream:
@@ -258,7 +254,7 @@ class Transcriber:
         network = self.model.network
         chunk_frames = network.chunk_frames(chunk_ms)
         biasing = self._compile(BiasingRequest.of(phrases, grammar, spot, min_confidence))
-        decoder = LiveDecoder(biasing.pipeline, self.model.speller, network.frame_seconds)
+        decoder = LiveDecoder(biasing.pipeline, self.model.tokenizer, network.frame_seconds)
         live: Live = decoder
         if biasing.grammar_decoder:
             live = LiveGrammarDecoder(decoder, biasing.grammar_decoder, network.frame_seconds)
@@ -277,13 +273,13 @@ class Transcriber:
         is_open = isinstance(audio, AudioStream)
         stream = audio if is_open else AudioStream(_open_audio(audio, sampling_rate, audio_track))
         network = self.model.network
-        speller = self.model.speller
-        written = spell_text(text, speller, stream.name)
+        tokenizer = self.model.tokenizer
+        written = spell_text(text, tokenizer, stream.name)
         cues_per_frame = round(network.frame_seconds / CUE_SECONDS) * len(CUES)
 
         def outputs_and_cues(samples: np.ndarray) -> np.ndarray:
             """Return [frames, tokens + `cues_per_frame`], so that both are cut at the same windows."""
-            audible = without_digital_silence(normalize_level(samples, stream.rate), stream.rate)
+            audible = fill_digital_silence(normalize_level(samples, stream.rate), stream.rate)
             log_probs = network.compute_output(audible, stream.rate).log_probs
             cues = _boundary_cues(samples, stream.rate)
             filled = cues.take(range(len(log_probs) * cues_per_frame // len(CUES)), axis=0, mode="clip")
@@ -291,7 +287,7 @@ class Transcriber:
 
         outputs = outputs_by_window(stream, outputs_and_cues, network.frame_seconds)
         log_probs = network.table.arrange(outputs[:, :-cues_per_frame])
-        alignment = align_text(log_probs, written, speller, network.frame_seconds, stream.name)
+        alignment = align_text(log_probs, written, tokenizer, network.frame_seconds, stream.name)
         duration = elapsed(stream)
         cues = outputs[:, -cues_per_frame:].reshape(-1, len(CUES))
         words = [shift_word(word, 0, duration) for word in self._refine_times(alignment.words, cues)]
@@ -316,10 +312,10 @@ class Transcriber:
 
     def _override(self, pipeline: Pipeline) -> Pipeline:
         if self._lm:
-            graph = load_or_build_lm_graph(self._lm, self.model.speller)
+            graph = load_or_build_lm_graph(self._lm, self.model.tokenizer)
             first_pass = pipeline.with_graph(graph, SearchConfig() if pipeline.is_greedy else pipeline.config)
             pipeline = dataclasses.replace(
-                first_pass, given_scales=pipeline.given_scales or FOREIGN_SCALES._asdict()
+                first_pass, given_scales=pipeline.given_scales or EXTERNAL_CTC_SCALES._asdict()
             )
         scales = dict(self._scales)
         if "lm_scale" in scales:
@@ -334,8 +330,8 @@ class Transcriber:
         listing = request.phrases or request.grammar
         if listing is None:
             return _Biasing(pipeline)
-        speller = self.model.speller
-        grammar = read_grammar(listing, speller, as_odds=not request.boosts)
+        tokenizer = self.model.tokenizer
+        grammar = read_grammar(listing, tokenizer, as_odds=not request.boosts)
         if grammar is None and (request.spot or request.grammar):
             raise AsrkitError(
                 f"{listing.name} has no phrase, so nothing could be found. Write one on each line."
@@ -345,13 +341,15 @@ class Transcriber:
         if not request.boosts:
             self.model.require("alignment")  # the rejection test aligns each sentence
             threshold = DEFAULT_MIN_CONFIDENCE if request.min_confidence is None else request.min_confidence
-            decoder = GrammarDecoder(grammar, pipeline, speller, self.model.network.frame_seconds, threshold)
+            decoder = GrammarDecoder(
+                grammar, pipeline, tokenizer, self.model.network.frame_seconds, threshold
+            )
             return _Biasing(pipeline, grammar_decoder=decoder)
         if "phrase_scale" not in pipeline.given_scales and self._tuned:
             scale = self.model.tune_phrase_scale(self._tuned).scales["phrase_scale"]
             pipeline = pipeline.with_scales({"phrase_scale": scale})
         spotter = PhraseSpotter(grammar, request.spot, request.min_confidence or 0.0)
-        return _Biasing(with_phrases(pipeline, grammar, speller), spotter)
+        return _Biasing(with_phrases(pipeline, grammar, tokenizer), spotter)
 
     def decode(
         self,
@@ -371,7 +369,7 @@ class Transcriber:
             result = pipeline.decode(output, with_lattice=not verify)
             if not result.complete:
                 unfinished_windows.append(stream.time)
-            words = self.model.network.time_words(result, output, pipeline, self.model.speller)
+            words = self.model.network.time_words(result, output, pipeline, self.model.tokenizer)
             if "alignment" not in self.model.capabilities:  # the times do not come from CTC's spikes
                 return words
             words = verify(words, output) if verify else words
@@ -390,12 +388,12 @@ class Transcriber:
         all_results: list[GrammarResult] = []
 
         def recognize(samples: np.ndarray) -> list[Match]:
-            results = decoder.judge(self._compute_output(samples, stream.rate))
+            results = decoder.decode(self._compute_output(samples, stream.rate))
             all_results.extend(each._replace(start=stream.time + each.start) for each in results)
             cues = _boundary_cues(samples, stream.rate)
             return [
                 dataclasses.replace(match, words=tuple(self._refine_times(list(match.words), cues)))
-                for match in accepted(results)
+                for match in accepted_matches(results)
             ]
 
         matches, skipped = recognize_by_window(stream, recognize, shift_match, self._new_segmenter(stream))
@@ -420,9 +418,7 @@ class Transcriber:
     def _condition(self, samples: np.ndarray, rate: int) -> np.ndarray:
         """Return the samples at a usual level, and without digital silence unless the model was trained on that."""
         samples = normalize_level(samples, rate)
-        return (
-            without_digital_silence(samples, rate) if self._vad and not self._profile.is_padded else samples
-        )
+        return fill_digital_silence(samples, rate) if self._vad and not self._profile.is_padded else samples
 
     def _compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
         network = self.model.network
@@ -441,4 +437,4 @@ class Transcriber:
     def _refine_times(self, words: list[Word], cues: np.ndarray) -> list[Word]:
         """Move the words' boundaries from the network's spikes to the edges of the sounds."""
         moved = [shift_word(word, -self._lead_seconds, math.inf) for word in words]
-        return refine_boundaries(moved, cues, self.model.speller.by_pieces)
+        return refine_boundaries(moved, cues, self.model.tokenizer.by_pieces)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asrkit.core.progress import progress
-from asrkit.decoding.biasing.boosting import DEFAULT_PHRASE_SCALE, with_phrases
+from asrkit.decoding.biasing.phrases import DEFAULT_PHRASE_SCALE, with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
@@ -20,8 +20,8 @@ from asrkit.decoding.timed.calibration import Calibration, area_under_curve, cal
 from asrkit.decoding.timed.confidences import words_with_evidence
 from asrkit.lang.grammars.grammar import GrammarWord
 from asrkit.lang.grammars.phrase_lists import Phrase, phrase_grammar
-from asrkit.lang.lexicon.speller import Speller
-from asrkit.scoring.error_rates import GAP, align_words, count_pairs
+from asrkit.lang.lexicon.tokenizer import Tokenizer
+from asrkit.scoring.error_rates import GAP, count_pairs, pair_words
 
 _MOST_STEPS = 12
 _LOWEST_LM_SCALE = 0.001
@@ -119,7 +119,7 @@ def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: b
 
 
 def tune_phrase_scale(
-    pipeline: Pipeline, outputs: Sequence[NetworkOutput], speller: Speller, training_words: Iterable[str]
+    pipeline: Pipeline, outputs: Sequence[NetworkOutput], tokenizer: Tokenizer, training_words: Iterable[str]
 ) -> float:
     """Return the bonus per token that gives the fewest errors with a made-up list of phrases.
 
@@ -128,27 +128,27 @@ def tune_phrase_scale(
     refs = [output.ref or [] for output in outputs]
     counts = Counter(training_words)
     spoken = {word for ref in refs for word in ref}
-    rare = sorted(word for word in spoken if word not in counts and speller.leniently(word))
+    rare = sorted(word for word in spoken if word not in counts and tokenizer.tokenize_leniently(word))
     if len(rare) < _FEWEST_RARE_WORDS:
         return DEFAULT_PHRASE_SCALE
     distractors = sorted(word for word, count in counts.items() if count == 1 and word not in spoken)
     generator = random.Random(0)
     listed = generator.sample(rare, min(len(rare), _MOST_RARE_WORDS))
     listed += generator.sample(distractors, min(len(distractors), _NUM_DISTRACTORS))
-    words = [GrammarWord(word, tuple(speller.leniently(word)), word) for word in listed]
+    words = [GrammarWord(word, tuple(tokenizer.tokenize_leniently(word)), word) for word in listed]
     grammar = phrase_grammar([Phrase([word], 1.0) for word in words if word.spellings])
     config = pipeline.config if pipeline.is_greedy else narrow_search(pipeline.config)
     first_pass = dataclasses.replace(pipeline, config=config, scorers=())
 
     def errors_with(scales: Mapping[str, float]) -> int:
-        results = with_phrases(first_pass.with_scales(scales), grammar, speller).decode_all(outputs)
+        results = with_phrases(first_pass.with_scales(scales), grammar, tokenizer).decode_all(outputs)
         return count_pairs(refs, [result.words for result in results]).errors
 
     best, _ = tune_scales(errors_with, {"phrase_scale": DEFAULT_PHRASE_SCALE}, ["phrase_scale"])
     return best["phrase_scale"]
 
 
-class JudgedWords(NamedTuple):
+class CalibrationWords(NamedTuple):
     """The recognised words of some utterances: the features of their confidences, and whether each is right."""
 
     evidence: np.ndarray
@@ -162,16 +162,18 @@ class JudgedWords(NamedTuple):
         results: Sequence[DecodeResult],
         outputs: Sequence[NetworkOutput],
         pipeline: Pipeline,
-        speller: Speller,
+        tokenizer: Tokenizer,
         frame_seconds: float,
-    ) -> JudgedWords:
+    ) -> CalibrationWords:
         """The `results` must have lattices."""
         parts = []
         is_right = []
         utterance = []
         for index, (result, output) in enumerate(zip(results, outputs)):
-            words, evidence = words_with_evidence(result, output.log_probs, pipeline, speller, frame_seconds)
-            pairs = align_words(output.ref or [], [word.text for word in words])
+            words, evidence = words_with_evidence(
+                result, output.log_probs, pipeline, tokenizer, frame_seconds
+            )
+            pairs = pair_words(output.ref or [], [word.text for word in words])
             parts.append(evidence)
             is_right += [ref == hyp for ref, hyp in pairs if hyp != GAP]
             utterance += [index] * len(words)

@@ -10,10 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from asrkit.data.audio.silence import Span, normalize_level
-from asrkit.data.audio.source import AudioSource
+from asrkit.data.audio.levels import Span, normalize_level
 from asrkit.data.audio.speakers import split_speakers
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.decoding.timed.words import Match, Transcription, Word
 from asrkit.inference.vad import SpeechSamples, SpeechSegmenter
 

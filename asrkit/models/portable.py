@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.compute.onnx_sessions import onnx_session
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import onnx_session
 from asrkit.models.acoustic import AcousticModel
 
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, ...]]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asrkit.recipe.prepare.stages import CorpusSource, prepare_main
     from asrkit.recipe.train.batch_size import choose_batch_size, move_to_device
     from asrkit.recipe.train.batches import SpeechBatches, load_sets
+    from asrkit.recipe.train.config import TrainConfig
     from asrkit.recipe.train.examples import load_language, open_data
     from asrkit.recipe.train.made_up_data import with_made_up_data
     from asrkit.recipe.train.main import recipe_defaults, train_main
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         make_head_context,
         plan_acceleration,
     )
-    from asrkit.recipe.train.speech_config import TrainConfig
     from asrkit.recipe.train.speech_task import SpeechTask
     from asrkit.recipe.train.teacher import open_teacher
     from asrkit.recipe.train.training_model import TrainingModel
@@ -49,7 +49,7 @@ _NAMES_BY_MODULE = {
         "make_head_context",
         "plan_acceleration",
     ],
-    "asrkit.recipe.train.speech_config": ["TrainConfig"],
+    "asrkit.recipe.train.config": ["TrainConfig"],
     "asrkit.recipe.train.speech_task": ["SpeechTask"],
     "asrkit.recipe.train.teacher": ["open_teacher"],
     "asrkit.recipe.train.training_model": ["TrainingModel"],

@@ -54,10 +54,10 @@ class ErrorCounts(NamedTuple):
         ).rstrip()
 
 
-def align_words(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
+def pair_words(ref: Sequence[str], hyp: Sequence[str]) -> list[tuple[str, str]]:
     """Return pairs of a reference word and a hypothesis word, with the fewest errors.
 
-    >>> align_words(["A", "B", "C"], ["B", "D"])
+    >>> pair_words(["A", "B", "C"], ["B", "D"])
     [('A', ' '), ('B', 'B'), ('C', 'D')]
     """
     ids: dict[str, int] = {}
@@ -95,7 +95,7 @@ def characters(words: Sequence[str]) -> list[str]:
 
 def count_pairs(refs: Iterable[Sequence[str]], hyps: Iterable[Sequence[str]]) -> ErrorCounts:
     """Return the errors of the hypotheses, each against the reference in the same place."""
-    return sum_counts(count_edits(align_words(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
+    return sum_counts(count_edits(pair_words(ref, hyp)) for ref, hyp in zip(refs, hyps, strict=True))
 
 
 def write_transcripts(path: Path, transcripts: Transcripts) -> None:

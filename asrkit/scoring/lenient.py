@@ -53,7 +53,7 @@ def lenient_normalizer(
         return distinct[0] if len(distinct) == 1 else [distinct]
 
     def normalize(text: str) -> Network:
-        text = _SIGN_APART.sub("", whole_text.substituted(text))
+        text = _SIGN_APART.sub("", whole_text.substitute(text))
         text = _LARGE_AMOUNT.sub(lambda match: f"{match[2]} {match[3]} {ENGLISH_SIGNS[match[1]]}", text)
         return [item for field in text.split() for item in network_of(field)]
 

@@ -11,11 +11,11 @@ from asrkit.scoring.error_rates import (
     GAP,
     ErrorCounts,
     Transcripts,
-    align_words,
     characters,
     compare,
     count_edits,
     interval,
+    pair_words,
     sum_counts,
 )
 
@@ -35,12 +35,12 @@ class Report:
 
     def __init__(self, name: str, refs: Transcripts, hyps: Transcripts, speakers: Mapping[str, str]) -> None:
         self.name = name
-        self.pairs = {key: align_words(words, hyps.get(key, ())) for key, words in refs.items()}
+        self.pairs = {key: pair_words(words, hyps.get(key, ())) for key, words in refs.items()}
         self.counts = {key: count_edits(pairs) for key, pairs in self.pairs.items()}
         self.speaker_of = {key: speakers.get(key, "") for key in refs}
         character_counts = []
         for key, words in refs.items():
-            pairs = align_words(characters(words), characters(hyps.get(key, ())))
+            pairs = pair_words(characters(words), characters(hyps.get(key, ())))
             character_counts.append(count_edits(pairs))
         self._measures = {"WER": list(self.counts.values()), "CER": character_counts}
         names = set(self.speaker_of.values())

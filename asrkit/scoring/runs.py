@@ -23,7 +23,7 @@ from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import positional
 from asrkit.core.starts import STARTS, read_starts
 from asrkit.core.textfile import read_json, read_text
-from asrkit.core.upgrade_settings import upgrade_run_settings
+from asrkit.core.upgrade import upgrade_run_settings
 
 _SETTINGS = "hparams.yml"
 _FOLDERS_OF_A_RUN = {"decode", "archive", "superseded", "ranks", "tensorboard"}

@@ -1,7 +1,7 @@
 """The trainer. It knows nothing of speech: a `Task` gives it batches and losses."""
 
 from asrkit.training.callbacks import Callback, Run
-from asrkit.training.optim.registry import register_optimizer
+from asrkit.training.optim.config import register_optimizer
 from asrkit.training.optim.weights import Weights
 from asrkit.training.program import RunConfig, fit_main
 from asrkit.training.ranks import Ranks

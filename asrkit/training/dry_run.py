@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.machine import available_cores, available_memory
+from asrkit.core.machine import available_cores, available_memory
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
 from asrkit.training.optim.config import learning_rate

@@ -25,9 +25,9 @@ import torch
 import torch.distributed as dist
 
 from asrkit.core.atomic import write_lines
-from asrkit.core.compute.devices import open_gpu, usable_gpus
-from asrkit.core.compute.machine import available_cores, exit_with_parent, keep_freed_memory
+from asrkit.core.devices import open_gpu, usable_gpus
 from asrkit.core.errors import AsrkitError, explanation, some
+from asrkit.core.machine import available_cores, exit_with_parent, keep_freed_memory
 from asrkit.core.progress import log_to_terminal
 from asrkit.training.faults import GRACE_SECONDS, RESUME_ADVICE, SIGNALS, check_shared_memory, memory_failure
 from asrkit.training.placement import JOB_FOLDER, LOOPBACK, LaunchConfig, Placement, find_placement, master

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from asrkit.core.compute.machine import available_cores, exit_with_parent
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import available_cores, exit_with_parent
 from asrkit.training.faults import SIGNALS
 from asrkit.training.ranks import Ranks
 

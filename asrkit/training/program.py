@@ -15,7 +15,7 @@ from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.flags import parse_settings
 from asrkit.core.resuming import StoredSettings, read_stored_file
 from asrkit.core.settings import Given, as_path
-from asrkit.core.upgrade_settings import upgrade_run_settings
+from asrkit.core.upgrade import upgrade_run_settings
 from asrkit.training.callbacks import Callback, start_logging
 from asrkit.training.config import OF_ONE_START, TrainerConfig
 from asrkit.training.dry_run import DryRunConfig, print_plan

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asrkit.core.compute.machine import available_memory
+from asrkit.core.machine import available_memory
 
 
 @dataclass(frozen=True)

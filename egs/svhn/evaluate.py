@@ -11,7 +11,7 @@ from mat_files import read_digits
 
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import reported_errors
 
 if __name__ == "__main__":

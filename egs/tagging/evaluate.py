@@ -10,7 +10,7 @@ from treebanks import read_part
 
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import reported_errors
 
 _BATCH = 64

@@ -7,7 +7,7 @@ import pytest
 
 from asrkit.core.cache import cached
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.upgrade_prepare import upgrade_tuned_scales
+from asrkit.core.upgrade import upgrade_tuned_scales
 
 
 @pytest.fixture(autouse=True)

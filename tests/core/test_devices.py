@@ -5,9 +5,8 @@ import warnings
 import pytest
 import torch
 
-from asrkit.core import AsrkitError
-from asrkit.core.compute import devices
-from asrkit.core.compute.devices import choose_device, usable_gpus
+from asrkit.core import AsrkitError, devices
+from asrkit.core.devices import choose_device, usable_gpus
 from asrkit.training.launch import launch
 from asrkit.training.placement import LaunchConfig
 

@@ -6,7 +6,7 @@ from tests.programs import ROOT
 
 PROGRAM = """
 import numba
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 
 print(kernel(lambda x: x + 1)(2), numba.njit(cache=True)(lambda x: x * 2)(2))  # as librosa does
 """
@@ -29,7 +29,7 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
 
 HELPER = """
 from typing import NamedTuple
-from asrkit.core.compute.kernels import inline
+from asrkit.core.kernels import inline
 
 class {name}(NamedTuple):
     value: int
@@ -42,7 +42,7 @@ def make():
     return {name}(5)
 """
 USER = """
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 from package.helper import make, scale
 
 @kernel

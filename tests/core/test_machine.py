@@ -1,6 +1,6 @@
 import pytest
 
-from asrkit.core.compute.machine import faster_in_bfloat16
+from asrkit.core.machine import faster_in_bfloat16
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from asrkit.core.compute.machine import map_in_processes
+from asrkit.core.machine import map_in_processes
 
 
 @pytest.mark.parametrize("jobs", [0, 1, 2])

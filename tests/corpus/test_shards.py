@@ -11,9 +11,8 @@ import pytest
 
 from asrkit.core import AsrkitError
 from asrkit.corpus.checking.inventory import LEFT_OUT, recording_entry, supervision_entry
-from asrkit.data.audio.cuts import make_cut, read_cut
+from asrkit.data.audio.cuts import Segment, make_cut, read_cut
 from asrkit.data.audio.shards import Block
-from asrkit.data.segments import Segment
 from tests import corpus_forms as forms
 from tests.corpus_forms import Said, encoded, write_tar
 

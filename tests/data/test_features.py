@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from asrkit.core.upgrade_audio import upgrade_feature_settings
+from asrkit.core.upgrade import upgrade_feature_settings
 from asrkit.data.audio.resampling import resample
 from asrkit.data.extraction import check_resampler
 from asrkit.data.features import (

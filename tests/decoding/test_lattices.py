@@ -22,7 +22,7 @@ from asrkit.decoding.search.graph_search import Scales, SearchConfig, best_path,
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import any_pieces
+from asrkit.lang.graphs.lm_graphs import build_token_loop
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.kneser_ney import estimate
@@ -166,7 +166,7 @@ def test_openfst_reads_the_text_and_finds_the_same_best_path(seed):
 def test_flat_outputs_leave_a_lattice_and_its_list_small():
     tokens = ["<blk>", *(f"▁{i}" for i in range(60))]
     x = np.random.default_rng(0).normal(0, 0.1, (200, 61))
-    lattice = search_lattice(any_pieces(tokens), x, SearchConfig(), Scales())
+    lattice = search_lattice(build_token_loop(tokens), x, SearchConfig(), Scales())
     assert len(lattice.label) < 500 * 2 * len(x) and len(nbest(lattice, LatticeScales(), 20).labels) == 20
 
 
@@ -196,7 +196,7 @@ def test_a_wide_prefix_search_finds_the_likeliest_string(seed, frames, scales, w
         totals[string] = np.logaddexp(totals[string], score - scales.blank_penalty * blanks + prior)
     lm = TokenLm.from_bigram(bigram) if with_p else None
     tokens = ["<blk>", "▁", "b"]
-    graph = any_pieces(tokens)
+    graph = build_token_loop(tokens)
     found = Pipeline(graph, WIDE, scales._asdict(), prefix_beam=100, token_lm=lm).decode(NetworkOutput(x))
     string = tuple(tokens.index(graph.words[label]) for label in found.labels)
     assert totals[string] == pytest.approx(max(totals.values()), abs=1e-4)
@@ -206,7 +206,7 @@ def test_a_wide_prefix_search_finds_the_likeliest_string(seed, frames, scales, w
 def test_a_search_gives_the_same_however_its_frames_are_cut(seed, cuts, prefix_beam):
     graph, x = random_case(seed, 12)
     if prefix_beam:
-        graph = any_pieces(["<blk>", "▁", "b"])
+        graph = build_token_loop(["<blk>", "▁", "b"])
     pipeline = Pipeline(graph, SearchConfig(beam=5), prefix_beam=prefix_beam)
     search = pipeline.new_search()
     for chunk in np.split(x, sorted(cuts)):

@@ -12,13 +12,13 @@ from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.transcriber import read_grammar
-from asrkit.lang.grammars.grammar import read_listing
-from asrkit.lang.graphs.lm_graphs import any_pieces
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.grammars.grammar import read_list_source
+from asrkit.lang.graphs.lm_graphs import build_token_loop
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.normalization import Normalizer
 
 TOKENS = ["<blk>", "▁", "A", "B"]
-SPELLER = Speller(TOKENS, Normalizer())
+TOKENIZER = Tokenizer(TOKENS, Normalizer())
 BONUS = 0.7
 
 
@@ -39,15 +39,15 @@ def test_the_best_path_has_the_bonus_of_its_whole_phrases(seed):
         itertools.product(range(4), repeat=6),
         key=lambda alignment: log_probs[range(6), alignment].sum() + bonus_of(spelt(alignment)),
     )
-    plain = Pipeline(any_pieces(TOKENS), SearchConfig(100, 10_000), {"phrase_scale": BONUS})
-    pipeline = with_phrases(plain, read_grammar(read_listing(["ab", "b a :2"], ""), SPELLER), SPELLER)
+    plain = Pipeline(build_token_loop(TOKENS), SearchConfig(100, 10_000), {"phrase_scale": BONUS})
+    pipeline = with_phrases(plain, read_grammar(read_list_source(["ab", "b a :2"], ""), TOKENIZER), TOKENIZER)
     for with_lattice in (False, True):
         words = pipeline.decode(NetworkOutput(log_probs), with_lattice).words
         assert words == spelt(best).replace("▁", " ").split()
 
 
 def test_a_phrase_is_not_spotted_across_a_long_pause():
-    finder = PhraseSpotter(read_grammar(read_listing(["a b"], ""), SPELLER), spots=True)
+    finder = PhraseSpotter(read_grammar(read_list_source(["a b"], ""), TOKENIZER), spots=True)
     starts = [4.0, 65.0, 70.0, 70.9, 72.0, 75.0]
     found, _ = finder.find([Word(text, start, start + 0.4, 1.0) for text, start in zip("ABABAB", starts)])
     assert [(match.text, match.start) for match in found.matches] == [("a b", 70.0)]

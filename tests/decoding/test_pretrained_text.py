@@ -11,8 +11,8 @@ from asrkit.decoding.timed.formats import srt_lines
 from asrkit.lang.grammars.spoken_forms import spoken_words
 
 
-def speller_of(letters):
-    return TokenTable(["<pad>", "<unk>", "|", *sorted(set(letters))], separator="|").speller()
+def tokenizer_of(letters):
+    return TokenTable(["<pad>", "<unk>", "|", *sorted(set(letters))], separator="|").tokenizer()
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,12 @@ def speller_of(letters):
     ],
 )
 def test_a_text_is_spelt_in_the_models_letters(letters, text, spelt):
-    words = spell_text(text, speller_of(letters), "a.wav")
+    words = spell_text(text, tokenizer_of(letters), "a.wav")
     assert ["".join(part.spellings[0][1:]) for word in words for part in word.parts] == spelt.split()
 
 
 def test_a_phrase_is_spelt_without_its_dot():
-    (word,) = spoken_words("Node.js", speller_of(string.ascii_uppercase), "phrases.txt:1", "")
+    (word,) = spoken_words("Node.js", tokenizer_of(string.ascii_uppercase), "phrases.txt:1", "")
     assert tuple("▁NODEJS") in word.spellings
 
 
@@ -42,11 +42,11 @@ def test_each_unspaced_character_is_timed_though_the_model_parts_none():
     text = "今天早上我们坐火车去海边，看见很多人在钓鱼。下午开始下雨，大家只好回到旅馆里喝茶聊天。"
     text += "晚上雨停了，孩子们又跑出去看星星。"
     said = list(filter(str.isalpha, text))
-    speller = speller_of(said)
-    x = np.full((2 * len(said), len(speller.tokens)), -9, np.float32)
+    tokenizer = tokenizer_of(said)
+    x = np.full((2 * len(said), len(tokenizer.tokens)), -9, np.float32)
     x[1::2, 0] = 0
-    x[np.arange(0, len(x), 2), [speller.ids[character] for character in said]] = 0
-    words = align_text(x, spell_text(text, speller, "a.wav"), speller, 0.1, "a.wav").words
+    x[np.arange(0, len(x), 2), [tokenizer.ids[character] for character in said]] = 0
+    words = align_text(x, spell_text(text, tokenizer, "a.wav"), tokenizer, 0.1, "a.wav").words
     assert [word.start for word in words] == pytest.approx(0.2 * np.arange(len(said)))
     assert min(word.confidence for word in words) > 0.99
     lines = [line for line in srt_lines(words) if line[:1].isalpha()]

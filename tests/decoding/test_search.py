@@ -65,7 +65,7 @@ def test_a_wide_beam_finds_the_best_of_all_sentences(seed, frames, scales):
         return best + scales.lm_scale * lm.score(words) - scales.word_penalty * len(words)
 
     best = max(score_of(words) for n in range(frames + 1) for words in itertools.product(LEXICON, repeat=n))
-    (found,) = search(decoding_graph(graphs.grammar_graph(lm, LANG)), [x], WIDE, scales)
+    (found,) = search(decoding_graph(graphs.build_g(lm, LANG)), [x], WIDE, scales)
     assert found.complete and score_of(found.words) == pytest.approx(best, abs=0.02)
     assert found.lm_score == pytest.approx(lm.score(found.words), abs=0.01)
     assert found.acoustic_score == pytest.approx(
@@ -75,14 +75,14 @@ def test_a_wide_beam_finds_the_best_of_all_sentences(seed, frames, scales):
 
 def test_tokens_have_their_first_and_last_frames():
     (found,) = search(
-        decoding_graph(graphs.word_loop(LANG)), [outputs("<blk> b b <blk> b SIL SIL")], WIDE, Scales()
+        decoding_graph(graphs.build_word_loop(LANG)), [outputs("<blk> b b <blk> b SIL SIL")], WIDE, Scales()
     )
     assert (found.words, found.tokens) == (["AB"], [4, 4, 1])
     assert (found.token_frames, found.token_ends) == ([1, 4, 5], [3, 5, 7])
 
 
 def test_without_a_final_state_the_best_partial_path_comes_back():
-    graph = decoding_graph(graphs.word_loop(LANG))
+    graph = decoding_graph(graphs.build_word_loop(LANG))
     partial, spoilt = search(graph, [outputs("b"), np.full((3, 5), np.nan)], SearchConfig(beam=5), Scales())
     assert (partial.tokens, partial.complete, spoilt.words, spoilt.complete) == ([4], False, [], False)
 
@@ -94,7 +94,7 @@ def test_a_search_with_many_thousands_of_paths_is_still_right():
     )
     rng = np.random.default_rng(0)
     lm = estimate([rng.integers(len(lang.words) - 1, size=50) for _ in range(200)], lang.words[1:], 2)
-    graph = DecodingGraph(compile_lg(lang.spellings, graphs.grammar_graph(lm, lang)), lang.tokens, lang.words)
+    graph = DecodingGraph(compile_lg(lang.spellings, graphs.build_g(lm, lang)), lang.tokens, lang.words)
     for config in (WIDE, SearchConfig(1000, 50)):
         assert search(graph, [outputs("p1 p2 p3 p4 p9 p8 p7 p6", lang)], config, Scales())[0].words == [
             "p1-p2-p3-p4",
@@ -104,11 +104,11 @@ def test_a_search_with_many_thousands_of_paths_is_still_right():
 
 def test_an_empty_graph_is_an_error():
     with pytest.raises(AsrkitError, match="the decoding graph is empty"):
-        decoding_graph(graphs.grammar_graph(estimate([[0]], ["BONJOUR"], 2), LANG))
+        decoding_graph(graphs.build_g(estimate([[0]], ["BONJOUR"], 2), LANG))
 
 
 def test_graph_files_come_back_whole_or_are_refused(tmp_path):
-    graph = decoding_graph(graphs.word_loop(LANG))
+    graph = decoding_graph(graphs.build_word_loop(LANG))
     graph.save(tmp_path / "LG.npz")
     graph.arcs.save(tmp_path / "G.fst")
     again = DecodingGraph.load(tmp_path / "LG.npz")

@@ -13,30 +13,30 @@ from asrkit.decoding import Transcription
 from asrkit.decoding.alignment import forced as alignment
 from asrkit.decoding.alignment.text_alignment import align_text, spell_text
 from asrkit.decoding.timed.formats import FORMATS
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.normalization import Normalizer
 
-ENGLISH = Speller(["<blk>", "▁", *string.ascii_uppercase], Normalizer())
-CHINESE = Speller(["<blk>", *"今天下雨我不出门PC"], Normalizer(unspaced="split"))
+ENGLISH = Tokenizer(["<blk>", "▁", *string.ascii_uppercase], Normalizer())
+CHINESE = Tokenizer(["<blk>", *"今天下雨我不出门PC"], Normalizer(unspaced="split"))
 FRAME = 0.05
 """Each letter or space takes two frames, so the letter at index i of what is spoken begins at i / 10 s."""
 
 
-def outputs(spoken, speller=ENGLISH, wrong_share=0.0):
+def outputs(spoken, tokenizer=ENGLISH, wrong_share=0.0):
     rng = np.random.default_rng(0)
     best = np.zeros(2 * len(spoken), int)
-    best[::2] = [speller.ids[letter] for letter in spoken.replace(" ", "▁")]
+    best[::2] = [tokenizer.ids[letter] for letter in spoken.replace(" ", "▁")]
     wrong = 2 * np.flatnonzero(rng.random(len(spoken)) < wrong_share)
-    x = rng.normal(-9, 1, (len(best), len(speller.tokens))).astype(np.float32)
+    x = rng.normal(-9, 1, (len(best), len(tokenizer.tokens))).astype(np.float32)
     x[np.arange(len(best)), best] = 0
     x[wrong, best[wrong]] = -2
-    x[wrong, rng.integers(2, len(speller.tokens), len(wrong))] = 0
+    x[wrong, rng.integers(2, len(tokenizer.tokens), len(wrong))] = 0
     return x
 
 
-def align(spoken, text, speller=ENGLISH, **options):
-    x = outputs(spoken, speller, **options)
-    found = align_text(x, spell_text(text, speller, "a.wav"), speller, FRAME, "a.wav")
+def align(spoken, text, tokenizer=ENGLISH, **options):
+    x = outputs(spoken, tokenizer, **options)
+    found = align_text(x, spell_text(text, tokenizer, "a.wav"), tokenizer, FRAME, "a.wav")
     return Transcription(tuple(found.words), len(x) * FRAME, tuple(found.gaps))
 
 
@@ -56,8 +56,8 @@ def test_a_mark_is_not_spelt_and_stays_in_the_text(messages, mark):
 
 
 def test_a_mark_that_the_model_was_trained_with_is_a_word():
-    speller = Speller(ENGLISH.tokens, Normalizer(), lexicon={"[NOISE]": [("▁", "Z")]})
-    assert starts(align(" A Z B", "a [noise] b", speller)) == [("a", 1), ("[noise]", 3), ("b", 5)]
+    tokenizer = Tokenizer(ENGLISH.tokens, Normalizer(), lexicon={"[NOISE]": [("▁", "Z")]})
+    assert starts(align(" A Z B", "a [noise] b", tokenizer)) == [("a", 1), ("[noise]", 3), ("b", 5)]
 
 
 def test_a_written_word_stays_one_word_however_it_is_normalised():

@@ -10,7 +10,7 @@ from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.search.transducer_search import TransducerSearch
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import any_pieces
+from asrkit.lang.graphs.lm_graphs import build_token_loop
 from asrkit.models.heads.transducer import Transducer, TransducerConfig
 
 TOKENS = ["<blk>", "\N{LOWER ONE EIGHTH BLOCK}A", "B", "C"]
@@ -69,7 +69,7 @@ def test_greedy_search_in_a_batch_takes_each_frames_best_class_as_a_search_of_on
     transducer, search = model_of(0)
     every_encoded = [2 * torch.randn(frames, 5) for frames in (7, 0, 12, 1)]
     outputs = [NetworkOutput(np.empty((len(each), 4)), each.numpy()) for each in every_encoded]
-    pipeline = Pipeline(any_pieces(TOKENS), SearchConfig(max_active=1), search=search)
+    pipeline = Pipeline(build_token_loop(TOKENS), SearchConfig(max_active=1), search=search)
     batched = pipeline.decode_all(outputs)
     one_by_one = pipeline.decode_all(outputs, with_lattice=True)
     for encoded, result, searched in zip(every_encoded, batched, one_by_one):

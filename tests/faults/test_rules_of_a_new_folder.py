@@ -1,7 +1,7 @@
 import numpy as np
 
 from asrkit.lang.grammars.spoken_forms import spoken_words
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe import prepare_main
 from tests.encoded import encode
@@ -30,6 +30,6 @@ def test_prepare_removes_marks_and_spells_numbers_only_in_a_new_folder(tmp_path,
 
 
 def test_a_phrase_keeps_every_reading_of_a_number_under_rules_that_spell_it():
-    speller = Speller(["<blk>", "▁", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], Normalizer(digits="spell"))
-    (word,) = spoken_words("101", speller, "phrases.txt:1", "")
+    tokenizer = Tokenizer(["<blk>", "▁", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], Normalizer(digits="spell"))
+    (word,) = spoken_words("101", tokenizer, "phrases.txt:1", "")
     assert {"▁ONE▁HUNDRED▁AND▁ONE", "▁ONE▁OH▁ONE"} <= set(map("".join, word.spellings))

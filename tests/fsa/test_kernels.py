@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.core.compute import kernels as cpu_kernels
+from asrkit.core import kernels as cpu_kernels
 from asrkit.fsa.path_sum import backend_for, needs_host_copy
 from asrkit.losses.sequence import CtcConfig, CtcHead
 

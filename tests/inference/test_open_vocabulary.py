@@ -9,14 +9,13 @@ import soundfile
 import yaml
 
 from asrkit.cli import main
-from asrkit.decoding.lattice.nbest import nbest
-from asrkit.decoding.lattice.word_lattice import LatticeScales
+from asrkit.decoding.lattices import LatticeScales, nbest
+from asrkit.decoding.ngram_rescoring import NgramScorer, store_lm
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.scorers.ngram import NgramScorer, store_lm
 from asrkit.inference import Transcriber
 from asrkit.lang.graphs.lm_graphs import build_lm_graph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm.kneser_ney import estimate
 from asrkit.recipe.export.size_limit import folder_bytes
 from tests.programs import CONVNET, error_counts, run, speak
@@ -77,13 +76,13 @@ def test_a_second_pass_spells_it_too(opened, method, capsys):
 
 
 def test_rescoring_with_the_graphs_own_lm_changes_no_score_of_a_path_that_spells(opened, tmp_path):
-    speller = Speller.load(opened[0].data / "lang_char", "char")
+    tokenizer = Tokenizer.load(opened[0].data / "lang_char", "char")
     lm = estimate([[0, 1], [1, 2, 0], [2, 2]], ["LO", "HI", "NO"], 2)
-    graph = build_lm_graph(lm, speller, "the LM")
+    graph = build_lm_graph(lm, tokenizer, "the LM")
     store_lm(tmp_path / "lm", lm)
     scorer = NgramScorer(tmp_path / "lm", graph.words, graph.first_piece)
-    tokens = [speller.ids[token] for word in f"{SENTENCE} HI ION".split() for token in speller(word)[0]]
-    log_probs = np.full((len(tokens), len(speller.tokens)), -7, np.float32)
+    tokens = [tokenizer.ids[token] for word in f"{SENTENCE} HI ION".split() for token in tokenizer(word)[0]]
+    log_probs = np.full((len(tokens), len(tokenizer.tokens)), -7, np.float32)
     log_probs[range(len(tokens)), tokens] = 0
     lattice = Pipeline(graph).decode(NetworkOutput(log_probs), with_lattice=True).lattice
 

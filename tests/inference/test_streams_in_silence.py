@@ -8,10 +8,9 @@ import pytest
 import soundfile
 
 from asrkit.core.flags import parse_settings
-from asrkit.data.features import FeatureConfig, compute_features
-from asrkit.data.live_features import LiveFeatures
+from asrkit.data.features import FeatureConfig, LiveFeatures, compute_features
 from asrkit.inference import Transcriber
-from asrkit.inference.vad.gate import SpeechGate
+from asrkit.inference.vad import SpeechGate
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.training import Ranks
 from tests.programs import CONVNET

@@ -16,9 +16,8 @@ from praatio import textgrid
 
 from asrkit.cli import main
 from asrkit.core import AsrkitError
-from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.speakers import split_speakers
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.decoding import Word
 from asrkit.decoding.timed.words import shift_word
 from asrkit.inference import Transcriber

@@ -100,8 +100,8 @@ def test_an_utterance_has_the_words_as_they_were_said(tmp_path, said, written):
 )
 def test_a_hyphen_at_a_line_end_joins_a_word_unless_it_is_the_words_own(tmp_path, text, words):
     lexicon = {word: [("▁", *word)] for word in ("DIS", "GRACE", "DISGRACE", "WELL", "KNOWN")}
-    speller = dataclasses.replace(TABLE.speller(), lexicon=lexicon)
-    read = read_loose_text(write(tmp_path / "a.txt", text), speller, "en")
+    tokenizer = dataclasses.replace(TABLE.tokenizer(), lexicon=lexicon)
+    read = read_loose_text(write(tmp_path / "a.txt", text), tokenizer, "en")
     assert " ".join(spoken for word in read for spoken in word.readings[0]) == words
 
 

@@ -9,23 +9,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.core import AsrkitError
-from asrkit.lang.grammars.grammar import read_listing
+from asrkit.lang.grammars.grammar import read_list_source
 from asrkit.lang.grammars.jsgf import jsgf_grammar
 from asrkit.lang.grammars.phrase_lists import read_phrases
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.normalization import Normalizer
 from tests.variants import every_way_of_saving, write
 
-LETTERS = Speller(["<blk>", "▁", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], Normalizer())
-PHONES = Speller(["<blk>", "AA", "B", "IY"], Normalizer(), None, {"BEE": [("B", "IY")]}, by_pieces=False)
+LETTERS = Tokenizer(["<blk>", "▁", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"], Normalizer())
+PHONES = Tokenizer(["<blk>", "AA", "B", "IY"], Normalizer(), None, {"BEE": [("B", "IY")]}, by_pieces=False)
 
 
 def jsgf(rules):
-    return jsgf_grammar(read_listing(["#JSGF V1.0;", "grammar g;", *rules.splitlines()], "g"), LETTERS)
+    return jsgf_grammar(read_list_source(["#JSGF V1.0;", "grammar g;", *rules.splitlines()], "g"), LETTERS)
 
 
-def phrases(*lines, speller=LETTERS):
-    return read_phrases(read_listing(lines, "list"), speller)
+def phrases(*lines, tokenizer=LETTERS):
+    return read_phrases(read_list_source(lines, "list"), tokenizer)
 
 
 def grown(parts):
@@ -100,7 +100,7 @@ def test_a_phrase_may_have_a_sound_and_a_weight():
     assert [word.text for word in plain.words] == ["JEAN", "LUC", "PICARD"]
     assert ([word.written for word in plain.words], plain.weight) == (["Jean-Luc", "", "Picard!"], 2.5)
     assert sounded.words == [("R2D2", (("▁", *"ARTOO"),), "R2D2")]
-    (by_phones,) = phrases("Abby = /aa1 B iy0/ :3", speller=PHONES)
+    (by_phones,) = phrases("Abby = /aa1 B iy0/ :3", tokenizer=PHONES)
     assert by_phones == ([("Abby", (("AA", "B", "IY"),), "Abby")], 3)
 
 
@@ -120,10 +120,10 @@ def test_a_phrase_may_have_a_sound_and_a_weight():
     ids=range(9),
 )
 def test_a_faulty_phrase_gets_its_line_and_cause(line, message, caplog):
-    assert phrases("bee", line, speller=PHONES) == phrases("bee", speller=PHONES)
+    assert phrases("bee", line, tokenizer=PHONES) == phrases("bee", tokenizer=PHONES)
     assert f"list:2: {message}" in caplog.text
     with pytest.raises(AsrkitError, match=f"list:1: {message}"):
-        phrases(line, speller=PHONES)
+        phrases(line, tokenizer=PHONES)
 
 
 def sounds(phrase):
@@ -149,17 +149,19 @@ def sounds(phrase):
 )
 @pytest.mark.parametrize("digits", ["keep", "spell"])
 def test_numbers_and_signs_are_said(line, sound, digits, caplog):
-    (phrase,) = phrases(line, speller=Speller(LETTERS.tokens, Normalizer(digits=digits)))
+    (phrase,) = phrases(line, tokenizer=Tokenizer(LETTERS.tokens, Normalizer(digits=digits)))
     assert sound in sounds(phrase) and "C" not in sounds(phrase)
     assert " ".join(word.written for word in phrase.words) == line and not caplog.text
 
 
 def test_numbers_are_read_in_the_language_of_the_lexicon():
     digits = ["ZWEI", "DREI", "VIER", "FÜNF", "SECHS", "SIEBEN", "ACHT", "NEUN"]
-    german = Speller([*LETTERS.tokens, "Ü"], Normalizer(), lexicon={word: [("▁", *word)] for word in digits})
-    assert sounds(*phrases("Gleis 5", speller=german))[0] == "GLEIS FÜNF"
+    german = Tokenizer(
+        [*LETTERS.tokens, "Ü"], Normalizer(), lexicon={word: [("▁", *word)] for word in digits}
+    )
+    assert sounds(*phrases("Gleis 5", tokenizer=german))[0] == "GLEIS FÜNF"
     with pytest.raises(AsrkitError, match='list:1: "5" has a digit'):
-        phrases("Gleis 5", speller=Speller(german.tokens, Normalizer()))
+        phrases("Gleis 5", tokenizer=Tokenizer(german.tokens, Normalizer()))
 
 
 def test_all_faulty_lines_are_named_at_once_and_cost_only_themselves(caplog):
@@ -176,7 +178,7 @@ def test_weights_on_another_scale_are_lowered_unless_they_are_odds(caplog):
     lines = ["october: 50", "tuesday\t20", "may,3"]
     assert phrases(*lines) == phrases("october :10", "tuesday :10", "may :3")
     assert "list:1, list:2: the weight is lowered to 10" in caplog.text
-    assert [each.weight for each in read_phrases(read_listing(lines, ""), LETTERS, True)] == [50, 20, 3]
+    assert [each.weight for each in read_phrases(read_list_source(lines, ""), LETTERS, True)] == [50, 20, 3]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,7 @@ def test_a_list_in_a_form_that_cannot_be_read_is_refused(text, message):
 
 def test_a_grammar_imports_the_public_rules_of_those_beside_it(tmp_path):
     def read(rules):
-        return jsgf_grammar(read_listing(write(tmp_path / "in" / "dial.gram", rules), ""), LETTERS)
+        return jsgf_grammar(read_list_source(write(tmp_path / "in" / "dial.gram", rules), ""), LETTERS)
 
     (tmp_path / "in").mkdir()
     figures = "grammar com.acme.figures;\npublic <figure> = one | <odd>;\n<odd> = three | <answers.no>;"
@@ -246,27 +248,27 @@ def test_a_grammar_imports_the_public_rules_of_those_beside_it(tmp_path):
 def test_a_changed_import_makes_another_listing(tmp_path):
     path = write(tmp_path / "a.gram", "public <a> = <b.b>;")
     write(tmp_path / "b.gram", "public <b> = one;")
-    before = read_listing(path, "")
+    before = read_list_source(path, "")
     write(tmp_path / "b.gram", "public <b> = two;")
-    assert read_listing(path, "") != before
+    assert read_list_source(path, "") != before
 
 
 @every_way_of_saving
 def test_files_read_alike_however_they_were_saved(tmp_path, saved):
     listed = "Zoë Brontë :2\nNg = eng\n"
-    assert read_phrases(read_listing(write(tmp_path / "list", saved(listed)), ""), LETTERS) == phrases(
+    assert read_phrases(read_list_source(write(tmp_path / "list", saved(listed)), ""), LETTERS) == phrases(
         *listed.splitlines()
     )
     rules = "public <call> = call (Zoë | Ng) {name};\n"
     path = write(tmp_path / "grammar", saved(f"#JSGF V1.0 UTF-8 en;\ngrammar g;\n{rules}"))
-    assert jsgf_grammar(read_listing(path, ""), LETTERS).arcs == jsgf(rules).arcs
+    assert jsgf_grammar(read_list_source(path, ""), LETTERS).arcs == jsgf(rules).arcs
 
 
 def test_the_documented_limits_of_a_list_hold(messages):
-    assert len(phrases(*["bee"] * 20_000, speller=PHONES)) == 20_000
+    assert len(phrases(*["bee"] * 20_000, tokenizer=PHONES)) == 20_000
     with pytest.raises(AsrkitError, match="over 20,000 phrases"):
-        phrases(*["bee"] * 20_001, speller=PHONES)
+        phrases(*["bee"] * 20_001, tokenizer=PHONES)
     with pytest.raises(AsrkitError, match="over 2,000,000 characters"):
-        read_listing(["b" * 999] * 2001, "list")
-    assert [phrase.weight for phrase in phrases("bee :10", "bee :11", speller=PHONES)] == [10, 10]
+        read_list_source(["b" * 999] * 2001, "list")
+    assert [phrase.weight for phrase in phrases("bee :10", "bee :11", tokenizer=PHONES)] == [10, 10]
     assert messages == ["list:2: the weight is lowered to 10. A usual one is 1 to 3."]

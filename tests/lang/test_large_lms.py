@@ -119,8 +119,8 @@ def test_chunks_change_neither_the_model_nor_its_files(tmp_path, monkeypatch):
     def files():
         lm = estimate(random_text(0, len(words), 100), words, 4, (0, 0, 1))
         write_arpa(tmp_path / "lm.arpa", lm)
-        graphs.grammar_graph(lm, lang).save(tmp_path / "joined.fst")
-        graphs.write_grammar_graph(tmp_path / "streamed.fst", lm, lang)
+        graphs.build_g(lm, lang).save(tmp_path / "joined.fst")
+        graphs.write_g(tmp_path / "streamed.fst", lm, lang)
         Fst.load(tmp_path / "streamed.fst").save(tmp_path / "again.fst")
         write_arpa(tmp_path / "again.arpa", read_arpa(tmp_path / "lm.arpa"))
         return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
@@ -145,7 +145,7 @@ def test_memory_is_little_more_than_the_model(tmp_path, monkeypatch):
         write_arpa(tmp_path / "lm.arpa", lm)
         del lm
         lm = read_arpa(tmp_path / "lm.arpa", lambda word: "W0" if word == "W1" else word)
-        graphs.write_grammar_graph(tmp_path / "G.fst", lm, lang)
+        graphs.write_g(tmp_path / "G.fst", lm, lang)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

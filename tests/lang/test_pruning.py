@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from asrkit.lang.lm.kneser_ney import estimate
-from asrkit.lang.lm.pruning import ngram_worth, prune_lm
+from asrkit.lang.lm.pruning import measure_importance, prune_lm
 
 WORDS = list("ABCDEFGHIJKL")
 
@@ -29,7 +29,7 @@ def entropy(lm):
 
 @pytest.mark.parametrize("count", [0, 10, 150, LONGER])
 def test_every_history_of_a_pruned_model_sums_to_one(count):
-    lm = prune_lm(LM, ngram_worth(LM), count)
+    lm = prune_lm(LM, measure_importance(LM), count)
     assert len(lm.key) - lm.first_node[2] == count
     words = np.array([lm.ids[word] for word in [*WORDS, "</s>", "<UNK>"] if word in lm.ids])
     for history in range(lm.first_node[lm.order]):
@@ -38,7 +38,7 @@ def test_every_history_of_a_pruned_model_sums_to_one(count):
 
 
 def test_the_worthiest_ngrams_keep_most_of_the_model():
-    worth = ngram_worth(LM)
+    worth = measure_importance(LM)
     whole, none = entropy(LM), entropy(prune_lm(LM, worth, 0))
     assert entropy(prune_lm(LM, worth, LONGER)) == pytest.approx(whole, abs=1e-3)
     first_in_the_file = -np.arange(len(worth))

@@ -36,7 +36,7 @@ def test_the_fused_feed_forward_equals_its_layers_one_by_one(rate):
 
 @pytest.mark.parametrize(("frames", "bins"), [(1, 80), (12, 13), (23, 20)])
 def test_the_front_end_trains_as_torchs_convolutions_do(frames, bins, monkeypatch):
-    monkeypatch.setattr("asrkit.models.cpu.two_convolutions._VALUES_AT_ONCE", 250)
+    monkeypatch.setattr("asrkit.models.layers.subsampling_cpu._VALUES_AT_ONCE", 250)
     module, x, results = ConvSubsampling(bins, 6, 4).double(), torch.randn(2, frames, bins).double(), []
     for training in (True, False):
         y, lengths = module.train(training)(x, torch.tensor([frames, frames // 2 + 1]))

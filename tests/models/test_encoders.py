@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from asrkit.core import AsrkitError
 from asrkit.core.settings import restore_settings
-from asrkit.data.batches.batching import collate
+from asrkit.data.batching import collate
 from asrkit.data.features import FeatureConfig, compute_features
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from asrkit.core import AsrkitError
-from asrkit.core.compute.machine import available_cores
+from asrkit.core.machine import available_cores
 from asrkit.training.launch import launch
 from asrkit.training.placement import LaunchConfig, Placement, find_placement, master
 from tests.programs import ROOT, TORCHRUN, marked, run, started, wait_for

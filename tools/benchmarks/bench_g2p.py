@@ -12,8 +12,8 @@ from pathlib import Path
 
 from rapidfuzz.distance import Levenshtein
 
-from asrkit.lang.g2p.model import G2p
 from asrkit.lang.lexicon.entries import read_lexicon
+from asrkit.lang.lexicon.g2p import G2p
 from asrkit.lang.text.normalization import Normalizer
 
 

@@ -29,7 +29,7 @@ prepare_main(pathlib.Path.cwd(), argv=["--stage", "4", "--stop-stage", "4", *sys
 # The rules merge IT'S with ITS, and so on for thousands of words, and also two of the commonest words.
 _RESCORING = """
 import pathlib, sys
-from asrkit.decoding.scorers.ngram import store_lm
+from asrkit.decoding.ngram_rescoring import store_lm
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import Normalizer
 

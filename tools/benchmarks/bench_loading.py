@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asrkit.core.compute.machine import keep_freed_memory
+from asrkit.core.machine import keep_freed_memory
 from asrkit.data.augmentation.conditions import ConditionConfig, NoiseConfig, find_noise, make_augmenter
 from asrkit.data.augmentation.spec_augment import AugmentConfig
 from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asrkit.core.compute.machine import keep_freed_memory
+from asrkit.core.machine import keep_freed_memory
 from asrkit.data.audio.cuts import read_cut
 from asrkit.data.data_dir import DataDir
 from asrkit.data.feature_files import KaldiArchive, LilcomArchive

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.compute.machine import keep_freed_memory, resident_megabytes
+from asrkit.core.machine import keep_freed_memory, resident_megabytes
 from asrkit.losses import lfmmi_loss
 from asrkit.models.acoustic import AcousticModel, ModelConfig
 from asrkit.models.encoders.conformer import ConformerConfig

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asrkit.models.layers import attention, depthwise, zipformer_block
-from asrkit.recipe.train.acceleration.blocks import TrainingBlock
+from asrkit.recipe.train.acceleration import TrainingBlock
 from asrkit.training import Callback, Run
 from asrkit.training.loading import BatchStream
 from asrkit.training.optim import muon

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from asrkit.core.compute.machine import available_cores
+from asrkit.core.machine import available_cores
 from tools.gpu_check.parts import Figure, Setting
 
 

@@ -14,7 +14,7 @@ from asrkit.corpus.checking.inventory import Inventory, printable
 from asrkit.corpus.checking.report import SHOWN_PROBLEMS, add_notes
 from asrkit.corpus.checking.sets import corpus_names, find_parts, has_several_sets, name_sets
 from asrkit.corpus.checking.speakers import find_speakers, prefix_speakers
-from asrkit.corpus.checking.splits import SPLITS, load_roles, make_splits, warn_of_roles
+from asrkit.corpus.checking.splits import SPLITS, load_split, make_splits, warn_of_roles
 from asrkit.corpus.checking.texts import TextChecker
 from asrkit.corpus.checking.validation import EmptyTexts, validate_clips
 from asrkit.corpus.importers.clips import Clip, split_named
@@ -79,7 +79,7 @@ def check_corpus(
     find_speakers(inventory, config.speaker_pattern)
     find_parts(inventory)
     if data:
-        load_roles(inventory, data)
+        load_split(inventory, data)
         if _has_three_sets(data) and inventory.distinct("corpus") == [""] and has_several_sets(inventory):
             _log.warning(
                 "the corpus has several languages or named sets. The data folder was made with the three sets "

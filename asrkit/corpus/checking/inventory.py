@@ -132,7 +132,7 @@ class Problems:
                 yield f"  and {count - most:,} more"
 
 
-class Checked(NamedTuple):
+class CheckedUtterance(NamedTuple):
     """An utterance that has passed the check: a row of the table `utterances`."""
 
     id: str
@@ -228,7 +228,7 @@ class Inventory:
             (recording.version, json.dumps(recording.probe), recording.name, number),
         )
 
-    def store_utterance(self, utterance: Checked) -> None:
+    def store_utterance(self, utterance: CheckedUtterance) -> None:
         placeholders = ", ".join("?" for _ in utterance)
         self.database.execute(f"INSERT INTO utterances VALUES ({placeholders})", utterance)
 
@@ -262,10 +262,10 @@ class Inventory:
     def count(self, table: str = "utterances") -> int:
         return self.value(f"SELECT COUNT(*) FROM {table}")
 
-    def utterances(self, condition: str = "1", *arguments: Any) -> Iterator[Checked]:
+    def utterances(self, condition: str = "1", *arguments: Any) -> Iterator[CheckedUtterance]:
         """Yield the utterances that meet an SQL condition, grouped by recording."""
         query = f"SELECT * FROM utterances WHERE {condition} ORDER BY rowid"
-        return map(Checked._make, self.database.execute(query, arguments))
+        return map(CheckedUtterance._make, self.database.execute(query, arguments))
 
     def recording(self, number: int) -> CheckedRecording:
         query = "SELECT name, audio, version, probe FROM recordings WHERE number = ?"
@@ -290,7 +290,7 @@ def recording_entry(recording: CheckedRecording, conversions: Path) -> dict[str,
     }
 
 
-def _custom(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
+def _custom(utterance: CheckedUtterance, recording: CheckedRecording) -> dict[str, Any]:
     """Return the corpus's fields, and `AUDIO_FIELDS`. A corpus's field with one of those names gets a prefix."""
     custom = {}
     # A lone surrogate, which JSON can spell, could not be written as UTF-8.
@@ -304,7 +304,7 @@ def _custom(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
     return custom
 
 
-def supervision_entry(utterance: Checked, recording: CheckedRecording) -> dict[str, Any]:
+def supervision_entry(utterance: CheckedUtterance, recording: CheckedRecording) -> dict[str, Any]:
     entry = {
         "id": utterance.id,
         "recording_id": recording.name,

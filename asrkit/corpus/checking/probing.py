@@ -21,11 +21,11 @@ import numpy as np
 import soundfile
 
 from asrkit.core.atomic import atomic_path
-from asrkit.core.compute.machine import available_cores
 from asrkit.core.fingerprint import fingerprint
+from asrkit.core.machine import available_cores
 from asrkit.core.scratch import DiskMap
 from asrkit.core.textfile import read_lines
-from asrkit.core.upgrade_corpus import upgrade_probe
+from asrkit.core.upgrade import upgrade_probe
 from asrkit.corpus.importers.clips import LOUDEST, Audio, Clip
 from asrkit.data.audio.files import (
     HIGHEST_RATE,

@@ -16,8 +16,8 @@ from asrkit.core.errors import some
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
-from asrkit.core.upgrade_corpus import is_unrecorded_report
-from asrkit.corpus.checking.inventory import LEFT_OUT, NOTED, REPAIRED, Checked, Inventory
+from asrkit.core.upgrade import is_unrecorded_report
+from asrkit.corpus.checking.inventory import LEFT_OUT, NOTED, REPAIRED, CheckedUtterance, Inventory
 from asrkit.corpus.checking.splits import SPLITS
 from asrkit.lang.lexicon.entries import read_lexicon
 from asrkit.lang.symbols import SENTENCE_END, SENTENCE_START, UNKNOWN
@@ -65,7 +65,7 @@ def _is_stray(letter: str) -> bool:
     return letter not in _PROSE and unicodedata.category(letter)[0] in "PSC"
 
 
-def _has_odd_pace(utterance: Checked, usual: float) -> bool:
+def _has_odd_pace(utterance: CheckedUtterance, usual: float) -> bool:
     if not (utterance.words and usual):
         return False
     is_slow = utterance.pace < usual / _ODDLY_SLOW and utterance.duration > _LONG_SECONDS
@@ -92,18 +92,18 @@ def _note_texts(inventory: Inventory) -> None:
         if numbers:
             report("digits", utterance.place, f"{some(numbers)}. Write numbers as they are said.")
 
-        letters = set(inventory.normalizer.substituted(utterance.text))
+        letters = set(inventory.normalizer.substitute(utterance.text))
         stray = sorted(filter(_is_stray, letters))
         if stray and inventory.normalizer.punctuation == "strip":
             cause = f"{' '.join(stray)} will be dropped. If it is spoken, add a substitution to the rules."
             report("stray symbols", utterance.place, cause)
 
 
-def _extent(utterance: Checked) -> str:
+def _extent(utterance: CheckedUtterance) -> str:
     return f"{utterance.id} ({utterance.start:g} to {_end(utterance):g} s)"
 
 
-def _end(utterance: Checked) -> float:
+def _end(utterance: CheckedUtterance) -> float:
     return utterance.start + utterance.duration
 
 
@@ -111,7 +111,7 @@ def _note_overlaps(inventory: Inventory) -> None:
     """Note each utterance that begins within another on its channel: the audio holds words that its text lacks."""
     rows = inventory.database.execute("SELECT * FROM utterances ORDER BY recording, channel, start, rowid")
     latest = None  # of this channel's utterances so far, the one that ends last
-    for utterance in map(Checked._make, rows):
+    for utterance in map(CheckedUtterance._make, rows):
         if latest is None or (latest.recording, latest.channel) != (utterance.recording, utterance.channel):
             latest = utterance
             continue

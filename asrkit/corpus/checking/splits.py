@@ -14,7 +14,7 @@ from pathlib import Path
 
 from asrkit.core.atomic import write_json_lines
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.upgrade_corpus import read_stored_split
+from asrkit.core.upgrade import upgrade_split
 from asrkit.corpus.checking.inventory import Inventory, recording_entry
 from asrkit.data.data_dir import DataDir
 from asrkit.data.speed_copies import origin_name
@@ -38,7 +38,7 @@ _AUDIO_REPLACED = "r.name = u.name AND r.words = u.words AND r.sound NOT IN (SEL
 _log = logging.getLogger(__name__)
 
 
-def load_roles(inventory: Inventory, data: DataDir) -> None:
+def load_split(inventory: Inventory, data: DataDir) -> None:
     """Fill the table `roles` with all speech that has ever had a role in `data`."""
     if not (data.split_path.exists() or data.sets_path.exists()):
         return
@@ -52,11 +52,11 @@ def load_roles(inventory: Inventory, data: DataDir) -> None:
         (recording_entry(each, inventory.conversions)["sources"][0]["source"], each.probe.sounds)
         for each in inventory.recordings()
     )
-    rows = read_stored_split(data.split_path, manifests(), digests, inventory.normalizer, origin_name)
+    rows = upgrade_split(data.split_path, manifests(), digests, inventory.normalizer, origin_name)
     inventory.database.executemany("INSERT OR REPLACE INTO roles VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
-def store_roles(inventory: Inventory, data: DataDir) -> None:
+def store_split(inventory: Inventory, data: DataDir) -> None:
     """Write the split to `data`. Speech that has left the corpus stays in it, in case it comes back."""
     execute = inventory.database.execute
     execute(f"INSERT OR REPLACE INTO roles SELECT {_COLUMNS} FROM utterances")

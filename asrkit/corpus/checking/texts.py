@@ -20,11 +20,10 @@ from asrkit.corpus.importers.subtitles import (
     remove_labels,
 )
 from asrkit.data.audio.files import AUDIO_ENDINGS
-from asrkit.lang.text.normalization import Normalizer
+from asrkit.lang.text.nist import first_reading, parse_alternatives
+from asrkit.lang.text.normalization import MARK, Normalizer
 from asrkit.lang.text.numbers import WRITTEN_NUMBER
-from asrkit.lang.text.replacements import MARK
 from asrkit.lang.text.scripts import is_unspaced
-from asrkit.lang.text.trn import first_reading, parse_alternatives
 
 _FILE_ENDINGS = (
     *AUDIO_ENDINGS,

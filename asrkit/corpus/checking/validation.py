@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.progress import progress
-from asrkit.corpus.checking.inventory import Checked, CheckedRecording, Inventory, printable
+from asrkit.corpus.checking.inventory import CheckedRecording, CheckedUtterance, Inventory, printable
 from asrkit.corpus.checking.probing import Probe, assign_channels, probe_all
 from asrkit.corpus.checking.texts import TextChecker
 from asrkit.corpus.importers.clips import COPY_ENDING, LOUDEST, WHOLE, Audio, Clip
@@ -198,7 +198,7 @@ class _RecordingValidator:
         key = self._id(clip, span)
         given_name = _one_word(clip.id or Path(audio.member or audio.path).stem)
         origin = origin_name(_one_word(clip.origin) or given_name)
-        utterance = Checked(
+        utterance = CheckedUtterance(
             id=key,
             recording=self._number,
             start=span.start,

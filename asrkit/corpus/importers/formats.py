@@ -22,8 +22,7 @@ from asrkit.corpus.importers.parquet import read_parquet
 from asrkit.corpus.importers.table_files import JSON_NAMES, read_delimited, read_workbook
 from asrkit.corpus.importers.tables import read_table
 from asrkit.corpus.importers.tars import COMPRESSED_TAR, read_json, read_webdataset
-from asrkit.lang.text.stm import NOT_SCORED, split_stm_line
-from asrkit.lang.text.trn import split_trn_line
+from asrkit.lang.text.nist import NOT_SCORED, split_stm_line, split_trn_line
 
 _STM_CHANNELS = {"A": 0, "B": 1, "2": 1}
 """Channel 1 is the first only in a file that also has a channel 2. Mono recordings say 1 too."""

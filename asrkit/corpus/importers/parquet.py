@@ -107,7 +107,7 @@ def _snappy_restarts(data: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    from asrkit.core.compute.kernels import kernel  # numba takes 80 MB, and no other format needs it
+    from asrkit.core.kernels import kernel  # numba takes 80 MB, and no other format needs it
 
     return kernel(function)
 

@@ -17,10 +17,10 @@ from asrkit.decoding.search.graph_search import (
 )
 from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang import symbols
-from asrkit.lang.graphs.decoding_graph import DecodingGraph, Group
+from asrkit.lang.graphs.decoding_graph import DecodedWord, DecodingGraph
 from asrkit.lang.graphs.text_graphs import GAP, NO_WORD, build_alignment_graph
 from asrkit.lang.lexicon.entries import Spelling
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _MOST_RECORDS = 50_000_000
 """The limit on frames × hypotheses, at 8 bytes each. Up to about five minutes of speech, the search is exact."""
@@ -32,7 +32,7 @@ _UNSPELT_FRAME_COST = 1.0
 _GAP_FRAME_COST = 1.0
 
 
-class SpeltWord(NamedTuple):
+class TokenizedWord(NamedTuple):
     """A word with its possible token sequences."""
 
     text: str
@@ -52,28 +52,32 @@ class _TimedToken(NamedTuple):
     end_frame: int
 
 
-def spell_groups(groups: Sequence[Group], speller: Speller) -> list[SpeltWord]:
+def spell_groups(groups: Sequence[DecodedWord], tokenizer: Tokenizer) -> list[TokenizedWord]:
     """Return the words of a decoded path with their spellings: the graph's, or else the tokenizer's."""
-    return [SpeltWord(group.text, group.spellings or speller(group.text)) for group in groups]
+    return [TokenizedWord(group.text, group.spellings or tokenizer(group.text)) for group in groups]
 
 
 def align_decoded(
-    x: np.ndarray, groups: Sequence[Group], speller: Speller, frame_seconds: float, blank_penalty: float
+    x: np.ndarray,
+    groups: Sequence[DecodedWord],
+    tokenizer: Tokenizer,
+    frame_seconds: float,
+    blank_penalty: float,
 ) -> list[Word]:
     """Return the words of a decoded path with their times in `x`, [frames, tokens].
 
     A partial path may end inside a word. The last words are dropped until there are enough frames for the rest.
     """
-    words = spell_groups(groups, speller)
-    while (aligned := align_words(x, words, speller, frame_seconds, blank_penalty)) is None:
+    words = spell_groups(groups, tokenizer)
+    while (aligned := align_words(x, words, tokenizer, frame_seconds, blank_penalty)) is None:
         words.pop()
     return aligned
 
 
 def align_words(
     x: np.ndarray,
-    words: Sequence[SpeltWord],
-    speller: Speller,
+    words: Sequence[TokenizedWord],
+    tokenizer: Tokenizer,
     frame_seconds: float,
     blank_penalty: float = 0.0,
 ) -> list[Word] | None:
@@ -83,29 +87,34 @@ def align_words(
     """
     if not words:
         return []
-    alignment = _align(apply_blank_penalty(x, blank_penalty), words, speller, frame_seconds, with_gaps=False)
+    alignment = _align(
+        apply_blank_penalty(x, blank_penalty), words, tokenizer, frame_seconds, with_gaps=False
+    )
     return alignment.words if alignment else None
 
 
 def align_with_gaps(
-    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
+    x: np.ndarray, words: Sequence[TokenizedWord], tokenizer: Tokenizer, frame_seconds: float
 ) -> Alignment | None:
     """Like `align_words`, but speech that the text lacks may lie before, between and after the words."""
-    return _align(apply_blank_penalty(x, 0.0), words, speller, frame_seconds, with_gaps=True)
+    return _align(apply_blank_penalty(x, 0.0), words, tokenizer, frame_seconds, with_gaps=True)
 
 
-def acoustic_score(x: np.ndarray, words: Sequence[SpeltWord], speller: Speller) -> float:
+def acoustic_score(x: np.ndarray, words: Sequence[TokenizedWord], tokenizer: Tokenizer) -> float:
     """Return the log probability of the words' best path in `x`, [frames, tokens]; -inf if they have none."""
     if not words:
-        return float(x[:, quiet_tokens(speller)].max(1).sum())
-    graph, _ = build_alignment_graph([word.spellings for word in words], speller, with_gaps=False)
-    path = _best_path(graph, _add_wildcards(apply_blank_penalty(x, 0.0), speller))
+        return float(x[:, nonspeech_tokens(tokenizer)].max(1).sum())
+    graph, _ = build_alignment_graph([word.spellings for word in words], tokenizer, with_gaps=False)
+    path = _best_path(graph, _add_wildcards(apply_blank_penalty(x, 0.0), tokenizer))
     return path.acoustic_score if path.complete else -math.inf
 
 
-def quiet_tokens(speller: Speller) -> list[int]:
+def nonspeech_tokens(tokenizer: Tokenizer) -> list[int]:
     """Return the ids of the tokens that are not speech: blank, and silence and ▁ if the model has them."""
-    return [0, *(speller.ids[name] for name in (speller.silence, symbols.WORD_START) if name in speller.ids)]
+    return [
+        0,
+        *(tokenizer.ids[name] for name in (tokenizer.silence, symbols.WORD_START) if name in tokenizer.ids),
+    ]
 
 
 def _best_path(graph: DecodingGraph, x: np.ndarray) -> Hypothesis:
@@ -114,10 +123,10 @@ def _best_path(graph: DecodingGraph, x: np.ndarray) -> Hypothesis:
 
 
 def _align(
-    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float, with_gaps: bool
+    x: np.ndarray, words: Sequence[TokenizedWord], tokenizer: Tokenizer, frame_seconds: float, with_gaps: bool
 ) -> Alignment | None:
-    x = _add_wildcards(x, speller)
-    graph, owners = build_alignment_graph([word.spellings for word in words], speller, with_gaps)
+    x = _add_wildcards(x, tokenizer)
+    graph, owners = build_alignment_graph([word.spellings for word in words], tokenizer, with_gaps)
     path = _best_path(graph, x)
     if not path.complete:
         return None
@@ -136,8 +145,8 @@ def _align(
         if owner != NO_WORD:
             previous_owner = owner
 
-    if symbols.WORD_START in speller.ids:
-        is_word_start = x.argmax(1) == speller.ids[symbols.WORD_START]
+    if symbols.WORD_START in tokenizer.ids:
+        is_word_start = x.argmax(1) == tokenizer.ids[symbols.WORD_START]
         tokens = [
             word_tokens if word.spellings else _skip_word_start(word_tokens, is_word_start)
             for word, word_tokens in zip(words, tokens)
@@ -160,11 +169,11 @@ def _skip_word_start(tokens: list[_TimedToken], is_word_start: np.ndarray) -> li
     return tokens
 
 
-def _add_wildcards(x: np.ndarray, speller: Speller) -> np.ndarray:
+def _add_wildcards(x: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     """Return `x` with two more columns: for a word that has no spelling, and for speech that the text lacks."""
-    is_speech = np.arange(len(speller.tokens)) > 0
-    if speller.silence:
-        is_speech[speller.ids[speller.silence]] = False
+    is_speech = np.arange(len(tokenizer.tokens)) > 0
+    if tokenizer.silence:
+        is_speech[tokenizer.ids[tokenizer.silence]] = False
     best = x.max(1, where=is_speech, initial=-np.inf)
     return np.column_stack([x, best - _UNSPELT_FRAME_COST, x[:, 1:].max(1) - _GAP_FRAME_COST])
 
@@ -178,7 +187,11 @@ def _cumulative_losses(x: np.ndarray, path: Hypothesis) -> np.ndarray:
 
 
 def _timed_word(
-    word: SpeltWord, tokens: Sequence[_TimedToken], next_frame: int, losses: np.ndarray, frame_seconds: float
+    word: TokenizedWord,
+    tokens: Sequence[_TimedToken],
+    next_frame: int,
+    losses: np.ndarray,
+    frame_seconds: float,
 ) -> Word:
     """Return a word with times. `next_frame` is where the word after it begins."""
     first_frame = tokens[0].first_frame

@@ -20,11 +20,11 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.core.errors import AsrkitError, some
-from asrkit.decoding.alignment.forced import Alignment, SpeltWord, align_with_gaps, quiet_tokens
+from asrkit.decoding.alignment.forced import Alignment, TokenizedWord, align_with_gaps, nonspeech_tokens
 from asrkit.decoding.timed.words import Token, Word, shift_time, shift_word
 from asrkit.lang import symbols
 from asrkit.lang.graphs.transcript_graphs import Spellings, fewest_frames
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.scripts import is_unspaced
 
 _MARK = re.compile(r"<[^<>\s](?:[^<>\n]*[^<>\s])?>|\[[^\[\]\n]+\]|\{[^{}\n]+\}|【[^【】\n]+】|［[^［］\n]+］")
@@ -54,48 +54,52 @@ class WrittenWord:
     """A word as it is written, with the unspoken text on either side."""
 
     text: str
-    parts: list[SpeltWord]
+    parts: list[TokenizedWord]
     """The normalised words that it is read as: two for "twenty-four"."""
     before: str = ""
     after: str = ""
 
 
-def spell_text(text: str, speller: Speller, place: str) -> list[WrittenWord]:
+def spell_text(text: str, tokenizer: Tokenizer, place: str) -> list[WrittenWord]:
     """Return the `written_words` of a text, which must have some. Warn of those that cannot be spelt."""
-    is_split = speller.normalizer.unspaced == "split"
-    if not is_split and any(map(is_unspaced, text)) and not speller.lexicon:
-        words = _written_characters(text, speller)
+    is_split = tokenizer.normalizer.unspaced == "split"
+    if not is_split and any(map(is_unspaced, text)) and not tokenizer.lexicon:
+        words = _written_characters(text, tokenizer)
     else:
-        words = written_words(text, speller)
+        words = written_words(text, tokenizer)
     if not words:
         raise AsrkitError(f"{place}: the text has no words to align.")
-    _report_unspellable(words, speller, place)
+    _report_unspellable(words, tokenizer, place)
     return words
 
 
-def _written_characters(text: str, speller: Speller) -> list[WrittenWord]:
+def _written_characters(text: str, tokenizer: Tokenizer) -> list[WrittenWord]:
     """Return a word for each character of an unspaced script. A model without a lexicon may omit ▁ before these."""
-    words = written_words(text, replace(speller, normalizer=replace(speller.normalizer, unspaced="split")))
+    words = written_words(
+        text, replace(tokenizer, normalizer=replace(tokenizer.normalizer, unspaced="split"))
+    )
     for word in words:
-        word.parts = [_make_word_start_optional(part, speller) for part in word.parts]
+        word.parts = [_make_word_start_optional(part, tokenizer) for part in word.parts]
     return words
 
 
-def _make_word_start_optional(part: SpeltWord, speller: Speller) -> SpeltWord:
+def _make_word_start_optional(part: TokenizedWord, tokenizer: Tokenizer) -> TokenizedWord:
     spellings = list(part.spellings)
     for first, *rest in part.spellings:
         unmarked = tuple(filter(None, [first.removeprefix(symbols.WORD_START), *rest]))
-        if unmarked[0] in speller.ids and unmarked not in spellings:
+        if unmarked[0] in tokenizer.ids and unmarked not in spellings:
             spellings.append(unmarked)
-    return SpeltWord(part.text, spellings)
+    return TokenizedWord(part.text, spellings)
 
 
-def written_words(text: str, speller: Speller, is_spoken: Callable[[str], bool] = bool) -> list[WrittenWord]:
+def written_words(
+    text: str, tokenizer: Tokenizer, is_spoken: Callable[[str], bool] = bool
+) -> list[WrittenWord]:
     """Return the spoken words of `text`. With their `before` and `after`, they add up to the text on one line."""
-    parts_of = functools.cache(lambda piece: _spell_piece(piece, speller) if is_spoken(piece) else [])
+    parts_of = functools.cache(lambda piece: _spell_piece(piece, tokenizer) if is_spoken(piece) else [])
     words: list[WrittenWord] = []
     between = ""
-    for piece in _pieces(unicodedata.normalize("NFC", text), speller):
+    for piece in _pieces(unicodedata.normalize("NFC", text), tokenizer):
         parts = parts_of(piece)
         if not parts:
             between += piece
@@ -112,10 +116,10 @@ def written_words(text: str, speller: Speller, is_spoken: Callable[[str], bool] 
     return words
 
 
-def _pieces(text: str, speller: Speller) -> Iterator[str]:
+def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[str]:
     """Split the whole text into markup, runs of white space, and the fields between them."""
     for piece in _PIECE.findall(text):
-        if speller.normalizer.unspaced == "split" and not _MARK.fullmatch(piece):
+        if tokenizer.normalizer.unspaced == "split" and not _MARK.fullmatch(piece):
             yield from _split_characters(piece)
         else:
             yield piece
@@ -143,19 +147,19 @@ def _split_characters(field: str) -> list[str]:
     return pieces
 
 
-def _spell_piece(piece: str, speller: Speller) -> list[SpeltWord]:
+def _spell_piece(piece: str, tokenizer: Tokenizer) -> list[TokenizedWord]:
     """Return the normalised words of a piece of text with their spellings; none if the piece is not spoken."""
     if _MARK.fullmatch(piece):
         if piece.upper() == symbols.UNKNOWN:
-            return [SpeltWord(symbols.UNKNOWN, [])]
+            return [TokenizedWord(symbols.UNKNOWN, [])]
         # Markup such as [noise] is aligned only if the model was trained with it as a word.
-        mark = speller.normalizer.recase(piece)
-        is_trained = speller.normalizer.marks == "keep" and mark in speller.lexicon and " " not in mark
-        return [SpeltWord(mark, speller(mark))] if is_trained else []
+        mark = tokenizer.normalizer.recase(piece)
+        is_trained = tokenizer.normalizer.marks == "keep" and mark in tokenizer.lexicon and " " not in mark
+        return [TokenizedWord(mark, tokenizer(mark))] if is_trained else []
     words: list[str] = []
-    for word in speller.normalizer(piece):
-        words += [word] if speller(word) else _JOINING_SIGN.split(word)
-    parts = [SpeltWord(word, speller.leniently(word)) for word in words]
+    for word in tokenizer.normalizer(piece):
+        words += [word] if tokenizer(word) else _JOINING_SIGN.split(word)
+    parts = [TokenizedWord(word, tokenizer.tokenize_leniently(word)) for word in words]
     return [part for part in parts if part.spellings or any(map(str.isalnum, part.text))]
 
 
@@ -187,7 +191,7 @@ def _divide_between_words(between: str) -> tuple[str, str]:
     return _one_line(between[:split]), _one_line(between[split:]).lstrip()
 
 
-def _report_unspellable(words: list[WrittenWord], speller: Speller, place: str) -> None:
+def _report_unspellable(words: list[WrittenWord], tokenizer: Tokenizer, place: str) -> None:
     unspelt = [word.text for word in words if not all(part.spellings for part in word.parts)]
     if not unspelt:
         return
@@ -195,7 +199,7 @@ def _report_unspellable(words: list[WrittenWord], speller: Speller, place: str) 
     parts = [part for word in words for part in word.parts]
     has_letters = any(letter.isalpha() for text in unspelt for letter in text)
     if has_letters and not any(part.spellings for part in parts):
-        how = "can be spelt in the model's letters" if speller.by_pieces else "is in the model's lexicon"
+        how = "can be spelt in the model's letters" if tokenizer.by_pieces else "is in the model's lexicon"
         raise AsrkitError(f"{place}: no word of the text {how}: {named}. Check its language.")
     _log.warning(f"{place}: the model cannot spell {named}; aligned as unknown speech")
 
@@ -208,12 +212,12 @@ class _Anchor(NamedTuple):
 
 
 def align_text(
-    x: np.ndarray, words: Sequence[WrittenWord], speller: Speller, frame_seconds: float, place: str
+    x: np.ndarray, words: Sequence[WrittenWord], tokenizer: Tokenizer, frame_seconds: float, place: str
 ) -> Alignment:
     """Return the written words with their times in `x`, [frames, tokens], and warn where they fit poorly."""
     parts = [part for word in words for part in word.parts]
     # Consecutive words without spellings cannot be told apart, so they are aligned as one wildcard.
-    runs: list[list[SpeltWord]] = []
+    runs: list[list[TokenizedWord]] = []
     for part in parts:
         if runs and not part.spellings and not runs[-1][0].spellings:
             runs[-1].append(part)
@@ -222,9 +226,9 @@ def align_text(
     units = [run[0] for run in runs]
 
     alignment = None
-    needed_frames = _fewest_frames(units, speller)
+    needed_frames = _fewest_frames(units, tokenizer)
     if needed_frames <= len(x):
-        alignment = _align_in_pieces(x, units, speller, frame_seconds)
+        alignment = _align_in_pieces(x, units, tokenizer, frame_seconds)
     if alignment is None:
         raise AsrkitError(
             f"{place}: {len(words):,} words need at least {needed_frames * frame_seconds:.2f} s, and the audio has "
@@ -242,27 +246,27 @@ def align_text(
     return Alignment(timed, gaps)
 
 
-def _fewest_frames(words: Sequence[SpeltWord], speller: Speller) -> int:
-    wildcard = [[len(speller.tokens)]]
-    spellings = Spellings.build([speller.encode(word.spellings) or wildcard for word in words], 0)
+def _fewest_frames(words: Sequence[TokenizedWord], tokenizer: Tokenizer) -> int:
+    wildcard = [[len(tokenizer.tokens)]]
+    spellings = Spellings.build([tokenizer.encode(word.spellings) or wildcard for word in words], 0)
     return int(fewest_frames(spellings.graphs([np.arange(len(words))]))[0])
 
 
 def _align_in_pieces(
-    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
+    x: np.ndarray, words: Sequence[TokenizedWord], tokenizer: Tokenizer, frame_seconds: float
 ) -> Alignment | None:
     """Align each piece between two anchors, and join the results.
 
     A single search of a long recording would need pruning, and would not recover where the text lacks some minutes.
     """
-    anchors = [_Anchor(0, 0), *_find_anchors(x, words, speller, frame_seconds), _Anchor(len(words), len(x))]
+    anchors = [_Anchor(0, 0), *_find_anchors(x, words, tokenizer, frame_seconds), _Anchor(len(words), len(x))]
     pieces: list[Alignment] = []
     while len(pieces) + 1 < len(anchors):
         first, last = anchors[len(pieces) : len(pieces) + 2]
-        own_words = words[first.word : last.word]
+        part_words = words[first.word : last.word]
         piece = None
-        if _fewest_frames(own_words, speller) <= last.frame - first.frame:
-            piece = align_with_gaps(x[first.frame : last.frame], own_words, speller, frame_seconds)
+        if _fewest_frames(part_words, tokenizer) <= last.frame - first.frame:
+            piece = align_with_gaps(x[first.frame : last.frame], part_words, tokenizer, frame_seconds)
         if piece is not None:
             pieces.append(_shift_alignment(piece, first.frame * frame_seconds))
         elif len(anchors) == 2:
@@ -286,13 +290,13 @@ def _shift_alignment(piece: Alignment, offset: float) -> Alignment:
 
 
 def _find_anchors(
-    x: np.ndarray, words: Sequence[SpeltWord], speller: Speller, frame_seconds: float
+    x: np.ndarray, words: Sequence[TokenizedWord], tokenizer: Tokenizer, frame_seconds: float
 ) -> list[_Anchor]:
     """Return the anchors, found by a Levenshtein alignment of the text's tokens with the greedy hypothesis."""
     spacing = round(_PIECE_SECONDS / frame_seconds)
     if len(x) < 2 * spacing:
         return []
-    quiet = quiet_tokens(speller)
+    quiet = nonspeech_tokens(tokenizer)
     best = x.argmax(1)
     hyp_frames = np.flatnonzero((np.diff(best, prepend=0) != 0) & ~np.isin(best, quiet))
     hyp = best[hyp_frames].tolist()
@@ -301,7 +305,7 @@ def _find_anchors(
     word_at = {}
     for index, word in enumerate(words):
         word_at[len(ref)] = index
-        spellings = speller.encode(word.spellings) or [[len(speller.tokens)]]
+        spellings = tokenizer.encode(word.spellings) or [[len(tokenizer.tokens)]]
         ref += [token for token in spellings[0] if token not in quiet]
 
     anchors: list[_Anchor] = []
@@ -317,7 +321,7 @@ def _find_anchors(
     return anchors
 
 
-def _divide_run(timed: Word, run: Sequence[SpeltWord]) -> list[Word]:
+def _divide_run(timed: Word, run: Sequence[TokenizedWord]) -> list[Word]:
     """Return a timed word for each word of a run. They share the run's time in proportion to their lengths."""
     if len(run) == 1:
         return [timed]

@@ -24,7 +24,7 @@ from asrkit.core.errors import some
 from asrkit.decoding.alignment.forced import (
     acoustic_score,
     align_words,
-    quiet_tokens,
+    nonspeech_tokens,
     spell_groups,
 )
 from asrkit.decoding.biasing.phrases import as_match
@@ -35,7 +35,7 @@ from asrkit.decoding.search.graph_search import GraphSearch, SearchConfig
 from asrkit.decoding.timed.words import Match, Word, shift_match
 from asrkit.lang.grammars.grammar import Grammar
 from asrkit.lang.graphs.grammar_graphs import build_grammar_lg
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 DEFAULT_MIN_CONFIDENCE = 0.3
 _SEARCH = SearchConfig(beam=60.0)
@@ -68,7 +68,7 @@ class GrammarResult(NamedTuple):
     is_accepted: bool
 
 
-def accepted(results: Sequence[GrammarResult]) -> list[Match]:
+def accepted_matches(results: Sequence[GrammarResult]) -> list[Match]:
     return [result.match for result in results if result.match and result.is_accepted]
 
 
@@ -92,17 +92,22 @@ class GrammarDecoder:
     """`free` is the model's pipeline without the grammar."""
 
     def __init__(
-        self, grammar: Grammar, free: Pipeline, speller: Speller, frame_seconds: float, min_confidence: float
+        self,
+        grammar: Grammar,
+        free: Pipeline,
+        tokenizer: Tokenizer,
+        frame_seconds: float,
+        min_confidence: float,
     ) -> None:
         self._grammar = grammar
         self._free = free
-        self._speller = speller
+        self._tokenizer = tokenizer
         self._frame_seconds = frame_seconds
         self._min_confidence = min_confidence
-        graph = build_grammar_lg(grammar, speller)
+        graph = build_grammar_lg(grammar, tokenizer)
         self._constrained = free.with_graph(graph, _SEARCH)
 
-    def judge(self, output: NetworkOutput) -> list[GrammarResult]:
+    def decode(self, output: NetworkOutput) -> list[GrammarResult]:
         """Return the sentences of one utterance, accepted or not, in their order."""
         results, _ = self._split_in_pauses(output, 0)
         return results
@@ -113,7 +118,7 @@ class GrammarDecoder:
         Return the better of the two results, and the free hypothesis's acoustic score.
         """
         start = first_frame * self._frame_seconds
-        spoken = np.flatnonzero(~np.isin(output.log_probs.argmax(1), quiet_tokens(self._speller)))
+        spoken = np.flatnonzero(~np.isin(output.log_probs.argmax(1), nonspeech_tokens(self._tokenizer)))
         pauses = np.diff(spoken)
         if pauses.max(initial=0) * self._frame_seconds < _SHORTEST_PAUSE:
             free_score = _run_search(self._free, output).hypothesis().acoustic_score
@@ -134,12 +139,12 @@ class GrammarDecoder:
         search = _run_search(self._constrained, output)
         result = search.finish()
         spelt = (
-            spell_groups(self._constrained.graph.group(result.labels), self._speller)
+            spell_groups(self._constrained.graph.group(result.labels), self._tokenizer)
             if result.complete
             else []
         )
         words = align_words(
-            x, spelt, self._speller, self._frame_seconds, self._constrained.scales["blank_penalty"]
+            x, spelt, self._tokenizer, self._frame_seconds, self._constrained.scales["blank_penalty"]
         )
         if not words:
             return GrammarResult(start, None, math.inf, is_accepted=False)
@@ -147,8 +152,8 @@ class GrammarDecoder:
         loss = free_score - search.hypothesis().acoustic_score
         tokens = sum(len(word.spellings[0]) for word in spelt)
         counted_tokens = max(tokens, min(tokens - _EXTRA_TOKENS_PER_NAT * free_score, _SHORT_SENTENCE))
-        silence = acoustic_score(x, [], self._speller)
-        explained = acoustic_score(x, spelt, self._speller) - silence
+        silence = acoustic_score(x, [], self._tokenizer)
+        explained = acoustic_score(x, spelt, self._tokenizer) - silence
         share = explained / max(explained, float(x.max(1).sum()) - silence) if explained > 0 else 0.0
         confidence = min(math.exp(-max(0.0, loss) / counted_tokens), share)
         match = as_match(words, self._grammar.read(result.words).arcs, confidence)
@@ -182,6 +187,7 @@ class LiveGrammarDecoder:
         self._earlier_frames += len(whole.log_probs)
         self._outputs = []
         matches = tuple(
-            shift_match(match, offset, math.inf) for match in accepted(self._grammar_decoder.judge(whole))
+            shift_match(match, offset, math.inf)
+            for match in accepted_matches(self._grammar_decoder.decode(whole))
         )
         return Settled(tuple(word for match in matches for word in match.words), bool(matches), matches)

@@ -18,7 +18,7 @@ from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Match, Word
 from asrkit.lang.grammars.grammar import Arc, Grammar
 from asrkit.lang.graphs.grammar_graphs import build_context_graph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 DEFAULT_PHRASE_SCALE = 0.6
 
@@ -26,14 +26,14 @@ _LONGEST_PAUSE = 1.0
 """The longest pause between two words of a phrase, in seconds. A pause this long also ends a stream's utterance."""
 
 
-def with_phrases(pipeline: Pipeline, grammar: Grammar, speller: Speller) -> Pipeline:
+def with_phrases(pipeline: Pipeline, grammar: Grammar, tokenizer: Tokenizer) -> Pipeline:
     """Return the pipeline with a context graph for the grammar's sentences. Its scales must not change afterwards."""
     scales = pipeline.scales
     bonus = scales.get("phrase_scale", DEFAULT_PHRASE_SCALE)
-    phrases = build_context_graph(pipeline.graph, grammar, speller, scales["lm_scale"], bonus)
+    phrases = build_context_graph(pipeline.graph, grammar, tokenizer, scales["lm_scale"], bonus)
     return dataclasses.replace(
         pipeline,
-        graph=dataclasses.replace(pipeline.graph, detour=phrases),
+        graph=dataclasses.replace(pipeline.graph, context_graph=phrases),
         config=SearchConfig() if pipeline.is_greedy else pipeline.config,
         prefix_beam=0,
     )

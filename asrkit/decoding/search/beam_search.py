@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.lang.graphs.decoding_graph import ANY_STATE
 
 TO_BLANK = -1

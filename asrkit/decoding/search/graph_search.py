@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from asrkit.core.compute.threads import for_each
+from asrkit.core.kernels import for_each
 from asrkit.core.settings import bounded
 from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.decoding.result import DecodeResult
@@ -136,7 +136,7 @@ def _arrays(fst: Fst) -> dict[str, Any]:
 def _pack_graph(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.PackedFst, beam_search.PackedFst]:
     """Return the main graph and its context graph, in the kernels' form."""
     fst = graph.arcs
-    context = graph.detour or _NO_CONTEXT_GRAPH
+    context = graph.context_graph or _NO_CONTEXT_GRAPH
     word_penalty = float(scales.word_penalty)
     word_gain = max(0.0, -word_penalty)
     main = beam_search.PackedFst(

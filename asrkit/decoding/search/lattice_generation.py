@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.graphs.decoding_graph import DecodingGraph

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search.graph_search import Scales, apply_blank_penalty, check_shape, grow_array
 from asrkit.fsa.token_lm import TokenLm

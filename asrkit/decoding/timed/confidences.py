@@ -12,7 +12,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.timed.calibration import probabilities, word_evidence
 from asrkit.decoding.timed.words import Word
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 
 def _label_posteriors(
@@ -36,18 +36,26 @@ def _label_posteriors(
 
 
 def _align_result(
-    result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
+    result: DecodeResult,
+    log_probs: np.ndarray,
+    pipeline: Pipeline,
+    tokenizer: Tokenizer,
+    frame_seconds: float,
 ) -> list[Word]:
     groups = pipeline.graph.group(result.labels)
-    return align_decoded(log_probs, groups, speller, frame_seconds, pipeline.scales["blank_penalty"])
+    return align_decoded(log_probs, groups, tokenizer, frame_seconds, pipeline.scales["blank_penalty"])
 
 
 def words_with_evidence(
-    result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
+    result: DecodeResult,
+    log_probs: np.ndarray,
+    pipeline: Pipeline,
+    tokenizer: Tokenizer,
+    frame_seconds: float,
 ) -> tuple[list[Word], np.ndarray]:
     """Return the timed words of a result that has a lattice, and their `word_evidence`."""
     assert result.lattice is not None
-    words = _align_result(result, log_probs, pipeline, speller, frame_seconds)
+    words = _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
     if not words:
         return [], np.zeros((0, len(pipeline.calibration)))
     of_labels = _label_posteriors(
@@ -66,14 +74,18 @@ def words_with_evidence(
 
 
 def timed_words(
-    result: DecodeResult, log_probs: np.ndarray, pipeline: Pipeline, speller: Speller, frame_seconds: float
+    result: DecodeResult,
+    log_probs: np.ndarray,
+    pipeline: Pipeline,
+    tokenizer: Tokenizer,
+    frame_seconds: float,
 ) -> list[Word]:
     """Return the words that `pipeline` found in `log_probs`, [frames, tokens], with times and confidences.
 
     Without a lattice, a word's confidence is its acoustic fit alone.
     """
     if result.lattice is None:
-        return _align_result(result, log_probs, pipeline, speller, frame_seconds)
-    words, evidence = words_with_evidence(result, log_probs, pipeline, speller, frame_seconds)
+        return _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
+    words, evidence = words_with_evidence(result, log_probs, pipeline, tokenizer, frame_seconds)
     confidences = probabilities(evidence, pipeline.calibration).tolist()
     return [dataclasses.replace(word, confidence=each) for word, each in zip(words, confidences)]

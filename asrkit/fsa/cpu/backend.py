@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.kernels import kernel
-from asrkit.core.compute.threads import for_each
+from asrkit.core.kernels import for_each, kernel
 from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
 from asrkit.fsa.cpu.simd import LANES
 from asrkit.fsa.denominator import bigram_trellis

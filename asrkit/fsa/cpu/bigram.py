@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, load, splat, store, where_above
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu.simd import IMPOSSIBLE, ZERO_EXPONENT
 
 _LOG_2 = math.log(2)

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.exact import from_log, shift_down, to_log
 from asrkit.fsa.cpu.simd import LANES, ZERO_EXPONENT, fma, load, splat, store, where_above

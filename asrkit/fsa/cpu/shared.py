@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.bigram import FLOOR, NEGLIGIBLE, TINY, TRUSTED, exponentiate
 from asrkit.fsa.cpu.simd import LANES, element, fma, load8, splat8, store, where_above

@@ -17,7 +17,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from asrkit.core.compute.kernels import inline
+from asrkit.core.kernels import inline
 
 
 def _native_lanes() -> int:

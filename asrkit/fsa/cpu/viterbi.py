@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 from asrkit.fsa.cpu.simd import IMPOSSIBLE
 
 

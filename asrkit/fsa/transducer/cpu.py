@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.kernels import inline, kernel
-from asrkit.core.compute.threads import for_each
+from asrkit.core.kernels import for_each, inline, kernel
 from asrkit.fsa.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
 
 _CELLS_A_JOB = 4096

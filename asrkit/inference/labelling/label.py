@@ -12,14 +12,19 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
 from asrkit.core.progress import progress
 from asrkit.data.audio.folders import find_recordings
-from asrkit.data.audio.source import AudioSource
 from asrkit.data.audio.speakers import split_speakers
-from asrkit.data.audio.stream import AudioStream
+from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.decoding.timed.words import Transcription, Word
 from asrkit.inference.labelling.cutting import LONGEST, Piece, cut_in_pauses
-from asrkit.inference.labelling.journal import Journal, version_of
-from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
+from asrkit.inference.labelling.output import (
+    Journal,
+    LabelledSegment,
+    Recording,
+    check_output_folder,
+    version_of,
+    write_output,
+)
 from asrkit.inference.transcriber import Transcriber
 
 _SHORTEST = 1.0
@@ -61,14 +66,14 @@ def _keep_most_confident(recordings: Sequence[Recording], share: float) -> list[
     ranked = sorted(
         (-segment.confidence, index, number, segment.end - segment.start)
         for index, recording in enumerate(recordings)
-        for number, segment in enumerate(recording.stretches)
+        for number, segment in enumerate(recording.segments)
         if not segment.left_out_for
     )
     seconds_left = share * sum(seconds for *_, seconds in ranked)
-    chosen = [recording._replace(stretches=list(recording.stretches)) for recording in recordings]
+    chosen = [recording._replace(segments=list(recording.segments)) for recording in recordings]
     for _, index, number, seconds in ranked:
         if seconds_left <= 0:
-            segments = chosen[index].stretches
+            segments = chosen[index].segments
             segments[number] = segments[number]._replace(left_out_for=_LESS_CONFIDENT)
         seconds_left -= seconds
     return chosen

@@ -20,7 +20,7 @@ from asrkit.corpus.importers.subtitles import (
     unroll_captions,
 )
 from asrkit.decoding.alignment.text_alignment import written_words
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.numbers import spoken_readings
 
 _SEED_WORDS = 3
@@ -55,17 +55,17 @@ def _subtitle_text(path: Path) -> str:
     return "\n".join(cue.text for cue in subtitles)
 
 
-def _dehyphenate(text: str, speller: Speller) -> str:
+def _dehyphenate(text: str, tokenizer: Tokenizer) -> str:
     """Return the text with words rejoined that were hyphenated at the end of a line.
 
     The lexicon and the rest of the text distinguish dis-grace from well-known, which keeps its hyphen.
     """
     unbroken = _BROKEN_WORD.sub(" ", text)
-    vocabulary = set(speller.normalizer(unbroken))
+    vocabulary = set(tokenizer.normalizer(unbroken))
     compounds = set(re.findall(r"\b\w+-\w+", unbroken.casefold()))
 
     def is_known(written: str) -> bool:
-        return all(word in vocabulary or word in speller.lexicon for word in speller.normalizer(written))
+        return all(word in vocabulary or word in tokenizer.lexicon for word in tokenizer.normalizer(written))
 
     def mend(found: re.Match[str]) -> str:
         first, hyphen, space, second = found.groups()
@@ -78,16 +78,16 @@ def _dehyphenate(text: str, speller: Speller) -> str:
     return _BROKEN_WORD.sub(mend, text)
 
 
-def read_loose_text(path: Path, speller: Speller, language: str) -> list[TextWord]:
+def read_loose_text(path: Path, tokenizer: Tokenizer, language: str) -> list[TextWord]:
     """Return the spoken words of a plain text or of subtitles. The subtitles' times are ignored."""
     text = _subtitle_text(path) if path.suffix.lower() in SUBTITLE_ENDINGS else read_text(path)
 
     @functools.cache
     def readings_of(written: str) -> tuple[Reading, ...]:
-        spoken = (tuple(speller.normalizer(reading)) for reading in spoken_readings(written, language))
+        spoken = (tuple(tokenizer.normalizer(reading)) for reading in spoken_readings(written, language))
         return tuple(dict.fromkeys(filter(None, spoken)))
 
-    words = written_words(_dehyphenate(text, speller), speller, lambda piece: bool(readings_of(piece)))
+    words = written_words(_dehyphenate(text, tokenizer), tokenizer, lambda piece: bool(readings_of(piece)))
     if not words:
         raise AsrkitError(f"{path} has no words. Give the text of the recording.")
     return [TextWord(word.before + word.text + word.after, readings_of(word.text)) for word in words]

@@ -19,7 +19,7 @@ from asrkit.core.atomic import atomic_path, write_json_lines, write_lines
 from asrkit.core.errors import some
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_text
-from asrkit.core.upgrade_lang import is_unrecorded_labelling_output
+from asrkit.core.upgrade import is_unrecorded_labelling_output
 from asrkit.data.audio.files import AudioFile
 from asrkit.data.audio.folders import free_id
 from asrkit.data.audio.stream import AudioStream
@@ -58,15 +58,15 @@ class Recording(NamedTuple):
     rate: int
     channels: int
     num_samples: int
-    stretches: list[LabelledSegment]
+    segments: list[LabelledSegment]
 
     @classmethod
-    def of(cls, key: str, path: Path, finished: AudioStream, stretches: list[LabelledSegment]) -> Recording:
+    def of(cls, key: str, path: Path, finished: AudioStream, segments: list[LabelledSegment]) -> Recording:
         channels = 1
         if finished.position:  # an empty file cannot be opened as audio
             with AudioFile(path) as file:
                 channels = file.channels
-        return cls(key, str(path.absolute()), finished.rate, channels, finished.position, stretches)
+        return cls(key, str(path.absolute()), finished.rate, channels, finished.position, segments)
 
     @property
     def duration(self) -> float:
@@ -95,7 +95,7 @@ def _recording_entry(recording: Recording) -> dict[str, Any]:
 
 def _number_segments(recordings: Sequence[Recording]) -> Iterator[tuple[str, Recording, LabelledSegment]]:
     for recording in recordings:
-        for number, segment in enumerate(recording.stretches):
+        for number, segment in enumerate(recording.segments):
             yield f"{recording.id}-{number:04}", recording, segment
 
 
@@ -197,7 +197,7 @@ def _page(
     summary: list[str],
     facts: Mapping[str, object],
 ) -> Iterator[str]:
-    count = len(earlier.supervisions) + sum(len(recording.stretches) for recording in recordings)
+    count = len(earlier.supervisions) + sum(len(recording.segments) for recording in recordings)
     stride = 1 + count // _MOST_SHOWN
     entries = itertools.islice(itertools.chain(_entries(recordings), earlier.entries()), 0, None, stride)
     shown = [f"one segment in {stride} is shown"] if stride > 1 else []
@@ -220,7 +220,7 @@ def write_output(
     output = check_output_folder(folder)
     earlier = _EarlierRuns.read(folder, recordings)
     recordings = list(_assign_free_ids(recordings, set(earlier.recordings)))
-    used = [each for each in recordings if not all(segment.left_out_for for segment in each.stretches)]
+    used = [each for each in recordings if not all(segment.left_out_for for segment in each.segments)]
     summary = _summary(recordings)
     earlier_log = []
     if earlier.recordings:
@@ -274,7 +274,7 @@ class Journal:
                     if not isinstance(result, str):
                         recording = Recording(*result)
                         result = recording._replace(
-                            stretches=[LabelledSegment(*each) for each in recording.stretches]
+                            segments=[LabelledSegment(*each) for each in recording.segments]
                         )
                     yield version, result
 

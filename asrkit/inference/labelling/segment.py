@@ -28,8 +28,8 @@ from asrkit.core.progress import progress
 from asrkit.corpus.importers.subtitles import SUBTITLE_ENDINGS
 from asrkit.data.audio.folders import find_recordings
 from asrkit.data.audio.stream import AudioStream
-from asrkit.decoding.alignment.forced import SpeltWord, acoustic_score, spell_groups
-from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
+from asrkit.decoding.alignment.forced import TokenizedWord, acoustic_score, spell_groups
+from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
@@ -39,7 +39,7 @@ from asrkit.inference.labelling.loose_text import MatchedRun, TextWord, matching
 from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
 from asrkit.inference.model import Model
 from asrkit.inference.transcriber import Transcriber
-from asrkit.lang.graphs.biased_graph import biased_graph
+from asrkit.lang.graphs.text_graphs import build_biased_lg
 from asrkit.lang.text.numbers import check_language
 
 _TEXT_ENDINGS = (".txt", ".lab", *SUBTITLE_ENDINGS)
@@ -109,17 +109,17 @@ def _with_neighbours(places: range) -> slice:
 
 def _verify(words: list[Word], output: NetworkOutput, free: Pipeline, model: Model) -> list[Word]:
     """Return the words with their doubts. The doubt of a word that they lack goes to both its neighbours."""
-    speller = model.speller
+    tokenizer = model.tokenizer
     groups = free.graph.group(free.decode(output).labels)
-    free_words = spell_groups(groups, speller)
-    expected = [SpeltWord(word.text, speller.leniently(word.text)) for word in words]
+    free_words = spell_groups(groups, tokenizer)
+    expected = [TokenizedWord(word.text, tokenizer.tokenize_leniently(word.text)) for word in words]
     doubts = [-math.inf] * len(words)
     for own, other in _differences([word.text for word in words], [word.text for word in free_words]):
         first = round(words[own.start - 1].start / model.network.frame_seconds) if own.start else 0
         stop = round(words[own.stop].end / model.network.frame_seconds) if own.stop < len(words) else None
         x = output.log_probs[first:stop]
-        doubt = acoustic_score(x, free_words[_with_neighbours(other)], speller)
-        doubt -= acoustic_score(x, expected[_with_neighbours(own)], speller)
+        doubt = acoustic_score(x, free_words[_with_neighbours(other)], tokenizer)
+        doubt -= acoustic_score(x, expected[_with_neighbours(own)], tokenizer)
         doubt -= _TOKEN_ALLOWANCE * sum(len(words[index].tokens) for index in own)
         for index in own or range(len(words))[_with_neighbours(own)]:
             doubts[index] = max(doubts[index], doubt)
@@ -149,11 +149,11 @@ def _doubt_limit(runs: Sequence[MatchedRun]) -> float:
 def _pipeline_for_text(model: Model, free: Pipeline, text: Sequence[TextWord], place: str) -> Pipeline:
     """Return the model's search over an LM of the text. A CTC layer that was tuned without an LM needs other scales."""
     pipeline = free.with_graph(
-        biased_graph([word.readings for word in text], model.speller, place), SearchConfig()
+        build_biased_lg([word.readings for word in text], model.tokenizer, place), SearchConfig()
     )
     has_lm_scale = free.has_lm or free.search.needs_encoder
     return dataclasses.replace(
-        pipeline, given_scales=free.given_scales if has_lm_scale else FOREIGN_SCALES._asdict()
+        pipeline, given_scales=free.given_scales if has_lm_scale else EXTERNAL_CTC_SCALES._asdict()
     )
 
 
@@ -232,7 +232,7 @@ def _segment_file(
     if len(texts) > 1:
         raise AsrkitError(f"{path} has the texts {' and '.join(map(str, texts))}. Keep one.")
     model = transcriber.model
-    text = read_loose_text(texts[0], model.speller, language)
+    text = read_loose_text(texts[0], model.tokenizer, language)
     stream = AudioStream.open(path)
     free = transcriber.prepare_pipeline()
     verify = functools.partial(_verify, free=free, model=model)

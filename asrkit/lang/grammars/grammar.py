@@ -92,7 +92,7 @@ class ListSource(NamedTuple):
     """The grammars that it imports, directly or not, by name."""
 
 
-Listed = ListSource | str | os.PathLike[str] | Iterable[str]
+ListInput = ListSource | str | os.PathLike[str] | Iterable[str]
 """A file's path, or its lines. A string that begins with #JSGF is the text of a grammar."""
 
 
@@ -128,7 +128,7 @@ def _read_imports(source: ListSource) -> ListSource:
     return source._replace(imported=tuple(imported.items()))
 
 
-def read_listing(given: Listed, name: str) -> ListSource:
+def read_list_source(given: ListInput, name: str) -> ListSource:
     """Return the text of `given`. `name` is used in messages if `given` is not a file."""
     if isinstance(given, ListSource):
         return given

@@ -13,7 +13,7 @@ from asrkit.core.errors import AsrkitError, suggestion
 from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord, ListSource
 from asrkit.lang.grammars.jsgf_syntax import MOST_DEPTH, JsgfFile, Node, parse_jsgf
 from asrkit.lang.grammars.spoken_forms import spoken_words
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _MOST_STEPS = 1_000_000
 """Limits time and memory. A step makes or follows one arc, or copies one tag."""
@@ -38,14 +38,14 @@ class _Epsilon(NamedTuple):
 
 
 class _JsgfCompiler:
-    def __init__(self, name: str, files: Mapping[str, JsgfFile], speller: Speller) -> None:
+    def __init__(self, name: str, files: Mapping[str, JsgfFile], tokenizer: Tokenizer) -> None:
         self._name = name
         self._files = files
         self._scopes = {owner: _scope(owner, files) for owner in files}
         self._owner = _MAIN
         """The grammar whose rule is being expanded."""
         self.faults: list[str] = []
-        self._speller = speller
+        self._tokenizer = tokenizer
         self._epsilons: list[list[_Epsilon]] = [[], []]
         self._word_arcs: list[list[tuple[GrammarWord, int]]] = [[], []]
         self._open_rules: dict[_RuleId, tuple[int, int]] = {}
@@ -76,7 +76,7 @@ class _JsgfCompiler:
 
     def _spoken_words(self, node: Node) -> list[GrammarWord]:
         try:
-            return spoken_words(node.text, self._speller, node.place, "Write it as it sounds.")
+            return spoken_words(node.text, self._tokenizer, node.place, "Write it as it sounds.")
         except AsrkitError as error:
             self.faults.append(str(error))
             return []
@@ -239,13 +239,13 @@ def _scope(owner: str, files: Mapping[str, JsgfFile]) -> dict[str, _RuleId]:
     return scope
 
 
-def jsgf_grammar(source: ListSource, speller: Speller) -> Grammar:
+def jsgf_grammar(source: ListSource, tokenizer: Tokenizer) -> Grammar:
     """Return the acceptor of the sentences of the public rules in `source`, without those of its imports.
 
     A word that cannot be spelt is reported, and the sentences that have it are left out.
     """
     files = {name: parse_jsgf(each) for name, each in ((_MAIN, source), *source.imported)}
-    compiler = _JsgfCompiler(source.name, files, speller)
+    compiler = _JsgfCompiler(source.name, files, tokenizer)
     public = _public_rules(files[_MAIN])
     if not public:
         raise AsrkitError(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang.grammars.grammar import END, START, Arc, Grammar, GrammarWord, ListSource
 from asrkit.lang.grammars.spoken_forms import respelt_words, spoken_words
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import WORD_START
 
 _OPENS_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
@@ -123,7 +123,7 @@ def _split_weight(text: str, place: str) -> tuple[str, float | None]:
     return text[: found.start()].strip(), weight
 
 
-def _parse_phrase(line: str, speller: Speller, place: str) -> Phrase:
+def _parse_phrase(line: str, tokenizer: Tokenizer, place: str) -> Phrase:
     if len(line.split()) > _MOST_WORDS:
         raise AsrkitError(f"{place}: the line has over {_MOST_WORDS} words. Give one phrase a line.")
     if found := _KEYWORD_OPTION.search(line):
@@ -139,13 +139,13 @@ def _parse_phrase(line: str, speller: Speller, place: str) -> Phrase:
             f"{place}: = needs a phrase before it, and one sound after it. Give each sound a line."
         )
     if equals:
-        words = respelt_words(written, sound, speller, place)
+        words = respelt_words(written, sound, tokenizer, place)
     else:
-        words = spoken_words(written, speller, place, _ADVICE)
+        words = spoken_words(written, tokenizer, place, _ADVICE)
     return Phrase(words, last_weight or first_weight or 1.0)
 
 
-def read_phrases(source: ListSource, speller: Speller, as_odds: bool = False) -> list[Phrase]:
+def read_phrases(source: ListSource, tokenizer: Tokenizer, as_odds: bool = False) -> list[Phrase]:
     """Return the phrases. A bad line is reported and left out, and it is an error if no phrase is left.
 
     Weights are capped at `_HIGHEST_WEIGHT`, unless they are relative frequencies (`as_odds`).
@@ -161,7 +161,7 @@ def read_phrases(source: ListSource, speller: Speller, as_odds: bool = False) ->
     joined = []
     for number, line in entries:
         try:
-            phrase = _parse_phrase(line, speller, f"{source.name}:{number}")
+            phrase = _parse_phrase(line, tokenizer, f"{source.name}:{number}")
         except AsrkitError as error:
             faults.append(str(error))
             continue

@@ -150,7 +150,7 @@ def build_h(num_tokens: int) -> Fst:
     return Fst.build(source, target, target + 1, output, np.zeros(len(source)), np.zeros(num_tokens))
 
 
-def lexicon_graph(lang: Lang, disambiguated: bool) -> Fst:
+def build_l(lang: Lang, disambiguated: bool) -> Fst:
     """Return L, from tokens to words. One optional silence may stand at every word boundary and at both ends.
 
     Like the numerator, L is unweighted. With `disambiguated` it also passes G's `#0` through.
@@ -215,17 +215,17 @@ def _grammar_parts(lm: NgramLm, lang: Lang) -> Iterator[Fst]:
     return _ngram_parts(lm, ids, backoff_label=len(lang.words))
 
 
-def grammar_graph(lm: NgramLm, lang: Lang) -> Fst:
+def build_g(lm: NgramLm, lang: Lang) -> Fst:
     """Return G, with `#0` on back-off arcs. It holds only words of the lexicon, and not `<UNK>`."""
     return Fst.join(_grammar_parts(lm, lang))
 
 
-def write_grammar_graph(path: Path, lm: NgramLm, lang: Lang) -> None:
+def write_g(path: Path, lm: NgramLm, lang: Lang) -> None:
     """Write G a part at a time, without holding all of it in memory."""
     Fst.save_parts(path, _grammar_parts(lm, lang))
 
 
-def word_loop(lang: Lang) -> Fst:
+def build_word_loop(lang: Lang) -> Fst:
     """Return a G that accepts any words at no cost."""
     left_out = (symbols.EPSILON, symbols.UNKNOWN)
     words = np.array([index for word, index in lang.word_ids.items() if word not in left_out])
@@ -233,12 +233,12 @@ def word_loop(lang: Lang) -> Fst:
     return Fst.build(zeros, zeros, input=words, output=words, cost=zeros, final_cost=[0.0])
 
 
-def token_graph(lm: TokenLm) -> Fst:
+def build_p(lm: TokenLm) -> Fst:
     """Return P as a transducer from tokens to the same tokens, with epsilon for back-off."""
     return _backoff_graph(lm, lm.label, backoff_label=0)
 
 
-def ngram_token_graph(lm: NgramLm, tokens: Sequence[str]) -> Fst:
+def build_token_ngram(lm: NgramLm, tokens: Sequence[str]) -> Fst:
     """Return a model over the names of tokens as a transducer from tokens to the same tokens."""
     ids = {token: index for index, token in enumerate(tokens) if index > 0}
     return Fst.join(_ngram_parts(lm, ids, backoff_label=0))

@@ -13,7 +13,7 @@ import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.mapped_arrays import map_arrays, release_pages, save_arrays, save_compressed
-from asrkit.core.upgrade_lang import upgrade_graph_arrays
+from asrkit.core.upgrade import upgrade_graph_arrays
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.lexicon.entries import Spelling
 from asrkit.lang.lexicon.subwords import join_pieces
@@ -57,7 +57,7 @@ def piece_labels(tokens: Sequence[str], first_piece: int) -> np.ndarray:
     return labels
 
 
-class Group(NamedTuple):
+class DecodedWord(NamedTuple):
     """One word of a path, and the output labels that make it: one label, or several pieces."""
 
     text: str
@@ -94,12 +94,12 @@ class DecodingGraph:
     words: Sequence[str]
     first_piece: int = 0
     """The first label of `words` that is a piece and not a whole word, or 0 if there is none. See `piece_labels`."""
-    detour: ContextGraph | None = None
+    context_graph: ContextGraph | None = None
     spellings: Sequence[Sequence[Spelling]] = ()
     """Each word's, if they are not the lexicon's, as in a user's grammar. They are not saved."""
 
     def __post_init__(self) -> None:
-        if self.detour:  # the graph was checked before the context graph was added
+        if self.context_graph:  # the graph was checked before the context graph was added
             return
         arcs = self.arcs
         if (
@@ -125,22 +125,28 @@ class DecodingGraph:
         return ((labels > 0) & (labels < self.first_suffix)) | (labels >= len(self.words))
 
     def inputs(self, arcs: np.ndarray) -> np.ndarray:
-        return _look_up(arcs, self.arcs.input, self.detour.arcs.input if self.detour else None)
+        return _look_up(arcs, self.arcs.input, self.context_graph.arcs.input if self.context_graph else None)
 
     def outputs(self, arcs: np.ndarray) -> np.ndarray:
-        return _look_up(arcs, self.arcs.output, self.detour.arcs.output if self.detour else None)
+        return _look_up(
+            arcs, self.arcs.output, self.context_graph.arcs.output if self.context_graph else None
+        )
 
     def lm_costs(self, arcs: np.ndarray) -> np.ndarray:
-        return _look_up(arcs, self.arcs.cost, np.zeros_like(self.detour.arcs.cost) if self.detour else None)
+        return _look_up(
+            arcs, self.arcs.cost, np.zeros_like(self.context_graph.arcs.cost) if self.context_graph else None
+        )
 
     def final_costs(self, states: np.ndarray) -> np.ndarray:
-        return _look_up(states, self.arcs.final_cost, self.detour.arcs.final_cost if self.detour else None)
+        return _look_up(
+            states, self.arcs.final_cost, self.context_graph.arcs.final_cost if self.context_graph else None
+        )
 
     def is_inside_phrase(self, states: np.ndarray) -> np.ndarray:
         """Return whether each state belongs to an unfinished phrase of the context graph."""
         return states > len(self.arcs.final_cost) + 1
 
-    def group(self, labels: Sequence[int] | np.ndarray) -> list[Group]:
+    def group(self, labels: Sequence[int] | np.ndarray) -> list[DecodedWord]:
         """Group a path's output labels into words."""
         is_start = self.starts_word(np.asarray(labels))
         is_start[:1] = True
@@ -148,15 +154,15 @@ class DecodingGraph:
         groups = [self._group(labels, slice(*ends)) for ends in zip(starts, [*starts[1:], len(labels)])]
         return [group for group in groups if group.text]
 
-    def _group(self, labels: Sequence[int] | np.ndarray, span: slice) -> Group:
+    def _group(self, labels: Sequence[int] | np.ndarray, span: slice) -> DecodedWord:
         first = labels[span.start]
-        if self.detour and first >= len(self.words):
+        if self.context_graph and first >= len(self.words):
             index = first - len(self.words)
-            return Group(self.detour.words[index], span, self.detour.spellings[index])
+            return DecodedWord(self.context_graph.words[index], span, self.context_graph.spellings[index])
         if 0 < self.first_piece <= first:
             pieces = tuple(self.words[label] for label in labels[span])
-            return Group("".join(join_pieces(pieces)), span, [pieces])
-        return Group(self.words[first], span, self.spellings[first] if self.spellings else [])
+            return DecodedWord("".join(join_pieces(pieces)), span, [pieces])
+        return DecodedWord(self.words[first], span, self.spellings[first] if self.spellings else [])
 
     def spell(self, labels: Sequence[int] | np.ndarray) -> list[str]:
         return [group.text for group in self.group(labels)]

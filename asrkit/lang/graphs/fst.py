@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.core.atomic import atomic_path
-from asrkit.core.compute.kernels import kernel
 from asrkit.core.errors import AsrkitError
+from asrkit.core.kernels import kernel
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.chunks import Column, expand_ranges, weighted_chunks
 

@@ -22,14 +22,14 @@ from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lexicon.entries import Spelling
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import EPSILON
 
 _LONGEST_BACK_OFF = 16
 
 
 def build_grammar_lg(
-    grammar: Grammar, speller: Speller, cost_of: Callable[[Arc], float] = lambda arc: arc.cost
+    grammar: Grammar, tokenizer: Tokenizer, cost_of: Callable[[Arc], float] = lambda arc: arc.cost
 ) -> DecodingGraph:
     """Return L∘G of a grammar, with optional silence around every word. `START` and `END` keep their numbers."""
     labels: dict[tuple[str, tuple[Spelling, ...]], int] = {(EPSILON, ()): 0}
@@ -43,9 +43,9 @@ def build_grammar_lg(
     acceptor = Fst.build(source, target, output, output, cost, final_cost)
 
     words, spellings = zip(*labels)
-    silence = speller.ids[speller.silence] if speller.silence else 0
-    lexicon = Spellings.build([speller.encode(each) for each in spellings], silence)
-    return DecodingGraph(compile_lg(lexicon, acceptor), speller.tokens, words, spellings=spellings)
+    silence = tokenizer.ids[tokenizer.silence] if tokenizer.silence else 0
+    lexicon = Spellings.build([tokenizer.encode(each) for each in spellings], silence)
+    return DecodingGraph(compile_lg(lexicon, acceptor), tokenizer.tokens, words, spellings=spellings)
 
 
 def _arcs_of(fst: Fst, state: int) -> np.ndarray:
@@ -75,14 +75,14 @@ def _entry_state(graph: DecodingGraph, unigram_state: int) -> int:
 
 
 def build_context_graph(
-    graph: DecodingGraph, grammar: Grammar, speller: Speller, lm_scale: float, bonus: float
+    graph: DecodingGraph, grammar: Grammar, tokenizer: Tokenizer, lm_scale: float, bonus: float
 ) -> ContextGraph:
     """Return the context graph that biases `graph` towards the grammar's sentences, by `bonus` for each token."""
 
     def cost_of(arc: Arc) -> float:
         return arc.cost - (arc.boost - 1) * bonus * min(map(len, arc.word.spellings))
 
-    phrases = build_grammar_lg(grammar, speller, cost_of)
+    phrases = build_grammar_lg(grammar, tokenizer, cost_of)
     fst = phrases.arcs
     source = fst.source
     is_silence = (source == fst.target) & (fst.output == 0)
@@ -99,8 +99,8 @@ def build_context_graph(
     unigram_state = _unigram_state(base)
     onward = _arcs_of(base, unigram_state)
     begins_word = word_starts(graph.tokens)
-    if speller.silence:
-        begins_word[speller.ids[speller.silence]] = True
+    if tokenizer.silence:
+        begins_word[tokenizer.ids[tokenizer.silence]] = True
     onward = onward[begins_word[base.input[onward]]]
     again = kept & (source == START)
 

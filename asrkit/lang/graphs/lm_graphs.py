@@ -22,7 +22,7 @@ from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph, piece_labels, word_starts
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.prefix_trees import compile_lg
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.lm.ngram import NgramLm
@@ -57,37 +57,37 @@ def _append_pieces(words: Sequence[str], tokens: Sequence[str]) -> tuple[list[st
     return [*words, *(tokens[token] for token in in_label_order)], labels
 
 
-def piece_graph(arcs: Fst, tokens: Sequence[str]) -> DecodingGraph:
+def output_as_pieces(arcs: Fst, tokens: Sequence[str]) -> DecodingGraph:
     """Return `arcs` as a decoding graph that outputs the tokens that it reads, as pieces of words."""
     words, labels = _append_pieces([symbols.EPSILON], tokens)
     return DecodingGraph(arcs._replace(output=labels[arcs.input]), tokens, words, first_piece=1)
 
 
-def any_pieces(tokens: Sequence[str], special: bool = True) -> DecodingGraph:
+def build_token_loop(tokens: Sequence[str], special: bool = True) -> DecodingGraph:
     """Return the graph that accepts any token string at no cost. Searching it is greedy decoding.
 
     Without `special`, tokens such as <s> are not accepted.
     """
     labels = np.setdiff1d(np.arange(1, len(tokens)), [] if special else _special_ids(tokens))
     zeros = np.zeros_like(labels)
-    return piece_graph(Fst.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
+    return output_as_pieces(Fst.build(zeros, zeros, labels, labels, zeros, [0]), tokens)
 
 
 def build_token_ngram_graph(lm: NgramLm, tokens: Sequence[str]) -> DecodingGraph:
     """Return the decoding graph of an n-gram model over characters or BPE pieces."""
-    return piece_graph(graphs.ngram_token_graph(lm, tokens), tokens)
+    return output_as_pieces(graphs.build_token_ngram(lm, tokens), tokens)
 
 
 def build_piece_graph(tokens: Sequence[str], token_lm: TokenLm | None) -> DecodingGraph:
     """Return the graph for characters or BPE without a word LM: P for an LF-MMI model, or else any token string."""
-    return piece_graph(graphs.token_graph(token_lm), tokens) if token_lm else any_pieces(tokens)
+    return output_as_pieces(graphs.build_p(token_lm), tokens) if token_lm else build_token_loop(tokens)
 
 
 def build_lexicon_graph(lang: Lang, token_lm: TokenLm | None) -> DecodingGraph:
     """Return the graph for phones without a word LM: P∘L for an LF-MMI model, or else a loop over L."""
-    arcs = compile_lg(lang.spellings, graphs.word_loop(lang))
+    arcs = compile_lg(lang.spellings, graphs.build_word_loop(lang))
     if token_lm:
-        arcs = graphs.compose(graphs.token_graph(token_lm), arcs)
+        arcs = graphs.compose(graphs.build_p(token_lm), arcs)
     return DecodingGraph(arcs, lang.tokens, lang.words)
 
 
@@ -116,7 +116,7 @@ def _spelling_model(lang: Lang, order: int) -> Fst:
     unseen = first_tokens - {sentence[0] for sentence in sentences}
     sentences += [[token] for token in sorted(unseen)]
     lm = kneser_ney.estimate(sentences, lang.tokens[1:], order)
-    return graphs.ngram_token_graph(lm, lang.tokens)
+    return graphs.build_token_ngram(lm, lang.tokens)
 
 
 def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, order: int) -> DecodingGraph:
@@ -151,9 +151,9 @@ def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, order: int) -> De
     return DecodingGraph(whole, lang.tokens, words, first_piece=len(lang.words))
 
 
-def build_lm_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph:
+def build_lm_graph(lm: NgramLm, tokenizer: Tokenizer, name: object) -> DecodingGraph:
     """Return L∘G for the words of `lm` that the tokenizer can spell. With pieces, the vocabulary is open."""
-    spelt = {word: speller(word) for word in lm.vocabulary if word not in _MARKS}
+    spelt = {word: tokenizer(word) for word in lm.vocabulary if word not in _MARKS}
     lexicon = {word: spellings for word, spellings in spelt.items() if spellings}
     if not lexicon:
         raise AsrkitError(f"{name}: there is no word that the model can spell. Give an LM in its language.")
@@ -162,44 +162,44 @@ def build_lm_graph(lm: NgramLm, speller: Speller, name: object) -> DecodingGraph
         _log.warning(
             f"{name}: left out {len(missing):,} of {len(spelt):,} words, which cannot be spelt: {some(missing)}"
         )
-    lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
-    grammar = graphs.grammar_graph(lm, lang)
-    if not speller.by_pieces:
+    lang = Lang.create(tokenizer.tokens[1:], lexicon, tokenizer.silence, tokenizer.normalizer)
+    grammar = graphs.build_g(lm, lang)
+    if not tokenizer.by_pieces:
         return build_lg(lang, grammar)
     return _build_open_lg(lang, grammar, _OOV_SHARE, _SPELLING_ORDER)
 
 
-def load_or_build_lm_graph(path: Path, speller: Speller) -> DecodingGraph:
+def load_or_build_lm_graph(path: Path, tokenizer: Tokenizer) -> DecodingGraph:
     """Return `build_lm_graph` of an ARPA file or a text. It is compiled once, into the user's cache folder."""
     if not path.is_file():
         raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
 
     def build(output: Path) -> None:
         _log.info(f"compiling the graph of {path}; later runs read it from the cache")
-        lm = word_lm(path, speller.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
-        build_lm_graph(lm, speller, path).save(output)
+        lm = word_lm(path, tokenizer.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
+        build_lm_graph(lm, tokenizer, path).save(output)
 
     inputs = {
         "version": _CACHE_VERSION,
         "lm": path,
-        "tokens": list(speller.tokens),
-        "rules": dataclasses.asdict(speller.normalizer),
-        "silence": speller.silence,
-        "lexicon": dict(speller.lexicon),
-        "bpe": speller.bpe and speller.bpe.serialized_model_proto().hex(),
-        "g2p": speller.g2p_path,
+        "tokens": list(tokenizer.tokens),
+        "rules": dataclasses.asdict(tokenizer.normalizer),
+        "silence": tokenizer.silence,
+        "lexicon": dict(tokenizer.lexicon),
+        "bpe": tokenizer.bpe and tokenizer.bpe.serialized_model_proto().hex(),
+        "g2p": tokenizer.g2p_path,
     }
     return DecodingGraph.load(cached(user_cache_folder() / "LG.npz", inputs, build))
 
 
-def share_of_unlisted_words(lang: Lang, texts: Iterable[str]) -> float:
+def measure_oov_rate(lang: Lang, texts: Iterable[str]) -> float:
     """Return the out-of-vocabulary rate of `texts`. One such word is added, so that the rate is never 0."""
     words = [word for text in texts for word in lang.normalizer(text)]
     num_oov = sum(word not in lang.lexicon for word in words)
     return (num_oov + 1) / (len(words) + 1)
 
 
-def open_vocabulary_graph(lang: Lang, grammar: Fst, oov_share: float) -> DecodingGraph:
+def build_open_lg(lang: Lang, grammar: Fst, oov_share: float) -> DecodingGraph:
     """Return L∘G for characters or BPE, with `oov_share` of the unigram probability for out-of-vocabulary words."""
     are_letters = all(len(token) == 1 or is_special(token) for token in lang.tokens)
     order = _LETTER_SPELLING_ORDER if are_letters else _SPELLING_ORDER

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
 from asrkit.core.errors import AsrkitError
+from asrkit.core.kernels import kernel
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.transcript_graphs import Spellings
 

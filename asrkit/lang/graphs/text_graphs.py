@@ -11,12 +11,12 @@ import numpy as np
 from asrkit.core.errors import AsrkitError, some
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang
-from asrkit.lang.graphs.building import grammar_graph
+from asrkit.lang.graphs.building import build_g
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.lm_graphs import build_lg, is_special
 from asrkit.lang.lexicon.entries import Lexicon, Spelling
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import kneser_ney
 
 _GAP_COST = 20.0
@@ -49,14 +49,14 @@ class _AlignmentArc(NamedTuple):
 
 
 def build_alignment_graph(
-    words: Sequence[Sequence[Spelling]], speller: Speller, with_gaps: bool
+    words: Sequence[Sequence[Spelling]], tokenizer: Tokenizer, with_gaps: bool
 ) -> tuple[DecodingGraph, np.ndarray]:
     """Return the acceptor of a text, given each word's spellings, and the owner of each of its arcs, [arcs].
 
     Word i leads from state i to state i + 1. Two wildcard tokens follow the tokenizer's own: the first reads a word
     that has no spelling, and the second, `with_gaps`, reads speech between the words.
     """
-    unspelt_token = len(speller.tokens)
+    unspelt_token = len(tokenizer.tokens)
     gap_token = unspelt_token + 1
     boundaries = range(len(words) + 1)
     num_states = len(boundaries)
@@ -65,12 +65,14 @@ def build_alignment_graph(
         if not spellings:
             arcs.append(_AlignmentArc(index, index + 1, unspelt_token, index))
             arcs.append(_AlignmentArc(index + 1, index + 1, unspelt_token, index))
-        for spelling in speller.encode(spellings):
+        for spelling in tokenizer.encode(spellings):
             route = [index, *range(num_states, num_states + len(spelling) - 1), index + 1]
             num_states += len(spelling) - 1
             arcs += [_AlignmentArc(*step, index) for step in zip(route, route[1:], spelling)]
-    if speller.silence:
-        arcs += [_AlignmentArc(state, state, speller.ids[speller.silence], NO_WORD) for state in boundaries]
+    if tokenizer.silence:
+        arcs += [
+            _AlignmentArc(state, state, tokenizer.ids[tokenizer.silence], NO_WORD) for state in boundaries
+        ]
     if with_gaps:
         for state in boundaries:
             within = num_states + state
@@ -84,7 +86,7 @@ def build_alignment_graph(
     # Fst.build sorts the arcs, so the owners are passed through it as output labels.
     fst = Fst.build(source, target, token, owner, cost, final_cost)
     acceptor = fst._replace(output=np.zeros_like(fst.output))
-    tokens = [*speller.tokens, symbols.SPOKEN_NOISE, symbols.SPOKEN_NOISE]
+    tokens = [*tokenizer.tokens, symbols.SPOKEN_NOISE, symbols.SPOKEN_NOISE]
     return DecodingGraph(acceptor, tokens, [symbols.EPSILON]), fst.output
 
 
@@ -101,10 +103,10 @@ def _sentences(text: Sequence[Readings]) -> Iterator[list[str]]:
             yield [*likeliest(before), *reading, *likeliest(text[index + 1 : index + _ORDER])]
 
 
-def biased_graph(text: Sequence[Readings], speller: Speller, place: str) -> DecodingGraph:
+def build_biased_lg(text: Sequence[Readings], tokenizer: Tokenizer, place: str) -> DecodingGraph:
     """Return L∘G of an n-gram that is estimated on `text`. It expects the text, but accepts any other speech too."""
     words = dict.fromkeys(spoken for word in text for reading in word for spoken in reading)
-    lexicon = {word: spellings for word in words if (spellings := speller.leniently(word))}
+    lexicon = {word: spellings for word in words if (spellings := tokenizer.tokenize_leniently(word))}
     if not lexicon:
         raise AsrkitError(f"{place}: the model can spell no word of the text. Check its language.")
     unspelt = [word for word in words if word not in lexicon]
@@ -112,7 +114,7 @@ def biased_graph(text: Sequence[Readings], speller: Speller, place: str) -> Deco
         _log.warning(
             f"{place}: the model cannot spell {some(unspelt)}, so the speech around them is left out"
         )
-    sounds = [token for token in speller.ids if token != speller.silence and not is_special(token)]
+    sounds = [token for token in tokenizer.ids if token != tokenizer.silence and not is_special(token)]
     garbage: Lexicon = {_GARBAGE_WORD.format(index): [(token,)] for index, token in enumerate(sounds)}
 
     ids = {word: index for index, word in enumerate([*garbage, *words])}
@@ -121,5 +123,5 @@ def biased_graph(text: Sequence[Readings], speller: Speller, place: str) -> Deco
     lm.log_prob[lm.first_node[2] :] /= 2  # weaken the smoothing: this very text is expected
     is_history = np.diff(lm.first_child(np.arange(len(lm.key) + 1))) > 0
     lm.backoff[1:] -= _BIAS * is_history[1:]
-    lang = Lang.create(speller.tokens[1:], lexicon | garbage, speller.silence, speller.normalizer)
-    return build_lg(lang, grammar_graph(lm, lang))
+    lang = Lang.create(tokenizer.tokens[1:], lexicon | garbage, tokenizer.silence, tokenizer.normalizer)
+    return build_lg(lang, build_g(lm, lang))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.token_graphs import TokenGraphs
 
 

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import inline, kernel
 from asrkit.core.errors import AsrkitError
+from asrkit.core.kernels import inline, kernel
 from asrkit.core.mapped_arrays import save_compressed
 from asrkit.lang.lexicon.entries import Lexicon, Spelling
 from asrkit.lang.lm import kneser_ney

@@ -13,7 +13,7 @@ from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
 from asrkit.lang import symbols
 from asrkit.lang.bad_lines import BadLines
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import is_arpa, read_arpa
 from asrkit.lang.lm.ngram import NgramLm
@@ -126,10 +126,10 @@ def word_lm(
     return kneser_ney.estimate(_drop_empty(sentences(), source), ids, order, prune, source_name(source))
 
 
-def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
+def _read_token_arpa(path: Path, tokenizer: Tokenizer) -> NgramLm:
     lm = read_arpa(path)
     words = [word for word in lm.vocabulary if word not in symbols.LM_MARKS]
-    unknown = [word for word in words if word not in speller.ids]
+    unknown = [word for word in words if word not in tokenizer.ids]
     if 2 * len(unknown) > len(words):
         raise AsrkitError(f"{path}: most of its words are not tokens. Give a model over tokens, or text.")
     warn_of_words(unknown, len(words), path, "are not tokens, and are left out")
@@ -137,27 +137,27 @@ def _read_token_arpa(path: Path, speller: Speller) -> NgramLm:
 
 
 def token_ngram(
-    source: LmSource, speller: Speller, order: int, additions: Additions = _NOTHING_ADDED
+    source: LmSource, tokenizer: Tokenizer, order: int, additions: Additions = _NOTHING_ADDED
 ) -> NgramLm:
     """Return the model in an ARPA file over tokens, or one that is estimated from the tokenized text."""
     if isinstance(source, Path) and is_arpa(source):
-        return _read_token_arpa(source, speller)
-    ids = {token: index for index, token in enumerate(speller.tokens[1:])}
+        return _read_token_arpa(source, tokenizer)
+    ids = {token: index for index, token in enumerate(tokenizer.tokens[1:])}
     spelt: dict[str, list[int]] = {}
 
     def spell(word: str) -> list[int]:
         if word not in spelt:
-            spellings = speller(word)
+            spellings = tokenizer(word)
             spelt[word] = [ids[token] for token in spellings[0]] if spellings else []
         return spelt[word]
 
     def sentences() -> Iterator[list[int]]:
         for line in itertools.chain(lm_lines(source), additions.lines()):
-            yield [token for word in speller.normalizer(line) for token in spell(word)]
+            yield [token for word in tokenizer.normalizer(line) for token in spell(word)]
 
     name = source_name(source)
     lm = kneser_ney.estimate(
-        _drop_empty(sentences(), source), speller.tokens[1:], order, _TOKEN_PRUNING, name
+        _drop_empty(sentences(), source), tokenizer.tokens[1:], order, _TOKEN_PRUNING, name
     )
     unspellable = [word for word, tokens in spelt.items() if not tokens]
     warn_of_words(unspellable, len(spelt), name, "cannot be spelt and are left out")

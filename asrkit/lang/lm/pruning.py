@@ -66,7 +66,7 @@ def renew_backoffs(lm: NgramLm) -> None:
         lm.backoff[histories] = np.log(left[histories] / left_below[histories])
 
 
-def ngram_worth(lm: NgramLm) -> np.ndarray:
+def measure_importance(lm: NgramLm) -> np.ndarray:
     """Return the relative entropy that removing each n-gram would cause, [nodes].
 
     It is infinite for unigrams. A history gets at least the value of any n-gram that continues it.

@@ -20,7 +20,7 @@ from typing import Literal
 from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import build_settings, flatten, read_yaml_settings
-from asrkit.core.upgrade_lang import fingerprinted_text_rules, implied_text_rules
+from asrkit.core.upgrade import drop_later_text_rules, infer_text_rules
 from asrkit.lang.symbols import EPSILON, SENTENCE_END, SENTENCE_START, UNKNOWN, is_disambiguation
 from asrkit.lang.text import numbers
 from asrkit.lang.text.scripts import (
@@ -184,7 +184,7 @@ class Normalizer:
 
     def __repr__(self) -> str:
         """Stored fingerprints include this string, so it must not change for rules that a release could store."""
-        rules = fingerprinted_text_rules(dataclasses.asdict(self))
+        rules = drop_later_text_rules(dataclasses.asdict(self))
         return f"Normalizer({', '.join(f'{name}={value!r}' for name, value in rules.items())})"
 
     @classmethod
@@ -205,7 +205,7 @@ class Normalizer:
                     )
         if "language" in given:
             numbers.check_language(normalizer.language, f"{given['language'].place}: ")
-        return dataclasses.replace(normalizer, **implied_text_rules(path, given))
+        return dataclasses.replace(normalizer, **infer_text_rules(path, given))
 
     @classmethod
     def suited_to(cls, texts: Iterable[str]) -> Normalizer:
@@ -262,9 +262,9 @@ class Normalizer:
     def __call__(self, text: str) -> list[str]:
         """Return the normalised words of a text."""
         words_of = _cached_words_of(self)
-        return [word for field in self.substituted(text).split() for word in words_of(field)]
+        return [word for field in self.substitute(text).split() for word in words_of(field)]
 
-    def substituted(self, text: str) -> str:
+    def substitute(self, text: str) -> str:
         """Return the text after the rules that may span several words: replacements, marks and numbers."""
         for step in _steps(self):
             text = step(text)

@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.core.compute.kernels import kernel
-from asrkit.core.compute.threads import for_each
 from asrkit.core.errors import AsrkitError
+from asrkit.core.kernels import for_each, kernel
 from asrkit.models.layers.chunks import Chunks, windows
 from asrkit.models.layers.dropout import is_compiling_for_gpu
 from asrkit.models.layers.image_conv import compute_dtype

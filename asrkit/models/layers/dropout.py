@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from asrkit.core.compute.kernels import kernel
-from asrkit.core.compute.threads import for_each
+from asrkit.core.kernels import for_each, kernel
 
 _CHUNK = 2**18
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}

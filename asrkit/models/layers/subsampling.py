@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.models.cpu.two_convolutions import two_convolutions
 from asrkit.models.layers.image_conv import ImageConv
 from asrkit.models.layers.masking import frame_mask, strided_lengths
+from asrkit.models.layers.subsampling_cpu import two_convolutions
 
 
 def stack_frames(features: Tensor, lengths: Tensor, stride: int) -> tuple[Tensor, Tensor]:

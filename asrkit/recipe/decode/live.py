@@ -11,7 +11,7 @@ from rapidfuzz.distance import Prefix
 from asrkit.core.progress import progress
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.alignment.forced import SpeltWord, align_words
+from asrkit.decoding.alignment.forced import TokenizedWord, align_words
 from asrkit.decoding.live import LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.model_parts import Network
@@ -49,22 +49,22 @@ def decode_live(
     """
     network = data.network
     frames = network.chunk_frames(chunk_ms)
-    speller = data.language.speller
+    tokenizer = data.language.tokenizer
     loader = network.loader
-    phrases = pipeline.graph.detour
+    phrases = pipeline.graph.context_graph
     listed = dict(zip(phrases.words, phrases.spellings)) if phrases else {}
     hyps = {}
     delays: list[float] = []
     for utterance in progress(utterances, "streaming", unit="utterances"):
         features = loader(utterance)
         words, times = _stream(
-            features, network, frames, LiveDecoder(pipeline, speller, network.frame_seconds)
+            features, network, frames, LiveDecoder(pipeline, tokenizer, network.frame_seconds)
         )
         hyps[utterance.id] = words
 
         (whole,) = network.run_batch(torch.tensor(features)[None], torch.tensor([len(features)]))
-        spelt = [SpeltWord(word, listed.get(word) or speller(word)) for word in words]
-        aligned = align_words(whole.log_probs, spelt, speller, network.frame_seconds) or []
+        spelt = [TokenizedWord(word, listed.get(word) or tokenizer(word)) for word in words]
+        aligned = align_words(whole.log_probs, spelt, tokenizer, network.frame_seconds) or []
         delays.extend(time - word.end for time, word in zip(times, aligned))
     if not delays:
         return hyps, "word delay: no words"

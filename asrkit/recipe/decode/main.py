@@ -14,16 +14,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from asrkit.core.atomic import write_lines
-from asrkit.core.compute.devices import choose_device
-from asrkit.core.compute.machine import keep_freed_memory
+from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
+from asrkit.core.machine import keep_freed_memory
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import bounded, flatten
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.biasing.boosting import with_phrases
+from asrkit.decoding.biasing.phrases import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.timed.calibration import Calibration
@@ -33,16 +33,15 @@ from asrkit.inference.model import Model
 from asrkit.inference.prepared_sets import graph_checksum
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.inference.transcriber import read_grammar
-from asrkit.inference.tuning import JudgedWords
-from asrkit.lang.grammars.listing import read_listing
+from asrkit.inference.tuning import CalibrationWords
+from asrkit.lang.grammars.grammar import read_list_source
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.results import check_results, results_folder, write_clips, write_lattices
 from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter
-from asrkit.scoring.by_condition import draw_bars, table_lines
 from asrkit.scoring.error_rates import read_transcripts, write_transcripts
-from asrkit.scoring.report import Report
-from asrkit.scoring.report_page import page_lines
+from asrkit.scoring.pages import page_lines
+from asrkit.scoring.report import Report, draw_bars, table_lines
 
 _log = logging.getLogger(__name__)
 
@@ -186,10 +185,12 @@ class DecodeJob:
     def add_phrases(self, pipeline: Pipeline) -> Pipeline:
         """Return a tuned `pipeline` biased towards `--phrases`, if there are any."""
         phrases = self.config.phrases
-        grammar = read_grammar(read_listing(phrases, "phrases"), self.model.speller) if phrases else None
+        grammar = (
+            read_grammar(read_list_source(phrases, "phrases"), self.model.tokenizer) if phrases else None
+        )
         if grammar is None:
             return pipeline
-        return with_phrases(self.model.tune_phrase_scale(pipeline), grammar, self.model.speller)
+        return with_phrases(self.model.tune_phrase_scale(pipeline), grammar, self.model.tokenizer)
 
     def decode(self, name: str, pipeline: Pipeline) -> DecodedSet:
         """Run the network and the search on the set `name`."""
@@ -212,7 +213,7 @@ class DecodeJob:
         else:
             decoded = self._decode_whole(name, utterances, pipeline)
         if (
-            pipeline.graph.detour
+            pipeline.graph.context_graph
         ):  # a phrase that was listed with a pronunciation comes out as the user wrote it
             return decoded._replace(
                 hyps={key: data.normalize(" ".join(words)) for key, words in decoded.hyps.items()}
@@ -240,11 +241,11 @@ class DecodeJob:
 
         if self._calibration is None:
             without_phrases = dataclasses.replace(
-                pipeline, graph=dataclasses.replace(pipeline.graph, detour=None)
+                pipeline, graph=dataclasses.replace(pipeline.graph, context_graph=None)
             )
             self._calibration = self._data.calibrate(without_phrases).calibration
-        words = JudgedWords.of(
-            results, outputs, pipeline, self.model.speller, self.model.network.frame_seconds
+        words = CalibrationWords.of(
+            results, outputs, pipeline, self.model.tokenizer, self.model.network.frame_seconds
         )
         confidences = {
             ids[index]: mean for index, mean in words.utterance_confidences(self._calibration).items()
@@ -280,7 +281,7 @@ class DecodeJob:
             if self.config.write_lattices:
                 write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
 
-        if self.model.speller.normalizer.unspaced == "split":
+        if self.model.tokenizer.normalizer.unspaced == "split":
             _log.info("each character counts as a word, so the WER is the character error rate")
         _log.info(f"{name}: {', '.join(report.rates())}")
         return [report.line("WER"), *([report.line("CER")] if self.config.cer else []), *notes]
@@ -340,7 +341,7 @@ class DecodeJob:
             "system": self._data.fingerprint(pipeline),
             "scales": {name: float(scales[name]) for name in sorted(scales)},
         }
-        if phrases := pipeline.graph.detour:
+        if phrases := pipeline.graph.context_graph:
             inputs["phrases"] = graph_checksum(phrases.arcs, phrases.words)
         if self.config.adaptation.adapt_to_speakers:
             inputs["adaptation"] = flatten(self.config.adaptation)

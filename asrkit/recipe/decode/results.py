@@ -17,19 +17,18 @@ from typing import Any
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.errors import AsrkitError
-from asrkit.core.file_names import file_name_for
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.locking import locked_folder
-from asrkit.core.outputs import OutputFolder
+from asrkit.core.outputs import OutputFolder, file_name_for
 from asrkit.core.textfile import read_json
-from asrkit.core.upgrade_model import record_decoding_results, upgrade_decoding_settings
+from asrkit.core.upgrade import upgrade_decoding_folder, upgrade_decoding_settings
 from asrkit.data.audio.shards import read_member, shard_of
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest, with_copy_in
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.lang.symbols import write_symbols
-from asrkit.scoring.listening_page import AudioExcerpt
+from asrkit.scoring.pages import AudioExcerpt
 from asrkit.scoring.report import Report
 
 _SETTINGS = "settings.json"
@@ -52,7 +51,7 @@ def _side_folder(folder: Path, settings: Mapping[str, Any]) -> Path:
 
 
 def _output(folder: Path) -> OutputFolder:
-    record_decoding_results(folder)
+    upgrade_decoding_folder(folder)
     return OutputFolder(folder, "--exp-dir")
 
 
@@ -99,7 +98,9 @@ def write_lattices(folder: Path, results: Mapping[str, DecodeResult], pipeline: 
     with atomic_path(folder) as partial:
         partial.mkdir()
         graph = pipeline.graph
-        write_symbols(partial / "words.txt", [*graph.words, *(graph.detour.words if graph.detour else ())])
+        write_symbols(
+            partial / "words.txt", [*graph.words, *(graph.context_graph.words if graph.context_graph else ())]
+        )
         for key, result in results.items():
             assert result.lattice is not None
             lines = result.lattice.text_lines(pipeline.lattice_weights)

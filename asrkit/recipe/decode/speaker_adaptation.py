@@ -22,7 +22,7 @@ from torch import nn
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
 from asrkit.core.settings import bounded, restore_settings
-from asrkit.data.batches.augmentation import AugmentConfig
+from asrkit.data.augmentation.spec_augment import AugmentConfig
 from asrkit.data.batching import BatchConfig, Batches, plan_batches
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.pipeline import Pipeline
@@ -133,12 +133,12 @@ class SpeakerAdapter:
 
     def _adapt(self, utterances: Sequence[Utterance], hyps: Sequence[Sequence[str]]) -> TorchNetwork:
         """Return a network trained on those utterances whose hypothesis is not empty and can be tokenized."""
-        speller = self._data.language.speller
-        lexicon = {word: spellings for words in hyps for word in words if (spellings := speller(word))}
+        tokenizer = self._data.language.tokenizer
+        lexicon = {word: spellings for words in hyps for word in words if (spellings := tokenizer(word))}
         usable = [index for index, words in enumerate(hyps) if words and lexicon.keys() >= set(words)]
         if not usable:
             return self._data.network
-        lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
+        lang = Lang.create(tokenizer.tokens[1:], lexicon, tokenizer.silence, tokenizer.normalizer)
         transcripts = [np.array([lang.word_ids[word] for word in hyps[index]]) for index in usable]
 
         network = _trainable_copy(self._data.network)

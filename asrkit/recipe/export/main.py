@@ -17,7 +17,7 @@ from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.settings import bounded
-from asrkit.core.upgrade_model import unrecorded_export_files
+from asrkit.core.upgrade import match_unrecorded_export_files
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.exported import (
     CHECKPOINT,
@@ -31,10 +31,10 @@ from asrkit.inference.locating import DESCRIPTION
 from asrkit.inference.methods import RunLanguage, is_transcripts, read_lm_record
 from asrkit.inference.model import Model
 from asrkit.lang import directory
-from asrkit.lang.g2p.model import G2P_FILE
-from asrkit.lang.lexicon.speller import BPE_MODEL
+from asrkit.lang.lexicon.g2p import G2P_FILE
+from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.lm_files import LmSource, read_normalized_arpa
-from asrkit.lang.lm.stored import save_lm
+from asrkit.lang.lm.ngram import save_lm
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.portable import HAS_TORCHSCRIPT
 from asrkit.recipe.decode.main import CheckpointConfig
@@ -104,7 +104,7 @@ def export(config: ExportConfig, out: Path) -> None:
 
 def _check_replaceable(out: Path) -> None:
     """Raise if `out` holds anything but an unchanged export."""
-    OutputFolder(out, by_earlier_release=unrecorded_export_files(out)).check(out)
+    OutputFolder(out, by_earlier_release=match_unrecorded_export_files(out)).check(out)
 
 
 def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: ExportConfig) -> None:
@@ -162,7 +162,7 @@ def _write_language(folder: Path, language: RunLanguage, pipeline: Pipeline) -> 
     if arpa.is_file():
         save_lm(
             folder / WORD_LM,
-            read_normalized_arpa(arpa, language.speller.normalizer, record.get("added_words", [])),
+            read_normalized_arpa(arpa, language.tokenizer.normalizer, record.get("added_words", [])),
         )
     else:
         _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")

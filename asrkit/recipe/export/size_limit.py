@@ -12,12 +12,11 @@ from asrkit.inference.exported import CHECKPOINT, GRAPH, ONNX_FILES, WORD_LM, ch
 from asrkit.inference.prepared_sets import PreparedSets
 from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
-from asrkit.lang.graphs.building import grammar_graph
+from asrkit.lang.graphs.building import build_g
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.graphs.lm_graphs import build_lg, open_vocabulary_graph, share_of_unlisted_words
-from asrkit.lang.lm.ngram import NgramLm
-from asrkit.lang.lm.pruning import ngram_worth, prune_lm
-from asrkit.lang.lm.stored import load_lm
+from asrkit.lang.graphs.lm_graphs import build_lg, build_open_lg, measure_oov_rate
+from asrkit.lang.lm.ngram import NgramLm, load_lm
+from asrkit.lang.lm.pruning import measure_importance, prune_lm
 from asrkit.recipe.export.networks import SCRIPTED, compute_int8_outputs, count_tuning_errors
 
 _MEGABYTE = 1e6
@@ -38,14 +37,14 @@ def _write_pruned_graph(
 ) -> DecodingGraph:
     """Replace the graph at `path` by one with as many of the LM's n-grams as fit into `room` bytes, and return it."""
     lang = Lang.load(data.language.folder)
-    worth = ngram_worth(lm)
+    worth = measure_importance(lm)
     total = len(lm.key) - lm.first_node[2]
-    unlisted_share = share_of_unlisted_words(lang, data.data.texts(data.sets.tuning))
+    unlisted_share = measure_oov_rate(lang, data.data.texts(data.sets.tuning))
 
     def write(count: int) -> int:
-        grammar = grammar_graph(prune_lm(lm, worth, count), lang)
+        grammar = build_g(prune_lm(lm, worth, count), lang)
         if data.language.graph.first_piece:
-            graph = open_vocabulary_graph(lang, grammar, unlisted_share)
+            graph = build_open_lg(lang, grammar, unlisted_share)
         else:
             graph = build_lg(lang, grammar)
         graph.save(path, compressed=True)

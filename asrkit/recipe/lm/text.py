@@ -66,10 +66,10 @@ def _encode(path: Path, normalizer: Normalizer, num_pieces: int, folder: Path) -
     encoded = Column(np.uint16)
     sentence_sizes = Column(np.int64)
     for part in chunks(0, len(word_bounds) - 1):
-        own_words = text[word_bounds[part.start] : word_bounds[part.stop]]
-        _, places = expand_ranges(first_piece[own_words], sizes[own_words])
+        part_words = text[word_bounds[part.start] : word_bounds[part.stop]]
+        _, places = expand_ranges(first_piece[part_words], sizes[part_words])
         encoded.extend(every_piece[places])
-        sentence_sizes.extend(np.add.reduceat(sizes[own_words], word_bounds[part] - word_bounds[part.start]))
+        sentence_sizes.extend(np.add.reduceat(sizes[part_words], word_bounds[part] - word_bounds[part.start]))
 
     (folder / "pieces.model").write_bytes(pieces.model)
     np.save(folder / "text.npy", encoded.take())

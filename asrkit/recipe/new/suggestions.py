@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from asrkit.core.settings import flatten
-from asrkit.corpus.checking.corpus_stats import commonest, quantile
 from asrkit.corpus.checking.inventory import Inventory
+from asrkit.corpus.checking.report import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference.model import Model
 

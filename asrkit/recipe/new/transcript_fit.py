@@ -12,9 +12,13 @@ import torch
 from asrkit.core.atomic import write_lines
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.progress import progress
-from asrkit.corpus.checking.inventory import Checked, Inventory
-from asrkit.corpus.checking.manifests import recording_entry, supervision_entry
-from asrkit.corpus.checking.problems import printable
+from asrkit.corpus.checking.inventory import (
+    CheckedUtterance,
+    Inventory,
+    printable,
+    recording_entry,
+    supervision_entry,
+)
 from asrkit.data.audio.cuts import make_cut, read_cut
 from asrkit.inference.model import Model
 from asrkit.lang.graphs.transcript_graphs import Spellings
@@ -33,7 +37,7 @@ class TranscriptFit:
     def __init__(self, name: str) -> None:
         model = Model.load(name, needs=["alignment"])
         self._model = model
-        self._silence = model.speller.ids[model.speller.silence] if model.speller.silence else 0
+        self._silence = model.tokenizer.ids[model.tokenizer.silence] if model.tokenizer.silence else 0
         self._head = (
             MmiHead(MmiConfig(ctc_weight=0), len(model.network.table.tokens), model.network.token_lm)
             if model.network.token_lm
@@ -42,15 +46,15 @@ class TranscriptFit:
 
     def _spellings(self, word: str) -> list[Spelling]:
         """Return a word's spellings. Letters that the model lacks are dropped; failing that, the word is <UNK>."""
-        speller = self._model.speller
-        spellings = speller(word)
-        if not spellings and speller.by_pieces:
-            known_letters = "".join(letter for letter in word if letter in speller.ids)
+        tokenizer = self._model.tokenizer
+        spellings = tokenizer(word)
+        if not spellings and tokenizer.by_pieces:
+            known_letters = "".join(letter for letter in word if letter in tokenizer.ids)
             if known_letters:
-                spellings = speller(known_letters)
-        return spellings or speller.lexicon.get(UNKNOWN, [])
+                spellings = tokenizer(known_letters)
+        return spellings or tokenizer.lexicon.get(UNKNOWN, [])
 
-    def _log_probs(self, utterance: Checked, inventory: Inventory) -> torch.Tensor:
+    def _log_probs(self, utterance: CheckedUtterance, inventory: Inventory) -> torch.Tensor:
         """Return the model's output, [frames, tokens]."""
         recording = inventory.recording(utterance.recording)
         supervision = supervision_entry(utterance, recording)
@@ -59,14 +63,14 @@ class TranscriptFit:
         return torch.from_numpy(self._model.network.table.arrange(output.log_probs))
 
     @torch.inference_mode()
-    def _misfit(self, utterance: Checked, inventory: Inventory) -> float:
+    def _misfit(self, utterance: CheckedUtterance, inventory: Inventory) -> float:
         """Return the loss per token, in nats, or infinity if the audio is too short for the text."""
-        speller = self._model.speller
+        tokenizer = self._model.tokenizer
         encoded_words = []
-        for word in speller.normalizer(inventory.normalizer.substituted(utterance.text)):
+        for word in tokenizer.normalizer(inventory.normalizer.substitute(utterance.text)):
             spellings = self._spellings(word)
             if spellings:
-                encoded_words.append(speller.encode(spellings))
+                encoded_words.append(tokenizer.encode(spellings))
         graphs = Spellings.build(encoded_words, self._silence).graphs([np.arange(len(encoded_words))])
 
         log_probs = self._log_probs(utterance, inventory)

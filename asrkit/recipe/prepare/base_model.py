@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from asrkit.core.errors import AsrkitError
 from asrkit.lang import symbols
-from asrkit.lang.directory import Lang
-from asrkit.lang.g2p.model import G2P_FILE
-from asrkit.lang.lexicon.added_words import with_added_words
-from asrkit.lang.lexicon.speller import BPE_MODEL
-from asrkit.lang.lm.interpolation import best_weight, interpolate
-from asrkit.lang.lm.ngram import NgramLm
-from asrkit.lang.lm.stored import load_lm
+from asrkit.lang.directory import Lang, with_added_words
+from asrkit.lang.lexicon.g2p import G2P_FILE
+from asrkit.lang.lexicon.tokenizer import BPE_MODEL
+from asrkit.lang.lm.ngram import NgramLm, load_lm
+from asrkit.lang.lm.pruning import best_weight, interpolate
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.prepare.lang_sources import LangSources
 
@@ -75,19 +73,19 @@ class BaseModel:
         keep_stress: bool,
     ) -> Lang:
         """Return the export's lexicon with the new words, and copy its G2P or BPE model. New letters become tokens."""
-        speller = self._model.speller
-        if speller.by_pieces:
-            unspellable = [word for word in spoken if word != symbols.UNKNOWN and not speller(word)]
-            new_letters = set().union(*unspellable) - speller.ids.keys()
-            speller = dataclasses.replace(speller, tokens=[*speller.tokens, *sorted(new_letters)])
-        lang = Lang.create(speller.tokens[1:], dict(speller.lexicon), speller.silence, normalizer)
-        if sources.files.add_words and not speller.by_pieces:
-            has_g2p = speller.g2p_path is not None
+        tokenizer = self._model.tokenizer
+        if tokenizer.by_pieces:
+            unspellable = [word for word in spoken if word != symbols.UNKNOWN and not tokenizer(word)]
+            new_letters = set().union(*unspellable) - tokenizer.ids.keys()
+            tokenizer = dataclasses.replace(tokenizer, tokens=[*tokenizer.tokens, *sorted(new_letters)])
+        lang = Lang.create(tokenizer.tokens[1:], dict(tokenizer.lexicon), tokenizer.silence, normalizer)
+        if sources.files.add_words and not tokenizer.by_pieces:
+            has_g2p = tokenizer.g2p_path is not None
             lang = with_added_words(lang, sources.files.add_words, keep_stress, bare_words=has_g2p)
 
         words = dict.fromkeys([*spoken, *sources.added_words, *more_words])
         missing = [word for word in words if word not in lang.lexicon]
-        new = {word: spellings for word in missing if (spellings := speller.leniently(word))}
+        new = {word: spellings for word in missing if (spellings := tokenizer.tokenize_leniently(word))}
         _log.info(
             f"    kept the {len(lang.lexicon):,} words of {self.folder}, and spelt {len(new):,} new ones"
         )

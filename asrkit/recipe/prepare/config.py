@@ -11,8 +11,7 @@ from typing import Any, ClassVar, Literal
 from asrkit.core.errors import AsrkitError
 from asrkit.core.resuming import StoredSettings, read_stored_file
 from asrkit.core.settings import Given, bounded
-from asrkit.core.upgrade_prepare import unstored_choices
-from asrkit.core.upgrade_settings import upgrade_data_settings
+from asrkit.core.upgrade import infer_data_choices, infer_data_settings
 from asrkit.data.data_dir import DataDir
 from asrkit.data.extraction import Storage
 from asrkit.data.features import FeatureConfig
@@ -158,7 +157,7 @@ class PrepareConfig(StoredSettings):
     @classmethod
     def read_stored(cls, folder: Path, given: Mapping[str, Given]) -> dict[str, Any]:
         stored = read_stored_file(DataDir(folder).settings_path)
-        return stored or unstored_choices(folder) | upgrade_data_settings(folder)
+        return stored or infer_data_choices(folder) | infer_data_settings(folder)
 
     @property
     def job(self) -> tuple[int, int] | None:

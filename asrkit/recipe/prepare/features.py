@@ -10,7 +10,7 @@ from typing import Literal
 from asrkit.core.atomic import write_json
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import flatten
-from asrkit.core.upgrade_audio import feature_settings_to_fingerprint
+from asrkit.core.upgrade import drop_later_feature_settings
 from asrkit.data.data_dir import FORMAT_VERSION, DataDir
 from asrkit.data.extraction import Extraction, Storage
 from asrkit.data.features import FeatureConfig
@@ -53,7 +53,7 @@ def _extraction(
     supervisions = data.require(data.supervisions_path(name), 1)
     # After a dash, an imported set's stamp has the location of data/, on which no feature depends.
     audio_version = data.version(f"manifests/{name}").partition("-")[0]
-    settings = feature_settings_to_fingerprint(flatten(stage.features))
+    settings = drop_later_feature_settings(flatten(stage.features))
     return Extraction(
         manifests=(recordings, supervisions),
         folder=data.features_folder(name),

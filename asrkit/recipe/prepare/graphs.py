@@ -16,11 +16,10 @@ from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import build_lg, open_vocabulary_graph, share_of_unlisted_words
+from asrkit.lang.graphs.lm_graphs import build_lg, build_open_lg, measure_oov_rate
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import write_arpa
-from asrkit.lang.lm.left_out import warn_of_words
-from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa
+from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa, warn_of_words
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.prepare.base_model import BaseModel
@@ -101,7 +100,7 @@ def build_word_lm(stage: WordLmStage, sources: LangSources) -> None:
             lm, origin = base.adapt_lm(sources, lm, stage.lm_weight)
         if base or not arpa:
             write_arpa(sources.folder / "lm.arpa", lm)
-        graphs.write_grammar_graph(sources.folder / "G.fst", lm, sources.lang)
+        graphs.write_g(sources.folder / "G.fst", lm, sources.lang)
         sizes = [f"{lm.count(length):,} {length}-grams" for length in range(1, lm.order + 1)]
         return f"{', '.join(sizes)}, from {origin}"
 
@@ -158,8 +157,8 @@ def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
         return f"{len(graph.arcs.final_cost):,} states, {len(graph.arcs.target):,} arcs"
 
     def build_open() -> str:
-        share = share_of_unlisted_words(target.lang, target.tuning_text())
-        graph = open_vocabulary_graph(target.lang, Fst.load(grammar), share)
+        share = measure_oov_rate(target.lang, target.tuning_text())
+        graph = build_open_lg(target.lang, Fst.load(grammar), share)
         graph.save(folder / OPEN_GRAPH)
         return f"{len(graph.arcs.target):,} arcs, which expect {share:.1%} of the words to be new"
 

@@ -14,8 +14,7 @@ from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.data.data_dir import DataDir
 from asrkit.lang import directory
-from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon.added_words import read_added_words
+from asrkit.lang.directory import Lang, read_added_words
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.lm.lm_files import LmSource, lm_lines, source_name
 from asrkit.lang.text.normalization import RULES, Normalizer

@@ -16,17 +16,15 @@ from asrkit.core.progress import progress
 from asrkit.core.textfile import read_fields
 from asrkit.data.data_dir import DataDir
 from asrkit.lang import directory, symbols
-from asrkit.lang.directory import Lang
-from asrkit.lang.g2p.model import G2P_FILE, G2p
+from asrkit.lang.directory import Lang, check_added_words, with_added_words
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon import subwords
-from asrkit.lang.lexicon.added_words import check_added_words, with_added_words
 from asrkit.lang.lexicon.entries import Lexicon, read_lexicon
-from asrkit.lang.lexicon.speller import BPE_MODEL
+from asrkit.lang.lexicon.g2p import G2P_FILE, G2p
+from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.arpa import read_arpa_words
-from asrkit.lang.lm.left_out import warn_of_words
-from asrkit.lang.lm.lm_files import lm_lines
+from asrkit.lang.lm.lm_files import lm_lines, warn_of_words
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.prepare.base_model import BaseModel
 from asrkit.recipe.prepare.lang_sources import LangSources, corpus_file
@@ -296,8 +294,8 @@ def _build_lexicon_graphs(sources: LangSources) -> None:
 
     def build() -> str:
         lang = sources.lang
-        write_lines(plain, graphs.lexicon_graph(lang, disambiguated=False).text_lines())
-        write_lines(disambiguated, graphs.lexicon_graph(lang, disambiguated=True).text_lines())
+        write_lines(plain, graphs.build_l(lang, disambiguated=False).text_lines())
+        write_lines(disambiguated, graphs.build_l(lang, disambiguated=True).text_lines())
         return f"{len(lang.all_tokens) - len(lang.tokens)} disambiguation symbols"
 
     sources.refresh("L", sources.lang_files(), [plain, disambiguated], build)

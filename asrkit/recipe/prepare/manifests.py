@@ -10,7 +10,7 @@ from pathlib import Path
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
 from asrkit.corpus.transcripts import Corpus, Transcript, transcripts_version, write_manifests
-from asrkit.data.batches.noise import find_noise
+from asrkit.data.augmentation.conditions import find_noise
 from asrkit.data.data_dir import DataDir, Sets
 
 _LONGEST_SET_NAME = 160

@@ -12,12 +12,10 @@ from typing import Literal
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.corpus.checking.check import ImportConfig, check_corpus, take_inventory
-from asrkit.corpus.checking.inventory import Inventory
-from asrkit.corpus.checking.manifests import set_version, write_set
-from asrkit.corpus.checking.recordings import probe_all
+from asrkit.corpus.checking.inventory import Inventory, set_version, write_set
+from asrkit.corpus.checking.probing import probe_all
 from asrkit.corpus.checking.report import SHOWN_PROBLEMS, report_folder, write_report
-from asrkit.corpus.checking.roles import load_roles, store_roles
-from asrkit.corpus.checking.splits import SPLITS
+from asrkit.corpus.checking.splits import SPLITS, load_split, store_split
 from asrkit.corpus.importers.clips import Audio
 from asrkit.data.data_dir import LABELLED_SET, DataDir, Sets
 from asrkit.data.speed_copies import origin_name
@@ -101,7 +99,7 @@ def import_corpus(stage: ImportStage, data: DataDir) -> Sets:
     for line in write_report(inventory, output):
         _log.info(f"  {line}")
     require_sets(inventory, paths)
-    store_roles(inventory, data)
+    store_split(inventory, data)
     train, tuning, test = map(inventory.sets, SPLITS)
 
     # The manifests name copies of audio by their absolute paths, which change when the data folder moves.
@@ -136,7 +134,7 @@ def add_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
     for line in inventory.problems.lines(SHOWN_PROBLEMS):
         _log.info(f"  {line}")
     if data.split_path.exists():
-        load_roles(inventory, data)
+        load_split(inventory, data)
     sounds, origins = _held_out_speech(inventory, data, sets)
     database = inventory.database
     leaked = 0
@@ -154,7 +152,7 @@ def add_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
         )
     database.execute("UPDATE utterances SET split = 'train', set_name = ?", (LABELLED_SET,))
     if data.split_path.exists():
-        store_roles(inventory, data)  # so that this audio stays in training if it is transcribed later
+        store_split(inventory, data)  # so that this audio stays in training if it is transcribed later
     paths = [data.recordings_path(LABELLED_SET), data.supervisions_path(LABELLED_SET)]
 
     def write() -> str:

@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from asrkit.core.atomic import write_lines
-from asrkit.core.compute.machine import available_cores, exit_with_parent
 from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.flags import parse_settings
 from asrkit.core.locking import FolderInUse, locked_folder, shared_folder
+from asrkit.core.machine import available_cores, exit_with_parent
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.resuming import storing, write_stored
-from asrkit.core.upgrade_prepare import upgrade_data_folder
+from asrkit.core.upgrade import upgrade_data_folder
 from asrkit.data.data_dir import DataDir
 from asrkit.recipe.prepare.config import PrepareConfig
 
@@ -134,7 +134,7 @@ def _make_features(job: _Job) -> None:
 
 
 def _make_lang(job: _Job) -> None:
-    from asrkit.lang.g2p.model import G2P_FILE
+    from asrkit.lang.lexicon.g2p import G2P_FILE
     from asrkit.recipe.prepare.lang_sources import LangSources, LmFiles
     from asrkit.recipe.prepare.lexicon import LexiconStage, build_indexes, build_lexicon
 

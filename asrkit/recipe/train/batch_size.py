@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.data.batching import BatchConfig
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.recipe.train.acceleration.blocks import TrainingBlock
+from asrkit.recipe.train.acceleration import TrainingBlock
 from asrkit.recipe.train.batches import TrainingSets
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.model_setup import Acceleration
-from asrkit.recipe.train.speech_config import TrainConfig
 from asrkit.recipe.train.training_model import Targets, TrainingModel
 from asrkit.training import Ranks
 

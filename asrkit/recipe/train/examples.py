@@ -16,7 +16,7 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
 T = TypeVar("T")
@@ -49,8 +49,8 @@ def load_language(data: DataDir, token_set: str) -> TrainingLanguage:
     unlisted = {word for utterance in valid for word in lang.normalizer(utterance.text)} - lang.lexicon.keys()
     added = {}
     if unlisted:
-        speller = Speller.load(folder, token_set)
-        added = {word: spellings for word in sorted(unlisted) if (spellings := speller(word))}
+        tokenizer = Tokenizer.load(folder, token_set)
+        added = {word: spellings for word in sorted(unlisted) if (spellings := tokenizer(word))}
     if not added:
         return TrainingLanguage(lang, lang, folder)
     valid_lang = dataclasses.replace(lang, words=[*lang.words, *added], lexicon=lang.lexicon | added)

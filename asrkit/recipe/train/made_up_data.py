@@ -20,8 +20,8 @@ from asrkit.lang.directory import RULES, Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.text.normalization import Normalizer
+from asrkit.recipe.train.config import TrainConfig, epoch_hours
 from asrkit.recipe.train.mixing import MixConfig
-from asrkit.recipe.train.speech_config import TrainConfig, epoch_hours
 
 _UTTERANCES = 1000
 _DURATION_QUANTILES = {0.0: 1.5, 0.2: 9.0, 0.5: 13.8, 0.9: 15.9, 0.999: 17.5, 1.0: 25.0}

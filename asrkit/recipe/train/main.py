@@ -12,6 +12,7 @@ from asrkit.core.settings import read_yaml_settings
 from asrkit.models import AcousticModel
 from asrkit.recipe.train.batch_size import choose_batch_size, move_to_device
 from asrkit.recipe.train.batches import SpeechBatches, load_sets
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import load_language, open_data
 from asrkit.recipe.train.made_up_data import with_made_up_data
 from asrkit.recipe.train.model_setup import (
@@ -21,7 +22,6 @@ from asrkit.recipe.train.model_setup import (
     make_head_context,
     plan_acceleration,
 )
-from asrkit.recipe.train.speech_config import TrainConfig
 from asrkit.recipe.train.speech_task import SpeechTask
 from asrkit.recipe.train.teacher import open_teacher
 from asrkit.recipe.train.training_model import TrainingModel

@@ -17,11 +17,10 @@ from asrkit.inference import Model
 from asrkit.losses.head import HeadContext
 from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
 from asrkit.models.portable import script_model
-from asrkit.recipe.train.acceleration.blocks import TrainingBlock
-from asrkit.recipe.train.acceleration.choices import AccelerationConfig, training_blocks
+from asrkit.recipe.train.acceleration import AccelerationConfig, TrainingBlock, training_blocks
 from asrkit.recipe.train.adapting import choose_architecture, copy_weights, load_initial_model
+from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import TrainingLanguage
-from asrkit.recipe.train.speech_config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Ranks
 
@@ -156,7 +155,7 @@ class Acceleration(NamedTuple):
 
 
 def plan_acceleration(speech: SpeechConfig, model: TrainingModel, ranks: Ranks) -> Acceleration:
-    config = speech.acceleration.settled(ranks.on_gpu, speech.torchscript)
+    config = speech.acceleration.resolve(ranks.on_gpu, speech.torchscript)
     if speech.torchscript:
         if model.acoustic.streaming:
             raise AsrkitError("a streaming model cannot train as TorchScript. Leave out --torchscript.")

@@ -28,12 +28,12 @@ from asrkit.inference.torch_network import describe_model
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted
-from asrkit.recipe.train.acceleration.choices import accelerate
+from asrkit.recipe.train.acceleration import accelerate
 from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
+from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
-from asrkit.recipe.train.speech_config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
 from asrkit.recipe.train.validation import error_rates, validation_model
 from asrkit.training import Loss, Metric, Ranks, Task

@@ -24,8 +24,8 @@ from asrkit.data.augmentation.splicing import draw_splice
 from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.speed_copies import original_id
 from asrkit.data.utterances import Utterance
-from asrkit.decoding.alignment.forced import SpeltWord, align_words
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.decoding.alignment.forced import TokenizedWord, align_words
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.models.acoustic import AcousticModel
 from asrkit.recipe.train.examples import Examples, LazySequence
 from asrkit.training import Ranks
@@ -45,13 +45,15 @@ class SpliceConfig:
     """The first epoch with splicing. The model aligns the training set just before that epoch."""
 
 
-def _find_word_cuts(log_probs: np.ndarray, words: Sequence[str], speller: Speller) -> np.ndarray:
+def _find_word_cuts(log_probs: np.ndarray, words: Sequence[str], tokenizer: Tokenizer) -> np.ndarray:
     """Return the word boundaries, [words − 1], as fractions of the utterance. They are NaN if alignment fails.
 
     A boundary lies halfway between the start of one word's last token and the start of the next word.
     """
     frame = 1 / len(log_probs)
-    aligned = align_words(log_probs, [SpeltWord(word, speller(word)) for word in words], speller, frame)
+    aligned = align_words(
+        log_probs, [TokenizedWord(word, tokenizer(word)) for word in words], tokenizer, frame
+    )
     if aligned is None:
         return np.full(len(words) - 1, np.nan)
     pairs = itertools.pairwise(aligned)
@@ -113,7 +115,7 @@ class Splicer:
     def _align(self, model: AcousticModel, loader: FeatureLoader, ranks: Ranks) -> np.ndarray:
         """Return the cuts of this rank's share of the utterances, and zeros in place of the others."""
         lang = self._examples.lang
-        speller = Speller(lang.tokens, lang.normalizer, lang.silence, lang.lexicon)
+        tokenizer = Tokenizer(lang.tokens, lang.normalizer, lang.silence, lang.lexicon)
         utterances = LazySequence(
             len(self._originals), lambda number: self._examples.utterances[self._originals[number]]
         )
@@ -130,7 +132,7 @@ class Splicer:
             ):
                 words = [lang.words[word] for word in lang.encode(utterances[number].text)]
                 if len(words) > 1:
-                    cuts[self._cuts_slice(number)] = _find_word_cuts(padded[:length], words, speller)
+                    cuts[self._cuts_slice(number)] = _find_word_cuts(padded[:length], words, tokenizer)
         return cuts
 
     def splice(

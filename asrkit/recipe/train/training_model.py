@@ -18,8 +18,8 @@ from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
 from asrkit.models.heads.attention_decoder import AttentionDecoder
 from asrkit.models.layers.masking import frame_mask
-from asrkit.recipe.train.acceleration.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.alignment_model import AlignmentModel
+from asrkit.recipe.train.captured_encoder import CapturedEncoder
 from asrkit.recipe.train.teacher import Student, TeacherOutputs
 
 _MASK_FRAMES = 15

@@ -53,7 +53,7 @@ def error_rates(
     """
     pipeline = model.build_pipeline()  # the head's weights have changed since the last call
     outputs = split_outputs(log_probs, encoded if pipeline.needs_encoder else None, lengths[: len(texts)])
-    refs = [model.speller.normalizer(text) for text in texts]
+    refs = [model.tokenizer.normalizer(text) for text in texts]
     hyps = [result.words for result in pipeline.decode_all(outputs)]
 
     counts = {

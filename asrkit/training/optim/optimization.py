@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.compute.machine import faster_in_bfloat16
+from asrkit.core.machine import faster_in_bfloat16
 from asrkit.training.optim.config import OPTIMIZERS, OptimizerConfig
 from asrkit.training.optim.weights import Weights
 from asrkit.training.ranks import Ranks

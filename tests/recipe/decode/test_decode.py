@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asrkit.cli import main
-from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
 from asrkit.decoding.result import NetworkOutput
 from asrkit.inference import Model

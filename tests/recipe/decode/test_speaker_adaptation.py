@@ -71,8 +71,8 @@ def test_every_encoder_moves_towards_the_words(recipe, tmp_path, encoder, uttera
     flags = ["--model-type", encoder, *ENCODERS[encoder].split(), "--loss", "ctc", "--tokens", "char"]
     exp = recipe.train(tmp_path, "--max-steps", 1, "--max-duration", 4, "--valid-wer", "false", base=flags)
     model = Model.load(exp)
-    words = model.speller.normalizer(utterances[0].text)
-    tokens = [model.speller.ids[token] for word in words for token in model.speller(word)[0]]
+    words = model.tokenizer.normalizer(utterances[0].text)
+    tokens = [model.tokenizer.ids[token] for word in words for token in model.tokenizer(word)[0]]
 
     def ctc_loss(outputs):
         log_probs = torch.from_numpy(outputs[0].log_probs)

@@ -10,8 +10,7 @@ import soundfile
 
 from asrkit.cli import main
 from asrkit.core import AsrkitError
-from asrkit.data.features import FeatureConfig, compute_features
-from asrkit.data.numpy_features import numpy_features
+from asrkit.data.features import FeatureConfig, compute_features, numpy_features
 from asrkit.inference import Model, Transcriber
 from asrkit.recipe.export.size_limit import folder_bytes
 from tests.programs import CONVNET, run, speak

@@ -4,7 +4,7 @@ import re
 
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
-from asrkit.lang.lm.stored import load_lm
+from asrkit.lang.lm.ngram import load_lm
 from asrkit.recipe.new.scripts import write_rounds
 from tests.inference.test_transcribe import asrkit, recorded
 from tests.programs import run

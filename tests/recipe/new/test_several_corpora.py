@@ -14,7 +14,7 @@ from asrkit.cli import main
 from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
 from asrkit.lang.directory import Lang
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.recipe import decode_main
 from asrkit.recipe.train.main import build_task
 from asrkit.training import Ranks
@@ -94,13 +94,13 @@ def test_a_given_model_keeps_its_ids_and_its_segmentation(tmp_path, options):
     prepare(folder, "--stop-stage", 3)
     tokens = yaml.safe_load((folder / "conf" / "train.yaml").read_text())["tokens"]
     lang = Lang.load(folder / "data" / f"lang_{tokens}")
-    speller = Speller.load(folder / "data" / f"lang_{tokens}", tokens)
+    tokenizer = Tokenizer.load(folder / "data" / f"lang_{tokens}", tokens)
     processor = sentencepiece.SentencePieceProcessor(str(path))
     shift = 0 if options is ICEFALL else 1
     assert lang.tokens[shift:] == [processor.id_to_piece(index) for index in range(len(processor))]
     assert ("höh" in lang.lexicon) == ("byte_fallback" in options)
     for text in [*(each.text.lower() for each in said[1:]), "onion hill"]:
-        ids = [index for word in text.split() for index in speller.encode(speller(word))[0]]
+        ids = [index for word in text.split() for index in tokenizer.encode(tokenizer(word))[0]]
         assert ids == [shift + index for index in processor.encode(text)]
 
 

@@ -17,7 +17,7 @@ import pytest
 import soundfile
 
 from asrkit.core.outputs import RECORD
-from asrkit.data.batches.loader import FeatureLoader
+from asrkit.data.batching import FeatureLoader
 from asrkit.data.data_dir import DataDir
 from asrkit.lang.directory import Lang
 from asrkit.recipe import Corpus, PrepareConfig, Transcript, prepare_main

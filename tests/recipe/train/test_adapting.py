@@ -6,7 +6,7 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.data.batches.batching import collate
+from asrkit.data.batching import collate
 from asrkit.recipe import Transcriber
 from asrkit.recipe.train.adapting import load_initial_model
 from tests import corpus_forms as forms

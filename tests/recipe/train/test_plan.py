@@ -12,7 +12,7 @@ import yaml
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
-from asrkit.data.batches.batching import plan_batches
+from asrkit.data.batching import plan_batches
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.recipe import train_main

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from asrkit.core.compute.devices import choose_device
+from asrkit.core.devices import choose_device
 from asrkit.core.flags import parse_settings
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.encoders.registry import ENCODERS

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from asrkit.core.flags import parse_settings
-from asrkit.data.splices import draw_splice
+from asrkit.data.augmentation.splicing import draw_splice
 from asrkit.inference import Transcriber
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.recipe.train.training_model import kl_between_views, make_two_views

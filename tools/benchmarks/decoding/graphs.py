@@ -8,8 +8,8 @@ from typing import Any
 
 from asrkit.core.atomic import write_json
 from asrkit.core.textfile import read_json
+from asrkit.decoding.ngram_rescoring import NgramScorer
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.scorers.ngram import NgramScorer
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from tools.benchmarks.decoding.inputs import Inputs
 from tools.benchmarks.decoding.worker import call

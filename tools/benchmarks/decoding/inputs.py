@@ -13,7 +13,7 @@ import numpy as np
 
 from asrkit.core.atomic import atomic_path, write_json, write_lines
 from asrkit.core.progress import progress
-from asrkit.data.batches.batching import BatchConfig
+from asrkit.data.batching import BatchConfig
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.pipeline import Pipeline
@@ -24,7 +24,7 @@ from asrkit.inference.tuning import narrow_search, tune_scales
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm.arpa import read_arpa, write_arpa
 from asrkit.lang.lm.lm_files import word_lm
 from asrkit.lang.text.normalization import RULES
@@ -96,8 +96,8 @@ class Inputs:
         return self.weak_model.tune(self.weak_model.build_pipeline())
 
     @property
-    def weak_speller(self) -> Speller:
-        return self.weak_model.speller
+    def weak_tokenizer(self) -> Tokenizer:
+        return self.weak_model.tokenizer
 
     @property
     def weak_scales(self) -> Scales:
@@ -118,7 +118,7 @@ class Inputs:
         return list(self.weak_model.prepared_sets.data.utterances(names, with_audio=True)[::every])
 
     def refs(self, utterances: Sequence[Utterance]) -> list[list[str]]:
-        return [self.weak_speller.normalizer(utterance.text) for utterance in utterances]
+        return [self.weak_tokenizer.normalizer(utterance.text) for utterance in utterances]
 
     def weak(self, role: str, every: int = 1) -> Outputs:
         utterances = self.utterances(role, every)
@@ -144,7 +144,7 @@ class Inputs:
         """A trigram without the longer n-grams that occur once."""
         return self.made(
             "lm.arpa",
-            lambda to: write_arpa(to, word_lm(self.lm_text, self.weak_speller.normalizer, 3, (0, 1, 1))),
+            lambda to: write_arpa(to, word_lm(self.lm_text, self.weak_tokenizer.normalizer, 3, (0, 1, 1))),
         )
 
     def lang(self, name: str) -> Path:
@@ -152,15 +152,15 @@ class Inputs:
 
         def make(folder: Path) -> None:
             lm = read_arpa(self.arpa)
-            speller = self.weak_speller if name == "weak" else self.table.speller()
-            lexicon = {word: speller(word) for word in lm.vocabulary if word[0] != "<" and speller(word)}
-            lexicon.setdefault("<UNK>", [(speller.tokens[1],)])
-            lang = Lang.create(speller.tokens[1:], lexicon, speller.silence, speller.normalizer)
+            tokenizer = self.weak_tokenizer if name == "weak" else self.table.tokenizer()
+            lexicon = {word: tokenizer(word) for word in lm.vocabulary if word[0] != "<" and tokenizer(word)}
+            lexicon.setdefault("<UNK>", [(tokenizer.tokens[1],)])
+            lang = Lang.create(tokenizer.tokens[1:], lexicon, tokenizer.silence, tokenizer.normalizer)
             lang.save(folder)
             lang.normalizer.save(folder / RULES)
-            grammar = graphs.grammar_graph(lm, lang)
+            grammar = graphs.build_g(lm, lang)
             grammar.save(folder / "G.fst")
             write_lines(folder / "G.fst.txt", grammar.text_lines())
-            write_lines(folder / "L.fst.txt", graphs.lexicon_graph(lang, disambiguated=True).text_lines())
+            write_lines(folder / "L.fst.txt", graphs.build_l(lang, disambiguated=True).text_lines())
 
         return self.made(name + "-lang", make)

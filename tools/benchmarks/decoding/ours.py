@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from asrkit.decoding.ngram_rescoring import store_lm
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.scorers.ngram import store_lm
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs import building as graphs
@@ -34,7 +34,7 @@ def from_text(lang_dir: str, text: str, order: int, prune: list[int], out: str) 
     lang = Lang.load(Path(lang_dir))
     started = time.perf_counter()
     lm = word_lm(Path(text), lang.normalizer, order, prune)
-    arcs = compile_lg(lang.spellings, graphs.grammar_graph(lm, lang))
+    arcs = compile_lg(lang.spellings, graphs.build_g(lm, lang))
     seconds = time.perf_counter() - started
     DecodingGraph(arcs, lang.tokens, lang.words).save(Path(out, "LG.npz"))
     store_lm(Path(out, "lm"), lm)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
+from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
 from asrkit.decoding.search.graph_search import Scales
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.lm_graphs import build_hlg, build_lm_graph
@@ -64,7 +64,7 @@ def strong(inputs: Inputs) -> None:
 
 def open_graph(inputs: Inputs) -> Path:
     return inputs.made(
-        "open.npz", lambda to: build_lm_graph(read_arpa(inputs.arpa), inputs.table.speller(), "").save(to)
+        "open.npz", lambda to: build_lm_graph(read_arpa(inputs.arpa), inputs.table.tokenizer(), "").save(to)
     )
 
 
@@ -74,7 +74,7 @@ def open_vocabulary(inputs: Inputs) -> None:
     test = inputs.strong("test")
     path = open_graph(inputs)
     graph = DecodingGraph.load(path)
-    scales = tuning.tuned(graph, FOREIGN_SCALES)
+    scales = tuning.tuned(graph, EXTERNAL_CTC_SCALES)
     outputs = test.save(inputs.folder / "strong-test.npz")
     greedy = test.searched(inputs.table.greedy_graph(), Scales())
     print(

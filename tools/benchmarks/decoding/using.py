@@ -12,15 +12,15 @@ import soundfile
 from scipy.stats import mannwhitneyu
 
 from asrkit.decoding import Word
-from asrkit.decoding.ctc_decoder import FOREIGN_SCALES
+from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.recipe import Transcriber
 from asrkit.recipe.export.main import ExportConfig, export
-from asrkit.scoring.error_rates import GAP, align_words
+from asrkit.scoring.error_rates import GAP, pair_words
 from tools.benchmarks.decoding.inputs import Inputs, Outputs, samples_of
 from tools.benchmarks.decoding.searching import open_graph
 from tools.benchmarks.decoding.worker import call
@@ -74,25 +74,25 @@ def area_under_roc(refs: Sequence[Sequence[str]], hyps: Sequence[Sequence[Word]]
     right: list[float] = []
     wrong: list[float] = []
     for ref, words in zip(refs, hyps):
-        pairs = align_words(ref, [word.text for word in words])
+        pairs = pair_words(ref, [word.text for word in words])
         ref_words = [ref_word for ref_word, hyp_word in pairs if hyp_word != GAP]
         for ref_word, word in zip(ref_words, words):
             (right if word.text == ref_word else wrong).append(word.confidence)
     return mannwhitneyu(right, wrong).statistic / len(right) / len(wrong)
 
 
-def _confidence_area(pipeline: Pipeline, speller: Speller, test: Outputs) -> float:
+def _confidence_area(pipeline: Pipeline, tokenizer: Tokenizer, test: Outputs) -> float:
     hyps = []
     for log_probs in test.values:
         result = pipeline.decode(NetworkOutput(log_probs), with_lattice=True)
-        hyps.append(timed_words(result, log_probs, pipeline, speller, frame_seconds=1.0))
+        hyps.append(timed_words(result, log_probs, pipeline, tokenizer, frame_seconds=1.0))
     return area_under_roc(test.references, hyps)
 
 
 def confidences(inputs: Inputs) -> None:
     print("| Model | Area under the ROC curve |\n|---|--:|")
-    area = _confidence_area(inputs.tune_weak_model(), inputs.weak_speller, inputs.weak("test"))
+    area = _confidence_area(inputs.tune_weak_model(), inputs.weak_tokenizer, inputs.weak("test"))
     print(f"| weak | {area:.3f} |", flush=True)
-    strong = Pipeline(DecodingGraph.load(open_graph(inputs)), given_scales=FOREIGN_SCALES._asdict())
-    area = _confidence_area(strong, inputs.table.speller(), inputs.strong("test"))
+    strong = Pipeline(DecodingGraph.load(open_graph(inputs)), given_scales=EXTERNAL_CTC_SCALES._asdict())
+    area = _confidence_area(strong, inputs.table.tokenizer(), inputs.strong("test"))
     print(f"| strong | {area:.3f} |", flush=True)

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asrkit.core.compute.machine import available_memory, resident_megabytes
+from asrkit.core.machine import available_memory, resident_megabytes
 
 ROOT = Path(__file__).resolve().parents[3]
 

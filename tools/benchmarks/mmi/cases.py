@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from asrkit.core.checkpoint import load_checkpoint
-from asrkit.data.batches.batching import BatchConfig, collate
+from asrkit.data.batching import BatchConfig, collate
 from asrkit.data.data_dir import DataDir
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.inference.torch_network import TorchNetwork

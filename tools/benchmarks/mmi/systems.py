@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.compute.machine import available_memory, resident_megabytes
+from asrkit.core.machine import available_memory, resident_megabytes
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.losses import lfmmi_loss

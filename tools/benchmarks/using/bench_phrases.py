@@ -10,19 +10,19 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from asrkit.decoding.biasing.boosting import with_phrases
+from asrkit.decoding.biasing.phrases import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.inference import Model
 from asrkit.inference.transcriber import read_grammar
-from asrkit.lang.grammars.listing import read_listing
-from asrkit.scoring.error_rates import GAP, align_words
+from asrkit.lang.grammars.grammar import read_list_source
+from asrkit.scoring.error_rates import GAP, pair_words
 
 
 def _boosted(model: Model, plain: Pipeline, lines: Sequence[str], scale: float) -> Pipeline:
-    grammar = read_grammar(read_listing(lines, "the list"), model.speller)
+    grammar = read_grammar(read_list_source(lines, "the list"), model.tokenizer)
     assert grammar is not None
-    return with_phrases(plain.with_scales({"phrase_scale": scale}), grammar, model.speller)
+    return with_phrases(plain.with_scales({"phrase_scale": scale}), grammar, model.tokenizer)
 
 
 def _report(
@@ -38,7 +38,7 @@ def _report(
     pairs = [
         pair
         for output, result in zip(outputs, results)
-        for pair in align_words(output.ref or [], result.words)
+        for pair in pair_words(output.ref or [], result.words)
     ]
     said = sum(ref in unknown for ref, _ in pairs)
     found = sum(ref in unknown and ref == hyp for ref, hyp in pairs)
@@ -63,7 +63,7 @@ def main() -> None:
     prepared = model.prepared_sets
     plain = model.tune(model.build_pipeline())
     outputs = prepared.compute_outputs(prepared.utterances([args.set]), plain)
-    lexicon = model.speller.lexicon
+    lexicon = model.tokenizer.lexicon
     said = {word for output in outputs for word in output.ref or ()}
     unknown = {word for word in said if word not in lexicon}
     counts = Counter(

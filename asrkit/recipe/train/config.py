@@ -13,11 +13,10 @@ from asrkit.core.chunk_sizes import LONGEST_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.core.resuming import STORED_DEPTH
 from asrkit.core.settings import Given, all_settings, bounded
-from asrkit.data.batches.augmentation import AugmentConfig
-from asrkit.data.batches.batching import BatchConfig
-from asrkit.data.batches.noise import NoiseConfig
-from asrkit.data.batches.pauses import PauseConfig
-from asrkit.data.conditions.simulator import ConditionConfig
+from asrkit.data.augmentation.conditions import ConditionConfig, NoiseConfig
+from asrkit.data.augmentation.pauses import PauseConfig
+from asrkit.data.augmentation.spec_augment import AugmentConfig
+from asrkit.data.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.speed_copies import SPEEDS
@@ -26,7 +25,7 @@ from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
-from asrkit.recipe.train.acceleration.choices import AccelerationConfig
+from asrkit.recipe.train.acceleration import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.mixing import MixConfig

@@ -171,7 +171,7 @@ def find_signal_range(samples: np.ndarray, rate: int) -> tuple[int, int]:
     return (before if before >= shortest else 0), len(samples) - (after if after >= shortest else 0)
 
 
-def without_digital_silence(samples: np.ndarray, rate: int) -> np.ndarray:
+def fill_digital_silence(samples: np.ndarray, rate: int) -> np.ndarray:
     """Return the samples with digital silence replaced by frames of the recording's own quietest sound.
 
     The log features of digital silence are so low that they would dominate feature normalisation.

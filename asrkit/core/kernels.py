@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import numba
 
-from asrkit.core.compute.machine import num_threads
+from asrkit.core.machine import num_threads
 
 T = TypeVar("T")
 _OpenMpCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

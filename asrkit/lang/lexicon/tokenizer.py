@@ -65,7 +65,7 @@ def _phones_or_characters(lexicon: Mapping[str, list[Spelling]]) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Speller:
+class Tokenizer:
     """Call it with a normalised word to get the word's spellings."""
 
     tokens: Sequence[str]
@@ -81,7 +81,7 @@ class Speller:
     """The G2P model, for words that the lexicon lacks. It is loaded when the first such word comes."""
 
     @classmethod
-    def load(cls, folder: Path, token_set: str | None) -> Speller:
+    def load(cls, folder: Path, token_set: str | None) -> Tokenizer:
         """Return the tokenizer of a lang_*/ folder or an export. A `token_set` of None is inferred from the files."""
         tokens, silence = read_tokens(folder)
         lexicon = _LazyLexicon(folder / "lexicon.txt", tokens[1:])
@@ -126,7 +126,7 @@ class Speller:
     def __call__(self, word: str) -> list[Spelling]:
         """Return the spellings of a normalised word; none if it cannot be spelt.
 
-        >>> Speller(["<blk>", "▁", "A", "AB", "B"], Normalizer())("BAB")
+        >>> Tokenizer(["<blk>", "▁", "A", "AB", "B"], Normalizer())("BAB")
         [('▁', 'B', 'AB')]
         """
         listed = self.lexicon.get(word)
@@ -142,10 +142,10 @@ class Speller:
             pieces = self._longest_match_first(self._mark + word)
         return [pieces] if all(piece in self.ids for piece in pieces) else []
 
-    def leniently(self, word: str) -> list[Spelling]:
+    def tokenize_leniently(self, word: str) -> list[Spelling]:
         """Return the spellings of a normalised word. If it has none, try it without accents, punctuation or both.
 
-        >>> Speller(["<blk>", *"CDEJNOS"], Normalizer()).leniently("NODÉ.JS")
+        >>> Tokenizer(["<blk>", *"CDEJNOS"], Normalizer()).tokenize_leniently("NODÉ.JS")
         [('N', 'O', 'D', 'E', 'J', 'S')]
         """
         if word == UNKNOWN or not word.strip(WORD_START):

@@ -22,7 +22,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.data.audio.silence import (
+from asrkit.data.audio.levels import (
     ORDINARY_LEVELS,
     USUAL_LEVEL,
     Span,
@@ -34,7 +34,7 @@ from asrkit.data.audio.silence import (
     stands_out,
 )
 from asrkit.data.features import LiveChunk
-from asrkit.lang.lexicon.speller import Speller
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 # Silero's network, whose ONNX file comes with the silero-vad package.
 _SILERO_FILE = "data/silero_vad_16k_sequence.onnx"
@@ -260,9 +260,9 @@ def _summarize_margins(margins: Sequence[float]) -> tuple[float, float]:
     return round(usual, 3), round(longest, 3)
 
 
-def profile_by_vocabulary(speller: Speller) -> AudioProfile:
+def profile_by_vocabulary(tokenizer: Tokenizer) -> AudioProfile:
     """Return the profile of a model whose audio is not at hand. A large lexicon is taken to mean speech."""
-    return AudioProfile(is_speech=len(speller.lexicon) >= _MIN_SPEECH_VOCABULARY)
+    return AudioProfile(is_speech=len(tokenizer.lexicon) >= _MIN_SPEECH_VOCABULARY)
 
 
 class SpeechSamples(NamedTuple):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 
-from asrkit.data.batches.shapes import Shape
+from asrkit.data.batch_shapes import Shape
 from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
 from asrkit.models.layers.masking import frame_mask
 from asrkit.training.capture import CannotCapture, Function, recorder_for

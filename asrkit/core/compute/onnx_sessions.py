@@ -1,1 +1,0 @@
-from asrkit.core.compute.machine import onnx_session  # noqa: F401

@@ -1,1 +1,0 @@
-from asrkit.core.compute.machine import map_in_processes  # noqa: F401

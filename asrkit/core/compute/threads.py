@@ -1,1 +1,0 @@
-from asrkit.core.compute.kernels import for_each  # noqa: F401

@@ -1,1 +1,0 @@
-from asrkit.core.outputs import file_name_for  # noqa: F401

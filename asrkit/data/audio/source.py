@@ -1,3 +1,0 @@
-from asrkit.data.audio.stream import AudioSource
-
-__all__ = ["AudioSource"]

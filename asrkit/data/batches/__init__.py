@@ -1,1 +1,0 @@
-"""From utterances to padded, augmented batches."""

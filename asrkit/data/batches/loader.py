@@ -1,3 +1,0 @@
-from asrkit.data.batching import FeatureLoader
-
-__all__ = ["FeatureLoader"]

@@ -1,3 +1,0 @@
-from asrkit.data.augmentation.conditions import NoiseConfig, find_noise
-
-__all__ = ["NoiseConfig", "find_noise"]

@@ -1,1 +1,0 @@
-"""What speech meets outside a quiet booth: rooms, other sounds, telephones and codecs."""

@@ -1,3 +1,0 @@
-from asrkit.data.augmentation.conditions import BACKGROUNDS, CONDITIONS, ConditionConfig, RecordedSources
-
-__all__ = ["BACKGROUNDS", "CONDITIONS", "ConditionConfig", "RecordedSources"]

@@ -1,3 +1,0 @@
-from asrkit.data.features import LiveChunk, LiveFeatures
-
-__all__ = ["LiveChunk", "LiveFeatures"]

@@ -1,1 +1,0 @@
-"""Word lattices and their n-best lists."""

@@ -1,5 +1,0 @@
-"""Joined into asrkit.decoding.lattices."""
-
-from asrkit.decoding.lattices import NbestList, nbest
-
-__all__ = ["NbestList", "nbest"]

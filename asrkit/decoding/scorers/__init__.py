@@ -1,1 +1,0 @@
-"""The second pass: named scores for a lattice's paths."""

@@ -1,5 +1,0 @@
-"""Joined into asrkit.decoding.rescoring."""
-
-from asrkit.decoding.rescoring import AttentionScorer
-
-__all__ = ["AttentionScorer"]

@@ -1,3 +1,0 @@
-from asrkit.inference.vad import Chunk, SpeechGate
-
-__all__ = ["Chunk", "SpeechGate"]

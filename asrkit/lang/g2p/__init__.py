@@ -1,1 +1,0 @@
-"""Grapheme-to-phoneme conversion: pronouncing the words that a lexicon lacks."""

@@ -1,1 +1,0 @@
-"""Forward and backward passes written by hand for the CPU."""

@@ -1,1 +1,0 @@
-"""Compilation, CUDA graphs and gradient checkpointing for the encoder."""

@@ -1,1 +1,0 @@
-from asrkit.training.optim.config import OPTIMIZERS, register_optimizer  # noqa: F401
