@@ -133,6 +133,11 @@ def upgrade_trainer_state(checkpoint: dict[str, Any], path: Path) -> dict[str, A
     }
 
 
+def is_unrecorded_run(settings: Path) -> bool:
+    """Return whether train.py wrote this hparams.yml, perhaps in a release that kept no record of its files."""
+    return settings.is_file() and b"\nexp_dir: " in settings.read_bytes()
+
+
 def upgrade_speech_checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a speech model's checkpoint with the entries that describe its head.
 
@@ -239,6 +244,13 @@ def upgrade_stamp(stamp: Path, inputs: Mapping[str, Any], version: str) -> None:
     stored = stamp.read_text().strip() if stamp.is_file() else version
     if stored != version and stored == _released_stamp(stamp.name, inputs):
         write_lines(stamp, [version])
+
+
+def upgrade_data_format(description: Path, version: int) -> None:
+    """Raise the format in corpus.json to `version`, before feature shards in that format are written."""
+    stored = read_json(description) if description.exists() else None
+    if stored and stored["format_version"] < version:
+        write_json(description, stored | {"format_version": version})
 
 
 def upgrade_data_folder(folder: Path) -> None:

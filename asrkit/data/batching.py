@@ -194,11 +194,10 @@ def _pad_rows(arrays: Sequence[np.ndarray], shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(padded)
 
 
-def collate(features: Sequence[np.ndarray], multiple: int = 1) -> tuple[Tensor, Tensor]:
-    """Return `features` padded to a common length, a multiple of `multiple`, and their true lengths."""
+def collate(features: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """Return `features` padded to a common length, and their true lengths."""
     lengths = [len(values) for values in features]
-    frames = -(-max(lengths) // multiple) * multiple
-    return _pad_rows(features, (frames, features[0].shape[1])), torch.tensor(lengths)
+    return _pad_rows(features, (max(lengths), features[0].shape[1])), torch.tensor(lengths)
 
 
 class Batches(Sequence[Batch]):

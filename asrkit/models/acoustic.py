@@ -112,11 +112,11 @@ class AcousticModel(nn.Module):
         return encoded, lengths, chunks.state
 
     @torch.no_grad()
-    def initial_state(self, batch: int = 1) -> list[Tensor]:
+    def initial_state(self) -> list[Tensor]:
         """Return the streaming state before the first chunk. Its shapes are the same for every chunk size."""
         size = self.encoder.chunk_multiple
-        features = self.output.weight.new_zeros(batch, size, self.num_features)
-        _, _, state = self.encode_chunks(features, torch.full([batch], size), size)
+        features = self.output.weight.new_zeros(1, size, self.num_features)
+        _, _, state = self.encode_chunks(features, torch.tensor([size]), size)
         return [torch.zeros_like(part) for part in state]
 
     def forward_chunk(

@@ -79,8 +79,8 @@ def _describe_plan(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dic
     optimization = plan.optimization
     peak_step = max(0, plan.warmup_updates - 1)
     peak_fraction = optimization.pct_start if optimization.schedule == "one_cycle" else 0.0
-    peak_rate = learning_rate(optimization, task.width, peak_step, peak_fraction)
-    final_rate = learning_rate(optimization, task.width, plan.updates, 1.0)
+    peak_lr = learning_rate(optimization, task.width, peak_step, peak_fraction)
+    final_lr = learning_rate(optimization, task.width, plan.updates, 1.0)
     return {
         "ranks": ranks.world_size,
         "device": f"GPUs of {ranks.gpu_bytes / 1e9:.0f} GB" if ranks.gpu_bytes else "CPU",
@@ -91,8 +91,8 @@ def _describe_plan(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dic
         "warmup_updates": plan.warmup_updates,
         "optimizer": optimization.optimizer,
         "schedule": optimization.schedule,
-        "peak_rate": f"{peak_rate:.3g}",
-        "final_rate": f"{final_rate:.3g}",
+        "peak_rate": f"{peak_lr:.3g}",
+        "final_rate": f"{final_lr:.3g}",
         "weight_decay": optimization.weight_decay,
         **choices,
         **({"max_steps": config.max_steps} if config.max_steps else {}),

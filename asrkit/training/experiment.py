@@ -27,6 +27,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.settings import bounded
+from asrkit.core.upgrade import is_unrecorded_run
 from asrkit.training.curves import draw_curves
 
 _log = logging.getLogger(__name__)
@@ -83,10 +84,8 @@ class Experiment(ExpFolder):
 
     def _outputs(self) -> OutputFolder:
         """If the folder holds a run, its unrecorded checkpoints and metrics count as written by asrkit."""
-        has_settings = self.settings_path.is_file() and b"\nexp_dir: " in self.settings_path.read_bytes()
-        holds_run = (
-            has_settings or (self.folder / RECORD).exists() or self.last_path.is_file() or bool(self.epochs())
-        )
+        holds_run = (self.folder / RECORD).exists() or self.last_path.is_file() or bool(self.epochs())
+        holds_run = holds_run or is_unrecorded_run(self.settings_path)
         return OutputFolder(self.folder, "--exp-dir", by_earlier_release=lambda _: holds_run)
 
     def check_replaceable(self) -> None:

@@ -148,7 +148,7 @@ class Trainer:
 
     def _learning_rate(self) -> float:
         progress = self.progress
-        return self.plan.rate(self.task.width, progress.step, self._epochs_done(), self.config.num_epochs)
+        return self.plan.lr_at(self.task.width, progress.step, self._epochs_done(), self.config.num_epochs)
 
     def _epochs_done(self) -> float:
         return self.progress.epoch - 1 + self.progress.position / self.progress.batches

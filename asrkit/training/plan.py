@@ -12,17 +12,17 @@ from asrkit.training.config import TrainerConfig
 from asrkit.training.optim.config import OptimizerConfig, learning_rate
 from asrkit.training.task import Task
 
-_MUON_BASE_RATE = 0.008
-_OTHER_OPTIMIZERS_RATE = 1e-3
+_MUON_BASE_LR = 0.008
+_OTHER_OPTIMIZERS_LR = 1e-3
 _NOAM_WARM_STEP = 5000
 _BASE_UPDATES = 1300
 _BASE_PARAMETERS = 1.5e6
-"""`base_rate` is the peak rate of runs and models up to these sizes, on which it can be tuned in minutes."""
+"""`base_rate` is the peak learning rate of runs and models up to these sizes, on which it can be tuned in minutes."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The length is the one planned at the first start, so a resumed run keeps its warm-ups and its peak rate."""
+    """The length is that of the first start, so a resumed run keeps its warm-ups and its peak learning rate."""
 
     epochs: int
     updates_per_epoch: int
@@ -41,29 +41,29 @@ class Plan:
             return round(self.optimization.pct_start * self.updates)
         return self.optimization.warm_step or 0
 
-    def rate(self, width: int, step: int, epochs_done: float, num_epochs: int) -> float:
+    def lr_at(self, width: int, step: int, epochs_done: float, num_epochs: int) -> float:
         """Return the learning rate. More epochs than were planned stretch its decay, but not its rise."""
         rising = self.optimization.pct_start * min(1.0, self.epochs / num_epochs)
         optimization = dataclasses.replace(self.optimization, pct_start=rising)
         return learning_rate(optimization, width, step, epochs_done / num_epochs)
 
 
-def suitable_warm_up(updates: int) -> int:
+def choose_warm_up(updates: int) -> int:
     """Return √(8 · updates) to two digits, and at most a tenth of the run.
 
-    >>> [suitable_warm_up(updates) for updates in (5, 100, 1250, 20_000, 200_000)]
+    >>> [choose_warm_up(updates) for updates in (5, 100, 1250, 20_000, 200_000)]
     [1, 10, 100, 400, 1300]
     """
     rounded = int(float(f"{math.sqrt(8 * updates):.2g}"))
     return max(1, min(rounded, updates // 10))
 
 
-def suitable_rate(base_rate: float, updates: int, parameters: int) -> float:
-    """Return the peak rate, to two digits: lower for a longer run and for a larger model.
+def choose_peak_lr(base_rate: float, updates: int, parameters: int) -> float:
+    """Return the peak learning rate, to two digits: lower for a longer run and for a larger model.
 
     The fourth root of the parameters grows as the square root of the width, as in the Noam schedule.
 
-    >>> suitable_rate(0.008, 1150, 1_200_000), suitable_rate(0.008, 20_000, 33_000_000)
+    >>> choose_peak_lr(0.008, 1150, 1_200_000), choose_peak_lr(0.008, 20_000, 33_000_000)
     (0.008, 0.0026)
     """
     for_length = min(1.0, _BASE_UPDATES / updates) ** (1 / 8)
@@ -77,15 +77,15 @@ def _fill_plan(asked: OptimizerConfig, epochs: int, updates_per_epoch: int, para
     if asked.warm_share:
         warm_step = math.ceil(asked.warm_share * updates)
     elif warm_step is None:
-        warm_step = _NOAM_WARM_STEP if asked.schedule == "noam" else suitable_warm_up(updates)
-    rate = asked.learning_rate
-    if rate is None and asked.base_rate is not None:
-        rate = suitable_rate(asked.base_rate, updates, parameters)
-    elif rate is None and asked.optimizer == "muon":
-        rate = suitable_rate(_MUON_BASE_RATE, updates, parameters)
-    elif rate is None:
-        rate = _OTHER_OPTIMIZERS_RATE
-    optimization = dataclasses.replace(asked, warm_step=warm_step, learning_rate=rate)
+        warm_step = _NOAM_WARM_STEP if asked.schedule == "noam" else choose_warm_up(updates)
+    lr = asked.learning_rate
+    if lr is None and asked.base_rate is not None:
+        lr = choose_peak_lr(asked.base_rate, updates, parameters)
+    elif lr is None and asked.optimizer == "muon":
+        lr = choose_peak_lr(_MUON_BASE_LR, updates, parameters)
+    elif lr is None:
+        lr = _OTHER_OPTIMIZERS_LR
+    optimization = dataclasses.replace(asked, warm_step=warm_step, learning_rate=lr)
     return Plan(epochs, updates_per_epoch, parameters, optimization)
 
 

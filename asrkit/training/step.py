@@ -53,7 +53,7 @@ def take_step(
     else:
         divisor = (run.sums["count"] or 1) / ranks.world_size  # every strategy averages over the ranks
         run.gradient_norm = norm / divisor
-        sync.optimizer.set_rate(run.learning_rate)
+        sync.optimizer.set_lr(run.learning_rate)
         sync.step(progress.step, divisor, run.gradient_norm * divisor)
     progress.step += 1
     progress.position += batches

@@ -83,7 +83,7 @@ def test_vctk_on_synthetic_english(tmp_path):
     assert "%CER" in output and errors <= words / 10
 
 
-def follow_the_page_on_own_words(folder, monkeypatch):
+def follow_the_page_on_biasing(folder, monkeypatch):
     """`folder` holds the demo's work, which is the page's first command."""
     page = (ROOT / "docs" / "own-words.md").read_text(encoding="utf-8")
     commands = re.search(r"```bash\nasrkit demo\n(.*?)```", page, re.S)[1]
@@ -97,9 +97,9 @@ def follow_the_page_on_own_words(folder, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
 
 
-def test_the_demo_learns_and_takes_own_words(tmp_path, monkeypatch):
+def test_the_demo_learns_and_takes_phrases_and_grammars(tmp_path, monkeypatch):
     asrkit = shutil.which("asrkit", path=os.path.dirname(sys.executable))
     output = run(asrkit, "demo", "--num-sentences", 250, "--num-epochs", 7, cwd=tmp_path)
     errors, words = error_counts(output)
     assert "synthetic" in output and "on 2 × cpu" in output and errors < words / 5
-    follow_the_page_on_own_words(tmp_path, monkeypatch)
+    follow_the_page_on_biasing(tmp_path, monkeypatch)

@@ -18,13 +18,13 @@ public <twice> = (lo lo {low} | hi hi {high}) [no];
 """
 
 
-def both_ways(transcriber, text, **own_words):
+def both_ways(transcriber, text, **biasing):
     """Return the transcriptions of a whole file and of a stream."""
     samples = speak(text)
-    stream = transcriber.stream(16000, **own_words)
+    stream = transcriber.stream(16000, **biasing)
     for block in np.array_split(samples, 7):
         stream.accept(block)
-    return transcriber.transcribe(samples, 16000, **own_words), stream.finish()
+    return transcriber.transcribe(samples, 16000, **biasing), stream.finish()
 
 
 @pytest.mark.parametrize("head", HEADS)

@@ -62,7 +62,7 @@ def by_the_strategy(ranks, name, threshold):
     config = OptimizerConfig("sgd", momentum=0, weight_decay=0, grad_clip=0, amp=False)
     optimizer = Optimizer(config, model, [], ranks, strategy.local)
     sync = strategy(model, optimizer, ranks, StrategyConfig(threshold, TAU, powersgd_rank=7))
-    optimizer.set_rate(RATE)
+    optimizer.set_lr(RATE)
     for step in range(STEPS):
         optimizer.backward(loss(sync.wrapped, step, ranks.rank))
         sync.step(step, 5, optimizer.unscale().item())

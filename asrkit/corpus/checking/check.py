@@ -14,7 +14,7 @@ from asrkit.corpus.checking.inventory import Inventory, printable
 from asrkit.corpus.checking.report import SHOWN_PROBLEMS, add_notes
 from asrkit.corpus.checking.sets import corpus_names, find_parts, has_several_sets, name_sets
 from asrkit.corpus.checking.speakers import find_speakers, prefix_speakers
-from asrkit.corpus.checking.splits import SPLITS, load_split, make_splits, warn_of_roles
+from asrkit.corpus.checking.splits import SPLITS, load_split, make_splits, warn_of_stored_splits
 from asrkit.corpus.checking.texts import TextChecker
 from asrkit.corpus.checking.validation import EmptyTexts, validate_clips
 from asrkit.corpus.importers.clips import Clip, split_named
@@ -88,7 +88,7 @@ def check_corpus(
             inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
     make_splits(inventory)
     if data:
-        warn_of_roles(inventory, data)
+        warn_of_stored_splits(inventory, data)
     name_sets(inventory)
     prefix_speakers(inventory)
     add_notes(inventory, lexicon, lm)

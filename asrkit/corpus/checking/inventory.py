@@ -39,7 +39,7 @@ KINDS = {
     "no such channel": LEFT_OUT,
     "too long": LEFT_OUT,
     "copy of other speech": LEFT_OUT,
-    "earlier role": REPAIRED,
+    "earlier split": REPAIRED,
     "duplicate id": REPAIRED,
     "label before the text": REPAIRED,
     "mark in other brackets": REPAIRED,
@@ -47,7 +47,7 @@ KINDS = {
     "converted": REPAIRED,
     "mixed rates": REPAIRED,
     "mixed channels": REPAIRED,
-    "speech in two roles": NOTED,
+    "speech in two splits": NOTED,
     "doubtful test utterance": NOTED,
     "doubtful texts": NOTED,
     "speaking rate": NOTED,
@@ -71,18 +71,18 @@ CREATE TABLE clips (recording INTEGER, clip TEXT);
 CREATE TABLE utterances (
     id TEXT UNIQUE, recording INTEGER, start REAL, duration REAL, channel INTEGER, speaker TEXT, text TEXT,
     place TEXT, split TEXT, words TEXT, pace REAL, rate INTEGER, channels INTEGER, path TEXT, custom TEXT,
-    corpus TEXT, language TEXT, subset TEXT, name TEXT, sound TEXT, origin TEXT, is_copy INTEGER,
+    corpus TEXT, language TEXT, subset TEXT, name TEXT, digest TEXT, origin TEXT, is_copy INTEGER,
     part TEXT, set_name TEXT, is_stored INTEGER
 );
-CREATE TABLE roles (
-    split TEXT, name TEXT, sound TEXT, start REAL, duration REAL, origin TEXT, is_copy INTEGER, words TEXT,
-    UNIQUE (sound, start, name, split, origin, words)
+CREATE TABLE stored (
+    split TEXT, name TEXT, digest TEXT, start REAL, duration REAL, origin TEXT, is_copy INTEGER, words TEXT,
+    UNIQUE (digest, start, name, split, origin, words)
 );
-CREATE TABLE matches (utterance INTEGER, split TEXT, name TEXT, sound TEXT);
-CREATE INDEX by_sound ON utterances (sound, start);
+CREATE TABLE matches (utterance INTEGER, split TEXT, name TEXT, digest TEXT);
+CREATE INDEX by_digest ON utterances (digest, start);
 CREATE INDEX by_origin ON utterances (origin);
-CREATE INDEX role_by_origin ON roles (origin);
-CREATE INDEX role_by_name ON roles (name);
+CREATE INDEX stored_by_origin ON stored (origin);
+CREATE INDEX stored_by_name ON stored (name);
 CREATE INDEX by_utterance ON matches (utterance);
 CREATE INDEX by_span ON utterances (recording, start);
 CREATE INDEX by_part ON utterances (part, split);
@@ -162,7 +162,7 @@ class CheckedUtterance(NamedTuple):
     """These three are as in `Clip`."""
     name: str
     """The id without the corpus's name."""
-    sound: str
+    digest: str
     """A digest of all samples of the recording's channel, by which copies are found."""
     origin: str
     """For a perturbed copy, the id of the original. Otherwise the utterance's own id in its corpus."""

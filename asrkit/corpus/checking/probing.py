@@ -60,7 +60,7 @@ class Probe(NamedTuple):
     """The problem, as the rest of a sentence that begins with the recording's name."""
     channels_differ: bool = False
     """Whether it has two channels with unrelated signals of similar energy, as a telephone call has."""
-    sounds: Sequence[str] = ()
+    digests: Sequence[str] = ()
     """A digest of each channel as 16-bit samples, which a lossless copy in any format shares."""
 
 
@@ -209,7 +209,7 @@ def _measure(source: Path | bytes) -> tuple[Probe, bool]:
         channels=file.channels,
         loudest=_loudest(energy),
         channels_differ=_channels_differ(products),
-        sounds=[digest.hexdigest()[:16] for digest in digests],
+        digests=[digest.hexdigest()[:16] for digest in digests],
     )
     if file.tracks > 1:
         found = found._replace(

@@ -1,9 +1,9 @@
 """Splitting a corpus into training, tuning and test speech, without leaks and with the same result on every rerun.
 
-An utterance's role is the split that it was first given. The table `roles` holds those of earlier runs.
+An utterance stays in the split that it was first given. The table `stored` holds the splits of earlier runs.
 
 Two utterances are the same speech if their channels have equal samples and over half of the shorter one overlaps the
-other; or if one is a perturbed copy, and both have the same origin and the same words. The same speech has one role.
+other; or if one is a perturbed copy, and both have the same origin and the same words. The same speech is in one split.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ _MOST_HELD_OUT_SECONDS = 2 * 3600
 _BY_SPEAKER = "CASE speaker WHEN '' THEN words ELSE speaker END"
 _BY_SENTENCE = "words"
 """SQL for the key of an utterance's group. A group is held out whole."""
-_COLUMNS = "split, name, sound, start, duration, origin, is_copy, words"
-"""The columns of `roles`, and the fields of each line of the stored split. `utterances` has them too."""
-_SAME_SAMPLES = """r.sound = u.sound AND r.start BETWEEN u.start - :longest AND u.start + u.duration
+_COLUMNS = "split, name, digest, start, duration, origin, is_copy, words"
+"""The columns of `stored`, and the fields of each line of the stored split. `utterances` has them too."""
+_SAME_SAMPLES = """r.digest = u.digest AND r.start BETWEEN u.start - :longest AND u.start + u.duration
     AND 2 * (MIN(r.start + r.duration, u.start + u.duration) - MAX(r.start, u.start)) > MIN(r.duration, u.duration)"""
 _SAME_ORIGIN = "r.origin = u.origin AND r.words = u.words AND (r.is_copy OR u.is_copy)"
-_AUDIO_REPLACED = "r.name = u.name AND r.words = u.words AND r.sound NOT IN (SELECT sound FROM utterances)"
-"""SQL conditions under which an utterance `u` is the speech of a row `r` of `roles` or `utterances`."""
+_AUDIO_REPLACED = "r.name = u.name AND r.words = u.words AND r.digest NOT IN (SELECT digest FROM utterances)"
+"""SQL conditions under which an utterance `u` is the speech of a row `r` of `stored` or `utterances`."""
 _log = logging.getLogger(__name__)
 
 
 def load_split(inventory: Inventory, data: DataDir) -> None:
-    """Fill the table `roles` with all speech that has ever had a role in `data`."""
+    """Fill the table `stored` with all speech that has ever been in a split of `data`."""
     if not (data.split_path.exists() or data.sets_path.exists()):
         return
 
@@ -49,18 +49,18 @@ def load_split(inventory: Inventory, data: DataDir) -> None:
             yield from ((split, data.recordings_path(name), data.supervisions_path(name)) for name in names)
 
     digests = (
-        (recording_entry(each, inventory.conversions)["sources"][0]["source"], each.probe.sounds)
+        (recording_entry(each, inventory.conversions)["sources"][0]["source"], each.probe.digests)
         for each in inventory.recordings()
     )
     rows = upgrade_split(data.split_path, manifests(), digests, inventory.normalizer, origin_name)
-    inventory.database.executemany("INSERT OR REPLACE INTO roles VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    inventory.database.executemany("INSERT OR REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def store_split(inventory: Inventory, data: DataDir) -> None:
     """Write the split to `data`. Speech that has left the corpus stays in it, in case it comes back."""
     execute = inventory.database.execute
-    execute(f"INSERT OR REPLACE INTO roles SELECT {_COLUMNS} FROM utterances")
-    write_json_lines(data.split_path, execute("SELECT * FROM roles ORDER BY split, name, sound, start"))
+    execute(f"INSERT OR REPLACE INTO stored SELECT {_COLUMNS} FROM utterances")
+    write_json_lines(data.split_path, execute("SELECT * FROM stored ORDER BY split, name, digest, start"))
 
 
 def _find_matches(inventory: Inventory, table: str, wanted: str, *conditions: str) -> None:
@@ -70,13 +70,15 @@ def _find_matches(inventory: Inventory, table: str, wanted: str, *conditions: st
     execute("DELETE FROM matches")
     for condition in (_SAME_SAMPLES, _SAME_ORIGIN, *conditions):
         pairs = f"FROM utterances AS u CROSS JOIN {table} AS r WHERE {condition} AND {wanted}"
-        execute(f"INSERT INTO matches SELECT u.rowid, r.split, r.name, r.sound {pairs}", {"longest": longest})
+        execute(
+            f"INSERT INTO matches SELECT u.rowid, r.split, r.name, r.digest {pairs}", {"longest": longest}
+        )
 
 
 def _add_aliases(inventory: Inventory, condition: str) -> None:
-    """Add matched utterances to `roles` under the role and name of their match, so that their copies match too."""
+    """Add matched utterances to `stored` under the split and name of their match, so that their copies match too."""
     inventory.database.execute(
-        f"""INSERT OR IGNORE INTO roles SELECT m.split, m.name, u.sound, start, duration, origin, is_copy, words
+        f"""INSERT OR IGNORE INTO stored SELECT m.split, m.name, u.digest, start, duration, origin, is_copy, words
         FROM matches AS m JOIN utterances AS u ON u.rowid = utterance WHERE {condition}"""
     )
 
@@ -84,19 +86,19 @@ def _add_aliases(inventory: Inventory, condition: str) -> None:
 def _share_origins(inventory: Inventory) -> None:
     """Give equal samples one origin, so that a perturbed copy also matches its original's other copies."""
     inventory.database.executescript(f"""
-        CREATE TEMP VIEW speech AS SELECT {_COLUMNS} FROM utterances UNION ALL SELECT * FROM roles;
-        CREATE TABLE origins AS SELECT sound, start, duration, MIN(origin) AS origin, is_copy FROM speech
-            WHERE sound != '' AND origin IN (SELECT origin FROM speech WHERE is_copy) GROUP BY 1, 2, 3;
-        CREATE INDEX origin_by_sound ON origins (sound, start);
+        CREATE TEMP VIEW speech AS SELECT {_COLUMNS} FROM utterances UNION ALL SELECT * FROM stored;
+        CREATE TABLE origins AS SELECT digest, start, duration, MIN(origin) AS origin, is_copy FROM speech
+            WHERE digest != '' AND origin IN (SELECT origin FROM speech WHERE is_copy) GROUP BY 1, 2, 3;
+        CREATE INDEX origin_by_digest ON origins (digest, start);
     """)
-    for table in ("utterances", "roles"):
-        same = "FROM origins AS o WHERE (o.sound, o.start, o.duration) = (t.sound, t.start, t.duration)"
+    for table in ("utterances", "stored"):
+        same = "FROM origins AS o WHERE (o.digest, o.start, o.duration) = (t.digest, t.start, t.duration)"
         inventory.database.execute(
             f"UPDATE OR REPLACE {table} AS t SET (origin, is_copy) = (SELECT o.origin, o.is_copy {same}) "
             f"WHERE EXISTS (SELECT 1 {same})"
         )
     # The words differ where, for example, a model labelled a file that now has a transcript.
-    _find_matches(inventory, "roles", "r.words != u.words")
+    _find_matches(inventory, "stored", "r.words != u.words")
     _add_aliases(inventory, "origin IN (SELECT origin FROM origins)")
 
 
@@ -106,11 +108,11 @@ def _find_shared_speech(inventory: Inventory) -> str:
     return "utterances.rowid IN (SELECT utterance FROM matches)"
 
 
-def _restore_roles(inventory: Inventory) -> None:
-    """Give each utterance its stored role, if it has one, even if the utterance has been renamed."""
+def _restore_splits(inventory: Inventory) -> None:
+    """Give each utterance its stored split, if it has one, even if the utterance has been renamed."""
     execute = inventory.database.execute
     renamed = "u.split IN ('train', r.split) AND r.name NOT IN (SELECT name FROM utterances)"
-    _find_matches(inventory, "roles", f"(r.name = u.name OR {renamed})", _AUDIO_REPLACED)
+    _find_matches(inventory, "stored", f"(r.name = u.name OR {renamed})", _AUDIO_REPLACED)
     own = "SELECT MIN(split) FROM matches WHERE utterance = utterances.rowid AND name = utterances.name"
     only = "SELECT MIN(split) FROM matches WHERE utterance = utterances.rowid GROUP BY utterance"
     only += " HAVING MIN(split) = MAX(split)"
@@ -118,7 +120,7 @@ def _restore_roles(inventory: Inventory) -> None:
     for place, name, split in execute(
         f"SELECT place, id, {stored} AS stored FROM utterances WHERE split IN ('tuning', 'test') AND stored != split"
     ):
-        inventory.problems("earlier role", place, f"{name} has been used for {split}, and stays there.")
+        inventory.problems("earlier split", place, f"{name} has been used for {split}, and stays there.")
     execute(
         f"""UPDATE utterances SET is_stored = 1, split = {stored},
         subset = CASE split WHEN {stored} THEN subset ELSE '' END WHERE {stored} IS NOT NULL"""
@@ -126,37 +128,37 @@ def _restore_roles(inventory: Inventory) -> None:
 
 
 def _leave_out_copies(inventory: Inventory, split: str, before: Sequence[str]) -> int:
-    """Drop from `split` the speech that has another stored role or is in a split of `before`. Return the count.
+    """Drop from `split` the speech that has another stored split or is in a split of `before`. Return the count.
 
-    An utterance whose own role is stored is only reported, since a model may have been trained on that split.
+    An utterance whose own split is stored is only reported, since a model may have been trained on that split.
     """
     execute = inventory.database.execute
     others = ", ".join(f"'{each}'" for each in before)
     left_out = 0
-    rivals = {"roles": "r.split != u.split AND NOT u.is_stored", "utterances": f"r.split IN ({others})"}
+    rivals = {"stored": "r.split != u.split AND NOT u.is_stored", "utterances": f"r.split IN ({others})"}
     for table, is_rival in rivals.items():
         _find_matches(inventory, table, f"u.split = '{split}' AND {is_rival}")
         query = """SELECT place, id, is_stored, m.split, MIN(m.name)
             FROM matches AS m JOIN utterances ON utterances.rowid = utterance GROUP BY utterance"""
-        for place, name, is_stored, role, original in execute(query):
-            kind = "speech in two roles" if is_stored else "copy of other speech"
-            inventory.problems(kind, place, f"{name}, for {split}, is the speech of {original}, for {role}.")
-        _add_aliases(inventory, "m.sound != u.sound AND NOT is_stored")
+        for place, name, is_stored, other, original in execute(query):
+            kind = "speech in two splits" if is_stored else "copy of other speech"
+            inventory.problems(kind, place, f"{name}, for {split}, is the speech of {original}, for {other}.")
+        _add_aliases(inventory, "m.digest != u.digest AND NOT is_stored")
         matched = "rowid IN (SELECT utterance FROM matches)"
         left_out += execute(f"DELETE FROM utterances WHERE {matched} AND NOT is_stored").rowcount
     return left_out
 
 
-def warn_of_roles(inventory: Inventory, data: DataDir) -> None:
+def warn_of_stored_splits(inventory: Inventory, data: DataDir) -> None:
     """Warn if the stored split leaks held-out speech, or differs from the split that the corpus gives."""
     way_out = f"To divide the corpus anew, delete {data.split_path.parent}, and train anew."
-    if count := inventory.problems.counts["speech in two roles"]:
+    if count := inventory.problems.counts["speech in two splits"]:
         _log.warning(
             f"{count:,} utterances are copies of tuning or test speech, so error rates are too low. "
             f"They are kept, since the data folder was made with them. {way_out}"
         )
-    if count := inventory.problems.counts["earlier role"]:
-        _log.warning(f"{count:,} utterances that the corpus holds out keep an earlier role. {way_out}")
+    if count := inventory.problems.counts["earlier split"]:
+        _log.warning(f"{count:,} utterances that the corpus holds out keep an earlier split. {way_out}")
 
 
 def _hold_out(inventory: Inventory, part: str, group_key: str, splits: list[str], strict: bool) -> bool:
@@ -238,7 +240,7 @@ def _complete_part(inventory: Inventory, part: str) -> None:
 def make_splits(inventory: Inventory) -> None:
     """Hold out speakers; or if they are too few, sentences, each with all of its recordings.
 
-    Stored roles are kept, and copies of held-out speech are dropped. Model-labelled speech is only trained on.
+    Stored splits are kept, and copies of held-out speech are dropped. Model-labelled speech is only trained on.
     """
     execute = inventory.database.execute
     inventory.database.create_function("shuffled", 1, fingerprint)
@@ -246,7 +248,7 @@ def make_splits(inventory: Inventory) -> None:
     parts = inventory.distinct("part")
     given = set(execute("SELECT DISTINCT part, split FROM utterances"))
     _share_origins(inventory)
-    _restore_roles(inventory)
+    _restore_splits(inventory)
     is_labelled = f"""INSTR(custom, '"{MODEL_LABELLED}": true')"""
     execute(f"UPDATE utterances SET split = ?, is_stored = 0 WHERE {is_labelled}", (MODEL_LABELLED,))
     if not inventory.has("split != ?", MODEL_LABELLED):

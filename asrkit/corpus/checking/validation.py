@@ -218,7 +218,7 @@ class _RecordingValidator:
             language=_one_line(clip.language),
             subset=_one_line(clip.subset),
             name=key.removeprefix(self._prefix),
-            sound=self._probe.sounds[clip.channel],
+            digest=self._probe.digests[clip.channel],
             origin=origin,
             is_copy=origin != given_name,
         )

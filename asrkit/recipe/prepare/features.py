@@ -10,7 +10,7 @@ from typing import Literal
 from asrkit.core.atomic import write_json
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import flatten
-from asrkit.core.upgrade import drop_later_feature_settings
+from asrkit.core.upgrade import drop_later_feature_settings, upgrade_data_format
 from asrkit.data.data_dir import FORMAT_VERSION, DataDir
 from asrkit.data.extraction import Extraction, Storage
 from asrkit.data.features import FeatureConfig
@@ -97,8 +97,7 @@ def _check_disk(stage: FeatureStage, data: DataDir, extractions: Sequence[Extrac
 
 def _refresh_set(extraction: Extraction, processes: int, data: DataDir, name: str) -> None:
     def build() -> str:
-        if data.format_version() < FORMAT_VERSION:  # the shards that follow have today's layout
-            data.write_sets(data.sets(), FORMAT_VERSION)
+        upgrade_data_format(data.sets_path, FORMAT_VERSION)
         extraction.finish(processes, data.cuts_path(name))
         config = extraction.config
         summary = f"{config.size} × {config.feature_type} at speed {', '.join(map(str, extraction.speeds))}"

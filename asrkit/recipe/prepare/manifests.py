@@ -20,12 +20,12 @@ _log = logging.getLogger(__name__)
 
 def _check_sets(corpus: Corpus, folder: Path) -> dict[str, list[Transcript]]:
     """Return all sets by name, or raise if one is empty or its name cannot be used."""
-    roles = {"training": corpus.train, "tuning": corpus.tuning, "test": corpus.test}
+    splits = {"training": corpus.train, "tuning": corpus.tuning, "test": corpus.test}
     all_sets: dict[str, list[Transcript]] = {}
-    for role, sets in roles.items():
+    for split, sets in splits.items():
         if not sets or not all(sets.values()):
             raise AsrkitError(
-                f"{folder}: the corpus has nothing for a {role} set. Check that it is complete."
+                f"{folder}: the corpus has nothing for a {split} set. Check that it is complete."
             )
         for name, transcripts in sets.items():
             if not name.strip(".") or "/" in name or len(name.encode()) > _LONGEST_SET_NAME:
@@ -35,7 +35,7 @@ def _check_sets(corpus: Corpus, folder: Path) -> dict[str, list[Transcript]]:
                 )
             if all_sets.setdefault(name, transcripts) != transcripts:
                 raise AsrkitError(f'{folder}: two different sets are called "{name}". Rename one.')
-    _log.info("  " + "; ".join(f"{role}: {', '.join(sets)}" for role, sets in roles.items()))
+    _log.info("  " + "; ".join(f"{split}: {', '.join(sets)}" for split, sets in splits.items()))
     return all_sets
 
 

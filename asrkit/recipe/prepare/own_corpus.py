@@ -117,13 +117,15 @@ def import_corpus(stage: ImportStage, data: DataDir) -> Sets:
 def _held_out_speech(inventory: Inventory, data: DataDir, sets: Sets) -> tuple[set[str], set[str]]:
     """Return the audio digests and the source recordings of the tuning and test sets."""
     if data.split_path.exists():
-        rows = inventory.database.execute("SELECT sound, origin FROM roles WHERE split != 'train'").fetchall()
-        return {sound for sound, _ in rows}, {origin for _, origin in rows}
+        rows = inventory.database.execute(
+            "SELECT digest, origin FROM stored WHERE split != 'train'"
+        ).fetchall()
+        return {digest for digest, _ in rows}, {origin for _, origin in rows}
     names = [*sets.tuning, *sets.test]
     recordings = [entry for name in names for entry in read_manifest(data.recordings_path(name))]
     files = (Audio(entry["sources"][0]["source"]) for entry in recordings)
     probes = probe_all(files, data.conversions, allow_commands=False, name="held-out-probes")
-    return {sound for _, probe in probes for sound in probe.sounds}, {entry["id"] for entry in recordings}
+    return {digest for _, probe in probes for digest in probe.digests}, {entry["id"] for entry in recordings}
 
 
 def add_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
@@ -135,14 +137,14 @@ def add_labelled_set(sets: Sets, folder: Path, data: DataDir) -> Sets:
         _log.info(f"  {line}")
     if data.split_path.exists():
         load_split(inventory, data)
-    sounds, origins = _held_out_speech(inventory, data, sets)
+    digests, origins = _held_out_speech(inventory, data, sets)
     database = inventory.database
     leaked = 0
     for number in inventory.distinct("recording"):
         recording = inventory.recording(number)
         name = Path(recording.audio.path).stem
         is_copy = origin_name(name) != name and origin_name(name) in origins
-        if is_copy or not sounds.isdisjoint(recording.probe.sounds):
+        if is_copy or not digests.isdisjoint(recording.probe.digests):
             leaked += database.execute("DELETE FROM utterances WHERE recording = ?", (number,)).rowcount
     if leaked:
         _log.warning(f"left out {leaked:,} utterances of {folder}, whose audio is in the tuning or test set")

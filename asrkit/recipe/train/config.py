@@ -34,7 +34,7 @@ from asrkit.recipe.train.teacher import TeacherConfig
 from asrkit.recipe.train.training_model import ConsistencyConfig
 from asrkit.training import RunConfig
 
-_FINE_TUNING_RATE = 1e-4
+_FINE_TUNING_LR = 1e-4
 _PRETRAINED_OUTPUT_FACTOR = 50
 _STREAMING_PAUSE_PROB = 0.15
 _TARGET_UPDATES = 20_000
@@ -193,7 +193,7 @@ class TrainConfig(RunConfig):
     def _plan_fine_tuning(self, initial: Path) -> dict[str, Any]:
         chosen: dict[str, Any] = {}
         if self.trainer.optimization.base_rate is None:
-            chosen |= {"optimizer": "adamw", "learning_rate": _FINE_TUNING_RATE}
+            chosen |= {"optimizer": "adamw", "learning_rate": _FINE_TUNING_LR}
         location = locate_model(initial)
         if location and location.kind == "huggingface":
             chosen["output_lr_factor"] = _PRETRAINED_OUTPUT_FACTOR

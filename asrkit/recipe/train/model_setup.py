@@ -24,7 +24,7 @@ from asrkit.recipe.train.examples import TrainingLanguage
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Ranks
 
-_HIGHEST_PRETRAINED_RATE = 5e-4
+_HIGHEST_PRETRAINED_LR = 5e-4
 _INPUT_AND_OUTPUT_LAYERS = (
     "acoustic.encoder.embed.",
     "acoustic.output.",
@@ -67,11 +67,11 @@ def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
     initial = load_initial_model(path, adaptation.init_language)
     own_features = initial.features != prepared
     optimization = config.trainer.optimization
-    rate = optimization.learning_rate or optimization.base_rate or 0.0
+    lr = optimization.learning_rate or optimization.base_rate or 0.0
     takes_waveform = initial.features.feature_type == "waveform"
-    if takes_waveform and rate > _HIGHEST_PRETRAINED_RATE:
+    if takes_waveform and lr > _HIGHEST_PRETRAINED_LR:
         _log.warning(
-            f"a learning rate of {rate:g} may undo the pretraining. Without --learning-rate and --base-rate, "
+            f"a learning rate of {lr:g} may undo the pretraining. Without --learning-rate and --base-rate, "
             "it is 0.0001."
         )
     if own_features and not takes_waveform:

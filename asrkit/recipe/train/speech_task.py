@@ -38,7 +38,7 @@ from asrkit.recipe.train.training_model import BatchResult, TrainingModel
 from asrkit.recipe.train.validation import error_rates, validation_model
 from asrkit.training import Loss, Metric, Ranks, Task
 from asrkit.training.optim.optimization import autocast_type
-from asrkit.training.plan import Plan, suitable_warm_up
+from asrkit.training.plan import Plan, choose_warm_up
 
 _NORM_UTTERANCES = 200
 """The number of utterances from which a feature normalisation takes its statistics."""
@@ -209,7 +209,7 @@ class SpeechTask(Task):
             "cuda_graphs": self.acceleration.config.cuda_graphs,
             "noise": speech.noise.enable_musan,
             "loss": speech.objective.loss,
-            **self.model.loss.follow(plan.updates, suitable_warm_up(plan.updates)),
+            **self.model.loss.follow(plan.updates, choose_warm_up(plan.updates)),
         }
 
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:

@@ -74,11 +74,11 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def set_rate(self, rate: float) -> None:
+    def set_lr(self, lr: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 factor = self._factors.get(group["params"][0], 1) if group["params"] else 1
-                group["lr"] = rate * factor
+                group["lr"] = lr * factor
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._parameters if p.grad is not None]

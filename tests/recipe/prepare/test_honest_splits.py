@@ -1,4 +1,4 @@
-"""No speech has two roles: not by a copy, a speed copy or a label, and not as a corpus grows."""
+"""No speech is in two splits: not by a copy, a speed copy or a label, and not as a corpus grows."""
 
 import json
 import random
@@ -25,7 +25,7 @@ from asrkit.training.program import fit
 from tests.encoded import encode
 
 RATE = 8000
-ROLES = ("train", "tuning", "test")
+SPLITS = ("train", "tuning", "test")
 
 
 def write(path, text):
@@ -93,22 +93,24 @@ def prepare(tmp_path, monkeypatch):
     return run
 
 
-def by_role(data, key="id", manifest="supervisions_path"):
+def by_split(data, key="id", manifest="supervisions_path"):
     return {
-        role: [entry[key] for name in names for entry in read_manifest(getattr(data, manifest)(name))]
-        for role, names in zip(ROLES, data.sets())
+        split: [entry[key] for name in names for entry in read_manifest(getattr(data, manifest)(name))]
+        for split, names in zip(SPLITS, data.sets())
     }
 
 
 @pytest.mark.parametrize(("seed", "speakers"), [(0, 14), (1, 2), (2, 14), (11, 14), (14, 14)])
-def test_no_audio_has_two_roles_as_a_corpus_with_copies_and_labels_grows(tmp_path, prepare, seed, speakers):
+def test_no_audio_is_in_two_splits_as_a_corpus_with_copies_and_labels_grows(
+    tmp_path, prepare, seed, speakers
+):
     """Every file's name has the number of its speech, which the product cannot know from a copy's."""
     draw = random.Random(seed)
     corpus = tmp_path / "corpus"
     folders = [corpus / "train", corpus / "train", corpus / "test"] if seed % 3 == 2 else [corpus]
     waiting = list(range(200))
     unlabelled, transcribed = [], {}
-    roles_of = defaultdict(set)
+    splits_of = defaultdict(set)
 
     def add(number):
         speaker = f"s{draw.randrange(speakers * (1 + turn))}" if speakers > 2 else f"s{number % 2}"
@@ -134,12 +136,12 @@ def test_no_audio_has_two_roles_as_a_corpus_with_copies_and_labels_grows(tmp_pat
         data = prepare(
             "--labelled", label(tmp_path / f"labels{turn}", files), "--speaker-pattern", r"/(s\d+)/"
         )
-        for role, sources in by_role(data, "sources", "recordings_path").items():
+        for split, sources in by_split(data, "sources", "recordings_path").items():
             assert sources
             for (source,) in sources:
-                roles_of[int(Path(source["source"]).stem.split("n")[-2])].add(role)
-        assert {number: roles for number, roles in roles_of.items() if len(roles) > 1} == {}
-        assert len(roles_of) >= 0.9 * len({*transcribed, *unlabelled})
+                splits_of[int(Path(source["source"]).stem.split("n")[-2])].add(split)
+        assert {number: splits for number, splits in splits_of.items() if len(splits) > 1} == {}
+        assert len(splits_of) >= 0.9 * len({*transcribed, *unlabelled})
 
 
 @pytest.mark.parametrize("has_stored_split", [True, False], ids=["stored", "of an earlier release"])
@@ -147,31 +149,31 @@ def test_a_split_stays_as_speakers_and_utterances_are_added(tmp_path, prepare, h
     path = tmp_path / "corpus" / "all.csv"
     first = rows(path.parent, range(48))
     table(path, first)
-    before = by_role(data := prepare())
-    test_speaker = by_role(data, "speaker")["test"][0]
+    before = by_split(data := prepare())
+    test_speaker = by_split(data, "speaker")["test"][0]
     if not has_stored_split:
         data.split_path.unlink()
     late = (*rows(path.parent, [500])[0][:2], test_speaker)
     table(path, [*first, *rows(path.parent, range(48, 120)), late])
-    after = by_role(prepare())
+    after = by_split(prepare())
     assert after["tuning"] == before["tuning"] and after["test"] == [*before["test"], "u500"]
     assert after["train"] == [*before["train"], *(f"u{n}" for n in range(48, 120))]
 
     shutil.rmtree(data.split_path.parent)
-    assert not set(by_role(prepare())["test"]) <= set(after["test"])
+    assert not set(by_split(prepare())["test"]) <= set(after["test"])
 
 
 def test_a_split_outlasts_new_names_and_new_encodings(tmp_path, prepare):
     for number in range(30):
         record(tmp_path / "corpus" / f"u{number}.wav", number)
-    before = by_role(prepare(), "text")
+    before = by_split(prepare(), "text")
     for number in range(30):
         record(tmp_path / "corpus" / f"u{number}.wav", number, samples=speech(number) / 2)
         record(tmp_path / "corpus" / f"w{number}.wav", 100 + number)
-    assert by_role(prepare(), "text")["test"] == before["test"]
+    assert by_split(prepare(), "text")["test"] == before["test"]
     for path in list((tmp_path / "corpus").glob("u*")):
         path.rename(path.with_name(f"v{path.name[1:]}"))
-    assert by_role(prepare(), "text")["test"] == before["test"]
+    assert by_split(prepare(), "text")["test"] == before["test"]
 
 
 def test_copies_of_given_tuning_and_test_speech_leave_training(tmp_path, prepare):
@@ -180,7 +182,7 @@ def test_copies_of_given_tuning_and_test_speech_leave_training(tmp_path, prepare
     table(corpus / "train.csv", [*rows(corpus, range(6)), *copies])
     table(corpus / "dev.csv", rows(corpus, [20, 21, 31]))
     table(corpus / "test.csv", rows(corpus, [30, 31]))
-    found = by_role(prepare())
+    found = by_split(prepare())
     assert found["train"] == [f"u{n}" for n in range(6)] and found["tuning"] == ["u20", "u21"]
     assert len(found["test"]) == 2
     assert (
@@ -192,7 +194,7 @@ def test_copies_of_given_tuning_and_test_speech_leave_training(tmp_path, prepare
 def test_labels_of_converted_test_recordings_are_left_out(tmp_path, prepare):
     files = [record(tmp_path / "corpus" / f"rec{n}.m4a", n, text=n < 12) for n in range(16)]
     data = prepare("--labelled", label(tmp_path / "labels", files))
-    held_out = {*by_role(data)["tuning"], *by_role(data)["test"]}
+    held_out = {*by_split(data)["tuning"], *by_split(data)["test"]}
     labelled = {Path(each["id"]).stem for each in read_manifest(data.supervisions_path("labelled"))}
     assert held_out and labelled == {path.stem for path in files} - held_out
 
@@ -208,9 +210,9 @@ def test_kaldis_copies_stay_with_their_originals(tmp_path, prepare, prefixes):
             entries.append((path.stem, path, sentence(number), f"{prefix}s{number // 3}", f"u{number}"))
     for column, name in enumerate(["wav.scp", "text", "utt2spk", "utt2uniq"], 1):
         write(corpus / name, "".join(f"{entry[0]} {entry[column]}\n" for entry in sorted(entries)))
-    speakers = [{int(key.split("u")[1]) // 3 for key in keys} for keys in by_role(prepare()).values()]
+    speakers = [{int(key.split("u")[1]) // 3 for key in keys} for keys in by_split(prepare()).values()]
     assert all(speakers) and sum(map(len, speakers)) == 12
-    assert sum(map(len, by_role(DataDir(tmp_path / "data")).values())) == 108
+    assert sum(map(len, by_split(DataDir(tmp_path / "data")).values())) == 108
 
 
 def write_cuts(tmp_path, change_train, change_all=lambda cuts: cuts):
@@ -255,7 +257,7 @@ def test_audio_from_a_command_may_be_transformed_but_runs_only_if_allowed(tmp_pa
     with pytest.raises(SystemExit, match="give --allow-commands"):
         prepare()
     assert not mark.exists()
-    sources = by_role(prepare("--allow-commands"), "sources", "recordings_path")
+    sources = by_split(prepare("--allow-commands"), "sources", "recordings_path")
     assert [len(each) for each in sources.values()] == [6, 2, 2]
     np.testing.assert_allclose(
         soundfile.read(sources["test"][0][0]["source"])[0], speech(30) / 2, atol=2**-15
@@ -285,10 +287,13 @@ def test_a_given_test_set_is_whole_and_noise_is_trained_on(tmp_path, prepare):
         "--normalization",
         write(tmp_path / "rules.yaml", json.dumps({"marks": "remove"})),
     )
-    found = by_role(prepare(*flags))
+    found = by_split(prepare(*flags))
     assert found["test"] == ["u30", "marked200", "blank200", "fast200", "long200"]
     assert found["train"][6:] == ["marked100"]
-    assert by_role(prepare(*flags, "--empty-texts", "keep", stop=5))["train"][6:] == ["marked100", "blank100"]
+    assert by_split(prepare(*flags, "--empty-texts", "keep", stop=5))["train"][6:] == [
+        "marked100",
+        "blank100",
+    ]
 
 
 def test_a_model_is_not_tested_on_its_training_speech_after_a_new_division(tmp_path, prepare, capsys):
