@@ -205,23 +205,28 @@ def resume(
     return given, Origin(str(named_conf) if named_conf else None, conf_now, all_flags, str(recipe_dir))
 
 
-def write_stored(settings: StoredSettings, path: Path) -> None:
-    """Write the settings that a later start takes over. An up-to-date file is left untouched."""
-    stored = {key: value for key, value in settings.to_store().items() if key not in settings.OF_ONE_START}
-    if stored != read_stored_file(path):
+def _write_stored_file(path: Path, stored: Mapping[str, Any]) -> None:
+    if not path.is_file() or stored != read_stored_file(path):
         write_lines(path, [yaml.safe_dump(stored, sort_keys=False, allow_unicode=True).rstrip()])
 
 
+def write_stored(settings: StoredSettings, path: Path) -> None:
+    """Write the settings that a later start takes over. An up-to-date file is left untouched."""
+    stored = {key: value for key, value in settings.to_store().items() if key not in settings.OF_ONE_START}
+    _write_stored_file(path, stored)
+
+
 @contextmanager
-def storing(settings: StoredSettings, path: Path) -> Iterator[None]:
-    """Store `settings` before the work, so that a killed start keeps them. Undo that if the work refuses them."""
-    before = read_text(path) if path.is_file() else None
+def storing(settings: StoredSettings, path: Path, before: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Store `settings` before the work, so that a killed start keeps them.
+
+    If the work refuses them, store `before` in their place: by default, what the folder had stored.
+    """
+    if before is None:
+        before = settings.read_stored(path.parent, {})
     write_stored(settings, path)
     try:
         yield
     except AsrkitError:
-        if before is None:
-            path.unlink(missing_ok=True)
-        else:
-            write_lines(path, before.splitlines())
+        _write_stored_file(path, before)
         raise

@@ -162,7 +162,9 @@ _PREPARE_ALTERNATIVES = (("lm_text", "lm_arpa"), ("corpus", "corpora", "corpus_d
 
 
 def infer_data_settings(folder: Path) -> dict[str, Any]:
-    """Return what can be told of the settings of a `data/` that has no settings.yml. A new folder has none."""
+    """Return what can be told of the settings of a `data/` from before settings.yml. A new folder has none."""
+    if (folder / "settings.yml").is_file():  # it holds no setting if the folder's first run was refused
+        return {}
     if (folder / "prepare_flags.json").is_file():
         return _settings_from_flags(read_json(folder / "prepare_flags.json"))
     if not (folder / "corpus.json").is_file():

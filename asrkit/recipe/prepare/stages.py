@@ -13,15 +13,14 @@ import os
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from asrkit.core.atomic import write_lines
 from asrkit.core.errors import AsrkitError, reported_errors
 from asrkit.core.flags import parse_settings
-from asrkit.core.locking import FolderInUse, locked_folder, shared_folder
+from asrkit.core.locking import locked_folder, shared_folder
 from asrkit.core.machine import available_cores, exit_with_parent
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.resuming import storing, write_stored
@@ -48,7 +47,7 @@ _NOT_REPEATABLE = (
 )
 """The flags that a user might repeat in the belief that their values add up."""
 _SCRIPT_STATE = "ASRKIT_PREPARE_STATE"
-"""Exported by prepare.sh to its stages: the path of data/settings.yml, and its text before the first stage."""
+"""Exported by prepare.sh to its stages: the path of data/settings.yml, and its settings before the first stage."""
 _log = logging.getLogger(__name__)
 
 
@@ -215,12 +214,12 @@ def _open_job(config: PrepareConfig, source: CorpusSource | None, stages: Sequen
 
 
 @contextmanager
-def _writing(job: _Job) -> Iterator[None]:
+def _writing(job: _Job, stored_before: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Lock data/ and store the settings. The tasks of a job array share the lock, and store nothing."""
     lock = shared_folder if job.config.job else locked_folder
     with lock(job.data.folder, "--data-dir"):
         upgrade_data_folder(job.data.folder)
-        with nullcontext() if job.config.job else storing(job.config, job.data.settings_path):
+        with nullcontext() if job.config.job else storing(job.config, job.data.settings_path, stored_before):
             yield
 
 
@@ -245,25 +244,16 @@ def _run_stage(stage: Stage, parse: Callable[[], PrepareConfig], source: CorpusS
     config = parse()
     logging.disable(logging.NOTSET)
     job = _open_job(config, source, [stage])
-    try:
-        with _writing(job):
-            stage.run(job)
-    except AsrkitError as error:
-        # A refused run stores nothing, and that includes what the script's earlier stages have stored.
-        if path == str(job.data.settings_path) and not config.job and not isinstance(error, FolderInUse):
-            if stored_before is None:
-                job.data.settings_path.unlink(missing_ok=True)
-            else:
-                write_lines(job.data.settings_path, stored_before.splitlines())
-        raise
+    # A refused run stores nothing, and that includes what the script's earlier stages have stored.
+    with _writing(job, stored_before if path == str(job.data.settings_path) else None):
+        stage.run(job)
 
 
 def _shell_variables(config: PrepareConfig, source: CorpusSource | None) -> list[str]:
     job = _open_job(config, source, _chosen_stages(config, source))
     if config.stage > STAGES[-1].number:
         _log.warning(f"asrkit's last stage is {STAGES[-1].number}, so only stages that you added will run")
-    path = job.data.settings_path
-    state = json.dumps([str(path), path.read_text(encoding="utf-8") if path.is_file() else None])
+    state = json.dumps([str(job.data.settings_path), config.read_stored(job.data.folder, {})], default=str)
     names = ("stage", "stop_stage", "data_dir", "download_dir")
     lines = [f"{name}={shlex.quote(str(getattr(job.config, name)))}" for name in names]
     return [*lines, f"export {_SCRIPT_STATE}={shlex.quote(state)}"]

@@ -101,6 +101,14 @@ def test_no_lm_learns_a_tuning_or_test_sentence(tmp_path, source):
     assert list(lm_lines(lm_source(DataDir(own.lang.parent), own.lang, None))) == TRAINING
 
 
+def test_a_folder_whose_first_run_was_refused_is_not_taken_for_an_earlier_releases(tmp_path):
+    own = Recipe(tmp_path / "recipe", [*TRAINING, TEST])
+    with pytest.raises(SystemExit, match="phones need pronunciations"):
+        own.prepare("--tokens", "phone")
+    own.prepare()
+    assert "A ZEBRA" not in (own.lang / "lm.arpa").read_text()
+
+
 def test_a_closed_set_of_commands_stays_in_the_lm(tmp_path):
     own = Recipe(tmp_path / "recipe", [TEST, TUNING, *TRAINING] * 3)
     own.prepare()
