@@ -33,7 +33,6 @@ from asrkit.core.settings import (
     internal,
     read_yaml_settings,
 )
-from asrkit.core.textfile import read_text
 
 _EARLIER_FLAG_DEPTH = 0.5
 STORED_DEPTH = 100
@@ -77,9 +76,11 @@ class StoredSettings:
     def describe_flags(self) -> str:
         """Return the flags of this start and of earlier ones that are in effect, as a command line."""
         values = flatten(self)
-        return shlex.join(
+        flags = [f"--conf={self.origin.conf}"] if self.origin.conf else []
+        flags += [
             f"{flag_name(key)}={format_value(values[key])}" for key in self.origin.flags if key in values
-        )
+        ]
+        return shlex.join(flags)
 
     def to_store(self) -> dict[str, Any]:
         """Return every setting, and `origin`, in plain types."""
@@ -103,7 +104,7 @@ def read_stored_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
-        stored = yaml.safe_load(read_text(path))
+        stored = yaml.safe_load(path.read_bytes())  # read_text would change the Unicode form of a path
     except (yaml.YAMLError, RecursionError):
         stored = None
     if not _is_well_formed(stored):
@@ -147,10 +148,13 @@ def _keys_of_replaced_variants(cls: type, given: Mapping[str, Given], stored: Ma
     return keys
 
 
-def _read_earlier_conf(path: Path) -> dict[str, Given]:
-    """Return an earlier start's `--conf`. A file that is gone, or is itself a folder's record, adds nothing."""
-    conf = read_yaml_settings(path) if path.is_file() else {}
-    return {key: each for key, each in conf.items() if each.is_request}
+def _read_earlier_conf(path: Path) -> dict[str, Given] | None:
+    """Return an earlier start's `--conf`, or None if the file is gone or is itself a folder's stored settings."""
+    if not path.is_file():
+        return None
+    conf = read_yaml_settings(path)
+    requests = {key: each for key, each in conf.items() if each.is_request}
+    return None if conf and not requests else requests
 
 
 def resume(
@@ -179,8 +183,9 @@ def resume(
     conf_before = earlier.conf_values
     if earlier.conf and conf_flag is None:
         named_conf = recipe_dir / _move_paths(earlier.conf, earlier.recipe_dir, recipe_dir)
-        conf = _read_earlier_conf(named_conf)
-        if not conf:
+        earlier_conf = _read_earlier_conf(named_conf)
+        conf = earlier_conf or {}
+        if earlier_conf is None:
             conf_before = None
     conf_now = {key: each.value for key, each in conf.items()}
     if conf_before is None:

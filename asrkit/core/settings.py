@@ -20,6 +20,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import types
 import typing
 from collections import Counter
@@ -184,8 +185,8 @@ def _parse_number(text: str, kind: type) -> Any:
 
 def _parse_path(text: str, folder: Path) -> Path:
     """Return an absolute path. Backslashes separate folders, as on Windows, if only that path exists."""
-    path = (folder / Path(text).expanduser()).absolute()
-    from_windows = (folder / Path(text.replace("\\", "/")).expanduser()).absolute()
+    path = (folder / os.path.expanduser(text)).absolute()  # Path.expanduser raises on a name such as ~old.txt
+    from_windows = (folder / os.path.expanduser(text.replace("\\", "/"))).absolute()
     if path != from_windows and not path.exists() and from_windows.exists():
         return from_windows
     return path
@@ -241,10 +242,12 @@ def convert(setting: Setting, given: Given) -> Any:
     if "positional" in field.metadata:  # taken as typed: a text may be "none", and a path "-"
         is_path = Path in (setting.hint, *typing.get_args(setting.hint))
         words = given.value if isinstance(given.value, list) else [given.value]
-        items = tuple(Path(word).expanduser() if is_path else word for word in words)
+        items = tuple(Path(os.path.expanduser(word)) if is_path else word for word in words)
         return items if typing.get_origin(setting.hint) is tuple else items[0]
     if given.value == field.default == "":  # so that a stored empty text can be read back
         return ""
+    if field.default == () and str(given.value).strip().lower() in _UNSET_WORDS:
+        return ()
     try:
         value = _parse(given.value, setting.hint, given.folder)
         if "registry" in field.metadata and value is not None:

@@ -52,6 +52,14 @@ def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
     assert (found["num_epochs"], found["rate"], found["loss"]) == (7, 0.001, "ctc")
 
 
+def test_none_empties_an_optional_list():
+    assert parse("--names", "none", names=("a",))["names"] == []
+
+
+def test_a_name_that_begins_with_a_tilde_and_names_no_user_is_a_plain_name():
+    assert parse("--folder", "~$lexicon.txt")["folder"] == str(Path.cwd() / "~$lexicon.txt")
+
+
 def test_flags_may_be_spelt_in_any_usual_way():
     assert parse("--num_epochs", 4) == parse("--num-epochs=4") != parse()
     assert [parse(*words)["amp"] for words in (["--amp"], ["--amp", "False"], ["--amp", "--rate", "-1"])] == [
@@ -295,6 +303,17 @@ def test_a_named_file_is_read_again_and_its_values_outlive_it(tmp_path):
     (tmp_path / "mine.yaml").unlink()
     assert start(tmp_path).order == 4
     assert start(tmp_path, "--conf none").order == 1
+
+
+def test_deleting_the_only_line_of_a_named_file_applies(tmp_path):
+    start(tmp_path, f"--conf {write(tmp_path / 'mine.yaml', 'order: 2')}")
+    write(tmp_path / "mine.yaml", "# order: 2")
+    assert start(tmp_path).order == 3
+
+
+def test_a_stored_path_keeps_its_unicode_form(tmp_path):
+    start(tmp_path, "--text /Mu\N{COMBINING DIAERESIS}ller")
+    assert start(tmp_path).text == Path("/Mu\N{COMBINING DIAERESIS}ller")
 
 
 def test_stored_paths_follow_a_recipe_that_is_moved(tmp_path):

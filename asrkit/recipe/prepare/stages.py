@@ -250,6 +250,8 @@ def _run_stage(stage: Stage, parse: Callable[[], PrepareConfig], source: CorpusS
 
 
 def _shell_variables(config: PrepareConfig, source: CorpusSource | None) -> list[str]:
+    if config.origin.conf and Path(config.origin.conf).is_fifo():
+        raise AsrkitError("--conf is a pipe, but each stage reads it anew. Give a file.")
     job = _open_job(config, source, _chosen_stages(config, source))
     if config.stage > STAGES[-1].number:
         _log.warning(f"asrkit's last stage is {STAGES[-1].number}, so only stages that you added will run")
@@ -306,7 +308,7 @@ def prepare_main(
         defaults = {"data_dir": recipe_dir / "data", "download_dir": recipe_dir / "download"}
         conf = recipe_dir / "conf" / "prepare.yaml"
         config = parse_settings(settings, flags, defaults, conf if conf.exists() else None)
-        if set(config.origin.flags) - keys.keys():
+        if set(config.origin.flags) - keys.keys() or (config.origin.conf and not keys["conf"]):
             _log.info(f"flags in effect, with those of earlier runs: {config.describe_flags()}")
         return config
 

@@ -109,6 +109,14 @@ def test_a_folder_whose_first_run_was_refused_is_not_taken_for_an_earlier_releas
     assert "A ZEBRA" not in (own.lang / "lm.arpa").read_text()
 
 
+def test_a_rerun_says_that_it_reads_an_earlier_conf_in_place_of_the_recipes(own, tmp_path, capsys):
+    other = write(tmp_path / "other.yaml", f"base: {own.conf}\n")
+    prepare_main(own.folder, argv=["--stop-stage", "0", "--conf", str(other)])
+    assert not capsys.readouterr().out
+    prepare_main(own.folder, argv=["--stop-stage", "0"])
+    assert f"--conf={other}" in capsys.readouterr().out
+
+
 def test_a_closed_set_of_commands_stays_in_the_lm(tmp_path):
     own = Recipe(tmp_path / "recipe", [TEST, TUNING, *TRAINING] * 3)
     own.prepare()

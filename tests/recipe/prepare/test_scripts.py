@@ -71,6 +71,19 @@ def test_help_lists_the_flags_and_runs_no_stage():
     )
 
 
+def test_a_misspelt_recipe_gets_the_list_of_recipes():
+    output = run(sys.executable, "-m", "local", "libri", "lang", cwd=ROOT, succeeds=False)
+    assert output.startswith("error: ") and "librispeech" in output
+
+
+def test_a_conf_that_only_the_first_command_could_read_is_refused(tmp_path):
+    write_scripts(tmp_path)
+    command = '"$0" --conf <(echo "lm_order: 2")'
+    assert "--conf is a pipe" in run(
+        "bash", "-c", command, tmp_path / "prepare.sh", env=THIS_PYTHON, succeeds=False
+    )
+
+
 def test_a_stage_of_ones_own_gets_the_settings_of_the_yaml_file(own):
     script = own.folder / "prepare.sh"
     write(script, script.read_text() + OWN_STAGE)
