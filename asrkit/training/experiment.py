@@ -146,8 +146,15 @@ class Experiment(ExpFolder):
         return path, checkpoint
 
     def rewind(self, progress: Progress, start: Mapping[str, Any] | None) -> None:
-        """Move the files that are later than the checkpoint `start` aside, so that none is resumed or averaged."""
-        later = [path for path in self._files_after(progress) if path.exists()]
+        """Move what is later than the checkpoint `start` aside, so that it is never resumed, averaged or compared."""
+        files = self._files_after(progress)
+        results = [
+            folder
+            for path in files
+            if path.suffix == ".pt"
+            for folder in self.folder.glob(f"decode/{path.stem}-*/")
+        ]
+        later = [path for path in files + results if path.exists()]
         if later:
             aside = self._dated_folder("superseded")
             for path in later:

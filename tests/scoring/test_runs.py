@@ -131,6 +131,16 @@ def test_unfinished_undecoded_and_damaged_runs_are_shown_as_such_and_not_average
     ]
 
 
+def test_a_run_that_went_back_loses_the_results_of_its_later_checkpoints(tmp_path, table):
+    exp = tmp_path / "exp"
+    train(Ranks(), exp, "--examples", 8, "--num-epochs", 2)
+    for wer, name in enumerate(["epoch-1-1best", "epoch-2-1best", "epoch-2-avg-2-1best", "last-1best"]):
+        add_results(exp, {"test": wer}, name)
+    train(Ranks(), exp, "--examples", 8, "--num-epochs", 2, "--start-epoch", 2, "--grad-clip", 1)
+    assert table()[1:] == ["exp 2/2 finished epoch-1-1best 0.00"]
+    assert len(list(exp.glob("superseded/*/*-1best/summary-test.txt"))) == 3
+
+
 def test_a_folder_without_runs_is_an_error(table, tmp_path):
     with pytest.raises(SystemExit, match="there is no run in"):
         table()
