@@ -273,7 +273,8 @@ def fill_settings(cls: type[T], given: Mapping[str, Given]) -> T:
             name = values[selector] = values[selector].lower()
             if name not in choices:
                 raise AsrkitError(
-                    f'{given[selector].place}: {selector} must be one of {", ".join(choices)}, not "{name}".'
+                    f'{given[selector].place}: {selector} must be one of {", ".join(choices)}, not "{name}". '
+                    "If a plugin adds it, give --plugin, at every start."
                 )
             values[key] = fill_settings(choices[name], given)
         elif dataclasses.is_dataclass(hint) and isinstance(hint, type):

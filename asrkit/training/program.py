@@ -64,7 +64,13 @@ class RunConfig(StoredSettings):
             return {}
         start = as_path(given["from_checkpoint"]) if "from_checkpoint" in given else None
         if start and start.is_file():
-            return peek_checkpoint(start)["settings"]
+            checkpoint = peek_checkpoint(start)
+            if "settings" not in checkpoint:
+                raise AsrkitError(
+                    f"{start} holds no training state, so no run can continue from it. Give a run's last.pt or "
+                    "epoch-N.pt. To fine-tune a speech model, give it as --init-from."
+                )
+            return checkpoint["settings"]
         experiment = Experiment(folder)
         if not experiment.has_checkpoint():
             return {}

@@ -42,8 +42,11 @@ class AdaptConfig:
 
 
 def load_initial_model(path: Path, language: str | None = None) -> Model:
-    """Return a model to train from or to distil, on the CPU. From an exp/ folder, take the best checkpoint."""
-    epoch = "best" if ExpFolder(path).has_checkpoint() else None
+    """Return a model to train from or to distil, on the CPU.
+
+    From an exp/ folder, take the best checkpoint, or the last one if the run has not been validated yet.
+    """
+    epoch = "best" if ExpFolder(path).best_path.is_file() else None
     return Model.load(path, epoch=epoch, language=language, device="cpu", needs=["training"])
 
 

@@ -9,7 +9,9 @@ from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
 from asrkit.inference import Model
+from asrkit.recipe.train.adapting import load_initial_model
 from asrkit.recipe.train.main import TrainConfig
+from tests.programs import ROOT
 
 PLAIN_SGD = ("--optimizer", "sgd", "--augment", "false", "--grad-clip", 0, "--max-steps", 1)
 
@@ -142,3 +144,22 @@ def test_the_recorded_settings_work_as_a_configuration(trained, tmp_path):
     assert flatten(parse()) | unset == stored | unset
     assert parse("--from-checkpoint").trainer.from_checkpoint is True
     assert parse("--from-checkpoint", str(tmp_path)).trainer.from_checkpoint == tmp_path
+
+
+def test_an_export_is_refused_as_a_checkpoint_to_continue_from(tmp_path):
+    export = ROOT / "tests" / "releases" / "v2" / "export" / "model.pt"
+    with pytest.raises(AsrkitError, match=r"model.pt holds no training state.*--init-from"):
+        parse_settings(TrainConfig, ["--exp-dir", str(tmp_path), "--from-checkpoint", str(export)], {})
+
+
+def test_continuing_a_run_without_its_plugin_asks_for_the_plugin(tmp_path):
+    (tmp_path / "last.pt").touch()
+    (tmp_path / "hparams.yml").write_text("loss: mine\norigin: {flags: [loss]}\n")
+    with pytest.raises(AsrkitError, match=r'not "mine". If a plugin adds it, give --plugin'):
+        parse_settings(TrainConfig, ["--exp-dir", str(tmp_path)], {})
+
+
+def test_a_run_that_stopped_before_its_first_validation_can_be_fine_tuned():
+    exp = ROOT / "tests" / "releases" / "v2" / "exp-streaming"
+    assert not (exp / "best_model.pt").exists()
+    assert load_initial_model(exp).name == str(exp / "last.pt")
