@@ -141,6 +141,8 @@ class TrainConfig(RunConfig):
             "decoder_dropout",
             "label_smoothing",
         ),
+        "--max-duration none": ("target_updates", "min_step_duration"),
+        "--batch-size none": ("target_updates", "min_step_duration"),
         "--use-pruned-intersect": ("den_beam",),
         "--use-ali-model": ("ali_model_dir", "ali_model_epoch"),
         "--enable-musan": ("musan_prob", "snr_range"),

@@ -267,3 +267,10 @@ def test_noise_is_on_where_it_was_prepared_unless_the_run_began_without(fresh, t
         (begun, (), False),
     ):
         assert settings(*fresh.train_flags(exp, *flags)).speech.noise.enable_musan == is_on
+
+
+@pytest.mark.parametrize("size", ["--max-duration", "--batch-size"])
+@pytest.mark.parametrize("flag", ["--target-updates", "--min-step-duration"])
+def test_a_flag_that_chooses_the_batch_size_is_refused_beside_a_given_size(flag, size):
+    with pytest.raises(AsrkitError, match=f"{flag}: .* does nothing with .* Add {size} none"):
+        settings(flag, 50, size, 8)
