@@ -106,7 +106,11 @@ def _check_files(cls: type, given: Mapping[str, Given]) -> None:
 
 
 def _as_defaults(values: Mapping[str, Any], place: str) -> dict[str, Given]:
-    return {key: Given(value, place, depth=math.inf, is_request=False) for key, value in values.items()}
+    """Return `values` with the lowest precedence. A value that is already a `Given` keeps its own place."""
+    return {
+        key: value if isinstance(value, Given) else Given(value, place, depth=math.inf, is_request=False)
+        for key, value in values.items()
+    }
 
 
 def parse_settings(

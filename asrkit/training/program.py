@@ -80,7 +80,10 @@ class RunConfig(StoredSettings):
         return upgrade_run_settings(stored)
 
     def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
-        return {"schedule": "noam"} if self.trainer.optimization.optimizer == "noam" else {}
+        if self.trainer.optimization.optimizer != "noam":
+            return {}
+        # The schedule counts as given where the optimiser was, so that as a flag it overrides a file's learning rate.
+        return {"schedule": given["optimizer"]._replace(is_request=False)}
 
 
 C = TypeVar("C", bound=RunConfig)

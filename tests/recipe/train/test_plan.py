@@ -274,3 +274,10 @@ def test_noise_is_on_where_it_was_prepared_unless_the_run_began_without(fresh, t
 def test_a_flag_that_chooses_the_batch_size_is_refused_beside_a_given_size(flag, size):
     with pytest.raises(AsrkitError, match=f"{flag}: .* does nothing with .* Add {size} none"):
         settings(flag, 50, size, 8)
+
+
+def test_the_noam_optimizer_as_a_flag_overrides_a_files_rate_but_not_a_flags():
+    paper = ["--conf", RECIPE / "conf" / "conformer_paper.yaml", "--optimizer", "noam"]
+    assert settings(*paper).trainer.optimization.schedule == "noam"
+    with pytest.raises(AsrkitError, match="--base-rate: base_rate does nothing with schedule noam"):
+        settings(*paper, "--base-rate", 0.002)
