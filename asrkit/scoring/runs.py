@@ -20,7 +20,7 @@ import yaml
 
 from asrkit.core.errors import AsrkitError, some, suggestion
 from asrkit.core.exp_folder import ExpFolder
-from asrkit.core.settings import positional
+from asrkit.core.settings import format_value, positional
 from asrkit.core.starts import STARTS, read_starts
 from asrkit.core.textfile import read_json, read_text
 from asrkit.core.upgrade import upgrade_run_settings
@@ -103,10 +103,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict) or not isinstance(settings.get("num_epochs"), int):
         raise AsrkitError(f"{path} does not hold a run's settings.")
     settings = upgrade_run_settings(settings)
-    if not settings.get(
-        "use_ali_model"
-    ):  # its default lies in the recipe's folder, and so differs between checkouts
-        settings.pop("ali_model_dir", None)
+    if not settings.get("use_ali_model"):
+        settings.pop("ali_model_dir", None)  # its default differs between checkouts
     return {key: value for key, value in settings.items() if not _UNCOMPARED_TRAINING.fullmatch(str(key))}
 
 
@@ -193,24 +191,17 @@ def _read_run(folder: Path) -> _TrainingRun:
     return run
 
 
-def _format_value(value: object) -> str:
-    """Return a value as a flag would give it."""
-    if isinstance(value, list):
-        return ",".join(map(_format_value, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
 def _differing_keys(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return the keys with several values. A key that only some runs have, such as an encoder's, is no difference."""
     values = defaultdict(set)
     for settings in all_settings:
         for key, value in settings.items():
-            values[key].add(_format_value(value))
+            values[key].add(format_value(value))
     return [key for key in values if len(values[key]) > 1]
 
 
 def _format_settings(settings: Mapping[str, Any], keys: Collection[str]) -> str:
-    return " ".join(f"{key}={_format_value(settings[key])}" for key in keys if key in settings)
+    return " ".join(f"{key}={format_value(settings[key]) or 'none'}" for key in keys if key in settings)
 
 
 def _format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -226,9 +217,8 @@ def _seed_rows(
     groups: dict[tuple[str, str], dict[str, dict[str, float]]] = defaultdict(dict)
     for run in runs:
         for decoding in run.decodings if run.state == "finished" else ():
-            name = re.sub(
-                r"-[0-9a-f]{8}$", "", decoding.name
-            )  # decode.py moves earlier results to NAME-DIGEST
+            # decode.py moves earlier results to NAME-DIGEST.
+            name = re.sub(r"-[0-9a-f]{8}$", "", decoding.name)
             wers_by_seed = groups[name, _format_settings(run.settings | decoding.settings, other_keys)]
             seed = str(run.settings.get("seed"))
             wers_by_seed[seed] = decoding.wers | wers_by_seed.get(seed, {})

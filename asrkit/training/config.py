@@ -35,7 +35,8 @@ class TrainerConfig:
     num_epochs: int = bounded(20, 1)
     """The number of epochs, which count from 1."""
     start_epoch: int | None = bounded(None, 1)
-    """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted."""
+    """Go back to the start of this epoch. Later checkpoints are moved aside, not deleted. 1 begins a new run, which
+    takes over none of the stored settings."""
     from_checkpoint: Path | bool | None = None
     """Continue from this checkpoint, moving later ones aside. Without a value: continue from
     the last checkpoint, and fail if there is none."""

@@ -22,7 +22,7 @@ _BASE_PARAMETERS = 1.5e6
 
 @dataclass(frozen=True)
 class Plan:
-    """The length is that of the first start, so a resumed run keeps its warm-ups and its peak learning rate."""
+    """A run's length as planned at its first start, and the warm-up and the peak learning rate that follow from it."""
 
     epochs: int
     updates_per_epoch: int

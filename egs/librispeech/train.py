@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Train an acoustic model, by default a 12-layer Conformer with LF-MMI. See --help.
 
-Copy this file to change what no flag or plugin can. docs/tour.md describes the parts.
+To change what no flag or plugin can, copy this file within its folder, where it finds conf/ and data/.
+docs/tour.md describes the parts.
 """
 
 from pathlib import Path

@@ -81,7 +81,7 @@ def load_sets(
     train = read(list(weights), language.lang)
     valid = read(data.sets().tuning, language.valid_lang)
     mix = Mix(list(weights.values()), speech.mix.set_temperature, train.set_numbers, train.frames)
-    loader = _make_loader(speech, data, start, train, ranks)
+    loader = _make_loader(speech, data, start, train, on_the_fly, ranks)
     sets = TrainingSets(train, valid, mix, loader, train.frames[mix.draw(config.trainer.seed, 1)])
 
     _log.info(f"training on {train.description}")
@@ -92,7 +92,7 @@ def load_sets(
 
 
 def _make_loader(
-    speech: SpeechConfig, data: DataDir, start: StartingPoint, train: Examples, ranks: Ranks
+    speech: SpeechConfig, data: DataDir, start: StartingPoint, train: Examples, on_the_fly: bool, ranks: Ranks
 ) -> FeatureLoader:
     augmentation = speech.augmentation
     if augmentation.augment and augmentation.frequency_stretch and start.features.feature_type == "mfcc":
@@ -101,7 +101,6 @@ def _make_loader(
         )
     noise_paths = data.noise_paths() if speech.noise.enable_musan else []
     augmenter = make_augmenter(speech.conditions, speech.noise, noise_paths, voices=train.utterances)
-    on_the_fly = speech.on_the_fly_feats or start.own_features
     on_device = ranks.on_gpu if speech.device_features is None else speech.device_features
     return FeatureLoader(start.features, on_the_fly=on_the_fly, on_device=on_device, augmenter=augmenter)
 

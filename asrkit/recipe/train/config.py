@@ -47,7 +47,7 @@ _WIDE = {"attention_dim": 512, "nhead": 8}
 
 @dataclass(frozen=True)
 class SpeechConfig:
-    """The string under a nested part is the title of its group in --help."""
+    """The settings of the data, the model and the loss. The string under a nested part titles its group in --help."""
 
     data_dir: Path = Path("data")
     """The folder that prepare.sh made."""
@@ -147,7 +147,6 @@ class TrainConfig(RunConfig):
         "--use-ali-model": ("ali_model_dir", "ali_model_epoch"),
         "--enable-musan": ("musan_prob", "snr_range"),
         "--init-from": ("init_language",),
-        "--teacher": ("teacher_layer", "teacher_dims", "teacher_weight"),
         "--splice-prob": ("splice_words", "splice_start_epoch"),
         "--consistency-weight": ("consistency_mask_share",),
     }
@@ -214,9 +213,9 @@ class TrainConfig(RunConfig):
 
 
 def _model_overrides(given: Mapping[str, Given]) -> tuple[str, ...]:
-    """Return the model's keys that are meant for the `--init-from` model, whatever its encoder.
+    """Return the model settings that the user means to apply to the `--init-from` model.
 
-    Those are the flags, and the keys of a YAML file that does not itself choose an encoder.
+    Those are the flags, and the keys of a YAML file without a `model_type`. A file with one describes its own encoder.
     """
     keys = {setting.field.name for setting in all_settings(ModelConfig)} - {"streaming", "left_context_ms"}
     encoder_depth = min(given["model_type"].depth, STORED_DEPTH) if "model_type" in given else STORED_DEPTH

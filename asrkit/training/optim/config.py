@@ -74,9 +74,8 @@ class OptimizerConfig:
     learning_rate: float | None = bounded(None, 0)
     """The peak learning rate. If unset, it follows from base_rate, or is 0.0001 with --init-from."""
     base_rate: float | None = bounded(None, 0)
-    """The peak learning rate for up to 1,300 updates and 1.5 million parameters. Beyond those, the peak falls with
-    the eighth root of the updates and the fourth root of the parameters. If unset, it is 0.008 for muon, and other
-    optimisers peak at 0.001."""
+    """A peak learning rate that is scaled down for large runs: by (1,300 / updates)^⅛ and by (1.5 million /
+    parameters)^¼, neither above 1. If unset, muon takes 0.008, and other optimisers take a learning_rate of 0.001."""
     warm_step: int | None = bounded(None, 0)
     """Updates over which the learning rate rises from zero. If unset, √(8 · updates) and at most a tenth of the run,
     or 5,000 on the Noam schedule."""
@@ -85,7 +84,7 @@ class OptimizerConfig:
     lr_factor: float = bounded(1.0, 0)
     """Noam: learning rate = lr_factor · width^−0.5 · min(step^−0.5, step · warm_step^−1.5)."""
     max_lr: float | None = bounded(None, 0)
-    """One-cycle: the peak learning rate. If unset, learning_rate."""
+    """One-cycle: the peak learning rate, in place of learning_rate and base_rate."""
     pct_start: float = bounded(0.3, 0, 0.99, above=True)
     """One-cycle: the share of the run in which the learning rate rises."""
     div_factor: float = bounded(25.0, 1)
