@@ -16,7 +16,7 @@ def compiled(request, triton):
     return "cuda" if on_gpu else "cpu", lambda function: torch.compile(function, **options)
 
 
-@pytest.mark.parametrize(("frames", "channels", "taps", "dilation"), [(37, 70, 5, 2), (3, 16, 31, 1)])
+@pytest.mark.parametrize(("frames", "channels", "taps", "dilation"), [(133, 40, 5, 2), (3, 16, 31, 1)])
 def test_triton_gives_torchs_depthwise_convolution_and_gradients(compiled, frames, channels, taps, dilation):
     device, compile = compiled
     torch.manual_seed(0)

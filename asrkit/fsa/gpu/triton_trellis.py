@@ -26,9 +26,9 @@ from asrkit.fsa.gpu.triton_recursion import add_arcs, add_posteriors
 from asrkit.fsa.terms import TrellisTerm
 from asrkit.fsa.trellis import Trellis
 
-_THREADS = (128, 512)
-"""For graphs of up to that many nodes, and for larger ones."""
-_ARCS = 4
+_THREADS = (128, 256)
+"""For graphs of up to 128 nodes, and for larger ones. On an H100, more threads were slower for a phone trigram."""
+_ARCS = 8
 """Arcs that a thread adds in one round."""
 _COUNTED_ARCS = 256
 """Arcs whose counts one program finds."""

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_FRAMES = 32
-_CHANNELS = 64
-"""With `_FRAMES`, the tile of one program."""
+_FRAMES = 128
+_CHANNELS = 32
+"""With `_FRAMES`, the tile of one program. Of six shapes, it was the fastest on an H100."""
 
 
 @triton.jit
