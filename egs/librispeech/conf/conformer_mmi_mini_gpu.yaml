@@ -1,0 +1,25 @@
+# For Mini LibriSpeech on a GPU: 5.6 M parameters, with every regulariser. Prepare with --p-order 3.
+base: conformer_mmi_small_long.yaml
+attention_dim: 192
+nhead: 3
+num_encoder_layers: 9
+feedforward_dim: 448
+dropout: 0.1
+
+num_epochs: 36
+learning_rate: 0.005
+weight_decay: 0.2
+max_duration: 300
+warm_step: 200
+ctc_warmup_steps: 450
+
+frequency_masks: 3
+frequency_stretch: 0.15
+consistency_weight: 0.2
+splice_prob: 0.6
+splice_words: 2.5
+splice_start_epoch: 4
+room_prob: 0.25
+music_prob: 0.08
+babble_prob: 0.06
+noise_prob: 0.14
