@@ -1,0 +1,230 @@
+"""NVIDIA's Parakeet: a FastConformer under a token-and-duration transducer (TDT) or a CTC layer.
+
+It is read from the files that transformers reads, but runs on asrkit's own encoder and search. Only `load_weights`
+and `build_module` import torch, so an export can replace the encoder and keep the rest.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.fft import rfft
+
+from asrkit.core.errors import AsrkitError
+from asrkit.core.textfile import read_json
+from asrkit.data.audio.resampling import resample
+from asrkit.decoding.result import NetworkOutput
+from asrkit.inference.downloads import fetch_files, fetch_weights
+from asrkit.inference.model_parts import Network
+from asrkit.lang.graphs.lm_graphs import is_special
+from asrkit.lang.symbols import BLANK
+from asrkit.lang.text.alphabets import ALPHABETS
+
+if TYPE_CHECKING:
+    from asrkit.models.encoders.fast_conformer import ProjectedFastConformer
+
+RATE = 16000
+_HOP, _WINDOW, _FFT = 160, 400, 512
+"""In samples."""
+_PREEMPHASIS = 0.97
+_FIXED_FEATURES = {
+    "sampling_rate": RATE,
+    "hop_length": _HOP,
+    "win_length": _WINDOW,
+    "n_fft": _FFT,
+    "preemphasis": _PREEMPHASIS,
+}
+_FIXED_ENCODER = {
+    "hidden_act": "silu",
+    "subsampler_hidden_act": "relu",
+    "subsampling_conv_kernel_size": 3,
+    "subsampling_conv_stride": 2,
+}
+_BATCHES_AT_ONCE = 8
+"""Utterances for this many batches are sorted by length together."""
+_FORBIDDEN = -1e4
+"""Added to the logit of a token with another language's letters. It is finite, so that sums stay defined."""
+_MOST_MISSING_LETTERS = 2
+"""A model knows a language if it lacks at most this many of its letters."""
+
+
+@functools.cache
+def _slaney_filters(bins: int) -> np.ndarray:
+    """Return [frequencies, bins]: triangles of equal area, spaced linearly up to 1 kHz and then logarithmically."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, bins + 2)
+    corners = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
+    hertz = np.fft.rfftfreq(_FFT, 1 / RATE)
+    triangles = [np.interp(hertz, corners[index : index + 3], [0, 1, 0]) for index in range(bins)]
+    return (np.array(triangles).T * 2 / (corners[2:] - corners[:-2])).astype(np.float32)
+
+
+def parakeet_features(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
+    """Return log mel features, [frames of 10 ms, bins], each bin normalised over the utterance."""
+    x = resample(samples, rate, RATE).astype(np.float32)
+    x = np.pad(x, (0, max(0, 2 * _HOP - len(x))))  # a deviation needs two frames
+    x = np.append(x[:1], x[1:] - _PREEMPHASIS * x[:-1])
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(x, _WINDOW // 2), _WINDOW)[::_HOP][:-1]
+    spectrum = rfft(frames * np.hanning(_WINDOW).astype(np.float32), _FFT)
+    mel = np.log((spectrum.real**2 + spectrum.imag**2) @ _slaney_filters(bins) + 2**-24, dtype=np.float64)
+    return ((mel - mel.mean(0)) / (mel.std(0, ddof=1) + 1e-5)).astype(np.float32)
+
+
+class ParakeetNetwork(Network):
+    """The family of the model types parakeet_tdt and parakeet_ctc."""
+
+    capabilities = frozenset({"transcription", "frame scores", "alignment"})
+
+    run_encoder: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+    """From each utterance's features to the output of `build_module`, [frames, outputs]."""
+
+    def __init__(self, name: str, config: Mapping[str, Any], language: str | None) -> None:
+        super().__init__(name)
+        self.settings = config
+        """The contents of config.json."""
+        self.is_ctc = config["model_type"] == "parakeet_ctc"
+        self.head_search = "ctc" if self.is_ctc else "tdt"
+        self.reasons = {
+            "streaming": f"{name} attends to the whole utterance, and cannot stream. Leave out --chunk-ms."
+        }
+        encoder = config.get("encoder_config")
+        needed = (
+            ["vocab_size", "pad_token_id"] if self.is_ctc else ["vocab_size", "blank_token_id", "durations"]
+        )
+        if not isinstance(encoder, dict) or any(key not in config for key in needed):
+            raise AsrkitError(
+                f"the config.json of {name} needs encoder_config, {', '.join(needed)}. Restore it."
+            )
+        self._require(
+            encoder, _FIXED_ENCODER | {"num_key_value_heads": encoder.get("num_attention_heads", 8)}
+        )
+        self._require(config, {} if self.is_ctc else {"hidden_act": "relu"})
+        self.num_mel_bins: int = encoder.get("num_mel_bins", 80)
+        self.subsampling: int = encoder.get("subsampling_factor", 8)
+        self.frame_seconds = self.subsampling * _HOP / RATE
+        blank = config["pad_token_id" if self.is_ctc else "blank_token_id"]
+        self.order = [blank, *(index for index in range(config["vocab_size"]) if index != blank)]
+        """The model's own id of each of `tokens`."""
+        self._language = language and language.replace("_", "-").partition("-")[0].lower()
+        if self._language and self._language not in ALPHABETS:
+            raise AsrkitError(
+                f'{name} has no language "{language}". Give one of {", ".join(sorted(ALPHABETS))}, or use Whisper.'
+            )
+
+    def _require(self, found: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        for key, value in fixed.items():
+            if found.get(key, value) != value:
+                raise AsrkitError(
+                    f"{self.name} has {key} {found[key]}, and asrkit's Parakeet needs {value}. Give another model."
+                )
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the model's files are. A model on the hub is downloaded, but for its weights."""
+        return fetch_files(self.name, ["*.json"])
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        return fetch_weights(self.name)
+
+    @cached_property
+    def tokens(self) -> Sequence[str]:  # type: ignore[override]
+        path = self.folder / "tokenizer.json"
+        if not path.is_file():
+            raise AsrkitError(f"{self.name} has no tokenizer.json. Save the model's processor there too.")
+        tokenizer = read_json(path)
+        try:
+            vocab = tokenizer["model"]["vocab"]  # BPE maps pieces to ids, and a unigram model lists them
+            pieces = (
+                vocab.items() if isinstance(vocab, dict) else ((each[0], i) for i, each in enumerate(vocab))
+            )
+            names = {index: piece for piece, index in pieces}
+            names |= {added["id"]: added["content"] for added in tokenizer["added_tokens"]}
+        except (KeyError, TypeError):
+            raise AsrkitError(f"{path} has no vocabulary. Restore it.") from None
+        return [BLANK, *(names.get(index, f"<{index}>") for index in self.order[1:])]
+
+    @cached_property
+    def language_bias(self) -> np.ndarray:
+        """What holds the model to the letters of its language: a term for the logit of each of `tokens`."""
+        if not self._language:
+            return np.zeros(len(self.tokens), np.float32)
+        alphabet = set(ALPHABETS[self._language])
+        letters = [
+            set() if is_special(token) else set(filter(str.isalpha, token.lower())) for token in self.tokens
+        ]
+        if len(missing := sorted(alphabet.difference(*letters))) > _MOST_MISSING_LETTERS:
+            raise AsrkitError(
+                f'{self.name} cannot write the language "{self._language}": it lacks {" ".join(missing)}. '
+                "Give another model."
+            )
+        return np.array([0 if each <= alphabet else _FORBIDDEN for each in letters], np.float32)
+
+    def build_module(self) -> ProjectedFastConformer:
+        """Return the encoder with its projection, on the meta device. Its weights are those of `weight_files`."""
+        import torch
+
+        from asrkit.models.encoders.fast_conformer import FastConformerConfig, ProjectedFastConformer
+
+        encoder = self.settings["encoder_config"]
+        names = [field.name for field in dataclasses.fields(FastConformerConfig)]
+        config = FastConformerConfig(**{name: encoder[name] for name in names if name in encoder})
+        outputs = len(self.order) if self.is_ctc else self.settings.get("decoder_hidden_size", 640)
+        with torch.device("meta"):
+            return ProjectedFastConformer(config, outputs, self.is_ctc)
+
+    def load_weights(self) -> None:
+        from safetensors import SafetensorError
+
+        from asrkit.core.compute.devices import choose_device
+        from asrkit.models.precision import QuickEncoder
+
+        for path in self.folder.glob("p*rocessor_config.json"):
+            settings = read_json(path)
+            self._require(settings.get("feature_extractor", settings), _FIXED_FEATURES)
+        self.language_bias  # noqa: B018 (a language that the tokens lack is refused before the weights are read)
+        try:
+            encoder = QuickEncoder(self.build_module(), self.weight_files, choose_device(strict=False))
+        except SafetensorError as error:
+            raise AsrkitError(
+                f"the weights in {self.folder} are damaged ({error}). Get them again."
+            ) from None
+        self.run_encoder = functools.partial(encoder, subsampling=self.subsampling)
+        self.batch_seconds = _BATCHES_AT_ONCE * encoder.batch_frames * _HOP / RATE
+
+    def head_weights(self) -> Mapping[str, np.ndarray]:
+        """Return a transducer's predictor and joint under transformers' names, with the classes in asrkit's order."""
+        if self.is_ctc:
+            return {}
+        from asrkit.models.precision import read_weights
+
+        weights = {
+            name: each.numpy() for name, each in read_weights(self.weight_files, ("decoder.", "joint."))
+        }
+        durations = np.array(self.settings["durations"])
+        outputs = [*self.order, *range(len(self.order), len(self.order) + len(durations))]
+        return weights | {
+            "decoder.embedding.weight": weights["decoder.embedding.weight"][self.order],
+            "joint.head.weight": weights["joint.head.weight"][outputs],
+            "joint.head.bias": weights["joint.head.bias"][outputs]
+            + np.pad(self.language_bias, (0, len(durations))),
+            "durations": durations,
+            "max_symbols_per_step": np.array(self.settings.get("max_symbols_per_step", 10)),
+        }
+
+    def compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+        return self.compute_outputs([(samples, rate)])[0]
+
+    def compute_outputs(self, audio: Sequence[tuple[np.ndarray, int]]) -> list[NetworkOutput]:
+        outputs = self.run_encoder([parakeet_features(*each, self.num_mel_bins) for each in audio])
+        if not self.is_ctc:
+            return [NetworkOutput(each[:, :0], each) for each in outputs]
+        from scipy.special import log_softmax
+
+        return [NetworkOutput(log_softmax(each[:, self.order] + self.language_bias, 1)) for each in outputs]
