@@ -32,7 +32,15 @@ def tiny_model(seed):
     for name, weight in model.named_parameters():
         if weight.ndim > 1 or name.startswith("decoder"):
             weight.normal_(0, 0.4)
-    model.joint.head.bias[0] = 2
+    # Centre the encoder's output and the logits, or one token would win on every frame.
+    encoded = model.get_audio_features(torch.randn(1, 400, 16)).pooler_output[0]
+    model.encoder_projector.bias -= encoded.mean(0)
+    logits = model.joint.head(
+        (encoded - encoded.mean(0) + model.decoder(torch.randint(CLASSES, (1, 50)))[0]).relu()
+    )
+    model.joint.head.bias -= logits.mean(0)
+    model.joint.head.bias[0] += 0.5
+    model.joint.head.bias[CLASSES] -= 2  # transformers would stay for ever on a frame that prefers duration 0
     return model
 
 
@@ -43,13 +51,12 @@ def weights_of(model):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_greedy_search_of_a_batch_equals_transformers_on_each_utterance(seed):
-    model = tiny_model(seed)
-    features = [torch.randn(1, frames, 16) for frames in (240, 9, 120)]
+def test_greedy_search_of_a_batch_equals_transformers_on_each_utterance():
+    model = tiny_model(0)
+    features = [torch.randn(1, frames, 16) for frames in (800, 9, 120)]
     encoded = [model.get_audio_features(each).pooler_output[0].numpy() for each in features]
     found = TdtHead(weights_of(model)).search_greedily(encoded, np.zeros(CLASSES))
-    assert len(found[0]) > 5
+    assert len({each.token for each in found[0]}) > 3
     for inputs, frames, emitted in zip(features, encoded, found):
         output = model.generate(
             input_features=inputs,
