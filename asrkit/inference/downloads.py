@@ -16,8 +16,8 @@ from typing import Any
 
 from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached, user_cache_folder
-from asrkit.core.compute.machine import available_memory
 from asrkit.core.errors import AsrkitError, machine_failure
+from asrkit.core.machine import available_memory
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_json
 

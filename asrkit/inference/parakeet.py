@@ -182,7 +182,7 @@ class ParakeetNetwork(Network):
     def load_weights(self) -> None:
         from safetensors import SafetensorError
 
-        from asrkit.core.compute.devices import choose_device
+        from asrkit.core.devices import choose_device
         from asrkit.models.precision import QuickEncoder
 
         for path in self.folder.glob("p*rocessor_config.json"):

@@ -21,10 +21,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from asrkit.core.cache import cached, user_cache_folder
-from asrkit.core.compute.kernels import inline, kernel
-from asrkit.core.compute.machine import faster_in_bfloat16, keep_freed_memory
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
+from asrkit.core.kernels import inline, kernel
+from asrkit.core.machine import faster_in_bfloat16, keep_freed_memory
 from asrkit.fsa.cpu.simd import LANES, load, store
 from asrkit.models.encoders.fast_conformer import Pointwise, ProjectedFastConformer, RelativeAttention
 from asrkit.models.layers.masking import strided_lengths

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.compute.kernels import kernel
+from asrkit.core.kernels import kernel
 
 _TILE = 256
 """The outputs that are computed together. Their weights stay in the L2 cache from one row of a batch to the next."""
