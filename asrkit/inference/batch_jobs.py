@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -28,7 +28,7 @@ from asrkit.decoding.timed.formats import FORMATS, ONE_RECORDING_A_FILE
 from asrkit.decoding.timed.words import Transcription, shift_word
 from asrkit.inference.streams import Stream
 from asrkit.inference.transcriber import BiasingRequest, Transcriber
-from asrkit.inference.windows import transcribe_speakers
+from asrkit.inference.windows import Pending, read_ahead, submit_speakers
 
 _LONGEST_ALIGNED = 3600.0
 """Seconds: the longest utterance of a corpus that `align` takes."""
@@ -69,6 +69,7 @@ class Results:
         self._stream: IO[str] = sys.stdout
         self._taken_names: set[str] = set()
         self._attempts = 0
+        self._present = 0
         self._faults: dict[int, Exception] = {}
         """Each failed attempt's error, by the attempt's number."""
         self._has_written = False
@@ -90,17 +91,21 @@ class Results:
         self._raise_faults()
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Process one item in the block. Bad input is noted, and the next item can follow."""
-        self._attempts += 1
+    def attempt(self, resumed: int | None = None) -> Iterator[int]:
+        """Process one item in the block, and yield its number, with which a later block can resume it.
+
+        Bad input is noted, and the next item can follow.
+        """
+        self._attempts += resumed is None
+        self._present = resumed or self._attempts
         try:
-            yield
+            yield self._present
         except (AsrkitError, PermissionError) as error:
             self.note_fault(error)
 
     def note_fault(self, error: Exception) -> None:
         """Count the present item as failed, though a part of it may still be written."""
-        self._faults[self._attempts] = error
+        self._faults[self._present] = error
         if self._several:
             _log.error(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error))
 
@@ -161,18 +166,20 @@ class Job(NamedTuple):
 
     def check(self) -> None:
         """Load the graph and compile the grammar, so that their errors come before any audio is read."""
-        self.recognize(AudioStream.of_samples([0.0], 16000))
+        self.start_batch()(AudioStream.of_samples([0.0], 16000))()
 
-    def recognize(self, audio: AudioStream) -> Transcription:
-        """Return the words of a whole recording; with `chunk_ms`, those that a stream finds."""
-        if not self.chunk_ms:
-            return self.transcriber.transcribe(audio, **self.request._asdict())
+    def start_batch(self) -> Callable[[AudioStream], Pending]:
+        """Return the function that submits a recording. With `chunk_ms`, its words are those that a stream finds."""
+        return self._submit_to_stream if self.chunk_ms else self.transcriber.start_batch(self.request)
+
+    def _submit_to_stream(self, audio: AudioStream) -> Pending:
+        assert self.chunk_ms
         stream = self.transcriber.stream(audio.rate, self.chunk_ms, **self.request._asdict())
         parts = list(_settled_parts(stream, audio))
         words = tuple(word for settled in parts for word in settled.words)
         matches = tuple(match for settled in parts for match in settled.matches)
         rest = stream.finish()
-        return Transcription(words, rest.duration, matches=None if rest.matches is None else matches)
+        return lambda: Transcription(words, rest.duration, matches=None if rest.matches is None else matches)
 
 
 def _settled_parts(stream: Stream, audio: AudioStream) -> Iterator[Settled]:
@@ -206,12 +213,12 @@ def transcribe_pipe(job: Job, pipe: io.BufferedReader, key: str, rate: int) -> N
             _log.info("listening")
         with open_pipe(pipe, key, rate, bool(job.chunk_ms), job.audio_track, results.note_fault) as source:
             if not job.chunk_ms:
-                results.write(key, transcribe_speakers(source, job.recognize))
+                results.write(key, submit_speakers(source, job.start_batch())())
             elif results.is_plain_output:
                 stream = job.transcriber.stream(source.rate, job.chunk_ms, **job.request._asdict())
                 _print_live(stream, AudioStream(source))
             else:
-                results.write(key, job.recognize(AudioStream(source)))
+                results.write(key, job.start_batch()(AudioStream(source))())
 
 
 def transcribe_files(job: Job, files: dict[str, Path]) -> None:
@@ -221,18 +228,33 @@ def transcribe_files(job: Job, files: dict[str, Path]) -> None:
     started = time.perf_counter()
     total_seconds = 0.0
     skipped_seconds = 0.0
+    attempts = {}
+
+    def read(key: str, submit: Callable[[AudioStream], Pending]) -> Pending | None:
+        with results.attempt() as attempts[key]:
+            if files[key].is_dir():
+                raise AsrkitError(f"{files[key]} holds no audio. Give a folder of recordings, or the files.")
+            return submit_speakers(
+                AudioSource.of_file(files[key], job.audio_track, results.note_fault), submit
+            )
+        return None
+
     with results.opened():
-        for key, path in progress(files.items(), "transcribing", unit="files", disable=sys.stdout.isatty()):
-            with results.attempt():
-                if path.is_dir():
-                    raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
-                source = AudioSource.of_file(path, job.audio_track, results.note_fault)
-                transcription = transcribe_speakers(source, job.recognize)
+        keys = progress(files, "transcribing", unit="files", disable=sys.stdout.isatty())
+        for key, pending in read_ahead(
+            keys, read, job.start_batch(), job.transcriber.model.network.batch_seconds
+        ):
+            if pending is None:
+                continue
+            with results.attempt(attempts.pop(key)):
+                transcription = pending()
                 results.write(key, transcription)
                 total_seconds += transcription.duration
                 skipped_seconds += sum(end - start for start, end in transcription.skipped)
                 if transcription.skipped == ((0, transcription.duration),):
-                    _log.warning(f"{path}: no speech was detected. With --vad false, all of it is decoded.")
+                    _log.warning(
+                        f"{files[key]}: no speech was detected. With --vad false, all of it is decoded."
+                    )
         _log.info(_summary(total_seconds, skipped_seconds, time.perf_counter() - started))
 
 

@@ -13,15 +13,19 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.data.features import FeatureConfig
+from asrkit.data.audio.levels import normalize_level
+from asrkit.data.audio.stream import AudioStream
+from asrkit.data.features import FeatureConfig, numpy_features
+from asrkit.decoding.alignment.boundaries import boundary_cues, refine_boundaries
 from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.ngram_rescoring import NgramScorer
 from asrkit.decoding.pipeline import Pipeline, PipelineConfig
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
-from asrkit.decoding.timed.words import Word
+from asrkit.decoding.timed.words import Transcription, Word, shift_word
 from asrkit.fsa.token_lm import TokenLm
-from asrkit.inference.vad import AudioProfile
+from asrkit.inference.vad import AudioProfile, SpeechSegmenter
+from asrkit.inference.windows import Window, WindowQueue, elapsed, recognize_by_window
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
@@ -30,6 +34,12 @@ if TYPE_CHECKING:
     from asrkit.models.language.causal_lm import CausalLm
 
 Capability = Literal["transcription", "frame scores", "alignment", "streaming", "training"]
+_CUE_FEATURES = FeatureConfig(num_mel_bins=24)
+
+
+def audio_cues(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return the `boundary_cues` of mono audio."""
+    return boundary_cues(numpy_features(normalize_level(samples, rate), rate, _CUE_FEATURES))
 
 
 class Network:
@@ -52,8 +62,22 @@ class Network:
         """Return the words in up to 36 s of mono audio, timed from the first sample."""
         raise NotImplementedError
 
+    def transcribe_recording(
+        self,
+        stream: AudioStream,
+        segmenter: SpeechSegmenter | None,
+        condition: Callable[[np.ndarray, int], np.ndarray],
+    ) -> Transcription:
+        """Return the words of one channel of any length. By default `transcribe` gets each conditioned window."""
+
+        def recognize(windows: Sequence[Window]) -> list[list[Word]]:
+            return [self.transcribe(condition(each.samples, each.rate), each.rate) for each in windows]
+
+        words, skipped = recognize_by_window(stream, WindowQueue(recognize), shift_word, segmenter)
+        return Transcription(words(), elapsed(stream), skipped)
+
     # Frame scores, which asrkit's searches decode with graphs, LMs, phrases and grammars.
-    # Alignment needs a CTC layer too. A network without one leaves `log_probs` empty, and overrides `time_words`.
+    # A network without a CTC layer leaves `log_probs` empty, and overrides `time_words`.
 
     tokens: Sequence[str]
     """The name of each output class."""
@@ -62,6 +86,12 @@ class Network:
     """The name of the registered search that decodes it."""
     token_lm: TokenLm | None = None
     """The token LM P of a model trained with LF-MMI, whose outputs are meaningless without it."""
+    batch_seconds = 0.0
+    """How much audio `compute_outputs` should get at once."""
+    aligns_by_letters = False
+    """Whether a text is aligned to the letters of the network's own words, and not by a CTC layer."""
+    language: str | None = None
+    """The code of the language that it is held to."""
 
     @cached_property
     def table(self) -> TokenTable:
@@ -72,6 +102,10 @@ class Network:
         """Return the output for mono audio. The columns of `log_probs` are in the order of `tokens`."""
         raise NotImplementedError
 
+    def compute_outputs(self, audio: Sequence[tuple[np.ndarray, int]]) -> list[NetworkOutput]:
+        """Return `compute_output` of each (samples, rate). A network that gains from batches overrides it."""
+        return [self.compute_output(samples, rate) for samples, rate in audio]
+
     def head_weights(self) -> Mapping[str, np.ndarray]:
         """Return the weights from which the search is built."""
         return {}
@@ -81,6 +115,12 @@ class Network:
     ) -> list[Word]:
         """Return the result's words with times and confidences, by default from a forced CTC alignment."""
         return timed_words(result, output.log_probs, pipeline, tokenizer, self.frame_seconds)
+
+    def refine_times(self, words: list[Word], cues: np.ndarray, tokenizer: Tokenizer) -> list[Word]:
+        """Move the words' boundaries to the edges of their sounds. `cues` are the `audio_cues` of their audio."""
+        return (
+            refine_boundaries(words, cues, tokenizer.by_pieces) if "alignment" in self.capabilities else words
+        )
 
     # Streaming.
 

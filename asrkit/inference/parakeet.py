@@ -19,10 +19,13 @@ from scipy.fft import rfft
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
 from asrkit.data.audio.resampling import resample
+from asrkit.decoding.alignment.coarse_times import refine_coarse_times
 from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.timed.words import Word
 from asrkit.inference.downloads import fetch_files, fetch_weights
 from asrkit.inference.model_parts import Network
 from asrkit.lang.graphs.lm_graphs import is_special
+from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import BLANK
 from asrkit.lang.text.alphabets import ALPHABETS
 
@@ -80,6 +83,7 @@ class ParakeetNetwork(Network):
     """The family of the model types parakeet_tdt and parakeet_ctc."""
 
     capabilities = frozenset({"transcription", "frame scores", "alignment"})
+    aligns_by_letters = True
 
     run_encoder: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
     """From each utterance's features to the output of `build_module`, [frames, outputs]."""
@@ -111,8 +115,8 @@ class ParakeetNetwork(Network):
         blank = config["pad_token_id" if self.is_ctc else "blank_token_id"]
         self.order = [blank, *(index for index in range(config["vocab_size"]) if index != blank)]
         """The model's own id of each of `tokens`."""
-        self._language = language and language.replace("_", "-").partition("-")[0].lower()
-        if self._language and self._language not in ALPHABETS:
+        self.language = language and language.replace("_", "-").partition("-")[0].lower()
+        if self.language and self.language not in ALPHABETS:
             raise AsrkitError(
                 f'{name} has no language "{language}". Give one of {", ".join(sorted(ALPHABETS))}, or use Whisper.'
             )
@@ -153,15 +157,15 @@ class ParakeetNetwork(Network):
     @cached_property
     def language_bias(self) -> np.ndarray:
         """What holds the model to the letters of its language: a term for the logit of each of `tokens`."""
-        if not self._language:
+        if not self.language:
             return np.zeros(len(self.tokens), np.float32)
-        alphabet = set(ALPHABETS[self._language])
+        alphabet = set(ALPHABETS[self.language])
         letters = [
             set() if is_special(token) else set(filter(str.isalpha, token.lower())) for token in self.tokens
         ]
         if len(missing := sorted(alphabet.difference(*letters))) > _MOST_MISSING_LETTERS:
             raise AsrkitError(
-                f'{self.name} cannot write the language "{self._language}": it lacks {" ".join(missing)}. '
+                f'{self.name} cannot write the language "{self.language}": it lacks {" ".join(missing)}. '
                 "Give another model."
             )
         return np.array([0 if each <= alphabet else _FORBIDDEN for each in letters], np.float32)
@@ -228,3 +232,6 @@ class ParakeetNetwork(Network):
         from scipy.special import log_softmax
 
         return [NetworkOutput(log_softmax(each[:, self.order] + self.language_bias, 1)) for each in outputs]
+
+    def refine_times(self, words: list[Word], cues: np.ndarray, tokenizer: Tokenizer) -> list[Word]:
+        return refine_coarse_times(words, cues)

@@ -6,8 +6,8 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,7 @@ from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.data.audio.levels import fill_digital_silence, normalize_level
 from asrkit.data.audio.stream import AudioSource, AudioStream
-from asrkit.data.features import FeatureConfig, numpy_features
-from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES, boundary_cues, refine_boundaries
+from asrkit.decoding.alignment.boundaries import CUE_SECONDS, CUES
 from asrkit.decoding.alignment.text_alignment import align_text, spell_text
 from asrkit.decoding.biasing.grammar_decoder import (
     DEFAULT_MIN_CONFIDENCE,
@@ -32,14 +31,23 @@ from asrkit.decoding.biasing.phrases import LivePhraseSpotter, PhraseSpotter, wi
 from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
 from asrkit.decoding.live import Live, LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import NetworkOutput
+from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
+from asrkit.inference.letters import alignment_model
 from asrkit.inference.model import Model
-from asrkit.inference.model_parts import Capability
+from asrkit.inference.model_parts import Capability, audio_cues
 from asrkit.inference.streams import Stream
 from asrkit.inference.vad import AudioProfile, SpeechSegmenter
-from asrkit.inference.windows import elapsed, outputs_by_window, recognize_by_window, transcribe_speakers
+from asrkit.inference.windows import (
+    Pending,
+    Window,
+    WindowQueue,
+    elapsed,
+    outputs_by_window,
+    recognize_by_window,
+    submit_speakers,
+)
 from asrkit.lang.grammars.grammar import Grammar, ListInput, ListSource, read_list_source
 from asrkit.lang.grammars.jsgf import jsgf_grammar
 from asrkit.lang.grammars.jsgf_syntax import is_jsgf
@@ -48,9 +56,9 @@ from asrkit.lang.graphs.lm_graphs import load_or_build_lm_graph
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _AnyPath = str | os.PathLike[str]
+_Verify = Callable[[list[Word], NetworkOutput], list[Word]]
 _CACHED_REQUESTS = 16
 """How many compiled lists of phrases or grammars are kept."""
-_CUE_FEATURES = FeatureConfig(num_mel_bins=24)
 _log = logging.getLogger(__name__)
 
 
@@ -88,6 +96,9 @@ class BiasingRequest(NamedTuple):
         return self.phrases is not None or self.spot
 
 
+PLAIN_REQUEST = BiasingRequest(None, None, False, None)
+
+
 class _Biasing(NamedTuple):
     """A compiled `BiasingRequest`."""
 
@@ -116,10 +127,6 @@ def _optional_path(path: _AnyPath | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def _boundary_cues(samples: np.ndarray, rate: int) -> np.ndarray:
-    return boundary_cues(numpy_features(normalize_level(samples, rate), rate, _CUE_FEATURES))
-
-
 class Transcriber:
     """A model, ready for recordings of any length, rate and number of channels.
 
@@ -127,7 +134,7 @@ class Transcriber:
         model: a `Model`, or what `Model.load` takes: an export, an `exp/` folder, a checkpoint, or the name or
             folder of a Hugging Face model.
         lm: an ARPA file or plain text, in place of the model's own LM. Its graph is compiled once, and cached.
-        epoch, avg, data_dir, runtime, language: as for `Model.load`.
+        epoch, avg, data_dir, runtime, language, needs: as for `Model.load`.
         lm_scale, word_penalty, blank_penalty, beam, phrase_scale: in place of the model's own.
         vad: whether `transcribe` skips what the voice activity detector does not take for speech. If not, the
             network gets every sample unchanged.
@@ -151,6 +158,7 @@ class Transcriber:
         vad: bool = True,
         language: str | None = None,
         phrase_scale: float | None = None,
+        needs: Sequence[Capability] = (),
     ) -> None:
         scales = {
             "lm_scale": lm_scale,
@@ -165,9 +173,9 @@ class Transcriber:
         self._lm = _optional_path(lm)
         if self._lm and not self._lm.is_file():
             raise AsrkitError(f"{lm}: there is no such file. Give the LM as an ARPA file or as plain text.")
-        needs: list[Capability] = (
-            ["transcription", "frame scores"] if lm or beam or self._scales else ["transcription"]
-        )
+        needs = ["transcription", *needs]
+        if lm or beam or self._scales:
+            needs.append("frame scores")
         if not isinstance(model, Model):
             model = Model.load(
                 os.fspath(model),
@@ -214,26 +222,38 @@ class Transcriber:
             min_confidence: from 0 to 1. A sentence or a spotted phrase with a lower confidence is left out.
             audio_track: counted from 1, in place of the file's default one.
         """
-        request = BiasingRequest.of(phrases, grammar, spot, min_confidence)
-        is_searched = "frame scores" in self.model.capabilities or request.phrases or request.grammar
-        biasing = self._compile(request) if is_searched else None
-
-        def recognize(stream: AudioStream) -> Transcription:
-            if biasing is None:
-                return self._transcribe_without_search(stream)
-            if biasing.grammar_decoder:
-                return self._decode_grammar(stream, biasing.grammar_decoder)
-            transcription = self.decode(stream, biasing.pipeline)
-            if biasing.spotter is None:
-                return transcription
-            found, _ = biasing.spotter.find(transcription.words)
-            return dataclasses.replace(
-                transcription, words=found.words, matches=found.matches if spot else None
-            )
-
+        submit = self.start_batch(BiasingRequest.of(phrases, grammar, spot, min_confidence))
         if isinstance(audio, AudioStream):
-            return recognize(audio)
-        return transcribe_speakers(_open_audio(audio, sampling_rate, audio_track), recognize)
+            return submit(audio)()
+        return submit_speakers(_open_audio(audio, sampling_rate, audio_track), submit)()
+
+    def start_batch(self, request: BiasingRequest = PLAIN_REQUEST) -> Callable[[AudioStream], Pending]:
+        """Return a function that reads one channel of a recording, and queues it for the network.
+
+        Recordings that are all submitted before any result is asked for share their batches.
+        """
+        if not ("frame scores" in self.model.capabilities or request.phrases or request.grammar):
+            return self._submit_without_search
+        pipeline, spotter, grammar_decoder = self._compile(request)
+        if grammar_decoder:
+            return partial(self._submit_to_grammar, grammar_decoder)
+        queue = self._search_queue(pipeline)
+        if spotter is None:
+            return partial(self._submit, queue)
+
+        def find_phrases(pending: Pending) -> Transcription:
+            transcription = pending()
+            found, _ = spotter.find(transcription.words)
+            matches = found.matches if request.spot else None
+            return dataclasses.replace(transcription, words=found.words, matches=matches)
+
+        return lambda stream: partial(find_phrases, self._submit(queue, stream))
+
+    @cached_property
+    def aligner(self) -> Transcriber:
+        """The transcriber whose CTC scores align a text: this one, unless the model aligns by letters."""
+        model = alignment_model(self.model)
+        return self if model is self.model else Transcriber(model, vad=self._vad)
 
     def stream(
         self,
@@ -269,7 +289,8 @@ class Transcriber:
         self, audio: Any, text: str, sampling_rate: int | None = None, *, audio_track: int | None = None
     ) -> Transcription:
         """Return the words of `text`, as they are written there, with their times in the audio."""
-        self.model.require("alignment")
+        if self.aligner is not self:
+            return self.aligner.align(audio, text, sampling_rate, audio_track=audio_track)
         is_open = isinstance(audio, AudioStream)
         stream = audio if is_open else AudioStream(_open_audio(audio, sampling_rate, audio_track))
         network = self.model.network
@@ -281,7 +302,7 @@ class Transcriber:
             """Return [frames, tokens + `cues_per_frame`], so that both are cut at the same windows."""
             audible = fill_digital_silence(normalize_level(samples, stream.rate), stream.rate)
             log_probs = network.compute_output(audible, stream.rate).log_probs
-            cues = _boundary_cues(samples, stream.rate)
+            cues = audio_cues(samples, stream.rate)
             filled = cues.take(range(len(log_probs) * cues_per_frame // len(CUES)), axis=0, mode="clip")
             return np.hstack([log_probs, filled.reshape(len(log_probs), cues_per_frame)])
 
@@ -355,58 +376,69 @@ class Transcriber:
         self,
         stream: AudioStream,
         pipeline: Pipeline,
-        verify: Callable[[list[Word], NetworkOutput], list[Word]] | None = None,
+        verify: _Verify | None = None,
     ) -> Transcription:
         """Return the words that `pipeline` finds in one channel of audio.
 
         `verify` may revise the words of each window. They then have no tokens, and their confidence is their
         acoustic fit.
         """
-        unfinished_windows: list[float] = []
+        return self._submit(self._search_queue(pipeline, verify), stream)()
 
-        def recognize(samples: np.ndarray) -> list[Word]:
-            output = self._compute_output(samples, stream.rate)
-            result = pipeline.decode(output, with_lattice=not verify)
-            if not result.complete:
-                unfinished_windows.append(stream.time)
-            words = self.model.network.time_words(result, output, pipeline, self.model.tokenizer)
-            if "alignment" not in self.model.capabilities:  # the times do not come from CTC's spikes
-                return words
+    def _submit(self, queue: WindowQueue[Word], stream: AudioStream) -> Pending:
+        words, skipped = recognize_by_window(stream, queue, shift_word, self._new_segmenter(stream))
+        duration = elapsed(stream)
+        return lambda: Transcription(words(), duration, skipped)
+
+    def _search_queue(self, pipeline: Pipeline, verify: _Verify | None = None) -> WindowQueue[Word]:
+        network = self.model.network
+        unfinished_recordings = set()
+
+        def finish(window: Window, output: NetworkOutput, result: DecodeResult) -> list[Word]:
+            if not result.complete and window.recording not in unfinished_recordings:
+                unfinished_recordings.add(window.recording)
+                _log.warning(
+                    f"{window.recording}: the search from {window.start:.0f} s on reached no final state; kept the "
+                    "best partial path. Try a wider beam."
+                )
+            words = network.time_words(result, output, pipeline, self.model.tokenizer)
             words = verify(words, output) if verify else words
-            words = self._refine_times(words, _boundary_cues(samples, stream.rate))
+            words = self._refine_times(words, audio_cues(window.samples, window.rate))
             return [dataclasses.replace(word, tokens=()) for word in words] if verify else words
 
-        words, skipped = recognize_by_window(stream, recognize, shift_word, self._new_segmenter(stream))
-        if unfinished_windows:
-            _log.warning(
-                f"{stream.name}: the search from {unfinished_windows[0]:.0f} s on reached no final state; kept the "
-                "best partial path. Try a wider beam."
-            )
-        return Transcription(words, elapsed(stream), skipped)
+        def recognize(windows: Sequence[Window]) -> list[list[Word]]:
+            outputs = self._compute_outputs(windows)
+            return list(map(finish, windows, outputs, pipeline.decode_all(outputs, with_lattice=not verify)))
 
-    def _decode_grammar(self, stream: AudioStream, decoder: GrammarDecoder) -> Transcription:
+        return WindowQueue(recognize, network.batch_seconds)
+
+    def _submit_to_grammar(self, decoder: GrammarDecoder, stream: AudioStream) -> Pending:
         all_results: list[GrammarResult] = []
 
-        def recognize(samples: np.ndarray) -> list[Match]:
-            results = decoder.decode(self._compute_output(samples, stream.rate))
-            all_results.extend(each._replace(start=stream.time + each.start) for each in results)
-            cues = _boundary_cues(samples, stream.rate)
+        def match_sentences(window: Window, output: NetworkOutput) -> list[Match]:
+            results = decoder.decode(output)
+            all_results.extend(each._replace(start=window.start + each.start) for each in results)
+            cues = audio_cues(window.samples, window.rate)
             return [
                 dataclasses.replace(match, words=tuple(self._refine_times(list(match.words), cues)))
                 for match in accepted_matches(results)
             ]
 
-        matches, skipped = recognize_by_window(stream, recognize, shift_match, self._new_segmenter(stream))
+        def recognize(windows: Sequence[Window]) -> list[list[Match]]:
+            return list(map(match_sentences, windows, self._compute_outputs(windows)))
+
+        queue = WindowQueue(recognize, self.model.network.batch_seconds)
+        finish, skipped = recognize_by_window(stream, queue, shift_match, self._new_segmenter(stream))
+        matches = finish()
         report_rejections(all_results, stream.name)
         words = tuple(word for match in matches for word in match.words)
-        return Transcription(words, elapsed(stream), skipped, matches)
+        return partial(Transcription, words, elapsed(stream), skipped, matches)
 
-    def _transcribe_without_search(self, stream: AudioStream) -> Transcription:
-        def recognize(samples: np.ndarray) -> list[Word]:
-            return self.model.network.transcribe(self._condition(samples, stream.rate), stream.rate)
-
-        words, skipped = recognize_by_window(stream, recognize, shift_word, self._new_segmenter(stream))
-        return Transcription(words, elapsed(stream), skipped)
+    def _submit_without_search(self, stream: AudioStream) -> Pending:
+        transcription = self.model.network.transcribe_recording(
+            stream, self._new_segmenter(stream), self._condition
+        )
+        return lambda: transcription
 
     @cached_property
     def _profile(self) -> AudioProfile:
@@ -420,14 +452,14 @@ class Transcriber:
         samples = normalize_level(samples, rate)
         return fill_digital_silence(samples, rate) if self._vad and not self._profile.is_padded else samples
 
-    def _compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
+    def _compute_outputs(self, windows: Sequence[Window]) -> list[NetworkOutput]:
         network = self.model.network
-        output = network.compute_output(self._condition(samples, rate), rate)
-        if (
-            "alignment" not in network.capabilities
-        ):  # there is no CTC layer, and only its own search reads the output
-            return output
-        return output._replace(log_probs=network.table.arrange(output.log_probs))
+        outputs = network.compute_outputs(
+            [(self._condition(each.samples, each.rate), each.rate) for each in windows]
+        )
+        if "alignment" not in network.capabilities or network.aligns_by_letters:  # only its search reads them
+            return outputs
+        return [output._replace(log_probs=network.table.arrange(output.log_probs)) for output in outputs]
 
     @property
     def _lead_seconds(self) -> float:
@@ -435,6 +467,5 @@ class Transcriber:
         return self.model.network.table.lead * self.model.network.frame_seconds
 
     def _refine_times(self, words: list[Word], cues: np.ndarray) -> list[Word]:
-        """Move the words' boundaries from the network's spikes to the edges of the sounds."""
         moved = [shift_word(word, -self._lead_seconds, math.inf) for word in words]
-        return refine_boundaries(moved, cues, self.model.tokenizer.by_pieces)
+        return self.model.network.refine_times(moved, cues, self.model.tokenizer)

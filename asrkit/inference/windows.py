@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,9 @@ _TURN_PAUSE = 0.7
 """A pause this long ends a speaker's turn, and another speaker's words may be listed next."""
 
 _Found = TypeVar("_Found", Word, Match)
+_Read = TypeVar("_Read")
+Pending = Callable[[], Transcription]
+"""A recording that has been read. Calling it recognises any windows that still wait, and returns its words."""
 
 
 def elapsed(stream: AudioStream) -> float:
@@ -37,18 +40,53 @@ def elapsed(stream: AudioStream) -> float:
     return math.floor(1000 * stream.position / stream.rate) / 1000
 
 
+class Window(NamedTuple):
+    """Mono audio that is recognised in one piece."""
+
+    samples: np.ndarray
+    rate: int
+    recording: str
+    start: float
+    """In seconds into the recording."""
+
+
+class WindowQueue(Generic[_Found]):
+    """Collects the windows of any recordings, and recognises them together when they last `batch_seconds`."""
+
+    def __init__(
+        self, recognize: Callable[[Sequence[Window]], list[list[_Found]]], batch_seconds: float = 0
+    ) -> None:
+        self._recognize = recognize
+        self._batch_seconds = batch_seconds
+        self._waiting: list[tuple[Window, list[_Found]]] = []
+
+    def add(self, samples: np.ndarray, stream: AudioStream) -> list[_Found]:
+        """Queue a window that begins at the stream's position. The returned list has its words after `flush`."""
+        found: list[_Found] = []
+        self._waiting.append((Window(samples.copy(), stream.rate, stream.name, stream.time), found))
+        if sum(len(window.samples) / window.rate for window, _ in self._waiting) >= self._batch_seconds:
+            self.flush()
+        return found
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            for (_, found), words in zip(waiting, self._recognize([window for window, _ in waiting])):
+                found += words
+
+
 def recognize_by_window(
     stream: AudioStream,
-    recognize: Callable[[np.ndarray], list[_Found]],
+    queue: WindowQueue[_Found],
     shift: Callable[[_Found, float, float], _Found],
     segmenter: SpeechSegmenter | None,
-) -> tuple[tuple[_Found, ...], tuple[Span, ...]]:
-    """Return the words or sentences of a whole recording, and the spans that `segmenter` skipped as non-speech.
+) -> tuple[Callable[[], tuple[_Found, ...]], tuple[Span, ...]]:
+    """Queue a whole recording. Return a function that gives its words, and the spans that `segmenter` skipped.
 
-    `recognize` times them from its first sample, and `shift` moves them to the recording's clock. Long speech is cut
-    in pauses, so no audio is recognised twice and no word is cut.
+    The queue times the words or sentences from the start of each window, and `shift` moves them to the recording's
+    clock. Long speech is cut in pauses, so no audio is recognised twice and no word is cut.
     """
-    words: list[_Found] = []
+    parts: list[tuple[list[_Found], float, float]] = []
     skipped: list[Span] = []
     while len(window := stream.peek(_WHOLE)):
         is_last = len(window) < round(_WHOLE * stream.rate)
@@ -62,14 +100,19 @@ def recognize_by_window(
             continue
 
         if segment.stop is None:
-            found, used = _recognize_up_to_a_pause(window, stream.rate, segment.pauses, recognize)
+            found, used = _recognize_up_to_a_pause(window, stream, segment.pauses, queue)
         else:
-            found = recognize(window[segment.start : segment.stop])
+            found = queue.add(window[segment.start : segment.stop], stream)
             used = segment.stop - segment.start
         offset = stream.time
         stream.drop(used)
-        words += [shift(word, offset, elapsed(stream)) for word in found]
-    return tuple(words), tuple(skipped)
+        parts.append((found, offset, elapsed(stream)))
+
+    def finish() -> tuple[_Found, ...]:
+        queue.flush()
+        return tuple(shift(word, offset, end) for found, offset, end in parts for word in found)
+
+    return finish, tuple(skipped)
 
 
 def _skip(stream: AudioStream, samples: int, skipped: list[Span]) -> None:
@@ -84,16 +127,18 @@ def _skip(stream: AudioStream, samples: int, skipped: list[Span]) -> None:
 
 
 def _recognize_up_to_a_pause(
-    window: np.ndarray, rate: int, pauses: Sequence[Span], recognize: Callable[[np.ndarray], list[_Found]]
+    window: np.ndarray, stream: AudioStream, pauses: Sequence[Span], queue: WindowQueue[_Found]
 ) -> tuple[list[_Found], int]:
     """Return the words of the first part of a window, and the number of samples in that part."""
+    rate = stream.rate
     start, end = _longest_gap(pauses)
     if end - start >= _SHORTEST_PAUSE:
         used = round((start + end) / 2 * rate)
-        return recognize(window[:used]), used
+        return queue.add(window[:used], stream), used
 
     # The voice activity detector found no pause, so cut in the longest gap between the recognised words.
-    words: list[_Found] = recognize(window[: round(_WINDOW * rate)])
+    words = queue.add(window[: round(_WINDOW * rate)], stream)
+    queue.flush()
     gap_starts = [0.0, *(word.end for word in words)]
     gap_ends = [*(word.start for word in words), _WINDOW]
     start, end = _longest_gap(zip(gap_starts, gap_ends))
@@ -130,16 +175,42 @@ def outputs_by_window(
     return np.concatenate(parts)
 
 
-def transcribe_speakers(
-    source: AudioSource, transcribe: Callable[[AudioStream], Transcription]
-) -> Transcription:
-    """Return the words of the mixed channels. If each channel has its own speaker, transcribe them one by one."""
+def read_ahead(
+    keys: Iterable[str],
+    read: Callable[[str, Callable[[AudioStream], Pending]], _Read],
+    submit: Callable[[AudioStream], Pending],
+    seconds: float,
+) -> Iterator[tuple[str, _Read]]:
+    """Yield each key with `read(key, submit)`, in order. They are held back until `seconds` of audio are submitted."""
+    submitted = 0.0
+
+    def submit_and_count(stream: AudioStream) -> Pending:
+        nonlocal submitted
+        pending = submit(stream)
+        submitted += stream.time
+        return pending
+
+    held = []
+    for key in keys:
+        held.append((key, read(key, submit_and_count)))
+        if submitted >= seconds:
+            yield from held
+            held, submitted = [], 0.0
+    yield from held
+
+
+def submit_speakers(source: AudioSource, submit: Callable[[AudioStream], Pending]) -> Pending:
+    """Submit the mixed channels. If each channel has its own speaker, submit them one by one."""
     speakers = split_speakers(source)
     if not speakers:
-        return transcribe(AudioStream(source))
-    parts = [transcribe(stream) for stream in speakers.values()]
+        return submit(AudioStream(source))
+    pending = [submit(stream) for stream in speakers.values()]
+    return lambda: _join_speakers([each() for each in pending], list(speakers))
+
+
+def _join_speakers(parts: list[Transcription], channels: Sequence[int]) -> Transcription:
     if sum(bool(part.words) for part in parts) > 1:  # another channel may hold only music or noise
-        parts = list(map(_mark_channel, parts, speakers))
+        parts = list(map(_mark_channel, parts, channels))
     words = _merge_turns([part.words for part in parts])
     matches = None if parts[0].matches is None else _merge_turns([part.matches or () for part in parts])
     skipped = functools.reduce(_intersect, [part.skipped for part in parts])

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from asrkit.core.cache import cached, user_cache_folder
-from asrkit.core.errors import AsrkitError
+from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.kernels import inline, kernel
 from asrkit.core.machine import faster_in_bfloat16, keep_freed_memory
@@ -145,6 +145,24 @@ class _CachedPositions(nn.Module):
         return longest.narrow(1, (longest.shape[1] - positions.shape[1]) // 2, positions.shape[1])
 
 
+class _EachAlone(nn.Module):
+    """Subsamples a batch one utterance at a time. That needs no masks, and the images stay in the CPU's cache."""
+
+    def __init__(self, subsampling: nn.Module) -> None:
+        super().__init__()
+        self.subsampling = subsampling
+
+    def forward(self, features: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if lengths is None:
+            return self.subsampling(features, None)
+        outputs = [
+            self.subsampling(each[None, :length], None)[0][0] for each, length in zip(features, lengths)
+        ]
+        return nn.utils.rnn.pad_sequence(outputs, batch_first=True), torch.tensor(
+            [len(each) for each in outputs]
+        )
+
+
 def read_weights(files: Sequence[Path], prefixes: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors whose names have one of `prefixes`. Each has its own mapping, which ends with it."""
     for path in files:
@@ -166,8 +184,15 @@ def _converted_weights(
     module: ProjectedFastConformer, files: Sequence[Path], precision: str
 ) -> dict[str, Tensor]:
     prefixes = tuple(f"{name}." for name, _ in module.named_children())
+    mapped = {name: weight for path in files for name, weight in load_file(path).items()}
+    shapes = {name: weight.shape for name, weight in mapped.items() if name.startswith(prefixes)}
+    expected = {name: weight.shape for name, weight in module.state_dict().items()}
+    if wrong := sorted({name for name, _ in shapes.items() ^ expected.items()}):
+        raise AsrkitError(
+            f"the weights in {files[0].parent} do not match its config.json: {some(wrong)}. Restore both."
+        )
     if precision == "float32":
-        return dict(read_weights(files, prefixes))
+        return {name: mapped[name].float() for name in shapes}
     linear = {f"{name}.weight" for name in _linear_layers(module)}
 
     def convert(path: Path) -> None:
@@ -211,6 +236,8 @@ class QuickEncoder:
                 layer.relative_k_proj = _CachedPositions(layer.relative_k_proj, self._autocast)
             elif isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if device.type == "cpu":
+            module.set_submodule("encoder.subsampling", _EachAlone(module.encoder.subsampling))
         self._module = module.eval().requires_grad_(False).to(device)
         keep_freed_memory()
 

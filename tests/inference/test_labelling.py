@@ -218,16 +218,16 @@ def test_ranks_share_the_files_and_nothing_is_transcribed_twice(exports, unlabel
     command = ["label", exports("mmi")[1], unlabelled, "--keep", 1, "--output-dir"]
     asrkit(*command, tmp_path / "alone")
     heard = []
-    transcribe = Transcriber.transcribe
+    submit = Transcriber._submit
 
-    def killed_once(self, audio, *rest):
-        if not rest:
+    def killed_once(self, queue, audio):
+        if audio.name.endswith(".wav"):
             heard.append(os.path.basename(audio.name))
             if len(heard) == 2:
                 raise MemoryError
-        return transcribe(self, audio, *rest)
+        return submit(self, queue, audio)
 
-    monkeypatch.setattr(Transcriber, "transcribe", killed_once)
+    monkeypatch.setattr(Transcriber, "_submit", killed_once)
     with pytest.raises((MemoryError, SystemExit)):
         asrkit(*command, tmp_path / "out", "--job", "1/2")
     with next((tmp_path / "out").rglob("0.jsonl")).open("a") as journal:

@@ -21,7 +21,7 @@ from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.decoding import Word
 from asrkit.decoding.timed.words import shift_word
 from asrkit.inference import Transcriber
-from asrkit.inference.windows import outputs_by_window, recognize_by_window
+from asrkit.inference.windows import WindowQueue, outputs_by_window, recognize_by_window
 from tests.encoded import encode
 from tests.programs import WORDS, speak
 from tests.variants import every_way_of_saving, write
@@ -198,8 +198,8 @@ def test_windows_give_each_word_once_even_without_pauses():
     wobble = np.repeat(np.random.default_rng(0).random(2000), 100) * np.resize([0, 0.01], 200_000)
     stream = unscaled(np.arange(200_000) / 1000 + wobble)
 
-    def recognize(samples):
-        start, end = stream.time, stream.time + len(samples) / 1000
+    def recognize(window):
+        start, end = window.start, window.start + len(window.samples) / 1000
         spans = [(n, max(0.8 * n, start), min(0.8 * n + 0.8, end)) for n in range(250)]
         return [
             Word(str(n) if b - a > 0.79 else "cut", a - start, b - start, 1)
@@ -207,8 +207,9 @@ def test_windows_give_each_word_once_even_without_pauses():
             if b - a > 0.01
         ]
 
-    words, _ = recognize_by_window(stream, recognize, shift_word, None)
-    assert [word.text for word in words] == list(map(str, range(250)))
+    queue = WindowQueue(lambda windows: list(map(recognize, windows)))
+    words, _ = recognize_by_window(stream, queue, shift_word, None)
+    assert [word.text for word in words()] == list(map(str, range(250)))
     frames = outputs_by_window(unscaled(np.arange(99_990.0)), lambda x: x[::40, None], 0.04)
     assert frames[:, 0].tolist() == list(range(0, 99_990, 40))
 

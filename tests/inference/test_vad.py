@@ -12,7 +12,7 @@ from praatio import textgrid
 from asrkit.data.audio.stream import AudioStream
 from asrkit.decoding.timed.words import Transcription, shift_word
 from asrkit.inference.vad import AudioProfile, SpeechSegmenter, VoiceDetector, measure_profile
-from asrkit.inference.windows import elapsed, recognize_by_window
+from asrkit.inference.windows import WindowQueue, elapsed, recognize_by_window
 from tests.programs import speak
 
 RATE = 16000
@@ -47,14 +47,14 @@ def heard(samples, profile=None, rate=RATE):
     stream = AudioStream.of_samples(samples, rate)
     spans = []
 
-    def recognize(window):
-        spans.append((stream.time, stream.time + len(window) / rate))
-        return []
+    def recognize(windows):
+        spans.extend((each.start, each.start + len(each.samples) / rate) for each in windows)
+        return [[] for _ in windows]
 
     words, skipped = recognize_by_window(
-        stream, recognize, shift_word, SpeechSegmenter(rate, profile or AudioProfile())
+        stream, WindowQueue(recognize), shift_word, SpeechSegmenter(rate, profile or AudioProfile())
     )
-    return spans, Transcription(words, elapsed(stream), skipped)
+    return spans, Transcription(words(), elapsed(stream), skipped)
 
 
 def joined(utterances):

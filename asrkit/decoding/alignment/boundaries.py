@@ -19,7 +19,10 @@ import numpy as np
 from asrkit.decoding.timed.words import Token, Word, shift_word
 
 CUE_SECONDS = 0.01
-_LEVEL, _CHANGE = CUES = range(2)
+CUES = range(6)
+_LEVEL, _CHANGE, BANDS = 0, 1, slice(2, 6)
+_BAND_EDGES = (3 / 24, 10 / 24, 18 / 24)
+"""As shares of the mel bins: about 350 Hz, 1.5 kHz and 4 kHz."""
 
 # The values were chosen on one speaker, with small.yaml for phones and facebook/wav2vec2-base-960h for letters.
 _SHARE_OF_PHONES = 0.4
@@ -46,12 +49,13 @@ _SURROUNDINGS = 2.0
 
 
 def boundary_cues(fbank: np.ndarray) -> np.ndarray:
-    """Return [frames, 2] for [frames, bins]: each frame's level, and how much the spectrum changes at its start."""
+    """Return [frames, 6] for [frames, bins]: each frame's level, the change at its start, and its four bands."""
     change = np.zeros(len(fbank))
     pairs = fbank[:-1] + fbank[1:]
     change[2:-1] = np.abs(pairs[2:] - pairs[:-2]).mean(1)
     level = fbank.mean(1) + fbank.max(1)  # the mean alone misses a sound that has few bands
-    return np.stack([level, change], 1)
+    bands = np.split(fbank, [round(share * fbank.shape[1]) for share in _BAND_EDGES], 1)
+    return np.stack([level, change, *(band.mean(1) for band in bands)], 1)
 
 
 def _frame(time: float) -> int:

@@ -24,7 +24,7 @@ from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _MOST_RECORDS = 50_000_000
 """The limit on frames × hypotheses, at 8 bytes each. Up to about five minutes of speech, the search is exact."""
-_WORD_TAIL_SECONDS = 0.08
+WORD_TAIL_SECONDS = 0.08
 """CTC emits a token as a spike of a frame or two. A word ends this long after its last spike, or at the next word."""
 
 # A wildcard token scores as the frame's best token, minus one of these costs in natural-log units.
@@ -197,7 +197,7 @@ def _timed_word(
     first_frame = tokens[0].first_frame
     end_frame = tokens[-1].end_frame
     start = first_frame * frame_seconds
-    end = min(end_frame * frame_seconds + _WORD_TAIL_SECONDS, next_frame * frame_seconds)
+    end = min(end_frame * frame_seconds + WORD_TAIL_SECONDS, next_frame * frame_seconds)
     if not word.spellings:
         return Word(word.text, start, end, 0.0, (Token(symbols.SPOKEN_NOISE, start, end),))
     confidence = math.exp((losses[first_frame] - losses[end_frame]) / len(tokens))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from asrkit.core.errors import AsrkitError, some
@@ -26,6 +26,7 @@ from asrkit.inference.labelling.output import (
     write_output,
 )
 from asrkit.inference.transcriber import Transcriber
+from asrkit.inference.windows import Pending, read_ahead
 
 _SHORTEST = 1.0
 """Seconds."""
@@ -39,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 def _make_segment(words: Sequence[Word], start: float, end: float, cause: str = "") -> LabelledSegment:
     confidence = statistics.fmean(word.confidence for word in words)
-    return LabelledSegment(start, end, " ".join(word.text for word in words), confidence, cause)
+    return LabelledSegment(start, end, Transcription(tuple(words), 0).text, confidence, cause)
 
 
 def _cut_segments(transcription: Transcription) -> list[LabelledSegment]:
@@ -79,17 +80,26 @@ def _keep_most_confident(recordings: Sequence[Recording], share: float) -> list[
     return chosen
 
 
-def _label_file(transcriber: Transcriber, key: str, path: Path) -> Recording | str:
-    """Return the recording with its segments, or the error message if it cannot be read."""
+def _read_file(
+    key: str, path: Path, submit: Callable[[AudioStream], Pending]
+) -> Callable[[], Recording] | str:
+    """Return a function that gives the recording with its segments, or the error message if it cannot be read."""
+
+    def finish() -> Recording:
+        segments = []
+        for channel, pending in channels.items():
+            segments += [segment._replace(channel=channel) for segment in _cut_segments(pending())]
+        return recording._replace(segments=sorted(segments))
+
     try:
         if path.is_dir():
             raise AsrkitError(f"{path} holds no audio. Give a folder of recordings, or the files.")
         source = AudioSource.of_file(path)
-        segments = []
+        channels = {}
         for channel, stream in (split_speakers(source) or {0: AudioStream(source)}).items():
-            transcription = transcriber.transcribe(stream)
-            segments += [segment._replace(channel=channel) for segment in _cut_segments(transcription)]
-        return Recording.of(key, path, stream, sorted(segments))
+            channels[channel] = submit(stream)
+        recording = Recording.of(key, path, stream, [])
+        return finish
     except AsrkitError as error:
         return str(error)
     except PermissionError as error:
@@ -98,7 +108,11 @@ def _label_file(transcriber: Transcriber, key: str, path: Path) -> Recording | s
 
 def _model_version(model: str, facts: Mapping[str, object]) -> str:
     """Return a digest of the model's files and settings."""
-    files = sorted(path for path in Path(model).glob("*") if path.suffix in (".pt", ".onnx", ".json", ".npz"))
+    files = sorted(
+        path
+        for path in Path(model).glob("*")
+        if path.suffix in (".pt", ".onnx", ".json", ".npz", ".safetensors")
+    )
     if Path(model).is_file():  # a checkpoint, which training may overwrite
         files.append(Path(model))
     lm = facts.get("lm")
@@ -127,8 +141,13 @@ def label(
     waiting = [key for key in own if not isinstance(done.get(versions[key]), Recording)]
     if len(waiting) < len(own):
         _log.info(f"{len(own) - len(waiting):,} of {len(own):,} files were transcribed before")
-    for key in progress(waiting, "labelling", unit="files"):
-        journal.add(versions[key], _label_file(transcriber, key, files[key]))
+    for key, read in read_ahead(
+        progress(waiting, "labelling", unit="files"),
+        lambda key, submit: _read_file(key, files[key], submit),
+        transcriber.start_batch(),
+        transcriber.model.network.batch_seconds,
+    ):
+        journal.add(versions[key], read if isinstance(read, str) else read())
 
     with locked_folder(folder, "--output-dir", wait_seconds=_WAIT_SECONDS):
         done = journal.read()

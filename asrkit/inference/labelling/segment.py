@@ -252,7 +252,7 @@ def segment(
     facts: Mapping[str, object],
 ) -> None:
     """Write the utterances of a file, or of a folder of them, to `folder`. A bad file does not stop the rest."""
-    transcriber.model.require("frame scores", "alignment")
+    transcriber = transcriber.aligner
     check_language(language)
     files = find_recordings([audio])
     texts = _find_texts(audio, text, files)

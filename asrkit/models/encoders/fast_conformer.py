@@ -104,9 +104,12 @@ class RelativeAttention(nn.Module):
         by_distance = ((query + self.bias_v[:, None]) * self.size**-0.5) @ relative.transpose(2, 3)
         # Row i needs the columns from `frames` − i on. Rows that are one shorter shift each by one more, with no copy.
         bias = by_distance.flatten(2)[:, :, frames:].reshape(batch, self.heads, frames, -1)[..., :frames]
+        scores = ((query + self.bias_u[:, None]) * self.size**-0.5) @ key.transpose(2, 3) + bias
         if valid is not None:
-            bias = bias.masked_fill(~valid[:, None, None], -math.inf)
-        attended = F.scaled_dot_product_attention(query + self.bias_u[:, None], key, value, bias)
+            scores = scores.masked_fill(~valid[:, None, None], -math.inf)
+        attended = (
+            scores.softmax(3).to(value.dtype) @ value
+        )  # on a CPU, torch's fused attention is slower with a bias
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 

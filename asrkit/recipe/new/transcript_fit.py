@@ -20,6 +20,7 @@ from asrkit.corpus.checking.inventory import (
     supervision_entry,
 )
 from asrkit.data.audio.cuts import make_cut, read_cut
+from asrkit.inference.letters import alignment_model
 from asrkit.inference.model import Model
 from asrkit.lang.graphs.transcript_graphs import Spellings
 from asrkit.lang.lexicon.entries import Spelling
@@ -34,8 +35,8 @@ _SPARE_TOKENS = 3
 class TranscriptFit:
     """Scores each transcript by the model's training loss, divided by the number of tokens."""
 
-    def __init__(self, name: str) -> None:
-        model = Model.load(name, needs=["alignment"])
+    def __init__(self, name: str, language: str | None = None) -> None:
+        model = alignment_model(Model.load(name, language=language, needs=["alignment"]))
         self._model = model
         self._silence = model.tokenizer.ids[model.tokenizer.silence] if model.tokenizer.silence else 0
         self._head = (
