@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import re
@@ -14,14 +15,14 @@ import numpy as np
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.decoding.search.head_search import EXTERNAL_CTC_SCALES
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.letters import NORMALIZER, PieceTokenizer
 from asrkit.lang.graphs.lm_graphs import build_token_loop, is_special, load_or_build_lm_graph
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import BLANK, WORD_START
 from asrkit.lang.text.normalization import Normalizer
 
-EXTERNAL_CTC_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
-"""For a CTC model that has no tuned scales. Chosen with facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
 _log = logging.getLogger(__name__)
 
 
@@ -64,6 +65,28 @@ class TokenTable:
 
     def greedy_graph(self) -> DecodingGraph:
         return build_token_loop(self.tokens, special=False)
+
+
+class PieceTable(TokenTable):
+    """The tokens of a model that writes word pieces, perhaps with capitals and punctuation.
+
+    Its search must be a `PieceSearch`, which reads LMs, phrases and grammars letter by letter.
+    """
+
+    def tokenizer(self) -> Tokenizer:
+        return PieceTokenizer(self.tokens, NORMALIZER)
+
+
+def with_lm(pipeline: Pipeline, path: Path, tokenizer: Tokenizer) -> Pipeline:
+    """Return a first pass with the LM of an ARPA file or a text, in place of the model's own."""
+    if isinstance(tokenizer, PieceTokenizer):
+        graph = dataclasses.replace(pipeline.graph, letters=load_or_build_lm_graph(path, tokenizer.letters))
+    else:
+        graph = load_or_build_lm_graph(path, tokenizer)
+    first_pass = pipeline.with_graph(graph, SearchConfig() if pipeline.is_greedy else pipeline.config)
+    return dataclasses.replace(
+        first_pass, given_scales=pipeline.given_scales or pipeline.search.external_lm_scales
+    )
 
 
 class CtcDecoder:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,7 +22,9 @@ from asrkit.decoding.search.graph_search import (
     for_each_output,
 )
 from asrkit.decoding.search.head_search import HeadSearch, graph_scales, is_greedy
+from asrkit.decoding.search.piece_search import PieceSearch
 from asrkit.decoding.search.prefix_search import PrefixSearch
+from asrkit.decoding.search.tdt_search import TdtSearch
 from asrkit.decoding.search.transducer_search import TransducerSearch
 from asrkit.decoding.timed.calibration import WITH_LM, WITHOUT_LM, Calibration
 from asrkit.fsa.token_lm import TokenLm
@@ -30,9 +32,11 @@ from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _SEARCH_SCORES = ("acoustic", "lm")
 _CTC_SEARCH = HeadSearch({})
-_SEARCHES: dict[str, Callable[[Mapping[str, np.ndarray]], HeadSearch]] = {
-    "ctc": lambda weights: _CTC_SEARCH,
+_SEARCHES: dict[str, type[HeadSearch]] = {
+    "ctc": HeadSearch,
     "transducer": TransducerSearch,
+    "piece-ctc": PieceSearch,
+    "tdt": TdtSearch,
 }
 
 
@@ -42,12 +46,16 @@ def register_search(name: str, search: type[HeadSearch]) -> None:
         raise AsrkitError(f'there is already a search called "{name}". Register yours under another name.')
 
 
-def build_search(name: str, head_weights: Mapping[str, np.ndarray]) -> HeadSearch:
+def find_search(name: str) -> type[HeadSearch]:
     if name not in _SEARCHES:
         raise AsrkitError(
             f'the model\'s head needs the search "{name}", which is not built in. Give its Python file as --plugin.'
         )
-    return _SEARCHES[name](head_weights)
+    return _SEARCHES[name]
+
+
+def build_search(name: str, head_weights: Mapping[str, np.ndarray]) -> HeadSearch:
+    return find_search(name)(head_weights)
 
 
 @dataclass(frozen=True)

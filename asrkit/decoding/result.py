@@ -21,6 +21,19 @@ class NetworkOutput(NamedTuple):
     """The reference's words, for the oracle."""
 
 
+class Emissions(NamedTuple):
+    """The tokens of a path, punctuation included and blank not. Each array is [tokens of the path]."""
+
+    tokens: np.ndarray
+    frames: np.ndarray
+    durations: np.ndarray
+    """In frames."""
+    log_probs: np.ndarray
+    """The model's own, without an LM or a bonus."""
+    words: np.ndarray
+    """The index of each token's word in the result's `words`."""
+
+
 class DecodeResult(NamedTuple):
     """The best path of one utterance, from any search and after any scorers."""
 
@@ -33,3 +46,5 @@ class DecodeResult(NamedTuple):
     """False if no path has reached a final state, and this is the best partial one."""
     lattice: Lattice | None = None
     """The lattice that holds the path, if one was made."""
+    emissions: Emissions | None = None
+    """Given by the search of a head that has no CTC layer to time the words with."""

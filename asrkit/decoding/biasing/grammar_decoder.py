@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +84,12 @@ def report_rejections(results: Sequence[GrammarResult], place: str) -> None:
         )
 
 
+def token_confidence(loss: float, tokens: int, free_score: float) -> float:
+    """Return exp(−loss / tokens), with a short sentence counted as longer."""
+    counted_tokens = max(tokens, min(tokens - _EXTRA_TOKENS_PER_NAT * free_score, _SHORT_SENTENCE))
+    return math.exp(-max(0.0, loss) / counted_tokens)
+
+
 def _slice_output(output: NetworkOutput, frames: slice) -> NetworkOutput:
     return NetworkOutput(output.log_probs[frames], None if output.encoded is None else output.encoded[frames])
 
@@ -112,16 +118,21 @@ class GrammarDecoder:
         results, _ = self._split_in_pauses(output, 0)
         return results
 
+    def _listen(self, output: NetworkOutput) -> tuple[np.ndarray, Callable[[], float]]:
+        """Return the frames that have a spoken token, and a function for the free hypothesis's acoustic score."""
+        spoken = np.flatnonzero(~np.isin(output.log_probs.argmax(1), nonspeech_tokens(self._tokenizer)))
+        return spoken, lambda: _run_search(self._free, output).hypothesis().acoustic_score
+
     def _split_in_pauses(self, output: NetworkOutput, first_frame: int) -> tuple[list[GrammarResult], float]:
         """Decode the frames as one sentence, and recursively as two parts that are split at the longest pause.
 
         Return the better of the two results, and the free hypothesis's acoustic score.
         """
         start = first_frame * self._frame_seconds
-        spoken = np.flatnonzero(~np.isin(output.log_probs.argmax(1), nonspeech_tokens(self._tokenizer)))
+        spoken, score_freely = self._listen(output)
         pauses = np.diff(spoken)
         if pauses.max(initial=0) * self._frame_seconds < _SHORTEST_PAUSE:
-            free_score = _run_search(self._free, output).hypothesis().acoustic_score
+            free_score = score_freely()
             return [self._decode_sentence(output, start, free_score)], free_score
 
         cut = int(spoken[pauses.argmax()] + pauses.max() // 2)
@@ -151,11 +162,10 @@ class GrammarDecoder:
 
         loss = free_score - search.hypothesis().acoustic_score
         tokens = sum(len(word.spellings[0]) for word in spelt)
-        counted_tokens = max(tokens, min(tokens - _EXTRA_TOKENS_PER_NAT * free_score, _SHORT_SENTENCE))
         silence = acoustic_score(x, [], self._tokenizer)
         explained = acoustic_score(x, spelt, self._tokenizer) - silence
         share = explained / max(explained, float(x.max(1).sum()) - silence) if explained > 0 else 0.0
-        confidence = min(math.exp(-max(0.0, loss) / counted_tokens), share)
+        confidence = min(token_confidence(loss, tokens, free_score), share)
         match = as_match(words, self._grammar.read(result.words).arcs, confidence)
         return GrammarResult(
             start, shift_match(match, start, math.inf), loss, confidence >= self._min_confidence

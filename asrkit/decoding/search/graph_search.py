@@ -133,7 +133,7 @@ def _arrays(fst: Fst) -> dict[str, Any]:
     }
 
 
-def _pack_graph(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.PackedFst, beam_search.PackedFst]:
+def pack_graph(graph: DecodingGraph, scales: Scales) -> tuple[beam_search.PackedFst, beam_search.PackedFst]:
     """Return the main graph and its context graph, in the kernels' form."""
     fst = graph.arcs
     context = graph.context_graph or _NO_CONTEXT_GRAPH
@@ -172,7 +172,7 @@ class GraphSearch:
     ) -> None:
         self._graph = graph
         self._scales = scales
-        self._arcs = _pack_graph(graph, scales)
+        self._arcs = pack_graph(graph, scales)
         lattice_beam = float(config.lattice_beam) if with_lattice else 0.0
         self._beams = beam_search.Beams(float(config.beam), int(config.max_active), lattice_beam)
         self._cursor = beam_search.Cursor(steps=0, num_active=0, beam=float(config.beam))

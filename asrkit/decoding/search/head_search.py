@@ -10,6 +10,9 @@ from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import GraphSearch, Scales, SearchConfig, for_each_output
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
+EXTERNAL_CTC_SCALES = Scales(lm_scale=0.3, blank_penalty=0.5)
+"""For a CTC model that has no tuned scales. Chosen with facebook/wav2vec2-base-960h on LibriSpeech's dev-clean."""
+
 
 def graph_scales(scales: Mapping[str, float]) -> Scales:
     """Return the three scales that every graph search takes."""
@@ -32,6 +35,10 @@ class HeadSearch:
 
     needs_encoder = False
     """Whether it reads the encoder's output, and not the CTC layer's."""
+    default_config = SearchConfig()
+    """For a model that stores no settings of its own."""
+    external_lm_scales: Mapping[str, float] = EXTERNAL_CTC_SCALES._asdict()
+    """For a user's LM on a model that has no tuned scales."""
 
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
         self.weights = weights

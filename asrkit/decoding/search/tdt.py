@@ -137,7 +137,7 @@ class TdtHead:
         symbols = np.zeros_like(lengths)
         states = np.stack([self.start] * len(lengths))
         while len(rows := np.flatnonzero(frames < lengths)):
-            encoded = np.stack([every_encoded[row][frames[row]] for row in rows])
+            encoded = np.stack([every_encoded[row][frames[row]] for row in rows.tolist()])
             log_probs, of_durations = self.join(encoded, states[rows])
             tokens = (log_probs - penalties).argmax(1)
             must_move = (tokens == 0) | (symbols[rows] + 1 >= self.max_symbols)

@@ -97,6 +97,8 @@ class DecodingGraph:
     context_graph: ContextGraph | None = None
     spellings: Sequence[Sequence[Spelling]] = ()
     """Each word's, if they are not the lexicon's, as in a user's grammar. They are not saved."""
+    letters: DecodingGraph | None = None
+    """For a loop of pieces: the graph over letters that scores them. See letters.py. It is not saved."""
 
     def __post_init__(self) -> None:
         if self.context_graph:  # the graph was checked before the context graph was added
@@ -118,7 +120,7 @@ class DecodingGraph:
 
     @cached_property
     def has_costs(self) -> bool:
-        costs = self.arcs.cost
+        costs = (self.letters or self).arcs.cost
         return bool(costs[:1000].any() or costs.any())  # the first test avoids reading a whole mapped graph
 
     def starts_word(self, labels: np.ndarray) -> np.ndarray:
