@@ -21,9 +21,9 @@ from asrkit.core.machine import available_memory
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_json
 
-_SINGLE_FILE = "model.safetensors"
-_SHARDS = "model-*-of-*.safetensors"
-_INDEX = "model.safetensors.index.json"
+_SAFETENSORS = (["model.safetensors"], ["model-*-of-*.safetensors", "model.safetensors.index.json"])
+_TORCH_FILES = (["pytorch_model.bin"], ["pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"])
+"""The forms of the weights, whole or in shards. Only the first that a model has is downloaded."""
 _log = logging.getLogger(__name__)
 
 
@@ -97,7 +97,7 @@ def _list_files(name: str) -> dict[str, int]:
         inputs = {"name": name, "commit": folder.name}
         return read_json(cached(user_cache_folder() / "hub-files.json", inputs, write_listing))
     except AsrkitError:
-        if not _matching(present, [_SINGLE_FILE, _INDEX]):
+        if not any(_matching(present, form) for form in _SAFETENSORS + _TORCH_FILES):
             raise
         return present  # another program downloaded the model, and the hub is out of reach
 
@@ -135,19 +135,19 @@ def fetch_files(name: str, patterns: Sequence[str]) -> Path:
     return _download(name, _matching(_list_files(name), patterns))
 
 
-def fetch_weights(name: str, patterns: Sequence[str] = (), bytes_per_parameter: float = 4) -> list[Path]:
+def fetch_weights(
+    name: str, patterns: Sequence[str] = (), bytes_per_parameter: float = 4, or_torch_files: bool = False
+) -> list[Path]:
     """Return the model's safetensors files. The files that match `patterns` are then in the same folder.
 
     A model is refused, before the download, if it would not fit in memory with `bytes_per_parameter` for each weight.
+    With `or_torch_files`, a model without safetensors gives its pytorch_model.bin, to be read with `weights_only`.
     """
     files = _list_files(name)
-    is_sharded = _SINGLE_FILE not in files
-    weights = _matching(files, [_SHARDS if is_sharded else _SINGLE_FILE])
-    if not weights:
-        raise AsrkitError(
-            f"{name} has no {_SINGLE_FILE}, and asrkit does not unpickle other formats. If you trust the model, "
-            "load it with transformers, call save_pretrained, and give that folder."
-        )
+    forms = [*_SAFETENSORS, *(_TORCH_FILES if or_torch_files else ())]
+    weights = next(filter(None, (_matching(files, form) for form in forms)), None)
+    if weights is None:
+        raise AsrkitError(f"{name} has no model.safetensors. Save the model with transformers.")
     config = fetch_config(name)
     stored_bytes = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16") else 4
     needed = sum(weights.values()) / stored_bytes * bytes_per_parameter
@@ -156,8 +156,8 @@ def fetch_weights(name: str, patterns: Sequence[str] = (), bytes_per_parameter: 
             f"{name} needs about {_size(needed)} of memory, and this machine has {_size(available_memory())}. "
             "Give a smaller model."
         )
-    folder = _download(name, weights | _matching(files, [*patterns, _INDEX] if is_sharded else patterns))
-    return [folder / file for file in sorted(weights)]
+    folder = _download(name, weights | _matching(files, patterns))
+    return [folder / file for file in sorted(weights) if not file.endswith(".json")]
 
 
 def folder_with(folder: Path, *files: str) -> Path | None:

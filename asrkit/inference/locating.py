@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import re
 from pathlib import Path
@@ -9,10 +10,22 @@ from typing import Literal, NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder
+from asrkit.inference.downloads import fetch_config
+from asrkit.inference.model_parts import FAMILIES, Network
 
 DESCRIPTION = "export.json"
 """The file that makes a folder an export."""
+_OWN_FAMILIES = {
+    "parakeet_tdt": "parakeet.ParakeetNetwork",
+    "parakeet_ctc": "parakeet.ParakeetNetwork",
+    "whisper": "whisper.WhisperNetwork",
+}
+"""The model types that do not run in transformers. A family's module is imported only when it is needed."""
 _log = logging.getLogger(__name__)
+
+
+class OneLanguageError(AsrkitError):
+    """A language was given to a model that has no choice of languages."""
 
 
 class ModelLocation(NamedTuple):
@@ -46,6 +59,24 @@ def locate_model(model: str | Path) -> ModelLocation | None:
         return ModelLocation("huggingface", path, str(path))
     name = _hub_name(model, path)
     return ModelLocation("huggingface", path, name) if name else None
+
+
+def open_family(location: ModelLocation, language: str | None) -> Network:
+    """Return a Hugging Face model's network, without its weights. Its config.json names the family."""
+    name = location.name
+    config = fetch_config(name)
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise AsrkitError(f"the config.json of {name} has no model_type. Give a Hugging Face model.")
+    if config["model_type"] in FAMILIES:
+        return FAMILIES[config["model_type"]](name, config, language)
+    if config.get("auto_map"):  # a model may keep this after transformers has taken in its classes
+        from asrkit.models.encoders.huggingface import import_transformers
+
+        hf = import_transformers(f"To load {name}")
+        if not all(hasattr(hf, each) for each in config.get("architectures") or [""]):
+            raise AsrkitError(f"{name} needs code of its own, which asrkit never runs. Give another model.")
+    module, cls = _OWN_FAMILIES.get(config["model_type"], "huggingface.CtcNetwork").split(".")
+    return getattr(importlib.import_module(f"asrkit.inference.{module}"), cls)(name, config, language)
 
 
 def choose_checkpoint(exp_dir: Path, epoch: str) -> Path:

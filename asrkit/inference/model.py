@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.textfile import read_json
 from asrkit.data.features import FeatureConfig
 from asrkit.decoding.biasing.phrases import DEFAULT_PHRASE_SCALE
 from asrkit.decoding.pipeline import Pipeline, build_search
 from asrkit.inference.exported import ONNX_FILES, load_export
-from asrkit.inference.locating import ModelLocation, choose_checkpoint, locate_model
-from asrkit.inference.model_parts import FAMILIES, Capability, Language, Network
+from asrkit.inference.locating import ModelLocation, choose_checkpoint, locate_model, open_family
+from asrkit.inference.model_parts import Capability, Language, Network
 from asrkit.inference.scorers import ScorerContext, build_scorers
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
@@ -94,7 +93,7 @@ class Model:
         if kind == "export":
             loaded = load_export(location.path, runtime, device)
         elif kind == "huggingface":
-            loaded = Language(_open_family(location, language))
+            loaded = Language(open_family(location, language))
         else:
             from asrkit.inference.methods import load_run  # importing torch takes seconds
 
@@ -204,22 +203,3 @@ def _locate(name: str | Path, expects_run: bool) -> ModelLocation:
     raise AsrkitError(
         f"{name} is no export, no checkpoint, no exp/ folder with a trained epoch and no Hugging Face model: {advice}."
     )
-
-
-def _open_family(location: ModelLocation, language: str | None) -> Network:
-    """Return a Hugging Face model's network, without its weights. Its config.json names the family."""
-    path = location.path / "config.json"
-    if path.is_file():
-        config = read_json(path)
-    else:
-        from asrkit.inference.huggingface import download_config
-
-        config = download_config(location.name)
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise AsrkitError(f"the config.json of {location.name} has no model_type. Give a Hugging Face model.")
-    family = FAMILIES.get(config["model_type"])
-    if family is None:
-        from asrkit.inference.huggingface import built_in_family
-
-        family = built_in_family(config["model_type"])
-    return family(location.name, config, language)

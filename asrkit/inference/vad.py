@@ -209,6 +209,12 @@ def _confident_seconds(segments: Iterable[SpeechSegment]) -> float:
     return sum(segment.confident_seconds for segment in segments)
 
 
+def may_be_music(segments: Sequence[SpeechSegment]) -> bool:
+    """Return whether the segments have fewer confident frames than speech usually has."""
+    seconds = sum(segment.end - segment.start for segment in segments)
+    return _confident_seconds(segments) < min(_MUSIC_CONFIDENT_SECONDS, _MUSIC_CONFIDENT_SHARE * seconds)
+
+
 @dataclass(frozen=True)
 class AudioProfile:
     """What the audio that a model was trained on is like. The defaults suit read sentences. Times are in seconds."""
@@ -271,8 +277,13 @@ class SpeechSamples(NamedTuple):
     start: int
     stop: int | None
     """None if the speech goes on past the window. If there is nothing to decode, it equals `start`."""
-    pauses: Sequence[Span] = ()
-    """If `stop` is None, the pauses at which the speech can be cut, in seconds from the window's start."""
+    speech: Sequence[SpeechSegment] = ()
+    """The speech segments in the range, in seconds from the window's start."""
+
+    @property
+    def pauses(self) -> list[Span]:
+        """The gaps between the speech segments, at which the range can be cut."""
+        return [(one.end, other.start) for one, other in itertools.pairwise(self.speech)]
 
 
 class SpeechSegmenter:
@@ -310,11 +321,9 @@ class SpeechSegmenter:
         if start and not is_last:
             return SpeechSamples(start, start)
         if not is_last and duration - segments[-1].end < _UTTERANCE_PAUSE:
-            return SpeechSamples(
-                0, None, [(one.end, other.start) for one, other in itertools.pairwise(segments)]
-            )
+            return SpeechSamples(0, None, segments)
         self._done_until = position / rate + segments[-1].end
-        return SpeechSamples(start, max(stop, start + 1))
+        return SpeechSamples(start, max(stop, start + 1), segments)
 
     def _find_utterances(self, window: np.ndarray, position: int, is_last: bool) -> list[list[SpeechSegment]]:
         """Return the utterances in the window that have not been returned before."""
@@ -334,10 +343,9 @@ class SpeechSegmenter:
         return [each for each in in_window if each]
 
     def _is_music(self, segments: Sequence[SpeechSegment], window: np.ndarray) -> bool:
-        seconds = sum(segment.end - segment.start for segment in segments)
-        if _confident_seconds(segments) >= min(_MUSIC_CONFIDENT_SECONDS, _MUSIC_CONFIDENT_SHARE * seconds):
-            return False
-        return not stands_out(window, self._rate, (segments[0].start, segments[-1].end))
+        return may_be_music(segments) and not stands_out(
+            window, self._rate, (segments[0].start, segments[-1].end)
+        )
 
     def _find_word_in_short_clip(self, recording: np.ndarray) -> list[list[SpeechSegment]]:
         """Return the loud part of a short recording as one utterance, unless its level is steady."""

@@ -128,7 +128,7 @@ def test_a_head_that_is_dropped_is_named_and_a_new_recipe_keeps_it(recipe, tmp_p
     assert chosen(initial)["loss"] == "ctc"
 
 
-@pytest.mark.parametrize("kind", ["wav2vec2-bert", "wav2vec2-conformer", "parakeet_ctc"])
+@pytest.mark.parametrize("kind", ["wav2vec2-bert", "wav2vec2-conformer", "lasr_ctc"])
 def test_a_model_that_cannot_be_an_encoder_is_refused_from_its_configuration(tmp_path, kind):
     (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     with pytest.raises(
