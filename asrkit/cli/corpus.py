@@ -7,15 +7,19 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
+from asrkit.core.machine import set_num_threads
 from asrkit.core.settings import bounded, positional, repeated
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
 from asrkit.corpus.checking.inventory import LEFT_OUT
 from asrkit.corpus.checking.report import report_folder, report_lines, write_report
 from asrkit.lang.text.normalization import Normalizer
+
+if TYPE_CHECKING:
+    from asrkit.recipe.new.transcript_fit import TranscriptFit
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class NewCommand(_CorpusArguments):
 class CheckCommand(_CorpusArguments):
     """Report every problem in a corpus, and change nothing. The exit status is 1 if anything would be left out."""
 
-    ONLY_WITH: ClassVar = {"--model": ("worst", "plugin")}
+    ONLY_WITH: ClassVar = {"--model": ("model_language", "worst", "plugin")}
 
     corpora: tuple[Path, ...] = positional("PATH")
     """A folder of audio and text, a table, JSON, Parquet, tar shards, a Kaldi directory or lhotse's manifests."""
@@ -106,20 +110,32 @@ class CheckCommand(_CorpusArguments):
     """A file of text normalisation rules. If unset, they are chosen from the data."""
     model: str | None = None
     """Rank the transcripts by how badly they fit this export, exp/ folder or Hugging Face model."""
+    model_language: str | None = None
+    """The model's code for the language, such as spa. If unset, a multilingual model is given --language."""
     worst: int | None = bounded(None, 1, 10_000)
     """Show this many transcripts of the ranking. If unset, 4% of all."""
     plugin: tuple[Path, ...] = repeated()
     """A Python file that registers the model's encoder. It may be repeated."""
     output_dir: Path | None = None
     """Write the report, histograms.png and the ranking into this folder."""
+    num_threads: int | None = bounded(None, 1, 10_000)
+    """CPU threads. If unset, OMP_NUM_THREADS, or one for each core."""
+
+    def _load_fit(self, model: str) -> TranscriptFit:
+        from asrkit.inference.locating import OneLanguageError
+        from asrkit.recipe.new.transcript_fit import TranscriptFit
+
+        try:
+            return TranscriptFit(model, self.model_language or self.importing.language)
+        except OneLanguageError:
+            if self.model_language:
+                raise
+            return TranscriptFit(model)  # --language only chooses the corpus's texts
 
     def run(self) -> None:
         normalizer = Normalizer.load(self.normalization) if self.normalization else None
-        fit = None
-        if self.model:
-            from asrkit.recipe.new.transcript_fit import TranscriptFit
-
-            fit = TranscriptFit(self.model)
+        set_num_threads(self.num_threads)
+        fit = self._load_fit(self.model) if self.model else None
 
         with ExitStack() as stack:
             output = None

@@ -9,10 +9,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.machine import set_num_threads
 from asrkit.core.settings import bounded, named, positional, repeated
 from asrkit.core.textfile import read_text
 
@@ -50,25 +52,21 @@ class ModelArguments:
     runtime: Literal["torch", "onnx", "onnx-int8"] = "torch"
     """What runs an export's network. An export that holds only the 8-bit model always uses onnx-int8."""
     language: str | None = None
-    """The language of a Hugging Face model that has a vocabulary for each, such as spa."""
+    """The spoken language, in the code of a multilingual Hugging Face model: de for Parakeet and Whisper, deu for
+    MMS. If unset, Parakeet and Whisper detect it."""
     plugin: tuple[Path, ...] = repeated()
     """A Python file that registers the model's family, encoder, search or scorers. It may be repeated."""
     num_threads: int | None = bounded(None, 1, 10_000)
-    """CPU threads. If unset, one for each core."""
+    """CPU threads. If unset, OMP_NUM_THREADS, or one for each core."""
 
     def files(self) -> list[Path]:
         """Return the files that the model and its plugins are read from, which no output may replace."""
         folder = Path(self.model).expanduser()
         return [folder, *self.plugin, *(path for pattern in _MODEL_FILES for path in folder.glob(pattern))]
 
-    def load_transcriber(self, **search: Any) -> Transcriber:
-        if self.num_threads:
-            os.environ["OMP_NUM_THREADS"] = str(self.num_threads)
-            if "torch" in sys.modules:
-                sys.modules["torch"].set_num_threads(self.num_threads)
-        from asrkit.inference.transcriber import (
-            Transcriber,
-        )  # numpy reads OMP_NUM_THREADS when it is imported
+    def load_transcriber(self, **options: Any) -> Transcriber:
+        set_num_threads(self.num_threads)
+        from asrkit.inference.transcriber import Transcriber
 
         return Transcriber(
             self.model,
@@ -77,7 +75,7 @@ class ModelArguments:
             data_dir=self.data_dir,
             runtime=self.runtime,
             language=self.language,
-            **search,
+            **options,
         )
 
 
@@ -169,6 +167,10 @@ class TranscribeCommand(_ResultsCommand):
             beam=self.beam,
             vad=self.vad,
             phrase_scale=self.phrase_scale,
+            needs=[
+                *(["frame scores"] if self.phrases or self.grammar else []),
+                *(["streaming"] if self.chunk_ms else []),
+            ],
         )
         return Job(transcriber, request, self.chunk_ms, self.audio_track, results)
 
@@ -231,14 +233,15 @@ class AlignCommand(_ResultsCommand):
         texts = [Path(str(self.text))] if text_is_file else []
         inputs = itertools.chain([self.audio], texts, self.loading.files(), self._corpus_files())
         results = Results(self._format(), self.output, self.output_dir, several, inputs)
+        load_aligner = partial(self.loading.load_transcriber, needs=["alignment"])
         if is_corpus:
             if self.text:
                 raise AsrkitError(f"{self.audio} is a corpus, whose texts lie within it. Leave out TEXT.")
-            align_corpus(self.loading.load_transcriber(), self.audio, results)
+            align_corpus(load_aligner(), self.audio, results)
             return
         if several:
             supervisions = Path(self.text) if self.text else None
-            align_manifest(self.loading.load_transcriber(), self.audio, supervisions, results)
+            align_manifest(load_aligner(), self.audio, supervisions, results)
             return
 
         if self.text is None or results.format == "lhotse":
@@ -249,7 +252,7 @@ class AlignCommand(_ResultsCommand):
             raise AsrkitError(f"{self.text}: there is no such file.")
         text = read_text(Path(self.text)) if text_is_file else self.text
         with results.opened():
-            aligned = self.loading.load_transcriber().align(self.audio, text, audio_track=self.audio_track)
+            aligned = load_aligner().align(self.audio, text, audio_track=self.audio_track)
             results.write(self.audio.stem, aligned)
 
 
@@ -275,9 +278,8 @@ class SegmentCommand(_ModelCommand):
         from asrkit.inference.labelling.segment import segment
 
         facts = _facts(self.loading) | {"text_language": self.text_language}
-        segment(
-            self.loading.load_transcriber(), self.audio, self.text, self.output_dir, self.text_language, facts
-        )
+        transcriber = self.loading.load_transcriber(needs=["frame scores", "alignment"])
+        segment(transcriber, self.audio, self.text, self.output_dir, self.text_language, facts)
 
 
 def _rank_and_size(given: str | None) -> tuple[int, int]:

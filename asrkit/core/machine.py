@@ -84,6 +84,19 @@ def num_threads() -> int:
     return max(1, int(asked)) if asked.isdecimal() else available_cores()
 
 
+def set_num_threads(count: int | None) -> None:
+    """Make every runtime use this many threads, whether it is loaded already or later. None changes nothing."""
+    if count is None:
+        return
+    from threadpoolctl import threadpool_limits
+
+    for library in ("OMP", "MKL", "OPENBLAS"):
+        os.environ[f"{library}_NUM_THREADS"] = str(count)
+    threadpool_limits(count)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(count)
+
+
 def onnx_session(path: Path) -> Any:
     """Return an ONNX Runtime session on the CPU, with `num_threads()` threads."""
     import onnxruntime

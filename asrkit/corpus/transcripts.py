@@ -13,7 +13,7 @@ from typing import Any
 from asrkit.core.atomic import write_json_lines
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.machine import available_cores
+from asrkit.core.machine import num_threads
 from asrkit.core.progress import progress
 from asrkit.data.audio.cuts import make_recording
 from asrkit.data.audio.files import UnreadableAudio
@@ -132,7 +132,7 @@ def write_manifests(
 ) -> float:
     """Write a recording and a supervision for each transcript, and return their hours of audio."""
     _check_ids(transcripts)
-    with ThreadPoolExecutor(available_cores()) as pool:
+    with ThreadPoolExecutor(num_threads()) as pool:
         recordings = list(progress(pool.map(_recording, transcripts), "manifests", len(transcripts)))
     empty = [recording["id"] for recording in recordings if not recording["num_samples"]]
     if empty:

@@ -22,7 +22,7 @@ import soundfile
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.fingerprint import fingerprint
-from asrkit.core.machine import available_cores
+from asrkit.core.machine import num_threads
 from asrkit.core.scratch import DiskMap
 from asrkit.core.textfile import read_lines
 from asrkit.core.upgrade import upgrade_probe
@@ -276,7 +276,7 @@ def probe_all(
     with (
         atomic_path(path) as partial,
         partial.open("w") as stream,
-        ThreadPoolExecutor(available_cores()) as pool,
+        ThreadPoolExecutor(num_threads()) as pool,
     ):
         while batch := list(itertools.islice(waiting, _BATCH_SIZE)):
             keys = [version(audio) for audio in batch]
