@@ -19,7 +19,7 @@ from asrkit.data.features import FeatureConfig, numpy_features
 from asrkit.decoding.alignment.boundaries import boundary_cues, refine_boundaries
 from asrkit.decoding.ctc_decoder import TokenTable
 from asrkit.decoding.ngram_rescoring import NgramScorer
-from asrkit.decoding.pipeline import Pipeline, PipelineConfig
+from asrkit.decoding.pipeline import Pipeline, PipelineConfig, find_search
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.timed.confidences import timed_words
 from asrkit.decoding.timed.words import Transcription, Word, shift_word
@@ -175,7 +175,8 @@ class Language:
 
     @cached_property
     def decoding(self) -> PipelineConfig:
-        return PipelineConfig("ctc-decoding", self.network.head_search)
+        name = self.network.head_search
+        return PipelineConfig("ctc-decoding", name, find_search(name).default_config)
 
     @cached_property
     def graph(self) -> DecodingGraph:

@@ -20,6 +20,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
 from asrkit.data.audio.resampling import resample
 from asrkit.decoding.alignment.coarse_times import refine_coarse_times
+from asrkit.decoding.ctc_decoder import PieceTable
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.downloads import fetch_files, fetch_weights
@@ -51,6 +52,8 @@ _FIXED_ENCODER = {
 }
 _BATCHES_AT_ONCE = 8
 """Utterances for this many batches are sorted by length together."""
+_BYTES_PER_PARAMETER = {"int8": 2.5, "float32": 5.5}
+"""About the peak memory of a whole command, for the model of 0.6 billion."""
 _FORBIDDEN = -1e4
 """Added to the logit of a token with another language's letters. It is finite, so that sums stay defined."""
 _MOST_MISSING_LETTERS = 2
@@ -93,7 +96,7 @@ class ParakeetNetwork(Network):
         self.settings = config
         """The contents of config.json."""
         self.is_ctc = config["model_type"] == "parakeet_ctc"
-        self.head_search = "ctc" if self.is_ctc else "tdt"
+        self.head_search = "piece-ctc" if self.is_ctc else "tdt"
         self.reasons = {
             "streaming": f"{name} attends to the whole utterance, and cannot stream. Leave out --chunk-ms."
         }
@@ -155,6 +158,10 @@ class ParakeetNetwork(Network):
         return [BLANK, *(names.get(index, f"<{index}>") for index in self.order[1:])]
 
     @cached_property
+    def table(self) -> PieceTable:
+        return PieceTable(self.tokens)
+
+    @cached_property
     def language_bias(self) -> np.ndarray:
         """What holds the model to the letters of its language: a term for the logit of each of `tokens`."""
         if not self.language:
@@ -187,14 +194,19 @@ class ParakeetNetwork(Network):
         from safetensors import SafetensorError
 
         from asrkit.core.devices import choose_device
-        from asrkit.models.precision import QuickEncoder
+        from asrkit.models.precision import QuickEncoder, choose_precision
 
         for path in self.folder.glob("p*rocessor_config.json"):
             settings = read_json(path)
             self._require(settings.get("feature_extractor", settings), _FIXED_FEATURES)
         self.language_bias  # noqa: B018 (a language that the tokens lack is refused before the weights are read)
+        device = choose_device(strict=False)
+        precision = choose_precision(device)
+        self.weight_files = fetch_weights(
+            self.name, bytes_per_parameter=_BYTES_PER_PARAMETER.get(precision, 3.5)
+        )
         try:
-            encoder = QuickEncoder(self.build_module(), self.weight_files, choose_device(strict=False))
+            encoder = QuickEncoder(self.build_module(), self.weight_files, device, precision)
         except SafetensorError as error:
             raise AsrkitError(
                 f"the weights in {self.folder} are damaged ({error}). Get them again."

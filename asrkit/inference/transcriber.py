@@ -28,11 +28,12 @@ from asrkit.decoding.biasing.grammar_decoder import (
     report_rejections,
 )
 from asrkit.decoding.biasing.phrases import LivePhraseSpotter, PhraseSpotter, with_phrases
-from asrkit.decoding.ctc_decoder import EXTERNAL_CTC_SCALES
+from asrkit.decoding.biasing.written import build_grammar_decoder, build_spotter
+from asrkit.decoding.ctc_decoder import with_lm
 from asrkit.decoding.live import Live, LiveDecoder
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
-from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.decoding.search.graph_search import Scales
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
 from asrkit.inference.letters import alignment_model
 from asrkit.inference.model import Model
@@ -52,7 +53,6 @@ from asrkit.lang.grammars.grammar import Grammar, ListInput, ListSource, read_li
 from asrkit.lang.grammars.jsgf import jsgf_grammar
 from asrkit.lang.grammars.jsgf_syntax import is_jsgf
 from asrkit.lang.grammars.phrase_lists import phrase_grammar, read_phrases
-from asrkit.lang.graphs.lm_graphs import load_or_build_lm_graph
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 _AnyPath = str | os.PathLike[str]
@@ -333,11 +333,7 @@ class Transcriber:
 
     def _override(self, pipeline: Pipeline) -> Pipeline:
         if self._lm:
-            graph = load_or_build_lm_graph(self._lm, self.model.tokenizer)
-            first_pass = pipeline.with_graph(graph, SearchConfig() if pipeline.is_greedy else pipeline.config)
-            pipeline = dataclasses.replace(
-                first_pass, given_scales=pipeline.given_scales or EXTERNAL_CTC_SCALES._asdict()
-            )
+            pipeline = with_lm(pipeline, self._lm, self.model.tokenizer)
         scales = dict(self._scales)
         if "lm_scale" in scales:
             scales["rescoring_scale"] = scales["lm_scale"]
@@ -362,14 +358,15 @@ class Transcriber:
         if not request.boosts:
             self.model.require("alignment")  # the rejection test aligns each sentence
             threshold = DEFAULT_MIN_CONFIDENCE if request.min_confidence is None else request.min_confidence
-            decoder = GrammarDecoder(
-                grammar, pipeline, tokenizer, self.model.network.frame_seconds, threshold
+            network = self.model.network
+            decoder = build_grammar_decoder(
+                grammar, pipeline, tokenizer, network.frame_seconds, threshold, network.time_words
             )
             return _Biasing(pipeline, grammar_decoder=decoder)
         if "phrase_scale" not in pipeline.given_scales and self._tuned:
             scale = self.model.tune_phrase_scale(self._tuned).scales["phrase_scale"]
             pipeline = pipeline.with_scales({"phrase_scale": scale})
-        spotter = PhraseSpotter(grammar, request.spot, request.min_confidence or 0.0)
+        spotter = build_spotter(grammar, tokenizer, request.spot, request.min_confidence or 0.0)
         return _Biasing(with_phrases(pipeline, grammar, tokenizer), spotter)
 
     def decode(

@@ -217,15 +217,16 @@ def _converted_weights(
 class QuickEncoder:
     """Runs `module`, which is on the meta device, with the weights of safetensors `files`."""
 
-    def __init__(self, module: ProjectedFastConformer, files: Sequence[Path], device: torch.device) -> None:
-        self.precision = choose_precision(device)
+    def __init__(
+        self, module: ProjectedFastConformer, files: Sequence[Path], device: torch.device, precision: str
+    ) -> None:
         self.device = device
         self.batch_frames = 3000 if device.type == "cpu" else 30_000
         """The most input frames in a batch, with its padding. A longer utterance is a batch of its own."""
-        weights = _converted_weights(module, files, self.precision)
-        self._autocast = _TYPES[self.precision]
+        weights = _converted_weights(module, files, precision)
+        self._autocast = _TYPES[precision]
         """The type of attention and convolutions."""
-        if self.precision == "int8":
+        if precision == "int8":
             self._autocast = torch.bfloat16 if faster_in_bfloat16() else torch.float32
             for name in _linear_layers(module):
                 weight, scales = weights.pop(f"{name}.weight"), weights.pop(f"{name}.scales")

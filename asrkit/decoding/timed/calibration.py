@@ -11,6 +11,9 @@ WITH_LM: Calibration = (0.04, 0.78, -0.12, 0.07, -0.29, 0.03)
 WITHOUT_LM: Calibration = (-2.4, 1.02, 0.1, 0.19, 0.1, 0.08)
 """The defaults for a model without a tuning set. WITH_LM was fitted to small.yaml on LibriSpeech's dev-clean, and
 WITHOUT_LM to facebook/wav2vec2-base-960h on parts of dev-clean and of speechocean's training set."""
+OF_EMISSIONS: Calibration = (-0.61, 1.33, -0.28, -0.64, 0.01, 0.14)
+"""For a search that gives each token's posterior. The posterior of a word is then their product, its fit the first
+token's, and its peak the lowest. Fitted to nvidia/parakeet-tdt-0.6b-v3 on the same sets as WITHOUT_LM."""
 
 _EPSILON = 1e-3
 """Probabilities are kept this far from 0 and 1."""

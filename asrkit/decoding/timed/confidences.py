@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from asrkit.decoding.alignment.forced import align_decoded
 from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import DecodeResult
-from asrkit.decoding.timed.calibration import probabilities, word_evidence
-from asrkit.decoding.timed.words import Word
+from asrkit.decoding.result import DecodeResult, Emissions
+from asrkit.decoding.timed.calibration import OF_EMISSIONS, probabilities, word_evidence
+from asrkit.decoding.timed.words import Token, Word
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
 
@@ -46,6 +47,29 @@ def _align_result(
     return align_decoded(log_probs, groups, tokenizer, frame_seconds, pipeline.scales["blank_penalty"])
 
 
+def _emitted_words(
+    texts: Sequence[str], emissions: Emissions, tokens: Sequence[str], frame_seconds: float
+) -> tuple[list[Word], np.ndarray]:
+    """Return words timed by the frames at which their tokens were emitted, and their `word_evidence`.
+
+    Punctuation and a lone ▁ are not spoken, so they count towards neither.
+    """
+    names = [tokens[token] for token in emissions.tokens]
+    is_spoken = np.array([any(map(str.isalnum, name)) for name in names], bool)
+    starts = (emissions.frames * frame_seconds).tolist()
+    ends = ((emissions.frames + np.maximum(emissions.durations, 1)) * frame_seconds).tolist()
+    words = []
+    measures = []
+    for index, text in enumerate(texts):
+        is_own = emissions.words == index
+        own = np.flatnonzero(is_own & is_spoken if is_spoken[is_own].any() else is_own)
+        spoken = tuple(Token(names[i], starts[i], ends[i]) for i in own)
+        each = np.exp(emissions.log_probs[own])
+        words.append(Word(text, spoken[0].start, spoken[-1].end, float(each.prod()), spoken))
+        measures.append((each.prod(), each[0], each.min(), len(own)))
+    return words, word_evidence(*np.array(measures).T) if words else np.zeros((0, len(OF_EMISSIONS)))
+
+
 def words_with_evidence(
     result: DecodeResult,
     log_probs: np.ndarray,
@@ -53,7 +77,9 @@ def words_with_evidence(
     tokenizer: Tokenizer,
     frame_seconds: float,
 ) -> tuple[list[Word], np.ndarray]:
-    """Return the timed words of a result that has a lattice, and their `word_evidence`."""
+    """Return the timed words of a result that has a lattice or emissions, and their `word_evidence`."""
+    if result.emissions is not None:
+        return _emitted_words(result.words, result.emissions, pipeline.graph.tokens, frame_seconds)
     assert result.lattice is not None
     words = _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
     if not words:
@@ -82,10 +108,13 @@ def timed_words(
 ) -> list[Word]:
     """Return the words that `pipeline` found in `log_probs`, [frames, tokens], with times and confidences.
 
-    Without a lattice, a word's confidence is its acoustic fit alone.
+    Without a lattice or emissions, a word's confidence is its acoustic fit alone.
     """
-    if result.lattice is None:
+    if result.lattice is None and result.emissions is None:
         return _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
     words, evidence = words_with_evidence(result, log_probs, pipeline, tokenizer, frame_seconds)
-    confidences = probabilities(evidence, pipeline.calibration).tolist()
+    calibration = (
+        pipeline.calibration if result.emissions is None else pipeline.fitted_calibration or OF_EMISSIONS
+    )
+    confidences = probabilities(evidence, calibration).tolist()
     return [dataclasses.replace(word, confidence=each) for word, each in zip(words, confidences)]
