@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,8 +57,10 @@ _MOST_COMPRESSION = 2.4
 _NO_SPEECH = 0.6
 _UNSURE = -1.0
 """A window has no speech if the model gives that this probability, and its text this mean log probability."""
-_INVENTED = 0.5
-"""Where the voice detector is in doubt, words of a lower mean confidence are taken to be invented."""
+_CALIBRATION = 0.5
+"""A word's confidence is its tokens' probability to this power, since other spellings of it are right too."""
+_INVENTED = 0.6
+"""Where the voice detector is in doubt, words are dropped unless their confidences' geometric mean is above this."""
 _SWITCH_LANGUAGE = 0.8
 """The probability at which a window's detected language replaces that of the window before."""
 _SHORTEST_SPLIT = 3.0
@@ -311,7 +314,7 @@ class _RecordingDecoder:
         """Yield each piece's words. Speech that Whisper passed over, or stopped before, is decoded again by itself."""
         missed: list[Piece] = []
         for words, piece in zip(placed, pieces):
-            if piece.may_be_music and np.mean([word.confidence for word in words] or 0) < _INVENTED:
+            if piece.may_be_music and math.prod(word.confidence for word in words) <= _INVENTED ** len(words):
                 continue
             if words:
                 yield from self._decode_again(missed)
@@ -365,7 +368,7 @@ class _RecordingDecoder:
                 # The path gives a pause to the word after it.
                 end = starts[own[-1] + 1]
                 start = max(starts[own[0]], end - _longest_duration(text))
-                confidence = float(probabilities[own].prod())
+                confidence = float(probabilities[own].prod() ** _CALIBRATION)
                 after = "" if following[:1].strip() else None
                 words.append(Word("".join(text.split()), start, end, confidence, after=after))
         return words
