@@ -34,7 +34,8 @@ class Piece(NamedTuple):
     rate: int
     start: float
     speech: Span
-    may_be_music: bool
+    is_doubtful: bool
+    """Whether it may be music or noise."""
 
     @property
     def seconds(self) -> float:

@@ -59,8 +59,9 @@ _UNSURE = -1.0
 """A window has no speech if the model gives that this probability, and its text this mean log probability."""
 _CALIBRATION = 0.5
 """A word's confidence is its tokens' probability to this power, since other spellings of it are right too."""
-_INVENTED = 0.6
-"""Where the voice detector is in doubt, words are dropped unless their confidences' geometric mean is above this."""
+_INVENTED_IN_DOUBT = 0.6
+_INVENTED_IN_A_MOMENT = 0.25
+"""The geometric mean of the confidences that words need in a doubtful piece, and in under a second of speech."""
 _SWITCH_LANGUAGE = 0.8
 """The probability at which a window's detected language replaces that of the window before."""
 _SHORTEST_SPLIT = 3.0
@@ -314,7 +315,7 @@ class _RecordingDecoder:
         """Yield each piece's words. Speech that Whisper passed over, or stopped before, is decoded again by itself."""
         missed: list[Piece] = []
         for words, piece in zip(placed, pieces):
-            if piece.may_be_music and math.prod(word.confidence for word in words) <= _INVENTED ** len(words):
+            if _is_invented(words, piece):
                 continue
             if words:
                 yield from self._decode_again(missed)
@@ -329,7 +330,7 @@ class _RecordingDecoder:
 
     def _decode_again(self, pieces: Sequence[Piece]) -> Iterator[Word]:
         if sum(piece.speech[1] - piece.speech[0] for piece in pieces) >= _MISSED_SECONDS:
-            yield from self.decode([pieces])
+            yield from self.decode([[piece._replace(is_doubtful=True) for piece in pieces]])
 
     def _characters(self, tokens: Sequence[int]) -> Iterator[tuple[str, range]]:
         """Yield the text of each token with its index. Tokens that are parts of one character come together."""
@@ -372,6 +373,14 @@ class _RecordingDecoder:
                 after = "" if following[:1].strip() else None
                 words.append(Word("".join(text.split()), start, end, confidence, after=after))
         return words
+
+
+def _is_invented(words: Sequence[Word], piece: Piece) -> bool:
+    """Return whether a piece is better left without words. Low confidence alone also marks a hard language."""
+    confidence = math.prod(word.confidence ** (1 / len(words)) for word in words)
+    if piece.is_doubtful:
+        return not words or confidence < _INVENTED_IN_DOUBT
+    return piece.speech[1] - piece.speech[0] < 1 and confidence < _INVENTED_IN_A_MOMENT
 
 
 def _longest_duration(word: str) -> float:
