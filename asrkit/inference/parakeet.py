@@ -50,7 +50,7 @@ _FIXED_ENCODER = {
     "subsampling_conv_kernel_size": 3,
     "subsampling_conv_stride": 2,
 }
-_BATCHES_AT_ONCE = 8
+_BATCHES_AT_ONCE = 12
 """Utterances for this many batches are sorted by length together."""
 _BYTES_PER_PARAMETER = {"int8": 2.5, "float32": 5.5}
 """About the peak memory of a whole command, for the model of 0.6 billion."""

@@ -31,8 +31,8 @@ from asrkit.models.layers.masking import strided_lengths
 
 _TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
 _FORMAT_VERSION = 2
-_MOST_PADDING = 200
-"""In input frames. On a CPU, one more batch costs about as much as this many."""
+_MOST_PADDING = 300
+"""The input frames of padding in a batch. On a CPU, one more batch costs about as much as this many."""
 _NEAREST = 16
 """The rotation mixes values that are a multiple of this far apart, so its loops are vectorised."""
 _log = logging.getLogger(__name__)
@@ -221,7 +221,7 @@ class QuickEncoder:
         self, module: ProjectedFastConformer, files: Sequence[Path], device: torch.device, precision: str
     ) -> None:
         self.device = device
-        self.batch_frames = 3000 if device.type == "cpu" else 30_000
+        self.batch_frames = 4500 if device.type == "cpu" else 30_000
         """The most input frames in a batch, with its padding. A longer utterance is a batch of its own."""
         weights = _converted_weights(module, files, precision)
         self._autocast = _TYPES[precision]
@@ -250,7 +250,8 @@ class QuickEncoder:
             longest = len(features[waiting[0]])
             batch = waiting[: max(1, self.batch_frames // longest)]
             if self.device.type == "cpu":  # a padded frame costs as much as any other
-                batch = [index for index in batch if longest - len(features[index]) <= _MOST_PADDING]
+                padding = np.cumsum([longest - len(features[index]) for index in batch])
+                batch = batch[: np.count_nonzero(padding <= _MOST_PADDING)]
             outputs.update(zip(batch, self._run([features[index] for index in batch], subsampling)))
             del waiting[: len(batch)]
         return [outputs[index] for index in range(len(features))]
