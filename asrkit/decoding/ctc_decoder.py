@@ -80,7 +80,8 @@ class PieceTable(TokenTable):
 def with_lm(pipeline: Pipeline, path: Path, tokenizer: Tokenizer) -> Pipeline:
     """Return a first pass with the LM of an ARPA file or a text, in place of the model's own."""
     if isinstance(tokenizer, PieceTokenizer):
-        graph = dataclasses.replace(pipeline.graph, letters=load_or_build_lm_graph(path, tokenizer.letters))
+        letters = load_or_build_lm_graph(path, tokenizer.letters, flat_oov=True)
+        graph = dataclasses.replace(pipeline.graph, letters=letters)
     else:
         graph = load_or_build_lm_graph(path, tokenizer)
     first_pass = pipeline.with_graph(graph, SearchConfig() if pipeline.is_greedy else pipeline.config)

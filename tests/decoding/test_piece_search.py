@@ -20,11 +20,9 @@ from asrkit.decoding.pipeline import Pipeline, build_search
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.search.tdt import TdtHead
-from asrkit.decoding.search.tdt_search import BLANK_SCALE
 from asrkit.decoding.timed.words import Word
 from asrkit.lang.grammars.grammar import ListSource
 from asrkit.lang.grammars.phrase_lists import phrase_grammar, read_phrases
-from asrkit.lang.graphs.letters import LETTER_SHARE
 
 TOKENS = ["<blk>", "▁a", "▁A", "b", "▁ab", ",", "<pad>"]
 TABLE = PieceTable(TOKENS)
@@ -62,7 +60,7 @@ def enumerate_tdt(head, encoded):
             return
         (of_tokens,), (of_durations,) = head.join(encoded[t], state)
         for duration, of_duration in enumerate(of_durations.tolist()):
-            walk(t + max(1, duration), 0, tokens, state, score + BLANK_SCALE * of_tokens[0] + of_duration)
+            walk(t + max(1, duration), 0, tokens, state, score + of_tokens[0] + of_duration)
         for token in WRITTEN:
             after = head.predict(state, [token])
             for duration, of_duration in enumerate(of_durations.tolist()):
@@ -156,7 +154,7 @@ def test_only_a_whole_phrase_between_word_boundaries_keeps_a_bonus(case):
     _, found = every_path(pipeline, output)
     for tokens, score in expected.items():
         matches = list(itertools.pairwise(plain_words(tokens))).count(("a", "ab"))
-        assert found[tokens][0] == pytest.approx(score + matches * LETTER_SHARE * len("▁a▁ab"), abs=1e-3)
+        assert found[tokens][0] == pytest.approx(score + matches * len("▁a▁ab"), abs=1e-3)
 
 
 def test_a_pruned_lattice_has_the_result_as_its_best_path_on_any_thread(arpa):
@@ -171,6 +169,25 @@ def test_a_pruned_lattice_has_the_result_as_its_best_path_on_any_thread(arpa):
     assert first.words == second.words and len(first.labels) > 10
     assert (lattice.source < lattice.target).all() and len(lattice.source) > lattice.num_nodes
     assert lattice.label[lattice.best_arcs(pipeline.lattice_weights)].tolist() == first.labels.tolist()
+
+
+def test_a_beam_search_does_not_drop_the_text_of_a_model_that_can_stay_silent_for_free(arpa):
+    """Before its first token the model gives blank 0.9 on all frames but one. After it, it writes ▁ab with 0.8."""
+    weights = {name: 0 * each for name, each in tdt_weights(0).items()}
+    weights |= {"durations": np.arange(3), "max_symbols_per_step": np.array(2)}
+    weights["decoder.embedding.weight"][1:, 0] = 9
+    weights["decoder.lstm.bias_ih_l0"][[0, 6, 18]] = 9, -9, 9
+    weights["decoder.lstm.weight_ih_l0"][12, 0] = 1
+    weights["decoder.decoder_projector.weight"][0, 0] = 1 / math.tanh(1)
+    weights["joint.head.bias"][:] = [math.log(9), -30, -30, -30, 0, -30, -30, -30, 0, -30]
+    weights["joint.head.weight"][4, 0] = math.log(36)
+    encoded = np.zeros((20, 6), np.float32)
+    encoded[0, 0] = 1
+    search = build_search("tdt", weights)
+    greedy = Pipeline(TABLE.greedy_graph(), search.default_config, search=search)
+    output = NetworkOutput(encoded[:, :0], encoded)
+    assert greedy.decode(output).words == ["ab"] * 20
+    assert with_lm(greedy, arpa, TABLE.tokenizer()).decode(output).words == ["ab"] * 20
 
 
 def test_greedy_search_skips_special_tokens_and_numbers_each_tokens_word():

@@ -20,7 +20,7 @@ from asrkit.decoding.timed.words import Match, Word
 from asrkit.lang.grammars.grammar import Arc, Grammar
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.grammar_graphs import build_context_graph
-from asrkit.lang.graphs.letters import LETTER_SHARE, PieceTokenizer, fold_grammar
+from asrkit.lang.graphs.letters import PieceTokenizer, fold_grammar
 from asrkit.lang.graphs.lm_graphs import build_token_loop
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 
@@ -43,7 +43,6 @@ def with_phrases(pipeline: Pipeline, grammar: Grammar, tokenizer: Tokenizer) -> 
 
     graph = pipeline.graph
     if isinstance(tokenizer, PieceTokenizer):
-        bonus *= LETTER_SHARE
         letters = graph.letters or build_token_loop(tokenizer.letters.tokens)
         graph = dataclasses.replace(graph, letters=bias(letters, fold_grammar(grammar), tokenizer.letters))
     else:

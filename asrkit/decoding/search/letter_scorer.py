@@ -170,8 +170,8 @@ class Prefix:
     ) -> None:
         self.parent = parent
         self.tokens = tokens[-self.HISTORY :]
-        self.letters = letters[-8 * self.HISTORY :]
-        """The last letters, which are the same however they are capitalised, punctuated and split into pieces."""
+        self.letters = letters
+        """All its letters, which are the same however they are capitalised, punctuated and split into pieces."""
         self.score = score
         """The best path's, with the bonus so far of an unfinished phrase."""
         self.settled = settled
@@ -189,7 +189,7 @@ class LetterScorer:
     """Builds the prefix tree of a graph of pieces, whose `letters` score the prefixes."""
 
     def __init__(self, graph: DecodingGraph, scales: Scales) -> None:
-        self._letters_of, spellings, any_letters = _spell_pieces(tuple(graph.tokens))
+        self.letters_of, spellings, any_letters = _spell_pieces(tuple(graph.tokens))
         self._graph = graph.letters or any_letters
         self._lm_scale = scales.lm_scale
         self._packed = (*pack_graph(self._graph, scales), spellings)
@@ -216,7 +216,7 @@ class LetterScorer:
             for token, (score, settled, lm) in zip(new, scores.tolist()):
                 children[token] = None
                 if score > -np.inf:
-                    letters = prefix.letters + self._letters_of[token]
+                    letters = prefix.letters + self.letters_of[token]
                     children[token] = Prefix(prefix, (*prefix.tokens, token), letters, score, settled, lm)
         return [children[token] for token in tokens]
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from asrkit.decoding.lattices import Lattice
 from asrkit.decoding.result import DecodeResult, Emissions, NetworkOutput
-from asrkit.decoding.search.graph_search import Scales, SearchConfig, check_shape
+from asrkit.decoding.search.graph_search import Scales, SearchConfig
 from asrkit.decoding.search.head_search import HeadSearch, graph_scales
 from asrkit.decoding.search.letter_scorer import LetterScorer, Prefix
 from asrkit.decoding.search.tdt import Emission
@@ -99,7 +99,7 @@ class Beam:
         self._graph = graph
         self._config = config
         self._scales = scales
-        self._scorer = LetterScorer(graph, scales)
+        self.scorer = LetterScorer(graph, scales)
         self.labels = np.zeros(len(graph.tokens), np.int64)
         """Each token's output label."""
         self.labels[graph.arcs.input] = graph.arcs.output
@@ -108,7 +108,7 @@ class Beam:
         self.penalties[0] = scales.blank_penalty
 
     def start(self) -> Hyp:
-        return Hyp(self._scorer.start(), 0.0, (Source(None),))
+        return Hyp(self.scorer.start(), 0.0, (Source(None),))
 
     def prune(self, hyps: Iterable[Hyp], floor: float = -math.inf) -> list[Hyp]:
         """Return the hypotheses to extend, of those that score more than `floor`.
@@ -129,7 +129,7 @@ class Beam:
             is_full = len(kept) >= most or 2 * variants[prefix.letters] >= most
             if hyp is not safest and (is_full or hyp.score < floor):
                 continue
-            better = kept.setdefault((prefix.tokens, self._scorer.read(prefix)), hyp)
+            better = kept.setdefault((prefix.tokens, self.scorer.read(prefix)), hyp)
             if better is hyp:
                 variants[prefix.letters] += 1
             else:
@@ -150,7 +150,7 @@ class Beam:
         tokens = 1 + np.flatnonzero(scores[1:] > floor - hyp.score)
         if len(tokens) > _MOST_TOKENS:
             tokens = tokens[np.argpartition(-scores[tokens], _MOST_TOKENS)[:_MOST_TOKENS]]
-        children = self._scorer.extend(hyp.prefix, tokens.tolist())
+        children = self.scorer.extend(hyp.prefix, tokens.tolist())
         hyp.prefix.parent = None
         allowed = [each for each in zip(tokens.tolist(), scores[tokens].tolist(), children) if each[2]]
         allowed.sort(key=lambda each: -each[1] - each[2].score)  # type: ignore[union-attr]
@@ -159,7 +159,7 @@ class Beam:
     def finish(self, hyps: Iterable[Hyp], with_lattice: bool) -> Decoded:
         """Return the best hypothesis that can end in the graph, or else the best of all."""
         hyps = list(hyps)
-        complete = [(hyp, *end) for hyp in hyps if (end := self._scorer.finish(hyp.prefix))]
+        complete = [(hyp, *end) for hyp in hyps if (end := self.scorer.finish(hyp.prefix))]
         ends = complete or [(hyp, hyp.prefix.score, hyp.prefix.lm) for hyp in hyps]
         ends = sorted(((hyp, hyp.acoustic + score, lm) for hyp, score, lm in ends), key=lambda end: -end[1])
         best, best_score, best_lm = ends[0]
@@ -229,7 +229,7 @@ class PieceSearch(HeadSearch):
     """
 
     default_config = SearchConfig(beam=10.0, max_contexts=8)
-    external_lm_scales: Mapping[str, float] = {"lm_scale": 0.4, "word_penalty": -1.0, "blank_penalty": 0.0}
+    external_lm_scales: Mapping[str, float] = {"lm_scale": 0.35, "word_penalty": -1.0, "blank_penalty": 0.0}
 
     def default_scales(self, has_lm: bool) -> dict[str, float]:
         return super().default_scales(has_lm) | dict(self.external_lm_scales if has_lm else {})
@@ -257,8 +257,6 @@ class PieceSearch(HeadSearch):
         with_lattice: bool = False,
     ) -> Decoded:
         """Run the beam search on one utterance."""
-        if self.needs_encoder is False:
-            check_shape(output.log_probs, graph)
         beam = Beam(graph, config, graph_scales(scales))
         return beam.finish(self._run(beam, self.frames(output)), with_lattice)
 

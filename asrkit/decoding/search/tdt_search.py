@@ -3,6 +3,10 @@
 In the beam search, a token and a duration take a hypothesis to a later frame, where it waits. Hypotheses compete with
 those on the same frame, and are dropped when one on a later frame is already better by the beam. The hypotheses of a
 frame go through the predictor and the joint network together, and the predictor runs once for each prefix.
+
+Once Parakeet has skipped a word it readily skips all the rest, at almost no cost, while every word costs something in
+the model and in the LM. So the best path often lacks whole sentences. The greedy search never takes that first
+unlikely step, so it runs first, and a hypothesis pays for falling far behind it.
 """
 
 from __future__ import annotations
@@ -23,9 +27,9 @@ from asrkit.decoding.search.piece_search import Beam, Hyp, PieceSearch, add_hyp,
 from asrkit.decoding.search.tdt import Emission, TdtHead
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
-BLANK_SCALE = 3.0
-"""The beam search multiplies blank's log probability by this. Once Parakeet has skipped a word it readily skips the
-rest, so on hard speech the empty text often scores best. This makes a doubtful blank dear, and leaves silence free."""
+_FREE_LAG = 6
+_LAG_COST = 1.0
+"""A hypothesis pays this for each letter by which it is behind the greedy search, beyond `_FREE_LAG`."""
 
 
 class TdtSearch(PieceSearch):
@@ -84,6 +88,13 @@ class TdtSearch(PieceSearch):
             moves[duration] = log_add(moves.get(duration, -math.inf), log_prob)
         return sorted(moves.items(), key=lambda move: -move[1])
 
+    def _count_greedy_letters(self, beam: Beam, frames: np.ndarray) -> list[int]:
+        """Return the number of letters that the greedy search writes before each frame, [frames + 1]."""
+        counts = np.zeros(len(frames) + 1, np.int64)
+        for each in self._head.search_greedily([frames], beam.penalties)[0]:
+            counts[each.frame + 1] += len(beam.scorer.letters_of[each.token])
+        return counts.cumsum().tolist()
+
     def _run(self, beam: Beam, frames: np.ndarray) -> Iterable[Hyp]:
         end = len(frames)
         first = beam.start()
@@ -93,10 +104,17 @@ class TdtSearch(PieceSearch):
         best = [-math.inf] * (end + 1)  # the best settled score that has reached each frame
         reach = 1 + max(1, *self._head.durations)
 
+        due = self._count_greedy_letters(beam, frames)
+
+        def lag(prefix: Prefix, frame: int) -> float:
+            return _LAG_COST * max(0, due[frame] - _FREE_LAG - len(prefix.letters))
+
         def arrive(frame: int, hyp: Hyp) -> None:
             frame = min(frame, end)
-            best[frame] = max(best[frame], hyp.settled)
-            add_hyp(waiting[frame], hyp)
+            hyp.acoustic -= lag(hyp.prefix, frame)
+            if hyp.score >= best[frame] - beam.width:
+                best[frame] = max(best[frame], hyp.settled)
+                add_hyp(waiting[frame], hyp)
 
         for t in range(end):
             for symbols in range(1, self._head.max_symbols + 1):
@@ -106,19 +124,19 @@ class TdtSearch(PieceSearch):
                 log_probs, of_durations = self._head.join(
                     frames[t], self._predict([hyp.prefix for hyp in active])
                 )
-                log_probs[:, 0] *= BLANK_SCALE
                 scores = log_probs - beam.penalties
                 floor = (
                     max(hyp.settled + top for hyp, top in zip(active, scores.max(1).tolist())) - beam.width
                 )
                 for row, (hyp, durations) in enumerate(zip(active, of_durations.tolist())):
+                    before = hyp.acoustic + lag(hyp.prefix, t)
                     for duration, log_prob in self._moves(durations, 1):
-                        acoustic = hyp.acoustic + float(scores[row, 0]) + log_prob
+                        acoustic = before + float(scores[row, 0]) + log_prob
                         arrive(t + duration, Hyp(hyp.prefix, acoustic, hyp.sources))
                     moves = self._moves(durations, int(symbols == self._head.max_symbols))
                     for token, score, child in beam.extend(hyp, scores[row], floor):
                         for duration, log_prob in moves:
-                            acoustic = hyp.acoustic + score + log_prob
+                            acoustic = before + score + log_prob
                             if (
                                 acoustic + child.score
                                 < max(best[min(t + duration, end) : t + reach]) - beam.width

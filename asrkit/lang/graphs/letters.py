@@ -21,8 +21,6 @@ from asrkit.lang.text.normalization import MARK, Normalizer
 APOSTROPHE = "'"
 NORMALIZER = Normalizer("lower", word_boundaries="punctuation")
 """It divides a text into the same words as the search does."""
-LETTER_SHARE = 1.0
-"""The part of `phrase_scale`, the bonus for a token of a listed phrase, that a letter gets."""
 _GAP = re.compile(f"[{APOSTROPHE}{WORD_START}]*{WORD_START}[{APOSTROPHE}{WORD_START}]*")
 
 

@@ -119,12 +119,22 @@ def _spelling_model(lang: Lang, order: int) -> Fst:
     return graphs.build_token_ngram(lm, lang.tokens)
 
 
-def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, order: int) -> DecodingGraph:
+def _flat_spelling_model(lang: Lang) -> Fst:
+    """Return a graph in which any word costs the log of the lexicon's size, however it is spelt.
+
+    It is for a model whose own LM judges spellings. A second judge would make a long word dearer than leaving it out.
+    """
+    labels = np.arange(1, len(lang.tokens))
+    continues = ~word_starts(lang.tokens)[1:]
+    cost = np.where(continues, 0, math.log(len(lang.lexicon)))
+    return Fst.build(continues.astype(int), np.ones_like(labels), labels, labels, cost, [np.inf, 0])
+
+
+def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, spelling: Fst) -> DecodingGraph:
     """Return L∘G with a spelling model for out-of-vocabulary words, entered and left at G's unigram state."""
     arcs = compile_lg(lang.spellings, grammar)
     backs_off = np.isin(np.arange(len(grammar.final_cost)), grammar.source[grammar.output == 0])
     unigram_state = int(np.argmin(backs_off))
-    spelling = _spelling_model(lang, order)
     words, labels = _append_pieces(lang.words, lang.tokens)
     offset = len(arcs.final_cost)
 
@@ -151,8 +161,11 @@ def _build_open_lg(lang: Lang, grammar: Fst, oov_share: float, order: int) -> De
     return DecodingGraph(whole, lang.tokens, words, first_piece=len(lang.words))
 
 
-def build_lm_graph(lm: NgramLm, tokenizer: Tokenizer, name: object) -> DecodingGraph:
-    """Return L∘G for the words of `lm` that the tokenizer can spell. With pieces, the vocabulary is open."""
+def build_lm_graph(lm: NgramLm, tokenizer: Tokenizer, name: object, flat_oov: bool = False) -> DecodingGraph:
+    """Return L∘G for the words of `lm` that the tokenizer can spell. With pieces, the vocabulary is open.
+
+    With `flat_oov`, all other words cost the same. Otherwise an n-gram model of tokens scores their spellings.
+    """
     spelt = {word: tokenizer(word) for word in lm.vocabulary if word not in _MARKS}
     lexicon = {word: spellings for word, spellings in spelt.items() if spellings}
     if not lexicon:
@@ -166,10 +179,11 @@ def build_lm_graph(lm: NgramLm, tokenizer: Tokenizer, name: object) -> DecodingG
     grammar = graphs.build_g(lm, lang)
     if not tokenizer.by_pieces:
         return build_lg(lang, grammar)
-    return _build_open_lg(lang, grammar, _OOV_SHARE, _SPELLING_ORDER)
+    spelling = _flat_spelling_model(lang) if flat_oov else _spelling_model(lang, _SPELLING_ORDER)
+    return _build_open_lg(lang, grammar, _OOV_SHARE, spelling)
 
 
-def load_or_build_lm_graph(path: Path, tokenizer: Tokenizer) -> DecodingGraph:
+def load_or_build_lm_graph(path: Path, tokenizer: Tokenizer, flat_oov: bool = False) -> DecodingGraph:
     """Return `build_lm_graph` of an ARPA file or a text. It is compiled once, into the user's cache folder."""
     if not path.is_file():
         raise AsrkitError(f"{path}: there is no such file. Give the LM as an ARPA file or as plain text.")
@@ -177,11 +191,12 @@ def load_or_build_lm_graph(path: Path, tokenizer: Tokenizer) -> DecodingGraph:
     def build(output: Path) -> None:
         _log.info(f"compiling the graph of {path}; later runs read it from the cache")
         lm = word_lm(path, tokenizer.normalizer, _TEXT_ORDER, _TEXT_PRUNING)
-        build_lm_graph(lm, tokenizer, path).save(output)
+        build_lm_graph(lm, tokenizer, path, flat_oov).save(output)
 
     inputs = {
         "version": _CACHE_VERSION,
         "lm": path,
+        "flat_oov": flat_oov,
         "tokens": list(tokenizer.tokens),
         "rules": dataclasses.asdict(tokenizer.normalizer),
         "silence": tokenizer.silence,
@@ -203,4 +218,4 @@ def build_open_lg(lang: Lang, grammar: Fst, oov_share: float) -> DecodingGraph:
     """Return L∘G for characters or BPE, with `oov_share` of the unigram probability for out-of-vocabulary words."""
     are_letters = all(len(token) == 1 or is_special(token) for token in lang.tokens)
     order = _LETTER_SPELLING_ORDER if are_letters else _SPELLING_ORDER
-    return _build_open_lg(lang, grammar, oov_share, order)
+    return _build_open_lg(lang, grammar, oov_share, _spelling_model(lang, order))
