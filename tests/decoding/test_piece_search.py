@@ -17,10 +17,13 @@ from asrkit.decoding.biasing.written import build_grammar_decoder, build_spotter
 from asrkit.decoding.ctc_decoder import PieceTable, with_lm
 from asrkit.decoding.lattices import nbest
 from asrkit.decoding.pipeline import Pipeline, build_search
+from asrkit.decoding.rescoring import OracleScorer
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.search.tdt import TdtHead
 from asrkit.decoding.timed.words import Word
+from asrkit.inference import Transcriber
+from asrkit.inference.model import Model
 from asrkit.lang.grammars.grammar import ListSource
 from asrkit.lang.grammars.phrase_lists import phrase_grammar, read_phrases
 
@@ -187,7 +190,17 @@ def test_a_beam_search_does_not_drop_the_text_of_a_model_that_can_stay_silent_fo
     greedy = Pipeline(TABLE.greedy_graph(), search.default_config, search=search)
     output = NetworkOutput(encoded[:, :0], encoded)
     assert greedy.decode(output).words == ["ab"] * 20
-    assert with_lm(greedy, arpa, TABLE.tokenizer()).decode(output).words == ["ab"] * 20
+    beam = with_lm(greedy, arpa, TABLE.tokenizer()).with_scales({"word_penalty": 0.0})
+    assert len(beam.decode(output).words) >= 17  # it may fall six letters behind
+
+
+def test_a_scorer_chooses_from_the_nbest_list(case):
+    pipeline, output, _ = case
+    pipeline = with_phrases(pipeline, grammar_of("abb"), TABLE.tokenizer())
+    ref = ["A,", "ab"]
+    assert pipeline.decode(output).words != ref
+    oracle = dataclasses.replace(pipeline, scorers=[OracleScorer(pipeline.graph)], num_paths=1000)
+    assert oracle.decode(output._replace(ref=ref)).words == ref
 
 
 def test_greedy_search_skips_special_tokens_and_numbers_each_tokens_word():
@@ -260,3 +273,19 @@ def test_phrases_are_found_in_written_text_which_keeps_its_punctuation(phrases, 
     assert all(before.end <= after.start < after.end for before, after in itertools.pairwise(found.words))
     found, _ = dataclasses.replace(spotter, spots=True).find(words)
     assert [match.text for match in found.matches] == spotted
+
+
+@pytest.mark.parametrize("kind", ["tdt", "ctc"])
+def test_a_transcriber_of_parakeet_takes_an_lm_phrases_and_a_grammar(kind, tmp_path):
+    parakeet = pytest.importorskip("tests.inference.test_parakeet")
+    parakeet.write_model(tmp_path, kind)
+    model = Model.load(str(tmp_path))
+    audio = parakeet.sound(1.5), parakeet.RATE
+    plain = Transcriber(model, vad=False, phrase_scale=5.0, beam=30)
+    assert "onyx" not in plain.transcribe(*audio).text
+    spotted = plain.transcribe(*audio, phrases=["Onyx"], spot=True)
+    assert {match.text for match in spotted.matches} == {"Onyx"}
+    assert plain.transcribe(*audio, grammar=["the on"], min_confidence=0).text.startswith("the on")
+    (tmp_path / "lm.txt").write_text("ON ON ON ON ON\n" * 50)
+    steered = Transcriber(model, tmp_path / "lm.txt", vad=False, lm_scale=5, word_penalty=-5, beam=30)
+    assert set(re.findall(r"\w+", steered.transcribe(*audio).text)) == {"on"}

@@ -136,7 +136,9 @@ class WrittenGrammarDecoder(GrammarDecoder):
 
     def _search(self, pipeline: Pipeline, output: NetworkOutput) -> Decoded:
         assert isinstance(pipeline.search, PieceSearch)
-        return pipeline.search.search(output, pipeline.graph, pipeline.config, pipeline.scales)
+        return pipeline.search.search(
+            pipeline.searched_frames(output), pipeline.graph, pipeline.config, pipeline.scales
+        )
 
     def _spoken_frames(self, result: DecodeResult) -> np.ndarray:
         pieces = (self._free.graph.words[label] for label in result.labels)

@@ -101,7 +101,7 @@ class _Ending(NamedTuple):
 def apply_blank_penalty(log_probs: np.ndarray, blank_penalty: float) -> np.ndarray:
     """Return a float32 copy of [frames, tokens] with the penalty taken from blank, and with -inf for NaN."""
     log_probs = np.array(log_probs, np.float32, order="C")
-    log_probs[:, 0] -= blank_penalty
+    log_probs[:, :1] -= blank_penalty
     log_probs[~(log_probs < np.inf)] = -np.inf
     return log_probs
 

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -222,6 +222,22 @@ def _sort_topologically(last: Link) -> Iterator[Link]:
             yield link
 
 
+class _DeferredSearch:
+    """A `Search` that keeps the frames, and searches all of them when it is asked for a result."""
+
+    def __init__(self, search: Callable[[np.ndarray], DecodeResult]) -> None:
+        self._search = search
+        self._frames: list[np.ndarray] = []
+
+    def advance(self, frames: np.ndarray) -> None:
+        self._frames.append(frames)
+
+    def finish(self) -> DecodeResult:
+        return self._search(np.concatenate(self._frames or [np.empty((0, 0))]))
+
+    partial = finish
+
+
 class PieceSearch(HeadSearch):
     """The search of a CTC model of such pieces, and the base class of a transducer's.
 
@@ -230,6 +246,7 @@ class PieceSearch(HeadSearch):
 
     default_config = SearchConfig(beam=10.0, max_contexts=8)
     external_lm_scales: Mapping[str, float] = {"lm_scale": 0.35, "word_penalty": -1.0, "blank_penalty": 0.0}
+    """Chosen with nvidia/parakeet-tdt-0.6b-v3 on held-out training speakers of speechocean."""
 
     def default_scales(self, has_lm: bool) -> dict[str, float]:
         return super().default_scales(has_lm) | dict(self.external_lm_scales if has_lm else {})
@@ -242,23 +259,31 @@ class PieceSearch(HeadSearch):
         scales: Mapping[str, float],
         with_lattice: bool,
     ) -> list[DecodeResult]:
-        if graph.letters is None:
-            return self._search_without_letters(outputs, graph, config, scales, with_lattice)
-        return [self.search(output, graph, config, scales, with_lattice).result for output in outputs]
+        if graph.letters is None and not self.needs_encoder:
+            return super().search_all(outputs, graph, config, scales, with_lattice)
+        # The beam search is in Python, so threads would only wait for each other.
+        return [
+            self.search(self.frames(each), graph, config, scales, with_lattice).result for each in outputs
+        ]
 
-    _search_without_letters = HeadSearch.search_all
+    def start(
+        self, graph: DecodingGraph, config: SearchConfig, scales: Mapping[str, float], with_lattice: bool
+    ) -> Any:
+        if graph.letters is None and not self.needs_encoder:
+            return super().start(graph, config, scales, with_lattice)
+        return _DeferredSearch(lambda frames: self.search(frames, graph, config, scales, with_lattice).result)
 
     def search(
         self,
-        output: NetworkOutput,
+        frames: np.ndarray,
         graph: DecodingGraph,
         config: SearchConfig,
         scales: Mapping[str, float],
         with_lattice: bool = False,
     ) -> Decoded:
-        """Run the beam search on one utterance."""
+        """Run the beam search on one utterance's `frames`."""
         beam = Beam(graph, config, graph_scales(scales))
-        return beam.finish(self._run(beam, self.frames(output)), with_lattice)
+        return beam.finish(self._run(beam, frames), with_lattice)
 
     def _run(self, beam: Beam, frames: np.ndarray) -> Iterable[Hyp]:
         """Return the hypotheses after the last frame."""

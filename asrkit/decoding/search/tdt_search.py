@@ -47,7 +47,7 @@ class TdtSearch(PieceSearch):
             raise ValueError("a transducer's search needs the encoder's output")
         return output.encoded
 
-    def _search_without_letters(
+    def search_all(
         self,
         outputs: Sequence[NetworkOutput],
         graph: DecodingGraph,
@@ -55,8 +55,8 @@ class TdtSearch(PieceSearch):
         scales: Mapping[str, float],
         with_lattice: bool,
     ) -> list[DecodeResult]:
-        if config.max_active > 1:
-            return [self.search(output, graph, config, scales, with_lattice).result for output in outputs]
+        if graph.letters or config.max_active > 1:
+            return super().search_all(outputs, graph, config, scales, with_lattice)
         beam = Beam(graph, config, graph_scales(scales))
         penalties = beam.penalties + np.float32(scales["word_penalty"]) * graph.starts_word(beam.labels)
         paths: dict[int, list[Emission]] = {}
