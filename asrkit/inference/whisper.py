@@ -261,7 +261,7 @@ class _RecordingDecoder:
         self._network = network
         self._model, self._filters = network.engine
         self._condition = condition
-        self._language = network.language
+        self._language = network.language or ""
 
     def decode(self, windows: Sequence[Sequence[Piece]], **search: Any) -> Iterator[Word]:
         """Yield the words of a batch of windows, on the recording's clock."""
@@ -304,7 +304,7 @@ class _RecordingDecoder:
             return [network.token_id("startoftranscript")]
         if not network.language:
             token, probability = self._model.detect_language(_storage(encoded[None]))[0][0]
-            if self._language is None or probability >= _SWITCH_LANGUAGE:
+            if not self._language or probability >= _SWITCH_LANGUAGE:
                 self._language = token.strip("<|>")
             if self._language not in network.detected:
                 network.detected.add(self._language)

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import jiwer
@@ -12,6 +13,7 @@ import pytest
 import soundfile
 import torch
 import transformers as hf
+from huggingface_hub.constants import HF_HUB_CACHE
 from praatio import textgrid
 
 from asrkit.core import AsrkitError
@@ -22,6 +24,7 @@ from asrkit.inference.downloads import fetch_files
 from asrkit.inference.packing import pack, speech_pieces
 from asrkit.inference.whisper import _RecordingDecoder, whisper_features
 from tests.inference.test_transcribe import asrkit, recorded
+from tests.programs import run
 from tests.variants import write
 
 TINY = "openai/whisper-tiny"
@@ -166,3 +169,17 @@ def test_an_english_model_takes_no_other_language_and_an_encoder_takes_none(weig
         Model.load(weightless, language="de")
     with pytest.raises(AsrkitError, match="Leave out --init-language"):
         Model.load(weightless, language="en", needs=["training"])
+
+
+def test_the_flag_holds_every_runtime_to_one_thread(clips):
+    """CTranslate2 computes on a thread of its own, while the main one waits."""
+    program = (
+        "import glob, threadpoolctl; from asrkit.cli import main; main()\n"
+        "ticks = [int(open(path).read().split()[13]) for path in glob.glob('/proc/self/task/*/stat')]\n"
+        "print(sum(each > 8 for each in ticks), {pool['num_threads'] for pool in threadpoolctl.threadpool_info()})"
+    )
+    words = ["transcribe", TINY, clips[0][0], "--num-threads", 1]
+    output = run(
+        sys.executable, "-c", program, *words, env={"OMP_NUM_THREADS": "2", "HF_HUB_CACHE": HF_HUB_CACHE}
+    )
+    assert output.splitlines()[-1] in ("1 {1}", "2 {1}")
