@@ -8,7 +8,13 @@ if TYPE_CHECKING:
     from asrkit.core.plugins import load_plugin
     from asrkit.corpus.transcripts import Corpus, Transcript
     from asrkit.inference.transcriber import Transcriber
-    from asrkit.recipe.decode.main import DecodeConfig, DecodeJob, decode_main, decode_settings
+    from asrkit.recipe.decode.main import (
+        DecodeConfig,
+        DecodeJob,
+        decode_main,
+        decode_open_model,
+        decode_settings,
+    )
     from asrkit.recipe.lm.main import train_lm_main
     from asrkit.recipe.prepare.config import PrepareConfig
     from asrkit.recipe.prepare.stages import CorpusSource, prepare_main
@@ -33,7 +39,13 @@ _NAMES_BY_MODULE = {
     "asrkit.core.plugins": ["load_plugin"],
     "asrkit.corpus.transcripts": ["Corpus", "Transcript"],
     "asrkit.inference.transcriber": ["Transcriber"],
-    "asrkit.recipe.decode.main": ["DecodeConfig", "DecodeJob", "decode_main", "decode_settings"],
+    "asrkit.recipe.decode.main": [
+        "DecodeConfig",
+        "DecodeJob",
+        "decode_main",
+        "decode_open_model",
+        "decode_settings",
+    ],
     "asrkit.recipe.lm.main": ["train_lm_main"],
     "asrkit.recipe.prepare.config": ["PrepareConfig"],
     "asrkit.recipe.prepare.stages": ["CorpusSource", "prepare_main"],

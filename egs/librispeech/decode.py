@@ -47,4 +47,5 @@ def decode(config: recipe.DecodeConfig) -> None:
 if __name__ == "__main__":
     # Settings: the dataclasses' defaults, then conf/decode.yaml if there is one (or --conf), then the flags.
     with recipe.decode_settings(Path(__file__).resolve().parent) as settings:
-        decode(settings)
+        # With --model, an open model such as Parakeet transcribes the sets in place of the checkpoint.
+        (recipe.decode_open_model if settings.model else decode)(settings)

@@ -5,44 +5,47 @@ from __future__ import annotations
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
-
-import torch
 
 from asrkit.core.atomic import write_lines
 from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
-from asrkit.core.machine import keep_freed_memory
+from asrkit.core.machine import keep_freed_memory, set_num_threads
 from asrkit.core.plugins import load_plugin
 from asrkit.core.progress import log_to_terminal
 from asrkit.core.settings import bounded, flatten
+from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.biasing.phrases import with_phrases
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
+from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import Calibration
 from asrkit.inference.locating import DESCRIPTION
 from asrkit.inference.methods import MethodConfig, read_lm_record
 from asrkit.inference.model import Model
+from asrkit.inference.model_parts import Capability
 from asrkit.inference.prepared_sets import graph_checksum
 from asrkit.inference.torch_network import TorchNetwork
-from asrkit.inference.transcriber import read_grammar
+from asrkit.inference.transcriber import Transcriber, read_grammar
 from asrkit.inference.tuning import CalibrationWords
 from asrkit.lang.grammars.grammar import read_list_source
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
 from asrkit.recipe.decode.live import decode_live
+from asrkit.recipe.decode.open_model import score_normalized, transcribe_utterances
 from asrkit.recipe.decode.results import check_results, results_folder, write_clips, write_lattices
 from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, SpeakerAdapter
-from asrkit.scoring.error_rates import read_transcripts, write_transcripts
+from asrkit.scoring.error_rates import Transcripts, read_transcripts, write_transcripts
 from asrkit.scoring.pages import page_lines
 from asrkit.scoring.report import Report, draw_bars, table_lines
 
+_TRANSCRIBER_SETTINGS = ("lm", "lm_scale", "word_penalty", "blank_penalty", "phrase_scale", "beam")
 _log = logging.getLogger(__name__)
 
 
@@ -65,7 +68,7 @@ class CheckpointConfig:
 
     def set_threads(self) -> None:
         if self.num_threads:
-            torch.set_num_threads(self.num_threads)
+            set_num_threads(self.num_threads)
 
     def load_model(self) -> Model:
         return Model.load(
@@ -83,12 +86,24 @@ class DecodeConfig(CheckpointConfig):
 
     HELP_GROUPS: ClassVar = {
         "Most runs need only these": (
-            *("exp_dir", "data_dir", "epoch", "avg", "test_sets", "method"),
+            *("exp_dir", "data_dir", "epoch", "avg", "model", "test_sets", "method"),
             *("lm", "lm_scale", "beam", "phrases", "cer", "num_threads"),
         )
     }
-    ONLY_WITH: ClassVar = {"--phrases": ("phrase_scale",)}
+    ONLY_WITH: ClassVar = {
+        "--phrases": ("phrase_scale",),
+        "--model": ("language",),
+        "--model none": (
+            *("epoch", "avg", "write_lattices", "conditions", "confidences", "adapt_to_speakers"),
+            *(key for key in flatten(MethodConfig()) if key not in _TRANSCRIBER_SETTINGS),
+        ),
+    }
 
+    model: Path | None = None
+    """In place of the run in --exp-dir: an open model's name or folder, or an export. It is scored as asrkit score
+    --normalize scores, nothing is tuned, and the results go to exp/open-models/."""
+    language: str | None = None
+    """The language that --model is held to, and in which numbers are read, such as de."""
     test_sets: tuple[str, ...] = ()
     """The sets to decode. By default, all of the recipe's test sets."""
     cer: bool = False
@@ -155,10 +170,61 @@ class DecodedSet(NamedTuple):
     confidences: Mapping[str, float] = {}
 
 
+def _check_set_names(data: DataDir, asked: Sequence[str]) -> None:
+    names = data.sets().names
+    for name in asked:
+        if name not in names:
+            raise AsrkitError(
+                f'{data.folder} has no set "{name}", only {", ".join(names)}.{suggestion(name, names)}'
+            )
+
+
+def _report_names(name: str) -> list[str]:
+    return [
+        *(f"{kind}-{name}.txt" for kind in ("ref", "hyp", "errors", "summary")),
+        f"report-{name}.html",
+        f"audio-{name}",
+    ]
+
+
+def _write_report(
+    folder: Path,
+    data: DataDir,
+    report: Report,
+    transcripts: Sequence[Transcripts],
+    notes: Sequence[str],
+    facts: Mapping[str, Any],
+    baseline: Report | None,
+    confidences: Mapping[str, float] = {},
+) -> None:
+    """Write the files of `_report_names`. `transcripts` are the references and the hypotheses."""
+    name = report.name
+    clips = write_clips(data, report, folder / f"audio-{name}")
+    for kind, each in zip(("ref", "hyp"), transcripts):
+        write_transcripts(folder / f"{kind}-{name}.txt", each)
+    write_lines(folder / f"errors-{name}.txt", report.error_lines())
+    write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
+    write_lines(
+        folder / f"report-{name}.html", page_lines(folder, report, baseline, facts, clips, confidences)
+    )
+
+
+def _read_other_results(folder: Path, name: str, ids: Iterable[str]) -> Transcripts:
+    path = folder / f"hyp-{name}.txt"
+    hyps = read_transcripts(path)
+    if hyps.keys() != set(ids):
+        raise AsrkitError(f"{path} has other utterances than {name}. Correct --compare-with.")
+    return hyps
+
+
 class DecodeJob:
     """The steps of decode.py. Creating it checks the test sets and the output folder, before any slow work."""
 
     def __init__(self, model: Model, config: DecodeConfig) -> None:
+        if config.model:
+            raise AsrkitError(
+                "this decode.py does not take --model. Call recipe.decode_open_model(config) in it."
+            )
         self.model = model
         self.config = config
         self._data = data = model.prepared_sets
@@ -168,12 +234,8 @@ class DecodeJob:
         self.folder = data.folder.with_name(data.folder.name + suffix)
 
         data.check_not_trained_on()
-        names = data.sets.names
+        _check_set_names(data.data, self.test_sets)
         for name in self.test_sets:
-            if name not in names:
-                raise AsrkitError(
-                    f'{data.data.folder} has no set "{name}", only {", ".join(names)}.{suggestion(name, names)}'
-                )
             check_results(self.folder, self._result_names(name))
         self._condition_tests = {
             name: ConditionTest(config.robustness, data, name)
@@ -270,14 +332,11 @@ class DecodeJob:
         folder = self.folder
         settings = self._describe_settings(pipeline)
         with results_folder(folder, settings, self._result_names(name)):
-            clips = write_clips(self._data.data, report, folder / f"audio-{name}")
             facts = {"model": self.model.name, **settings}
-            write_transcripts(folder / f"ref-{name}.txt", refs)
-            write_transcripts(folder / f"hyp-{name}.txt", decoded.hyps)
-            write_lines(folder / f"errors-{name}.txt", report.error_lines())
-            write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
-            page = page_lines(folder, report, baseline, facts, clips, decoded.confidences)
-            write_lines(folder / f"report-{name}.html", page)
+            transcripts = [refs, decoded.hyps]
+            _write_report(
+                folder, self._data.data, report, transcripts, notes, facts, baseline, decoded.confidences
+            )
             if self.config.write_lattices:
                 write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
 
@@ -289,11 +348,7 @@ class DecodeJob:
     def _score_baseline(self, decoded: DecodedSet, refs: dict[str, list[str]]) -> Report | None:
         """Return the errors of `--compare-with`, or else those of the model that prepare.sh's --base-model named."""
         if folder := self.config.compare_with:
-            path = folder / f"hyp-{decoded.name}.txt"
-            hyps = read_transcripts(path)
-            if hyps.keys() != refs.keys():
-                raise AsrkitError(f"{path} has other utterances than {decoded.name}. Correct --compare-with.")
-            return Report(str(folder), refs, hyps, {})
+            return Report(str(folder), refs, _read_other_results(folder, decoded.name, refs), {})
 
         export = read_lm_record(self.model.language.folder).get("base_model")
         if not export:
@@ -326,8 +381,7 @@ class DecodeJob:
 
     def _result_names(self, name: str) -> list[str]:
         """Return the files and folders that are written for a set."""
-        names = [f"{kind}-{name}.txt" for kind in ("ref", "hyp", "errors", "summary")]
-        names += [f"report-{name}.html", f"audio-{name}"]
+        names = _report_names(name)
         if self.config.write_lattices:
             names.append(f"lattices-{name}")
         if self.config.robustness.conditions:
@@ -346,11 +400,65 @@ class DecodeJob:
         if self.config.adaptation.adapt_to_speakers:
             inputs["adaptation"] = flatten(self.config.adaptation)
         method = self._data.language.method_name
-        return flatten(self.config) | scales | {"method": method, "version": fingerprint(**inputs)}
+        own = {key: value for key, value in flatten(self.config).items() if key not in ("model", "language")}
+        return own | scales | {"method": method, "version": fingerprint(**inputs)}
+
+
+def decode_open_model(config: DecodeConfig) -> None:
+    """Transcribe and score each test set with `config.model`. The transcripts are kept as they were written."""
+    assert config.model and config.data_dir
+    data = DataDir(config.data_dir)
+    test_sets = config.test_sets or data.sets().test
+    _check_set_names(data, test_sets)
+    folder = config.exp_dir / "open-models" / config.model.name
+    check_results(folder, [file for name in test_sets for file in _report_names(name)])
+    given = {key: value for key, value in flatten(config.decoding).items() if key in _TRANSCRIBER_SETTINGS}
+    if given["beam"] == SearchConfig.beam:
+        given["beam"] = None
+    is_searched = config.phrases or any(value is not None for value in given.values())
+    needs: list[Capability] = ["frame scores"] if is_searched else []
+    model = Model.load(config.model, language=config.language, needs=["transcription", *needs])
+    transcriber = Transcriber(model, vad=False, **given)
+    settings = given | {
+        "model": model.name,
+        "language": config.language,
+        "phrases": config.phrases and str(config.phrases),
+    }
+    files = sorted(config.model.iterdir()) if config.model.is_dir() else []
+    changed = {path.name: path.stat().st_mtime_ns for path in files}
+    settings["version"] = fingerprint(
+        settings=settings, files=changed, lm=config.decoding.lm, phrases=config.phrases
+    )
+    _log.info(f"writing transcripts and reports to {folder}")
+
+    for name in test_sets:
+        utterances = data.utterances([name], with_audio=True)
+        refs = {each.id: each.text.split() for each in utterances}
+        baseline = None
+        if other := config.compare_with:
+            hyps = _read_other_results(other, name, refs)
+            baseline = score_normalized(
+                str(other), utterances, [" ".join(hyps[key]) for key in refs], config.language
+            )
+        texts = transcribe_utterances(transcriber, utterances, config.phrases)
+        report = score_normalized(name, utterances, texts, config.language)
+        notes = [
+            f"{name}: scored as with --normalize. An open model may have heard this speech, so its results stand apart "
+            "from those of models trained from scratch"
+        ]
+        if baseline:
+            notes += [f"{baseline.name}: WER {baseline.total().rate:.2f}", baseline.comparison(report)]
+        with results_folder(folder, settings, _report_names(name)):
+            transcripts = [refs, dict(zip(refs, map(str.split, texts)))]
+            _write_report(folder, data, report, transcripts, notes, settings, baseline)
+        print(report.line("WER"), *([report.line("CER")] if config.cer else []), *notes, sep="\n", flush=True)
 
 
 def decode(config: DecodeConfig) -> None:
     """Decode and score each test set. egs/librispeech/decode.py writes these steps out, with comments."""
+    if config.model:
+        decode_open_model(config)
+        return
     job = DecodeJob(config.load_model(), config)
     pipeline = job.add_phrases(job.model.tune(job.model.build_pipeline()))
     for name in job.test_sets:
