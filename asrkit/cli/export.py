@@ -12,13 +12,13 @@ from asrkit.recipe.export.main import ExportConfig, export
 
 @dataclass(frozen=True)
 class ExportCommand(ExportConfig):
-    """Write a trained model, its graph and its tuned scales to one movable folder.
+    """Write a trained model with its graph and its tuned scales, or an open model, to one movable folder.
 
     The decoding method may be any but nbest-oracle.
     """
 
     exp_dir: Path = positional("MODEL")
-    """An exp/ folder or a checkpoint."""
+    """An exp/ folder, a checkpoint, or the name or folder of a Hugging Face model."""
     out: Path = positional("OUT")
     """The folder to write."""
     plugin: tuple[Path, ...] = repeated()

@@ -219,19 +219,22 @@ def batch_features(waveforms: Tensor, config: FeatureConfig) -> Tensor:
 
 def compute_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
     """Return [frames, size] for one channel of float32 samples at `rate`."""
+    if config.feature_type == "waveform":
+        return numpy_features(samples, rate, config)
     import torch
 
-    samples = config.resample(samples, rate)
-    if config.feature_type == "waveform":
-        frames = count_frames(len(samples), config.sampling_rate)
-        return np.pad(samples, (0, config.size))[: frames * config.size].reshape(frames, config.size)
-    return batch_features(torch.from_numpy(pad_for_framing(samples, config))[None], config)[0].numpy()
+    padded = pad_for_framing(config.resample(samples, rate), config)
+    return batch_features(torch.from_numpy(padded)[None], config)[0].numpy()
 
 
 def numpy_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.ndarray:
-    """Return what `compute_features` does, without torch. The feature type must not be waveform."""
+    """Return what `compute_features` does, without torch."""
+    samples = config.resample(samples, rate)
+    if config.feature_type == "waveform":
+        count = count_frames(len(samples), config.sampling_rate)
+        return np.pad(samples, (0, config.size))[: count * config.size].reshape(count, config.size)
     filters = filters_for(config)
-    padded = pad_for_framing(config.resample(samples, rate), config)
+    padded = pad_for_framing(samples, config)
     frames = sliding_window_view(padded, len(filters.window))[:: filters.shift]
     if filters.is_kaldi:
         frames = frames - frames.mean(1, keepdims=True)

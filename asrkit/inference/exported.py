@@ -26,7 +26,7 @@ from asrkit.decoding.pipeline import PipelineConfig
 from asrkit.decoding.result import NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import WITH_LM
-from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.locating import DESCRIPTION, ModelLocation
 from asrkit.inference.model_parts import Language, Network, pad_chunk
 from asrkit.inference.vad import AudioProfile, profile_by_vocabulary
 from asrkit.lang.directory import read_tokens
@@ -36,7 +36,7 @@ from asrkit.lang.lexicon.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from asrkit.models.language.causal_lm import CausalLm
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHECKPOINT = "model.pt"
 GRAPH = "graph.npz"
 SEARCH_WEIGHTS = "search.npz"
@@ -44,6 +44,8 @@ WORD_LM = "lm.npz"
 """The n-gram LM that the graph was built from. Only adapting to another corpus reads it."""
 ONNX_FILES = {"onnx": "model.onnx", "onnx-int8": "model.int8.onnx"}
 """The network's file for each runtime."""
+HUGGING_FACE = "hugging-face"
+"""The subfolder that transformers loads."""
 _PROBE_FRAMES = 48
 """A multiple of every subsampling factor. Adding this many input frames shows a network's frame rate."""
 _log = logging.getLogger(__name__)
@@ -54,8 +56,21 @@ def chunk_file(whole_file: Path) -> Path:
     return whole_file.with_name(whole_file.name.replace("model", "chunk"))
 
 
+def read_description(folder: Path) -> dict[str, Any]:
+    stored = read_json(folder / DESCRIPTION)
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+        raise AsrkitError(f"{folder / DESCRIPTION} was not written by asrkit export. Give another folder.")
+    if stored["format_version"] > FORMAT_VERSION:
+        raise AsrkitError(f"{folder} was exported by a newer asrkit. Upgrade, or export it again.")
+    return stored
+
+
+def is_open_export(location: ModelLocation) -> bool:
+    return location.kind == "export" and "open_model" in read_description(location.path)
+
+
 class ExportDescription(NamedTuple):
-    """The contents of export.json."""
+    """The contents of export.json, for a model that train.py made."""
 
     features: FeatureConfig
     token_set: str | None
@@ -77,11 +92,11 @@ class ExportDescription(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> ExportDescription:
         path = folder / DESCRIPTION
-        stored = read_json(path)
-        if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
-            raise AsrkitError(f"{path} was not written by asrkit export. Give another folder.")
-        if stored["format_version"] > FORMAT_VERSION:
-            raise AsrkitError(f"{folder} was exported by a newer asrkit. Upgrade, or export it again.")
+        stored = read_description(folder)
+        if "open_model" in stored:
+            raise AsrkitError(
+                f"{folder} holds an open model, with no lexicon and no LM. Give the export of a run."
+            )
         try:
             stored = upgrade_export(stored)
             return cls(
@@ -120,10 +135,17 @@ def _read_decoding(stored: Mapping[str, Any], place: str) -> PipelineConfig:
     )
 
 
-def _require_file(path: Path) -> Path:
+def require_file(path: Path) -> Path:
     if not path.is_file():
         raise AsrkitError(f"{path} is missing. Copy the whole export.")
     return path
+
+
+def read_search_weights(path: Path) -> Mapping[str, np.ndarray]:
+    try:
+        return map_arrays(require_file(path))
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        raise AsrkitError(f"{path} is damaged. Export again.") from None
 
 
 def _mismatch(path: Path) -> AsrkitError:
@@ -156,12 +178,7 @@ class OnnxNetwork(Network):
         self.frame_seconds = FRAME_SHIFT * round(_PROBE_FRAMES / (len(long) - len(short)))
 
     def head_weights(self) -> Mapping[str, np.ndarray]:
-        if self._search_weights is None:
-            return {}
-        try:
-            return map_arrays(_require_file(self._search_weights))
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            raise AsrkitError(f"{self._search_weights} is damaged. Export again.") from None
+        return read_search_weights(self._search_weights) if self._search_weights else {}
 
     def run_features(self, features: np.ndarray) -> NetworkOutput:
         """Return the output for a whole utterance's features, [frames, size]."""
@@ -220,7 +237,7 @@ class ExportedLanguage(Language):
 
     @cached_property
     def graph(self) -> DecodingGraph:
-        graph = DecodingGraph.load(_require_file(self.folder / GRAPH))
+        graph = DecodingGraph.load(require_file(self.folder / GRAPH))
         if list(graph.tokens) != list(self.network.tokens):
             raise _mismatch(self.folder / GRAPH)
         return graph
@@ -240,15 +257,13 @@ class ExportedLanguage(Language):
 def _load_torch_network(folder: Path, device: Any) -> Network:
     from asrkit.inference.torch_network import TorchNetwork  # importing torch takes seconds
 
-    network = TorchNetwork.load(_require_file(folder / CHECKPOINT), device=device)
+    network = TorchNetwork.load(require_file(folder / CHECKPOINT), device=device)
     network.check_tokens(read_tokens(folder)[0], folder / "tokens.txt")
     return network
 
 
 def _load_onnx_network(folder: Path, runtime: str, description: ExportDescription) -> Network:
     path = folder / ONNX_FILES[runtime]
-    if description.features.feature_type == "waveform":
-        raise AsrkitError(f"{folder} has a pretrained encoder, which has no ONNX form. Use --runtime torch.")
     if not path.is_file():
         raise AsrkitError(f"{path} does not exist. Export again with --onnx true, and without --max-size.")
     if "attention" in description.decoding.scorers:

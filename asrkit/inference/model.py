@@ -14,8 +14,14 @@ from asrkit.core.errors import AsrkitError
 from asrkit.data.features import FeatureConfig
 from asrkit.decoding.biasing.phrases import DEFAULT_PHRASE_SCALE
 from asrkit.decoding.pipeline import Pipeline, build_search
-from asrkit.inference.exported import ONNX_FILES, load_export
-from asrkit.inference.locating import ModelLocation, choose_checkpoint, locate_model, open_family
+from asrkit.inference.exported import ONNX_FILES, is_open_export, load_export
+from asrkit.inference.locating import (
+    ModelLocation,
+    OneLanguageError,
+    choose_checkpoint,
+    locate_model,
+    open_family,
+)
 from asrkit.inference.model_parts import Capability, Language, Network
 from asrkit.inference.scorers import ScorerContext, build_scorers
 from asrkit.lang.lexicon.tokenizer import Tokenizer
@@ -86,11 +92,18 @@ class Model:
             raise AsrkitError(
                 f"prepared data applies to an exp/ folder or a checkpoint, and {name} is neither. Give one of those."
             )
-        if kind != "huggingface" and language:
-            raise AsrkitError(f"language applies to a Hugging Face model, and {name} is none. Leave it out.")
+        is_open = is_open_export(location)
+        if language and not (kind == "huggingface" or is_open):
+            raise OneLanguageError(
+                f"language applies to a Hugging Face model, and {name} is none. Leave it out."
+            )
 
         loaded: Language
-        if kind == "export":
+        if is_open:
+            from asrkit.inference.open_exports import load_open_export  # it imports the families
+
+            loaded = Language(load_open_export(location.path, runtime, language))
+        elif kind == "export":
             loaded = load_export(location.path, runtime, device)
         elif kind == "huggingface":
             loaded = Language(open_family(location, language))

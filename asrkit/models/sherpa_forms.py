@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
 
-import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,22 +20,6 @@ from asrkit.models.portable import TRACED_FRAMES, OneChunk, trace_onnx
 _BATCH = 2
 _DUMMY_WIDTH = 4
 _CONTEXT_SIZE = 2
-
-
-def _write(
-    path: Path,
-    module: nn.Module,
-    inputs: dict[str, Tensor],
-    outputs: list[str],
-    axes: dict[str, Any],
-    **metadata: Any,
-) -> None:
-    trace_onnx(path, module, inputs, outputs, axes)
-    model = onnx.load(path)
-    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
-    if "vocab_size" in metadata and outputs[0] == "log_probs":  # sherpa-onnx reads the size from this shape
-        model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = metadata["vocab_size"]
-    onnx.save(model, path)
 
 
 def _blank_bias(classes: int, blank_penalty: float) -> Tensor:
@@ -65,6 +47,15 @@ class _Whole(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         encoded, lengths = self.model.encode(features, lengths)
         return self.top(encoded), lengths
+
+
+class _OfSamples(_Whole):
+    def forward(self, samples: Tensor) -> Tensor:  # type: ignore[override]
+        """`samples` is [1, samples]. They are cut into frames, and the last is filled with zeros."""
+        size = self.model.num_features
+        frames = F.pad(samples, [0, size // 2 + size])[:, : (samples.shape[1] + size // 2) // size * size]
+        frames = frames.reshape(1, -1, size)
+        return super().forward(frames, torch.zeros(1, dtype=torch.int64) + frames.shape[1])[0]
 
 
 class _Chunk(nn.Module):
@@ -142,7 +133,16 @@ def save_whole(path: Path, model: AcousticModel, top: nn.Module) -> None:
         "subsampling_factor": model.encoder.subsampling,
         "vocab_size": model.output.out_features,
     }
-    _write(path, _Whole(model, top), inputs, outputs, axes, **metadata)
+    trace_onnx(path, _Whole(model, top), inputs, outputs, axes, metadata)
+
+
+def save_waveform_ctc(path: Path, model: AcousticModel, top: CtcTop) -> None:
+    """Write a wav2vec2 encoder followed by `top`, declared as one of Omnilingual ASR's, which is a wav2vec2 too."""
+    inputs = {"x": torch.randn(1, TRACED_FRAMES * model.num_features + 1)}
+    axes = {"x": {1: "samples"}, "log_probs": {1: "frames"}}
+    trace_onnx(
+        path, _OfSamples(model, top), inputs, ["log_probs"], axes, {"vocab_size": model.output.out_features}
+    )
 
 
 def save_ctc_chunk(path: Path, model: AcousticModel, top: CtcTop, frames: int) -> None:
@@ -162,24 +162,18 @@ def save_ctc_chunk(path: Path, model: AcousticModel, top: CtcTop, frames: int) -
     axes = {"x": {0: "batch"}, "log_probs": {0: "batch"}}
     for index, name in enumerate(states):
         axes[name] = axes[f"new_{name}"] = {1 if index < 4 else 0: "batch"}
-    _write(
-        path,
-        module,
-        {"x": torch.randn(_BATCH, frames, model.num_features), **states},
-        ["log_probs", *(f"new_{name}" for name in states)],
-        axes,
-        model_type="zipformer2",
-        vocab_size=model.output.out_features,
-        T=frames,
-        decode_chunk_len=frames,
-        num_encoder_layers=1,
-        encoder_dims=_DUMMY_WIDTH,
-        cnn_module_kernels=2 * module.cache_length + 1,
-        left_context_len=1,
-        query_head_dims=1,
-        value_head_dims=1,
-        num_heads=1,
-    )
+    metadata = {
+        "model_type": "zipformer2",
+        "vocab_size": model.output.out_features,
+        "T": frames,
+        "decode_chunk_len": frames,
+        "encoder_dims": _DUMMY_WIDTH,
+        "cnn_module_kernels": 2 * module.cache_length + 1,
+    }
+    ones = ("num_encoder_layers", "left_context_len", "query_head_dims", "value_head_dims", "num_heads")
+    inputs = {"x": torch.randn(_BATCH, frames, model.num_features), **states}
+    outputs = ["log_probs", *(f"new_{name}" for name in states)]
+    trace_onnx(path, module, inputs, outputs, axes, metadata | dict.fromkeys(ones, 1))
 
 
 def save_transducer_chunk(path: Path, model: AcousticModel, transducer: Transducer, frames: int) -> None:
@@ -191,30 +185,26 @@ def save_transducer_chunk(path: Path, model: AcousticModel, transducer: Transduc
     }
     axes = {"x": {0: "batch"}, "encoder_out": {0: "batch"}}
     axes |= {name: {1: "batch"} for name in ("h", "c", "new_h", "new_c")}
-    _write(
-        path,
-        module,
-        inputs,
-        ["encoder_out", "new_h", "new_c"],
-        axes,
-        model_type="lstm",
-        T=frames,
-        decode_chunk_len=frames,
-        num_encoder_layers=1,
-        d_model=module.size,
-        rnn_hidden_size=1,
-    )
+    metadata = {
+        "model_type": "lstm",
+        "T": frames,
+        "decode_chunk_len": frames,
+        "num_encoder_layers": 1,
+        "d_model": module.size,
+        "rnn_hidden_size": 1,
+    }
+    trace_onnx(path, module, inputs, ["encoder_out", "new_h", "new_c"], axes, metadata)
 
 
 def save_predictor(path: Path, transducer: Transducer) -> None:
     inputs = {"y": torch.zeros(_BATCH, _CONTEXT_SIZE, dtype=torch.int64)}
     axes = {"y": {0: "batch"}, "decoder_out": {0: "batch"}}
     metadata = {"vocab_size": transducer.output.out_features, "context_size": _CONTEXT_SIZE}
-    _write(path, _Predictor(transducer), inputs, ["decoder_out"], axes, **metadata)
+    trace_onnx(path, _Predictor(transducer), inputs, ["decoder_out"], axes, metadata)
 
 
 def save_joiner(path: Path, transducer: Transducer, blank_penalty: float) -> None:
     size = transducer.output.in_features
     inputs = {"encoder_out": torch.zeros(_BATCH, size), "decoder_out": torch.zeros(_BATCH, size)}
     axes = {name: {0: "batch"} for name in (*inputs, "logit")}
-    _write(path, _Joiner(transducer, blank_penalty), inputs, ["logit"], axes, joiner_dim=size)
+    trace_onnx(path, _Joiner(transducer, blank_penalty), inputs, ["logit"], axes, {"joiner_dim": size})

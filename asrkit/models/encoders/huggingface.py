@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
-from asrkit.models.encoders.whisper import FREQUENCIES, SAMPLING_RATE, WhisperEncoder
+from asrkit.models.encoders.whisper import WhisperEncoder, mel_filters
 from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_frames
 
 FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+_REASON = "To use a Hugging Face encoder"
 _DROPOUTS = ("hidden_dropout", "activation_dropout", "feat_proj_dropout")
 
 
@@ -56,10 +56,7 @@ class HuggingFaceConfig:
 
 def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> WhisperEncoder:
     import_transformers("To use Whisper's encoder")
-    from transformers.audio_utils import mel_filter_bank
-
-    bins = architecture["num_mel_bins"]
-    filters = mel_filter_bank(FREQUENCIES, bins, 0, SAMPLING_RATE / 2, SAMPLING_RATE, "slaney", "slaney")
+    filters = mel_filters(architecture["num_mel_bins"])
     all_layers = architecture["encoder_layers"]
     num_layers = min(all_layers, config.num_encoder_layers or all_layers)
     return WhisperEncoder(
@@ -67,22 +64,13 @@ def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any])
     )
 
 
-def _check_kind(kind: str) -> None:
-    if kind not in ("whisper", *FAMILY):
-        raise AsrkitError(f"a {kind} model cannot be an encoder. Give one of whisper, {', '.join(FAMILY)}.")
-
-
-def check_encoder_kind(name: str, not_found: str) -> None:
-    """Refuse a model that cannot be an encoder, from its configuration and before its weights are fetched."""
-    hf = import_transformers(f"{not_found}. If it names a Hugging Face model")
-    with suppress(OSError, KeyError):  # loading the model will report the cause
-        _check_kind(hf.PretrainedConfig.get_config_dict(name)[0]["model_type"])
-
-
-def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
-    """Return the library's model with new weights, without its output layer."""
-    hf = import_transformers("To use a Hugging Face encoder")
-    _check_kind(architecture["model_type"])
+def library_config(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
+    """Return transformers' configuration of the encoder as asrkit runs it."""
+    hf = import_transformers(_REASON)
+    if architecture["model_type"] not in FAMILY:
+        raise AsrkitError(
+            f"a {architecture['model_type']} model cannot be an encoder. Give one of whisper, {', '.join(FAMILY)}."
+        )
     kind = hf.CONFIG_MAPPING[architecture["model_type"]]
     # Only the architecture's own settings: others can name code to download.
     own = kind().to_dict().keys() - hf.PretrainedConfig().to_dict().keys()
@@ -93,7 +81,18 @@ def _bare_model(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> A
     settings["add_adapter"] = False
     if config.num_encoder_layers:
         settings["num_hidden_layers"] = min(settings["num_hidden_layers"], config.num_encoder_layers)
-    return hf.AutoModel.from_config(kind(**settings), trust_remote_code=False)
+    return kind(**settings)
+
+
+def normalize_samples(samples: Tensor) -> Tensor:
+    """Return one utterance with zero mean and unit variance, as wav2vec2's feature extractor does."""
+    centred = samples - samples.mean()
+    return centred * torch.rsqrt((centred * centred).mean() + 1e-7)
+
+
+def ignores_level(architecture: Mapping[str, Any]) -> bool:
+    """Return whether a model gives the same for normalised samples, since it or its first layer normalises them."""
+    return bool(architecture.get("do_normalize")) or architecture.get("feat_extract_norm") == "group"
 
 
 def _first(outputs: Any) -> Tensor:
@@ -110,7 +109,8 @@ class HuggingFaceEncoder(nn.Module):
         self, config: HuggingFaceConfig, architecture: Mapping[str, Any], frame_samples: int
     ) -> None:
         super().__init__()
-        model = _bare_model(config, architecture)
+        hf = import_transformers(_REASON)
+        model = hf.AutoModel.from_config(library_config(config, architecture), trust_remote_code=False)
         self.feature_extractor = model.feature_extractor.requires_grad_(False)
         self.feature_projection = model.feature_projection
         self.encoder = model.encoder
@@ -136,18 +136,18 @@ class HuggingFaceEncoder(nn.Module):
         """
         samples = frames.flatten()
         if self._normalize:
-            samples = (samples - samples.mean()) * torch.rsqrt(samples.var(correction=0) + 1e-7)
-        missing = -len(frames) % self.subsampling * frames.shape[1] + self._overlap
+            samples = normalize_samples(samples)
+        missing = -frames.shape[0] % self.subsampling * frames.shape[1] + self._overlap
         padded = F.pad(samples, [0, missing])
         self.feature_extractor.eval()
-        return self.feature_extractor(padded[None])[0].T
+        return self.feature_extractor(padded[None])[0].t()
 
     def _positions(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return the convolutional position embedding. data2vec's has five layers, and none may see the padding."""
         if self._kind != "data2vec-audio":
             return self.encoder.pos_conv_embed(x)
         for layer in self.encoder.pos_conv_embed.layers:
-            x = layer(x.mT).mT * mask
+            x = layer(x.transpose(1, 2)).transpose(1, 2) * mask
         return x
 
     def _encode(self, x: Tensor, valid: Tensor) -> Tensor:
@@ -166,8 +166,12 @@ class HuggingFaceEncoder(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
-        rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
-        x = _first(self.feature_projection(nn.utils.rnn.pad_sequence(rows, batch_first=True)))
+        if torch.jit.is_tracing():  # a graph has no loop, so it takes one utterance
+            convolved = self._convolved(features[0, : lengths[0]])[None]
+        else:
+            rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
+            convolved = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        x = _first(self.feature_projection(convolved))
         lengths = strided_lengths(lengths, self.subsampling)
         if self.training and self._mask_share:
             x = x * (1 - hidden_spans(x, self._mask_share))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,9 +18,17 @@ from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_fr
 
 SAMPLING_RATE = 16000
 _WINDOW_SAMPLES = 400
-FREQUENCIES = _WINDOW_SAMPLES // 2 + 1
+_HOP = 160
+_FREQUENCIES = _WINDOW_SAMPLES // 2 + 1
 _DYNAMIC_RANGE = 8.0
 """In powers of ten, below an utterance's loudest bin."""
+
+
+def mel_filters(bins: int) -> np.ndarray:
+    """Return [frequencies, bins]. It needs transformers."""
+    from transformers.audio_utils import mel_filter_bank
+
+    return mel_filter_bank(_FREQUENCIES, bins, 0, SAMPLING_RATE / 2, SAMPLING_RATE, "slaney", "slaney")
 
 
 def _positions(frames: int, like: Tensor) -> Tensor:
@@ -70,6 +79,7 @@ class WhisperEncoder(nn.Module):
     takes_waveform = True
     subsampling = 2
     filters: Tensor
+    window: Tensor
 
     def __init__(
         self,
@@ -85,6 +95,7 @@ class WhisperEncoder(nn.Module):
         heads = architecture["encoder_attention_heads"]
         self.output_dim = width
         self.register_buffer("filters", filters, persistent=False)
+        self.register_buffer("window", torch.hann_window(_WINDOW_SAMPLES), persistent=False)
         self.conv1 = nn.Conv1d(filters.shape[1], width, 3, padding=1)
         self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
         self.layers = nn.ModuleList(
@@ -97,25 +108,35 @@ class WhisperEncoder(nn.Module):
     def _log_mel(self, frames: Tensor, valid: Tensor) -> Tensor:
         """Return Whisper's features, [batch, frames, bins], for [batch, frames, samples a frame]."""
         with torch.autocast(frames.device.type, enabled=False):
-            window = torch.hann_window(_WINDOW_SAMPLES, device=frames.device)
+            window = self.window
             samples = (frames * valid[:, :, None]).flatten(1)
             # Whisper pads the end of the audio with zeros, and its start by reflection.
             half = _WINDOW_SAMPLES // 2
             samples = F.pad(F.pad(samples, [0, half]), [half, 0], "reflect")
-            spectrum = torch.stft(
-                samples, _WINDOW_SAMPLES, frames.shape[2], window=window, center=False, return_complex=True
-            )
-            power = spectrum[:, :, :-1].abs().square().mT @ self.filters
+            if torch.jit.is_tracing():
+                power = self._traced_mel(samples, window)
+            else:
+                spectrum = torch.stft(
+                    samples, _WINDOW_SAMPLES, _HOP, window=window, center=False, return_complex=True
+                )
+                power = spectrum[:, :, :-1].abs().square().transpose(1, 2) @ self.filters
             log_mel = (power * valid[:, :, None]).clamp(min=1e-10).log10()
             floor = log_mel.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE
             return (torch.maximum(log_mel, floor) + 4) / 4
 
+    def _traced_mel(self, samples: Tensor, window: Tensor) -> Tensor:
+        """Compute the mel energies as convolutions: ONNX has no complex numbers, and products would be quantised."""
+        angles = np.outer(range(_FREQUENCIES), range(_WINDOW_SAMPLES)) * (2 * math.pi / _WINDOW_SAMPLES)
+        kernels = torch.from_numpy(np.vstack([np.cos(angles), np.sin(angles)])).float() * window
+        parts = F.conv1d(samples[:, None], kernels[:, None], stride=_HOP)[:, :, :-1]
+        return F.conv1d(parts * parts, self.filters.t().repeat(1, 2)[:, :, None]).transpose(1, 2)
+
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
         valid = valid_frames(lengths, features)
-        x = self._log_mel(features, valid).mT
+        x = self._log_mel(features, valid).transpose(1, 2)
         x = F.gelu(self.conv1(x * valid[:, None]))
-        x = F.gelu(self.conv2(x * valid[:, None])).mT
+        x = F.gelu(self.conv2(x * valid[:, None])).transpose(1, 2)
         if self.training and self._mask_share:
             x = x * (1 - hidden_spans(x, self._mask_share))
         x = x + _positions(x.shape[1], x)

@@ -5,29 +5,31 @@ from __future__ import annotations
 import dataclasses
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from asrkit.core.atomic import atomic_path, write_json, write_lines
+from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.checkpoint import save_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
 from asrkit.core.outputs import OutputFolder
-from asrkit.core.settings import bounded
+from asrkit.core.settings import bounded, flag_name, flatten
 from asrkit.core.upgrade import match_unrecorded_export_files
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.exported import (
     CHECKPOINT,
     GRAPH,
+    HUGGING_FACE,
     ONNX_FILES,
     SEARCH_WEIGHTS,
     WORD_LM,
     ExportDescription,
+    is_open_export,
 )
-from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.locating import DESCRIPTION, ModelLocation, locate_model
 from asrkit.inference.methods import RunLanguage, is_transcripts, read_lm_record
 from asrkit.inference.model import Model
 from asrkit.lang import directory
@@ -36,12 +38,18 @@ from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.lm_files import LmSource, read_normalized_arpa
 from asrkit.lang.lm.ngram import save_lm
 from asrkit.lang.text.normalization import RULES
+from asrkit.models.encoders.huggingface import import_transformers
 from asrkit.models.portable import HAS_TORCHSCRIPT
 from asrkit.recipe.decode.main import CheckpointConfig
-from asrkit.recipe.export import sherpa
-from asrkit.recipe.export.networks import check_int8, write_networks
+from asrkit.recipe.export import hugging_face, sherpa
+from asrkit.recipe.export.card import SHERPA_ONNX, find_origin, write_card
+from asrkit.recipe.export.networks import check_int8, count_tuning_errors, write_networks
 from asrkit.recipe.export.size_limit import shrink_export
 
+_OPEN_MODEL_SETTINGS = (
+    *("exp_dir", "data_dir", "language", "num_threads", "torchscript", "onnx"),
+    *("sherpa_onnx", "hugging_face", "max_size", "max_wer_loss"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -56,6 +64,7 @@ class ExportConfig(CheckpointConfig):
             "data_dir",
             "method",
             "sherpa_onnx",
+            "hugging_face",
             "max_size",
             "chunk_ms",
         )
@@ -67,9 +76,13 @@ class ExportConfig(CheckpointConfig):
     """Also write model.onnx and model.int8.onnx. A streaming model also gets both for chunks of --chunk-ms, or 320."""
     sherpa_onnx: bool = False
     """Also write OUT/sherpa-onnx/, which sherpa-onnx runs without asrkit."""
+    hugging_face: bool = False
+    """Also write OUT/hugging-face/, which transformers loads without asrkit. An open model's export always has it."""
+    language: str | None = None
+    """For an open model: hold every form to this language, such as de."""
     max_size: float | None = bounded(None, 0, above=True)
     """Fit the export into this many MB: as far as needed, keep only the 8-bit model, compress the graph and prune the
-    LM. sherpa-onnx/ gets the pruned graph, and does not count towards the size."""
+    LM. sherpa-onnx/ gets the pruned graph. It and a fine-tuned model's hugging-face/ do not count towards the size."""
     max_wer_loss: float = bounded(0.15, 0)
     """Refuse an 8-bit model, or a transducer for sherpa-onnx, if its WER on the tuning set rises by more than this
     relative amount and by more than one point."""
@@ -81,25 +94,69 @@ def export(config: ExportConfig, out: Path) -> None:
     with locked_folder(out, beside=True):
         _check_replaceable(out)
         config.set_threads()
-        model = config.load_model()
-        data = model.prepared_sets
-        data.check_not_trained_on()
-        pipeline = model.build_pipeline()
-        if any(scorer.needs_ref for scorer in pipeline.scorers):
-            raise AsrkitError(
-                f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
-            )
-        if config.sherpa_onnx:
-            sherpa.check_exportable(data, pipeline)
-        pipeline = model.tune(pipeline)
-        if config.sherpa_onnx:
-            sherpa.check_wer_without_lm(data, pipeline, config.max_wer_loss)
+        location = _locate_open_model(config.exp_dir)
+        write = _plan_open_model(location, config) if location else _plan_run(config)
         with atomic_path(out) as folder:
             folder.mkdir()
-            _write_export(folder, model, pipeline, config)
+            name = write(folder)
             OutputFolder(folder).record(folder)
             _check_replaceable(out)  # it may have been edited meanwhile
-    _log.info(f"exported {model.name} to {out}")
+    _log.info(f"exported {name} to {out}")
+
+
+def _locate_open_model(path: Path) -> ModelLocation | None:
+    location = locate_model(path)
+    if location and is_open_export(location):
+        raise AsrkitError(
+            f"{path} is an export already. Give {path / HUGGING_FACE} to convert its model again."
+        )
+    return location if location and location.kind == "huggingface" else None
+
+
+def _plan_open_model(location: ModelLocation, config: ExportConfig) -> Callable[[Path], str]:
+    """Check the settings, and return a function that writes the export to a folder and returns the model's name."""
+    import_transformers(f"{location.name} is no exp/ folder or checkpoint. If it names a Hugging Face model")
+    from asrkit.recipe.export.open_model import OpenModelExport  # it needs the extra huggingface
+
+    defaults = flatten(ExportConfig())
+    for key, value in flatten(config).items():
+        if key not in _OPEN_MODEL_SETTINGS and value != defaults[key]:
+            raise AsrkitError(
+                f"{flag_name(key)} applies to a run of train.py, and {location.name} is none. Leave it out."
+            )
+    job = OpenModelExport(location, config.language, config.data_dir, config.sherpa_onnx)
+
+    def write(folder: Path) -> str:
+        job.write(folder, config.onnx, config.max_size, config.max_wer_loss)
+        return location.name
+
+    return write
+
+
+def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
+    if config.language:
+        raise AsrkitError(f"--language applies to an open model, and {config.exp_dir} is none. Leave it out.")
+    model = config.load_model()
+    data = model.prepared_sets
+    data.check_not_trained_on()
+    pipeline = model.build_pipeline()
+    if any(scorer.needs_ref for scorer in pipeline.scorers):
+        raise AsrkitError(
+            f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
+        )
+    if config.sherpa_onnx:
+        sherpa.check_exportable(data, pipeline)
+    if config.hugging_face:
+        hugging_face.check_exportable(data)
+    pipeline = model.tune(pipeline)
+    if config.sherpa_onnx:
+        sherpa.check_wer_without_lm(data, pipeline, config.max_wer_loss)
+
+    def write(folder: Path) -> str:
+        _write_export(folder, model, pipeline, config)
+        return model.name
+
+    return write
 
 
 def _check_replaceable(out: Path) -> None:
@@ -117,20 +174,36 @@ def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: Export
     _write_language(folder, data.language, pipeline)
     with network.on_cpu():
         write_networks(folder, data, pipeline, config.torchscript, config.onnx)
-    if (folder / ONNX_FILES["onnx-int8"]).exists():
-        check_int8(folder, data, pipeline, config.max_wer_loss)
+    errors = {"asrkit": count_tuning_errors(data, pipeline)}
+    if (folder / (int8 := ONNX_FILES["onnx-int8"])).exists():
+        form = f"{int8}, without the second pass" if pipeline.scorers else int8
+        errors[form] = check_int8(folder, data, pipeline, config.max_wer_loss)
 
     scales = model.tune_phrase_scale(pipeline).scales
     if not pipeline.scorers:
         del scales["rescoring_scale"], scales["rescoring_penalty"]
     if config.max_size:
-        pipeline = shrink_export(folder, data, pipeline, config.max_size)
+        pipeline, shrunk = shrink_export(folder, data, pipeline, config.max_size)
+        errors = {"at full size": errors["asrkit"], "asrkit": shrunk}
     calibration = data.calibrate(pipeline).fitted_calibration
     if config.sherpa_onnx:
         with network.on_cpu():
-            sherpa.write_sherpa_folder(folder / sherpa.FOLDER, data, pipeline)
+            sherpa.write_sherpa_folder(folder / SHERPA_ONNX, data, pipeline)
+    if config.hugging_face:
+        hugging_face.write_folder(folder / HUGGING_FACE, network)
+        errors[f"{HUGGING_FACE}/, which has no LM"] = hugging_face.count_errors(data, pipeline)
 
-    write_lines(folder / "README.md", _model_card(data.language))
+    initial = network.run_settings.get("init_from")
+    write_card(
+        folder,
+        find_origin(Path(initial)) if initial else None,
+        list(_describe_data(data.language)),
+        f"Measured on {len(data.tuning_utterances()):,} utterances of {', '.join(data.sets.tuning)}. The scales were "
+        "tuned there, so it is optimistic: decode.py measures the test sets.",
+        errors,
+        "`model.onnx` maps `features` and `lengths` to `log_probs` over `tokens.txt`. "
+        "`export.json` describes the features.",
+    )
     description = ExportDescription(
         features=network.features,
         token_set=network.token_set,
@@ -172,14 +245,14 @@ def _origin(source: LmSource) -> str:
     return "the training transcripts" if is_transcripts(source) else Path(str(source)).name
 
 
-def _model_card(language: RunLanguage) -> Iterator[str]:
-    """Yield the lines of README.md, which say what data the export was made from. They name no folder of the user's."""
+def _describe_data(language: RunLanguage) -> Iterator[str]:
+    """Yield the model card's lines on the data that the export was made from. They name no folder of the user's."""
     sets = language.data.sets()
-    yield "# An asrkit model"
-    yield ""
     yield f"- Method: {language.method_name}, over the tokens {language.network.token_set}"
     yield f"- Training sets: {', '.join(sets.train)}"
     yield f"- Tuning sets: {', '.join(sets.tuning)}"
+    if teacher := language.network.run_settings.get("teacher"):
+        yield f"- It was distilled from {Path(teacher).name}"
     record = read_lm_record(language.folder)
     if language.has_word_graph and record:
         origin = _origin(Path(record["text"]) if record["text"] else ())
@@ -193,5 +266,4 @@ def _model_card(language: RunLanguage) -> Iterator[str]:
         yield f"- The {kind} LM is made from {_origin(source)}"
     if record.get("has_added_text") or record.get("added_words"):
         yield "- The LMs also hold what prepare.sh got as --add-text or --add-words"
-    yield ""
-    yield "An LM holds words and word sequences of its text. Share it only where you could share those."
+    yield "- An LM holds words and word sequences of its text. Share it only where you could share those."

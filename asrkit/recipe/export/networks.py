@@ -20,6 +20,7 @@ from asrkit.inference.exported import ONNX_FILES, OnnxNetwork, chunk_file
 from asrkit.inference.prepared_sets import PreparedSets
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.models import portable
+from asrkit.models.acoustic import AcousticModel
 from asrkit.scoring.error_rates import ErrorCounts, count_pairs
 
 SCRIPTED = "model.script.pt"
@@ -47,11 +48,8 @@ def write_networks(
     """Write the acoustic model, which must be on the CPU, in the forms that need no asrkit, and check each."""
     network = data.network
     acoustic = network.acoustic
-    if acoustic.takes_waveform:
-        _log.info("a Hugging Face encoder is exported for asrkit only, without TorchScript and ONNX")
-        return
     features = _real_features(data)
-    if torchscript:
+    if torchscript and not acoustic.takes_waveform:
         path = folder / SCRIPTED
         portable.save_scripted(path, acoustic, list(network.tokens))
         _compare_outputs(path, portable.load_scripted(path), acoustic, features)
@@ -102,12 +100,13 @@ def _real_features(data: PreparedSets) -> list[np.ndarray]:
 
 @torch.no_grad()
 def _compare_outputs(
-    path: Path, forward: portable.Forward, eager: portable.Forward, features: Sequence[np.ndarray]
+    path: Path, forward: portable.Forward, eager: AcousticModel, features: Sequence[np.ndarray]
 ) -> None:
-    """Compare a stored network with eager mode, on one padded batch and on its shortest input alone."""
+    """Compare a stored network with eager mode, on one padded batch, if it takes one, and on inputs alone."""
     differences = []
     same_best_token = []
-    for batch in (collate(features), collate(features[-1:])):
+    batches = [[each] for each in features] if eager.takes_waveform else [features, features[-1:]]
+    for batch in map(collate, batches):
         expected, expected_lengths = eager(*batch)  # [batch, frames, tokens] and [batch]
         found, found_lengths, *_ = forward(*batch)
         if found.shape != expected.shape or found_lengths.tolist() != expected_lengths.tolist():
@@ -143,13 +142,10 @@ def compute_int8_outputs(folder: Path, data: PreparedSets) -> list[NetworkOutput
 
 
 def check_wer_loss(
-    form: str, found: ErrorCounts, data: PreparedSets, pipeline: Pipeline, max_loss: float, way_out: str
+    form: str, found: ErrorCounts, own: ErrorCounts, sets: str, max_loss: float, way_out: str
 ) -> None:
-    """Raise if a cheaper `form` of the model makes too many more errors than the first pass of `pipeline`."""
-    own = count_tuning_errors(data, dataclasses.replace(pipeline, scorers=()))
-    line = (
-        f"{form} has a WER of {found.rate:.2f} on {', '.join(data.sets.tuning)}, and the model {own.rate:.2f}"
-    )
+    """Raise if a cheaper `form` of the model makes too many more errors than the model's `own`."""
+    line = f"{form} has a WER of {found.rate:.2f} on {sets}, and the model {own.rate:.2f}"
     added = found.errors - own.errors
     own_errors = max(own.errors, 1)
     if added > max(max_loss * own_errors, _SMALL_LOSS * own.words, _FEW_ERRORS):
@@ -158,8 +154,23 @@ def check_wer_loss(
     _log.info(line)
 
 
-def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> None:
+def check_first_pass(
+    form: str, found: ErrorCounts, data: PreparedSets, pipeline: Pipeline, max_loss: float, way_out: str
+) -> None:
+    """Do `check_wer_loss` against the first pass of `pipeline`."""
+    own = count_tuning_errors(data, dataclasses.replace(pipeline, scorers=()))
+    check_wer_loss(form, found, own, ", ".join(data.sets.tuning), max_loss, way_out)
+
+
+def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> ErrorCounts:
+    """Return the errors of the 8-bit network's first pass, unless they are too many."""
     found = count_tuning_errors(
         data, dataclasses.replace(pipeline, scorers=()), compute_int8_outputs(folder, data)
     )
-    check_wer_loss(ONNX_FILES["onnx-int8"], found, data, pipeline, max_loss, "Export with --onnx false")
+    check_first_pass(ONNX_FILES["onnx-int8"], found, data, pipeline, max_loss, "Export with --onnx false")
+    return found
+
+
+def count_errors_without_lm(data: PreparedSets, pipeline: Pipeline) -> ErrorCounts:
+    graph = data.language.build_graph_without_lm()
+    return count_tuning_errors(data, Pipeline(graph, pipeline.config, search=pipeline.search))

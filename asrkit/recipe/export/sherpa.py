@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asrkit.core.atomic import write_json
 from asrkit.core.errors import AsrkitError
@@ -15,17 +16,18 @@ from asrkit.lang.graphs.lm_graphs import build_hlg
 from asrkit.lang.symbols import write_symbols
 from asrkit.models import sherpa_forms
 from asrkit.models.acoustic import AcousticModel
+from asrkit.models.encoders.huggingface import ignores_level
 from asrkit.models.heads.transducer import Transducer
 from asrkit.models.portable import quantize_onnx
-from asrkit.recipe.export.networks import check_wer_loss, count_tuning_errors, exported_chunk_frames
+from asrkit.recipe.export.networks import check_first_pass, count_errors_without_lm, exported_chunk_frames
 
-FOLDER = "sherpa-onnx"
 _SCRIPT = Path(__file__).with_name("sherpa_transcribe.py")
 
 
 def _write_ctc(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_frames: int) -> None:
     top = sherpa_forms.CtcTop(acoustic, pipeline.scales["blank_penalty"])
-    sherpa_forms.save_whole(folder / "model.onnx", acoustic, top)
+    save = sherpa_forms.save_waveform_ctc if acoustic.takes_waveform else sherpa_forms.save_whole
+    save(folder / "model.onnx", acoustic, top)
     if chunk_frames:
         sherpa_forms.save_ctc_chunk(folder / "streaming-model.onnx", acoustic, top, chunk_frames)
     graph = pipeline.graph
@@ -67,7 +69,15 @@ def check_exportable(data: PreparedSets, pipeline: Pipeline) -> None:
     network = data.network
     search = data.language.decoding.head_search
     feature_type = network.features.feature_type
-    if feature_type != "fbank":
+    if feature_type == "waveform":
+        architecture = json.loads(network.config.encoder.architecture)
+        is_wav2vec2 = architecture["model_type"] != "whisper" and network.features.sampling_rate == 16000
+        if not (is_wav2vec2 and ignores_level(architecture) and search == "ctc"):
+            raise AsrkitError(
+                "sherpa-onnx takes a pretrained encoder only if it is a wav2vec2 for normalised audio at 16 kHz, "
+                f"with a CTC search, and {network.name} is not. Leave out --sherpa-onnx."
+            )
+    elif feature_type != "fbank":
         raise AsrkitError(
             f"sherpa-onnx computes only fbank features, and {network.name} takes {feature_type}. "
             "Leave out --sherpa-onnx, or train on fbank features."
@@ -89,10 +99,9 @@ def check_wer_without_lm(data: PreparedSets, pipeline: Pipeline, max_loss: float
     """Refuse a model that sherpa-onnx searches without its LM, if that costs too much."""
     search = data.language.decoding.head_search
     if pipeline.has_lm and not _FORMS[search].takes_graph:
-        without_lm = Pipeline(data.language.build_graph_without_lm(), pipeline.config, search=pipeline.search)
         form = f"without its LM, which sherpa-onnx cannot use, the {search}"
         way_out = "Export its CTC layer with --method ctc-decoding"
-        check_wer_loss(form, count_tuning_errors(data, without_lm), data, pipeline, max_loss, way_out)
+        check_first_pass(form, count_errors_without_lm(data, pipeline), data, pipeline, max_loss, way_out)
 
 
 def write_sherpa_folder(folder: Path, data: PreparedSets, pipeline: Pipeline) -> None:
@@ -103,11 +112,17 @@ def write_sherpa_folder(folder: Path, data: PreparedSets, pipeline: Pipeline) ->
     for path in sorted(folder.glob("*.onnx")):
         quantize_onnx(path, path.with_suffix(".int8.onnx"))
     write_symbols(folder / "tokens.txt", ["<blk>", *network.tokens[1:]])
-    settings = {
+    settings: dict[str, Any] = {
         "sample_rate": network.features.sampling_rate,
         "feature_dim": network.features.size,
         "chunk_frames": chunk_frames,
         "max_active": pipeline.config.max_active,
     }
-    write_json(folder / "settings.json", settings)
+    if network.acoustic.takes_waveform:
+        settings |= {"constructor": "from_omnilingual_asr_ctc", "graphs": ["model"], "options": {}}
+    write_script(folder, settings)
+
+
+def write_script(folder: Path, settings: dict[str, Any]) -> None:
+    write_json(folder / "settings.json", {"chunk_frames": 0} | settings)
     shutil.copyfile(_SCRIPT, folder / "transcribe.py")

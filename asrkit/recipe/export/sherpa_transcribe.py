@@ -1,6 +1,7 @@
 """Print `id word word ...` for each audio file. It needs: pip install sherpa-onnx soundfile"""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,19 @@ import soundfile
 HERE = Path(__file__).resolve().parent
 
 
-def load_recognizer(settings: dict[str, int], streaming: bool, int8: bool) -> Any:
+def load_recognizer(settings: dict[str, Any], streaming: bool, int8: bool) -> Any:
     def model(name: str) -> str:
         return str(HERE / (name + (".int8.onnx" if int8 else ".onnx")))
+
+    if "constructor" in settings:  # an open model, or one that was fine-tuned from it
+        build = getattr(sherpa_onnx.OfflineRecognizer, settings["constructor"])
+        graphs = {name: model(name) for name in settings["graphs"]}
+        recognizer = build(tokens=str(HERE / "tokens.txt"), **graphs, **settings["options"])
+        if (HERE / "HLG.fst").exists():  # this constructor has no argument for a graph
+            search = recognizer.config.ctc_fst_decoder_config
+            search.graph, search.max_active = str(HERE / "HLG.fst"), max(100, settings["max_active"])
+            recognizer.recognizer = type(recognizer.recognizer)(recognizer.config)
+        return recognizer
 
     common: dict[str, Any] = {
         "tokens": str(HERE / "tokens.txt"),
@@ -53,6 +64,16 @@ def recognize(recognizer: Any, samples: np.ndarray, rate: int, chunk_frames: int
     return recognizer.get_result_all(stream)
 
 
+@functools.cache
+def word_table() -> list[str]:
+    table = HERE / "words.txt"  # a search through HLG returns word ids
+    return table.read_text(encoding="utf-8").split()[::2] if table.exists() else []
+
+
+def read_words(result: Any) -> list[str]:
+    return [word_table()[index] for index in result.words] if word_table() else result.text.split()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("audio", nargs="+", type=Path)
@@ -64,8 +85,6 @@ def main() -> None:
         parser.error("this model was trained on whole utterances, and cannot stream")
 
     recognizer = load_recognizer(settings, args.streaming, args.int8)
-    table = HERE / "words.txt"  # a search through HLG returns word ids
-    words = table.read_text(encoding="utf-8").split()[::2] if table.exists() else None
     for path in args.audio:
         try:
             samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
@@ -74,11 +93,7 @@ def main() -> None:
         result = recognize(
             recognizer, samples.mean(1), rate, settings["chunk_frames"] if args.streaming else 0
         )
-        print(
-            path.stem,
-            *([words[index] for index in result.words] if words else result.text.split()),
-            flush=True,
-        )
+        print(path.stem, *read_words(result), flush=True)
 
 
 if __name__ == "__main__":

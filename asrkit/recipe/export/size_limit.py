@@ -17,10 +17,12 @@ from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.lm_graphs import build_lg, build_open_lg, measure_oov_rate
 from asrkit.lang.lm.ngram import NgramLm, load_lm
 from asrkit.lang.lm.pruning import measure_importance, prune_lm
+from asrkit.models.portable import EXTERNAL_WEIGHTS
 from asrkit.recipe.export.networks import SCRIPTED, compute_int8_outputs, count_tuning_errors
+from asrkit.scoring.error_rates import ErrorCounts
 
-_MEGABYTE = 1e6
-_DESCRIPTION_BYTES = 4000
+MEGABYTE = 1e6
+DESCRIPTION_BYTES = 6000
 """Room for export.json, README.md and the record of the files, which are written last."""
 _CLOSE_ENOUGH = 0.98
 """The search for the number of n-grams stops once the graph fills this share of the bytes left for it."""
@@ -54,7 +56,7 @@ def _write_pruned_graph(
     count, size = 0, write(0)
     if size > room:
         raise AsrkitError(
-            f"with a unigram LM the export still takes {max_size + (size - room) / _MEGABYTE:.3g} MB. "
+            f"with a unigram LM the export still takes {max_size + (size - room) / MEGABYTE:.3g} MB. "
             "Raise --max-size, or prepare with a smaller lexicon."
         )
     for _ in range(_MOST_TRIES):
@@ -73,24 +75,27 @@ def _write_pruned_graph(
     return DecodingGraph.load(path)
 
 
-def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: Pipeline) -> None:
+def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: Pipeline) -> ErrorCounts:
     small = count_tuning_errors(
         data, shrunk, [] if (folder / CHECKPOINT).exists() else compute_int8_outputs(folder, data)
     )
     whole = count_tuning_errors(data, full_size)
     print(
-        f"{folder_bytes(folder) / _MEGABYTE:.1f} MB: WER {small.rate:.2f} on "
+        f"{folder_bytes(folder) / MEGABYTE:.1f} MB: WER {small.rate:.2f} on "
         f"{', '.join(data.sets.tuning)}, and {whole.rate:.2f} at full size",
         flush=True,
     )
+    return small
 
 
-def shrink_export(folder: Path, data: PreparedSets, full_size: Pipeline, max_size: float) -> Pipeline:
-    """Bring an export's folder under `max_size` MB, and return the pipeline that it then holds."""
+def shrink_export(
+    folder: Path, data: PreparedSets, full_size: Pipeline, max_size: float
+) -> tuple[Pipeline, ErrorCounts]:
+    """Bring an export's folder under `max_size` MB, and return the pipeline that it then holds, with its errors."""
     pipeline = full_size
 
     def excess() -> float:
-        return folder_bytes(folder) + _DESCRIPTION_BYTES - max_size * _MEGABYTE
+        return folder_bytes(folder) + DESCRIPTION_BYTES - max_size * MEGABYTE
 
     def leave_out(*paths: Path) -> None:
         present = [path for path in paths if path.exists()]
@@ -106,19 +111,23 @@ def shrink_export(folder: Path, data: PreparedSets, full_size: Pipeline, max_siz
     needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.issuperset(data.language.decoding.scorers)
     float_path = folder / ONNX_FILES["onnx"]
     if float_path.exists():
-        leave_out(float_path, chunk_file(float_path), *([] if needs_torch else [folder / CHECKPOINT]))
+        leave_out(
+            float_path,
+            float_path.with_suffix(EXTERNAL_WEIGHTS),
+            chunk_file(float_path),
+            *([] if needs_torch else [folder / CHECKPOINT]),
+        )
 
     if excess() > 0 and (folder / GRAPH).exists():
         pipeline.graph.save(folder / GRAPH, compressed=True)
     if excess() > 0:
         if lm is None or pipeline.scorers:
             raise AsrkitError(
-                f"the export takes {folder_bytes(folder) / _MEGABYTE:.3g} MB, and only the LM of 1best can be "
+                f"the export takes {folder_bytes(folder) / MEGABYTE:.3g} MB, and only the LM of 1best can be "
                 "pruned. Raise --max-size, or choose that method."
             )
         room = (folder / GRAPH).stat().st_size - excess()
         pipeline = dataclasses.replace(
             pipeline, graph=_write_pruned_graph(folder / GRAPH, lm, data, room, max_size)
         )
-    _print_cost(folder, data, full_size, pipeline)
-    return pipeline
+    return pipeline, _print_cost(folder, data, full_size, pipeline)

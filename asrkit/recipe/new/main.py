@@ -24,6 +24,7 @@ from asrkit.core.settings import flatten
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
 from asrkit.corpus.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
+from asrkit.inference.exported import read_description
 from asrkit.inference.locating import DESCRIPTION
 from asrkit.inference.model import Model
 from asrkit.lang.lexicon.subwords import BpeModel
@@ -103,6 +104,8 @@ def _base_model(inputs: Inputs, initial: Model | None) -> Path | None:
         return None
     if not (inputs.init_from / DESCRIPTION).is_file():
         cause = "it is not an export"
+    elif "open_model" in read_description(inputs.init_from):
+        cause = "an open model has none"
     elif inputs.lexicon:
         cause = "--lexicon gives another lexicon"
     elif inputs.bpe_model:
