@@ -29,7 +29,8 @@ def transcribe_utterances(
     texts: list[str] = []
     pending = []
     for count, utterance in enumerate(progress(utterances, "transcribing", unit="utterances"), 1):
-        pending.append(submit(AudioStream.of_samples(*utterance.load_audio(), utterance.id)))
+        samples, rate = utterance.load_audio()
+        pending.append(submit(AudioStream.of_samples(samples, rate, utterance.id)))
         if len(pending) == _UTTERANCES_AT_ONCE or count == len(utterances):
             texts += [result().text for result in pending]
             pending = []
@@ -45,10 +46,10 @@ def score_normalized(
         segments = [TranscriptLine(each.id, [*line.split()]) for each, line in zip(utterances, lines)]
         return TranscriptFile(Path(name), "text", segments)
 
-    files = [as_file([each.text for each in utterances]), as_file(texts)]
+    ref, hyp = as_file([each.text for each in utterances]), as_file(texts)
     try:
         check_language(language or "en")
     except AsrkitError:  # a model may know a language in which numbers cannot be read out
         language = None
-    matched = match(*files, lenient_normalizer(files, None, language))
+    matched = match(ref, hyp, lenient_normalizer([ref, hyp], None, language))
     return Report(name, matched.refs, matched.hyps, {each.id: each.speaker for each in utterances})

@@ -22,7 +22,7 @@ from asrkit.recipe.export.networks import SCRIPTED, compute_int8_outputs, count_
 from asrkit.scoring.error_rates import ErrorCounts
 
 MEGABYTE = 1e6
-DESCRIPTION_BYTES = 6000
+DESCRIPTION_BYTES = 4000
 """Room for export.json, README.md and the record of the files, which are written last."""
 _CLOSE_ENOUGH = 0.98
 """The search for the number of n-grams stops once the graph fills this share of the bytes left for it."""

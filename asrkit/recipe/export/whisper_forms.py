@@ -72,7 +72,8 @@ class _Decoder(nn.Module):
         """The caches and the encoder's outputs are [layers, batch, length, width]. `offset` tokens are cached."""
         decoder = self.model.model.decoder
         positions = offset + torch.arange(tokens.shape[1])
-        is_visible = torch.arange(offset[0] + tokens.shape[1]) <= positions[:, None]
+        all_positions = torch.arange(offset[0] + tokens.shape[1])  # type: ignore[call-overload]
+        is_visible = all_positions <= positions[:, None]
         x = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[positions]
         keys, values = [], []
         for index, layer in enumerate(decoder.layers):
@@ -162,7 +163,8 @@ class WhisperForms(Forms[WhisperNetwork]):
         filters = mel_filters(self._model.config.num_mel_bins)
         end = network.token_id("endoftext")
 
-        def transcribe(samples: np.ndarray) -> str:
+        def transcribe(samples: np.ndarray, rate: int) -> str:
+            samples = resample(samples, rate, SAMPLING_RATE)
             cross = encoder.run(None, {"mel": whisper_features(samples, filters)[None].astype(np.float32)})
             names = [each.name for each in decoder.get_inputs()]
 
@@ -184,8 +186,7 @@ class WhisperForms(Forms[WhisperNetwork]):
             return network.tokenizer.decode([token for token in tokens if token < end])
 
         return [
-            transcribe(resample(*each.load_audio(), SAMPLING_RATE))
-            for each in progress(utterances, "transcribing", unit="utterances")
+            transcribe(*each.load_audio()) for each in progress(utterances, "transcribing", unit="utterances")
         ]
 
     def pipeline_arguments(self) -> tuple[str, str]:

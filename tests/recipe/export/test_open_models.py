@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from tests.inference.test_parakeet import RATE, sound, write_model
 
 from asrkit.cli import main
 from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import onnx_session
 from asrkit.inference import Model, Transcriber
 from asrkit.models import portable
+from tests.inference.test_parakeet import RATE, sound, write_model
 from tests.programs import RECIPE, ROOT, speak
 from tests.recipe.train.test_adapting import hugging_face_model
 

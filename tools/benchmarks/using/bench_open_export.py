@@ -15,6 +15,7 @@ import runpy
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from asrkit.data.audio.resampling import resample
 from asrkit.data.data_dir import DataDir
@@ -27,12 +28,12 @@ RATE = 16000
 
 
 def transcribe(form: str, export: Path, utterances: Sequence[Utterance]) -> list[str]:
-    audio = (resample(*each.load_audio(), RATE) for each in utterances)
+    audio = (resample(samples, rate, RATE) for samples, rate in map(Utterance.load_audio, utterances))
     if form.startswith("transformers"):
         import transformers
 
         dtype = form.partition("-")[2] or "float32"
-        pipeline = transformers.pipeline(
+        pipeline: Any = transformers.pipeline(
             "automatic-speech-recognition", str(export / "hugging-face"), dtype=dtype
         )
         language = json.loads((export / "export.json").read_bytes()).get("open_model", {}).get("language")
