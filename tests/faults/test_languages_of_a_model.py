@@ -38,3 +38,14 @@ def test_the_flag_loads_a_languages_vocabulary_and_adapter(adapters, asrkit):
 def test_without_the_flag_the_language_in_use_is_named(adapters, asrkit):
     assert 'used for "eng". --language chooses among eng, spa' in asrkit("transcribe", "model", "a.wav")
     assert 'no language "fra", only eng, spa' in asrkit("transcribe", "model", "a.wav", "--language", "fra")
+
+
+def test_check_gives_the_language_only_to_a_model_that_has_a_choice(adapters, asrkit, trained):
+    Path("corpus").mkdir()
+    Path("a.wav").rename("corpus/a.wav")
+    Path("corpus/a.txt").write_text("hi")
+    check = ("check", "corpus", "--language", "es", "--model")
+    assert 'no language "es", only eng, spa' in asrkit(*check, "model")
+    assert "fit worst" in asrkit(*check, "model", "--model-language", "spa")
+    assert "fit worst" in asrkit(*check, trained)
+    assert "Leave it out" in asrkit(*check, trained, "--model-language", "spa")
