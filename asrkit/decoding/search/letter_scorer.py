@@ -105,7 +105,7 @@ def _read_piece(
     for at in range(spellings.first[token], spellings.first[token + 1]):
         letter = np.int64(spellings.letters[at])
         if letter <= _APOSTROPHE:
-            held = _BOUNDARY if held == _BOUNDARY else letter
+            held = _BOUNDARY if held == _BOUNDARY else letter  # type: ignore[assignment]
             continue
         if held:
             paths = _read_letter(main, context, paths, held)
