@@ -220,6 +220,9 @@ class QuickEncoder:
     def __init__(
         self, module: ProjectedFastConformer, files: Sequence[Path], device: torch.device, precision: str
     ) -> None:
+        # oneDNN keeps the code for its last 1,024 shapes, 300 MB of it, and a shape seldom recurs after its batch.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, "64")
         self.device = device
         self.batch_frames = 4500 if device.type == "cpu" else 30_000
         """The most input frames in a batch, with its padding. A longer utterance is a batch of its own."""
