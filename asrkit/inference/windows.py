@@ -56,7 +56,7 @@ class WindowQueue(Generic[_Found]):
     def __init__(
         self, recognize: Callable[[Sequence[Window]], list[list[_Found]]], batch_seconds: float = 0
     ) -> None:
-        self._recognize = recognize
+        self._recognize: Callable[[Sequence[Window]], list[list[_Found]]] = recognize
         self._batch_seconds = batch_seconds
         self._waiting: list[tuple[Window, list[_Found]]] = []
 
@@ -137,7 +137,7 @@ def _recognize_up_to_a_pause(
         return queue.add(window[:used], stream), used
 
     # The voice activity detector found no pause, so cut in the longest gap between the recognised words.
-    words = queue.add(window[: round(_WINDOW * rate)], stream)
+    words: list[_Found] = queue.add(window[: round(_WINDOW * rate)], stream)
     queue.flush()
     gap_starts = [0.0, *(word.end for word in words)]
     gap_ends = [*(word.start for word in words), _WINDOW]

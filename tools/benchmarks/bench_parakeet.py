@@ -178,8 +178,8 @@ def _arrange_for_onnx_asr(export: Path, folder: Path) -> str:
 def _score(refs: Sequence[str], hyps: Sequence[str], language: str, work: Path) -> str:
     for name, texts in (("ref", refs), ("hyp", hyps)):
         (work / name).write_text("".join(f"u{index} {text}\n" for index, text in enumerate(texts)), "utf-8")
-    command = ["asrkit", "score", work / "ref", work / "hyp", "--normalize", "--language", language]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[0]  # type: ignore[call-overload]
+    command = ["asrkit", "score", f"{work}/ref", f"{work}/hyp", "--normalize", "--language", language]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[0]
 
 
 def main() -> None:

@@ -107,7 +107,7 @@ def _best_states(costs: np.ndarray, classes: np.ndarray, places: np.ndarray, ski
             distance = 0 if classes[state] == _PAUSE else (t - places[state]) * CUE_SECONDS / _STRAY
             totals[state] += costs[t, classes[state]] + distance**2 / 2
     states = np.empty(len(costs), np.int64)
-    state = len(classes) - 1 - np.argmin(totals[:-3:-1])
+    state = len(classes) - 1 - int(totals[-2] < totals[-1])
     for t in range(len(costs) - 1, -1, -1):
         states[t] = state
         state -= came_from[t, state]
@@ -124,12 +124,12 @@ def _align_sounds(words: Sequence[Word], bands: np.ndarray) -> np.ndarray | None
     for index, word in enumerate(words):
         if index:
             states += [pause] * _SHORTEST_PAUSE
-        classes = np.repeat(sounds[index], shortest)
+        own = np.repeat(sounds[index], shortest)
         letters = np.cumsum([0, *(len(token.text) for token in word.tokens)])
-        shares = (np.arange(len(classes)) + 0.5) / len(classes)
+        shares = (np.arange(len(own)) + 0.5) / len(own)
         times = np.interp(shares * letters[-1], letters, [*(token.start for token in word.tokens), word.end])
-        skips = [_SHORTEST_PAUSE + 1 if index else 0] + [0] * len(classes)
-        states += zip(classes, (times - _LAG) / CUE_SECONDS, skips, itertools.repeat(index))
+        own_skips = [_SHORTEST_PAUSE + 1 if index else 0] + [0] * len(own)
+        states += zip(own, (times - _LAG) / CUE_SECONDS, own_skips, itertools.repeat(index))
     classes, places, skips, owners = map(np.array, zip(*states, pause))
     if np.count_nonzero(owners >= 0) > len(bands):
         return None
