@@ -84,6 +84,19 @@ def num_threads() -> int:
     return max(1, int(asked)) if asked.isdecimal() else available_cores()
 
 
+def set_num_threads(count: int | None) -> None:
+    """Make every runtime use this many threads, whether it is loaded already or later. None changes nothing."""
+    if count is None:
+        return
+    from threadpoolctl import threadpool_limits
+
+    for library in ("OMP", "MKL", "OPENBLAS"):
+        os.environ[f"{library}_NUM_THREADS"] = str(count)
+    threadpool_limits(count)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(count)
+
+
 def onnx_session(path: Path) -> Any:
     """Return an ONNX Runtime session on the CPU, with `num_threads()` threads."""
     import onnxruntime
@@ -92,6 +105,7 @@ def onnx_session(path: Path) -> Any:
     options.intra_op_num_threads = num_threads()
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     try:
         return onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no other base
