@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-_HUGGING_FACE = ["ctranslate2>=4.6", "huggingface-hub>=1.1", "transformers>=4.56"]
+_HUGGING_FACE = ["ctranslate2>=4.6", "huggingface-hub>=1.1", "safetensors>=0.4", "transformers>=4.56"]
 
 setup(
     name="asrkit",
