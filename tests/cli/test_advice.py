@@ -50,11 +50,11 @@ def test_the_advice_about_whisper_leads_to_a_transcript(recipe, tmp_path, capsys
     flags = ("--init-from", source, "--max-steps", 1, "--max-duration", 4, "--valid-wer", "false")
     exp = recipe.train(tmp_path / "exp", *flags, base=[])
     asrkit("export", exp, tmp_path / "export", "--epoch", "last", "--num-threads", 1, *SCALES)
-    for more in (["--chunk-ms", "320"], ["--runtime", "onnx"]):
-        words = ["transcribe", tmp_path / "export", audio, "--format", "json", "--num-threads", 1, *more]
-        words = followed(words, refusal(*words))
+    words = ["transcribe", tmp_path / "export", audio, "--format", "json", "--num-threads", 1]
+    live = [*words, "--chunk-ms", "320"]
+    for command in (followed(live, refusal(*live)), [*words, "--runtime", "onnx"]):
         capsys.readouterr()
-        asrkit(*words)
+        asrkit(*command)
         assert '"words"' in capsys.readouterr().out
 
 
