@@ -7,11 +7,7 @@ feedforward_dim: 448
 dropout: 0.1
 
 num_epochs: 36
-learning_rate: 0.005
 weight_decay: 0.2
-max_duration: 300
-warm_step: 200
-ctc_warmup_steps: 450
 
 frequency_masks: 3
 frequency_stretch: 0.15
