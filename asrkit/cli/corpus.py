@@ -63,7 +63,9 @@ class _CorpusArguments:
 class NewCommand(_CorpusArguments):
     """Write a recipe for your own corpus."""
 
-    HELP_GROUPS: ClassVar = {"The recipe": ("from_", "tokens", "init_from", "lexicon", "lm_text", "lm_arpa")}
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "The recipe": ("from_", "tokens", "init_from", "lexicon", "lm_text", "lm_arpa")
+    }
 
     folder: Path = positional("FOLDER")
     """Where the recipe goes."""
@@ -102,7 +104,7 @@ class NewCommand(_CorpusArguments):
 class CheckCommand(_CorpusArguments):
     """Report every problem in a corpus, and change nothing. The exit status is 1 if anything would be left out."""
 
-    ONLY_WITH: ClassVar = {"--model": ("model_language", "worst", "plugin")}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {"--model": ("model_language", "worst", "plugin")}
 
     corpora: tuple[Path, ...] = positional("PATH")
     """A folder of audio and text, a table, JSON, Parquet, tar shards, a Kaldi directory or lhotse's manifests."""

@@ -99,7 +99,7 @@ class _ResultsCommand(_ModelCommand):
 class TranscribeCommand(_ResultsCommand):
     """Transcribe audio files, with word times and confidences."""
 
-    HELP_GROUPS: ClassVar = {
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Input and output": (
             "format",
             "output",

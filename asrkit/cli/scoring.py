@@ -23,7 +23,7 @@ from asrkit.scoring.transcript_files import read_transcript_file
 class ScoreCommand:
     """Print the word error rate of HYP against REF, or compare two systems."""
 
-    ONLY_WITH: ClassVar = {"--normalize": ("language",)}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {"--normalize": ("language",)}
 
     ref: Path = positional("REF")
     """The reference: lines of ID WORD WORD ..., or NIST's trn or STM."""

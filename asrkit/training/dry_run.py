@@ -24,7 +24,7 @@ _ASSUMED_GPU_GB = 80.0
 
 @dataclass(frozen=True)
 class DryRunConfig:
-    ONLY_WITH: ClassVar = {"--dry-run": ("gpu_memory",)}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {"--dry-run": ("gpu_memory",)}
 
     dry_run: bool = False
     """Print the plan and stop. No rank is started, so --world-size may be any number."""

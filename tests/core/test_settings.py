@@ -178,8 +178,11 @@ def test_yaml_that_would_exhaust_memory_or_the_stack_is_refused_with_its_line(tm
 
 @dataclass(frozen=True)
 class Search:
-    ONLY_WITH: ClassVar = {"--method beam": ("width",), "--lm": ("lm_scale", "cache")}
-    HELP_GROUPS: ClassVar = {"First": ("method",)}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
+        "--method beam": ("width",),
+        "--lm": ("lm_scale", "cache"),
+    }
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {"First": ("method",)}
 
     width: int = 4
     method: Literal["greedy", "beam"] = "greedy"

@@ -79,9 +79,14 @@ def test_a_failing_part_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     first = [Part(name, f"faulty_parts:{name}") for name in ("raises", "crashes")]
     first.append(Part("lacks", "no_such_package:part"))
-    last = [Part("works", "faulty_parts:works"), Part("follows", "faulty_parts:works", needs="raises")]
-    rounds = [Round(first, 120), Round([Part("hangs", "faulty_parts:hangs")], 20), Round(last, 60)]
-    outcomes = {each.part: each for each in run_rounds(rounds, Setting(tmp_path, tmp_path, True), tmp_path)}
+    follows = Part("follows", "faulty_parts:works", needs="raises")
+    # Two checks, because the part that hangs would inherit the time that the first round leaves.
+    checks = [
+        [Round(first, 120), Round([follows], 60)],
+        [Round([Part("hangs", "faulty_parts:hangs")], 20), Round([Part("works", "faulty_parts:works")], 60)],
+    ]
+    setting = Setting(tmp_path, tmp_path, True)
+    outcomes = {each.part: each for rounds in checks for each in run_rounds(rounds, setting, tmp_path)}
 
     assert {name: outcome.failure for name, outcome in outcomes.items()} == {
         "raises": "RuntimeError: no | such thing",

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ConditionTestConfig(RecordedSources):
-    ONLY_WITH: ClassVar = {
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
         "--conditions": ("condition_snr", "condition_utterances", "rooms_dir", "music_dir")
     }
 

@@ -84,13 +84,13 @@ class DecodeConfig(CheckpointConfig):
     are chosen on the tuning set.
     """
 
-    HELP_GROUPS: ClassVar = {
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Most runs need only these": (
             *("exp_dir", "data_dir", "epoch", "avg", "model", "test_sets", "method"),
             *("lm", "lm_scale", "beam", "phrases", "cer", "num_threads"),
         )
     }
-    ONLY_WITH: ClassVar = {
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
         "--phrases": ("phrase_scale",),
         "--model": ("language",),
         "--model none": (

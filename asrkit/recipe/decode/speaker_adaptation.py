@@ -53,7 +53,9 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SpeakerAdaptationConfig:
-    ONLY_WITH: ClassVar = {"--adapt-to-speakers": ("adaptation_epochs", "adaptation_rate")}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
+        "--adapt-to-speakers": ("adaptation_epochs", "adaptation_rate")
+    }
 
     adapt_to_speakers: bool = False
     """Decode twice. In between, train a copy of the model on each speaker's audio, with the first pass's words as

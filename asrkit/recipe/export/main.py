@@ -57,7 +57,7 @@ _log = logging.getLogger(__name__)
 class ExportConfig(CheckpointConfig):
     """What an export holds, besides the decoding settings."""
 
-    HELP_GROUPS: ClassVar = {
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Most exports need only these": (
             "epoch",
             "avg",

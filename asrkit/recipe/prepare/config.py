@@ -33,7 +33,7 @@ class PrepareConfig(StoredSettings):
     FOLDER = "data_dir"
     OF_ONE_START = frozenset({"stage", "stop_stage", "feature_job", "num_jobs", "check_disk", "data_dir"})
     ALTERNATIVES = (("lm_text", "lm_arpa"), ("corpus", "corpora", "corpus_dir"))
-    HELP_GROUPS: ClassVar = {
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Most runs need only these": (
             *("stage", "stop_stage", "corpus", "corpus_dir", "data_dir", "num_jobs"),
             *("speed_perturb", "tokens", "lexicon", "lm_text", "lm_arpa"),
@@ -51,7 +51,7 @@ class PrepareConfig(StoredSettings):
             *("lm_order", "lm_prune", "add_text", "lm_keeps_held_out", "lm_weight", "open_vocabulary"),
         ),
     }
-    ONLY_WITH: ClassVar = {"--base-model": ("lm_weight",)}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {"--base-model": ("lm_weight",)}
 
     stage: int = bounded(0, 0)
     """The first stage to run."""

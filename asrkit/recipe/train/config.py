@@ -130,7 +130,7 @@ class TrainConfig(RunConfig):
     """
 
     OF_ONE_START = RunConfig.OF_ONE_START | {"ali_model_dir", "hours", "hours_get_copies"} | _OF_THE_MACHINE
-    ONLY_WITH: ClassVar = {
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
         "--dry-run": ("hours",),
         "--hours": ("hours_get_copies",),
         "--streaming": ("left_context_ms", "train_chunks_ms"),
@@ -150,7 +150,7 @@ class TrainConfig(RunConfig):
         "--splice-prob": ("splice_words", "splice_start_epoch"),
         "--consistency-weight": ("consistency_mask_share",),
     }
-    HELP_GROUPS: ClassVar = {
+    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Most runs need only these": (
             *("data_dir", "exp_dir", "num_epochs", "model_type", "tokens", "loss", "max_duration"),
             *("learning_rate", "init_from", "streaming", "world_size", "dry_run"),

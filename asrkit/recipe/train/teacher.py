@@ -47,7 +47,9 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TeacherConfig:
-    ONLY_WITH: ClassVar = {"--teacher": ("teacher_layer", "teacher_dims", "teacher_weight")}
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
+        "--teacher": ("teacher_layer", "teacher_dims", "teacher_weight")
+    }
 
     teacher: Path | None = None
     """A model to distil, of any kind that --init-from takes. Its tokens, features and frame rate may differ from the

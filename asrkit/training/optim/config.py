@@ -55,7 +55,7 @@ def register_optimizer(name: str, build: Builder) -> None:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    ONLY_WITH: ClassVar = {
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {
         "--schedule noam": ("lr_factor",),
         "--schedule not noam": ("learning_rate", "base_rate"),
         "--schedule one_cycle": ("max_lr", "pct_start", "div_factor", "final_div_factor"),
