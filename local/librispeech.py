@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from asrkit.core import AsrkitError
+from asrkit.core.progress import readable_size
 from asrkit.core.textfile import read_fields
 from asrkit.data.data_dir import DataDir
 from asrkit.data.extraction import stored_bytes
 from asrkit.data.speed_copies import SPEEDS
 from asrkit.recipe import Corpus, Transcript
-from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
+from asrkit.recipe.prepare.disk_space import Need, bytes_in, require_space
 from asrkit.recipe.prepare.features import choose_storage
 from local.download import UNPACKED_GROWTH, OpenSlrConfig, bytes_downloaded, fetch, fetch_archive
 

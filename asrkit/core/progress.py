@@ -52,3 +52,12 @@ def log_to_terminal(results_only: bool = False) -> None:
     logger.propagate = False
     others = [other for other in logger.handlers if not isinstance(other, _Terminal)]
     logger.handlers = [*others, handler]
+
+
+def readable_size(size: float) -> str:
+    """Format a number of bytes as MB or GB.
+
+    >>> readable_size(6_387_309_499), readable_size(5e6)
+    ('6.4 GB', '5.0 MB')
+    """
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -18,17 +18,13 @@ from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached, user_cache_folder
 from asrkit.core.errors import AsrkitError, machine_failure
 from asrkit.core.machine import available_memory
-from asrkit.core.progress import progress
+from asrkit.core.progress import progress, readable_size
 from asrkit.core.textfile import read_json
 
 _SAFETENSORS = (["model.safetensors"], ["model-*-of-*.safetensors", "model.safetensors.index.json"])
 _TORCH_FILES = (["pytorch_model.bin"], ["pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"])
 """The forms of the weights, whole or in shards. Only the first that a model has is downloaded."""
 _log = logging.getLogger(__name__)
-
-
-def _size(num_bytes: float) -> str:
-    return f"{num_bytes / 1e9:,.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.1f} MB"
 
 
 @contextmanager
@@ -115,10 +111,10 @@ def _download(name: str, files: dict[str, int]) -> Path:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise AsrkitError(
-            f"{name} is a download of {_size(needed)}, and {folder.parents[2]} has {_size(free)} free. Free some "
-            "space, or set HF_HOME to a folder on another disk."
+            f"{name} is a download of {readable_size(needed)}, and {folder.parents[2]} has {readable_size(free)} "
+            "free. Free some space, or set HF_HOME to a folder on another disk."
         )
-    _log.info(f"downloading {_size(needed)} of {name} to {folder.parents[2]}")
+    _log.info(f"downloading {readable_size(needed)} of {name} to {folder.parents[2]}")
     with _hub(name) as hub:
         for file in missing:
             hub.hf_hub_download(name, file, revision=folder.name, tqdm_class=_progress_bar(file))
@@ -153,8 +149,8 @@ def fetch_weights(
     needed = sum(weights.values()) / stored_bytes * bytes_per_parameter
     if needed > available_memory():
         raise AsrkitError(
-            f"{name} needs about {_size(needed)} of memory, and this machine has {_size(available_memory())}. "
-            "Give a smaller model."
+            f"{name} needs about {readable_size(needed)} of memory, and this machine has "
+            f"{readable_size(available_memory())}. Give a smaller model."
         )
     folder = _download(name, weights | _matching(files, patterns))
     return [folder / file for file in sorted(weights) if not file.endswith(".json")]

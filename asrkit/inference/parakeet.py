@@ -54,8 +54,8 @@ _BATCHES_AT_ONCE = 12
 """Utterances for this many batches are sorted by length together."""
 _BYTES_PER_PARAMETER = {"int8": 2.5, "float32": 5.5}
 """About the peak memory of a whole command, for the model of 0.6 billion."""
-_FORBIDDEN = -1e4
-"""Added to the logit of a token with another language's letters. It is finite, so that sums stay defined."""
+FORBIDDEN = -1e4
+"""Added to the logit of a token that must not be written. It is finite, so that sums stay defined."""
 _MOST_MISSING_LETTERS = 2
 """A model knows a language if it lacks at most this many of its letters."""
 
@@ -175,7 +175,7 @@ class ParakeetNetwork(Network):
                 f'{self.name} cannot write the language "{self.language}": it lacks {" ".join(missing)}. '
                 "Give another model."
             )
-        return np.array([0 if each <= alphabet else _FORBIDDEN for each in letters], np.float32)
+        return np.array([0 if each <= alphabet else FORBIDDEN for each in letters], np.float32)
 
     def build_module(self) -> ProjectedFastConformer:
         """Return the encoder with its projection, on the meta device. Its weights are those of `weight_files`."""

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from asrkit.core import AsrkitError
-from asrkit.recipe.prepare.disk_space import readable_size
+from asrkit.core.progress import readable_size
 from local import download, librispeech, mls, vctk
 from tests.programs import ROOT
 

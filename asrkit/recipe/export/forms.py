@@ -20,12 +20,11 @@ from asrkit.data.utterances import Utterance
 from asrkit.inference.downloads import fetch_files, fetch_weights, folder_with
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Network
+from asrkit.inference.parakeet import FORBIDDEN
 from asrkit.inference.transcriber import Transcriber
 from asrkit.lang.graphs.lm_graphs import is_special
 from asrkit.recipe.decode.open_model import transcribe_utterances
 
-FORBIDDEN = -1e4
-"""Added to the logit of a token that must not be written."""
 _MODEL_FILES = ("config.json", "generation_config.json", "README.md", "LICENSE")
 _PROCESSOR_FILES = (
     *("preprocessor_config.json", "processor_config.json", "tokenizer.json", "tokenizer_config.json"),

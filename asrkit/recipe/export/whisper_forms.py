@@ -22,9 +22,10 @@ from asrkit.data.audio.resampling import resample
 from asrkit.data.utterances import Utterance
 from asrkit.inference.downloads import fetch_weights
 from asrkit.inference.huggingface import load_model
+from asrkit.inference.parakeet import FORBIDDEN
 from asrkit.inference.whisper import WhisperNetwork, whisper_features
 from asrkit.models.encoders.whisper import SAMPLING_RATE, mel_filters
-from asrkit.recipe.export.forms import FORBIDDEN, Forms, OnnxGraph, SherpaCall, forms_of
+from asrkit.recipe.export.forms import Forms, OnnxGraph, SherpaCall, forms_of
 
 _CROSS = ["n_layer_cross_k", "n_layer_cross_v"]
 _CACHES = ["n_layer_self_k_cache", "n_layer_self_v_cache"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.progress import readable_size
 
 
 class Need(NamedTuple):
@@ -18,15 +19,6 @@ class Need(NamedTuple):
     size: int
     """Bytes that are still to be written."""
     purpose: str
-
-
-def readable_size(size: float) -> str:
-    """Format a number of bytes as MB or GB.
-
-    >>> readable_size(6_387_309_499), readable_size(5e6)
-    ('6.4 GB', '5.0 MB')
-    """
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def bytes_in(path: Path) -> int:

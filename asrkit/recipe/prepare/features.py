@@ -9,6 +9,7 @@ from typing import Literal
 
 from asrkit.core.atomic import write_json
 from asrkit.core.fingerprint import fingerprint
+from asrkit.core.progress import readable_size
 from asrkit.core.settings import flatten
 from asrkit.core.upgrade import drop_later_feature_settings, upgrade_data_format
 from asrkit.data.data_dir import FORMAT_VERSION, DataDir
@@ -16,7 +17,7 @@ from asrkit.data.extraction import Extraction, Storage
 from asrkit.data.features import FeatureConfig
 from asrkit.data.speed_copies import SPEED_AFFIX, SPEEDS
 from asrkit.data.utterances import read_manifest
-from asrkit.recipe.prepare.disk_space import Need, bytes_in, readable_size, require_space
+from asrkit.recipe.prepare.disk_space import Need, bytes_in, require_space
 
 _MOST_NUMPY_HOURS = 300
 """Hours of training speech. Larger features would not fit the page cache, and training would wait for the disk."""
