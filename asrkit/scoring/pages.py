@@ -288,7 +288,7 @@ def _overview(report: Report) -> Iterator[str]:
     yield '<section class="tables">'
     speakers = [(name, f"{counts.rate:.2f}", counts.words) for name, counts in report.speakers()]
     if speakers:
-        yield table(("Speaker", "WER", "Words"), speakers)
+        yield table(("Speaker", report.label(), "Words"), speakers)
     for kind, commonest in report.confusions().items():
         yield table((kind, "Times"), commonest)
     yield "</section><h2>Utterances</h2>"
@@ -311,5 +311,5 @@ def page_lines(
     for key in sorted(report.counts, key=lambda key: (-report.counts[key].errors, -report.counts[key].rate)):
         entry = _page_entry(report, other, key)
         entries.append(entry._replace(clip=(clips or {}).get(key), confidence=(confidences or {}).get(key)))
-    title = f"Errors on {report.name}"
+    title = f"{'Disagreement with the teacher' if report.by_teacher else 'Errors'} on {report.name}"
     return listening_page(folder, title, summary, facts or {}, entries, overview=_overview(report))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from asrkit.scoring.error_rates import (
 _SHOWN_CONFUSIONS = 20
 _FEWEST_SPEAKERS = 10
 """A bootstrap over fewer speakers gives intervals that are far too narrow."""
+_TEACHER_LABELS = {"WER": "disagreement with the teacher", "CER": "character disagreement with the teacher"}
 
 
 def _mark_error(ref: str, hyp: str) -> str:
@@ -31,23 +33,48 @@ def _mark_error(ref: str, hyp: str) -> str:
 
 
 class Report:
-    """One system's errors on one set. The words of a reference without a hypothesis count as deleted."""
+    """One system's errors on one set. The words of a reference without a hypothesis count as deleted.
 
-    def __init__(self, name: str, refs: Transcripts, hyps: Transcripts, speakers: Mapping[str, str]) -> None:
+    `system` names the system in a comparison, if `name` is the set's. With `by_teacher` the references are a model's
+    labels, and no rate is called a WER or a CER.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        refs: Transcripts,
+        hyps: Transcripts,
+        speakers: Mapping[str, str],
+        system: str = "",
+        by_teacher: bool = False,
+    ) -> None:
         self.name = name
+        self.system = system or name
+        self.by_teacher = by_teacher
+        self.refs = refs
+        self.hyps = hyps
         self.pairs = {key: pair_words(words, hyps.get(key, ())) for key, words in refs.items()}
         self.counts = {key: count_edits(pairs) for key, pairs in self.pairs.items()}
         self.speaker_of = {key: speakers.get(key, "") for key in refs}
-        character_counts = []
-        for key, words in refs.items():
-            pairs = pair_words(characters(words), characters(hyps.get(key, ())))
-            character_counts.append(count_edits(pairs))
-        self._measures = {"WER": list(self.counts.values()), "CER": character_counts}
         names = set(self.speaker_of.values())
         by_speaker = "" not in names and len(names) >= _FEWEST_SPEAKERS
         # One speaker's utterances are not independent, so speakers are the units where there are enough.
         self._units = list(self.speaker_of.values() if by_speaker else refs)
         self._unit_note = f" over {len(names)} speakers" if by_speaker else ""
+
+    @functools.cached_property
+    def _character_counts(self) -> list[ErrorCounts]:
+        return [
+            count_edits(pair_words(characters(words), characters(self.hyps.get(key, ()))))
+            for key, words in self.refs.items()
+        ]
+
+    def _counts_of(self, measure: str) -> Iterable[ErrorCounts]:
+        return self._character_counts if measure == "CER" else self.counts.values()
+
+    def label(self, measure: str = "WER") -> str:
+        """Return what the user reads for "WER" or "CER"."""
+        return _TEACHER_LABELS[measure] if self.by_teacher else measure
 
     def _sum_by_unit(self, counts: Iterable[ErrorCounts]) -> list[ErrorCounts]:
         groups = defaultdict(list)
@@ -56,20 +83,21 @@ class Report:
         return list(map(sum_counts, groups.values()))
 
     def total(self, measure: str = "WER") -> ErrorCounts:
-        return sum_counts(self._measures[measure])
+        return sum_counts(self._counts_of(measure))
 
     def line(self, measure: str = "WER") -> str:
-        return self.total(measure).line(self.name, measure)
+        return self.total(measure).line(self.name, self.label(measure))
 
     def interval(self, measure: str = "WER") -> tuple[float, float]:
         """Return the bounds of the rate's 95% interval."""
-        counts = self._sum_by_unit(self._measures[measure])
+        counts = self._sum_by_unit(self._counts_of(measure))
         return interval([each.errors for each in counts], [each.words for each in counts])
 
     def rates(self) -> Iterator[str]:
-        for measure in self._measures:
+        for measure in ("WER", "CER"):
             low, high = self.interval(measure)
-            yield f"{measure} {self.total(measure).rate:.2f} (95% interval {low:.2f} to {high:.2f}{self._unit_note})"
+            rate = self.total(measure).rate
+            yield f"{self.label(measure)} {rate:.2f} (95% interval {low:.2f} to {high:.2f}{self._unit_note})"
 
     def speakers(self) -> list[tuple[str, ErrorCounts]]:
         """Return each speaker's counts, the highest rate first; none if no speaker is known."""
@@ -101,7 +129,7 @@ class Report:
             yield ""
             yield "By speaker:"
         for name, counts in speakers:
-            yield f"  {counts.line(name)}"
+            yield f"  {counts.line(name, self.label())}"
         for kind, commonest in self.confusions().items():
             yield ""
             yield f"{kind} most often:"
@@ -112,7 +140,7 @@ class Report:
         """Yield the total, then each utterance's counts and its words, with errors as `(REF->HYP)`."""
         yield self.line()
         for key, pairs in self.pairs.items():
-            yield f"\n{self.counts[key].line(key)}"
+            yield f"\n{self.counts[key].line(key, self.label())}"
             yield " ".join(_mark_error(ref, hyp) for ref, hyp in pairs)
 
     def comparison(self, other: Report) -> str:
@@ -124,25 +152,27 @@ class Report:
         sizes = [counts.words for counts in own]
         difference, (low, high), p_value = compare(own_errors, other_errors, sizes)
         better = self if difference > 0 else other
-        verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.name} is better"
+        verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.system} is better"
         return (
-            f"{other.name} less {self.name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
+            f"{other.system} less {self.system}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
             f"p = {p_value:.4f} in a paired permutation test{units._unit_note}: {verdict}"
         )
 
 
 def table_lines(reports: Mapping[str, Report]) -> Iterator[str]:
     """Yield a Markdown table of one system's WER under each condition. The first report is of clean speech."""
-    clean, *_ = (report.total().rate for report in reports.values())
+    first, *_ = reports.values()
+    clean = first.total().rate
+    label = f"{first.label():>6}"
     width = max(map(len, ["Condition", *reports]))
-    yield f"| {'Condition':{width}} |    WER |     95% interval | × clean |"
-    yield f"|-{'-' * width}-|-------:|-----------------:|--------:|"
+    yield f"| {'Condition':{width}} | {label} |     95% interval | × clean |"
+    yield f"|-{'-' * width}-|-{'-' * len(label)}:|-----------------:|--------:|"
     for name, report in reports.items():
         rate = report.total().rate
         low, high = report.interval()
         bounds = f"{low:.2f} to {high:.2f}"
         ratio = f"{rate / clean:.2f}" if clean else ""
-        yield f"| {name:{width}} | {rate:6.2f} | {bounds:>16} | {ratio:>7} |"
+        yield f"| {name:{width}} | {rate:{len(label)}.2f} | {bounds:>16} | {ratio:>7} |"
 
 
 def draw_bars(path: Path, title: str, reports: Mapping[str, Report]) -> None:
@@ -150,7 +180,8 @@ def draw_bars(path: Path, title: str, reports: Mapping[str, Report]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((7, 1.2 + 0.38 * len(reports)), layout="constrained")
-    axes = figure.add_subplot(xlabel="word error rate, %")
+    first, *_ = reports.values()
+    axes = figure.add_subplot(xlabel=f"{first.label()}, %")
     axes.set_title(title, parse_math=False)
     for row, report in enumerate(reports.values()):
         rate = report.total().rate

@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -6,7 +7,8 @@ from scipy import stats
 
 from asrkit.cli import main
 from asrkit.scoring.error_rates import compare, interval
-from asrkit.scoring.report import Report
+from asrkit.scoring.pages import page_lines
+from asrkit.scoring.report import Report, table_lines
 from tests.variants import write
 
 
@@ -85,3 +87,12 @@ def test_a_gain_on_one_speaker_alone_may_be_chance():
     assert Report("new", refs, refs, {}).comparison(worse).endswith("new is better")
     assert Report("new", refs, refs, speakers).comparison(worse).endswith("may be chance")
     assert worse.comparison(Report("new", refs, refs, speakers)).endswith("may be chance")
+
+
+def test_a_rate_against_a_teachers_labels_is_never_called_wer(tmp_path):
+    report = Report("dev", {"u": ["a", "b"]}, {"u": ["a", "x"]}, {"u": "Ann"}, by_teacher=True)
+    assert report.line() == "%disagreement with the teacher 50.00 [ 1 / 2, 0 ins, 0 del, 1 sub ] dev"
+    page = page_lines(tmp_path, report, report)
+    for lines in (report.summary(), report.error_lines(), table_lines({"clean": report}), page):
+        text = "\n".join(lines)
+        assert "disagreement with the teacher" in text and not re.search(r"\b[WC]ER\b", text)
