@@ -91,7 +91,8 @@ def _call_transducer() -> None:
     logits = torch.zeros(7, 5)
     norms = triton_kernels.normalize(logits, torch.ones(7, dtype=torch.int64))
     triton_kernels.logit_gradient(logits, norms, norms)
-    triton_kernels.forward_backward(torch.zeros(1, 7, 3, 2), torch.tensor([7]), torch.tensor([2]))
+    for arcs in (2, 10):  # without durations, and with Parakeet's
+        triton_kernels.forward_backward(torch.zeros(1, 7, 3, arcs), torch.tensor([7]), torch.tensor([2]))
 
 
 def _call_depthwise() -> None:

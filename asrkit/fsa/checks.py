@@ -47,7 +47,7 @@ def check_batch_size(name: str, size: int, batch: int, owner: str = "log_probs")
 
 
 def check_targets(
-    targets: Sequence[Sequence[int]], batch: int, classes: int, owner: str = "log_probs"
+    targets: Sequence[Sequence[int]], batch: int, classes: int, owner: str = "log_probs", blank: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the tokens of all targets, end to end, and how many each has."""
     if not hasattr(targets, "__len__"):
@@ -56,12 +56,20 @@ def check_targets(
     rows = [whole_numbers(target, f"targets[{row}]") for row, target in enumerate(targets)]
     tokens = np.concatenate([*rows, np.empty(0, np.int64)])
     counts = np.array([len(target) for target in rows], np.int64)
-    wrong = np.flatnonzero((tokens <= 0) | (tokens >= classes))
+    wrong = np.flatnonzero((tokens < 0) | (tokens == blank) | (tokens >= classes))
     if len(wrong):
         row = np.searchsorted(counts.cumsum(), wrong[0], side="right")
-        what = "blank (0)" if tokens[wrong[0]] == 0 else f"token {tokens[wrong[0]]}"
-        raise ValueError(f"targets[{row}] holds {what}, but tokens run from 1 to {classes - 1}")
+        what = f"blank ({blank})" if tokens[wrong[0]] == blank else f"token {tokens[wrong[0]]}"
+        first, last = int(blank == 0), classes - 1 - (blank == classes - 1)
+        raise ValueError(f"targets[{row}] holds {what}, but tokens run from {first} to {last}")
     return tokens, counts
+
+
+def check_room(counts: np.ndarray, width: int, owner: str) -> None:
+    """Check that a transducer's lattice, `width` cells wide, holds targets of `counts` tokens."""
+    if counts.max() >= width:
+        row = int(counts.argmax())
+        raise ValueError(f"targets[{row}] has {counts[row]} tokens, but {owner} has room for {width - 1}")
 
 
 def check_log_weights(name: str, weights: Tensor) -> None:

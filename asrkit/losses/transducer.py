@@ -9,29 +9,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asrkit.fsa.checks import check_targets, lengths_within
+from asrkit.fsa.checks import check_room, check_targets, lengths_within
 from asrkit.fsa.transducer.sums import UNUSED, arc_scores, lattice_total
 
 
-def next_tokens(tokens: np.ndarray, counts: np.ndarray, width: int) -> Tensor:
-    """Return [batch, width]: each target's tokens, then 0, then `UNUSED`. `tokens` is all targets concatenated."""
+def next_tokens(tokens: np.ndarray, counts: np.ndarray, width: int, blank: int = 0) -> Tensor:
+    """Return [batch, width]: each target's tokens, then `blank`, then `UNUSED`. `tokens` is all targets in a row."""
     places = np.arange(width)
-    padded = np.where(places > counts[:, None], UNUSED, 0)
+    padded = np.where(places > counts[:, None], UNUSED, blank)
     padded[places < counts[:, None]] = tokens
     return torch.from_numpy(padded)
 
 
-def _skew_diagonals(scores: Tensor) -> Tensor:
-    """Return [batch, frames + tokens, tokens + 1, 2], in which cell (t, u) has moved to (t + u, u).
+def total_by_diagonals(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Do `lattice_total` where a token's arc advances one frame less than the blank's arc of its pair.
 
-    A token's arc goes to (t, u + 1), and blank's to (t + 1, u). Both lead to the next diagonal, so in this
-    layout every arc takes one step.
+    The first pair leads to (t + 1, u) and to (t, u + 1). Both lie on the next diagonal, so with each cell (t, u) moved
+    to (t + u, u) the arcs are those of `lattice_total`.
     """
-    batch, frames, width, _ = scores.shape
+    batch, span, width, arcs = scores.shape
     padded = F.pad(scores.transpose(1, 2), [0, 0, 0, width], value=-torch.inf)
     # Reshaping with rows one element shorter shifts row u to the right by u.
-    shifted = padded.flatten(1, 2)[:, :-width].reshape(batch, width, frames + width - 1, 2)
-    return shifted.transpose(1, 2)
+    skewed = padded.flatten(1, 2)[:, :-width].reshape(batch, width, span + width - 1, arcs).transpose(1, 2)
+    totals, posteriors = lattice_total(skewed, frames + counts, counts)
+    by_row, by_frame, by_token, by_arc = posteriors.stride()
+    return totals, posteriors.as_strided(scores.shape, (by_row, by_frame, by_frame + by_token, by_arc))
 
 
 def transducer_loss(
@@ -63,9 +65,7 @@ def transducer_loss(
     tokens, counts = check_targets(targets, batch, classes, "logits")
     if batch == 0:
         return logits.sum((1, 2, 3))
-    if counts.max() >= width:
-        row = int(counts.argmax())
-        raise ValueError(f"targets[{row}] has {counts[row]} tokens, but logits has room for {width - 1}")
+    check_room(counts, width, "logits")
 
     def on_device(values: np.ndarray | Tensor) -> Tensor:
         return torch.as_tensor(values).to(logits.device, non_blocking=True)
@@ -74,6 +74,5 @@ def transducer_loss(
     cell_tokens = torch.where(
         is_padding[:, :, None], UNUSED, on_device(next_tokens(tokens, counts, width))[:, None]
     )
-    scores = _skew_diagonals(arc_scores(logits, cell_tokens))
-    totals, _ = lattice_total(scores, on_device(frames + counts), on_device(counts))
+    totals, _ = total_by_diagonals(arc_scores(logits, cell_tokens), on_device(frames), on_device(counts))
     return -totals

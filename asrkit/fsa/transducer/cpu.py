@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.kernels import for_each, inline, kernel
+from asrkit.core.kernels import for_each, kernel
 from asrkit.fsa.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
 
 _CELLS_A_JOB = 4096
@@ -83,46 +83,50 @@ def logit_gradient(logits: Tensor, norms: Tensor, factors: Tensor) -> Tensor:
     return grad
 
 
-@inline
-def _log_add(a: float, b: float) -> float:
-    top = max(a, b)
-    gap = min(a, b) - top
-    return top + math.log(1 + math.exp(gap)) if gap > _NEGLIGIBLE else top
-
-
 @kernel
 def _forward_backward(scores: Any, count: int, posteriors: Any) -> float:
-    """Return one utterance's total, and fill its `posteriors`, which are zero. Both are [frames, tokens + 1, 2].
+    """Return one utterance's total, and fill its `posteriors`, which are zero. Both are [frames, tokens + 1, arcs].
 
-    alpha[t + 1, u] = log(exp(alpha[t, u] + blank[t, u]) + exp(alpha[t, u − 1] + token[t, u − 1]))
+    alpha[t, u] = log Σ exp(alpha[s, v] + scores[s, v, arc]), where s = t − 1 − arc // 2 and v = u − arc % 2
     """
-    frames = len(scores)
+    frames, _, arcs = scores.shape
     alpha = np.full((frames + 1, count + 1), -np.inf)
     alpha[0, 0] = 0
-    for t in range(frames):
-        for u in range(max(0, count - (frames - t - 1)), min(t + 1, count) + 1):
-            by_token = alpha[t, u - 1] + scores[t, u - 1, 1] if u else -np.inf
-            alpha[t + 1, u] = _log_add(alpha[t, u] + scores[t, u, 0], by_token)
+    terms = np.empty(arcs)
+    for t in range(1, frames + 1):
+        entering = min(arcs, 2 * t)
+        for u in range(max(0, count - (frames - t)), min(t, count) + 1):
+            top = -np.inf
+            for arc in range(entering):
+                s, v = t - 1 - (arc >> 1), u - (arc & 1)
+                terms[arc] = alpha[s, v] + scores[s, v, arc] if v >= 0 else -np.inf
+                top = max(top, terms[arc])
+            if top == -np.inf:
+                continue
+            mass = 0.0
+            for arc in range(entering):
+                gap = terms[arc] - top
+                if gap > _NEGLIGIBLE:
+                    mass += math.exp(gap) if gap else 1.0
+            alpha[t, u] = top + math.log(mass)
     total = alpha[frames, count]
     if total == -np.inf:
         return total
 
-    # A cell's posterior is divided between the two arcs that enter it, so no second sum is needed.
-    later = np.zeros(count + 1)
-    later[count] = 1
-    for t in range(frames - 1, -1, -1):
+    # A cell's posterior is divided between the arcs that enter it, so no second sum is needed.
+    occupancy = np.zeros_like(alpha)
+    occupancy[frames, count] = 1
+    for t in range(frames, 0, -1):
         for u in range(count + 1):
-            mass = later[u]
+            mass = occupancy[t, u]
             if mass < math.exp(_NEGLIGIBLE):
-                later[u] = 0
                 continue
-            by_blank = mass * math.exp(alpha[t, u] + scores[t, u, 0] - alpha[t + 1, u])
-            posteriors[t, u, 0] = by_blank
-            later[u] = by_blank
-            if u:
-                by_token = mass * math.exp(alpha[t, u - 1] + scores[t, u - 1, 1] - alpha[t + 1, u])
-                posteriors[t, u - 1, 1] = by_token
-                later[u - 1] += by_token
+            for arc in range(min(arcs, 2 * t)):
+                s, v = t - 1 - (arc >> 1), u - (arc & 1)
+                if v >= 0:
+                    share = mass * math.exp(alpha[s, v] + scores[s, v, arc] - alpha[t, u])
+                    posteriors[s, v, arc] = share
+                    occupancy[s, v] += share
     return total
 
 

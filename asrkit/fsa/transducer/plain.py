@@ -21,11 +21,12 @@ def logit_gradient(logits: Tensor, norms: Tensor, factors: Tensor) -> Tensor:
 
 def arc_posteriors(scores: Tensor, alpha: Tensor, beta: Tensor, totals: Tensor) -> Tensor:
     """Return the posteriors from the forward and backward sums, each [batch, frames + 1, tokens + 1]."""
-    after_blank = beta[:, 1:]
-    after_token = F.pad(after_blank[:, :, 1:], [0, 1], value=-torch.inf)
+    arcs = scores.shape[3]
+    padded = F.pad(beta[:, 1:], [0, 1, 0, arcs // 2 - 1], value=-torch.inf)
+    after = padded.unfold(1, arcs // 2, 1).unfold(2, 2, 1).flatten(3)
     log_norms = totals.masked_fill(totals == -torch.inf, torch.inf)
     before = alpha[:, :-1] - log_norms[:, None, None]
-    return (before[..., None] + scores + torch.stack([after_blank, after_token], 3)).exp().to(scores.dtype)
+    return (before[..., None] + scores + after).exp().to(scores.dtype)
 
 
 def boundaries(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,13 +41,20 @@ def boundaries(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, 
 def forward_backward(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Return what `lattice_total` does, with the totals in float64."""
     alpha, beta = boundaries(scores, frames, counts)
-    blank, token = scores.unbind(3)
     span = scores.shape[1]
+    blank, token = (
+        scores.unflatten(3, (-1, 2)).transpose(2, 3).unbind(4)
+    )  # [batch, frames, steps, tokens + 1]
     for t in range(span):
-        alpha[:, t + 1] = alpha[:, t] + blank[:, t]
-        alpha[:, t + 1, 1:] = alpha[:, t + 1, 1:].logaddexp(alpha[:, t, :-1] + token[:, t, :-1])
+        ahead = alpha[:, t + 1 : t + 1 + blank.shape[2]]
+        steps = ahead.shape[1]
+        ahead[:] = ahead.logaddexp(alpha[:, t, None] + blank[:, t, :steps])
+        ahead[..., 1:] = ahead[..., 1:].logaddexp(alpha[:, t, None, :-1] + token[:, t, :steps, :-1])
     for t in reversed(range(span)):
-        beta[:, t] = beta[:, t].logaddexp(beta[:, t + 1] + blank[:, t])
-        beta[:, t, :-1] = beta[:, t, :-1].logaddexp(beta[:, t + 1, 1:] + token[:, t, :-1])
+        ahead = beta[:, t + 1 : t + 1 + blank.shape[2]]
+        steps = ahead.shape[1]
+        by_token = (ahead[..., 1:] + token[:, t, :steps, :-1]).logsumexp(1)
+        beta[:, t] = beta[:, t].logaddexp((ahead + blank[:, t, :steps]).logsumexp(1))
+        beta[:, t, :-1] = beta[:, t, :-1].logaddexp(by_token)
     totals = beta[:, 0, 0]
     return totals, arc_posteriors(scores, alpha, beta, totals)

@@ -1,7 +1,8 @@
 """The two differentiable steps of every transducer loss: from logits to arcs, and from arcs to a total.
 
-A cell (t, u) of the lattice stands for frame t after u tokens. It has two arcs, and their scores are always the
-last dimension: blank, which leads to (t + 1, u), and the next token, which leads to (t + 1, u + 1).
+A cell (t, u) of the lattice stands for frame t after u tokens. The scores of its arcs are always the last dimension:
+blank, which leads to (t + 1, u), and the next token, which leads to (t + 1, u + 1). A transducer with durations has
+further pairs of arcs, which lead to frame t + 2, t + 3 and so on.
 """
 
 from __future__ import annotations
@@ -39,34 +40,35 @@ class _ArcScores(torch.autograd.Function):
     """Keeps one number a cell beside the logits, where log_softmax would keep a copy of them."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, blank: int) -> Tensor:
         with torch.cuda.device_of(logits):
             norms = _kernels(logits).normalize(logits, tokens)
         ctx.save_for_backward(logits, tokens, norms)
-        labels = torch.stack([torch.zeros_like(tokens), tokens.clamp(min=0)], 1)
-        exists = torch.stack([tokens != UNUSED, tokens > 0], 1)
+        ctx.blank = blank
+        labels = torch.stack([torch.full_like(tokens, blank), tokens.clamp(min=0)], 1)
+        exists = torch.stack([tokens != UNUSED, (tokens != UNUSED) & (tokens != blank)], 1)
         return (logits.gather(1, labels) - norms[:, None]).masked_fill_(~exists, -torch.inf)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         logits, tokens, norms = ctx.saved_tensors
         with torch.cuda.device_of(logits):
             grad = _kernels(logits).logit_gradient(logits, norms, -upstream.sum(1))
-        grad[:, 0] += upstream[:, 0]
+        grad[:, ctx.blank] += upstream[:, 0]
         grad.scatter_add_(1, tokens.clamp(min=0)[:, None], upstream[:, 1:])
-        return grad, None
+        return grad, None, None
 
 
-def arc_scores(logits: Tensor, tokens: Tensor) -> Tensor:
+def arc_scores(logits: Tensor, tokens: Tensor, blank: int = 0) -> Tensor:
     """Return the log probabilities of each cell's two arcs, [..., 2].
 
     Args:
-        logits: [..., classes], unnormalised, with blank first.
-        tokens: [...], each cell's next token: 0 if there is none, or `UNUSED`.
+        logits: [..., classes], unnormalised.
+        tokens: [...], each cell's next token: `blank` if there is none, or `UNUSED`.
     """
     x = logits if logits.dtype == torch.float64 else logits.float()
-    scores = _ArcScores.apply(x.reshape(-1, x.shape[-1]).contiguous(), tokens.reshape(-1).contiguous())
+    scores = _ArcScores.apply(x.reshape(-1, x.shape[-1]).contiguous(), tokens.reshape(-1).contiguous(), blank)
     return scores.view(*tokens.shape, 2)
 
 
@@ -92,11 +94,11 @@ class _Total(torch.autograd.Function):
 def lattice_total(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Return the log sum over each utterance's paths, [batch], and each arc's posterior, like `scores`.
 
-    A path takes one arc a frame, from (0, 0) to (frames, count). Without a path the total is -inf, and with NaN
-    among the scores it is NaN. Both have a zero gradient.
+    A path leads from (0, 0) to (frames, count). Without a path the total is -inf, and with NaN among the scores
+    it is NaN. Both have a zero gradient.
 
     Args:
-        scores: [batch, frames, tokens + 1, 2].
+        scores: [batch, frames, tokens + 1, arcs].
         frames, counts: [batch], each utterance's frames and tokens, on the same device.
     """
     device = scores.device

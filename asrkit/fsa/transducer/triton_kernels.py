@@ -46,7 +46,9 @@ def gradient_kernel(logits, norms, factors, grad, cells, classes, CELLS: tl.cons
 
 
 @kernel
-def lattice_kernel(scores, frames, counts, alpha, beta, span, width, TOKENS: tl.constexpr):
+def lattice_kernel(
+    scores, frames, counts, alpha, beta, span, width, ARCS: tl.constexpr, TOKENS: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     backward = tl.program_id(1)
     length = tl.load(frames + row)
@@ -57,19 +59,21 @@ def lattice_kernel(scores, frames, counts, alpha, beta, span, width, TOKENS: tl.
 
     step = 0
     while step < length:
-        t = tl.where(backward == 1, length - 1 - step, step)
-        known = sums + (t + backward) * width
-        arcs = scores + (row * span + t) * width * 2
+        t = tl.where(backward == 1, length - 1 - step, step + 1)
         start = 0
         while start <= count:
             u = start + tl.arange(0, TOKENS)
-            neighbour = u + 2 * backward - 1
-            real = u <= count
-            linked = real & (neighbour >= 0) & (neighbour <= count)
-            by_blank = tl.load(known + u, real, float("-inf")) + tl.load(arcs + 2 * u, real, 0.0)
-            token = tl.load(arcs + 2 * tl.minimum(u, neighbour) + 1, linked, 0.0)
-            by_token = tl.load(known + neighbour, linked, float("-inf")) + token
-            tl.store(sums + (t + 1 - backward) * width + u, log_add(by_blank, by_token), real)
+            total = tl.full([TOKENS], float("-inf"), tl.float64)
+            for arc in tl.static_range(ARCS):
+                # (s, v) is the arc's other end.
+                s = tl.zeros_like(u) + t + (2 * backward - 1) * (1 + arc // 2)
+                v = u + (2 * backward - 1) * (arc % 2)
+                linked = (u <= count) & (v >= 0) & (v <= count) & (s >= 0) & (s <= length)
+                source = (row * span + tl.minimum(s, t)) * width + tl.minimum(u, v)
+                known = tl.load(sums + s * width + v, linked, float("-inf"))
+                term = known + tl.load(scores + source * ARCS + arc, linked, 0.0)
+                total = log_add(total, term) if arc else term
+            tl.store(sums + t * width + u, total, u <= count)
             start += TOKENS
         tl.debug_barrier()
         step += 1
@@ -91,8 +95,10 @@ def logit_gradient(logits: Tensor, norms: Tensor, factors: Tensor) -> Tensor:
 
 
 def forward_backward(scores: Tensor, frames: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    batch, span, width, _ = scores.shape
+    batch, span, width, arcs = scores.shape
     alpha, beta = boundaries(scores, frames, counts)
-    lattice_kernel[(batch, 2)](scores, frames, counts, alpha, beta, span, width, TOKENS=256, num_warps=8)
+    lattice_kernel[(batch, 2)](
+        scores, frames, counts, alpha, beta, span, width, arcs, TOKENS=256, num_warps=8
+    )
     totals = beta[:, 0, 0]
     return totals, arc_posteriors(scores, alpha, beta, totals)
