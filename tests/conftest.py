@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,17 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-ROOT = Path(__file__).resolve().parents[1]
-
 
 @pytest.fixture(scope="session")
-def shared():
-    folder = ROOT / os.environ.get("ASRKIT_SHARED", "../shared")
-    if not (folder / "golden").is_dir():
-        pytest.skip(
-            f"{folder} is absent; ASRKIT_SHARED names the folder with the reference values and corpora"
-        )
-    return folder
+def golden_folder():
+    """Return the folder of k2's reference values."""
+    return Path(__file__).with_name("golden")
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,12 @@ OTHER_PROGRAMS_FLAGS |= {
     "--gpus-per-node",
     "--gpus-per-task",
 }  # SLURM's
-OTHER_PROGRAMS_FLAGS |= {"--gpu", "--k2", "--int8"}  # tools/test.sh's, and the sherpa-onnx script's
+OTHER_PROGRAMS_FLAGS |= {
+    "--quick",
+    "--gpu",
+    "--k2",
+    "--int8",
+}  # tools/test.sh's, and the sherpa-onnx script's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 
 import kaldifst
-import kenlm
 import numpy as np
 import pytest
 import torch
@@ -129,6 +128,7 @@ def test_a_lattice_keeps_all_within_its_beam_and_no_arc_beyond(seed, beam):
 
 @given(seeds, st.integers(1, 4))
 def test_rescoring_gives_kenlms_scores(tmp_path_factory, seed, order):
+    kenlm = pytest.importorskip("kenlm")
     folder, rng = tmp_path_factory.mktemp("lm"), np.random.default_rng(seed)
     lm = estimate(
         [rng.integers(3, size=rng.integers(6)) for _ in range(12)], ["<UNK>", "X", "Y"], order, (0, 0, 1)

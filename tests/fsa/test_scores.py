@@ -21,8 +21,8 @@ def make_fsa(arcs, scores):
     return Fsa(*np.array(arcs, np.int64).reshape(-1, 3).T, scores, num_states=4)
 
 
-def test_it_matches_k2s_golden_values(shared, kernels):
-    golden = np.load(shared / "golden" / "graphs.npz")
+def test_it_matches_k2s_golden_values(golden_folder, kernels):
+    golden = np.load(golden_folder / "graphs.npz")
     x = kernels.tensor(golden["log_probs"])
     total = total_scores(
         [Fsa.from_str(str(text)) for text in golden["graphs"]], x, torch.tensor(golden["lengths"])

@@ -5,7 +5,6 @@ import math
 import random
 import tracemalloc
 
-import kenlm
 import numpy as np
 import pytest
 
@@ -81,6 +80,7 @@ def assert_every_history_sums_to_one(lm):
 def test_a_merged_ngram_has_the_probability_of_all_its_spellings(
     tmp_path, monkeypatch, order, prune, tiny_chunks
 ):
+    kenlm = pytest.importorskip("kenlm")
     write_arpa(tmp_path / "lm.arpa", estimate(random_text(order, len(WRITTEN), 60), WRITTEN, order, prune))
     original = kenlm.Model(str(tmp_path / "lm.arpa"))
 

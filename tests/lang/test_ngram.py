@@ -2,7 +2,6 @@ import itertools
 import math
 from collections import Counter
 
-import kenlm
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,6 +40,7 @@ ngram 3=2
 
 @given(texts, st.integers(1, 5), st.sampled_from([(), (0, 0, 1), (0, 1, 2)]))
 def test_kenlm_gives_our_files_our_scores(tmp_path, text, order, prune):
+    kenlm = pytest.importorskip("kenlm")
     lm = estimate(text, WORDS, order, prune)
     write_arpa(tmp_path / "lm.arpa", lm)
     theirs, again = kenlm.Model(str(tmp_path / "lm.arpa")), read_arpa(tmp_path / "lm.arpa")

@@ -26,8 +26,8 @@ def loss_and_gradients(x, lengths, targets, bigram, den_scale=1.0):
 
 
 @pytest.mark.parametrize("name", ["tiny", "edges", "phones", "sharp_sparse"])
-def test_it_matches_k2s_golden_values(shared, kernels, name):
-    golden = np.load(shared / "golden" / f"mmi_{name}.npz")
+def test_it_matches_k2s_golden_values(golden_folder, kernels, name):
+    golden = np.load(golden_folder / f"mmi_{name}.npz")
     targets = np.split(golden["targets"], np.cumsum(golden["target_lengths"])[:-1])
     x, bigram = kernels.tensor(golden["log_probs"]), kernels.tensor(golden["bigram"])
     loss, grad, bigram_grad = loss_and_gradients(
