@@ -13,11 +13,12 @@ from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.outputs import OutputFolder
+from asrkit.core.resuming import read_stored_file
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade import upgrade_feature_settings, upgrade_stamp
 from asrkit.data.cut_index import CutIndex, IndexedUtterances
 from asrkit.data.features import FeatureConfig
-from asrkit.data.utterances import CutReader, read_manifest
+from asrkit.data.utterances import MODEL_LABELLED, CutReader, read_manifest
 
 FORMAT_VERSION = 2
 _SMALLEST_CACHED_MANIFESTS = 2**20
@@ -153,6 +154,22 @@ class DataDir:
                 if supervision.get("text") is not None:
                     texts.append(supervision["text"])
         return texts
+
+    def teacher(self) -> Path | None:
+        """Return the model that labelled the untranscribed audio, if there is one."""
+        name = read_stored_file(self.settings_path).get("teacher")
+        return Path(name) if name else None
+
+    def has_teacher_labels(self, names: Sequence[str]) -> bool:
+        """Return whether a model wrote any text of the sets `names`. Errors against such text make no WER."""
+        paths = filter(Path.is_file, map(self.supervisions_path, names))
+        return any(
+            (entry.get("custom") or {}).get(MODEL_LABELLED) for path in paths for entry in read_manifest(path)
+        )
+
+    def rate_name(self, names: Sequence[str]) -> str:
+        """Return what a message calls the rate of word errors on the sets `names`."""
+        return "disagreement with the teacher" if self.has_teacher_labels(names) else "WER"
 
     def is_large(self, names: Sequence[str]) -> bool:
         """Return whether the sets `names` have enough cuts for their indexes to be cached."""

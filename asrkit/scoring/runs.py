@@ -26,6 +26,7 @@ from asrkit.core.textfile import read_json, read_text
 from asrkit.core.upgrade import upgrade_run_settings
 
 _SETTINGS = "hparams.yml"
+_DISAGREEMENT = "disagreement with the teacher"
 _FOLDERS_OF_A_RUN = {"decode", "archive", "superseded", "ranks", "tensorboard"}
 _UNCOMPARED_TRAINING = re.compile(
     r"exp_dir|origin|start_epoch|from_checkpoint|dry_run|gpu_memory|num_(threads|workers|proc)|nodes|(node|local)_rank"
@@ -59,7 +60,7 @@ class _Decoding(NamedTuple):
     """The folder in exp/decode/, such as epoch-20-1best."""
     settings: dict[str, Any]
     wers: dict[str, float]
-    """By test set, in percent."""
+    """By test set, in percent. A set of a teacher's labels has a column of its own, which says so."""
 
 
 @dataclass
@@ -160,10 +161,11 @@ def _read_training(run: _TrainingRun) -> None:
 def _read_decoding(folder: Path, training: Mapping[str, Any]) -> _Decoding:
     wers = {}
     for path in sorted(folder.glob("summary-*.txt")):
-        match = re.match(r"WER (\d+\.\d+)", read_text(path))
+        match = re.match(rf"(WER|{_DISAGREEMENT}) (\d+\.\d+)", read_text(path))
         if not match:
             raise AsrkitError(f"{path} does not begin with a WER.")
-        wers[path.stem.removeprefix("summary-")] = float(match[1])
+        name = path.stem.removeprefix("summary-")
+        wers[name if match[1] == "WER" else f"{name} ({_DISAGREEMENT})"] = float(match[2])
     stored = read_json(folder / "settings.json") if wers and (folder / "settings.json").exists() else {}
     if not isinstance(stored, dict):
         raise AsrkitError(f"{folder / 'settings.json'} does not hold decode.py's settings.")
@@ -277,7 +279,8 @@ def compare_runs(folders: Sequence[Path], ignore: Collection[str] = ()) -> str:
     sections = [_format_table(rows)]
     if seed_rows := list(_seed_rows(runs, keys, test_sets)):
         header = ["seeds", "decoding", *test_sets, "settings" if any(row[-1] for row in seed_rows) else ""]
-        sections.append("Mean WER ± standard deviation over seeds\n" + _format_table([header, *seed_rows]))
+        mean = "Mean" if any(_DISAGREEMENT in name for name in test_sets) else "Mean WER"
+        sections.append(f"{mean} ± standard deviation over seeds\n" + _format_table([header, *seed_rows]))
     if damage := [line for run in runs for line in run.damage]:
         sections.append("\n".join(["Damaged", *damage]))
     return "\n\n".join(sections)

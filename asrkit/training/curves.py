@@ -9,7 +9,7 @@ from pathlib import Path
 from asrkit.core.atomic import atomic_path
 
 _NOT_DRAWN = ("epoch", "epochs_done", "step", "seconds")
-_FIRST = ("wer", "loss", "mmi", "ctc", "attention", "pruned", "simple", "cer")
+_FIRST = ("wer", "disagreement", "loss", "mmi", "ctc", "attention", "pruned", "simple", "cer")
 _LINES = (("", None, "C0"), ("train_", "training", "C0"), ("valid_", "validation", "C1"))
 """Each line of a panel: the prefix of its key, its label and its colour."""
 

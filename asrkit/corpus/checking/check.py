@@ -16,6 +16,7 @@ from asrkit.corpus.checking.sets import corpus_names, find_parts, has_several_se
 from asrkit.corpus.checking.speakers import find_speakers, prefix_speakers
 from asrkit.corpus.checking.splits import SPLITS, load_split, make_splits, warn_of_stored_splits
 from asrkit.corpus.checking.texts import TextChecker
+from asrkit.corpus.checking.untranscribed import Labeller, UntranscribedAudio
 from asrkit.corpus.checking.validation import EmptyTexts, validate_clips
 from asrkit.corpus.importers.clips import Clip, split_named
 from asrkit.corpus.importers.context import ImportContext, ImportSummary, parse_columns
@@ -69,13 +70,14 @@ def check_corpus(
     lexicon: Path | None = None,
     lm: Path | None = None,
     data: DataDir | None = None,
+    teacher: Labeller | None = None,
 ) -> Inventory:
     """Read, check and split one corpus or several. Copies of audio and the cache of probes go under `work`.
 
     Without a `normalizer`, one is chosen for the text. `lm` is an ARPA file or the text for one. Utterances keep
-    the split that they have in `data`.
+    the split that they have in `data`. A `teacher` labels the audio files that have no transcript.
     """
-    inventory = take_inventory(paths, config, work, normalizer)
+    inventory = take_inventory(paths, config, work, normalizer, teacher=teacher)
     find_speakers(inventory, config.speaker_pattern)
     find_parts(inventory)
     if data:
@@ -86,7 +88,7 @@ def check_corpus(
                 "train, tuning and test, and keeps them. To have them apart, delete its manifests/ and train anew."
             )
             inventory.database.execute("UPDATE utterances SET part = '', subset = ''")
-    make_splits(inventory)
+    make_splits(inventory, may_hold_out_labels=teacher is not None)
     if data:
         warn_of_stored_splits(inventory, data)
     name_sets(inventory)
@@ -96,7 +98,11 @@ def check_corpus(
 
 
 def _read_corpora(
-    paths: Sequence[Path], config: ImportConfig, summary: ImportSummary, inventory: Inventory
+    paths: Sequence[Path],
+    config: ImportConfig,
+    summary: ImportSummary,
+    inventory: Inventory,
+    teacher: Labeller | None,
 ) -> Iterator[Clip]:
     """Yield the clips of all paths, each with its corpus's name. Of several paths, test.csv or the like is a split."""
     columns = parse_columns(config.columns or "")
@@ -104,19 +110,23 @@ def _read_corpora(
     language = (config.language or "").strip()
     work = inventory.conversions
     used_flags: set[str] = set()
+    untranscribed = UntranscribedAudio(teacher, config.empty_texts == "keep") if teacher else None
     for path, name in zip(paths, corpus_names(paths)):
         source = prepare_with_lhotse(config.lhotse_corpus, path, work) if config.lhotse_corpus else path
         context = ImportContext(source, columns, tiers, language, inventory.problems, summary, work)
         summary.corpus = str(path)
         split = split_named(path.name) if len(paths) > 1 else ""
         is_empty = True
-        for clip in read_corpus(context):
+        for clip in untranscribed.read(context, name) if untranscribed else read_corpus(context):
             is_empty = False
             if split and not clip.split:
                 clip = clip._replace(split=split, subset=path.stem)
             yield clip._replace(corpus=name)
-        if is_empty:
-            advice = "For a published corpus's own layout, give --lhotse-corpus NAME."
+        if is_empty and not teacher:
+            advice = (
+                "For a published corpus's own layout, give --lhotse-corpus NAME. "
+                "For audio without transcripts, give asrkit new a --teacher."
+            )
             raise _nothing_usable(path, inventory, [*map(printable, summary.lines()), advice])
         used_flags |= context.used_flags
 
@@ -127,6 +137,8 @@ def _read_corpora(
         )
     if tiers and "--tiers" not in used_flags:
         raise AsrkitError(f"{corpora} is not read from TextGrids, so --tiers does nothing. Leave it out.")
+    if untranscribed:
+        yield from untranscribed.label(summary)
 
 
 def take_inventory(
@@ -135,6 +147,7 @@ def take_inventory(
     work: Path,
     normalizer: Normalizer | None,
     probes_name: str = "probes",
+    teacher: Labeller | None = None,
 ) -> Inventory:
     """Read the corpora and validate their utterances, without finding speakers or splitting."""
     paths = [paths] if isinstance(paths, Path) else paths
@@ -144,7 +157,7 @@ def take_inventory(
     inventory = Inventory(work, probes_name)
     summary = ImportSummary()
     texts = TextChecker(summary, inventory.problems)
-    clips = texts.collect(_read_corpora(paths, config, summary, inventory))
+    clips = texts.collect(_read_corpora(paths, config, summary, inventory, teacher))
     inventory.store_clips(progress(clips, "reading", unit="utterances"))
     inventory.import_summary = [printable(line) for line in summary.lines()]
     _log.info("\n".join(inventory.import_summary))  # now, since decoding the audio may take hours

@@ -18,6 +18,7 @@ from asrkit.core.scratch import scratch_database
 from asrkit.corpus.checking.probing import Probe
 from asrkit.corpus.importers.clips import COPY_ENDING, COPY_FOLDER, Audio, Clip
 from asrkit.data.audio.cuts import AUDIO_FIELDS
+from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.lang.text.normalization import Normalizer
 
 LEFT_OUT = "left out"
@@ -64,6 +65,8 @@ KINDS = {
     "test sentence in the LM text": NOTED,
 }
 """Each kind of problem, the most serious first, and what the check does about it."""
+IS_LABELLED = f"""INSTR(custom, '"{MODEL_LABELLED}": true')"""
+"""An SQL condition: a model wrote the utterance's text."""
 _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _SCHEMA = """
 CREATE TABLE recordings (number INTEGER PRIMARY KEY, audio TEXT UNIQUE, version TEXT, probe TEXT, name TEXT UNIQUE);

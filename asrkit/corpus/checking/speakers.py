@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from asrkit.core.errors import AsrkitError
-from asrkit.corpus.checking.inventory import Inventory
+from asrkit.corpus.checking.inventory import IS_LABELLED, Inventory
 from asrkit.corpus.importers.clips import COPY_ENDING, split_named
 from asrkit.data.speed_copies import origin_name
 
@@ -74,6 +74,8 @@ def _assign_by_guess(inventory: Inventory, corpus: str) -> None:
     guesses: dict[str, Callable[[str], str]] = {"folder": _folder_name}
     for index in range(_NAME_PARTS):
         guesses[f"name's part {index + 1}"] = functools.partial(_name_part, index)
+    if inventory.has(f"corpus = ? AND {IS_LABELLED}", corpus):  # a model may have cut long recordings
+        guesses["name"] = lambda path: os.path.splitext(os.path.basename(path))[0].replace(" ", "_")
     for description, guess in guesses.items():
         _assign(inventory, corpus, guess)
         if _is_plausible(inventory, corpus):

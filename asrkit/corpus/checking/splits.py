@@ -9,22 +9,25 @@ other; or if one is a perturbed copy, and both have the same origin and the same
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 from asrkit.core.atomic import write_json_lines
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.upgrade import upgrade_split
-from asrkit.corpus.checking.inventory import Inventory, recording_entry
+from asrkit.corpus.checking.inventory import IS_LABELLED, Inventory, recording_entry
 from asrkit.data.data_dir import DataDir
 from asrkit.data.speed_copies import origin_name
-from asrkit.data.utterances import MODEL_LABELLED
 
 SPLITS = ("train", "tuning", "test")
 _HELD_OUT = ("test", "tuning")
 _HELD_OUT_SHARE = 0.08
 _MOST_HELD_OUT_SECONDS = 2 * 3600
 """A held-out set aims at this share of the speech, up to this length."""
+_MOST_HELD_OUT_SHARE = 0.3
+"""Of the speech that may be held out, where much other speech may not."""
+_SET_ASIDE = "aside"
+"""For a while, the split of training speech that may not be held out."""
 _BY_SPEAKER = "CASE speaker WHEN '' THEN words ELSE speaker END"
 _BY_SENTENCE = "words"
 """SQL for the key of an utterance's group. A group is held out whole."""
@@ -171,7 +174,12 @@ def _hold_out(inventory: Inventory, part: str, group_key: str, splits: list[str]
     execute = inventory.database.execute
     training = "part = ? AND split = 'train'"
     total_seconds = inventory.value(f"SELECT TOTAL(duration) FROM utterances WHERE {training}", part)
-    wanted_seconds = min(_HELD_OUT_SHARE * total_seconds, _MOST_HELD_OUT_SECONDS)
+    aside_seconds = inventory.value("SELECT TOTAL(duration) FROM utterances WHERE split = ?", _SET_ASIDE)
+    wanted_seconds = min(
+        _HELD_OUT_SHARE * (total_seconds + aside_seconds),
+        _MOST_HELD_OUT_SHARE * total_seconds,
+        _MOST_HELD_OUT_SECONDS,
+    )
     is_shared = _find_shared_speech(inventory) if group_key == _BY_SENTENCE else "0"
     columns = f"{group_key} AS key, TOTAL(duration), MAX(is_stored OR {is_shared}) OR MAX(words) = ''"
     groups = execute(
@@ -217,9 +225,9 @@ def _extend_groups(inventory: Inventory, part: str, split: str) -> None:
     )
 
 
-def _complete_part(inventory: Inventory, part: str) -> None:
-    """Hold out the tuning set and the test set, if the part lacks them."""
-    missing = [split for split in _HELD_OUT if not inventory.has("part = ? AND split = ?", part, split)]
+def _complete_part(inventory: Inventory, part: str, splits: Sequence[str]) -> None:
+    """Hold out those of `splits` that the part lacks."""
+    missing = [split for split in splits if not inventory.has("part = ? AND split = ?", part, split)]
     if not missing or not inventory.has("part = ? AND split = 'train'", part):
         return
 
@@ -231,39 +239,68 @@ def _complete_part(inventory: Inventory, part: str) -> None:
     elif _hold_out(inventory, part, _BY_SENTENCE, missing, strict=False):
         cause = "the speakers are too few" if has_speakers else "no speakers are known"
         _log.warning(
-            f"{prefix}{cause}, so sentences are held out for {names}. Their error rate says nothing of new voices."
+            f"{prefix}{cause}, so sentences are held out for {names}. Their result says nothing of new voices."
         )
     elif part:
         _log.warning(f"{prefix}there are too few different sentences to hold any out for {names}")
 
 
-def make_splits(inventory: Inventory) -> None:
-    """Hold out speakers; or if they are too few, sentences, each with all of its recordings.
-
-    Stored splits are kept, and copies of held-out speech are dropped. Model-labelled speech is only trained on.
-    """
-    execute = inventory.database.execute
-    inventory.database.create_function("shuffled", 1, fingerprint)
-    execute("UPDATE utterances SET split = 'train' WHERE split = ''")
+def _complete_parts(inventory: Inventory, splits: Sequence[str], given: Container[tuple[str, str]]) -> None:
+    """Give each part the held-out `splits`. `given` has the parts and splits that the corpus itself names."""
     parts = inventory.distinct("part")
-    given = set(execute("SELECT DISTINCT part, split FROM utterances"))
-    _share_origins(inventory)
-    _restore_splits(inventory)
-    is_labelled = f"""INSTR(custom, '"{MODEL_LABELLED}": true')"""
-    execute(f"UPDATE utterances SET split = ?, is_stored = 0 WHERE {is_labelled}", (MODEL_LABELLED,))
-    if not inventory.has("split != ?", MODEL_LABELLED):
-        _log.warning(
-            "all text is model-labelled, so none is held out. Give it as --labelled, beside transcribed speech."
-        )
-
     for part in parts:
-        for split in _HELD_OUT:
+        for split in splits:
             if (part, split) not in given:
                 _extend_groups(inventory, part, split)
     while True:  # leaving out copies may empty a set
         for part in parts:
-            _complete_part(inventory, part)
+            _complete_part(inventory, part, splits)
         if not _leave_out_copies(inventory, "test", []) + _leave_out_copies(inventory, "tuning", ["test"]):
             break
-    execute("UPDATE utterances SET split = 'train' WHERE split = ?", (MODEL_LABELLED,))
+
+
+def _hold_out_labels(inventory: Inventory) -> None:
+    """Take from the model-labelled speech the held-out splits for which there are no transcripts."""
+    execute = inventory.database.execute
+    missing = [split for split in _HELD_OUT if not inventory.has("split = ?", split)]
+    execute("UPDATE utterances SET split = ? WHERE split = 'train'", (_SET_ASIDE,))
+    for split in ("train", *missing):
+        earlier = "FROM labelled WHERE utterance = utterances.rowid AND labelled.split = :split"
+        execute(
+            f"UPDATE utterances SET (split, is_stored) = (SELECT split, is_stored {earlier}) "
+            f"WHERE EXISTS (SELECT 1 {earlier})",
+            {"split": split},
+        )
+    _complete_parts(inventory, missing, given=())
+    if missing:
+        _log.info(
+            f"there are no transcripts for {' and '.join(missing)}, so the teacher's labels stand in for them. "
+            "Errors there are counted as disagreement with the teacher"
+        )
+
+
+def make_splits(inventory: Inventory, may_hold_out_labels: bool = False) -> None:
+    """Hold out speakers; or if they are too few, sentences, each with all of its recordings.
+
+    Stored splits are kept, and copies of held-out speech are dropped. Model-labelled speech is only trained on,
+    unless `may_hold_out_labels` and the transcribed speech gives no tuning or no test set.
+    """
+    execute = inventory.database.execute
+    inventory.database.create_function("shuffled", 1, fingerprint)
+    execute("UPDATE utterances SET split = 'train' WHERE split = ''")
+    given = set(execute("SELECT DISTINCT part, split FROM utterances"))
+    _share_origins(inventory)
+    _restore_splits(inventory)
+    execute("CREATE TABLE labelled (utterance INTEGER PRIMARY KEY, split TEXT, is_stored INTEGER)")
+    execute(f"INSERT INTO labelled SELECT rowid, split, is_stored FROM utterances WHERE {IS_LABELLED}")
+    execute(f"UPDATE utterances SET split = ?, is_stored = 0 WHERE {IS_LABELLED}", (_SET_ASIDE,))
+    _complete_parts(inventory, _HELD_OUT, given)
+    if may_hold_out_labels:
+        _hold_out_labels(inventory)
+    elif not inventory.has("split != ?", _SET_ASIDE):
+        _log.warning(
+            "all text is model-labelled, so none is held out. Give it as --labelled, beside transcribed speech, "
+            "or name its model as --teacher."
+        )
+    execute("UPDATE utterances SET split = 'train' WHERE split = ?", (_SET_ASIDE,))
     _leave_out_copies(inventory, "train", _HELD_OUT)

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from asrkit.core.atomic import PARTIAL
 from asrkit.core.errors import AsrkitError, machine_failure
 from asrkit.core.scratch import scratch_database
 from asrkit.core.textfile import read_lines
@@ -79,8 +80,9 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     for folder, folders, files in os.walk(root, onerror=raise_if_machine_failure, followlinks=True):
         real_path = os.path.realpath(folder)
         is_recipe = "prepare.sh" in files and "train.py" in files
+        is_new_recipe = "labels" in folders and any(name.startswith(PARTIAL) for name in folders)
         is_report = "histograms.png" in files and not folders and set(files) <= _REPORT_FILES
-        if real_path in seen or is_recipe or is_report:
+        if real_path in seen or is_recipe or is_new_recipe or is_report:
             folders.clear()
             continue
         seen.add(real_path)

@@ -119,35 +119,41 @@ def _model_version(model: str, facts: Mapping[str, object]) -> str:
     return fingerprint(repr(facts), [version_of(path) for path in files], version_of(Path(str(lm))))
 
 
-def label(
-    transcriber: Transcriber,
+def label_files(
+    load: Callable[[], Transcriber],
     audio: Sequence[Path],
     folder: Path,
     keep: float,
-    job: tuple[int, int],
     facts: Mapping[str, object],
-) -> None:
-    """Transcribe this job's share of the files. `job` is (rank, ranks), and the last rank to finish writes `folder`."""
+    job: tuple[int, int] = (0, 1),
+) -> tuple[list[Recording], list[str]]:
+    """Transcribe this job's share of the files that the journal lacks. The model is loaded only if there are any.
+
+    `job` is (rank, ranks). The last rank to finish writes `folder`, and returns all recordings and the errors of the
+    files that could not be read.
+    """
     rank, num_ranks = job
     files = find_recordings(audio)
     if not any(path.exists() for path in audio):
         raise AsrkitError(f"{some(audio)}: there is no such file or folder.")
     versions = {key: version_of(path) for key, path in files.items()}
     check_output_folder(folder)
-    transcriber.transcribe([0.0], 16000)  # a model that cannot decode fails once, not for every file
     journal = Journal(folder, _model_version(str(facts["model"]), facts), rank)
     done = journal.read()
     own = list(files)[rank::num_ranks]
     waiting = [key for key in own if not isinstance(done.get(versions[key]), Recording)]
     if len(waiting) < len(own):
         _log.info(f"{len(own) - len(waiting):,} of {len(own):,} files were transcribed before")
-    for key, read in read_ahead(
-        progress(waiting, "labelling", unit="files"),
-        lambda key, submit: _read_file(key, files[key], submit),
-        transcriber.start_batch(),
-        transcriber.model.network.batch_seconds,
-    ):
-        journal.add(versions[key], read if isinstance(read, str) else read())
+    if waiting:
+        transcriber = load()
+        transcriber.transcribe([0.0], 16000)  # a model that cannot decode fails once, not for every file
+        for key, read in read_ahead(
+            progress(waiting, "labelling", unit="files"),
+            lambda key, submit: _read_file(key, files[key], submit),
+            transcriber.start_batch(),
+            transcriber.model.network.batch_seconds,
+        ):
+            journal.add(versions[key], read if isinstance(read, str) else read())
 
     with locked_folder(folder, "--output-dir", wait_seconds=_WAIT_SECONDS):
         done = journal.read()
@@ -156,13 +162,26 @@ def label(
             _log.info(
                 f"rank {rank} is done. {missing:,} files remain, and the last rank to finish writes {folder}"
             )
-            return
+            return [], []
         results = {key: done[version] for key, version in versions.items()}
         recordings = [each._replace(id=key) for key, each in results.items() if isinstance(each, Recording)]
         failures = [each for each in results.values() if isinstance(each, str)]
         chosen = _keep_most_confident(recordings, keep)
         write_output(folder, chosen, {**facts, "keep": keep}, failures, {MODEL_LABELLED: True})
+    return chosen, failures
+
+
+def label(
+    transcriber: Transcriber,
+    audio: Sequence[Path],
+    folder: Path,
+    keep: float,
+    job: tuple[int, int],
+    facts: Mapping[str, object],
+) -> None:
+    """Run `label_files`, and raise if a file could not be read."""
+    recordings, failures = label_files(lambda: transcriber, audio, folder, keep, facts, job)
     for failure in failures:
         _log.error(failure)
     if failures:
-        raise AsrkitError(f"{len(failures)} of {len(files)} failed, as listed above.")
+        raise AsrkitError(f"{len(failures)} of {len(recordings) + len(failures)} failed, as listed above.")

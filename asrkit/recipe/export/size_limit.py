@@ -81,7 +81,7 @@ def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: P
     )
     whole = count_tuning_errors(data, full_size)
     print(
-        f"{folder_bytes(folder) / MEGABYTE:.1f} MB: WER {small.rate:.2f} on "
+        f"{folder_bytes(folder) / MEGABYTE:.1f} MB: {data.data.rate_name(data.sets.tuning)} {small.rate:.2f} on "
         f"{', '.join(data.sets.tuning)}, and {whole.rate:.2f} at full size",
         flush=True,
     )
