@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import site
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +23,7 @@ def checksum(content: Path | Iterable[bytes | np.ndarray]) -> str:
             return checksum(iter(lambda: stream.read(_BLOCK_BYTES), b""))
     digest = hashlib.sha256()
     for block in content:
-        digest.update(block.tobytes() if isinstance(block, np.ndarray) else block)
+        digest.update(np.ascontiguousarray(block).data if isinstance(block, np.ndarray) else block)
     return digest.hexdigest()[:16]
 
 
@@ -72,3 +75,18 @@ def fingerprint(*inputs: Any, **named: Any) -> str:
     if named:
         inputs += ({name: _describe(named[name]) for name in sorted(named)},)
     return checksum(_encode(inputs))
+
+
+def code_checksum() -> str:
+    """Return a digest of asrkit's source, and of the user's loaded modules: the script, plugins and their imports."""
+    package = Path(__file__).parents[1]
+    not_users = (str(package), sys.prefix, sys.base_prefix, site.getusersitepackages())
+    loaded = {
+        vars(module).get("__file__")
+        for module in list(sys.modules.values())
+        if isinstance(module, ModuleType)
+    }
+    users = [
+        Path(file) for file in loaded if file and not file.startswith(tuple(f"{each}/" for each in not_users))
+    ]
+    return fingerprint(*sorted(package.rglob("*.py")), *sorted(filter(Path.is_file, users)))

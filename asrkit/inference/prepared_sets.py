@@ -1,4 +1,8 @@
-"""A run's network on the sets of its data/ folder: its outputs, tuned scales, and checks for leaks from training."""
+"""A run's network on the sets of its data/ folder: its outputs, tuned scales, and checks for leaks from training.
+
+Outputs and words are cached in exp/decode/cache/. Their keys hold the weights, the settings, the features or samples
+that the network reads, and the source code. Of the outputs, which are large, only each set's latest are kept.
+"""
 
 from __future__ import annotations
 
@@ -7,28 +11,37 @@ import filecmp
 import json
 import logging
 import math
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from asrkit.core.atomic import write_json
+import numpy as np
+import torch
+
+from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.cache import cached
 from asrkit.core.chunk_sizes import FRAME_MS
 from asrkit.core.errors import AsrkitError, some
-from asrkit.core.fingerprint import checksum, fingerprint
+from asrkit.core.fingerprint import checksum, code_checksum, fingerprint
+from asrkit.core.mapped_arrays import save_arrays
 from asrkit.core.settings import flatten
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade import upgrade_tuned_scales
 from asrkit.data.batching import FeatureLoader
 from asrkit.data.utterances import Utterance, read_manifest
 from asrkit.decoding.pipeline import Pipeline
-from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.timed.calibration import fit_calibration
+from asrkit.decoding.result import DecodeResult, NetworkOutput
+from asrkit.decoding.timed.calibration import Calibration, fit_calibration
 from asrkit.inference.methods import RunLanguage, ScaleConfig
 from asrkit.inference.model_parts import Language
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.inference.tuning import CalibrationWords, tune_phrase_scale, tune_pipeline
+from asrkit.lang.directory import SPELLING_FILES
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
 
 TRAINED_SPLIT = "split.jsonl.gz"
@@ -51,6 +64,22 @@ def _as_flag(name: str, value: float) -> str:
     return f"--scorer-scales {name.removesuffix('_scale')}={value:g}"
 
 
+def _save_outputs(path: Path, outputs: Sequence[NetworkOutput]) -> None:
+    arrays = {f"log_probs-{index}": output.log_probs for index, output in enumerate(outputs)}
+    arrays |= {
+        f"encoded-{index}": each.encoded for index, each in enumerate(outputs) if each.encoded is not None
+    }
+    save_arrays(path, arrays)
+
+
+def _load_outputs(path: Path, count: int) -> list[NetworkOutput]:
+    with np.load(path, allow_pickle=False) as stored:
+        arrays = dict(stored)
+    return [
+        NetworkOutput(arrays[f"log_probs-{index}"], arrays.get(f"encoded-{index}")) for index in range(count)
+    ]
+
+
 class PreparedSets:
     """`Model.prepared_sets`. Whatever runs the network or a search is a method, and no attribute does."""
 
@@ -65,6 +94,10 @@ class PreparedSets:
         self.sets = self.data.sets()
         self.folder = language.exp_dir / "decode" / self._folder_name()
         """Where the results and the tuned scales go."""
+        self._cache = self.folder.with_name("cache")
+        self._code = code_checksum()
+        self._input_checksums: dict[str, str] = {}
+        self._graph_checksums: WeakKeyDictionary[DecodingGraph, str] = WeakKeyDictionary()
         self._tuning_outputs: list[NetworkOutput] = []
 
     def _folder_name(self) -> str:
@@ -96,12 +129,98 @@ class PreparedSets:
         loader: FeatureLoader | None = None,
         network: TorchNetwork | None = None,
     ) -> list[NetworkOutput]:
-        """Return what `pipeline` needs of each utterance, with its reference. `network` replaces the model's."""
+        """Return what `pipeline` needs of each utterance, with its reference.
+
+        `loader` and `network` replace the model's, and with either nothing is cached.
+        """
         config = self.language.config
-        outputs = (network or self.network).run_utterances(
-            utterances, config.batching, pipeline.needs_encoder, loader, config.chunk_ms
-        )
+
+        def run() -> list[NetworkOutput]:
+            return (network or self.network).run_utterances(
+                utterances, config.batching, pipeline.needs_encoder, loader, config.chunk_ms
+            )
+
+        if loader or network:
+            outputs = run()
+        else:
+            path = cached(
+                self._cache / f"outputs-{fingerprint([each.id for each in utterances])[:8]}.npz",
+                self._network_inputs(utterances) | {"encoded": pipeline.needs_encoder},
+                lambda path: _save_outputs(path, run()),
+                keep_older=False,
+                is_whole=zipfile.is_zipfile,
+            )
+            outputs = _load_outputs(path, len(utterances))
         return [output._replace(ref=self.normalize(each.text)) for output, each in zip(outputs, utterances)]
+
+    def _network_inputs(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
+        """Return everything that decides the network's outputs for `utterances`."""
+        network = self.network
+        config = self.language.config
+        listing = fingerprint(map(repr, utterances))
+        if listing not in self._input_checksums:
+            read = dataclasses.replace(network.loader, on_device=True).read  # it computes no features
+            self._input_checksums[listing] = fingerprint([checksum([read(each)]) for each in utterances])
+        return {
+            "code": [self._code, torch.__version__, network.device.type],
+            "weights": self._weights_checksum,
+            "settings": repr(
+                [network.config, network.features, network.head_settings, config.batching, config.chunk_ms]
+            ),
+            "input": self._input_checksums[listing],
+        }
+
+    def cached_result(
+        self,
+        name: str,
+        utterances: Sequence[Utterance],
+        pipeline: Pipeline,
+        compute: Callable[[], Any],
+        **inputs: Any,
+    ) -> Any:
+        """Return what `compute` finds by decoding `utterances` with `pipeline`, as JSON values.
+
+        `inputs` are whatever else it depends on. A plugin's search or scorer may read anything, so its results are not
+        cached.
+        """
+        if not all(
+            type(part).__module__.startswith("asrkit.") for part in (pipeline.search, *pipeline.scorers)
+        ):
+            return compute()
+        graph = pipeline.graph
+        phrases = graph.context_graph
+        inputs |= self._network_inputs(utterances) | {
+            "texts": [each.text for each in utterances],
+            "system": self.fingerprint(pipeline),
+            "search": [
+                type(pipeline.search).__name__,
+                [scorer.name for scorer in pipeline.scorers],
+                graph.first_piece,
+            ],
+            "scales": sorted((name, float(scale)) for name, scale in pipeline.scales.items()),
+            "phrases": phrases and [graph_checksum(phrases.arcs, phrases.words), int(phrases.entry)],
+            "token_lm": pipeline.token_lm and fingerprint(*dataclasses.astuple(pipeline.token_lm)),
+            "spellings": fingerprint(*(self.language.folder / file for file in SPELLING_FILES)),
+        }
+        path = cached(
+            self._cache / f"{name}.json", inputs, lambda path: write_lines(path, [json.dumps(compute())])
+        )
+        return json.loads(path.read_text())
+
+    def decode(self, utterances: Sequence[Utterance], pipeline: Pipeline) -> list[DecodeResult]:
+        """Return the best path of each utterance, without its lattice or emissions."""
+
+        def search() -> list[Any]:
+            results = pipeline.decode_all(self.compute_outputs(utterances, pipeline))
+            return [
+                (each.words, each.labels.tolist(), each.label_frames.tolist(), bool(each.complete))
+                for each in results
+            ]
+
+        return [
+            DecodeResult(words, np.array(labels, int), np.array(frames, int), complete)
+            for words, labels, frames, complete in self.cached_result("words", utterances, pipeline, search)
+        ]
 
     @cached_property
     def _whole_tuning_set(self) -> list[tuple[str, str, int]]:
@@ -128,11 +247,17 @@ class PreparedSets:
     def _weights_checksum(self) -> str:
         return checksum(weight.cpu().numpy() for weight in self.network.weights.values())
 
+    def _graph_checksum(self, graph: DecodingGraph) -> str:
+        if graph not in self._graph_checksums:
+            letters = self._graph_checksum(graph.letters) if graph.letters else ""
+            self._graph_checksums[graph] = graph_checksum(graph.arcs, graph.words) + letters
+        return self._graph_checksums[graph]
+
     def fingerprint(self, pipeline: Pipeline) -> str:
         """Return a digest of everything that decides the words, except the scales and any phrases."""
         return fingerprint(
             weights=self._weights_checksum,
-            graph=graph_checksum(pipeline.graph.arcs, pipeline.graph.words),
+            graph=self._graph_checksum(pipeline.graph),
             search=[flatten(pipeline.config), pipeline.prefix_beam, pipeline.num_paths],
             scorers=[list(self.language.decoding.scorers), [scorer.version for scorer in pipeline.scorers]],
             normalizer=repr(self.language.tokenizer.normalizer),
@@ -186,14 +311,21 @@ class PreparedSets:
         """Return `pipeline` with its confidences calibrated on the tuning set."""
         if pipeline.prefix_beam:  # confidences need a lattice
             return pipeline
-        outputs = self.compute_tuning_outputs(pipeline)
-        results = pipeline.decode_all(outputs, with_lattice=True)
-        words = CalibrationWords.of(
-            results, outputs, pipeline, self.language.tokenizer, self.network.frame_seconds
+
+        def fit() -> tuple[Calibration, str]:
+            outputs = self.compute_tuning_outputs(pipeline)
+            results = pipeline.decode_all(outputs, with_lattice=True)
+            words = CalibrationWords.of(
+                results, outputs, pipeline, self.language.tokenizer, self.network.frame_seconds
+            )
+            calibration = fit_calibration(words.evidence, words.is_right, pipeline.calibration)
+            return calibration, words.describe(calibration)
+
+        calibration, description = self.cached_result(
+            "calibration", self.tuning_utterances(), pipeline, fit, start=pipeline.calibration
         )
-        calibration = fit_calibration(words.evidence, words.is_right, pipeline.calibration)
-        _log.info(f"{', '.join(self.sets.tuning)}: {words.describe(calibration)}")
-        return dataclasses.replace(pipeline, fitted_calibration=calibration)
+        _log.info(f"{', '.join(self.sets.tuning)}: {description}")
+        return dataclasses.replace(pipeline, fitted_calibration=tuple(calibration))
 
     def check_not_trained_on(self) -> None:
         """Raise if the run trained on tuning or test speech, because the corpus was split differently then."""

@@ -200,7 +200,7 @@ def test_librispeechs_script_prints_and_writes_what_decode_main_does(
 
     def results():
         lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("%")]
-        paths = [path for path in exp.glob("decode/*/*") if path.suffix in (".txt", ".json")]
+        paths = [path for path in exp.glob("decode/epoch-*/*") if path.suffix in (".txt", ".json")]
         return lines, {path: path.read_text() for path in paths}
 
     recipe.decode(exp, *flags)

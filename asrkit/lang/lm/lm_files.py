@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
+import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_lines
@@ -16,7 +19,7 @@ from asrkit.lang.bad_lines import BadLines
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import is_arpa, read_arpa
-from asrkit.lang.lm.ngram import NgramLm
+from asrkit.lang.lm.ngram import NgramLm, save_lm
 from asrkit.lang.text.normalization import Normalizer
 
 _NAMED = 10
@@ -101,6 +104,17 @@ def read_normalized_arpa(path: Path, normalizer: Normalizer, added: Sequence[str
     total = sum(word not in symbols.LM_MARKS for word in lm.vocabulary)
     warn_of_words(unusable, total, path, "are not one word once normalised, and can never be used")
     return lm
+
+
+def convert_arpa(path: Path, normalizer: Normalizer, added: Sequence[str], cache: Path) -> Path:
+    """Return a file that `load_lm` reads, with `read_normalized_arpa`'s model. It is made once, in `cache`."""
+    return cached(
+        cache / "lm.npz",
+        {"arpa": path, "rules": dataclasses.asdict(normalizer), "added": list(added)},
+        lambda output: save_lm(output, read_normalized_arpa(path, normalizer, added)),
+        keep_older=False,
+        is_whole=zipfile.is_zipfile,
+    )
 
 
 def word_lm(
