@@ -4,8 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+from asrkit.core.machine import fast_float32_products
+from asrkit.models.acoustic import AcousticModel, ModelConfig
+from asrkit.models.encoders.conformer import ConformerConfig
+from asrkit.models.encoders.convnet import ConvNetConfig
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
+from asrkit.models.layers.layer_norm import LayerNorm
 from asrkit.models.layers.subsampling import ConvSubsampling
 from tests.programs import ROOT, started
 
@@ -42,6 +47,63 @@ def test_the_front_end_trains_as_torchs_convolutions_do(frames, bins, monkeypatc
         y, lengths = module.train(training)(x, torch.tensor([frames, frames // 2 + 1]))
         results.append((y, lengths, *torch.autograd.grad(y.square().sum(), list(module.parameters()))))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-8)])
+def test_the_layer_norm_trains_as_torchs_does_in_float64(dtype, error):
+    ours, theirs = LayerNorm(160), nn.LayerNorm(160).double()
+    nn.init.normal_(ours.weight), nn.init.normal_(ours.bias)
+    theirs.load_state_dict(ours.state_dict())
+    x, upstream = (
+        (30 + torch.randn(1201, 3, 160)).to(dtype).transpose(0, 1),
+        torch.randn(3, 1201, 160).to(dtype),
+    )
+    results = []
+    for norm, own in ((ours, x), (theirs, x.double())):  # enough rows for two pieces
+        y = norm(own.requires_grad_())
+        results.append((y, *torch.autograd.grad(y, [own, *norm.parameters()], upstream.to(y.dtype))))
+    assert results[0][0].dtype == dtype and "Cpu" in results[0][0].grad_fn.name()
+    for found, exact in zip(*results):
+        torch.testing.assert_close(found.double(), exact, rtol=error, atol=1e-3)
+
+
+_SMALL_CONFORMER = {
+    "attention_dim": 32,
+    "nhead": 2,
+    "num_encoder_layers": 2,
+    "feedforward_dim": 48,
+    "dropout": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "encoder", "chunk_ms"),
+    [
+        ("convnet", ConvNetConfig(32, 2, 48, spectral_channels=4, context_every=1), 0),
+        ("convnet", ConvNetConfig(24, 2, 48, spectral_channels=4, context_every=1), 120),
+        ("conformer", ConformerConfig(**_SMALL_CONFORMER, spectral_channels=4), 160),
+        ("conformer", ConformerConfig(**_SMALL_CONFORMER, spectral_channels=0, rotary_positions=False), 0),
+    ],
+)
+def test_an_encoder_trains_with_the_gradients_of_torchs_own_operations(name, encoder, chunk_ms):
+    """Outside training, no layer uses a kernel."""
+    torch.manual_seed(0)
+    model = AcousticModel(ModelConfig(name, encoder, "global", streaming=chunk_ms > 0), 16, 5)
+    features, lengths, upstream = torch.randn(3, 57, 16), torch.tensor([57, 30, 1]), torch.randn(3, 15, 1)
+    results = []
+    for training in (True, False):
+        encoded, _ = model.train(training).encode_at_latency(features, lengths, chunk_ms)
+        loss = (encoded.sin() * upstream).sum()
+        results.append((encoded, *torch.autograd.grad(loss, list(model.encoder.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=2e-4)
+
+
+def test_fast_products_keep_the_precision_of_float32_and_torchs_setting():
+    x = torch.randn(200, 256)
+    with fast_float32_products():
+        product = x @ x.T
+    assert (product - x.double() @ x.double().T).abs().max() < 1e-3  # bfloat16's error is 0.3
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_no_depthwise_convolution_hangs_in_bfloat16():

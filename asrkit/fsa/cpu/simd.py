@@ -3,7 +3,8 @@
 numba vectorises simple loops, but keeps no accumulators in registers across them and gives up on
 exponentials. These intrinsics emit LLVM's portable vector types instead, which become AVX-512, AVX2
 or NEON. Offsets count elements from the start of a C-contiguous array, whatever its shape, and are
-not checked. Arithmetic takes a scalar in place of any vector but the first.
+not checked. Arithmetic takes a scalar in place of any vector but the first. numpy has no bfloat16, so `load` and
+`store` take an int16 array for one, and convert.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ ZERO_EXPONENT = -1e30
 """The binary exponent that stands for probability zero."""
 
 _F32 = ir.FloatType()
+_I16 = ir.IntType(16)
 _I32 = ir.IntType(32)
 
 
@@ -80,14 +82,33 @@ def _is_float32(array: Any) -> bool:
     return array.dtype == types.float32 and array.layout == "C"
 
 
+def _is_bfloat16(array: Any) -> bool:
+    return array.dtype == types.int16 and array.layout == "C"
+
+
+def _from_bfloat16(builder: Any, halves: Any) -> Any:
+    bits = builder.zext(halves, ir.VectorType(_I32, halves.type.count))
+    return builder.bitcast(builder.shl(bits, _filled(bits, _I32, 16)), ir.VectorType(_F32, halves.type.count))
+
+
+def _to_bfloat16(builder: Any, vector: Any) -> Any:
+    """Round to the nearest, and ties to even."""
+    bits = _bits(builder, vector)
+    is_odd = builder.and_(builder.lshr(bits, _filled(bits, _I32, 16)), _filled(bits, _I32, 1))
+    rounded = builder.add(builder.add(bits, _filled(bits, _I32, 0x7FFF)), is_odd)
+    return builder.trunc(builder.lshr(rounded, _filled(bits, _I32, 16)), ir.VectorType(_I16, bits.type.count))
+
+
 def _constructors(width: int) -> tuple[Any, Any]:
     @intrinsic
     def load(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             address = _address(context, builder, signature, values, 0)
-            return builder.load(builder.bitcast(address, ir.VectorType(_F32, width).as_pointer()), align=4)
+            stored = ir.VectorType(_I16 if _is_bfloat16(array) else _F32, width)
+            vector = builder.load(builder.bitcast(address, stored.as_pointer()), align=2)
+            return _from_bfloat16(builder, vector) if _is_bfloat16(array) else vector
 
-        return (_Vector(width)(array, offset), emit) if _is_float32(array) else None
+        return (_Vector(width)(array, offset), emit) if _is_float32(array) or _is_bfloat16(array) else None
 
     @intrinsic
     def splat(_: Any, value: Any) -> Any:
@@ -107,9 +128,10 @@ load8, splat8 = _constructors(8)
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature, values, 0)
-        builder.store(values[2], builder.bitcast(address, values[2].type.as_pointer()), align=4)
+        stored = _to_bfloat16(builder, values[2]) if _is_bfloat16(array) else values[2]
+        builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=2)
 
-    return (types.void(array, offset, vector), emit) if _is_float32(array) else None
+    return (types.void(array, offset, vector), emit) if _is_float32(array) or _is_bfloat16(array) else None
 
 
 @intrinsic

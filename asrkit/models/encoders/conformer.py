@@ -23,6 +23,7 @@ from asrkit.models.layers.chunks import Chunks, as_utterances, coarser, join_chu
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
+from asrkit.models.layers.layer_norm import LayerNorm
 from asrkit.models.layers.masking import frame_mask, strided_lengths, valid_frames
 from asrkit.models.layers.spectral import REACH
 
@@ -55,8 +56,8 @@ class ConformerConfig(AttendingConfig):
 class _Convolution(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.input_norm = nn.LayerNorm(width)
-        self.norm = nn.LayerNorm(width)
+        self.input_norm = LayerNorm(width)
+        self.norm = LayerNorm(width)
         self.expand = nn.Linear(width, 2 * width)
         self.project = nn.Linear(width, width)
         self.conv = DepthwiseConv(width, kernel_size)
@@ -79,8 +80,8 @@ class _Block(nn.Module):
         self.stride = config.attention_stride
         self.first_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
         self.second_feed_forward = FeedForward(width, config.feedforward_dim, nn.SiLU(), config.dropout)
-        self.attention_norm = nn.LayerNorm(width)
-        self.norm = nn.LayerNorm(width) if config.norm_each_block else nn.Identity()
+        self.attention_norm = LayerNorm(width)
+        self.norm = LayerNorm(width) if config.norm_each_block else nn.Identity()
         self.attention = _self_attention(config)
         self.convolution = _Convolution(width, config.kernel_size)
         self.dropout = Dropout(config.dropout)
@@ -118,7 +119,7 @@ class Conformer(nn.Module):
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(config) for _ in range(config.num_encoder_layers))
         ends_with_norm = config.is_espnet_structure or not config.norm_each_block
-        self.norm = nn.LayerNorm(config.attention_dim) if ends_with_norm else nn.Identity()
+        self.norm = LayerNorm(config.attention_dim) if ends_with_norm else nn.Identity()
 
     def _positions(self, frames: int, x: Tensor) -> Tensor:
         """Return the rotary embedding, or the sinusoids of the relative positions, for so many frames."""

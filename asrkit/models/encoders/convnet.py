@@ -10,6 +10,7 @@ from asrkit.core.settings import bounded
 from asrkit.models.layers.chunks import Chunks, as_utterances, by_frame, coarser, join_chunks, running_sum
 from asrkit.models.layers.depthwise import DepthwiseConv, check_odd
 from asrkit.models.layers.dropout import Dropout
+from asrkit.models.layers.layer_norm import LayerNorm
 from asrkit.models.layers.masking import frame_mask, strided_lengths
 from asrkit.models.layers.spectral import REACH, SpectralEmbedding, SpectralLayers
 from asrkit.models.layers.subsampling import stack_frames
@@ -47,7 +48,7 @@ class _Block(nn.Module):
         super().__init__()
         self.context = nn.Linear(config.width, config.width) if with_context else None
         self.conv = DepthwiseConv(config.width, config.kernel_size)
-        self.norm = nn.LayerNorm(config.width)
+        self.norm = LayerNorm(config.width)
         self.expand = nn.Linear(config.width, config.feedforward_dim)
         self.project = nn.Linear(config.feedforward_dim, config.width)
         self.dropout = Dropout(config.dropout)
@@ -88,7 +89,7 @@ class ConvNet(nn.Module):
         for index in range(config.num_encoder_layers):
             with_context = config.context_every > 0 and index > 0 and index % config.context_every == 0
             self.blocks.append(_Block(config, with_context))
-        self.norm = nn.LayerNorm(config.width)
+        self.norm = LayerNorm(config.width)
 
     def _front_end(self, features: Tensor, lengths: Tensor) -> Tensor:
         stacked, lengths = stack_frames(features, lengths, self.subsampling)

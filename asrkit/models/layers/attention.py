@@ -181,11 +181,12 @@ class RelativeSelfAttention(_MultiHead):
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
         by_position = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
-        attended = F.scaled_dot_product_attention(
-            by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads),
-            by_head(key, self.heads),
-            by_head(value, self.heads),
-            attn_mask=by_position + bias,
-            scale=1.0,
-        )
+        query = by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads)
+        key, value = by_head(key, self.heads), by_head(value, self.heads)
+        if self.training and x.is_cpu:  # for a mask with a gradient, torch would compute the same in float32
+            attended = (query @ key.transpose(2, 3) + (by_position + bias)).softmax(3) @ value
+        else:
+            attended = F.scaled_dot_product_attention(
+                query, key, value, attn_mask=by_position + bias, scale=1.0
+            )
         return self.out(attended.transpose(1, 2).flatten(2))

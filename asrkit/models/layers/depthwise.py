@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.kernels import for_each, kernel
-from asrkit.models.layers.chunks import Chunks, windows
+from asrkit.core.kernels import inline, kernel
+from asrkit.fsa.cpu.simd import LANES, fma, load, store
+from asrkit.models.layers.chunks import Chunks, windows, with_past
+from asrkit.models.layers.cpu_kernels import as_array, count_pieces, on_cpu, run_by_rows
 from asrkit.models.layers.dropout import is_compiling_for_gpu
 from asrkit.models.layers.image_conv import compute_dtype
 
@@ -109,53 +111,96 @@ def _convolve_in_triton(x: Tensor, weight: Tensor, bias: Tensor | None, dilation
     return (y + bias).to(y.dtype)
 
 
-@kernel
-def _correlate(x: Any, upstream: Any, out: Any, dilation: int) -> None:
-    """Add Σ over t of upstream[t, c] · x[t + (k − half) · dilation, c] to out[k, c]."""
-    frames = len(x)
-    taps = len(out)
+@inline
+def _taps_within(t: int, first: int, end: int, taps: int, dilation: int) -> tuple[int, int]:
+    """Return the range of the taps of frame `t` that fall on the frames from `first` to before `end`."""
     half = taps // 2
-    for t in range(frames):
-        first_tap = max(0, half - t // dilation)
-        end_tap = min(taps, half + 1 + (frames - 1 - t) // dilation)
-        for k in range(first_tap, end_tap):
-            total = out[k]
-            gradient = upstream[t]
-            frame = x[t + (k - half) * dilation]
-            for c in range(len(total)):
-                total[c] += gradient[c] * frame[c]
+    return max(0, half - (t - first) // dilation), min(taps, half + 1 + (end - 1 - t) // dilation)
 
 
-def _weight_gradient(x: Tensor, upstream: Tensor, taps: int, dilation: int) -> Tensor:
-    """Return the filters' gradient, [channels, 1, taps], from two float32 tensors of [batch, frames, channels]."""
-    batch, _, channels = x.shape
-    sums = x.new_zeros(batch, taps, channels)
-    x_rows = x.numpy()
-    upstream_rows = upstream.numpy()
-    sum_rows = sums.numpy()
-    for_each(lambda row: _correlate(x_rows[row], upstream_rows[row], sum_rows[row], dilation), range(batch))
-    return sums.sum(0).T.contiguous()[:, None]
+@kernel
+def _filter_frames(
+    _: int, x: Any, out: Any, filters: Any, bias: Any, dilation: int, chunk: int, transposed: bool
+) -> None:
+    """Write out[b, t] = bias + Σ over k of filters[k] · x[b, t + (k − half) · dilation].
+
+    The sum stops at the end of t's chunk. If `transposed`, it starts at the chunk's start instead.
+    """
+    batch, frames, channels = x.shape
+    taps = len(filters)
+    step = dilation * channels
+    for b in range(batch):
+        for t in range(frames):
+            start = t - t % chunk
+            first, end = (start, frames) if transposed else (0, min(frames, start + chunk))
+            first_tap, end_tap = _taps_within(t, first, end, taps, dilation)
+            at = (b * frames + t) * channels
+            for c in range(0, channels, LANES):
+                total = load(bias, c)
+                for k in range(first_tap, end_tap):
+                    total = fma(
+                        load(x, at + c + (k - taps // 2) * step), load(filters, k * channels + c), total
+                    )
+                store(out, at + c, total)
+
+
+@kernel
+def _correlate(piece: int, x: Any, upstream: Any, sums: Any, dilation: int, chunk: int) -> None:
+    """Add the gradients of the filters, and after them that of the bias, to sums[piece], [taps + 1, channels]."""
+    batch, frames, channels = x.shape
+    own = sums[piece]
+    taps = len(own) - 1
+    step = dilation * channels
+    for b in range(batch):
+        for t in range(frames):
+            first_tap, end_tap = _taps_within(t, 0, min(frames, t - t % chunk + chunk), taps, dilation)
+            at = (b * frames + t) * channels
+            for c in range(0, channels, LANES):
+                given = load(upstream, at + c)
+                store(own, taps * channels + c, given + load(own, taps * channels + c))
+                for k in range(first_tap, end_tap):
+                    frame = load(x, at + c + (k - taps // 2) * step)
+                    store(own, k * channels + c, fma(given, frame, load(own, k * channels + c)))
 
 
 class _CpuConvolution(torch.autograd.Function):
-    """The convolution with a faster gradient: oneDNN's, of the filter, takes twenty times the convolution's time."""
+    """The convolution in training, where oneDNN's gradient of the filter takes twenty times its forward pass.
+
+    `filters` is [taps, channels], and the channels fill whole vectors. No frame sees beyond its `chunk`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        ctx.dilation = dilation
-        ctx.save_for_backward(x, weight)
-        return _convolve(x, weight, bias, dilation)
+    def forward(ctx: Any, x: Tensor, filters: Tensor, bias: Tensor, dilation: int, chunk: int) -> Tensor:
+        x, filters = x.contiguous(), filters.contiguous()
+        ctx.sizes = dilation, chunk
+        ctx.save_for_backward(x, filters)
+        out = torch.empty_like(x)
+        run_by_rows(_filter_frames, [x, out], as_array(filters), as_array(bias), *ctx.sizes, False)
+        return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        wide_x = x.detach().float().contiguous()
-        wide_upstream = upstream.detach().float().contiguous()
-        weight_grad = _weight_gradient(wide_x, wide_upstream, weight.shape[2], ctx.dilation)
-        bias_grad = wide_upstream.sum((0, 1))
-        x_grad = _convolve(upstream.contiguous(), weight.flip(2).to(upstream.dtype), None, ctx.dilation)
-        return x_grad, weight_grad, bias_grad, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        x, filters = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        x_grad = torch.empty_like(x)
+        no_bias = as_array(torch.zeros_like(filters[0]))
+        run_by_rows(_filter_frames, [upstream, x_grad], as_array(filters.flip(0)), no_bias, *ctx.sizes, True)
+        sums = torch.zeros(count_pieces(x), len(filters) + 1, x.shape[2], dtype=torch.float32)
+        run_by_rows(_correlate, [x, upstream], sums.numpy(), *ctx.sizes)
+        return x_grad, sums[:, :-1].sum(0), sums[:, -1].sum(0), None, None
+
+
+def _convolve_in_numba(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, chunk: int) -> Tensor:
+    assert bias is not None
+    channels = len(weight)
+    parts = [x.to(compute_dtype(x)), weight[:, 0].T, bias]
+    if x.shape[2] != channels:  # the kernels check no offset
+        raise ValueError(f"the convolution has {channels} channels, and its input {x.shape[2]}")
+    if channels % LANES:
+        padded = [F.pad(part, [0, -channels % LANES]) for part in parts]
+        return _CpuConvolution.apply(*padded, dilation, chunk)[:, :, :channels]
+    return _CpuConvolution.apply(*parts, dilation, chunk)
 
 
 class DepthwiseConv(nn.Module):
@@ -169,9 +214,15 @@ class DepthwiseConv(nn.Module):
 
     def forward(self, x: Tensor, chunks: Chunks | None = None) -> Tensor:
         """With `chunks`, what lies beyond a frame's chunk counts as zero (Li et al. 2023)."""
+        reach = self.reach
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+            if self.training and on_cpu(x) and not (chunks and chunks.past):
+                if chunks:  # only for the state
+                    with_past(x[:, -reach:], reach, chunks)
+                size = chunks.size if chunks else x.shape[1]
+                return _convolve_in_numba(x, self.conv.weight, self.conv.bias, self.dilation, size)
         if chunks is None:
             return self._filter(x)
-        reach = self.reach
         spaced = F.pad(windows(x, reach, chunks), [0, 0, 0, reach])
         filtered = self._filter(spaced.flatten(1, 2)).reshape(spaced.shape)
         return filtered[:, :, reach : reach + chunks.size].flatten(1, 2)[:, : x.shape[1]]
@@ -181,6 +232,4 @@ class DepthwiseConv(nn.Module):
             return _convolve_in_script(x, self.conv.weight, self.conv.bias, self.dilation)
         if is_compiling_for_gpu(x):
             return _convolve_in_triton(x, self.conv.weight, self.conv.bias, self.dilation)
-        if self.training and x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
-            return _CpuConvolution.apply(x, self.conv.weight, self.conv.bias, self.dilation)
         return _convolve(x, self.conv.weight, self.conv.bias, self.dilation)

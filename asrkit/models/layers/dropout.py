@@ -13,32 +13,33 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from asrkit.core.kernels import for_each, kernel
+from asrkit.models.layers.cpu_kernels import as_array, on_cpu
 
 _CHUNK = 2**18
-_BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 
 @kernel
-def _zero(bits: Any, first: int, key: int, threshold: int) -> None:
-    """Zero the entries whose position, counted from `first`, hashes below `threshold`.
+def _fill(values: Any, first: int, key: int, threshold: int, filler: Any) -> None:
+    """Put `filler` in the entries whose position, counted from `first`, hashes below `threshold`.
 
     The hash is MurmurHash3's finaliser. Every cast keeps the arithmetic in 32 bits, which vectorises.
     """
     word = np.uint32
-    for i in range(len(bits)):
+    for i in range(len(values)):
         h = word(word(word(first + i) * word(0x9E3779B1)) ^ word(key))
         h = word(word(h ^ word(h >> word(16))) * word(0x85EBCA6B))
         h = word(word(h ^ word(h >> word(13))) * word(0xC2B2AE35))
-        bits[i] = bits[i] if h >= word(threshold) else 0
+        values[i] = values[i] if h >= word(threshold) else filler
 
 
-def apply_mask(x: Tensor, rate: float, key: int) -> Tensor:
-    """Return the contiguous `x`, after zeroing a share `rate` of it in place. `key` decides which entries."""
-    bits = x.view(-1).view(_BITS[x.dtype]).numpy()
-    threshold = int(rate * 2**32)
+def apply_mask(x: Tensor, rate: float, key: int, value: float = 0.0) -> Tensor:
+    """Set a share `rate` of the contiguous `x` to `value`, and return `x`. `key` decides which entries."""
     if rate:
-        starts = range(0, len(bits), _CHUNK)
-        for_each(lambda first: _zero(bits[first : first + _CHUNK], first, key, threshold), starts)
+        values = as_array(x.view(-1))
+        filler = as_array(x.new_full([1], value))[0]
+        threshold = int(rate * 2**32)
+        starts = range(0, len(values), _CHUNK)
+        for_each(lambda first: _fill(values[first : first + _CHUNK], first, key, threshold, filler), starts)
     return x
 
 
@@ -46,17 +47,12 @@ def draw_key() -> int:
     return int(torch.randint(2**32, ()))
 
 
-def on_cpu(x: Tensor) -> bool:
-    """Return whether `apply_mask` can take `x`."""
-    return x.is_cpu and x.dtype in _BITS and not torch.compiler.is_compiling()
-
-
 def is_compiling_for_gpu(x: Tensor) -> bool:
     return x.is_cuda and torch.compiler.is_compiling()
 
 
 def _fusable_dropout(x: Tensor, rate: float) -> Tensor:
-    """Return dropout with a hash like `_zero`'s, as int32 operations that torch.compile fuses with their neighbours."""
+    """Return dropout with a hash like `_fill`'s, as int32 operations that torch.compile fuses with their neighbours."""
     key = torch.randint(2**31, (), dtype=torch.int32, device=x.device)
     h = torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) ^ key
     h = h * (0x9E3779B1 - 2**32) + key

@@ -3,9 +3,10 @@
 Their filters are shared along the frequency axis, so what is learnt from one voice carries over to a higher one.
 """
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
+from asrkit.models.layers.cpu_kernels import as_array, on_cpu
 from asrkit.models.layers.image_conv import image_conv
 from asrkit.models.layers.subsampling import stack_frames
 
@@ -27,7 +28,7 @@ class _HalvingConv(nn.Module):
         weight = self.filters.weight.view(self.shape).permute(0, 3, 1, 2)
         image = x.permute(0, 3, 1, 2)  # [batch, channels, frames, bins], with the channels last in memory
         out = image_conv(image, weight, self.filters.bias, [1, 2], self.padding, self.training)
-        return F.relu(out).permute(0, 2, 3, 1)
+        return out.relu_().permute(0, 2, 3, 1)
 
 
 class SpectralEmbedding(nn.Module):
@@ -59,8 +60,16 @@ class SpectralLayers(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return [batch, frames, width] for [batch, frames, bins / 2, channels] and its `frame_mask`."""
         for conv in self.convs:
-            x = conv(x * mask[:, :, :, None])
+            x = conv(self._zero_padding(x, mask))
         return self.project(x.flatten(2))
+
+    def _zero_padding(self, x: Tensor, mask: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+            if self.training and on_cpu(x):
+                # Only the padding is written. The ReLU that made `x` passes no gradient where it finds a zero.
+                as_array(x)[as_array(mask[:, :, 0] == 0)] = 0
+                return x
+        return x * mask[:, :, :, None]
 
 
 class SpectralSubsampling(SpectralEmbedding):
