@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 import soundfile
-from scipy.signal import welch
+from scipy.signal import butter, fftconvolve, sosfilt, welch
 
 from asrkit.core import AsrkitError
 from asrkit.data.augmentation.conditions import (
@@ -113,15 +113,43 @@ def test_babble_is_of_the_other_utterances():
     assert decibels(added, 980, 1020) < min(decibels(added, 480, 520), decibels(added, 1980, 2020)) - 40
 
 
+ROOMS = [simulate_rir(RATE, np.random.default_rng(seed)) for seed in range(60)]
+DIRECT = RATE // 400
+"""The direct sound is the first 2.5 ms, as in the ACE challenge."""
+
+
+def reverberation_time(rir):
+    """As in ISO 3382, from 5 to 25 dB down Schroeder's integral."""
+    remaining = np.square(rir[DIRECT:], dtype=np.float64)[::-1].cumsum()[::-1]
+    fallen = -10 * np.log10(remaining / remaining[0])
+    return 3 * (np.searchsorted(fallen, 25) - np.searchsorted(fallen, 5)) / RATE
+
+
 def test_simulated_rooms_decay_as_offices_and_halls_do():
-    """The reverberation time is measured as in ISO 3382, from 5 to 25 dB down Schroeder's integral."""
-    times = []
-    for seed in range(40):
-        tail = simulate_rir(RATE, np.random.default_rng(seed))[1:]
-        remaining = np.square(tail, dtype=np.float64)[::-1].cumsum()[::-1]
-        fallen = -10 * np.log10(remaining / remaining[0])
-        times.append(3 * (np.searchsorted(fallen, 25) - np.searchsorted(fallen, 5)) / RATE)
+    times = [reverberation_time(rir) for rir in ROOMS]
     assert 0.05 < min(times) < 0.2 and 0.7 < max(times) < 1.5
+
+
+def test_the_treble_of_simulated_rooms_decays_faster_than_the_bass():
+    bass, treble = (butter(4, band, "bandpass", fs=RATE, output="sos") for band in ([180, 360], [5000, 7500]))
+    ratios = [
+        reverberation_time(sosfilt(treble, rir)) / reverberation_time(sosfilt(bass, rir)) for rir in ROOMS
+    ]
+    assert 0.4 < np.median(ratios) < 0.8
+
+
+def test_talkers_are_near_and_far_and_a_livelier_room_has_less_direct_sound():
+    ratios = [10 * np.log10(np.square(rir[:DIRECT]).sum() / np.square(rir[DIRECT:]).sum()) for rir in ROOMS]
+    assert -20 < min(ratios) < -8 and 5 < max(ratios) < 20
+    assert np.corrcoef(ratios, [reverberation_time(rir) for rir in ROOMS])[0, 1] < 0
+
+
+@pytest.mark.parametrize(("length", "taps"), [(1, 9), (700, 1), (1536, 512), (32000, 4095), (300, 4000)])
+def test_reverberation_is_a_convolution(length, taps):
+    rir = HISS[::-1][:taps].copy()
+    expected = fftconvolve(HISS[:length], rir)[:length]
+    expected *= np.linalg.norm(HISS[:length]) / np.linalg.norm(expected)
+    np.testing.assert_allclose(reverberate(HISS[:length], rir), expected, atol=1e-5)
 
 
 def test_a_recorded_room_delays_nothing(tmp_path):

@@ -22,6 +22,7 @@ from asrkit.core.settings import bounded
 from asrkit.data.audio.files import AUDIO_ENDINGS, UnreadableAudio, estimate_seconds, read_span
 from asrkit.data.audio.resampling import resample
 from asrkit.data.augmentation.simulation import (
+    LONGEST_SECONDS,
     apply_codec,
     apply_telephone,
     reverberate,
@@ -36,6 +37,8 @@ CONDITIONS = ("room", *BACKGROUNDS, "telephone", "codec")
 """Those that need no prepared noise."""
 
 _BABBLE_VOICES = (3, 6)
+_BABBLE_POOL = 100
+"""Babble draws from this many evenly spaced utterances. They stay in memory, 38 MB at 16 kHz."""
 _SILENT_POWER = 1e-12
 """A background with a mean square below this is not mixed in."""
 _RIR_ONSET = 0.1
@@ -205,6 +208,7 @@ class AudioAugmenter:
     ) -> None:
         """Babble is made from `voices`, which must have their audio. `groups` is as `ConditionConfig.groups`."""
         self._voices = voices
+        self._decoded_voices: dict[tuple[int, int], np.ndarray] = {}
         self._groups = list(groups)
         self._fixed_condition = ""
         self._snr_ranges = dict.fromkeys(BACKGROUNDS, background_snr)
@@ -280,16 +284,21 @@ class AudioAugmenter:
         return rng.standard_normal(length, np.float32)
 
     def _draw_babble(self, length: int, rate: int, utterance_id: str, rng: np.random.Generator) -> np.ndarray:
-        babble = np.zeros(length, np.float32)
+        babble = np.zeros(min(length, LONGEST_SECONDS * rate), np.float32)
+        pool = min(len(self._voices), _BABBLE_POOL)
         count = rng.integers(_BABBLE_VOICES[0], _BABBLE_VOICES[1] + 1)
-        for index in rng.integers(len(self._voices), size=count).tolist():
-            other = self._voices[index]
-            if other.id != utterance_id:
-                voice, voice_rate = other.load_audio()
-                voice = resample(voice, voice_rate, rate)
-                voice = np.resize(np.roll(voice, rng.integers(len(voice))), length)
-                babble += voice / max(float(voice.std()), 1e-6)
+        for index in (rng.integers(pool, size=count) * len(self._voices) // pool).tolist():
+            if self._voices[index].id != utterance_id:
+                voice = self._read_voice(index, rate)
+                babble += np.resize(np.roll(voice, rng.integers(len(voice))), len(babble))
         return babble
+
+    def _read_voice(self, index: int, rate: int) -> np.ndarray:
+        """Return the start of a voice at unit variance. Each is decoded once."""
+        if (index, rate) not in self._decoded_voices:
+            voice = resample(*self._voices[index].load_audio(), rate)[: LONGEST_SECONDS * rate]
+            self._decoded_voices[index, rate] = voice / max(float(voice.std()), 1e-6)
+        return self._decoded_voices[index, rate]
 
 
 def make_augmenter(

@@ -10,15 +10,19 @@ import soundfile
 import soxr
 from scipy import fft
 
-_RT60_RANGE = (0.15, 1.5)
-"""The seconds in which a simulated room's sound falls by 60 dB: from a furnished office to a hall."""
-_DIRECT_TO_REVERBERANT_RANGE = (-12.0, 10.0)
-"""The energy of the direct sound over that of the reflections, in dB: from across the room to half a metre away."""
-_RIR_BAND_EDGES = (500, 1500, 4000)
-"""In Hz. Each band decays at its own rate."""
+_SOUND_SPEED = 343.0
+"""In m/s."""
+_VOLUME_RANGE = (20.0, 300.0)
+"""In m³: from a small bedroom to a classroom."""
+_ABSORPTION_RANGE = (0.1, 0.45)
+"""The share of the energy that a room's surfaces absorb at 1 kHz: from bare walls to carpets and soft furniture."""
+_NEAREST_METRES = 0.5
+_ROOM_BANDS = np.geomspace(125, 8000, 5)
+"""In Hz. Decay rates and gains are drawn for these frequencies, and interpolated between them."""
+_FILTER_TAPS = 128
 
-_LONGEST_SECONDS = 6
-"""No more noise or music than this is synthesised. It is repeated behind longer speech."""
+LONGEST_SECONDS = 6
+"""No more noise, music or babble than this is made. It is repeated behind longer speech."""
 _NOISE_SLOPES = (-0.5, 2.0)
 """The power of noise falls as 1 / frequency ** slope: 0 is white, 1 is pink and 2 is brown."""
 _LOWEST_SLOPE_HZ = 100
@@ -42,45 +46,93 @@ _PEAK = 0.7
 """Speech is encoded at this peak level, so that it neither clips nor drowns in quantisation noise."""
 
 
-def simulate_rir(rate: int, rng: np.random.Generator) -> np.ndarray:
-    """Return a random room impulse response (RIR), [samples], with the direct sound first.
+def _draw_log_uniform(lowest: float, highest: float, rng: np.random.Generator) -> float:
+    return lowest * (highest / lowest) ** rng.random()
 
-    This is Polack's model: after a gap, reflections of random strength arrive ever more densely and decay
-    exponentially. Higher frequencies decay faster.
+
+def _between_bands(values: np.ndarray, size: int, rate: int) -> np.ndarray:
+    """Return `values`, one for each of `_ROOM_BANDS`, at each frequency of a real FFT of this `size`."""
+    return np.interp(fft.rfftfreq(size, 1 / rate), _ROOM_BANDS, values).astype(np.float32)
+
+
+def _minimum_phase_filter(decibels: np.ndarray, rate: int) -> np.ndarray:
+    """Return the filter that has these gains at `_ROOM_BANDS` and the least delay, by folding its cepstrum."""
+    cepstrum = fft.irfft(_between_bands(decibels * np.log(10) / 20, _FILTER_TAPS, rate))
+    cepstrum[1 : _FILTER_TAPS // 2] *= 2
+    cepstrum[_FILTER_TAPS // 2 + 1 :] = 0
+    return fft.irfft(np.exp(fft.rfft(cepstrum)))
+
+
+def _draw_rt60s(volume: float, rng: np.random.Generator) -> np.ndarray:
+    """Return the seconds in which sound falls by 60 dB in each band, by Sabine's formula and the air's absorption."""
+    surface = 6.5 * volume ** (2 / 3)
+    octaves = np.log2(_ROOM_BANDS / 1000)
+    # Most materials absorb more at higher frequencies, but panels and windows absorb the bass.
+    colour = 2 ** (rng.uniform(-0.05, 0.2) * octaves + rng.normal(0, 0.15, len(octaves)))
+    absorption = _draw_log_uniform(*_ABSORPTION_RANGE, rng) * colour
+    air_decibels_per_second = 0.5 * (_ROOM_BANDS / 1000) ** 2
+    return 1 / (absorption * surface / (0.161 * volume) + air_decibels_per_second / 60)
+
+
+def _draw_reflections(volume: float, distance: float, rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return a room's reflections, [samples] from the direct sound's arrival, which has the amplitude 1 / distance.
+
+    Image sources have the density 1 / volume. So those at r metres arrive 4π r² c / volume times a second, each with
+    the amplitude 1 / r before absorption: first singly, and then as noise.
     """
-    rt60 = np.exp(rng.uniform(*np.log(_RT60_RANGE)))
-    size = fft.next_fast_len(int(rt60 * rate), real=True)
-    time = np.arange(size, dtype=np.float32) / rate
-    gap = rng.uniform(0.002, 0.02)
-    mixing_time = rng.uniform(0.02, 0.08)
-    density = np.clip((time / mixing_time) ** 2, 1e-3, 1)
+    rt60s = _draw_rt60s(volume, rng)
+    size = fft.next_fast_len(int(0.75 * rt60s.max() * rate), real=True)  # to 45 dB down
+    time = (np.arange(size, dtype=np.float32) / rate) + np.float32(distance / _SOUND_SPEED)
+    power = 4 * np.pi * _SOUND_SPEED / volume / rate
+    density = np.minimum(power * (_SOUND_SPEED * time) ** 2, 1)
     arrives = rng.random(size, np.float32) < density
-    spectrum = fft.rfft(rng.standard_normal(size, np.float32) * arrives / np.sqrt(density))
+    spectrum = fft.rfft(rng.standard_normal(size, np.float32) * arrives * np.sqrt(power / density))
+    bands = np.stack([_between_bands(one_band, size, rate) for one_band in np.eye(len(rt60s))])
+    decays = np.exp(np.outer((-np.log(1000) / rt60s).astype(np.float32), time))
+    return (fft.irfft(spectrum * bands, size) * decays).sum(0)
 
-    band = np.searchsorted(_RIR_BAND_EDGES, fft.rfftfreq(size, 1 / rate))
-    band_rt60s = rt60 * np.cumprod(rng.uniform(0.7, 1.0, len(_RIR_BAND_EDGES) + 1))
-    rir = np.zeros(size, np.float32)
-    for index, band_rt60 in enumerate(band_rt60s.tolist()):
-        decay = np.exp(np.float32(-np.log(1000) / band_rt60) * time)
-        rir += fft.irfft(spectrum * (band == index), size) * decay
 
-    rir[time < gap] = 0
-    rir[0] = np.linalg.norm(rir) * 10 ** (rng.uniform(*_DIRECT_TO_REVERBERANT_RANGE) / 20)
-    return rir
+def simulate_rir(rate: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the impulse response (RIR) of a random room, talker and microphone, [samples], from the direct sound.
+
+    The room's volume, its absorption and the talker's distance decide the decay, the density of the early
+    reflections and the direct-to-reverberant ratio together, as they do in a real room.
+    """
+    volume = _draw_log_uniform(*_VOLUME_RANGE, rng)
+    distance = _draw_log_uniform(_NEAREST_METRES, 1.2 * volume ** (1 / 3), rng)
+    rir = _draw_reflections(volume, distance, rate, rng)
+
+    # A mouth beams its treble forwards, so the direct sound is dull where the talker has turned away.
+    treble_decibels = rng.triangular(-12, 7, 7)
+    direct = _minimum_phase_filter(np.linspace(0, treble_decibels, len(_ROOM_BANDS)), rate)
+    rir[:_FILTER_TAPS] += direct / distance
+    for _ in range(rng.integers(3)):  # a table, the floor or a wall close by, each of which is a comb filter
+        detour = rng.uniform(0.1, 2)
+        delay = round(detour / _SOUND_SPEED * rate)
+        rir[delay : delay + _FILTER_TAPS] += direct * (rng.uniform(0.4, 0.9) / (distance + detour))
+    return np.convolve(rir, _minimum_phase_filter(rng.normal(0, 3, len(_ROOM_BANDS)), rate))  # the microphone
 
 
 def reverberate(samples: np.ndarray, rir: np.ndarray) -> np.ndarray:
-    """Return `samples` convolved with `rir`, with their length and their power unchanged."""
+    """Return `samples` convolved with `rir`, with their length and their power unchanged.
+
+    This is the overlap-save method. torch transforms a batch of blocks three times as fast as scipy does one signal.
+    """
+    import torch
+
     rir = rir[: len(samples)]
-    size = fft.next_fast_len(len(samples) + len(rir), real=True)
-    reverberated = fft.irfft(fft.rfft(samples, size) * fft.rfft(rir, size), size)[: len(samples)]
+    size = 2 << len(rir).bit_length()
+    hop = size - len(rir)
+    blocks = torch.from_numpy(np.pad(samples, (len(rir), -len(samples) % hop))).unfold(0, size, hop)
+    spectra = torch.fft.rfft(blocks).mul_(torch.fft.rfft(torch.from_numpy(rir), size))
+    reverberated = torch.fft.irfft(spectra)[:, len(rir) :].flatten()[: len(samples)].numpy()
     norm = np.linalg.norm(reverberated)
     return reverberated * (np.linalg.norm(samples) / norm) if norm else samples
 
 
 def synthesize_noise(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Return up to `length` samples of noise with a random spectral slope and bumps. Half the time its level varies."""
-    size = fft.next_fast_len(min(length, _LONGEST_SECONDS * rate) + 1, real=True)
+    size = fft.next_fast_len(min(length, LONGEST_SECONDS * rate) + 1, real=True)
     octaves = np.log2(np.maximum(fft.rfftfreq(size, 1 / rate), _LOWEST_SLOPE_HZ) / _LOWEST_SLOPE_HZ)
     bumps = rng.normal(0, _BUMP_DECIBELS * rng.random(), _NOISE_BUMPS)
     decibels = np.interp(octaves, np.linspace(0, octaves[-1], _NOISE_BUMPS), bumps)
@@ -132,7 +184,7 @@ def _add_drums(music: np.ndarray, rate: int, beat: int, rng: np.random.Generator
 
 def synthesize_music(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Return up to `length` samples of a few instruments that play in one key, half of the time with drums."""
-    music = np.zeros(min(length, _LONGEST_SECONDS * rate), np.float32)
+    music = np.zeros(min(length, LONGEST_SECONDS * rate), np.float32)
     beat = round(rate * 60 / rng.uniform(60, 170))
     key = int(rng.integers(54, 66))
     for _ in range(rng.integers(2, 6)):
