@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import math
 import multiprocessing
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,6 +62,33 @@ def faster_in_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
     except OSError:
         return False
     return "amx_bf16" in words or {"avx512_bf16", "AuthenticAMD"} <= words
+
+
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    words = set(cpuinfo.read_text().split()) if cpuinfo.is_file() else set()
+    return {"AuthenticAMD", "avx512_bf16"} <= words and "amx_bf16" not in words
+
+
+@contextmanager
+def fast_float32_products() -> Iterator[None]:
+    """Have oneDNN multiply torch's float32 matrices on an AMD CPU, where MKL leaves AVX-512 unused.
+
+    torch's only switch for that is the permission to round the factors to bfloat16. oneDNN rounds only on a CPU with
+    AMX, so here the products stay float32's. A setting of the caller's own is left as it is.
+    """
+    import torch
+
+    products: Any = torch.backends.mkldnn.matmul
+    if products.fp32_precision != "none" or not _is_amd_with_avx512():
+        yield
+        return
+    products.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = "none"
 
 
 def resident_megabytes(peak: bool = False) -> float:

@@ -16,7 +16,7 @@ import traceback
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ import torch.distributed as dist
 from asrkit.core.atomic import write_lines
 from asrkit.core.devices import open_gpu, usable_gpus
 from asrkit.core.errors import AsrkitError, explanation, some
-from asrkit.core.machine import available_cores, exit_with_parent, keep_freed_memory
+from asrkit.core.machine import available_cores, exit_with_parent, fast_float32_products, keep_freed_memory
 from asrkit.core.progress import log_to_terminal
 from asrkit.training.faults import GRACE_SECONDS, RESUME_ADVICE, SIGNALS, check_shared_memory, memory_failure
 from asrkit.training.placement import JOB_FOLDER, LOOPBACK, LaunchConfig, Placement, find_placement, master
@@ -172,10 +172,11 @@ def run_rank(run: Callable[[Ranks], None], config: LaunchConfig, place: Placemen
         log_to_terminal()
         check_shared_memory(place.local_size)
     try:
-        if place.world_size == 1:
-            run(ranks)
-        else:
-            _run_in_group(run, config, place, ranks)
+        with nullcontext() if ranks.on_gpu else fast_float32_products():
+            if place.world_size == 1:
+                run(ranks)
+            else:
+                _run_in_group(run, config, place, ranks)
     except RuntimeError as error:
         if cause := memory_failure(error):
             raise AsrkitError(f"{cause} {RESUME_ADVICE}") from None
