@@ -72,7 +72,7 @@ def _pruned(tokens: Tensor) -> _Losses:
     return {"asrkit": ours, "k2": theirs}
 
 
-def _peak_megabytes(loss: Callable[[], Tensor]) -> float:
+def peak_megabytes(loss: Callable[[], Tensor]) -> float:
     """Return the most that torch holds at once during both passes, beyond what it held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
         loss().backward()
@@ -105,7 +105,7 @@ def main() -> None:
         best = min(seconds[name])
         print(
             f"{name}: {1000 * best:.0f} CPU ms, {best / min(seconds['asrkit']):.2f} times asrkit's; "
-            f"{_peak_megabytes(loss):.0f} MB; loss {values[name]:.2f}"
+            f"{peak_megabytes(loss):.0f} MB; loss {values[name]:.2f}"
         )
 
 
