@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from asrkit.fsa import gpu
+from asrkit.fsa.backoff import find_backoff
 from asrkit.fsa.denominator import bigram_trellis
 from asrkit.fsa.gpu.backend import DeviceBackend
 from asrkit.fsa.path_sum import path_sum
@@ -87,6 +88,12 @@ def _call_loss(
         value.sum().backward()
 
 
+def _call_backoff() -> None:
+    bigram = torch.zeros(200, 200)
+    term = BigramTerm(bigram, backoff=find_backoff(bigram))
+    path_sum([term], torch.zeros(1, 2, 200), np.array([2]), torch.inf, DeviceBackend(triton=True))
+
+
 def _call_transducer() -> None:
     logits = torch.zeros(7, 5)
     norms = triton_kernels.normalize(logits, torch.ones(7, dtype=torch.int64))
@@ -119,6 +126,7 @@ def _compile() -> None:
     for classes, as_trellis in ((3, False), (100, False), (200, False), (3, True), (50, True)):
         for learn_outputs, learn_weights in ((False, False), (True, False), (True, True)):
             _call_loss(rng, classes, as_trellis, learn_outputs, learn_weights)
+    _call_backoff()
     _call_transducer()
     _call_depthwise()
     for target in _TARGETS:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.fsa.backoff import Backoff
 from asrkit.fsa.cpu.simd import IMPOSSIBLE
 from asrkit.fsa.packing import PackedGraphs
 from asrkit.fsa.token_graphs import TokenGraphs
@@ -30,6 +31,8 @@ class BigramTerm(NamedTuple):
 
     weights: Tensor
     scale: float = 1.0
+    backoff: Backoff | None = None
+    """The same matrix as `find_backoff` gives it, which is quicker to multiply by."""
 
 
 class TrellisTerm(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from asrkit.fsa.backoff import find_backoff
 from asrkit.fsa.checks import check_lengths, check_log_weights, check_targets
 from asrkit.fsa.path_sum import path_sum
 from asrkit.fsa.terms import BigramTerm, TokenGraphTerm
@@ -49,7 +50,7 @@ def lfmmi_loss(
     if not math.isfinite(den_scale):
         raise ValueError(f"den_scale must be finite, not {den_scale}")
     graphs = TokenGraphs.linear(*check_targets(targets, len(frames), classes))
-    denominator = BigramTerm(bigram, float(den_scale))
+    denominator = BigramTerm(bigram, float(den_scale), find_backoff(bigram))
     numerator = TokenGraphTerm(graphs, bigram_weights(graphs, bigram), -1.0)
     losses, _ = path_sum([denominator, numerator], log_probs, frames, no_path=torch.inf)
     return losses

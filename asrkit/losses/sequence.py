@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.settings import bounded
+from asrkit.fsa.backoff import find_backoff
 from asrkit.fsa.checks import check_batch_size, check_lengths
 from asrkit.fsa.denominator import backoff_trellis
 from asrkit.fsa.gpu.backend import DeviceBackend
@@ -200,6 +201,7 @@ class MmiHead(CtcHead):
                     [trellis], trellis.arc_weights(weights).float(), config.den_scale, beam
                 )
         self.register_buffer("bigram", None if matrix is None else torch.from_numpy(matrix), persistent=False)
+        self.backoff = None if self.bigram is None else find_backoff(self.bigram)
 
     def losses(
         self, output: ModelOutput, targets: Numerators, step: int | None
@@ -235,7 +237,7 @@ class MmiHead(CtcHead):
         weights = bigram.take(numerators.bigram_entries.to(bigram.device, non_blocking=True))
         # A learnt P gets its gradient from the numerator alone, so it converges to the transcripts' bigram.
         return [
-            BigramTerm(bigram.detach(), self.config.den_scale),
+            BigramTerm(bigram.detach(), self.config.den_scale, self.backoff),
             TokenGraphTerm(numerators.graphs, weights, -1.0, numerators.packed),
         ]
 

@@ -35,6 +35,7 @@ def test_the_triton_kernels_compile_for_a100_and_h100():
         "numerator",
         "narrow",
         "wide",
+        "backoff",
         "posterior",
         "counts",
         "masking",
@@ -70,8 +71,9 @@ def test_the_cpu_kernels_pass_with_bounds_checks_and_narrow_vectors(tmp_path):
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "((enumeration or those_of_all_paths) and cpu) or flat_p or every_lane or pruning"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/losses", "tests/fsa/test_scores.py", "-k", chosen]
+    files = ["tests/fsa/test_scores.py", "tests/fsa/test_backoff.py"]
+    chosen = "((enumeration or those_of_all_paths or dense_sum) and cpu) or flat_p or every_lane or pruning"
+    command = [sys.executable, "-m", "pytest", "-q", "tests/losses", *files, "-k", chosen]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -18,7 +18,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-from tools.benchmarks.mmi.cases import Case, random_cases, trained_cases  # noqa: E402
+from tools.benchmarks.mmi.cases import Case, random_cases, text_cases, trained_cases  # noqa: E402
 
 _MOST_EXACT_WEIGHTS = 10**6
 """With a larger bigram the float64 reference takes hours, and errors are not shown."""
@@ -84,6 +84,7 @@ def main() -> None:
         metavar="CHECKPOINT",
         help="also use these models' outputs",
     )
+    parser.add_argument("--text", type=Path, help="also use BPE pieces and their bigram from this text")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name holds this")
     parser.add_argument("--k2-python", metavar="PATH", help="a Python that has k2; '' leaves k2 out")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -101,7 +102,8 @@ def main() -> None:
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for case in (*random_cases(), *(case for path in args.trained for case in trained_cases(path))):
+        trained = (case for path in args.trained for case in trained_cases(path))
+        for case in (*random_cases(), *(text_cases(args.text) if args.text else ()), *trained):
             if args.only in case.name:
                 _run_case(case, args, Path(folder))
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from asrkit.core.kernels import for_each, kernel
+from asrkit.fsa.backoff import Backoff
 from asrkit.fsa.cpu import bigram, exact, numerator, pruned, shared
 from asrkit.fsa.cpu.simd import LANES
 from asrkit.fsa.denominator import bigram_trellis
@@ -21,6 +22,7 @@ _LARGEST_WEIGHT = 10.0
 """The float32 kernels' error bound assumes log weights no greater than this."""
 _CACHED_MATRIX = 200
 """Up to this many classes the bigram stays in a core's cache, and small groups of utterances do best."""
+_NO_BACKOFF = Backoff(np.empty((2, 0), "f"), np.empty((2, 0), "i"), np.empty(0, "i"), np.empty(0, "f"))
 
 
 class _Batch(NamedTuple):
@@ -53,6 +55,14 @@ def _find_invalid(x: np.ndarray, lengths: np.ndarray) -> Any:
 
 def _array(weights: Tensor) -> np.ndarray:
     return weights.detach().contiguous().numpy()
+
+
+def _aligned_empty(*shape: int) -> np.ndarray:
+    """Return float32 room that starts on a cache line. Unlike torch, numpy asks for huge pages, which fault less."""
+    size = math.prod(shape)
+    room = np.empty(size + LANES, np.float32)
+    skip = -(room.ctypes.data // 4) % LANES
+    return room[skip : skip + size].reshape(shape)
 
 
 def _numerators(term: TokenGraphTerm, batch: _Batch) -> Sums:
@@ -106,32 +116,50 @@ def _clear_untrusted(batch: _Batch, totals: np.ndarray) -> None:
         batch.grad[np.isnan(totals)] = 0
 
 
+def _matrices(term: BigramTerm, width: int) -> tuple[Any, ...]:
+    """Return P as `bigram.forward_backward` takes it."""
+    matrix = _array(term.weights)
+    classes = len(matrix)
+    repeat, end = np.zeros((2, width), np.float32)
+    repeat[1:classes] = np.exp(matrix.diagonal()[1:])
+    end[:classes] = np.exp(matrix[:, 0])
+    backoff = term.backoff or _NO_BACKOFF
+    sparse = (np.exp(backoff.factors), backoff.first_arc, backoff.other * LANES, np.exp(backoff.weight))
+    sides = 0 if term.backoff else 2
+    panels = _aligned_empty(sides, width // LANES, classes + classes % 2, LANES)
+    for_each(lambda side: bigram.pack(matrix, panels[side], side == 1), range(sides))
+    return panels, repeat, end, sparse
+
+
+def _group_size(term: BigramTerm, batch_size: int) -> int:
+    """Return how many utterances share each pass over P. A large P is read once a frame by each thread."""
+    share = math.ceil(batch_size / torch.get_num_threads())
+    if term.backoff:
+        return math.ceil(share / math.ceil(share / LANES))
+    return bigram.ROWS * (math.ceil(share / bigram.ROWS) if len(term.weights) > _CACHED_MATRIX else 1)
+
+
 def _bigram(term: BigramTerm, batch: _Batch) -> Sums:
     matrix = _array(term.weights)
     counting = term.weights.requires_grad and len(batch.grad) > 0
     classes = len(matrix)
     width = math.ceil(classes / LANES) * LANES
-    panels = torch.empty(2, width // LANES, classes + classes % 2, LANES, dtype=torch.float32).numpy()
-    for_each(lambda side: bigram.pack(matrix, panels[side], side == 1), [0, 1])
-    repeat, end = np.zeros((2, width), np.float32)
-    repeat[1:classes] = np.exp(matrix.diagonal()[1:])
-    end[:classes] = np.exp(matrix[:, 0])
+    matrices = _matrices(term, width)
     totals = np.empty(len(batch.x))
     tapes: list[tuple[int, np.ndarray]] = []
 
     def job(rows: np.ndarray) -> None:
-        tape = torch.empty(len(rows), int(batch.lengths[rows[0]]) + 1, 3, width, dtype=torch.float32).numpy()
-        matrices = (panels[0], panels[1], repeat, end)
+        tape = _aligned_empty(len(rows), batch.lengths[rows[0]] + 1, 3, width)
+        block = LANES if term.backoff else bigram.ROWS
+        scratch = _aligned_empty(5, math.ceil(len(rows) / block) * block, width)
+        scratch.fill(0)
         bigram.forward_backward(
-            rows, batch.x, batch.lengths, matrices, term.scale, tape, totals, batch.grad, counting
+            rows, batch.x, batch.lengths, matrices, term.scale, tape, scratch, totals, batch.grad, counting
         )
         if counting:
             tapes.extend(zip(rows, tape))
 
-    blocks = 1
-    if classes > _CACHED_MATRIX:  # one group a thread, so that each reads the matrix once a frame
-        blocks = math.ceil(len(batch.x) / (bigram.ROWS * torch.get_num_threads()))
-    for_each(job, batch.groups(blocks * bigram.ROWS))
+    for_each(job, batch.groups(_group_size(term, len(batch.x))))
     redone: dict[int, np.ndarray] = {}
     if np.isnan(totals).any():
         _clear_untrusted(batch, totals)

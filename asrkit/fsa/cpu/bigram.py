@@ -5,6 +5,9 @@ With n(a) the mass inside token a, b(a) the mass in blank after it, s = n + b an
     b'(a) = x(blank) · s(a)
     n'(c) = x(c) · [ n(c) + b(c) · P(c|c) + Σ over a ≠ c of s(a) · P(c|a) ]
 
+With a `Backoff`, the sum over a is a sparse product, plus unigram(c) · Σ over a ≠ c of s(a) · weight(a). That is the
+sum over the tokens before c plus the sum over those after it, since subtracting c from the whole would cancel.
+
 Underflow. Every new α and β gets `FLOOR` added, so both are upper bounds and never subnormal. What a
 frame's floor adds to Z, relatively, is then at most FLOOR · (Σα + Σβ) / Σαβ. An utterance for which
 that is not negligible at every frame is marked, for the caller to redo exactly. Comparing Σαβ with Z
@@ -19,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from asrkit.core.kernels import inline, kernel
+from asrkit.fsa.backoff import ARC_BLOCK
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.simd import IMPOSSIBLE, LANES, element, fma, load, splat, store, where_above
 
@@ -75,6 +79,41 @@ def _multiply(rows: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
 
 
 @inline
+def _multiply_sparse(
+    rows: np.ndarray, backoff: Any, direction: int, lanes: np.ndarray, out: np.ndarray
+) -> None:
+    """Do `_multiply` for `LANES` rows, one in each lane of a vector. `lanes` is room for 2 · width vectors."""
+    factors, first_arc, other, weight = backoff
+    classes = factors.shape[1]
+    leaving, entering = direction * classes, (1 - direction) * classes
+    firsts = direction * (classes + 1)
+    width = rows.shape[1]
+    results = width * LANES
+    for c in range(0, width, LANES):
+        simd.transpose(rows, c, width, lanes, c * LANES, LANES)
+    later = splat(TINY)
+    for c in range(classes - 1, -1, -1):
+        store(lanes, results + c * LANES, later)
+        later = fma(load(lanes, c * LANES), element(factors, leaving + c), later)
+    earlier = splat(TINY)
+    for c in range(classes):
+        a0 = fma(earlier + load(lanes, results + c * LANES), element(factors, entering + c), FLOOR)
+        a1 = a2 = a3 = splat(FLOOR)
+        earlier = fma(load(lanes, c * LANES), element(factors, leaving + c), earlier)
+        arc = np.int64(element(first_arc, firsts + c))
+        last = element(first_arc, firsts + c + 1)
+        while arc < last:
+            a0 = fma(load(lanes, element(other, arc)), element(weight, arc), a0)
+            a1 = fma(load(lanes, element(other, arc + 1)), element(weight, arc + 1), a1)
+            a2 = fma(load(lanes, element(other, arc + 2)), element(weight, arc + 2), a2)
+            a3 = fma(load(lanes, element(other, arc + 3)), element(weight, arc + 3), a3)
+            arc += ARC_BLOCK
+        store(lanes, results + c * LANES, (a0 + a1) + (a2 + a3))
+    for c in range(0, width, LANES):
+        simd.transpose(lanes, results + c * LANES, LANES, out, c, width)
+
+
+@inline
 def exponentiate(x: np.ndarray, start: int, classes: int, out: np.ndarray, at: int) -> float:
     """Return a frame's maximum, after writing exp(frame − maximum), padded with zeros to whole vectors."""
     top = splat(IMPOSSIBLE)
@@ -115,6 +154,7 @@ def forward_backward(
     matrices: Any,
     scale: float,
     tape: np.ndarray,
+    scratch: np.ndarray,
     totals: np.ndarray,
     grad: np.ndarray,
     counting: bool,
@@ -125,14 +165,19 @@ def forward_backward(
     With `counting` it is left holding s, b and u, such that s(a)·P(c|a)·u(c) is the posterior of token c
     starting after a ≠ c on frame t, and b(c)·P(c|c)·u(c) that of a repeat. After the last frame, u is
     such that s(a)·P(end|a)·u(a) is the posterior of ending in a. An empty `grad` is left alone.
+
+    `matrices` has the panels of both directions, the repeats, the ends, and a `Backoff`'s arrays, with
+    probabilities for weights and offsets of vectors for tokens. If the panels are empty, the `Backoff` is used,
+    and `rows` has at most `LANES` utterances. `scratch` is zeros, [5, padded rows, width]: the rows are padded to
+    `LANES` then, and otherwise to a multiple of `ROWS`.
     """
-    forward, backward, repeat, end = matrices
+    panels, repeat, end, backoff = matrices
+    is_sparse = panels.size == 0
     span = x.shape[1]
     classes = x.shape[2]
     width = len(end)
-    padded = (len(rows) + ROWS - 1) // ROWS * ROWS
-    operand = np.zeros((padded, width), np.float32)
-    product = np.zeros((padded, width), np.float32)
+    operand, product, held = scratch[0], scratch[1], scratch[2]
+    lanes = scratch[3:]
     sums = np.ones((len(rows), tape.shape[1]), np.float32)
     frame_size = 3 * width
     longest = tape.shape[1] - 1
@@ -143,7 +188,10 @@ def forward_backward(
 
     # Forward. `operand` holds s, so that `product` is the sum over a ≠ c. Each frame is divided by the last one's sum.
     for t in range(longest):
-        _multiply(operand, forward, product)
+        if is_sparse:
+            _multiply_sparse(operand, backoff, 0, lanes, product)
+        else:
+            _multiply(operand, panels[0], product)
         for i, row in enumerate(rows):
             if t >= lengths[row]:
                 continue
@@ -168,10 +216,12 @@ def forward_backward(
             sums[i, t + 1] = simd.lane_sum(mass)
 
     # Backward. From here `operand` holds x·β inside each token, and `held` x·β in blank, one frame later.
-    held = np.zeros((padded, width), np.float32)
     beta = np.empty((2, width), np.float32)
     for t in range(longest, -1, -1):
-        _multiply(operand, backward, product)
+        if is_sparse:
+            _multiply_sparse(operand, backoff, 1, lanes, product)
+        else:
+            _multiply(operand, panels[1], product)
         for i, row in enumerate(rows):
             if t > lengths[row]:
                 continue

@@ -160,6 +160,33 @@ def gather(_: Any, array: Any, offset: Any, indices: Any, first: Any) -> Any:
     return (_Vector(LANES)(array, offset, indices, first), emit) if _is_float32(array) else None
 
 
+@intrinsic
+def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, at: Any, target_stride: Any) -> Any:
+    """Transpose a square of `LANES` rows, from `start` in `source` to `at` in `target`. Strides are between rows."""
+    vector = ir.VectorType(_F32, LANES)
+    half = LANES // 2
+    interleaved = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+    orders = [ir.VectorType(_I32, LANES)([lane + shift for lane in interleaved]) for shift in (0, half)]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def addresses(array: int) -> list[Any]:
+            first = _address(context, builder, signature, values, array)
+            step = values[array + 2]
+            rows = [builder.gep(first, [builder.mul(step, step.type(row))]) for row in range(LANES)]
+            return [builder.bitcast(row, vector.as_pointer()) for row in rows]
+
+        rows = [builder.load(address, align=4) for address in addresses(0)]
+        for _round in range(half.bit_length()):
+            rows = [
+                builder.shuffle_vector(*pair, order) for pair in zip(rows, rows[half:]) for order in orders
+            ]
+        for row, address in zip(rows, addresses(3)):
+            builder.store(row, address, align=4)
+
+    signature = types.void(source, start, stride, target, at, target_stride)
+    return (signature, emit) if _is_float32(source) and _is_float32(target) else None
+
+
 def _typed(operation: Callable[..., Any], result: Any, *kinds: Any) -> Any:
     """Return the signature and code of `operation(builder, *vectors)`."""
 

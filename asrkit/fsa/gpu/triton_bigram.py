@@ -10,6 +10,8 @@ term is positive, so nothing cancels. A tile that is small enough to have underf
 The kernels take three arrays for each direction. `log_matrices`, [2, classes, classes], is the weight of going from
 a row's token to a column's, without repeats. `shifts`, [2, classes], is each column's largest weight, or -inf.
 `matrices` is exp(log_matrices − shifts). `repeats` is P's diagonal.
+
+A wide bigram that has a `Backoff` needs none of them: `backoff_kernel` sums its extras and its unigram in logarithms.
 """
 
 import functools
@@ -20,6 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from asrkit.fsa.backoff import Backoff
 from asrkit.fsa.gpu.triton_common import (
     accumulate,
     exp32,
@@ -95,6 +98,19 @@ def narrow_kernel(
         step += 1
 
 
+@triton.jit
+def _finish_step(entering, repeat, now, outputs, c, real, running, width):
+    """Store the masses of tokens `c` after a step, given what enters them from other tokens. Return s."""
+    token_output = tl.load(outputs + c, real & (c > 0), float("-inf"))
+    blank_output = tl.load(outputs, running, 0.0)
+    s = tl.load(now + c, real, 0.0)
+    b = tl.load(now + width + c, real, 0.0)
+    n = tl.load(now + 2 * width + c, real, 0.0)
+    arriving = log_add(n, log_add(entering, b + repeat.to(tl.float64)))
+    s, _, _ = advance(s, arriving, token_output, blank_output, now + 3 * width + c, width, real)
+    return s
+
+
 @kernel
 def wide_kernel(
     x, frames, matrices, log_matrices, shifts, repeats, states, span, classes, width, step,
@@ -137,13 +153,64 @@ def wide_kernel(
         entering = _product_in_logs(now + 0 * c, log_matrices + columns + 0 * row, wanted, classes)
 
     outputs = x + (row * span + frame_read(direction, step, length)) * classes
-    token_output = tl.load(outputs + c, real & (c > 0), float("-inf"))
-    blank_output = tl.load(outputs, running, 0.0)
-    s = tl.load(now + c, real, 0.0)
-    b = tl.load(now + width + c, real, 0.0)
-    n = tl.load(now + 2 * width + c, real, 0.0)
-    entering = log_add(entering, b + tl.load(repeats + c, c < classes, 0.0).to(tl.float64))
-    advance(s, log_add(n, entering), token_output, blank_output, now + 3 * width + c, width, real)
+    repeat = tl.load(repeats + c, c < classes, 0.0)
+    _finish_step(entering, repeat, now, outputs, c, real, running, width)
+
+
+@kernel
+def backoff_kernel(
+    x, frames, bigram, factors, first_arc, other, weight, tile_sums, states, span, classes, width, step,
+    TOKENS: tl.constexpr, ARCS: tl.constexpr, TILES: tl.constexpr,
+):  # fmt: skip
+    """Take one step for one tile of an utterance's tokens, in one direction.
+
+    `tile_sums`, [2, directions, batch, tiles], is the mass that backs off from each tile, before an even step
+    and before an odd one. What reaches token c is that of the other tiles and of the other tokens of its own.
+    """
+    tile = tl.program_id(0)
+    tiles = tl.num_programs(0)
+    row = tl.program_id(1).to(tl.int64)
+    direction = tl.program_id(2)
+    length = tl.load(frames + row)
+    if step < length:
+        c = tile * TOKENS + tl.arange(0, TOKENS)
+        real = c < classes
+        now = after_steps(states, direction, step, span, width) + row * classes
+        tile_sums += (direction * tl.num_programs(1) + row) * tiles
+        parity_size = tl.num_programs(2) * tl.num_programs(1) * tiles
+
+        leaving = tl.load(factors + direction * classes + c, real, float("-inf"))
+        own = tl.load(now + c, real, float("-inf")) + leaving
+        top = tl.full([1], float("-inf"), tl.float64)
+        total = tl.zeros([1], tl.float32)
+        first = 0
+        while first < tiles:
+            j = first + tl.arange(0, TILES)[None, :]
+            others = tl.load(tile_sums + step % 2 * parity_size + j, (j < tiles) & (j != tile), float("-inf"))
+            top, total = accumulate(top, total, others)
+            first += TILES
+        top, total = accumulate(top, total, tl.where(c[:, None] == c[None, :], float("-inf"), own[None, :]))
+        top += tl.load(factors + (1 - direction) * classes + c, real, float("-inf"))
+
+        first_arc += direction * (classes + 1)
+        start = tl.load(first_arc + c, real, 0)
+        count = tl.load(first_arc + c + 1, real, 0) - start
+        most = tl.max(count)
+        first = 0
+        while first < most:
+            k = first + tl.arange(0, ARCS)[None, :]
+            exists = k < count[:, None]
+            masses = tl.load(now + tl.load(other + start[:, None] + k, exists, 0), exists, float("-inf"))
+            top, total = accumulate(top, total, masses + tl.load(weight + start[:, None] + k, exists, 0.0))
+            first += ARCS
+
+        outputs = x + (row * span + frame_read(direction, step, length)) * classes
+        repeat = tl.load(bigram + c.to(tl.int64) * (classes + 1), real, 0.0)
+        s = _finish_step(to_log(top, total), repeat, now, outputs, c, real, step < length, width)
+        own = tl.where(real, s + leaving, float("-inf"))
+        largest = tl.max(own)
+        backing_off = to_log(largest, tl.sum(exp32(own - finite_or_zero(largest))))
+        tl.store(tile_sums + (step + 1) % 2 * parity_size + tile, backing_off)
 
 
 NARROW = 128
@@ -151,6 +218,8 @@ NARROW = 128
 _PRECISION = "ieee" if torch.version.hip else "tf32x3"
 """Three products of TF32 halves keep about 21 of float32's 24 bits. AMD's GPUs lack that mode."""
 _TILE = 32
+_MOST_ARCS = 2**21
+"""Each utterance reads the extras for itself, so more of them would take longer than the tensor cores."""
 
 
 @triton.jit
@@ -210,6 +279,27 @@ def _take_steps(bigram: Tensor, x: Tensor, frames: Tensor, longest: int, states:
     launch = wide_kernel[(triton.cdiv(classes, tokens), triton.cdiv(batch, rows), directions)]
     for step in range(longest):
         launch(*arguments, step, ROWS=rows, TOKENS=tokens, DEPTH=64, PRECISION=_PRECISION)
+
+
+@functools.lru_cache(maxsize=2)
+def _backoff_arrays(backoff: Backoff, device: torch.device) -> list[Tensor]:
+    arrays = (backoff.factors, backoff.first_arc, backoff.other, backoff.weight)
+    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+
+
+def _take_backoff_steps(
+    bigram: Tensor, backoff: Backoff, x: Tensor, frames: Tensor, longest: int, states: Tensor
+) -> None:
+    batch, span, classes = x.shape
+    directions = len(states)
+    tiles = triton.cdiv(classes, _TILE)
+    arrays = _backoff_arrays(backoff, x.device)
+    tile_sums = states.new_full((2, directions, batch, tiles), -torch.inf)
+    tile_sums[0, :, :, 0] = arrays[0][:directions, :1]  # all mass is in state 0
+    arguments = (x, frames, bigram, *arrays, tile_sums, states, span, classes, batch * classes)
+    launch = backoff_kernel[(tiles, batch, directions)]
+    for step in range(longest):
+        launch(*arguments, step, TOKENS=_TILE, ARCS=32, TILES=256)
 
 
 @kernel
@@ -276,7 +366,10 @@ def forward_backward(term: BigramTerm, x: Tensor, frames: Tensor, longest: int, 
     width = batch * classes
     states = new_states(x, width, backward=grad is not None)
     states[:, 0, :, ::classes].fill_(0)
-    _take_steps(bigram, x, frames, longest, states)
+    if term.backoff and len(term.backoff.other) <= _MOST_ARCS:
+        _take_backoff_steps(bigram, term.backoff, x, frames, longest, states)
+    else:
+        _take_steps(bigram, x, frames, longest, states)
 
     totals = states.new_empty(batch)
     total_kernel[(batch,)](bigram, frames, states, totals, classes, width, TILE=128)

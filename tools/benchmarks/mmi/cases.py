@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import sentencepiece
 import torch
 
 from asrkit.core.checkpoint import load_checkpoint
@@ -76,11 +78,36 @@ def _random_trigram(classes: int = 72) -> dict[str, np.ndarray]:
     )
 
 
+def text_cases(path: Path) -> Iterator[Case]:
+    """Use random outputs, with BPE pieces and their bigram from a text that has a sentence on each line."""
+
+    def arrays(classes: int) -> dict[str, np.ndarray]:
+        lines = path.read_text().splitlines()
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=classes - 1,
+            minloglevel=2,
+        )
+        text = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(lines)
+        names = [str(c) for c in range(classes)]
+        lm = from_ngram(kneser_ney.estimate(text, names[1:], 2, (0, 0)), names)
+        targets = np.concatenate(text[:1000]).astype(int)[: BATCH * 60].reshape(BATCH, 60) + 1
+        return _arrays(_noise(BATCH, FRAMES, classes), [FRAMES] * BATCH, targets.tolist(), lm)
+
+    for classes in (500, 5000):
+        yield Case(
+            f"{classes:,} BPE tokens, estimated bigram", functools.partial(arrays, classes), ("ctc_loss",)
+        )
+
+
 def random_cases() -> Iterator[Case]:
     yield Case("72 phones, bigram", lambda: _random(72, 100), ("ctc_loss", *_K2))
-    yield Case("500 BPE tokens, bigram", lambda: _random(500, 60), ("ctc_loss", *_K2[::-1]))
+    yield Case("500 tokens, dense bigram", lambda: _random(500, 60), ("ctc_loss", *_K2[::-1]))
     yield Case("72 phones, trigram", _random_trigram, (*_BEAMS, *_K2[::-1]))
-    yield Case("5,000 tokens, bigram", lambda: _random(5000, 60), ("ctc_loss",))
+    yield Case("5,000 tokens, dense bigram", lambda: _random(5000, 60), ("ctc_loss",))
     yield Case("72 phones, bigram, 3,000 frames", lambda: _random(72, 100, 3000), ("ctc_loss",))
     yield Case(
         "72 phones, bigram, 3,000 frames, 1,000 tokens", lambda: _random(72, 1000, 3000), ("ctc_loss",)

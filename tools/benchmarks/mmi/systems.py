@@ -151,14 +151,17 @@ def main(system: str, case_path: str, result_path: str, device: str, threads: st
         x.grad = None
     building = _memory(device, peak=True)
     before_calls = _memory(device, peak=False)
+    clock = (
+        time.process_time if (device, threads) == ("cpu", "1") else time.perf_counter
+    )  # steady on a busy CPU
     times: list[float] = []
     while sum(times) < _SECONDS and not (times and system == "exact"):
         grad = None
-        started = time.perf_counter()
+        started = clock()
         value = loss(x)
         (grad,) = torch.autograd.grad(value, x)
         value.item(), grad[0, 0, 0].item()  # a GPU has finished only when these arrive
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
     assert grad is not None
     peak = _memory(device, peak=True)
     np.savez(
