@@ -1,125 +1,37 @@
 """HTML pages that play, sort and filter utterances: a general one, and an error report that is built on it.
 
-A page is one file. It needs no server, and loads nothing but the audio.
+A page is one file. It needs no server, and loads nothing but the audio. Its first entries are plain HTML. All entries
+are also packed into it, compressed, and page.js draws those that the reader gets to.
 """
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import json
 import os
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from asrkit.scoring.error_rates import GAP
+from asrkit.lang.symbols import WORD_START
+from asrkit.scoring.error_rates import GAP, characters
 from asrkit.scoring.report import Report
 
-_STYLE = """\
-:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-[hidden] { display: none !important }
-.tables { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: start }
-.tables div { max-height: 22rem; overflow-y: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .1rem .5rem; text-align: end; border-bottom: 1px solid #8884 }
-th:first-child, td:first-child, details td { text-align: start }
-form { position: sticky; top: 0; z-index: 1; background: Canvas; padding: .5rem 0 }
-form { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: baseline }
-input[type=number] { width: 4rem } select { max-width: 14rem }
-article { border-top: 1px solid #8884; padding: .5rem 0; content-visibility: auto; contain-intrinsic-size: auto 5rem }
-h3 { font-size: 1rem; margin: 0 0 .3rem } small { font-weight: normal; opacity: .75 }
-button { min-width: 3.5rem; margin-inline-end: .4rem }
-.words { display: flex; flex-wrap: wrap; gap: .4rem; margin: 0 } .words + .words { margin-top: .4rem }
-.error { display: inline-grid; padding: 0 .25rem; border-radius: .2rem; text-align: center }
-.error i { font-style: normal; font-weight: 600 }
-.sub { background: #e8a20044 } .del { background: #e5484d44 } .ins { background: #3b82f644 }"""
+LEFT_OUT_GROUP = "left out"
+"""The entries of this group are set off from the others."""
 
-_SCRIPT = """
-const form = document.forms[0], list = document.querySelector("main"), player = document.querySelector("audio");
-const entries = [...list.children];
-const value = name => form.elements[name]?.value ?? "";
-const readable = address => { try { return decodeURIComponent(address) } catch { return address } };
-let playing = null, opened = null, timer = 0;
-
-function arrange() {
-  const [key, sign] = value("order").split(" ");
-  const compare = (a, b) => key === "speaker"
-    ? a.dataset.speaker.localeCompare(b.dataset.speaker)
-    : sign * ((a.dataset[key] ?? 0) - (b.dataset[key] ?? 0));
-  const sought = value("search").toLowerCase();
-  for (const entry of [...entries].sort(compare)) {
-    const data = entry.dataset;
-    entry.hidden = ["speaker", "status"].some(name => value(name) && value(name) !== data[name])
-      || (value("errors") !== "" && +data.errors < +value("errors"))
-      || (value("confidence") !== "" && +(data.confidence ?? 0) > +value("confidence"))
-      || !entry.textContent.toLowerCase().includes(sought);
-    list.append(entry);
-  }
-  form.elements.shown.value = `${entries.filter(entry => !entry.hidden).length} of ${entries.length}`;
-}
-
-function stop(label = "Play") {
-  clearInterval(timer);
-  player.pause();
-  if (playing) playing.textContent = label;
-  playing = null;
-}
-
-// Resolves to whether the player could open the address.
-const load = address => new Promise(resolve => {
-  player.onloadedmetadata = () => resolve(true);
-  player.onerror = () => resolve(false);
-  player.src = address;
-});
-
-// Resolves to whether the button's file is open. A page that has moved alone finds it by its whole path.
-async function open(button) {
-  const {src, path} = button.dataset;
-  if (opened === src && !player.error) return true;
-  opened = null;
-  URL.revokeObjectURL(player.src);
-  let found = await load(src);
-  if (!found && playing === button) found = await load(path);
-  // A server without range requests cannot seek, so the file is fetched whole.
-  if (found && !(player.seekable.length && player.seekable.end(0) > 0)) {
-    const whole = await fetch(player.src).then(response => response.blob()).catch(() => null);
-    found = whole && playing === button && await load(URL.createObjectURL(whole));
-  }
-  if (found) opened = src;
-  return found;
-}
-
-list.addEventListener("click", async ({target}) => {
-  if (!target.dataset.src) return;
-  const wasPlaying = playing === target;
-  stop();
-  if (wasPlaying) return;
-  playing = target;
-  target.textContent = "Stop";
-  const found = await open(target);
-  if (playing !== target) return;
-  if (!found) {
-    const places = new Set([new URL(target.dataset.src, location).href, target.dataset.path]);
-    return stop(`The file is not at ${[...places].map(readable).join(" or ")}, or this browser cannot play it`);
-  }
-  player.currentTime = +target.dataset.start;
-  player.play().catch(() => {});
-  clearInterval(timer);
-  timer = setInterval(() => {
-    if (player.error) stop("This browser cannot play this part of the file");
-    else if (player.ended || player.currentTime >= +target.dataset.end) stop();
-  }, 10);
-});
-form.addEventListener("input", arrange);
-form.addEventListener("submit", event => event.preventDefault());
-arrange();
-"""
+_BATCH = 200
+"""How many entries are drawn at a time."""
+_STYLE = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+_SCRIPT = Path(__file__).with_name("page.js").read_text(encoding="utf-8")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 _POLICY = (
-    "default-src 'none'; style-src 'unsafe-inline'; media-src 'self' file: blob:; connect-src 'self'; "
+    "default-src 'none'; style-src 'unsafe-inline'; media-src 'self' file: blob:; connect-src 'self' data:; "
     f"script-src 'sha256-{_SCRIPT_HASH}'"
 )
 
@@ -127,30 +39,35 @@ _LEGEND = (
     '<p>Each error shows the reference above the hypothesis: <span class="error sub">substituted</span> '
     '<span class="error del">deleted</span> <span class="error ins">inserted</span></p>'
 )
+_COMPARISON_LEGEND = (
+    '<p>An error that only one of A and B makes is <span class="error sub own">framed</span></p>'
+)
 
 
 class AudioExcerpt(NamedTuple):
     path: Path
     start: float
     end: float
+    copy: Path | None = None
+    """A copy of the file in which a browser seeks exactly."""
 
 
 class PageEntry(NamedTuple):
     id: str
     rows: Sequence[str]
     """HTML, in which the user's text has been escaped."""
+    texts: Sequence[str]
+    """What Find searches."""
     speaker: str = ""
     errors: int | None = None
     confidence: float | None = None
     status: str = ""
+    group: str = ""
+    """A choice of the list Show that covers several statuses."""
     clip: AudioExcerpt | None = None
     remark: str = ""
     change: int | None = None
     """The other system's number of errors, minus this one's."""
-
-
-def plain_words(text: str) -> str:
-    return f"<span>{escape(text)}</span>"
 
 
 def _row(cells: Sequence[object], tag: str) -> str:
@@ -169,12 +86,14 @@ def _select(label: str, name: str, options: Mapping[str, str]) -> str:
 
 
 def _controls(entries: Sequence[PageEntry], speaker_label: str) -> Iterator[str]:
-    orders = {"none 1": "as listed", "speaker 1": f"by {speaker_label.lower()}"}
+    orders = {"": "as listed", "speaker": f"by {speaker_label.lower()}"}
+    speakers = Counter(sorted(entry.speaker for entry in entries))
+    kinds = sorted((entry.group, entry.status) for entry in entries)
+    statuses = Counter(name for kind in kinds for name in kind)
     fields = []
-    for name, label in (("speaker", speaker_label), ("status", "Show")):
-        values = sorted({getattr(entry, name) for entry in entries} - {""})
-        if values:
-            fields.append(_select(label, name, {"": "all"} | dict(zip(values, values))))
+    for name, label, counts in (("speaker", speaker_label, speakers), ("status", "Show", statuses)):
+        if options := {value: f"{value} ({count:,})" for value, count in counts.items() if value}:
+            fields.append(_select(label, name, {"": "all"} | options))
     if any(entry.errors is not None for entry in entries):
         orders |= {"errors -1": "most errors first", "errors 1": "fewest errors first"}
         fields.append('<label>Errors from <input name="errors" type="number" min="0"></label>')
@@ -187,36 +106,50 @@ def _controls(entries: Sequence[PageEntry], speaker_label: str) -> Iterator[str]
         orders |= {"change -1": "where A is better first", "change 1": "where B is better first"}
     yield f"<form>{_select('Order', 'order', orders)}"
     yield from fields
-    yield '<label>Find <input name="search" type="search"></label><output name="shown"></output></form>'
+    yield '<label>Find <input name="search" type="search" placeholder="words, or a whole id"></label>'
+    yield '<output name="shown">loading…</output></form>'
+
+
+def _relative_address(path: Path, folder: Path) -> str:
+    return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
 
 
 def _play_button(clip: AudioExcerpt, folder: Path) -> str:
-    """Return a button with two addresses. The relative one works if page and audio move together, and the absolute
-    one if only the page moves.
+    """Return a button with the file's addresses. The relative one works if page and audio move together, and the
+    absolute one if only the page moves.
     """
-    relative = "./" + quote(os.fsencode(os.path.relpath(clip.path, folder)))
+    copy = f' data-copy="{_relative_address(clip.copy, folder)}"' if clip.copy else ""
     return (
-        f'<button data-src="{relative}" data-path="{clip.path.absolute().as_uri()}" '
+        f'<button{copy} data-src="{_relative_address(clip.path, folder)}" data-path="{clip.path.absolute().as_uri()}" '
         f'data-start="{clip.start:.3f}" data-end="{clip.end:.3f}">Play</button>'
     )
 
 
-def _entry_lines(entry: PageEntry, folder: Path) -> Iterator[str]:
-    data = {name: getattr(entry, name) for name in ("speaker", "errors", "confidence", "status", "change")}
-    attributes = "".join(
-        f' data-{name}="{escape(str(value))}"' for name, value in data.items() if value is not None
-    )
+def _entry_html(entry: PageEntry, folder: Path) -> str:
+    is_left_out = entry.group == LEFT_OUT_GROUP
     confidence = "" if entry.confidence is None else f"confidence {entry.confidence:.2f}"
-    details = [
-        f"<bdi>{escape(part)}</bdi>"
-        for part in (entry.speaker, entry.remark, confidence, entry.status)
-        if part
-    ]
+    parts = (entry.speaker, entry.remark, confidence)
+    details = [f"<bdi>{escape(part)}</bdi>" for part in parts if part]
+    if entry.status:
+        details.append(f"<b>left out: {escape(entry.status)}</b>" if is_left_out else escape(entry.status))
     button = _play_button(entry.clip, folder) if entry.clip else ""
-    yield f"<article{attributes}><h3>{button}<bdi>{escape(entry.id)}</bdi> <small>{', '.join(details)}</small></h3>"
-    for row in entry.rows:
-        yield f'<p class="words" dir="auto">{row}</p>'
-    yield "</article>"
+    heading = f"<h3>{button}<bdi>{escape(entry.id)}</bdi> <small>{', '.join(details)}</small></h3>"
+    rows = "".join(f'<p class="words" dir="auto">{row}</p>' for row in entry.rows)
+    opening = '<article class="left-out">' if is_left_out else "<article>"
+    return f"{opening}{heading}{rows}</article>"
+
+
+def _pack(entries: Sequence[PageEntry], folder: Path) -> str:
+    """Return the entries as page.js reads them: JSON, deflated, in base 64."""
+    names = ("id", "speaker", "errors", "confidence", "status", "group", "change")
+    records = [
+        {name: getattr(entry, name) for name in names}
+        | {"html": _entry_html(entry, folder), "text": " \n ".join(dict.fromkeys(entry.texts))}
+        for entry in entries
+    ]
+    # A byte of a name that is no UTF-8 becomes an escape of JSON.
+    text = json.dumps(records, ensure_ascii=False, default=float).encode(errors="backslashreplace")
+    return base64.b64encode(zlib.compress(text)).decode()
 
 
 def listening_page(
@@ -242,48 +175,80 @@ def listening_page(
     yield from overview
     yield from _controls(entries, speaker_label)
     yield "<main>"
-    for entry in entries:
-        yield from _entry_lines(entry, folder)
-    yield f"</main><audio></audio><script>{_SCRIPT}</script>"
+    yield from (_entry_html(entry, folder) for entry in entries[:_BATCH])
+    yield '</main><button id="more" hidden>Show more</button><audio></audio>'
+    yield f"<noscript>Without JavaScript, at most the first {_BATCH} entries are shown.</noscript>"
+    yield f'<template id="entries">{_pack(entries, folder)}</template><script>{_SCRIPT}</script>'
 
 
-def _word_html(ref: str, hyp: str) -> str:
-    if ref == hyp:
-        return f"<span>{escape(ref)}</span>"
-    if ref == GAP:
-        kind = "ins"
-    elif hyp == GAP:
-        kind = "del"
-    else:
-        kind = "sub"
-    above = escape(ref.strip() or "–")
-    below = escape(hyp.strip() or "–")
-    return f'<span class="error {kind}"><span>{above}</span><i>{below}</i></span>'
+def _placed_words(report: Report, key: str) -> Iterator[tuple[int, str, str]]:
+    """Yield each pair of words after the number of reference words up to it, which is the same for any system."""
+    place = 0
+    for ref, hyp in report.pairs[key]:
+        place += ref != GAP
+        yield place, ref, hyp
 
 
-def _words_html(report: Report, key: str, label: str = "") -> str:
-    words = [_word_html(ref, hyp) for ref, hyp in report.pairs[key]]
-    return " ".join([f"<b>{label}</b>", *words] if label else words)
+def _words_html(report: Report, key: str, other: Report | None = None) -> str:
+    others = set(_placed_words(other, key)) if other else set()
+    words = []
+    for place, ref, hyp in _placed_words(report, key):
+        if ref == hyp:
+            words.append(escape(ref))
+            continue
+        kind = "ins" if ref == GAP else "del" if hyp == GAP else "sub"
+        own = " own" if other and (place, ref, hyp) not in others else ""
+        above, below = (escape(word.strip() or "–") for word in (ref, hyp))
+        words.append(f'<span class="error {kind}{own}"><span>{above}</span><i>{below}</i></span>')
+    return " ".join(words)
+
+
+def _texts(report: Report, key: str) -> Iterator[str]:
+    """Yield the reference and the hypothesis, also without the spaces that their script does not write."""
+    for words in (report.refs[key], report.hyps.get(key, ())):
+        text = " ".join(words)
+        yield text
+        if not text.isascii():
+            yield "".join(characters(words)).replace(WORD_START, " ")
 
 
 def _page_entry(report: Report, other: Report | None, key: str) -> PageEntry:
     counts = report.counts[key]
-    remark = f"{counts.errors} wrong of {counts.words}"
-    entry = PageEntry(key, [_words_html(report, key)], report.speaker_of[key], counts.errors, remark=remark)
+    entry = PageEntry(key, [], list(_texts(report, key)), report.speaker_of[key], counts.errors)
     if other is None:
-        return entry
+        return entry._replace(
+            rows=[_words_html(report, key)], remark=f"{counts.errors} wrong of {counts.words}"
+        )
     change = other.counts[key].errors - counts.errors
-    status = "as many errors" if change == 0 else f"{'A' if change > 0 else 'B'} is better"
+    differs = list(report.hyps.get(key, ())) != list(other.hyps.get(key, ()))
+    if change:
+        status = f"{'A' if change > 0 else 'B'} is better"
+    else:
+        status = "other words, as many errors" if differs else "the same words"
     return entry._replace(
-        rows=[_words_html(report, key, "A"), _words_html(other, key, "B")], status=status, change=change
+        # With a dir of its own, the letter does not decide the direction of its row.
+        rows=[
+            f'<b dir="ltr">A</b> {_words_html(report, key, other)}',
+            f'<b dir="ltr">B</b> {_words_html(other, key, report)}',
+        ],
+        texts=[*entry.texts, *_texts(other, key)],
+        remark=f"A has {counts.errors} wrong of {counts.words}, B {other.counts[key].errors}",
+        status=status,
+        group="A and B differ" if differs else "",
+        change=change,
     )
 
 
-def _overview(report: Report) -> Iterator[str]:
+def _overview(
+    report: Report, other: Report | None, differences: Sequence[tuple[str, str, str]]
+) -> Iterator[str]:
+    if differences:
+        yield "<details open><summary>Settings that differ</summary>"
+        yield table(("Setting", "A", "B"), differences) + "</details>"
     total = report.total()
     yield (
-        f"<p>{total.errors:,} errors in {total.words:,} words: {total.substitutions:,} substituted, "
-        f"{total.deletions:,} deleted, {total.insertions:,} inserted.</p>"
+        f"<p>{'A has ' if other else ''}{total.errors:,} errors in {total.words:,} words: "
+        f"{total.substitutions:,} substituted, {total.deletions:,} deleted, {total.insertions:,} inserted.</p>"
     )
     yield '<section class="tables">'
     speakers = [(name, f"{counts.rate:.2f}", counts.words) for name, counts in report.speakers()]
@@ -293,6 +258,8 @@ def _overview(report: Report) -> Iterator[str]:
         yield table((kind, "Times"), commonest)
     yield "</section><h2>Utterances</h2>"
     yield _LEGEND
+    if other:
+        yield _COMPARISON_LEGEND
 
 
 def page_lines(
@@ -302,14 +269,25 @@ def page_lines(
     facts: Mapping[str, object] | None = None,
     clips: Mapping[str, AudioExcerpt] | None = None,
     confidences: Mapping[str, float] | None = None,
+    differences: Sequence[tuple[str, str, str]] = (),
 ) -> Iterator[str]:
-    """Yield the lines of an error report's page in `folder`, worst utterances first. `other` is a second system."""
-    summary = list(report.rates())
+    """Yield the lines of an error report's page in `folder`, worst utterances first.
+
+    `other` is a second system, and `differences` are the settings in which the two differ, with both values.
+    """
     if other:
-        summary += [f"A is {report.name}. B is {other.name}: {next(other.rates())}", report.comparison(other)]
+        summary = [
+            f"{letter} is {each.system}: {', '.join(each.rates())}"
+            for letter, each in zip("AB", (report, other))
+        ]
+        summary.append(report.comparison(other, ("A", "B")))
+    else:
+        summary = list(report.rates())
     entries = []
     for key in sorted(report.counts, key=lambda key: (-report.counts[key].errors, -report.counts[key].rate)):
         entry = _page_entry(report, other, key)
         entries.append(entry._replace(clip=(clips or {}).get(key), confidence=(confidences or {}).get(key)))
     title = f"{'Disagreement with the teacher' if report.by_teacher else 'Errors'} on {report.name}"
-    return listening_page(folder, title, summary, facts or {}, entries, overview=_overview(report))
+    return listening_page(
+        folder, title, summary, facts or {}, entries, overview=_overview(report, other, differences)
+    )

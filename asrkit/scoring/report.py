@@ -143,18 +143,19 @@ class Report:
             yield f"\n{self.counts[key].line(key, self.label())}"
             yield " ".join(_mark_error(ref, hyp) for ref, hyp in pairs)
 
-    def comparison(self, other: Report) -> str:
+    def comparison(self, other: Report, names: tuple[str, str] | None = None) -> str:
         """Return a line that compares the WER of `other`, on the same references, with this report's."""
+        own_name, other_name = names or (self.system, other.system)
         units = self if self._unit_note else other  # either may know the speakers
         own = units._sum_by_unit(self.counts.values())
         own_errors = [counts.errors for counts in own]
         other_errors = [counts.errors for counts in units._sum_by_unit(other.counts.values())]
         sizes = [counts.words for counts in own]
         difference, (low, high), p_value = compare(own_errors, other_errors, sizes)
-        better = self if difference > 0 else other
-        verdict = "the difference may be chance" if p_value >= 0.05 else f"{better.system} is better"
+        better = own_name if difference > 0 else other_name
+        verdict = "the difference may be chance" if p_value >= 0.05 else f"{better} is better"
         return (
-            f"{other.system} less {self.system}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
+            f"{other_name} less {own_name}: {difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}), "
             f"p = {p_value:.4f} in a paired permutation test{units._unit_note}: {verdict}"
         )
 

@@ -58,7 +58,7 @@ def test_the_page_puts_the_worst_first_and_keeps_text_as_text(tmp_path):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert (tags.count("script"), tags.count("img"), tags.count("link")) == (1, 0, 0)
-    assert texts.count(odd) == 5 and texts.index("<img>") < texts.index("fine")
+    assert texts.count(odd) + texts.count(f"{odd} (1)") == 5 and texts.index("<img>") < texts.index("fine")
 
 
 def test_speakers_are_resampled_where_there_are_enough():

@@ -9,9 +9,11 @@ import itertools
 import json
 import logging
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,16 +24,18 @@ from asrkit.core.textfile import read_text
 from asrkit.core.upgrade import is_unrecorded_labelling_output
 from asrkit.data.audio.files import AudioFile
 from asrkit.data.audio.folders import free_id
+from asrkit.data.audio.seekable import write_seekable_copies
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import read_manifest
-from asrkit.scoring.pages import AudioExcerpt, PageEntry, listening_page, plain_words
+from asrkit.scoring.pages import LEFT_OUT_GROUP, AudioExcerpt, PageEntry, listening_page
 
 PAGE = "report.html"
 LEFT_OUT = "left-out.log"
 _RECORDINGS = "recordings.jsonl.gz"
 _SUPERVISIONS = "supervisions.jsonl.gz"
 _OWN_FILES = (_RECORDINGS, _SUPERVISIONS, PAGE, LEFT_OUT)
-_MOST_SHOWN = 5000
+_COPIES = "report-audio"
+_MOST_SHOWN = 100_000
 
 _JOURNAL = ".journal"
 
@@ -52,6 +56,16 @@ class LabelledSegment(NamedTuple):
     """The speaker's channel, counted from 1, if the channels carry different speech; otherwise 0."""
 
 
+class UnheardPassage(NamedTuple):
+    """Consecutive words of a recording's text that were not found in its audio."""
+
+    place: str
+    """Such as "words 12 to 30"."""
+    written: str
+    time: float
+    """When the text's word before it was heard, in seconds."""
+
+
 class Recording(NamedTuple):
     id: str
     path: str
@@ -59,6 +73,7 @@ class Recording(NamedTuple):
     channels: int
     num_samples: int
     segments: list[LabelledSegment]
+    unheard: Sequence[UnheardPassage] = ()
 
     @classmethod
     def of(cls, key: str, path: Path, finished: AudioStream, segments: list[LabelledSegment]) -> Recording:
@@ -77,7 +92,7 @@ def check_output_folder(folder: Path) -> OutputFolder:
     """Return the output folder. Raise an error if writing it would replace a file of the user's."""
     is_old = is_unrecorded_labelling_output(folder / LEFT_OUT)
     output = OutputFolder(folder, "--output-dir", by_earlier_release=lambda path: is_old)
-    output.check(*(folder / name for name in _OWN_FILES))
+    output.check(*(folder / name for name in (*_OWN_FILES, _COPIES)))
     return output
 
 
@@ -117,17 +132,43 @@ def _supervisions(recordings: Sequence[Recording], custom: Mapping[str, Any]) ->
             }
 
 
-def _entries(recordings: Sequence[Recording]) -> Iterator[PageEntry]:
-    for key, recording, segment in _number_segments(recordings):
-        yield PageEntry(
+def _times(start: float, end: float) -> str:
+    """Return a span as a player shows it.
+
+    >>> _times(59.96, 3725.5)
+    '1:00.0 to 1:02:05.5'
+    """
+
+    def clock(seconds: float) -> str:
+        minutes, tenths = divmod(round(10 * seconds), 600)
+        return (
+            f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else f"{minutes}"
+        ) + f":{tenths / 10:04.1f}"
+
+    return f"{clock(start)} to {clock(end)}"
+
+
+def _entries(recording: Recording) -> Iterator[PageEntry]:
+    """Yield a recording's segments and unheard passages, in the order of time."""
+    timed = []
+    for key, _, segment in _number_segments([recording]):
+        entry = PageEntry(
             key,
-            [plain_words(segment.written or segment.text)],
+            [escape(segment.written or segment.text)],
+            [segment.written, segment.text],
             speaker=recording.id,
-            remark=f"channel {segment.channel}" if segment.channel else "",
+            remark=_times(segment.start, segment.end)
+            + (f", channel {segment.channel}" if segment.channel else ""),
             confidence=segment.confidence,
             status=segment.left_out_for or "kept",
+            group=LEFT_OUT_GROUP if segment.left_out_for else "",
             clip=AudioExcerpt(Path(recording.path), segment.start, segment.end),
         )
+        timed.append((segment.start, entry))
+    for place, written, time in recording.unheard:
+        entry = PageEntry(f"{place} of the text", [escape(written)], [written], recording.id)
+        timed.append((time, entry._replace(status="in the text, but not heard", group=LEFT_OUT_GROUP)))
+    return (entry for _, entry in sorted(timed, key=lambda pair: pair[0]))
 
 
 class _EarlierRuns(NamedTuple):
@@ -157,13 +198,17 @@ class _EarlierRuns(NamedTuple):
     def entries(self) -> Iterator[PageEntry]:
         for each in self.supervisions:
             path = Path(self.recordings[each["recording_id"]]["sources"][0]["source"])
+            written = each["custom"].get("written", "")
+            start, end = each["start"], each["start"] + each["duration"]
             yield PageEntry(
                 each["id"],
-                [plain_words(each["custom"].get("written") or each["text"])],
+                [escape(written or each["text"])],
+                [written, each["text"]],
                 speaker=each["recording_id"],
+                remark=_times(start, end),
                 confidence=each["custom"]["confidence"],
                 status="kept by an earlier run",
-                clip=AudioExcerpt(path, each["start"], each["start"] + each["duration"]),
+                clip=AudioExcerpt(path, start, end),
             )
 
 
@@ -197,11 +242,22 @@ def _page(
     summary: list[str],
     facts: Mapping[str, object],
 ) -> Iterator[str]:
-    count = len(earlier.supervisions) + sum(len(recording.segments) for recording in recordings)
+    """Write the copies of audio that the page needs, and return its lines."""
+    count = len(earlier.supervisions) + sum(len(each.segments) + len(each.unheard) for each in recordings)
     stride = 1 + count // _MOST_SHOWN
-    entries = itertools.islice(itertools.chain(_entries(recordings), earlier.entries()), 0, None, stride)
-    shown = [f"one segment in {stride} is shown"] if stride > 1 else []
-    return listening_page(folder, "Utterances", [*summary, *shown], facts, list(entries), "Recording")
+    entries = list(
+        itertools.islice(itertools.chain(*map(_entries, recordings), earlier.entries()), 0, None, stride)
+    )
+    shutil.rmtree(folder / _COPIES, ignore_errors=True)
+    copies = write_seekable_copies(
+        (each.clip.path for each in entries if each.clip and each.clip.start), folder / _COPIES
+    )
+    entries = [
+        each._replace(clip=each.clip._replace(copy=copies.get(each.clip.path))) if each.clip else each
+        for each in entries
+    ]
+    shown = [f"one entry in {stride} is shown"] if stride > 1 else []
+    return listening_page(folder, "Utterances", [*summary, *shown], facts, entries, "Recording")
 
 
 def write_output(
@@ -228,7 +284,7 @@ def write_output(
         if (folder / LEFT_OUT).exists():
             earlier_log = ["", "The run before:", read_text(folder / LEFT_OUT)]
 
-    with output.writing(*(folder / name for name in _OWN_FILES)), ExitStack() as stack:
+    with output.writing(*(folder / name for name in (*_OWN_FILES, _COPIES))), ExitStack() as stack:
         # No file is replaced before all are written.
         partial = {name: stack.enter_context(atomic_path(folder / name)) for name in _OWN_FILES}
         write_json_lines(partial[_RECORDINGS], [*earlier.recordings.values(), *map(_recording_entry, used)])

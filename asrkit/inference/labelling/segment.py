@@ -16,6 +16,7 @@ import functools
 import itertools
 import logging
 import math
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -36,7 +37,13 @@ from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.words import Word
 from asrkit.inference.labelling.cutting import LONGEST, cut_in_pauses
 from asrkit.inference.labelling.loose_text import MatchedRun, TextWord, matching_runs, read_loose_text
-from asrkit.inference.labelling.output import LabelledSegment, Recording, check_output_folder, write_output
+from asrkit.inference.labelling.output import (
+    LabelledSegment,
+    Recording,
+    UnheardPassage,
+    check_output_folder,
+    write_output,
+)
 from asrkit.inference.model import Model
 from asrkit.inference.transcriber import Transcriber
 from asrkit.lang.graphs.text_graphs import build_biased_lg
@@ -47,7 +54,7 @@ _SHORTEST = 2.0
 """Seconds."""
 _POOR_FIT = 0.15
 """If its words' mean acoustic fit is lower, an utterance matches its text only because the LM forced it to."""
-_QUOTED_WORDS = 8
+_QUOTED_CHARACTERS = 60
 
 _TOKEN_ALLOWANCE = 0.5
 _HIGHEST_LIMIT = 7.0
@@ -161,9 +168,9 @@ def _rejected_segments(words: Sequence[Word], causes: Sequence[str]) -> Iterator
     for cause, pairs in itertools.groupby(zip(words, causes), key=lambda pair: pair[1]):
         own = [word for word, _ in pairs]
         if cause:
-            texts = itertools.groupby("…" if word.text.startswith("<") else word.text for word in own)
+            heard = " ".join("…" if word.text.startswith("<") else word.text for word in own)
             fit = statistics.fmean(word.confidence for word in own)
-            yield LabelledSegment(own[0].start, own[-1].end, " ".join(text for text, _ in texts), fit, cause)
+            yield LabelledSegment(own[0].start, own[-1].end, re.sub("…( …)+", "…", heard), fit, cause)
 
 
 def _split_at_doubts(
@@ -185,10 +192,10 @@ def _split_at_doubts(
 
 def _choose_segments(
     words: Sequence[Word], text: Sequence[TextWord], duration: float
-) -> tuple[list[LabelledSegment], list[bool]]:
-    """Return a recording's kept and rejected segments, and for each written word whether it was recognised."""
+) -> tuple[list[LabelledSegment], dict[int, float]]:
+    """Return a recording's kept and rejected segments, and when each written word was heard, by its index."""
     causes = [_NOT_IN_TEXT] * len(words)
-    was_found = [False] * len(text)
+    heard_at = {}
     segments = []
     runs = matching_runs(text, [word.text for word in words])
     doubts = list(map(_doubt_of, words))
@@ -197,8 +204,8 @@ def _choose_segments(
         written_at = {bound: run.first_written + index for index, bound in enumerate(run.bounds)}
         for index in range(run.bounds[0], run.bounds[-1]):
             causes[index] = _DOUBTED
-        for index in range(len(run.bounds) - 1):
-            was_found[run.first_written + index] = True
+        for index, first in enumerate(run.bounds[:-1], run.first_written):
+            heard_at[index] = words[first].start
         pieces = []
         for bounds in _split_at_doubts(run, doubts, text, limit):
             causes[bounds[0] : bounds[-1]] = [_NOT_CUT] * (bounds[-1] - bounds[0])
@@ -211,15 +218,16 @@ def _choose_segments(
             segments.append(
                 LabelledSegment(start, end, spoken, fit, _FITS_POORLY if fit < _POOR_FIT else "", written)
             )
-    return sorted([*segments, *_rejected_segments(words, causes)]), was_found
+    return sorted([*segments, *_rejected_segments(words, causes)]), heard_at
 
 
-def _missing_passages(path: Path, text: Sequence[TextWord], was_found: Sequence[bool]) -> Iterator[str]:
-    for is_found, indices in itertools.groupby(range(len(text)), was_found.__getitem__):
-        passage = list(indices)
-        if not is_found:
-            quoted = "".join(text[index].written for index in passage[:_QUOTED_WORDS]).strip()
-            yield f'{path}: words {passage[0] + 1:,} to {passage[-1] + 1:,} were not heard, from "{quoted}"'
+def _unheard_passages(text: Sequence[TextWord], heard_at: Mapping[int, float]) -> Iterator[UnheardPassage]:
+    for is_heard, group in itertools.groupby(range(len(text)), heard_at.__contains__):
+        if not is_heard:
+            indices = list(group)
+            written = "".join(text[index].written for index in indices).strip()
+            place = f"words {indices[0] + 1:,} to {indices[-1] + 1:,}"
+            yield UnheardPassage(place, written, heard_at.get(indices[0] - 1, -math.inf))
 
 
 def _segment_file(
@@ -237,10 +245,15 @@ def _segment_file(
     free = transcriber.prepare_pipeline()
     verify = functools.partial(_verify, free=free, model=model)
     decoded = transcriber.decode(stream, _pipeline_for_text(model, free, text, str(texts[0])), verify)
-    segments, was_found = _choose_segments(decoded.words, text, decoded.duration)
+    segments, heard_at = _choose_segments(decoded.words, text, decoded.duration)
     if all(each.left_out_for for each in segments):
         _log.warning(f"{path}: nothing is kept. Check that {texts[0]} belongs to it.")
-    return Recording.of(key, path, stream, segments), list(_missing_passages(texts[0], text, was_found))
+    unheard = list(_unheard_passages(text, heard_at))
+    notes = [
+        f'{texts[0]}: {each.place} were not heard, from "{" ".join(each.written.split())[:_QUOTED_CHARACTERS]}"'
+        for each in unheard
+    ]
+    return Recording.of(key, path, stream, segments)._replace(unheard=unheard), notes
 
 
 def segment(

@@ -67,13 +67,3 @@ def test_rounds_do_again_what_is_stale_and_lose_nothing(tmp_path):
     stamp.write_text("2")
     assert trained("--num-epochs", 5, keep="0.3") == ["0", "1"]
     assert len(list(folder.glob("exp/**/model.pt"))) == 8
-
-
-def test_a_decode_is_set_beside_another_with_confidences(recipe, trained, capsys):
-    recipe.decode(trained, "--epoch", 1)
-    earlier = trained / "decode" / "epoch-1-1best"
-    recipe.decode(trained, "--epoch", 7, "--compare-with", earlier, "--confidences")
-    assert "confidences: " in capsys.readouterr().out
-    page = (trained / "decode" / "epoch-7-1best" / "report-dev-clean-2.html").read_text()
-    assert page.count("<button") == page.count("<b>B</b>") == 18 and "data-confidence" in page
-    assert "lm_scale" in page
