@@ -284,14 +284,19 @@ class DecodeJob:
 
     def _decode_whole(self, name: str, utterances: Sequence[Utterance], pipeline: Pipeline) -> DecodedSet:
         config = self.config
-        outputs = self._data.compute_outputs(utterances, pipeline)
+        with_lattice = config.write_lattices or config.confidences
         if config.adaptation.adapt_to_speakers:
-            first_pass = [result.words for result in pipeline.decode_all(outputs)]
+            first_pass = [result.words for result in self._data.decode(utterances, pipeline)]
             outputs = SpeakerAdapter(config.adaptation, self._data, pipeline).compute_outputs(
                 utterances, first_pass
             )
+            results = pipeline.decode_all(outputs, with_lattice)
+        elif with_lattice:
+            outputs = self._data.compute_outputs(utterances, pipeline)
+            results = pipeline.decode_all(outputs, with_lattice)
+        else:
+            results = self._data.decode(utterances, pipeline)
         ids = [utterance.id for utterance in utterances]
-        results = pipeline.decode_all(outputs, with_lattice=config.write_lattices or config.confidences)
         if unfinished := [key for key, result in zip(ids, results) if not result.complete]:
             _log.warning(
                 f"no path reached a final state for {some(unfinished)}; kept the best partial ones. Try a wider --beam."

@@ -35,8 +35,7 @@ from asrkit.inference.model import Model
 from asrkit.lang import directory
 from asrkit.lang.lexicon.g2p import G2P_FILE
 from asrkit.lang.lexicon.tokenizer import BPE_MODEL
-from asrkit.lang.lm.lm_files import LmSource, read_normalized_arpa
-from asrkit.lang.lm.ngram import save_lm
+from asrkit.lang.lm.lm_files import LmSource, convert_arpa
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.encoders.huggingface import import_transformers
 from asrkit.models.portable import HAS_TORCHSCRIPT
@@ -233,10 +232,9 @@ def _write_language(folder: Path, language: RunLanguage, pipeline: Pipeline) -> 
     record = read_lm_record(language.folder)
     arpa = Path(record.get("arpa") or language.folder / "lm.arpa")
     if arpa.is_file():
-        save_lm(
-            folder / WORD_LM,
-            read_normalized_arpa(arpa, language.tokenizer.normalizer, record.get("added_words", [])),
-        )
+        added = record.get("added_words", [])
+        converted = convert_arpa(arpa, language.tokenizer.normalizer, added, language.folder / "cache")
+        shutil.copyfile(converted, folder / WORD_LM)
     else:
         _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
 
