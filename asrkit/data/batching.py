@@ -217,6 +217,7 @@ class Batches(Sequence[Batch]):
         drawn: np.ndarray | None = None,
         tempos: np.ndarray | None = None,
         shapes: Sequence[Shape] = (),
+        read_ready: Callable[[Utterance, int], np.ndarray] | None = None,
     ) -> None:
         """
         Args:
@@ -226,6 +227,8 @@ class Batches(Sequence[Batch]):
             tempos: one for each position in `drawn`, if the groups were planned with them. Otherwise each batch
                 draws one tempo.
             shapes: the fixed shapes to whose frames the batches are padded.
+            read_ready: takes the place of the loader and the augmentation. It gets an utterance and the batch's
+                position, and returns [frames, size].
         """
         self.utterances = utterances
         self.loader = loader
@@ -238,6 +241,7 @@ class Batches(Sequence[Batch]):
         self.drawn = np.arange(len(utterances)) if drawn is None else drawn
         self.tempos = tempos
         self.shapes = shapes
+        self.read_ready = read_ready
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -247,15 +251,20 @@ class Batches(Sequence[Batch]):
         share = group[self.rank :: self.world_size]
         places = share if len(share) else group[-1:]
         indices = self.drawn[places]
+        features, lengths, pending = self._load(places, position)
+        targets = self.make_targets(indices.tolist()) if self.make_targets else None
+        return Batch(torch.tensor(indices), features, lengths, len(share) > 0, pending, targets)
 
+    def _load(self, places: np.ndarray, position: int) -> tuple[Tensor, Tensor, PendingRows | None]:
+        utterances = [self.utterances[index] for index in self.drawn[places].tolist()]
+        if self.read_ready:
+            return *collate([self.read_ready(each, position) for each in utterances]), None
         # An utterance's draws depend on its place in the epoch alone, whichever rank and batch it is in.
         rngs: list[Any] = [None] * len(places)
         if self.augmentation:
             rngs = [np.random.default_rng([*self.seed, 2, place]) for place in places.tolist()]
-        loaded = [self.loader.read(self.utterances[index], rng) for index, rng in zip(indices.tolist(), rngs)]
-        features, lengths, pending = self._collate(loaded, self._tempos(places, position), rngs)
-        targets = self.make_targets(indices.tolist()) if self.make_targets else None
-        return Batch(torch.tensor(indices), features, lengths, len(share) > 0, pending, targets)
+        loaded = [self.loader.read(each, rng) for each, rng in zip(utterances, rngs)]
+        return self._collate(loaded, self._tempos(places, position), rngs)
 
     def _tempos(self, places: np.ndarray, position: int) -> np.ndarray | float:
         if not self.augmentation:

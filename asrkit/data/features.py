@@ -2,7 +2,7 @@
 
 There are two implementations, which share `filters_for` and agree to within rounding. `batch_features` uses torch, on
 any device, and `numpy_features` is for programs that do not load torch. fbank and MFCC are Kaldi's, with lhotse's
-defaults. mel is the logarithm of torchaudio's `MelSpectrogram`.
+defaults. mel is the logarithm of torchaudio's `MelSpectrogram`, and nemo is NeMo's log mel spectrogram.
 """
 
 from __future__ import annotations
@@ -27,12 +27,11 @@ FRAME_SHIFT = 0.01
 _FRAME_LENGTH = 0.025
 """Seconds."""
 
-_KALDI_PREEMPHASIS = 0.97
+PREEMPHASIS = 0.97
 _KALDI_LOWEST_HZ = 20.0
 _KALDI_HZ_BELOW_NYQUIST = 400.0
 _KALDI_FLOOR = float(np.finfo(np.float32).eps)
 _KALDI_LIFTER = 22
-_MEL_OFFSET = 1e-7
 _CUFFT_FRAMES_MULTIPLE = 2048
 """cuFFT makes a plan for each new number of frames, so that number is rounded up."""
 
@@ -41,9 +40,9 @@ _CUFFT_FRAMES_MULTIPLE = 2048
 class FeatureConfig:
     """Two configs are equal whatever their resamplers, which make no difference to audio at the right rate."""
 
-    feature_type: Literal["fbank", "mel", "mfcc", "waveform"] = "fbank"
+    feature_type: Literal["fbank", "mel", "mfcc", "nemo", "waveform"] = "fbank"
     """fbank: Kaldi's log mel filterbank. mel: torchaudio's mel spectrogram, as logarithms. mfcc: Kaldi's MFCCs.
-    waveform: the raw samples, for Hugging Face encoders only."""
+    nemo: what Parakeet takes. waveform: the raw samples, for Hugging Face encoders only."""
     sampling_rate: int = bounded(16000, 4000, 96000)
     """Audio at any other rate is resampled to this one, in Hz."""
     num_mel_bins: int = bounded(80, 8, 256)
@@ -105,13 +104,17 @@ class Filters(NamedTuple):
     """[Fourier bins, mel bins]"""
     dct: np.ndarray | None
     """[mel bins, ceps], with the lifter. Only MFCCs have it."""
+    emphasizes_audio: bool = False
+    """NeMo applies pre-emphasis to the whole audio, before it is cut into frames."""
+    offset: float = 0.0
+    """Added to the energies before the logarithm. Kaldi has a floor in its place."""
 
     def power_response(self) -> np.ndarray:
         """Return each mel bin's weight on the audio's power spectrum, with the pre-emphasis: `mel`'s shape."""
-        if not self.is_kaldi:
+        if not (self.is_kaldi or self.emphasizes_audio):
             return self.mel
         delay = np.exp(2j * np.pi * np.fft.rfftfreq(self.fft_size))
-        return self.mel * np.abs(1 - _KALDI_PREEMPHASIS * delay)[:, None] ** 2
+        return self.mel * np.abs(1 - PREEMPHASIS * delay)[:, None] ** 2
 
 
 def hz_to_mel(hertz: np.ndarray | float) -> np.ndarray:
@@ -158,13 +161,48 @@ def _torchaudio_filters(config: FeatureConfig) -> Filters:
     corners = _mel_to_hz(np.linspace(0, hz_to_mel(rate // 2), config.num_mel_bins + 2))
     mel = _triangles(np.linspace(0, rate // 2, fft_size // 2 + 1), corners)
     return Filters(
-        False, round(FRAME_SHIFT * rate), left_margin, fft_size, hann_window, corners[1:-1], mel, None
+        False,
+        round(FRAME_SHIFT * rate),
+        left_margin,
+        fft_size,
+        hann_window,
+        corners[1:-1],
+        mel,
+        None,
+        offset=1e-7,
+    )
+
+
+def _nemo_filters(config: FeatureConfig) -> Filters:
+    """Slaney's triangles have equal areas, and are spaced linearly up to 1 kHz and then logarithmically."""
+    rate = config.sampling_rate
+    length = round(_FRAME_LENGTH * rate)
+    fft_size = 1 << (length - 1).bit_length()
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(rate / 2000) / step, config.num_mel_bins + 2)
+    corners = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
+    heights = (2 / (corners[2:] - corners[:-2])).astype(np.float32)
+    mel = _triangles(np.fft.rfftfreq(fft_size, 1 / rate), corners) * heights
+    window = np.hanning(length).astype(np.float32)
+    shift = round(FRAME_SHIFT * rate)
+    return Filters(
+        False,
+        shift,
+        length // 2,
+        fft_size,
+        window,
+        corners[1:-1],
+        mel,
+        None,
+        emphasizes_audio=True,
+        offset=2**-24,
     )
 
 
 @functools.cache
 def filters_for(config: FeatureConfig) -> Filters:
-    return _torchaudio_filters(config) if config.feature_type == "mel" else _kaldi_filters(config)
+    make = {"mel": _torchaudio_filters, "nemo": _nemo_filters}.get(config.feature_type, _kaldi_filters)
+    return make(config)
 
 
 def pad_for_framing(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
@@ -175,6 +213,8 @@ def pad_for_framing(samples: np.ndarray, config: FeatureConfig) -> np.ndarray:
     shortest = 3 * round(FRAME_SHIFT * config.sampling_rate)  # there must be enough to mirror
     if len(samples) < shortest:
         samples = np.pad(samples, (0, shortest - len(samples)))
+    if filters.emphasizes_audio:
+        samples = np.append(samples[:1], samples[1:] - PREEMPHASIS * samples[:-1])
     margins = (filters.left_margin, length)
     padded = np.pad(samples, margins, "symmetric") if filters.is_kaldi else np.pad(samples, margins)
     return padded[: (frames - 1) * filters.shift + length]
@@ -206,14 +246,16 @@ def batch_features(waveforms: Tensor, config: FeatureConfig) -> Tensor:
     windowed = buffer[:rows].view(batch, count, -1)[:, :, :length]
     if filters.is_kaldi:
         # The window is 0 at a frame's first sample, so pre-emphasis can skip that one.
-        torch.sub(frames[:, :, 1:], frames[:, :, :-1], alpha=_KALDI_PREEMPHASIS, out=windowed[:, :, 1:])
-        windowed.sub_(frames.mean(2, keepdim=True), alpha=1 - _KALDI_PREEMPHASIS).mul_(window)
+        torch.sub(frames[:, :, 1:], frames[:, :, :-1], alpha=PREEMPHASIS, out=windowed[:, :, 1:])
+        windowed.sub_(frames.mean(2, keepdim=True), alpha=1 - PREEMPHASIS).mul_(window)
     else:
         torch.mul(frames, window, out=windowed)
 
     real, imaginary = torch.view_as_real(torch.fft.rfft(buffer)[:rows]).square_().unbind(2)
     energies = (real + imaginary) @ mel
-    features = (energies.clamp_(min=_KALDI_FLOOR) if filters.is_kaldi else energies.add_(_MEL_OFFSET)).log_()
+    features = (
+        energies.clamp_(min=_KALDI_FLOOR) if filters.is_kaldi else energies.add_(filters.offset)
+    ).log_()
     return (features if dct is None else features @ dct).view(batch, count, -1)
 
 
@@ -238,9 +280,9 @@ def numpy_features(samples: np.ndarray, rate: int, config: FeatureConfig) -> np.
     frames = sliding_window_view(padded, len(filters.window))[:: filters.shift]
     if filters.is_kaldi:
         frames = frames - frames.mean(1, keepdims=True)
-        frames[:, 1:] -= _KALDI_PREEMPHASIS * frames[:, :-1]
+        frames[:, 1:] -= PREEMPHASIS * frames[:, :-1]
     energies = np.abs(np.fft.rfft(frames * filters.window, filters.fft_size)) ** 2 @ filters.mel
-    features = np.log(np.maximum(energies, _KALDI_FLOOR) if filters.is_kaldi else energies + _MEL_OFFSET)
+    features = np.log(np.maximum(energies, _KALDI_FLOOR) if filters.is_kaldi else energies + filters.offset)
     return (features if filters.dct is None else features @ filters.dct).astype(np.float32)
 
 

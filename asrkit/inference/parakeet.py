@@ -6,19 +6,19 @@ and `build_module` import torch, so an export can replace the encoder and keep t
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.fft import rfft
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.textfile import read_json
-from asrkit.data.audio.resampling import resample
+from asrkit.data.features import PREEMPHASIS, FeatureConfig, numpy_features
 from asrkit.decoding.alignment.coarse_times import refine_coarse_times
 from asrkit.decoding.ctc_decoder import PieceTable
 from asrkit.decoding.result import NetworkOutput
@@ -31,18 +31,20 @@ from asrkit.lang.symbols import BLANK
 from asrkit.lang.text.alphabets import ALPHABETS
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from asrkit.models.acoustic import ModelConfig
     from asrkit.models.encoders.fast_conformer import ProjectedFastConformer
 
 RATE = 16000
 _HOP, _WINDOW, _FFT = 160, 400, 512
 """In samples."""
-_PREEMPHASIS = 0.97
 _FIXED_FEATURES = {
     "sampling_rate": RATE,
     "hop_length": _HOP,
     "win_length": _WINDOW,
     "n_fft": _FFT,
-    "preemphasis": _PREEMPHASIS,
+    "preemphasis": PREEMPHASIS,
 }
 _FIXED_ENCODER = {
     "hidden_act": "silu",
@@ -60,36 +62,21 @@ _MOST_MISSING_LETTERS = 2
 """A model knows a language if it lacks at most this many of its letters."""
 
 
-@functools.cache
-def _slaney_filters(bins: int) -> np.ndarray:
-    """Return [frequencies, bins]: triangles of equal area, spaced linearly up to 1 kHz and then logarithmically."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, bins + 2)
-    corners = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
-    hertz = np.fft.rfftfreq(_FFT, 1 / RATE)
-    triangles = [np.interp(hertz, corners[index : index + 3], [0, 1, 0]) for index in range(bins)]
-    return (np.array(triangles).T * 2 / (corners[2:] - corners[:-2])).astype(np.float32)
-
-
 def parakeet_features(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
-    """Return log mel features, [frames of 10 ms, bins], each bin normalised over the utterance."""
-    x = resample(samples, rate, RATE).astype(np.float32)
+    """Return log mel features, [whole frames of 10 ms, bins], each bin normalised over the utterance."""
+    config = FeatureConfig("nemo", RATE, bins)
+    x = config.resample(samples, rate).astype(np.float32)
     x = np.pad(x, (0, max(0, 2 * _HOP - len(x))))  # a deviation needs two frames
-    x = np.append(x[:1], x[1:] - _PREEMPHASIS * x[:-1])
-    frames = np.lib.stride_tricks.sliding_window_view(np.pad(x, _WINDOW // 2), _WINDOW)[::_HOP][:-1]
-    spectrum = rfft(frames * np.hanning(_WINDOW).astype(np.float32), _FFT)
-    mel = np.log((spectrum.real**2 + spectrum.imag**2) @ _slaney_filters(bins) + 2**-24, dtype=np.float64)
+    mel = numpy_features(x, RATE, config)[: len(x) // _HOP].astype(np.float64)
     return ((mel - mel.mean(0)) / (mel.std(0, ddof=1) + 1e-5)).astype(np.float32)
 
 
 class ParakeetNetwork(Network):
     """The family of the model types parakeet_tdt and parakeet_ctc."""
 
-    capabilities = frozenset({"transcription", "frame scores", "alignment"})
+    capabilities = frozenset({"transcription", "frame scores", "alignment", "training"})
     aligns_by_letters = True
-
-    run_encoder: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-    """From each utterance's features to the output of `build_module`, [frames, outputs]."""
+    token_set = "pretrained"
 
     def __init__(self, name: str, config: Mapping[str, Any], language: str | None) -> None:
         super().__init__(name)
@@ -113,6 +100,7 @@ class ParakeetNetwork(Network):
         )
         self._require(config, {} if self.is_ctc else {"hidden_act": "relu"})
         self.num_mel_bins: int = encoder.get("num_mel_bins", 80)
+        self.features = FeatureConfig("nemo", RATE, self.num_mel_bins)
         self.subsampling: int = encoder.get("subsampling_factor", 8)
         self.frame_seconds = self.subsampling * _HOP / RATE
         blank = config["pad_token_id" if self.is_ctc else "blank_token_id"]
@@ -183,36 +171,66 @@ class ParakeetNetwork(Network):
 
         from asrkit.models.encoders.fast_conformer import FastConformerConfig, ProjectedFastConformer
 
-        encoder = self.settings["encoder_config"]
-        names = [field.name for field in dataclasses.fields(FastConformerConfig)]
-        config = FastConformerConfig(**{name: encoder[name] for name in names if name in encoder})
+        config = FastConformerConfig.of(self.settings["encoder_config"])
         outputs = len(self.order) if self.is_ctc else self.settings.get("decoder_hidden_size", 640)
         with torch.device("meta"):
             return ProjectedFastConformer(config, outputs, self.is_ctc)
 
     def load_weights(self) -> None:
-        from safetensors import SafetensorError
-
         from asrkit.core.devices import choose_device
-        from asrkit.models.precision import QuickEncoder, choose_precision
+        from asrkit.models.precision import batch_frames, choose_precision
 
         for path in self.folder.glob("p*rocessor_config.json"):
             settings = read_json(path)
             self._require(settings.get("feature_extractor", settings), _FIXED_FEATURES)
         self.language_bias  # noqa: B018 (a language that the tokens lack is refused before the weights are read)
-        device = choose_device(strict=False)
-        precision = choose_precision(device)
+        self._device = choose_device(strict=False)
+        self._precision = choose_precision(self._device)
         self.weight_files = fetch_weights(
-            self.name, bytes_per_parameter=_BYTES_PER_PARAMETER.get(precision, 3.5)
+            self.name, bytes_per_parameter=_BYTES_PER_PARAMETER.get(self._precision, 3.5)
         )
+        self.batch_seconds = _BATCHES_AT_ONCE * batch_frames(self._device) * _HOP / RATE
+
+    @contextmanager
+    def _reading_weights(self) -> Iterator[None]:
+        from safetensors import SafetensorError
+
         try:
-            encoder = QuickEncoder(self.build_module(), self.weight_files, device, precision)
+            yield
         except SafetensorError as error:
             raise AsrkitError(
                 f"the weights in {self.folder} are damaged ({error}). Get them again."
             ) from None
-        self.run_encoder = functools.partial(encoder, subsampling=self.subsampling)
-        self.batch_seconds = _BATCHES_AT_ONCE * encoder.batch_frames * _HOP / RATE
+
+    @cached_property
+    def run_encoder(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+        """From each utterance's features to the output of `build_module`, [frames, outputs]."""
+        from asrkit.models.precision import QuickEncoder
+
+        with self._reading_weights():
+            encoder = QuickEncoder(self.build_module(), self.weight_files, self._device, self._precision)
+        return functools.partial(encoder, subsampling=self.subsampling)
+
+    @cached_property
+    def config(self) -> ModelConfig:  # type: ignore[override]
+        from asrkit.models.acoustic import ModelConfig
+        from asrkit.models.encoders.huggingface import HuggingFaceConfig
+
+        architecture = self.settings["encoder_config"] | {"model_type": "parakeet_encoder"}
+        return ModelConfig(
+            "huggingface", HuggingFaceConfig(architecture=json.dumps(architecture, sort_keys=True))
+        )
+
+    @cached_property
+    def weights(self) -> Mapping[str, Tensor]:  # type: ignore[override]
+        """The tensors are mapped from the files, and take no memory until they are read."""
+        from safetensors.torch import load_file
+
+        with self._reading_weights():
+            stored = {name: each for path in self.weight_files for name, each in load_file(path).items()}
+        return {
+            f"acoustic.encoder.{name}": stored[name] for name in sorted(stored) if name.startswith("encoder.")
+        }
 
     def head_weights(self) -> Mapping[str, np.ndarray]:
         """Return a transducer's predictor and joint under transformers' names, with the classes in asrkit's order."""

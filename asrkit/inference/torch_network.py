@@ -27,6 +27,7 @@ from asrkit.data.utterances import Utterance
 from asrkit.decoding.result import NetworkOutput
 from asrkit.fsa.token_lm import TokenLm
 from asrkit.inference.model_parts import Network, pad_chunk
+from asrkit.inference.partial_checkpoints import complete_weights, merged_name
 from asrkit.models import Head
 from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
@@ -103,7 +104,13 @@ class TorchNetwork(Network):
         self.features = restore_settings(FeatureConfig, checkpoint["feature_settings"], name)
         self.own_features: bool = checkpoint["own_features"]
         """Whether it needs other features than those in data/, so that they are computed from the audio."""
-        self.weights = checkpoint["model"]
+        self.trained_weights: Mapping[str, Tensor] = checkpoint["model"]
+        """The weights as they are stored."""
+        self.initial: Mapping[str, Any] | None = checkpoint.get("initial")
+        """If the checkpoint holds only what was trained: `describe_initial` of the model that has the rest."""
+        self._entries = {
+            key: value for key, value in checkpoint.items() if key not in ("model", "initial", "sync")
+        }
         self.token_set = checkpoint["token_set"]
         self.tokens = checkpoint["tokens"]
         self.head_search = checkpoint["search"]
@@ -132,20 +139,51 @@ class TorchNetwork(Network):
             earlier = [ExpFolder(path.parent).trained_epoch(epoch) for epoch in range(last - avg + 1, last)]
         return cls(load_averaged([*earlier, path]), str(path), device)
 
+    @cached_property
+    def weights(self) -> Mapping[str, Tensor]:  # type: ignore[override]
+        """All weights, without adapters."""
+        if self.initial is None:
+            return self.trained_weights
+        return complete_weights(self.trained_weights, self.initial, self.name)
+
+    @property
+    def changed_weights(self) -> dict[str, Tensor]:
+        """Those of `weights` that training may have changed."""
+        return {name: self.weights[name] for name in map(merged_name, self.trained_weights)}
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> TorchNetwork:
+        """Return the same network with other `weights`, which must be whole."""
+        return type(self)({**self._entries, "model": weights}, self.name, self.device)
+
     def module_weights(self, module: str) -> dict[str, Tensor]:
         """Return the `state_dict` of a module of the training model: acoustic, decoder, or loss for the head."""
         prefix = f"{module}."
-        return {
-            name.removeprefix(prefix): each for name, each in self.weights.items() if name.startswith(prefix)
-        }
+        weights = self.weights if module.startswith("acoustic") else self.trained_weights
+        return {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
 
     def _restore(self, name: str, module: _Module) -> _Module:
         module.load_state_dict(self.module_weights(name))
         return module.to(self.device).eval()
 
+    def _build_acoustic(self) -> AcousticModel:
+        """Return the model on the CPU. An open encoder's shares the memory of `weights`."""
+        weights = self.module_weights("acoustic")
+        acoustic = AcousticModel(self.config, self.features.size, len(self.tokens))
+        if not len(weights["output.bias"]):
+            acoustic.remove_output_layer()
+        acoustic.load_state_dict(weights, assign=acoustic.is_open)
+        return acoustic.float().eval()
+
     @cached_property
     def acoustic(self) -> AcousticModel:
-        return self._restore("acoustic", AcousticModel(self.config, self.features.size, len(self.tokens)))
+        return self._build_acoustic().to(self.device)
+
+    @cached_property
+    def _quick_acoustic(self) -> tuple[AcousticModel, torch.dtype]:
+        """The model in the precision in which its family runs, and the type for autocast."""
+        acoustic = self._build_acoustic()
+        dtype = acoustic.encoder.quicken(self.device)
+        return acoustic.to(self.device), dtype
 
     @cached_property
     def attention_decoder(self) -> AttentionDecoder | None:
@@ -239,16 +277,23 @@ class TorchNetwork(Network):
     ) -> list[NetworkOutput]:
         """Return the output for each row of `features`, [batch, frames, bins]. With `chunk_ms`, it is a stream's.
 
-        It is computed in float32, so the other rows of the batch change it by rounding only.
+        It is computed in float32, or Parakeet's as `models.precision` chooses. The other rows of the batch change it
+        by rounding only.
         """
         acoustic = self.acoustic  # built outside inference mode, so that a copy can be trained
+        dtype = torch.float32
+        if getattr(acoustic.encoder, "decodes_quickened", False):
+            acoustic, dtype = self._quick_acoustic
         with torch.inference_mode():
             features = features.to(self.device)
             if chunk_ms:
                 encoded, lengths, _ = acoustic.encode_chunks(features, lengths, self.chunk_frames(chunk_ms))
             else:
-                encoded, lengths = acoustic.encode(features, lengths)
-            return split_outputs(acoustic.classify(encoded), encoded if with_encoded else None, lengths)
+                with torch.autocast(self.device.type, dtype, dtype != torch.float32):
+                    encoded, lengths = acoustic.encode(features, lengths)
+            return split_outputs(
+                acoustic.classify(encoded.float()), encoded if with_encoded else None, lengths
+            )
 
     def run_utterances(
         self,

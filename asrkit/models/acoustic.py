@@ -15,6 +15,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, named, variant
 from asrkit.losses.head import LayerOutput
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
+from asrkit.models.encoders.open_encoder import OpenEncoder
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.models.feature_norm import FEATURE_NORMS
 from asrkit.models.layers.chunks import Chunks
@@ -77,7 +78,11 @@ class AcousticModel(nn.Module):
         self.encoder = config.encoder.build(num_features)
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
         self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
-        self.feature_norm = None if self.takes_waveform else FEATURE_NORMS[config.feature_norm](num_features)
+        self.is_open = isinstance(self.encoder, OpenEncoder)
+        """Whether the encoder is an open model's. It then normalises its own input, and has no TorchScript form."""
+        self.feature_norm = None if self.is_open else FEATURE_NORMS[config.feature_norm](num_features)
+        self.keeps_frames = False
+        """Whether training reads the kept output of the frozen layers in place of features."""
         self.model_type = config.model_type
         self.streaming = config.streaming
         self.num_features = num_features
@@ -96,6 +101,12 @@ class AcousticModel(nn.Module):
                 f"feature_norm {config.feature_norm} needs the whole utterance, and so cannot stream. "
                 "Choose running or global."
             )
+
+    def remove_output_layer(self) -> None:
+        """Leave the output layer no classes, for a head that does not read it."""
+        self.output.out_features = 0
+        for name, weight in list(self.output.named_parameters()):
+            setattr(self.output, name, nn.Parameter(weight.detach()[:0].clone(), requires_grad=False))
 
     def chunk_frames(self, chunk_ms: int) -> int:
         """Return `chunk_ms` in input frames, rounded down to a size that the encoder supports, or its smallest size."""
@@ -268,5 +279,7 @@ class LayerReader:
                 outputs[index] = LayerOutput(x, lengths)
             else:
                 own_lengths = strided_lengths(input_lengths, layer.subsampling)
+                if layer.subsampling % self._subsampling == 0:  # the input may be a frozen layer's output
+                    own_lengths = strided_lengths(lengths, layer.subsampling // self._subsampling)
                 outputs[index] = LayerOutput(x[:, : int(own_lengths.max())], own_lengths)
         return encoded, outputs

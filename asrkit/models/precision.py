@@ -13,6 +13,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,12 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.kernels import inline, kernel
 from asrkit.core.machine import faster_in_bfloat16, keep_freed_memory
 from asrkit.fsa.cpu.simd import LANES, load, store
-from asrkit.models.encoders.fast_conformer import Pointwise, ProjectedFastConformer, RelativeAttention
+from asrkit.models.encoders.fast_conformer import (
+    FastConformer,
+    Pointwise,
+    ProjectedFastConformer,
+    RelativeAttention,
+)
 from asrkit.models.layers.masking import strided_lengths
 
 _TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
@@ -174,9 +180,9 @@ def read_weights(files: Sequence[Path], prefixes: tuple[str, ...]) -> Iterator[t
             yield name, tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _linear_layers(module: ProjectedFastConformer) -> list[str]:
+def _linear_layers(encoder: FastConformer, prefix: str = "encoder.layers") -> list[str]:
     """Return the names of the layers whose weights are converted."""
-    layers = module.encoder.layers.named_modules(prefix="encoder.layers")
+    layers = encoder.layers.named_modules(prefix=prefix)
     return [name for name, layer in layers if isinstance(layer, nn.Linear | Pointwise)]
 
 
@@ -193,7 +199,7 @@ def _converted_weights(
         )
     if precision == "float32":
         return {name: mapped[name].float() for name in shapes}
-    linear = {f"{name}.weight" for name in _linear_layers(module)}
+    linear = {f"{name}.weight" for name in _linear_layers(module.encoder)}
 
     def convert(path: Path) -> None:
         _log.info(f"converting the weights to {precision}, once")
@@ -214,6 +220,45 @@ def _converted_weights(
     return load_file(cached(user_cache_folder() / name, inputs, convert, keep_older=False))
 
 
+def batch_frames(device: torch.device) -> int:
+    """Return the most input frames in a batch, with its padding. A longer utterance is a batch of its own."""
+    return 4500 if device.type == "cpu" else 30_000
+
+
+def _autocast_type(precision: str) -> torch.dtype:
+    """Return the type of attention and convolutions."""
+    if precision == "int8":
+        return torch.bfloat16 if faster_in_bfloat16() else torch.float32
+    return _TYPES[precision]
+
+
+def _set_up_inference(encoder: FastConformer, device: torch.device, dtype: torch.dtype) -> None:
+    for layer in list(encoder.modules()):
+        if isinstance(layer, RelativeAttention):
+            layer.relative_k_proj = _CachedPositions(layer.relative_k_proj, dtype)
+        elif isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu":
+        encoder.set_submodule("subsampling", _EachAlone(encoder.subsampling))
+    keep_freed_memory()
+
+
+def convert_in_memory(encoder: FastConformer, device: torch.device) -> torch.dtype:
+    """Convert an encoder that has its weights and needs no gradient as `QuickEncoder` does. Return autocast's type."""
+    precision = choose_precision(device)
+    for name in _linear_layers(encoder, "layers"):
+        layer: Any = encoder.get_submodule(name)
+        if precision == "int8":
+            quantized, scales = _quantize(layer.weight.flatten(1))
+            encoder.set_submodule(
+                name, Int8Linear(quantized.T.contiguous(), torch.from_numpy(scales), layer.bias)
+            )
+        else:
+            layer.to(_TYPES[precision])
+    _set_up_inference(encoder, device, _autocast_type(precision))
+    return _autocast_type(precision)
+
+
 class QuickEncoder:
     """Runs `module`, which is on the meta device, with the weights of safetensors `files`."""
 
@@ -224,26 +269,16 @@ class QuickEncoder:
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(variable, "64")
         self.device = device
-        self.batch_frames = 4500 if device.type == "cpu" else 30_000
-        """The most input frames in a batch, with its padding. A longer utterance is a batch of its own."""
+        self.batch_frames = batch_frames(device)
         weights = _converted_weights(module, files, precision)
-        self._autocast = _TYPES[precision]
-        """The type of attention and convolutions."""
+        self._autocast = _autocast_type(precision)
         if precision == "int8":
-            self._autocast = torch.bfloat16 if faster_in_bfloat16() else torch.float32
-            for name in _linear_layers(module):
+            for name in _linear_layers(module.encoder):
                 weight, scales = weights.pop(f"{name}.weight"), weights.pop(f"{name}.scales")
                 module.set_submodule(name, Int8Linear(weight, scales, weights.pop(f"{name}.bias", None)))
         module.load_state_dict(weights, assign=True)
-        for layer in list(module.modules()):
-            if isinstance(layer, RelativeAttention):
-                layer.relative_k_proj = _CachedPositions(layer.relative_k_proj, self._autocast)
-            elif isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if device.type == "cpu":
-            module.set_submodule("encoder.subsampling", _EachAlone(module.encoder.subsampling))
+        _set_up_inference(module.encoder, device, self._autocast)
         self._module = module.eval().requires_grad_(False).to(device)
-        keep_freed_memory()
 
     def __call__(self, features: Sequence[np.ndarray], subsampling: int) -> list[np.ndarray]:
         """Return [frames / `subsampling`, outputs] for each [frames, bins]. Those of similar length share a batch."""

@@ -197,10 +197,16 @@ class Trainer:
         self._saved_at = time.monotonic()
         _log.debug(f"saved step {self.progress.step}")
 
+    def _saved_weights(self) -> dict[str, torch.Tensor]:
+        weights = self.task.model.state_dict()
+        for name in self.task.unsaved:
+            del weights[name]
+        return weights
+
     def _checkpoint(self, sync_entry: Mapping[str, Any]) -> dict[str, Any]:
         states = {name: callback.state_dict() for name, callback in self._named_callbacks().items()}
         return {
-            "model": self.task.model.state_dict(),
+            "model": self._saved_weights(),
             "sync": sync_entry,
             **self.task.metadata,
             "callbacks": {name: state for name, state in states.items() if state},
@@ -303,12 +309,12 @@ class Trainer:
             )
         self.plan, _ = plan_task(task, config, checkpoint and checkpoint["plan"])
         if checkpoint:
-            if not same_shapes(checkpoint["model"], task.model.state_dict()):
+            if not same_shapes(checkpoint["model"], self._saved_weights()):
                 raise AsrkitError(
                     f"{path} holds another architecture. Continue it with its hparams.yml as --conf, or give "
                     "another --exp-dir."
                 )
-            task.model.load_state_dict(checkpoint["model"])
+            task.model.load_state_dict(checkpoint["model"], strict=False)
 
         strategy = STRATEGIES[config.syncing.sync]
         self.optimizer = Optimizer(

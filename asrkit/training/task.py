@@ -63,6 +63,8 @@ class Task(ABC):
     """What must stay the same when a run is resumed: the model, the loss and the data."""
     metadata: Mapping[str, Any] = MappingProxyType({})
     """Further entries for each checkpoint: whatever is needed, besides the weights, to use the model."""
+    unsaved: Collection[str] = ()
+    """The entries of the model's `state_dict` that checkpoints leave out. Every start sets them alike."""
 
     @abstractmethod
     def train_batches(self, epoch: int) -> Sequence[Any]:

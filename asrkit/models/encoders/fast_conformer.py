@@ -6,13 +6,17 @@ plain torch, which trains and exports to ONNX. `models.precision` converts it fo
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.masking import strided_lengths, valid_frames
 
 
@@ -32,6 +36,11 @@ class FastConformerConfig:
     convolution_bias: bool = True
     scale_input: bool = True
     dropout: float = 0.1
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> FastConformerConfig:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: settings[name] for name in names if name in settings})
 
 
 class Pointwise(nn.Conv1d):
@@ -152,7 +161,7 @@ class Block(nn.Module):
         self.norm_feed_forward2 = nn.LayerNorm(width)
         self.feed_forward2 = FeedForward(config)
         self.norm_out = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, positions: Tensor, valid: Tensor | None) -> Tensor:
         x = x.add(self.dropout(self.feed_forward1(self.norm_feed_forward1(x))), alpha=0.5)
@@ -170,6 +179,13 @@ def _sinusoids(x: Tensor) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[None]
 
 
+def run_blocks(blocks: Iterable[nn.Module], x: Tensor, valid: Tensor | None) -> Tensor:
+    positions = _sinusoids(x)
+    for block in blocks:
+        x = block(x, positions, valid)
+    return x
+
+
 class FastConformer(nn.Module):
     def __init__(self, config: FastConformerConfig) -> None:
         super().__init__()
@@ -177,18 +193,17 @@ class FastConformer(nn.Module):
         self.subsampling = Subsampling(config)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
 
+    def embed(self, features: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        x, lengths = self.subsampling(features, lengths)
+        return x.float() * self.input_scale, lengths  # under autocast the residual stream stays in float32
+
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return [batch, ⌈frames / subsampling_factor⌉, width] and its lengths, for [batch, frames, bins].
 
         Without `lengths`, no frame is padding.
         """
-        x, lengths = self.subsampling(features, lengths)
-        x = x.float() * self.input_scale  # under autocast the residual stream stays in float32
-        positions = _sinusoids(x)
-        valid = None if lengths is None else valid_frames(lengths, x)
-        for layer in self.layers:
-            x = layer(x, positions, valid)
-        return x, lengths
+        x, lengths = self.embed(features, lengths)
+        return run_blocks(self.layers, x, None if lengths is None else valid_frames(lengths, x)), lengths
 
 
 class ProjectedFastConformer(nn.Module):

@@ -1,8 +1,8 @@
-"""Hugging Face's wav2vec2-family models, or Whisper, as an encoder. It takes the waveform, cut into frames of 10 ms."""
+"""The settings of any Hugging Face encoder, and the wav2vec2 family. Parakeet and Whisper have their own files."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.models.encoders.open_encoder import OpenEncoder
 from asrkit.models.encoders.whisper import WhisperEncoder, mel_filters
-from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_frames
+from asrkit.models.layers.masking import strided_lengths, valid_frames
 
 FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
 _REASON = "To use a Hugging Face encoder"
@@ -39,19 +40,52 @@ class HuggingFaceConfig:
     dropout: float = bounded(0.1, 0, 0.9)
     """Inside each layer."""
     mask_share: float = bounded(0.05, 0, 0.8)
-    """The share of frames that are masked before the layers in training, in place of SpecAugment."""
+    """The share of frames that are masked in training: of the waveform's embedding, or of the kept output of the
+    frozen layers."""
+    upsampling: int | None = bounded(None, 1, 8)
+    """Multiply the encoder's frame rate by 1, 2, 4 or 8. If unset, by the least that the transcripts need."""
+    upsampler_layers: int = bounded(4, 1)
+    """The convolutional blocks that run at a raised frame rate."""
+    upsampler_width: int = bounded(256, 1)
+    """Their width."""
     architecture: str | None = None
     """The model's config.json. --init-from fills it in, so that a checkpoint needs no download."""
 
-    def build(self, num_features: int) -> nn.Module:
+    @property
+    def description(self) -> dict[str, Any]:
+        """The contents of `architecture`."""
         if not self.architecture:
             raise AsrkitError(
                 "model_type huggingface needs --init-from, such as facebook/wav2vec2-base-960h."
             )
-        architecture = json.loads(self.architecture)
-        if architecture["model_type"] == "whisper":
-            return _whisper_encoder(self, architecture)
-        return HuggingFaceEncoder(self, architecture, num_features)
+        return json.loads(self.architecture)
+
+    def stride(self, num_features: int) -> int:
+        """Return the input frames from one frame of the model's layers to the next."""
+        architecture = self.description
+        if "conv_stride" in architecture:
+            return math.prod(architecture["conv_stride"]) // num_features
+        return 2 if architecture["model_type"] == "whisper" else architecture.get("subsampling_factor", 8)
+
+    def build(self, num_features: int) -> OpenEncoder:
+        architecture = self.description
+        encoder: OpenEncoder
+        if architecture["model_type"] == "parakeet_encoder":
+            from asrkit.models.encoders.parakeet import ParakeetEncoder  # it loads compiled kernels
+
+            encoder = ParakeetEncoder(architecture, self.num_encoder_layers, self.dropout, self.mask_share)
+        elif architecture["model_type"] == "whisper":
+            encoder = _whisper_encoder(self, architecture)
+        else:
+            encoder = HuggingFaceEncoder(self, architecture, num_features)
+        factor = self.upsampling or 1
+        if encoder.stride % factor:
+            raise AsrkitError(
+                f"upsampling must divide the encoder's subsampling, {encoder.stride}, and {factor} does not."
+            )
+        if factor > 1:
+            encoder.add_upsampler(factor, self.upsampler_width, self.upsampler_layers, self.dropout)
+        return encoder
 
 
 def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> WhisperEncoder:
@@ -100,24 +134,22 @@ def _first(outputs: Any) -> Tensor:
     return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-class HuggingFaceEncoder(nn.Module):
-    """The modules are named as in the library. The convolutions, `feature_extractor`, are never trained."""
+class HuggingFaceEncoder(OpenEncoder):
+    """It takes the waveform, cut into frames of 10 ms. The convolutions, `feature_extractor`, are never trained."""
 
     takes_waveform = True
 
     def __init__(
         self, config: HuggingFaceConfig, architecture: Mapping[str, Any], frame_samples: int
     ) -> None:
-        super().__init__()
         hf = import_transformers(_REASON)
         model = hf.AutoModel.from_config(library_config(config, architecture), trust_remote_code=False)
+        kernels = model.config.conv_kernel
+        strides = model.config.conv_stride
+        super().__init__(model.config.hidden_size, math.prod(strides) // frame_samples, config.mask_share)
         self.feature_extractor = model.feature_extractor.requires_grad_(False)
         self.feature_projection = model.feature_projection
         self.encoder = model.encoder
-        kernels = model.config.conv_kernel
-        strides = model.config.conv_stride
-        self.output_dim = model.config.hidden_size
-        self.subsampling = math.prod(strides) // frame_samples
         window = 1 + sum((kernel - 1) * math.prod(strides[:i]) for i, kernel in enumerate(kernels))
         self._overlap = window - math.prod(strides)
         """Samples that a frame's window reaches beyond its hop."""
@@ -126,18 +158,17 @@ class HuggingFaceEncoder(nn.Module):
             getattr(model.config, "do_stable_layer_norm", False) and self._kind != "data2vec-audio"
         )
         self._normalize = architecture["do_normalize"]
-        self._mask_share = config.mask_share
 
     @torch.no_grad()
     def _convolved(self, frames: Tensor) -> Tensor:
-        """Return [frames / subsampling, channels] for one utterance's [frames, samples a frame].
+        """Return [frames / stride, channels] for one utterance's [frames, samples a frame].
 
         Utterances are run one at a time, because the first norm is over time and would see the padding.
         """
         samples = frames.flatten()
         if self._normalize:
             samples = normalize_samples(samples)
-        missing = -frames.shape[0] % self.subsampling * frames.shape[1] + self._overlap
+        missing = -frames.shape[0] % self.stride * frames.shape[1] + self._overlap
         padded = F.pad(samples, [0, missing])
         self.feature_extractor.eval()
         return self.feature_extractor(padded[None])[0].t()
@@ -150,29 +181,38 @@ class HuggingFaceEncoder(nn.Module):
             x = layer(x.transpose(1, 2)).transpose(1, 2) * mask
         return x
 
-    def _encode(self, x: Tensor, valid: Tensor) -> Tensor:
-        """Run the library's encoder module by module. Its `forward` reads the mask on the host, which stalls a GPU."""
-        encoder = self.encoder
-        if self._kind == "wavlm":  # its layers pass on a position bias, so its own forward must run
-            return encoder(x.clone(), attention_mask=valid)[0]
-        mask = valid[:, :, None]
-        x = x * mask
-        x = x + self._positions(x, mask)
-        x = encoder.dropout(x if self._norm_last else encoder.layer_norm(x))
-        bias = torch.where(valid, 0.0, -torch.inf)[:, None, None].expand(-1, 1, x.shape[1], -1)
-        for layer in encoder.layers:
-            x = _first(layer(x, attention_mask=bias))
-        return encoder.layer_norm(x) if self._norm_last else x
+    def pretrained_layers(self) -> Sequence[nn.Module]:
+        return list(self.encoder.layers)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
         if torch.jit.is_tracing():  # a graph has no loop, so it takes one utterance
             convolved = self._convolved(features[0, : lengths[0]])[None]
         else:
             rows = [self._convolved(row[:length]) for row, length in zip(features, lengths.tolist())]
             convolved = nn.utils.rnn.pad_sequence(rows, batch_first=True)
-        x = _first(self.feature_projection(convolved))
-        lengths = strided_lengths(lengths, self.subsampling)
-        if self.training and self._mask_share:
-            x = x * (1 - hidden_spans(x, self._mask_share))
-        return self._encode(x, valid_frames(lengths, x)), lengths
+        x = self.mask_spans(_first(self.feature_projection(convolved)))
+        mask = valid_frames(strided_lengths(lengths, self.stride), x)[:, :, None]
+        x = x * mask
+        x = x + self._positions(x, mask)
+        return self.encoder.dropout(x if self._norm_last else self.encoder.layer_norm(x))
+
+    def run_layers(self, layers: Sequence[nn.Module], x: Tensor, valid: Tensor) -> Tensor:
+        """The library's own `forward` reads the mask on the host, which stalls a GPU."""
+        batch, frames = valid.shape
+        if self._kind == "wavlm":  # all of its layers use the first one's position bias
+            positions = self.encoder.layers[0].attention.compute_bias(frames, frames).repeat(batch, 1, 1)
+            arguments = {"attention_mask": valid, "position_bias": positions}
+        else:
+            bias = torch.where(valid, 0.0, -torch.inf)[:, None, None]
+            arguments = {"attention_mask": bias.expand(-1, 1, frames, -1)}
+        for layer in layers:
+            x = _first(layer(x, **arguments))
+        return x
+
+    def final_norm(self) -> nn.Module:
+        return self.encoder.layer_norm if self._norm_last else super().final_norm()
+
+    def linear_layers(self, layer: nn.Module) -> dict[str, nn.Linear]:
+        """WavLM's attention reads the weights of its projections, and never calls them."""
+        found = super().linear_layers(layer).items()
+        return {name: each for name, each in found if self._kind != "wavlm" or "attention" not in name}

@@ -5,7 +5,7 @@ instead. The modules are named as in Hugging Face's model, so that its weights l
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.encoders.open_encoder import OpenEncoder
 from asrkit.models.layers.attention import by_head
-from asrkit.models.layers.masking import hidden_spans, strided_lengths, valid_frames
+from asrkit.models.layers.masking import valid_frames
 
 SAMPLING_RATE = 16000
 _WINDOW_SAMPLES = 400
@@ -73,11 +74,10 @@ class _Layer(nn.Module):
         return x + self.dropout(self.fc2(F.gelu(self.fc1(self.final_layer_norm(x)))))
 
 
-class WhisperEncoder(nn.Module):
+class WhisperEncoder(OpenEncoder):
     """It takes the waveform, cut into frames of 10 ms."""
 
     takes_waveform = True
-    subsampling = 2
     filters: Tensor
     window: Tensor
 
@@ -90,10 +90,9 @@ class WhisperEncoder(nn.Module):
         mask_share: float,
     ) -> None:
         """`filters` is the mel filterbank, [frequencies, bins]."""
-        super().__init__()
         width = architecture["d_model"]
+        super().__init__(width, 2, mask_share)
         heads = architecture["encoder_attention_heads"]
-        self.output_dim = width
         self.register_buffer("filters", filters, persistent=False)
         self.register_buffer("window", torch.hann_window(_WINDOW_SAMPLES), persistent=False)
         self.conv1 = nn.Conv1d(filters.shape[1], width, 3, padding=1)
@@ -102,7 +101,6 @@ class WhisperEncoder(nn.Module):
             _Layer(width, heads, architecture["encoder_ffn_dim"], dropout) for _ in range(num_layers)
         )
         self.layer_norm = nn.LayerNorm(width)
-        self._mask_share = mask_share
 
     @torch.no_grad()
     def _log_mel(self, frames: Tensor, valid: Tensor) -> Tensor:
@@ -131,18 +129,20 @@ class WhisperEncoder(nn.Module):
         parts = F.conv1d(samples[:, None], kernels[:, None], stride=_HOP)[:, :, :-1]
         return F.conv1d(parts * parts, self.filters.t().repeat(1, 2)[:, :, None]).transpose(1, 2)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return [batch, frames, width] and its lengths, for [batch, input frames, samples a frame] and theirs."""
+    def pretrained_layers(self) -> Sequence[nn.Module]:
+        return list(self.layers)
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
         valid = valid_frames(lengths, features)
         x = self._log_mel(features, valid).transpose(1, 2)
         x = F.gelu(self.conv1(x * valid[:, None]))
-        x = F.gelu(self.conv2(x * valid[:, None])).transpose(1, 2)
-        if self.training and self._mask_share:
-            x = x * (1 - hidden_spans(x, self._mask_share))
-        x = x + _positions(x.shape[1], x)
+        x = self.mask_spans(F.gelu(self.conv2(x * valid[:, None])).transpose(1, 2))
+        return x + _positions(x.shape[1], x)
 
-        lengths = strided_lengths(lengths, self.subsampling)
-        valid = valid_frames(lengths, x)
-        for layer in self.layers:
+    def run_layers(self, layers: Sequence[nn.Module], x: Tensor, valid: Tensor) -> Tensor:
+        for layer in layers:
             x = layer(x, valid)
-        return self.layer_norm(x), lengths
+        return x
+
+    def final_norm(self) -> nn.Module:
+        return self.layer_norm

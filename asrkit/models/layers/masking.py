@@ -22,11 +22,10 @@ def strided_lengths(lengths: Tensor, stride: int) -> Tensor:
     return (lengths + stride - 1) // stride
 
 
-def hidden_spans(x: Tensor, share: float) -> Tensor:
-    """Return [batch, frames, 1] for [batch, frames, width]: 1 on random spans of five frames, and 0 elsewhere.
+def hidden_spans(x: Tensor, share: float, span: int) -> Tensor:
+    """Return [batch, frames, 1] for [batch, frames, width]: 1 on random spans of `span` frames, and 0 elsewhere.
 
-    About `share` of the frames are hidden.
+    About `share` of the frames are hidden. `span` is odd.
     """
-    span = 5
     starts = torch.rand(len(x), 1, x.shape[1], device=x.device) < share / span
     return torch.max_pool1d(starts.to(x.dtype), span, stride=1, padding=span // 2).mT

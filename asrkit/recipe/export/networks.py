@@ -49,7 +49,7 @@ def write_networks(
     network = data.network
     acoustic = network.acoustic
     features = _real_features(data)
-    if torchscript and not acoustic.takes_waveform:
+    if torchscript and not acoustic.is_open:
         path = folder / SCRIPTED
         portable.save_scripted(path, acoustic, list(network.tokens))
         _compare_outputs(path, portable.load_scripted(path), acoustic, features)

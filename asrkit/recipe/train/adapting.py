@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.exp_folder import ExpFolder
@@ -22,23 +22,39 @@ _BY_TOKEN = ("acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
 _NOT_BY_TOKEN = ("loss.transducer.from_", "loss.transducer.last_gain", "loss.transducer.earlier_gain")
 """Prefixes of weights that may have a row for each token, and of those among them that never do."""
 _BIGRAM = "loss.p_logits"
+UPSAMPLER = "acoustic.encoder.upsampler."
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AdaptConfig:
     init_from: Path | None = None
-    """Fine-tune a checkpoint, an exp/ folder's best model, an export, or a Whisper or wav2vec2 model from Hugging Face.
-    The run takes that model's architecture and features, and may have other tokens."""
+    """Fine-tune a checkpoint, an exp/ folder's best model, an export, or a Parakeet, Whisper or wav2vec2 model from
+    Hugging Face. The run takes that model's architecture and features, and may have other tokens."""
     init_language: str | None = None
     """For a Hugging Face model with a vocabulary for each language: the one to start from, such as spa."""
     init_overrides: tuple[str, ...] = internal(())
     """The keys of the model settings that the user gave together with --init-from."""
     freeze: tuple[str, ...] = ()
     """Parts that are not trained, such as embed,blocks.0-3. A wrong name lists the right ones."""
+    frozen_layers: int | None = bounded(None, 0)
+    """For Parakeet, Whisper and wav2vec2: do not train the front end and this many of the first layers. If unset,
+    a CPU trains only the top 100 M weights of an encoder that has over 400 M."""
+    lora_rank: int = bounded(0, 0, 512)
+    """Train low-rank adapters of this rank on the other layers, and none of the encoder's own weights."""
+    kept_copies: int | None = bounded(None, 0, 100)
+    """Run the frozen layers once, and keep so many copies of their output in the data's cache: a clean one, and
+    augmented ones. With 0 they run in every step. If unset, it is 1 on a CPU and 0 on a GPU."""
+    freeze_on_gpu: bool = False
+    """Apply frozen_layers and lora_rank on a GPU too, which otherwise trains everything. Their flags turn it on."""
     output_lr_factor: float = bounded(1.0, 0, above=True)
-    """The output layer gets this multiple of the learning rate, which helps new tokens. With a Hugging Face model, the
-    default is 50."""
+    """The output layer and an upsampler get this multiple of the learning rate, which helps new tokens. With a
+    Hugging Face model under new tokens, the default is 50."""
+    encoder_lr_factor: float = bounded(1.0, 0, above=True)
+    """The initial encoder and its adapters get this multiple of the learning rate. Unless it is 1, Muon leaves them
+    to AdamW."""
+    head_lr_factor: float = bounded(1.0, 0)
+    """The layers of the loss's own, such as a transducer's, get this multiple of the learning rate. 0 freezes them."""
 
 
 def load_initial_model(path: Path, language: str | None = None) -> Model:
@@ -65,7 +81,9 @@ def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collectio
     wanted = flatten(asked)
     free_keys = {"dropout", "mask_share"}
     if stored.model_type == "huggingface":
-        free_keys.add("num_encoder_layers")
+        free_keys |= {"num_encoder_layers", "upsampling"}
+        if (stored.encoder.upsampling or 1) == 1:
+            free_keys |= {"upsampler_layers", "upsampler_width"}
     if asked.model_type != stored.model_type:
         free_keys &= set(overrides)
     changes = {key: wanted[key] for key in free_keys if key in own and wanted.get(key) is not None}
@@ -85,48 +103,83 @@ def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collectio
     return model
 
 
-def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str]) -> None:
-    """Copy the initial weights into a training model over `tokens`. A shared token keeps its rows in every head."""
-    network = initial.network
-    # Another run's student layer predicts another teacher.
-    new_weights = {
-        name: weight for name, weight in model.state_dict().items() if not name.startswith("student.")
-    }
+def initial_values(initial: Model, weights: Mapping[str, Tensor], tokens: Sequence[str]) -> dict[str, Tensor]:
+    """Return the initial model's value for each of `weights`, a model's over `tokens`, that it has one for.
+
+    A shared token keeps its rows in every head. The rows of a new token are those in `weights`.
+    """
+    stored_weights = initial.network.weights
     old_rows = _match_tokens(initial.tokens, tokens)
     rows = torch.tensor(list(old_rows), dtype=torch.int64)
     stored_rows = torch.tensor(list(old_rows.values()), dtype=torch.int64)
-    filled = set()
-    for name in new_weights.keys() & network.weights.keys():
-        weight = new_weights[name]
-        stored = network.weights[name].to(weight)
-        by_token = name.startswith(_BY_TOKEN) and not name.startswith(_NOT_BY_TOKEN)
-        by_token &= (*weight.shape[:1], *stored.shape[:1]) == (len(tokens), len(initial.tokens))
+    values = {}
+    for name in weights.keys() & stored_weights.keys():
+        weight = weights[name].detach()
+        stored = stored_weights[name].to(weight)
         if name == _BIGRAM:
-            weight[rows[:, None], rows] = stored[stored_rows[:, None], stored_rows]
-        elif by_token and weight.shape[1:] == stored.shape[1:]:
-            weight[rows] = stored[stored_rows]
+            values[name] = weight.index_put((rows[:, None], rows), stored[stored_rows[:, None], stored_rows])
+        elif _is_by_token(name, weight, stored, tokens, initial):
+            values[name] = weight.index_copy(0, rows, stored[stored_rows])
         elif weight.shape == stored.shape:
-            weight.copy_(stored)
-        else:
-            continue
-        filled.add(name)
-    for name in sorted(new_weights.keys() - filled):
-        if name.startswith("acoustic.encoder."):
-            raise AsrkitError(f"{initial.name} has no weight {name} of that size. Start from another model.")
+            values[name] = stored
+    return values
 
-    new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
+
+def _is_by_token(name: str, weight: Tensor, stored: Tensor, tokens: Sequence[str], initial: Model) -> bool:
+    return (
+        name.startswith(_BY_TOKEN)
+        and not name.startswith(_NOT_BY_TOKEN)
+        and (*weight.shape[:1], *stored.shape[:1]) == (len(tokens), len(initial.tokens))
+        and weight.shape[1:] == stored.shape[1:]
+    )
+
+
+def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_set: str) -> None:
+    """Copy the initial weights into a training model over `tokens`. A frozen weight shares the initial one's memory.
+
+    An open model's own pieces, the token set "pretrained", pass their head only to a run over the same pieces.
+    """
+    network = initial.network
+    has_own_pieces = network.token_set == "pretrained"
+    parts = "acoustic.encoder." if has_own_pieces and token_set != "pretrained" else ""
+    # Another run's student layer predicts another teacher.
+    new_weights = {
+        name: weight
+        for name, weight in model.state_dict(keep_vars=True).items()
+        if name.startswith(parts) and not name.startswith("student.")
+    }
+    filled = initial_values(initial, new_weights, tokens)
+    for name in sorted(new_weights.keys() - filled.keys()):
+        if name.startswith("acoustic.encoder.") and not name.startswith(UPSAMPLER):
+            raise AsrkitError(f"{initial.name} has no weight {name} of that size. Start from another model.")
+    old_rows = _match_tokens(initial.tokens, tokens)
+    new_rows = [row for row in range(len(tokens)) if row not in old_rows]
+    for name, value in filled.items():
+        weight = new_weights[name]
+        stored = network.weights[name]
+        if has_own_pieces and _is_by_token(name, weight, stored, tokens, initial):
+            value[new_rows] = stored.to(value).mean(0)  # a random row could outscore the trained ones
+        if isinstance(weight, nn.Parameter) and not weight.requires_grad:
+            weight.data = value
+        else:
+            weight.data.copy_(value)
+    if parts:
+        _log.info(f"starting from the encoder of {initial.name}, under a new head")
+        return
+
+    new_tokens = [tokens[row] for row in new_rows]
     news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
     _log.info(f"starting from {initial.name}, a {network.config.model_type} model, with {news}")
     lost = [name for name in network.weights if name not in filled and name.startswith(("loss.", "decoder."))]
     if lost:
-        parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
+        heads = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
         flags = [f"--{key.replace('_', '-')} {value}" for key, value in network.head_settings.items()]
         advice = (
             f"To keep them, give {' '.join(flags)}."
             if flags
             else "Give its --loss and settings to keep them."
         )
-        _log.warning(f"this run does not take over {some(parts)} from {initial.name}. {advice}")
+        _log.warning(f"this run does not take over {some(heads)} from {initial.name}. {advice}")
 
 
 def _match_tokens(old_tokens: Sequence[str], tokens: Sequence[str]) -> dict[int, int]:

@@ -72,13 +72,17 @@ def _weight_bytes(model: nn.Module, trained_bytes: int) -> int:
     return sum(p.numel() * (trained_bytes if p.requires_grad else _FROZEN_BYTES) for p in model.parameters())
 
 
-def _too_large_error(model: nn.Module, needed: float, memory: int, remedies: Sequence[str]) -> AsrkitError:
+def _too_large_error(
+    model: TrainingModel, needed: float, memory: int, remedies: Sequence[str]
+) -> AsrkitError:
     parameters = sum(p.numel() for p in model.parameters())
     most = parameters * memory / (_HEADROOM * needed)
     remedies = [
         *remedies,
         f"give each rank {math.ceil((_HEADROOM * needed + _PROCESS_BYTES) / 1e9)} GB",
-        "train only some layers, with --freeze",
+        "train only some layers, with --frozen-layers or --lora-rank"
+        if model.acoustic.is_open
+        else "train only some layers, with --freeze",
         f"choose a model of up to about {most / 1e6:,.0f} M parameters",
     ]
     return AsrkitError(
@@ -105,9 +109,12 @@ def move_to_device(model: TrainingModel, ranks: Ranks) -> None:
 
 
 def _seconds_that_fit(
-    model: TrainingModel, acceleration: Acceleration, examples: Examples, ranks: Ranks
+    model: TrainingModel, acceleration: Acceleration, examples: Examples, ranks: Ranks, wanted: float
 ) -> float:
-    """Return the seconds of audio in a batch that fits every rank, extrapolated from one long utterance."""
+    """Return the seconds of audio in a batch that fits every rank, extrapolated from one long utterance.
+
+    If that is less than `wanted`, an open encoder's blocks are checkpointed.
+    """
     blocks = acceleration.blocks
     long = np.argsort(examples.frames)[len(examples.frames) * 19 // 20]
     frames = int(examples.frames[long])
@@ -124,18 +131,27 @@ def _seconds_that_fit(
         """With checkpointing, the backward pass also holds one block's activations at a time."""
         return _measure_with_checkpointing(blocks, True, measure) + plain / max(1, len(blocks))
 
-    activations = checkpointed() if any(block.checkpointing for block in blocks) else plain
     memory = ranks.device_memory()
+    graphs = acceleration.config.cuda_graphs and ranks.on_gpu
+    per_parameter = _BYTES_PER_PARAMETER + (_GRAPH_BYTES_PER_PARAMETER if graphs else 0)
+    free = 0.8 * memory - _PROCESS_BYTES - _weight_bytes(model, per_parameter)
+
+    def seconds_for(activations: float) -> float:
+        """The backward pass and the allocator's gaps take about half as much again."""
+        return free / (1.5 * activations * (_GRAPH_FACTOR if graphs else 1)) * frames * FRAME_SHIFT
+
+    may_checkpoint = model.acoustic.is_open and not acceleration.config.cuda_graphs
+    if may_checkpoint and ranks.minimum(seconds_for(plain)) < wanted:
+        _log.info("memory is short, so the backward pass computes each block's activations again")
+        for block in blocks:
+            block.checkpointing = True
+    activations = checkpointed() if any(block.checkpointing for block in blocks) else plain
     least = _weight_bytes(model, _LEAST_BYTES_PER_PARAMETER)
     if least + activations / 2 > memory:  # half precision halves the activations at best
         remedies = ["add --gradient-checkpointing"] if least + checkpointed() <= memory else []
         raise _too_large_error(model, least + activations / 2, memory, remedies)
 
-    graphs = acceleration.config.cuda_graphs and ranks.on_gpu
-    per_parameter = _BYTES_PER_PARAMETER + (_GRAPH_BYTES_PER_PARAMETER if graphs else 0)
-    free = 0.8 * memory - _PROCESS_BYTES - _weight_bytes(model, per_parameter)
-    # The backward pass and the allocator's gaps take about half as much again.
-    seconds = free / (1.5 * activations * (_GRAPH_FACTOR if graphs else 1)) * frames * FRAME_SHIFT
+    seconds = seconds_for(activations)
     longest = _LONGEST_BATCH["cuda" if ranks.on_gpu else "cpu"]
     return ranks.minimum(min(max(10.0, seconds // 10 * 10), longest))
 
@@ -160,12 +176,13 @@ def choose_batch_size(
     config: TrainConfig, sets: TrainingSets, model: TrainingModel, acceleration: Acceleration, ranks: Ranks
 ) -> BatchConfig:
     """Return the batch settings. An unset size follows the length of the run and the model's memory."""
+    wanted = config.speech.batching.min_step_duration / ranks.world_size
     batching = choose_batches(
         config.speech.batching,
         sets.epoch_seconds,
         config.trainer.num_epochs,
         ranks.world_size,
-        lambda: _seconds_that_fit(model, acceleration, sets.train, ranks),
+        lambda: _seconds_that_fit(model, acceleration, sets.train, ranks, wanted),
     )
     if batching != config.speech.batching:
         _log.info(f"batches of up to {batching.max_duration:.3g} s a rank; --max-duration sets another size")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import output_lengths
 from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import Examples, TrainingLanguage
+from asrkit.recipe.train.kept_frames import FrozenLayers, KeptFrames
 from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.model_setup import Acceleration, StartingPoint
 from asrkit.recipe.train.splicing import Splicer
@@ -32,6 +34,17 @@ from asrkit.training import Ranks
 _log = logging.getLogger(__name__)
 
 
+class KeptSets(NamedTuple):
+    train: KeptFrames
+    valid: KeptFrames
+    folder: Path
+
+    def fill(self, start: StartingPoint, ranks: Ranks) -> None:
+        layers = FrozenLayers(start, ranks.device)
+        for name, frames in (("train", self.train), ("valid", self.valid)):
+            frames.fill(layers, self.folder / f"frozen-{layers.version}" / name, ranks)
+
+
 class TrainingSets(NamedTuple):
     train: Examples
     valid: Examples
@@ -40,6 +53,8 @@ class TrainingSets(NamedTuple):
     loader: FeatureLoader
     epoch_frames: np.ndarray
     """The length of each utterance in the first epoch, in input frames."""
+    kept: KeptSets | None = None
+    """The output of the frozen layers, if the batches hold that in place of features."""
 
     @property
     def epoch_seconds(self) -> float:
@@ -82,13 +97,38 @@ def load_sets(
     valid = read(data.sets().tuning, language.valid_lang)
     mix = Mix(list(weights.values()), speech.mix.set_temperature, train.set_numbers, train.frames)
     loader = _make_loader(speech, data, start, train, on_the_fly, ranks)
-    sets = TrainingSets(train, valid, mix, loader, train.frames[mix.draw(config.trainer.seed, 1)])
+    kept = None
+    if copies := start.freezing.kept_copies:
+        _check_keeping(speech)
+        copies = copies if speech.augmentation.augment else 1
+        kept = KeptSets(
+            KeptFrames(data.utterances(list(weights), with_audio), copies, speech, loader),
+            KeptFrames(data.utterances(data.sets().tuning, with_audio), 1, speech, loader),
+            data.cache_folder,
+        )
+    sets = TrainingSets(train, valid, mix, loader, train.frames[mix.draw(config.trainer.seed, 1)], kept)
 
     _log.info(f"training on {train.description}")
     if sets.set_weights:
         _log.info(f"an epoch goes through the sets so many times: {sets.set_weights}")
     _log.info(f"validating on {valid.description}")
     return sets
+
+
+def _check_keeping(speech: SpeechConfig) -> None:
+    needs_features = {
+        "splice_prob": speech.splicing.splice_prob,
+        "pause_prob": speech.pauses.pause_prob,
+        "use_ali_model": speech.alignment.use_ali_model,
+        "batch_shapes": speech.acceleration.batch_shapes,
+        "cuda_graphs": speech.acceleration.cuda_graphs,
+        "compile": speech.acceleration.compile,
+    }
+    for key in filter(needs_features.get, needs_features):
+        raise AsrkitError(
+            f"{key} needs the features in every step, and training reads the kept output of the frozen layers. "
+            "Leave it out, or give --kept-copies 0."
+        )
 
 
 def _make_loader(
@@ -165,8 +205,15 @@ class SpeechBatches:
             groups = plan_shaped_batches(np.ceil(frames[drawn] / tempos), self.shapes, world_size, rng)
         else:
             groups = plan_batches(frames[drawn], self.batching, world_size, rng)
+        kept = sets.kept
         return self._training_batches(
-            utterances, groups, seed=seed, drawn=drawn, tempos=tempos, shapes=self.shapes
+            utterances,
+            groups,
+            seed=seed,
+            drawn=drawn,
+            tempos=tempos,
+            shapes=self.shapes,
+            read_ready=kept and (lambda utterance, position: kept.train.read(utterance, epoch + position)),
         )
 
     def valid(self) -> Batches:
@@ -179,6 +226,7 @@ class SpeechBatches:
             ranks.rank,
             ranks.world_size,
             make_targets=lambda indices: self._targets(valid, [valid.utterances[index] for index in indices]),
+            read_ready=self.sets.kept.valid.read if self.sets.kept else None,
         )
 
     def load_first_utterance(self) -> None:

@@ -146,7 +146,10 @@ class TrainConfig(RunConfig):
         "--use-pruned-intersect": ("den_beam",),
         "--use-ali-model": ("ali_model_dir", "ali_model_epoch"),
         "--enable-musan": ("musan_prob", "snr_range"),
-        "--init-from": ("init_language",),
+        "--init-from": (
+            *("init_language", "frozen_layers", "lora_rank", "kept_copies", "freeze_on_gpu"),
+            *("encoder_lr_factor", "head_lr_factor"),
+        ),
         "--splice-prob": ("splice_words", "splice_start_epoch"),
         "--consistency-weight": ("consistency_mask_share",),
     }
@@ -180,6 +183,9 @@ class TrainConfig(RunConfig):
         if speech.adaptation.init_from:
             chosen |= self._plan_fine_tuning(speech.adaptation.init_from)
             chosen["init_overrides"] = _model_overrides(given)
+            chosen["freeze_on_gpu"] = any(
+                key in given and not given[key].depth for key in ("frozen_layers", "lora_rank")
+            )
         if "target_updates" not in given and not (speech.batching.max_duration or speech.batching.batch_size):
             updates = _TARGET_UPDATES * max(1.0, self._epoch_hours / _TARGET_HOURS) ** (2 / 3)
             chosen["target_updates"] = int(round(updates, -3))
@@ -196,7 +202,7 @@ class TrainConfig(RunConfig):
         if self.trainer.optimization.base_rate is None:
             chosen |= {"optimizer": "adamw", "learning_rate": _FINE_TUNING_LR}
         location = locate_model(initial)
-        if location and location.kind == "huggingface":
+        if location and location.kind == "huggingface" and self.speech.tokens != "pretrained":
             chosen["output_lr_factor"] = _PRETRAINED_OUTPUT_FACTOR
         return chosen
 

@@ -38,7 +38,7 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     language = load_language(data, speech.tokens)
     tokens = language.lang.tokens
 
-    start = choose_starting_point(config, data)
+    start = choose_starting_point(config, data, ranks)
     torch.manual_seed(config.trainer.seed)
     acoustic = AcousticModel(start.model, start.features.size, len(tokens))
 
@@ -64,7 +64,10 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     batching = choose_batch_size(config, sets, model, acceleration, ranks)
     batches = SpeechBatches(config, sets, batching, model, acceleration, teacher, ranks)
 
-    groups = group_parameters(model, speech.adaptation.output_lr_factor)
+    adaptation = speech.adaptation
+    groups = group_parameters(
+        model, adaptation.output_lr_factor, adaptation.encoder_lr_factor, adaptation.head_lr_factor
+    )
     return SpeechTask(config, start, model, acceleration, batches, groups, ranks)
 
 

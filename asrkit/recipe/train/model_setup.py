@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.settings import flatten
 from asrkit.data.data_dir import DataDir
-from asrkit.data.features import FeatureConfig
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference import Model
+from asrkit.lang.directory import Lang
 from asrkit.losses.head import HeadContext
 from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
+from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.portable import script_model
+from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 from asrkit.recipe.train.acceleration import AccelerationConfig, TrainingBlock, training_blocks
-from asrkit.recipe.train.adapting import choose_architecture, copy_weights, load_initial_model
+from asrkit.recipe.train.adapting import UPSAMPLER, choose_architecture, copy_weights, load_initial_model
 from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import TrainingLanguage
+from asrkit.recipe.train.freezing import Freezing, add_adapters, choose_freezing, freeze_encoder
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Ranks
 
 _HIGHEST_PRETRAINED_LR = 5e-4
+_ONE_CPU = Ranks()
+_ROOMY_BYTES = 64
+"""With less memory than this for each trained weight, CUDA graphs leave too little for the batches."""
+_FINEST_STRIDE = 2
+_FITTING_UTTERANCES = 0.99
+_MOST_LOAD = 0.9
+"""That share of the utterances must need at most this share of their frames, for tokens and the blanks between."""
 _INPUT_AND_OUTPUT_LAYERS = (
     "acoustic.encoder.embed.",
     "acoustic.output.",
@@ -44,6 +57,9 @@ class StartingPoint(NamedTuple):
     own_features: bool = False
     """The features differ from the prepared ones, and so are computed from the audio."""
     initial: Model | None = None
+    freezing: Freezing = Freezing()
+    token_set: str = ""
+    head_is_frozen: bool = False
 
     @property
     def has_norm_statistics(self) -> bool:
@@ -53,7 +69,7 @@ class StartingPoint(NamedTuple):
         )
 
 
-def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
+def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ONE_CPU) -> StartingPoint:
     prepared = data.feature_config()
     adaptation = config.speech.adaptation
     path = adaptation.init_from
@@ -69,7 +85,11 @@ def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
     optimization = config.trainer.optimization
     lr = optimization.learning_rate or optimization.base_rate or 0.0
     takes_waveform = initial.features.feature_type == "waveform"
-    if takes_waveform and lr > _HIGHEST_PRETRAINED_LR:
+    if (
+        takes_waveform
+        and not adaptation.lora_rank
+        and lr * adaptation.encoder_lr_factor > _HIGHEST_PRETRAINED_LR
+    ):
         _log.warning(
             f"a learning rate of {lr:g} may undo the pretraining. Without --learning-rate and --base-rate, "
             "it is 0.0001."
@@ -80,7 +100,41 @@ def choose_starting_point(config: TrainConfig, data: DataDir) -> StartingPoint:
             f"It is quicker to prepare with {flatten(initial.features)}."
         )
     model = choose_architecture(initial, config.speech.model, adaptation.init_overrides)
-    return StartingPoint(model, initial.features if own_features else prepared, own_features, initial)
+    if isinstance(model.encoder, HuggingFaceConfig) and model.encoder.upsampling is None:
+        factor = _choose_upsampling(config.speech, data, model.encoder.stride(initial.features.size))
+        model = dataclasses.replace(model, encoder=dataclasses.replace(model.encoder, upsampling=factor))
+    return StartingPoint(
+        model,
+        initial.features if own_features else prepared,
+        own_features,
+        initial,
+        choose_freezing(adaptation, initial, model, ranks.on_gpu),
+        config.speech.tokens,
+        adaptation.head_lr_factor == 0,
+    )
+
+
+def _choose_upsampling(speech: SpeechConfig, data: DataDir, stride: int) -> int:
+    """Return the least power of two that raises the frame rate enough for CTC or LF-MMI, up to 50 frames a second."""
+    is_transducer = speech.objective.loss in ("transducer", "tdt")
+    if stride <= _FINEST_STRIDE or is_transducer or speech.tokens == "pretrained":
+        return 1
+    measures = measure_transcripts(
+        data.utterances(data.sets().train), Lang.load(data.lang_folder(speech.tokens))
+    )
+    load = measures.needed / measures.frames
+    load = load[measures.transcribed & (load * _FINEST_STRIDE <= 1)]  # the other transcripts cannot be right
+    factor = 1
+    while stride // factor > _FINEST_STRIDE and len(load):
+        if np.quantile(load, _FITTING_UTTERANCES) * stride / factor <= _MOST_LOAD:
+            break
+        factor *= 2
+    if factor > 1:
+        rate = factor / (stride * FRAME_SHIFT)
+        _log.info(
+            f"the frame rate is raised to {rate:g} a second, which the tokens need; --upsampling sets another"
+        )
+    return factor
 
 
 def make_head_context(acoustic: AcousticModel, language: TrainingLanguage) -> HeadContext:
@@ -94,10 +148,24 @@ def make_head_context(acoustic: AcousticModel, language: TrainingLanguage) -> He
 def initialize_weights(
     model: TrainingModel, start: StartingPoint, tokens: Sequence[str], frozen: Sequence[str]
 ) -> None:
-    """Copy the initial model's weights, if there is one, and freeze the parts that `frozen` names."""
+    """Copy the initial model's weights, if there is one. Freeze what `start` says, and the parts in `frozen`."""
+    acoustic = model.acoustic
+    if not getattr(model.loss, "needs_output_layer", True):
+        acoustic.remove_output_layer()
+    if start.freezing.is_partial:
+        freeze_encoder(acoustic.encoder, start.freezing)
     if start.initial:
-        copy_weights(start.initial, model, tokens)
-    _freeze(model.acoustic, frozen)
+        copy_weights(start.initial, model, tokens, start.token_set)
+    if start.freezing.lora_rank:
+        add_adapters(acoustic.encoder, start.freezing)
+    if start.head_is_frozen:
+        model.loss.requires_grad_(False)
+    acoustic.keeps_frames = bool(start.freezing.kept_copies)
+    _freeze(acoustic, frozen)
+    if not any(weight.requires_grad for weight in (*acoustic.parameters(), *model.loss.parameters())):
+        raise AsrkitError(
+            "freeze names every part of the model, so nothing would be trained. Leave some out."
+        )
 
 
 def _expand_range(pattern: str) -> list[str]:
@@ -138,10 +206,6 @@ def _freeze(acoustic: nn.Module, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         for part in _expand_range(pattern):
             _freeze_part(parameters, part)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise AsrkitError(
-            "freeze names every part of the model, so nothing would be trained. Leave some out."
-        )
 
 
 class Acceleration(NamedTuple):
@@ -155,7 +219,17 @@ class Acceleration(NamedTuple):
 
 
 def plan_acceleration(speech: SpeechConfig, model: TrainingModel, ranks: Ranks) -> Acceleration:
-    config = speech.acceleration.resolve(ranks.on_gpu, speech.torchscript)
+    asked = speech.acceleration
+    if model.acoustic.keeps_frames:  # fixed shapes are shapes of features
+        asked = dataclasses.replace(asked, batch_shapes=0, cuda_graphs=False, compile=False)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if (
+        model.acoustic.is_open
+        and asked.cuda_graphs is None
+        and trained * _ROOMY_BYTES > ranks.device_memory()
+    ):
+        asked = dataclasses.replace(asked, cuda_graphs=False)  # so that the blocks can be checkpointed
+    config = asked.resolve(ranks.on_gpu, speech.torchscript)
     if speech.torchscript:
         if model.acoustic.streaming:
             raise AsrkitError("a streaming model cannot train as TorchScript. Leave out --torchscript.")
@@ -178,11 +252,21 @@ class ParameterGroups(NamedTuple):
     """A factor on the learning rate, for some of the rest."""
 
 
-def group_parameters(model: TrainingModel, output_lr_factor: float) -> ParameterGroups:
-    hidden = [
-        weight
-        for name, weight in model.named_parameters()
-        if weight.dim() == 2 and not name.startswith(_INPUT_AND_OUTPUT_LAYERS)
-    ]
-    output_layer = model.acoustic.output.parameters() if output_lr_factor != 1 else ()
-    return ParameterGroups(hidden, dict.fromkeys(output_layer, output_lr_factor))
+def group_parameters(
+    model: TrainingModel, output_lr_factor: float, encoder_lr_factor: float = 1, head_lr_factor: float = 1
+) -> ParameterGroups:
+    by_prefix = {
+        "acoustic.output.": output_lr_factor,
+        UPSAMPLER: output_lr_factor,
+        "acoustic.encoder.": encoder_lr_factor,
+        "loss.": head_lr_factor,
+        "": 1,
+    }
+    groups = ParameterGroups([], {})
+    for name, weight in model.named_parameters():
+        factor = next(factor for prefix, factor in by_prefix.items() if name.startswith(prefix))
+        if factor != 1 and weight.requires_grad:
+            groups.lr_factors[weight] = factor
+        elif weight.dim() == 2 and not name.startswith(_INPUT_AND_OUTPUT_LAYERS):
+            groups.hidden.append(weight)
+    return groups

@@ -23,6 +23,7 @@ from asrkit.core.settings import flatten
 from asrkit.data.batching import Batch, Batches
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
+from asrkit.inference.partial_checkpoints import describe_initial
 from asrkit.inference.prepared_sets import TRAINED_SPLIT
 from asrkit.inference.torch_network import describe_model
 from asrkit.models.acoustic import AcousticModel
@@ -33,6 +34,7 @@ from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
 from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import Examples
+from asrkit.recipe.train.freezing import cast_frozen_matrices, untrained_names
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
 from asrkit.recipe.train.validation import error_rates, validation_model
@@ -76,7 +78,7 @@ class SpeechTask(Task):
         self.width = model.acoustic.encoder.output_dim
 
         self.identity = _run_identity(speech, start, model, batches)
-        self.metadata = describe_model(
+        self.metadata: dict[str, Any] = describe_model(
             start.model,
             speech.decoder,
             start.features,
@@ -85,6 +87,11 @@ class SpeechTask(Task):
             model.loss,
             start.own_features,
         )
+        if start.freezing.is_partial:
+            assert start.initial is not None
+            self.unsaved = untrained_names(model.acoustic)
+            language = speech.adaptation.init_language
+            self.metadata["initial"] = describe_initial(start.initial.network, language, self.unsaved)
         self.recognizer = (
             validation_model(self.metadata, model, speech.data_dir) if speech.valid_wer else None
         )
@@ -94,10 +101,16 @@ class SpeechTask(Task):
             raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
 
     def setup(self) -> None:
-        """Run the teacher, fit the feature normalisation, and compile and capture the encoder."""
+        """Run the teacher and the frozen layers, fit the feature normalisation, and compile and capture the encoder."""
         if self.batches.teacher:
             self.batches.teacher.fill()
         self.batches.load_first_utterance()
+        dtype = autocast_type(self.config.trainer.optimization.amp, self.ranks.device)
+        if kept := self.batches.sets.kept:
+            kept.fill(self.start, self.ranks)
+            self.acoustic.encoder.skipped_layers = self.start.freezing.frozen_layers
+        if dtype and self.start.freezing.is_partial:
+            cast_frozen_matrices(self.acoustic.encoder, dtype)
         norm: Any = self.acoustic.feature_norm
         if hasattr(norm, "fit") and not self.start.has_norm_statistics:
             utterances = self.train.utterances
@@ -109,7 +122,6 @@ class SpeechTask(Task):
         acceleration = self.acceleration
         if acceleration.scripted is not None:
             self.model.acoustic = acceleration.scripted
-        dtype = autocast_type(self.config.trainer.optimization.amp, self.ranks.device)
         accelerate(self.model, acceleration.blocks, acceleration.config, self.batches.shapes, dtype)
 
     def train_batches(self, epoch: int) -> Batches:
@@ -144,8 +156,11 @@ class SpeechTask(Task):
         )
 
     def _report_validation(self, result: BatchResult, batch: Batch) -> Loss:
-        is_blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
-        loss = self._sum_batch(result, batch, self.valid, {"blank": is_blank.sum(1)})
+        further = {}
+        if result.log_probs.shape[2]:
+            is_blank = (result.log_probs.argmax(2) == 0) & valid_frames(result.lengths, result.log_probs)
+            further["blank"] = is_blank.sum(1)
+        loss = self._sum_batch(result, batch, self.valid, further)
         metrics = dict(loss.metrics)
         sets = _rows_by_set(batch, self.valid)
         transcripts = ""
@@ -214,7 +229,7 @@ class SpeechTask(Task):
 
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
         # An LF-MMI model can have blank as every frame's best class, and still recognise well through its graph.
-        if epoch > 1 and validation["blank"] > 0.999 and validation.get("wer", 100) > 90:
+        if epoch > 1 and validation.get("blank", 0) > 0.999 and validation.get("wer", 100) > 90:
             _log.warning(
                 f"the output is still all blank after {epoch} epochs. If that lasts, try a lower learning rate, "
                 "less augmentation, smaller batches or --use-ali-model."
@@ -269,7 +284,12 @@ def _run_identity(
         "loss": speech.objective.loss,
         **model.loss.identity(flatten(speech.objective.head)),
         "freeze": list(speech.adaptation.freeze),
+        "frozen_layers": start.freezing.frozen_layers,
+        "lora_rank": start.freezing.lora_rank,
         "own output rate": speech.adaptation.output_lr_factor != 1,
+        "own encoder rate": speech.adaptation.encoder_lr_factor != 1,
+        "own head rate": speech.adaptation.head_lr_factor != 1,
+        "frozen head": start.head_is_frozen,
         "tokens": f"{len(lang.tokens)} of {speech.tokens} ({fingerprint(lang.tokens)})",
         "pronunciations": fingerprint(lang.silence, pronunciations),
         "weighted training data" if sets.set_weights else "training data": sets.train.description,
