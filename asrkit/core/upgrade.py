@@ -40,7 +40,12 @@ _MISSING_KEYS: dict[str, dict[str, Any]] = {
     "transformer": {**_PAPER_FORM, "position_kernel_size": 0},
     "contextnet": {"spectral_channels": 0, "identity_shortcuts": False},
     "convnet": {"spectral_channels": 0, "context_every": 0},
-    "speech run": {"target_updates": None, "pause_prob": 0.0, "feature_norm": "utterance"},
+    "speech run": {
+        "target_updates": None,
+        "pause_prob": 0.0,
+        "feature_norm": "utterance",
+        "regularization": 0.0,
+    },
     "data folder": {"lm_keeps_held_out": True, "empty_texts": "drop"},
 }
 """The values that held before these settings existed, where today's default or YAML files have another."""

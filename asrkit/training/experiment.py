@@ -201,6 +201,11 @@ class Experiment(ExpFolder):
     def _script_path(self, epoch: int) -> Path:
         return self.folder / f"epoch-{epoch}-script.pt"
 
+    def epoch_infos(self) -> list[dict[str, Any]]:
+        """Return the metrics of each finished epoch, in order."""
+        paths = map(self._info_path, sorted(self._recorded_epochs()))
+        return [_read_yaml(path) for path in paths if path.is_file()]
+
     def _info_path(self, epoch: int) -> Path:
         return self.folder / f"epoch-{epoch}-info"
 
@@ -253,8 +258,7 @@ class Experiment(ExpFolder):
                 self._script_path(epoch).unlink(missing_ok=True)
 
     def draw(self) -> None:
-        info_paths = [self._info_path(epoch) for epoch in self._recorded_epochs()]
-        infos = [_read_yaml(path) for path in info_paths + self._step_info_paths() if path.is_file()]
+        infos = self.epoch_infos() + [_read_yaml(path) for path in self._step_info_paths()]
         if infos:
             best = _read_yaml(self._best_info_path) if self._best_info_path.is_file() else None
             with self._outputs().writing(self.curves_path):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from asrkit.core.chunk_sizes import LONGEST_CHUNK_MS
 from asrkit.core.errors import AsrkitError
@@ -18,13 +21,15 @@ from asrkit.data.augmentation.pauses import PauseConfig
 from asrkit.data.augmentation.spec_augment import AugmentConfig
 from asrkit.data.batching import BatchConfig
 from asrkit.data.data_dir import DataDir
-from asrkit.data.features import FRAME_SHIFT
-from asrkit.data.speed_copies import SPEEDS
+from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.speed_copies import SPEEDS, original_id
+from asrkit.data.utterances import Utterance
 from asrkit.inference.locating import locate_model
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
 from asrkit.recipe.prepare.config import check_token_set
+from asrkit.recipe.train import regularization
 from asrkit.recipe.train.acceleration import AccelerationConfig
 from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
@@ -41,6 +46,7 @@ _TARGET_UPDATES = 20_000
 _TARGET_HOURS = 300
 """For longer epochs the updates grow with the hours to the power ⅔, which gives 90,000 for all of LibriSpeech."""
 _OF_THE_MACHINE = {"batch_shapes", "cuda_graphs", "compile", "fsa_backend", "device_features"}
+_SAMPLED_UTTERANCES = 20
 _WIDE_HOURS = 900
 _WIDE = {"attention_dim": 512, "nhead": 8}
 
@@ -67,6 +73,9 @@ class SpeechConfig:
     size_by_hours: bool = False
     """If an epoch has 900 hours or more, speed-perturbed copies included, give a new Conformer or Transformer
     attention_dim 512 and nhead 8, unless you set another attention_dim."""
+    regularization: float | None = bounded(None, 0, 1)
+    """The strength, from 0 to 1, at which the plan sets weight decay, frequency masks, splicing, consistency, rooms and
+    noise, except those that you set. If unset, it follows from the hours, the parameters and the epochs."""
     acceleration: AccelerationConfig = field(default_factory=AccelerationConfig)
     """Speed and memory."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -119,6 +128,32 @@ class SpeechConfig:
 def epoch_hours(hours: float, speed_perturb: bool) -> float:
     """Return the hours of an epoch over so many hours of speech, with any speed-perturbed copies."""
     return hours * sum(1 / speed for speed in (1.0, *SPEEDS)) if speed_perturb else hours
+
+
+class _Corpus(NamedTuple):
+    """What the plan knows of the training data."""
+
+    epoch_hours: float
+    has_speed_copies: bool
+    features: FeatureConfig
+    sample: Sequence[Utterance] = ()
+
+    @classmethod
+    def read(cls, data: DataDir) -> _Corpus:
+        utterances = data.utterances(data.sets().train, with_audio=True)
+        sample = random.Random(0).sample(utterances, min(len(utterances), _SAMPLED_UTTERANCES))
+        hours = float(utterances.frames.sum()) * FRAME_SHIFT / 3600
+        has_copies = any(original_id(utterance.id) != utterance.id for utterance in sample)
+        return cls(hours, has_copies, data.feature_config(), sample)
+
+    def has_audio(self) -> bool:
+        """Return whether the audio can be read. data/ may have been copied without its corpus."""
+        try:
+            for utterance in self.sample:
+                utterance.load_audio()
+        except AsrkitError:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -195,6 +230,41 @@ class TrainConfig(RunConfig):
             )
             if may_be_wide and self._epoch_hours >= _WIDE_HOURS:
                 chosen |= _WIDE
+        if self._corpus:
+            chosen |= self._plan_regularization(self._corpus)
+        return chosen
+
+    def _choose_regularization(self, corpus: _Corpus) -> float:
+        speech = self.speech
+        if speech.regularization is not None:
+            return speech.regularization
+        if speech.adaptation.init_from or not speech.augmentation.augment or not corpus.epoch_hours:
+            return 0.0
+        with torch.device("meta"):
+            encoder = speech.model.encoder.build(corpus.features.size)
+        copies = epoch_hours(1, corpus.has_speed_copies)
+        return regularization.choose_strength(
+            hours=corpus.epoch_hours / copies,
+            parameters=sum(weight.numel() for weight in encoder.parameters()),
+            passes=copies * self.trainer.num_epochs,
+        )
+
+    def _plan_regularization(self, corpus: _Corpus) -> dict[str, Any]:
+        speech = self.speech
+        strength = self._choose_regularization(corpus)
+        chosen: dict[str, Any] = {"regularization": strength}
+        if not strength:
+            return chosen
+        if self.trainer.optimization.optimizer == "muon":
+            chosen |= regularization.weight_decay(strength)
+        if corpus.features.feature_type == "fbank":
+            chosen |= regularization.masks(strength)
+        if not speech.conditions.enabled and corpus.has_audio():
+            chosen |= regularization.conditions(strength)
+        # Shuffled phrases would mislead a head that learns which words follow which.
+        if speech.objective.loss in ("mmi", "ctc") and not speech.decoder.att_rate:
+            copies = epoch_hours(1, corpus.has_speed_copies)
+            chosen |= regularization.splicing_and_consistency(strength, copies)
         return chosen
 
     def _plan_fine_tuning(self, initial: Path) -> dict[str, Any]:
@@ -207,15 +277,18 @@ class TrainConfig(RunConfig):
         return chosen
 
     @functools.cached_property
-    def _epoch_hours(self) -> float:
-        """The hours of an epoch, or 0 if the data is not prepared or is far too little to change the plan."""
+    def _corpus(self) -> _Corpus | None:
+        """None if the data is not prepared, which the task reports."""
         if self.hours:
-            return epoch_hours(self.hours, self.hours_get_copies)
-        data = DataDir(self.speech.data_dir)
-        with suppress(AsrkitError):  # the task reports it
-            if data.is_large(data.sets().train):
-                return float(data.utterances(data.sets().train).frames.sum()) * FRAME_SHIFT / 3600
-        return 0.0
+            hours = epoch_hours(self.hours, self.hours_get_copies)
+            return _Corpus(hours, self.hours_get_copies, FeatureConfig())
+        with suppress(AsrkitError):
+            return _Corpus.read(DataDir(self.speech.data_dir))
+        return None
+
+    @property
+    def _epoch_hours(self) -> float:
+        return self._corpus.epoch_hours if self._corpus else 0.0
 
 
 def _model_overrides(given: Mapping[str, Given]) -> tuple[str, ...]:

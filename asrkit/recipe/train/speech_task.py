@@ -36,9 +36,11 @@ from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.freezing import cast_frozen_matrices, untrained_names
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
+from asrkit.recipe.train.regularization import describe_memorizing
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
 from asrkit.recipe.train.validation import error_rates, validation_model
 from asrkit.training import Loss, Metric, Ranks, Task
+from asrkit.training.experiment import Experiment
 from asrkit.training.optim.optimization import autocast_type
 from asrkit.training.plan import Plan, choose_warm_up
 
@@ -223,6 +225,10 @@ class SpeechTask(Task):
             "batch_shapes": len(self.batches.shapes),
             "cuda_graphs": self.acceleration.config.cuda_graphs,
             "noise": speech.noise.enable_musan,
+            "regularization": speech.regularization or 0.0,
+            "splice_prob": speech.splicing.splice_prob,
+            "consistency_weight": speech.consistency.consistency_weight,
+            "room_prob": speech.conditions.room_prob,
             "loss": speech.objective.loss,
             **self.model.loss.follow(plan.updates, choose_warm_up(plan.updates)),
         }
@@ -234,6 +240,9 @@ class SpeechTask(Task):
                 f"the output is still all blank after {epoch} epochs. If that lasts, try a lower learning rate, "
                 "less augmentation, smaller batches or --use-ali-model."
             )
+        strength = self.config.speech.regularization or 0.0
+        if warning := describe_memorizing(Experiment(folder).epoch_infos(), strength):
+            _log.warning(warning)
         if epoch >= (self.config.speech.torchscript_epoch or math.inf):
             with torch.random.fork_rng([]):
                 copy = AcousticModel(self.start.model, self.start.features.size, len(self.lang.tokens))
@@ -297,6 +306,7 @@ def _run_identity(
         "validation data": sets.valid.description,
         "init_from": weights_checksum(start.initial) if start.initial else None,
         "consistency_weight": speech.consistency.consistency_weight,
+        "regularization": speech.regularization or 0.0,
         "teacher": batches.teacher.version if batches.teacher else None,
     }
 
