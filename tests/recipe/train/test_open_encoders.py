@@ -28,10 +28,9 @@ transformers = pytest.importorskip("transformers")
 QUICK = ["--model-type", "huggingface", "--max-duration", 6, "--valid-wer", "false", "--amp", "false"]
 
 
-def parakeet(folder, seed=0):
-    """Its frames, of 160 ms, are too few for the corpus's letters, of 150 ms."""
+def parakeet(folder, seed=0, stride=16):
     encoder = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
-    encoder |= {"subsampling_conv_channels": 16, "num_mel_bins": 64, "subsampling_factor": 16}
+    encoder |= {"subsampling_conv_channels": 16, "num_mel_bins": 64, "subsampling_factor": stride}
     torch.manual_seed(seed)
     config = transformers.ParakeetCTCConfig(encoder_config=encoder, vocab_size=3, pad_token_id=2)
     model = transformers.ParakeetForCTC(config).eval()
@@ -93,8 +92,9 @@ def test_nemos_features_are_the_same_in_torch_and_in_numpy():
 def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_source(
     recipe, tmp_path, capsys
 ):
-    parakeet(tmp_path / "source")
+    parakeet(tmp_path / "source", stride=4)
     flags = ["--init-from", tmp_path / "source", "--tokens", "char", "--num-encoder-layers", 2]
+    flags += ["--upsampling", 2]
     flags += ["--frozen-layers", 1, "--lora-rank", 4, "--kept-copies", 3, "--time-stretch", 0.1]
     flags += [
         "--frequency-masks",
@@ -117,7 +117,6 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
         10,
     ]
     exp = recipe.train(tmp_path / "exp", *flags, "--num-epochs", 10, "--amp", "true", base=QUICK[:4])
-    assert "the frame rate is raised to 12.5 a second" in capsys.readouterr().out
     stored = load_checkpoint(exp / "last.pt")["model"]
     assert all("lora_" in name for name in stored if name.startswith("acoustic.encoder.encoder."))
 
@@ -127,11 +126,11 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
     assert errors < 0.2 * words
     main([str(word) for word in ("export", exp, tmp_path / "export", *scales)])
 
-    parakeet(tmp_path / "source", seed=1)
-    with pytest.raises(AsrkitError, match="source, which has changed"):
+    parakeet(tmp_path / "source", seed=1, stride=4)
+    with pytest.raises(SystemExit, match="source, which has changed"):
         recipe.decode(exp, *scales)
     shutil.rmtree(tmp_path / "source")
-    with pytest.raises(AsrkitError, match="source, which is gone"):
+    with pytest.raises(SystemExit, match="source, which is gone"):
         recipe.decode(exp, *scales)
     assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-10-1best")
 
@@ -191,6 +190,14 @@ def test_a_run_of_the_top_layer_stores_only_that_and_resumes_exactly(recipe, sou
     assert TorchNetwork.load(tmp_path / "whole" / "last.pt").weights.keys() >= initial.keys()
     with pytest.raises(AsrkitError, match="frozen_layers: was 2, now 1"):
         recipe.train(tmp_path / "whole", *flags, "--frozen-layers", 1, "--num-epochs", 2, base=QUICK)
+
+
+def test_the_frame_rate_is_raised_only_where_the_tokens_need_it(recipe, source, tmp_path):
+    """A letter lasts about 150 ms."""
+    parakeet(tmp_path, stride=8)
+    for folder, loss, factor in ((source, "ctc", 2), (source, "transducer", 1), (tmp_path, "ctc", 1)):
+        task = make_task(recipe, *QUICK, "--init-from", folder, "--tokens", "char", "--loss", loss)
+        assert task.metadata["model_settings"]["upsampling"] == factor
 
 
 def test_a_gpu_trains_everything_unless_a_flag_freezes_layers(recipe, source, tmp_path):
