@@ -73,11 +73,12 @@ class NewCommand(_CorpusArguments):
     """The corpus: a folder of audio and text, a table, JSON, Parquet, tar shards, a Kaldi directory or lhotse's
     manifests. Repeat the flag for several corpora."""
     tokens: str | None = None
-    """char, bpe_N or phone. If unset, it is chosen from the data."""
+    """char, bpe_N, phone, or pretrained for an open model's own. If unset, it is chosen from the data."""
     bpe_model: Path | None = None
     """A sentencepiece model whose pieces are the tokens."""
     init_from: Path | None = None
-    """A checkpoint, an export or a Hugging Face model to fine-tune."""
+    """A checkpoint, an export or a Hugging Face model to fine-tune. auto downloads the open models that fit this
+    machine, tries them on the tuning set, and takes the one that suits the corpus."""
     unlabelled: Path | None = None
     """A folder of audio without transcripts. The recipe's rounds.sh labels it and trains on it, in rounds."""
     labelled: Path | None = None

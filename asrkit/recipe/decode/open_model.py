@@ -4,13 +4,18 @@ scored as `asrkit score --normalize` scores them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import progress
+from asrkit.data.audio.resampling import resample
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import Utterance
+from asrkit.inference.model import Model
 from asrkit.inference.transcriber import BiasingRequest, Transcriber
 from asrkit.lang.text.numbers import check_language
 from asrkit.scoring.lenient import lenient_normalizer
@@ -20,6 +25,8 @@ from asrkit.scoring.transcript_files import TranscriptFile, TranscriptLine
 
 _UTTERANCES_AT_ONCE = 256
 """These many share their batches."""
+_JOINED_RATE = 16000
+_PAUSE_SECONDS = 1
 
 
 def transcribe_utterances(
@@ -35,6 +42,34 @@ def transcribe_utterances(
             texts += [result().text for result in pending]
             pending = []
     return texts
+
+
+def transcribe_quickly(model: Model, utterances: Sequence[Utterance]) -> list[str]:
+    """Return each utterance's text. Whisper pays for 30 s in each call, so its kind hears them joined."""
+    if "frame scores" in model.capabilities:
+        return transcribe_utterances(Transcriber(model, vad=False), utterances)
+    transcriber = Transcriber(model)
+    texts: list[list[str]] = [[] for _ in utterances]
+    for first in range(0, len(utterances), _UTTERANCES_AT_ONCE):
+        clips = [
+            np.pad(resample(*each.load_audio(), _JOINED_RATE), _PAUSE_SECONDS * _JOINED_RATE // 2)
+            for each in utterances[first : first + _UTTERANCES_AT_ONCE]
+        ]
+        boundaries = np.cumsum([len(clip) for clip in clips[:-1]]) / _JOINED_RATE
+        for word in transcriber.transcribe(np.concatenate(clips), _JOINED_RATE).words:
+            texts[first + np.searchsorted(boundaries, (word.start + word.end) / 2)].append(word.text)
+    return [" ".join(words) for words in texts]
+
+
+def first_among_best(reports: Sequence[Report], margin: float) -> int:
+    """Return the index of the first system whose errors are within `margin` standard errors of the fewest.
+
+    The standard error is that of the difference between the two systems, over the same utterances.
+    """
+    errors = np.array([[counts.errors for counts in report.counts.values()] for report in reports])
+    differences = errors - errors[errors.sum(1).argmin()]  # [systems, utterances]
+    standard_errors = differences.std(1) * math.sqrt(differences.shape[1])
+    return int(np.argmax(differences.sum(1) <= margin * standard_errors))
 
 
 def score_normalized(

@@ -22,17 +22,19 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.settings import flatten
 from asrkit.corpus.checking.check import ImportConfig, check_corpus
+from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.checking.report import short_lines
 from asrkit.data.data_dir import DataDir
-from asrkit.inference.exported import read_description
-from asrkit.inference.locating import DESCRIPTION
+from asrkit.inference.exported import is_open_export
+from asrkit.inference.locating import DESCRIPTION, locate_model
 from asrkit.inference.model import Model
 from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.new import suggestions
+from asrkit.recipe.new import fine_tuning, suggestions
 from asrkit.recipe.new.scripts import ROUNDS_SCRIPT, write_rounds, write_scripts
-from asrkit.recipe.new.suggestions import Choice, Facts
+from asrkit.recipe.new.suggestions import OWN_TOKENS, Choice, Facts
+from asrkit.recipe.new.trials import OPEN_MODELS, Trial, choose_open_model, sample_tuning_set, try_model
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
 from asrkit.recipe.train.adapting import load_initial_model
@@ -102,10 +104,12 @@ def _base_model(inputs: Inputs, initial: Model | None) -> Path | None:
     """Return the export whose tokens, lexicon and LM are kept, or log why there is none."""
     if inputs.init_from is None or initial is None or not os.path.exists(initial.name):
         return None
+    if (location := locate_model(inputs.init_from)) and (
+        location.kind == "huggingface" or is_open_export(location)
+    ):
+        return None
     if not (inputs.init_from / DESCRIPTION).is_file():
         cause = "it is not an export"
-    elif "open_model" in read_description(inputs.init_from):
-        cause = "an open model has none"
     elif inputs.lexicon:
         cause = "--lexicon gives another lexicon"
     elif inputs.bpe_model:
@@ -121,11 +125,41 @@ def _base_model(inputs: Inputs, initial: Model | None) -> Path | None:
     return None
 
 
+def _choose_head(inputs: Inputs, inventory: Inventory, initial: Model, trial: Trial | None) -> Inputs:
+    """Return `inputs` with the model's own tokens, if it knows the language and the user asks for no others."""
+    if inputs.tokens or inputs.lexicon:
+        if trial:
+            _log.info(f"starting from {trial.name}, with the tokens that the flags give")
+        return inputs
+    if trial is None and initial.network.token_set == OWN_TOKENS:
+        trial = try_model(initial, sample_tuning_set(inventory), inventory.normalizer.language)
+    if trial is None:
+        return inputs
+    rates = ", ".join(f"{measure} {trial.report.total(measure).rate:.1f}" for measure in ("WER", "CER"))
+    _log.info(f"starting from {trial.name} (untrained: {rates}), under {trial.describe_head()}")
+    return inputs._replace(tokens=OWN_TOKENS) if trial.keeps_head else inputs
+
+
+def _choose_training(folder: Path, facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
+    if not (initial and suggestions.has_open_encoder(initial)):
+        return suggestions.choose_training(facts, tokens, initial)
+    machine = fine_tuning.Machine.measure(folder)
+    size = fine_tuning.EncoderSize.of(initial)
+    plan = fine_tuning.plan_fine_tuning(facts, size, tokens == OWN_TOKENS, machine)
+    _log.info(fine_tuning.describe_plan(plan, facts, size, machine))
+    return fine_tuning.choose_training(plan, facts, tokens, initial)
+
+
 def _write_settings(
-    conf: Path, inputs: Inputs, facts: Facts, initial: Model | None, base: Path | None
+    folder: Path, inputs: Inputs, facts: Facts, initial: Model | None, base: Path | None
 ) -> None:
+    conf = folder / "conf"
+    source = initial and (inputs.init_from if os.path.exists(initial.name) else initial.name)
     kept = []
-    if base and initial:
+    if inputs.tokens == OWN_TOKENS:
+        tokens = Choice("tokens", OWN_TOKENS, "the initial model's, extended by any letters that it lacks")
+        kept = [Choice("base_model", source)]
+    elif base and initial:
         tokens = Choice("tokens", initial.network.token_set, "the initial model's")
         kept = [Choice("base_model", base, "its lexicon and LM are kept and extended")]
     elif inputs.tokens:
@@ -136,13 +170,15 @@ def _write_settings(
     preparing = [_input_choices(inputs), words, suggestions.choose_features(facts, initial)]
     write_lines(conf / "prepare.yaml", _format_settings("The settings of prepare.sh.", preparing))
 
-    start = []
-    if initial:
-        is_on_disk = os.path.exists(initial.name)
-        start.append(Choice("init_from", inputs.init_from if is_on_disk else initial.name))
-    training = [[*start, tokens], *suggestions.choose_training(facts, tokens.value, initial)]
+    start = [Choice("init_from", source)] if initial else []
+    training = [[*start, tokens], *_choose_training(folder, facts, tokens.value, initial)]
     title = "The settings of train.py. `train.py --dry-run` shows the values that it chooses for the others."
     write_lines(conf / "train.yaml", _format_settings(title, training))
+
+
+def _is_auto(init_from: Path | None) -> bool:
+    """Return whether `--init-from` is the word auto, which the settings parser has made a path."""
+    return init_from == Path("auto").absolute() and locate_model(init_from) is None
 
 
 def _require_unused(folder: Path) -> None:
@@ -166,7 +202,19 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     require_sets(inventory, inputs.corpora)
     if inputs.bpe_model:
         inventory.normalizer = dataclasses.replace(inventory.normalizer, case=BpeModel(inputs.bpe_model).case)
-    _write_settings(folder / "conf", inputs, Facts.of(inventory), initial, base)
+    facts = Facts.of(inventory)
+    trial = None
+    if _is_auto(inputs.init_from):
+        trial = choose_open_model(inventory, facts, fine_tuning.Machine.measure(folder))
+        inputs = inputs._replace(init_from=Path(trial.name).absolute())
+        initial = load_initial_model(Path(trial.name).absolute())
+    if initial:
+        inputs = _choose_head(inputs, inventory, initial, trial)
+    if inputs.tokens == OWN_TOKENS and not (initial and initial.network.token_set == OWN_TOKENS):
+        raise AsrkitError(
+            f"--tokens {OWN_TOKENS} needs an --init-from whose own head can be trained, such as {OPEN_MODELS[0]}."
+        )
+    _write_settings(folder, inputs, facts, initial, base)
     inventory.normalizer.save(folder / "conf" / RULES)
     write_scripts(folder)
     if inputs.unlabelled:
@@ -203,7 +251,7 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
     if inputs.init_from:
         init_from = inputs.init_from.absolute()
         inputs = inputs._replace(init_from=init_from)
-        initial = load_initial_model(init_from)
+        initial = None if _is_auto(init_from) else load_initial_model(init_from)
 
     with locked_folder(folder):
         _require_unused(folder)  # another command may have filled it meanwhile
@@ -215,4 +263,8 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
             _write_recipe(partial, inputs, initial)
             for path in list(partial.iterdir()):
                 path.rename(folder / path.name)
+    if not inputs.init_from:
+        _log.info(
+            "this trains from scratch. With --init-from auto it fine-tunes an open model, which is usually far better"
+        )
     _log.info(f"wrote {folder}, with its settings in conf/. Next:\n  {_next_commands(folder, inputs)}")

@@ -17,6 +17,8 @@ from asrkit.corpus.checking.report import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference.model import Model
 
+OWN_TOKENS = "pretrained"
+"""The token set of an open model under its own head."""
 _MOST_MMI_TOKENS = 600
 """The cost of LF-MMI's denominator grows with the square of the number of tokens."""
 _MOST_BPE_LETTERS = 250
@@ -83,9 +85,13 @@ def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
 
 def choose_vocabulary(facts: Facts, tokens: str) -> list[Choice]:
     """Return the setting `open_vocabulary`, if the tokens can spell new words."""
-    if tokens == "phone" or facts.letters > _MOST_BPE_LETTERS:
+    if tokens in ("phone", OWN_TOKENS) or facts.letters > _MOST_BPE_LETTERS:
         return []
     return [Choice("open_vocabulary", True, "words that the LM lacks can be recognised too")]
+
+
+def has_open_encoder(model: Model) -> bool:
+    return model.network.config.model_type == "huggingface"
 
 
 def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
@@ -97,14 +103,14 @@ def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
     elif facts.rate <= 8000:
         choices += [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
 
-    takes_waveform = initial is not None and initial.features.feature_type == "waveform"
-    if facts.hours < _PERTURBED_HOURS and not takes_waveform:
+    is_open = initial is not None and has_open_encoder(initial)
+    if facts.hours < _PERTURBED_HOURS and not is_open:
         reason = f"it helps when training from scratch on under {_PERTURBED_HOURS} hours"
         choices.append(Choice("speed_perturb", True, reason))
     else:
         choices.append(Choice("speed_perturb", False))
 
-    if facts.sharded or takes_waveform:
+    if facts.sharded or is_open:
         choices.append(Choice("feature_storage", "none", "training computes the features from the audio"))
     return choices
 
@@ -163,7 +169,7 @@ def _model(facts: Facts, tokens: str) -> list[Choice]:
     return _convnet(facts, subsampling)
 
 
-def _loss(facts: Facts, tokens: str, initial: Model | None = None) -> list[Choice]:
+def choose_loss(facts: Facts, tokens: str, initial: Model | None = None) -> list[Choice]:
     """Return the settings of the heads. `initial` is one of asrkit's own models, whose heads are kept."""
     kept = initial.network.head_settings if initial else {}
     choices = [Choice(key, value, "as in the initial model") for key, value in kept.items()]
@@ -181,7 +187,7 @@ def _loss(facts: Facts, tokens: str, initial: Model | None = None) -> list[Choic
     return choices
 
 
-def _epochs(facts: Facts, at_one_hour: float, fewest: int) -> Choice:
+def choose_epochs(facts: Facts, at_one_hour: float, fewest: int) -> Choice:
     """Return `num_epochs`. Less speech needs more passes, but the time still grows with the hours."""
     epochs = at_one_hour / max(facts.hours, 0.02) ** 0.25
     if facts.gpu:
@@ -225,7 +231,7 @@ def _augmentation(facts: Facts, initial: Model | None) -> list[Choice]:
     ]
 
 
-def _conditions() -> list[Choice]:
+def choose_conditions() -> list[Choice]:
     return [
         Choice(
             "room_prob",
@@ -242,11 +248,10 @@ def _conditions() -> list[Choice]:
 
 def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
     schedule = [
-        Choice("weight_decay", 0.1),
         *_smallest_update(facts),
-        _epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
+        choose_epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
     ]
-    loss = _loss(facts, tokens)
+    loss = choose_loss(facts, tokens)
     return [_model(facts, tokens), loss, schedule, _augmentation(facts, None)]
 
 
@@ -256,35 +261,13 @@ def _from_own_model(facts: Facts, tokens: str, initial: Model) -> list[list[Choi
         Choice("base_rate", 0.002, "lower than from scratch, to keep what the model has learnt"),
         Choice("weight_decay", 0.1),
         *_smallest_update(facts),
-        _epochs(facts, at_one_hour=8, fewest=4),
+        choose_epochs(facts, at_one_hour=8, fewest=4),
     ]
-    loss = _loss(facts, tokens, initial)
+    loss = choose_loss(facts, tokens, initial)
     return [loss, schedule, _augmentation(facts, initial)]
 
 
-def _from_hugging_face(facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
-    model = [Choice("model_type", "huggingface")]
-    if not facts.gpu:
-        frozen = ["feature_projection", "pos_conv_embed", "layer_norm", "layers.0-3"]
-        if "acoustic.encoder.conv1.weight" in initial.network.weights:  # Whisper
-            frozen = ["conv1", "conv2", "layers.0"]
-        model.append(Choice("freeze", frozen, "saves time on a CPU"))
-    schedule = [
-        Choice("optimizer", "adamw"),
-        Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder"),
-        Choice("output_lr_factor", 50, "the new output layer has to catch up"),
-        Choice("min_step_duration", 10, "seconds of speech in an update; few epochs need small batches"),
-        _epochs(facts, at_one_hour=8 if facts.gpu else 1, fewest=1),
-    ]
-    return [model, _loss(facts, tokens), schedule]
-
-
 def choose_training(facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
-    """Return the settings of train.py, in paragraphs. `initial` is the model to fine-tune, if there is one."""
-    if initial is None:
-        paragraphs = _from_scratch(facts, tokens)
-    elif initial.network.config.model_type == "huggingface":
-        paragraphs = _from_hugging_face(facts, tokens, initial)
-    else:
-        paragraphs = _from_own_model(facts, tokens, initial)
-    return [*paragraphs, _conditions()]
+    """Return the settings of train.py, in paragraphs. `initial` is one of asrkit's own models to fine-tune, if any."""
+    paragraphs = _from_own_model(facts, tokens, initial) if initial else _from_scratch(facts, tokens)
+    return [*paragraphs, choose_conditions()]
