@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from asrkit.losses import tdt_loss, transducer_loss
+from tests.pretend_gpu import pretend_gpu
 
 LENGTHS = [5, 3, 1, 4]
 TARGETS = [[1, 2, 2], [3], [2, 1], []]
@@ -111,6 +112,20 @@ def test_autocast_changes_the_loss_and_its_gradient_by_no_more_than_its_rounding
     assert torch.allclose(found, expected, rtol=2e-3)
     for actual, wanted in zip(gradients(found, *inputs), gradients(expected, *inputs)):
         assert (actual - wanted).norm() < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("mode", ["interpreted", "missing"])
+def test_a_gpu_gives_the_cpus_loss_with_triton_and_without(triton, mode):
+    inputs = encoded, predicted, output = joiner(2, 3, 1, 4 + 2)
+
+    def both_passes(*inputs):
+        losses = tdt_loss(*inputs, [3, 2], [[1], []], durations=(0, 1), omega=0.1)
+        return [each.cpu() for each in (losses, *gradients(losses, *inputs))]
+
+    expected = both_passes(*inputs)
+    with pretend_gpu(triton=mode):
+        found = both_passes(encoded.to("cuda"), predicted.to("cuda"), output.to("cuda"))
+    assert all(torch.allclose(*pair, atol=1e-5) for pair in zip(found, expected))
 
 
 def test_no_tensor_is_near_the_size_of_the_joint():
