@@ -16,6 +16,7 @@ import torch
 
 from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, machine_failure, some, suggestion
+from asrkit.core.machine import fast_float32_products
 from asrkit.data.audio.resampling import resample
 from asrkit.data.features import FeatureConfig
 from asrkit.decoding.ctc_decoder import TokenTable
@@ -269,5 +270,5 @@ class CtcNetwork(Network):
         samples = resample(samples, rate, own_rate)
         samples = np.pad(samples, (0, max(0, round(_SHORTEST_SECONDS * own_rate) - len(samples))))
         inputs = self._extractor(samples, sampling_rate=own_rate, return_tensors="pt").to(self._device)
-        with torch.inference_mode():
+        with torch.inference_mode(), fast_float32_products():
             return NetworkOutput(self.model(**inputs).logits[0].log_softmax(1).cpu().numpy())

@@ -25,7 +25,7 @@ from asrkit.core.cache import cached, user_cache_folder
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.kernels import inline, kernel
-from asrkit.core.machine import faster_in_bfloat16, keep_freed_memory
+from asrkit.core.machine import fast_float32_products, faster_in_bfloat16, keep_freed_memory
 from asrkit.fsa.cpu.simd import LANES, load, store
 from asrkit.models.encoders.fast_conformer import (
     FastConformer,
@@ -298,7 +298,11 @@ class QuickEncoder:
         lengths = torch.tensor([len(each) for each in features])
         padded = nn.utils.rnn.pad_sequence([torch.from_numpy(each) for each in features], batch_first=True)
         is_mixed = self._autocast != torch.float32
-        with torch.inference_mode(), torch.autocast(self.device.type, self._autocast, is_mixed):
+        with (
+            torch.inference_mode(),
+            fast_float32_products(),
+            torch.autocast(self.device.type, self._autocast, is_mixed),
+        ):
             outputs, _ = self._module(padded.to(self.device), lengths if len(features) > 1 else None)
         return [
             each[:length]

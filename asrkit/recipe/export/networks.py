@@ -128,9 +128,9 @@ def count_tuning_errors(
     data: PreparedSets, pipeline: Pipeline, outputs: Sequence[NetworkOutput] = ()
 ) -> ErrorCounts:
     """Return the errors on the tuning set, from `outputs` or else from the model's own."""
-    own = data.compute_tuning_outputs(pipeline)
-    results = pipeline.decode_all(outputs or own)
-    return count_pairs([output.ref or [] for output in own], [result.words for result in results])
+    utterances = data.tuning_utterances()
+    results = pipeline.decode_all(outputs) if outputs else data.decode(utterances, pipeline)
+    return count_pairs([data.normalize(each.text) for each in utterances], [each.words for each in results])
 
 
 def compute_int8_outputs(folder: Path, data: PreparedSets) -> list[NetworkOutput]:
@@ -164,8 +164,14 @@ def check_first_pass(
 
 def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> ErrorCounts:
     """Return the errors of the 8-bit network's first pass, unless they are too many."""
-    found = count_tuning_errors(
-        data, dataclasses.replace(pipeline, scorers=()), compute_int8_outputs(folder, data)
+    first_pass = dataclasses.replace(pipeline, scorers=())
+
+    def count() -> ErrorCounts:
+        return count_tuning_errors(data, first_pass, compute_int8_outputs(folder, data))
+
+    int8 = folder / ONNX_FILES["onnx-int8"]
+    found = ErrorCounts(
+        *data.cached_result("int8-errors", data.tuning_utterances(), first_pass, count, int8=int8)
     )
     check_first_pass(ONNX_FILES["onnx-int8"], found, data, pipeline, max_loss, "Export with --onnx false")
     return found
