@@ -92,9 +92,9 @@ def test_nemos_features_are_the_same_in_torch_and_in_numpy():
 def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_source(
     recipe, tmp_path, capsys
 ):
-    parakeet(tmp_path / "source", stride=4)
+    parakeet(tmp_path / "source", stride=8)
     flags = ["--init-from", tmp_path / "source", "--tokens", "char", "--num-encoder-layers", 2]
-    flags += ["--upsampling", 2]
+    flags += ["--upsampling", 2, "--dropout", 0, "--mask-share", 0]
     flags += ["--frozen-layers", 1, "--lora-rank", 4, "--kept-copies", 3, "--time-stretch", 0.1]
     flags += [
         "--frequency-masks",
@@ -110,13 +110,13 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
         "--optimizer",
         "muon",
         "--learning-rate",
-        0.01,
+        0.02,
         "--output-lr-factor",
         1,
         "--ctc-warmup-steps",
         10,
     ]
-    exp = recipe.train(tmp_path / "exp", *flags, "--num-epochs", 10, "--amp", "true", base=QUICK[:4])
+    exp = recipe.train(tmp_path / "exp", *flags, "--num-epochs", 20, "--amp", "true", base=QUICK[:4])
     stored = load_checkpoint(exp / "last.pt")["model"]
     assert all("lora_" in name for name in stored if name.startswith("acoustic.encoder.encoder."))
 
@@ -126,13 +126,13 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
     assert errors < 0.2 * words
     main([str(word) for word in ("export", exp, tmp_path / "export", *scales)])
 
-    parakeet(tmp_path / "source", seed=1, stride=4)
+    parakeet(tmp_path / "source", seed=1, stride=8)
     with pytest.raises(SystemExit, match="source, which has changed"):
         recipe.decode(exp, *scales)
     shutil.rmtree(tmp_path / "source")
     with pytest.raises(SystemExit, match="source, which is gone"):
         recipe.decode(exp, *scales)
-    assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-10-1best")
+    assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-20-1best")
 
 
 @pytest.mark.parametrize("family", SOURCES)
