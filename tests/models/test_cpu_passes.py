@@ -8,6 +8,7 @@ from asrkit.core.machine import fast_float32_products
 from asrkit.models.acoustic import AcousticModel, ModelConfig
 from asrkit.models.encoders.conformer import ConformerConfig
 from asrkit.models.encoders.convnet import ConvNetConfig
+from asrkit.models.layers.attention_cpu import attend_on_cpu
 from asrkit.models.layers.dropout import Dropout
 from asrkit.models.layers.feed_forward import FeedForward
 from asrkit.models.layers.layer_norm import LayerNorm
@@ -65,6 +66,24 @@ def test_the_layer_norm_trains_as_torchs_does_in_float64(dtype, error):
     assert results[0][0].dtype == dtype and "Cpu" in results[0][0].grad_fn.name()
     for found, exact in zip(*results):
         torch.testing.assert_close(found.double(), exact, rtol=error, atol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("frames", [1, 16, 37])
+def test_attention_with_relative_positions_trains_as_its_formula_does_in_float64(dtype, error, frames):
+    torch.manual_seed(0)
+    parts = [*torch.randn(4, 2, 3, frames, 8), torch.randn(1, 3, 2 * frames, 8)]
+    parts = [(part / 2).to(dtype).requires_grad_() for part in parts]
+    bias = torch.zeros(2, 1, 1, frames)
+    bias[1, :, :, frames // 2 + 1 :] = -1e4
+    query, key, value, position_query, position_key = (part.double() for part in parts)
+    place = frames - 1 - torch.arange(frames)[:, None] + torch.arange(frames)
+    by_position = torch.einsum("bhid,hijd->bhij", position_query, position_key[0][:, place])
+    exact = (query @ key.mT + by_position + bias).softmax(3) @ value
+    found = attend_on_cpu(*parts[:3], bias, tuple(parts[3:])).double()
+    upstream = torch.randn_like(exact)
+    results = [(y, *torch.autograd.grad(y, parts, upstream)) for y in (found, exact)]
+    torch.testing.assert_close(*results, rtol=error, atol=error)
 
 
 _SMALL_CONFORMER = {

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asrkit.models.layers.attention_cpu import attend_on_cpu
 from asrkit.models.layers.chunks import Chunks, as_keys
+from asrkit.models.layers.cpu_kernels import on_cpu
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -136,8 +138,8 @@ class RotarySelfAttention(_MultiHead):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads)
-        self.longest_unfused = 400
-        """In frames. On shorter input, the gradient of the CPU's fused kernel takes two or three times as long."""
+        self.longest_unfused = 1000
+        """In frames. Up to here, training on a CPU keeps the attention weights, which is faster and takes memory."""
 
     def forward(self, x: Tensor, rotary: Tensor, bias: Tensor, chunks: Chunks | None = None) -> Tensor:
         """Return [batch, frames, width]. `rotary` is `rotations` of the keys, and `bias` is their `key_bias`."""
@@ -145,10 +147,11 @@ class RotarySelfAttention(_MultiHead):
         query = apply_rotary(query, rotary if chunks is None else rotary[:, chunks.left :], self.head_dim)
         key = apply_rotary(as_keys(key, chunks), rotary, self.head_dim)
         value = by_head(as_keys(value, chunks), self.heads)
-        if self.training and x.is_cpu and x.shape[1] <= self.longest_unfused:
-            attended = attention_weights(query, key, bias) @ value
-        else:
-            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+            if self.training and on_cpu(query) and x.shape[1] <= self.longest_unfused:
+                attended = attend_on_cpu(query * self.head_dim**-0.5, key, value, bias)
+                return self.out(attended.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         return self.out(attended.transpose(1, 2).flatten(2))
 
 
@@ -177,16 +180,15 @@ class RelativeSelfAttention(_MultiHead):
         query = query * self.scale
         position_query = by_head(query + self.bias_scale * self.position_bias.to(query.dtype), self.heads)
         position_key = by_head(self.position(distances)[None], self.heads)
+        query = by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads)
+        key, value = by_head(key, self.heads), by_head(value, self.heads)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a condition that stands alone)
+            if self.training and on_cpu(query):
+                attended = attend_on_cpu(query, key, value, bias, (position_query, position_key))
+                return self.out(attended.transpose(1, 2).flatten(2))
         by_distance = position_query @ position_key.transpose(2, 3)  # [batch, heads, frames, 2 · frames]
         # Row i needs the columns from frames − 1 − i on. Rows read one element shorter start just there.
         shifted = by_distance.flatten(2)[:, :, frames - 1 : 2 * frames * frames - 1]
         by_position = shifted.reshape(x.shape[0], self.heads, frames, 2 * frames - 1)[:, :, :, :frames]
-        query = by_head(query + self.bias_scale * self.content_bias.to(query.dtype), self.heads)
-        key, value = by_head(key, self.heads), by_head(value, self.heads)
-        if self.training and x.is_cpu:  # for a mask with a gradient, torch would compute the same in float32
-            attended = (query @ key.transpose(2, 3) + (by_position + bias)).softmax(3) @ value
-        else:
-            attended = F.scaled_dot_product_attention(
-                query, key, value, attn_mask=by_position + bias, scale=1.0
-            )
+        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=by_position + bias, scale=1.0)
         return self.out(attended.transpose(1, 2).flatten(2))

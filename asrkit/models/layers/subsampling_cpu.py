@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from asrkit.models.layers.image_conv import compute_dtype
 from asrkit.models.layers.masking import frame_mask, strided_lengths
 
-_VALUES_AT_ONCE = 2**20
+_VALUES_AT_ONCE = 2**22
 _FIRST_TAPS = 10
 """The first convolution's nine taps, and one of ones that carries its bias, so that a zeroed patch gives zero."""
 
