@@ -51,8 +51,8 @@ class AdaptConfig:
     """The output layer and an upsampler get this multiple of the learning rate, which helps new tokens. With a
     Hugging Face model under new tokens, the default is 50."""
     encoder_lr_factor: float = bounded(1.0, 0, above=True)
-    """The initial encoder and its adapters get this multiple of the learning rate. Unless it is 1, Muon leaves them
-    to AdamW."""
+    """The initial encoder's own weights, but not its adapters, get this multiple of the learning rate. Unless it is 1,
+    Muon leaves them to AdamW."""
     head_lr_factor: float = bounded(1.0, 0)
     """The layers of the loss's own, such as a transducer's, get this multiple of the learning rate. 0 freezes them."""
 

@@ -265,7 +265,7 @@ def group_parameters(
     groups = ParameterGroups([], {})
     for name, weight in model.named_parameters():
         factor = next(factor for prefix, factor in by_prefix.items() if name.startswith(prefix))
-        if factor != 1 and weight.requires_grad:
+        if factor != 1 and weight.requires_grad and ".lora_" not in name:
             groups.lr_factors[weight] = factor
         elif weight.dim() == 2 and not name.startswith(_INPUT_AND_OUTPUT_LAYERS):
             groups.hidden.append(weight)
