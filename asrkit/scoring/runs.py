@@ -158,6 +158,13 @@ def _read_training(run: _TrainingRun) -> None:
         raise AsrkitError(f"{last_path} is truncated or damaged.")
 
 
+def _read_decoding_settings(path: Path) -> dict[str, Any]:
+    stored = read_json(path)
+    if not isinstance(stored, dict):
+        raise AsrkitError(f"{path} does not hold decode.py's settings.")
+    return stored
+
+
 def _read_decoding(folder: Path, training: Mapping[str, Any]) -> _Decoding:
     wers = {}
     for path in sorted(folder.glob("summary-*.txt")):
@@ -166,9 +173,8 @@ def _read_decoding(folder: Path, training: Mapping[str, Any]) -> _Decoding:
             raise AsrkitError(f"{path} does not begin with a WER.")
         name = path.stem.removeprefix("summary-")
         wers[name if match[1] == "WER" else f"{name} ({_DISAGREEMENT})"] = float(match[2])
-    stored = read_json(folder / "settings.json") if wers and (folder / "settings.json").exists() else {}
-    if not isinstance(stored, dict):
-        raise AsrkitError(f"{folder / 'settings.json'} does not hold decode.py's settings.")
+    path = folder / "settings.json"
+    stored = _read_decoding_settings(path) if wers and path.exists() else {}
     if "data_dir" in stored and stored["data_dir"] == training.get("data_dir"):
         stored["data_dir"] = "same"
     settings = {
@@ -200,6 +206,21 @@ def _differing_keys(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
         for key, value in settings.items():
             values[key].add(format_value(value))
     return [key for key in values if len(values[key]) > 1]
+
+
+def differing_settings(first: Path, second: Path) -> list[tuple[str, str, str]]:
+    """Return each setting in which two folders of decode.py's results differ, or their runs, with its two values."""
+    both = []
+    for folder in (first, second):
+        stored = folder / "settings.json"
+        run = folder.resolve().parent.parent / _SETTINGS
+        decoding = _read_decoding_settings(stored) if stored.is_file() else {}
+        training = _read_settings(run) if run.is_file() else {}
+        both.append(
+            {key: value for key, value in decoding.items() if key not in ("version", "compare_with")}
+            | {f"{key} (training)": value for key, value in training.items()}
+        )
+    return [(key, format_value(both[0][key]), format_value(both[1][key])) for key in _differing_keys(both)]
 
 
 def _format_settings(settings: Mapping[str, Any], keys: Collection[str]) -> str:
