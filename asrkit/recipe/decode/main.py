@@ -44,6 +44,7 @@ from asrkit.recipe.decode.speaker_adaptation import SpeakerAdaptationConfig, Spe
 from asrkit.scoring.error_rates import Transcripts, read_transcripts, write_transcripts
 from asrkit.scoring.pages import page_lines
 from asrkit.scoring.report import Report, draw_bars, table_lines
+from asrkit.scoring.runs import differing_settings
 
 _TRANSCRIBER_SETTINGS = ("lm", "lm_scale", "word_penalty", "blank_penalty", "phrase_scale", "beam")
 _log = logging.getLogger(__name__)
@@ -204,9 +205,11 @@ def _write_report(
         write_transcripts(folder / f"{kind}-{name}.txt", each)
     write_lines(folder / f"errors-{name}.txt", report.error_lines())
     write_lines(folder / f"summary-{name}.txt", [*report.summary(), *notes])
-    write_lines(
-        folder / f"report-{name}.html", page_lines(folder, report, baseline, facts, clips, confidences)
-    )
+    report.system = str(folder)
+    # The results of --compare-with are named after their folder.
+    differences = differing_settings(folder, Path(baseline.name)) if baseline else []
+    page = page_lines(folder, report, baseline, facts, clips, confidences, differences)
+    write_lines(folder / f"report-{name}.html", page)
 
 
 def _read_other_results(folder: Path, name: str, ids: Iterable[str]) -> Transcripts:
@@ -332,7 +335,10 @@ class DecodeJob:
             )
         baseline = self._score_baseline(decoded, refs)
         if baseline:
-            notes += [f"{baseline.name}: WER {baseline.total().rate:.2f}", baseline.comparison(report)]
+            notes += [
+                f"{baseline.name}: WER {baseline.total().rate:.2f}",
+                baseline.comparison(report, (baseline.name, "this decode")),
+            ]
 
         folder = self.folder
         settings = self._describe_settings(pipeline)
@@ -452,7 +458,10 @@ def decode_open_model(config: DecodeConfig) -> None:
             "from those of models trained from scratch"
         ]
         if baseline:
-            notes += [f"{baseline.name}: WER {baseline.total().rate:.2f}", baseline.comparison(report)]
+            notes += [
+                f"{baseline.name}: WER {baseline.total().rate:.2f}",
+                baseline.comparison(report, (baseline.name, "this decode")),
+            ]
         with results_folder(folder, settings, _report_names(name)):
             transcripts = [refs, dict(zip(refs, map(str.split, texts)))]
             _write_report(folder, data, report, transcripts, notes, settings, baseline)

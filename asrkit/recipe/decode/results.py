@@ -22,6 +22,7 @@ from asrkit.core.locking import locked_folder
 from asrkit.core.outputs import OutputFolder, file_name_for
 from asrkit.core.textfile import read_json
 from asrkit.core.upgrade import upgrade_decoding_folder, upgrade_decoding_settings
+from asrkit.data.audio.seekable import write_seekable_copies
 from asrkit.data.audio.shards import read_member, shard_of
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest, with_copy_in
@@ -121,6 +122,7 @@ def write_clips(data: DataDir, report: Report, folder: Path) -> dict[str, AudioE
     """Return where the HTML report can play each utterance from.
 
     A browser cannot play audio inside a shard, so the utterances with the most errors are copied into `folder`.
+    So are the MP3 files in which it would seek to the wrong place.
     """
     wrong = [key for key, counts in report.counts.items() if counts.errors]
     worst = set(sorted(wrong, key=lambda key: -report.counts[key].errors)[:_MOST_COPIES])
@@ -135,4 +137,5 @@ def write_clips(data: DataDir, report: Report, folder: Path) -> dict[str, AudioE
             path.write_bytes(read_member(shard, *place))
         if path.is_file():
             clips[entry["id"]] = AudioExcerpt(path, entry["start"], entry["start"] + entry["duration"])
-    return clips
+    copies = write_seekable_copies((clip.path for clip in clips.values() if clip.start), folder)
+    return {key: clip._replace(copy=copies.get(clip.path)) for key, clip in clips.items()}
