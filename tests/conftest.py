@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -7,6 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
+
+# Whichever test came first would log the compiling of a kernel.
+logging.getLogger("asrkit.core.kernels").setLevel(logging.WARNING)
 
 
 @pytest.fixture(scope="session")
@@ -88,8 +92,6 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def messages():
     """Collect what asrkit logs."""
-    import logging
-
     collected = []
     handler = logging.Handler()
     handler.emit = lambda record: collected.append(record.getMessage())
