@@ -17,15 +17,40 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
+from numba.extending import intrinsic
 
 from asrkit.core.machine import num_threads
 
 T = TypeVar("T")
 _OpenMpCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-inline = numba.njit(forceinline=True, error_model="numpy")
+inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)
 """The decorator for functions that only kernels call."""
-_cached = numba.njit(cache=True, nogil=True, error_model="numpy")
+subroutine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""The same, but quicker to compile: LLVM decides on inlining, and there is no wrapper for Python to call."""
 _log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _say_compiling() -> None:
+    _log.info("compiling asrkit's loops for this processor; later runs read them from a cache")
+
+
+class _Cache(FunctionCache):
+    """numba's cache on disk. Its own version first imports numba's whole compiler, which takes 0.4 s.
+
+    Of the compiler's symbols, cached code needs only the runtime's, unless it hashes strings. No kernel may do that.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        compiled = self._load_overload(signature, context)
+        if compiled is None:
+            _say_compiling()
+        return compiled
 
 
 def _can_be_compiled_in(value: object) -> bool:
@@ -60,16 +85,39 @@ def _cache_in_temporary_folder() -> None:
     numba.config.reload_config()
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. The machine code is cached on disk, and releases the GIL."""
+def kernel(function: Callable[..., Any], allocates: bool = True) -> Any:
+    """Compile a function that Python calls. The machine code is cached on disk, and releases the GIL.
+
+    Unless it `allocates` arrays or lists, it and its subroutines count no references, so they compile sooner.
+    """
     # numba names the cache files after the function. It would miss a change in an imported kernel, and it
     # unpickles an outdated index before checking it, which fails if a type has been renamed since.
     function.__qualname__ += f"_{_source_checksum(sys.modules[function.__module__]):08x}"
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=allocates)
     try:
-        return _cached(function)
+        compiled._cache = _Cache(function)
     except RuntimeError:  # numba has found no writable folder
         _cache_in_temporary_folder()
-        return _cached(function)
+        compiled._cache = _Cache(function)
+    return compiled
+
+
+in_place_kernel = functools.partial(kernel, allocates=False)
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """In a kernel, start to read `array[index]` into the processor's cache. The index may be out of range."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        offset = context.cast(builder, arguments[1], index, numba.intp)
+        address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # a read of data, for all levels
+
+    return numba.void(array, index), emit
 
 
 @functools.cache

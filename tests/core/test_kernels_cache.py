@@ -42,6 +42,9 @@ def make():
     return {name}(5)
 """
 USER = """
+import logging, sys
+logging.basicConfig(stream=sys.stdout, format="%(message).9s")
+logging.getLogger("asrkit").setLevel("INFO")
 from asrkit.core.kernels import kernel
 from package.helper import make, scale
 
@@ -64,6 +67,6 @@ def test_a_kernel_is_cached_until_a_module_that_it_uses_changes(tmp_path):
 
     (tmp_path / "package").mkdir()
     (tmp_path / "package" / "user.py").write_text(USER)
-    assert run_with("Old", 2) == "10 compiled\n"
+    assert run_with("Old", 2) == "compiling\n10 compiled\n"
     assert run_with("Old", 2) == "10 cached\n"
-    assert run_with("New", 3) == "15 compiled\n"
+    assert run_with("New", 3) == "compiling\n15 compiled\n"

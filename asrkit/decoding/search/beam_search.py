@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import in_place_kernel, kernel, prefetch, subroutine
 from asrkit.lang.graphs.decoding_graph import ANY_STATE
 
 TO_BLANK = -1
@@ -47,6 +47,8 @@ _MOVE = 0
 _PARENT = 1
 """The columns of the back-pointers."""
 
+_AHEAD = 16
+"""How many hypotheses ahead the graph is prefetched."""
 _BINS = 256
 _BEAM_MARGIN = 1.0
 """When max_active prunes a frame, the next frame's beam is that pruning threshold plus this margin."""
@@ -103,6 +105,10 @@ class Workspace(NamedTuple):
     """A hash table from (state, token) to a row of `hyps`. It is all -1 between steps."""
     stack: np.ndarray
     """The rows whose epsilon arcs have yet to be followed."""
+    moves: np.ndarray
+    """[size, 4]: the row in the frontier that a move leaves, the move, and the state and token that it reaches."""
+    move_scores: np.ndarray
+    histogram: np.ndarray
 
 
 class Frontier(NamedTuple):
@@ -146,10 +152,13 @@ def new_workspace(size: int) -> Workspace:
         scores=np.empty(size),
         table=np.full(4 * size, -1, np.int32),
         stack=np.empty(size, np.int32),
+        moves=np.empty((size, 4), np.int32),
+        move_scores=np.empty(size),
+        histogram=np.empty(_BINS, np.int64),
     )
 
 
-@inline
+@subroutine
 def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, token: int) -> int:
     """Return the row of a hypothesis, which is `count` if it is new."""
     mask = np.uint64(len(table) - 1)
@@ -169,44 +178,61 @@ def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, to
     return count
 
 
-@kernel
-def _read_frame(
+@subroutine
+def _prefetch_arcs(arcs: PackedFst, state: int) -> None:
+    """Most of a search's time would otherwise go to waiting for the arcs, which lie anywhere in a large graph."""
+    local_state = np.uint64(state - arcs.first_state)
+    if local_state < np.uint64(len(arcs.first_arc)):
+        first = arcs.first_arc[local_state]
+        prefetch(arcs.input, first)
+        prefetch(arcs.cost, first)
+        prefetch(arcs.output, first)
+        prefetch(arcs.target, first)
+
+
+@subroutine
+def _list_move(
+    workspace: Workspace, index: int, old: int, move: int, state: int, token: int, score: float
+) -> None:
+    at = np.uint64(index)
+    workspace.moves[at, 0] = old
+    workspace.moves[at, 1] = move
+    workspace.moves[at, 2] = state
+    workspace.moves[at, 3] = token
+    workspace.move_scores[at] = score
+
+
+@subroutine
+def _list_moves(
     frame: np.ndarray,
+    best_token_scores: np.ndarray,
     contexts: Contexts,
     arcs: PackedFst,
-    lattice_beam: float,
     cursor: Cursor,
     frontier: Frontier,
     workspace: Workspace,
-    records: Records,
-    links: Links,
     count: int,
     cutoff: float,
-    num_links: int,
-) -> tuple[int, int, float, int]:
-    """Extend the active hypotheses of `frontier` by `frame`, [rows, tokens], into `workspace`.
+) -> tuple[int, float]:
+    """Append to the `count` moves in `workspace` those of the active hypotheses that pass the cutoff.
 
-    Return a status, and the new values of `count` (the hypotheses in `workspace`), `cutoff` and `num_links`.
+    `frame` is [rows, tokens]. Return the new `count`, or -1 if there is no room, and the new `cutoff`. Whether a move
+    passes cannot be predicted, so there is no branch on it: each move is written, and counted only if it passes.
     """
     old_hyps = frontier.hyps
-    hyps = workspace.hyps
-    scores = workspace.scores
-    back_pointers = records.back_pointers
-    old_base = records.first[cursor.steps - 1]
-    base = records.first[cursor.steps]
-    beam = cursor.beam
-
-    best_token_scores = np.array([frame[row, 1:].max() for row in range(len(frame))])
+    beam = np.inf if arcs.first_state else cursor.beam  # only the main graph sets the cutoff
     classes = contexts.num_classes
-    for position, old in enumerate(frontier.active[: cursor.num_active]):
+    for position in range(np.uint64(cursor.num_active)):
+        ahead = np.uint64(frontier.active[np.uint64(min(np.int64(position) + _AHEAD, cursor.num_active - 1))])
+        if frontier.scores[ahead] + best_token_scores[0] + arcs.max_gain > cutoff:
+            _prefetch_arcs(arcs, old_hyps[ahead, STATE])
+        old = np.uint64(frontier.active[position])
         state = old_hyps[old, STATE]
         # In the context graph's pass, a hypothesis at the main graph's entry state takes the arcs of state 0.
         enters_phrase = state < arcs.first_state
         if enters_phrase and state != arcs.entry and arcs.entry != ANY_STATE:
             continue
-        if (
-            state - arcs.first_state >= len(arcs.first_arc) - 1
-        ):  # in the main graph's pass, skip phrase states
+        if state - arcs.first_state >= len(arcs.first_arc) - 1:  # a phrase's state, in the main graph's pass
             continue
         local_state = np.uint32(0 if enters_phrase else state - arcs.first_state)
         inside = old_hyps[old, _TOKEN]
@@ -227,54 +253,79 @@ def _read_frame(
         if score + best_token_scores[frame_row] + arcs.max_gain > cutoff:
             first = arcs.first_arc[local_state]
             last = arcs.first_arc[local_state + np.uint32(1)]
-        max_moves = last - first + 2
-        if count + max_moves > len(hyps):
-            return NO_ROOM_FOR_HYPS, count, cutoff, num_links
-        if lattice_beam and num_links + max_moves > len(links.ends):
-            return NO_ROOM_FOR_LINKS, count, cutoff, num_links
+        if count + last - first + 2 > len(workspace.moves):
+            return -1, cutoff
 
-        # The indices first − 2 and first − 1 stand for the moves STAY and TO_BLANK.
-        before_arcs = 0 if enters_phrase else STAY if inside else TO_BLANK
-        for arc in range(first + before_arcs, last):
-            if arc < first:
-                move = arc - first
-                next_state = np.int32(state)
-                token = inside if move == STAY else 0
-                value = score + frame[frame_row, np.uint32(token)]
-                token += after_blank
-            else:
-                at = np.uint64(arc)
-                token = arcs.input[at]
-                value = score + frame[frame_row, np.uint32(token)]
-                if value + arcs.max_gain <= cutoff or token == 0 or token == inside:
-                    continue
-                move = arcs.first_move + arc
-                token += before_token
-                next_state = arcs.target[at]
-                penalty = arcs.word_penalty if 0 < arcs.output[at] < arcs.first_suffix else 0.0
-                value -= arcs.lm_scale * arcs.cost[at] + penalty
-            if not value > cutoff:
+        if not enters_phrase:
+            value = score + frame[frame_row, np.uint32(inside)]
+            _list_move(
+                workspace, count, old, STAY if inside else TO_BLANK, state, inside + after_blank, value
+            )
+            count += value > cutoff
+            cutoff = max(cutoff, value - beam)
+            value = score + frame[frame_row, 0]
+            _list_move(workspace, count, old, TO_BLANK, state, 0, value)
+            count += (value > cutoff) & (inside != 0)
+            cutoff = max(cutoff, value - beam)
+        for arc in range(np.uint64(first), np.uint64(last)):
+            token = arcs.input[arc]
+            value = score + frame[frame_row, np.uint32(token)]
+            if (value + arcs.max_gain <= cutoff) | (token == 0) | (token == inside):
                 continue
-            row = np.uint64(_find_or_add(workspace.table, hyps, count, next_state, token))
-            record = np.uint64(base) + row
-            is_new = row == np.uint64(count)
-            if is_new or value > scores[row]:
-                count += is_new
-                scores[row] = value
-                if not arcs.first_state:  # only the main graph sets the cutoff
-                    cutoff = max(cutoff, value - beam)
-                back_pointers[record, _MOVE] = move
-                back_pointers[record, _PARENT] = old_base + old
-            if lattice_beam and value >= scores[row] - lattice_beam:
-                links.ends[num_links, 0] = old_base + old
-                links.ends[num_links, 1] = record
-                links.ends[num_links, 2] = move
-                links.weights[num_links] = value - score
-                num_links += 1
-    return DONE, count, cutoff, num_links
+            starts_word = (arcs.output[arc] > 0) & (arcs.output[arc] < arcs.first_suffix)
+            value -= arcs.lm_scale * arcs.cost[arc] + arcs.word_penalty * starts_word
+            move = arcs.first_move + np.int64(arc)
+            _list_move(workspace, count, old, move, arcs.target[arc], token + before_token, value)
+            count += value > cutoff
+            cutoff = max(cutoff, value - beam)
+    return count, cutoff
 
 
-@kernel
+@subroutine
+def _make_moves(
+    num_moves: int,
+    arcs: PackedFst,
+    lattice_beam: float,
+    step: int,
+    frontier: Frontier,
+    workspace: Workspace,
+    records: Records,
+    links: Links,
+) -> tuple[int, int]:
+    """Merge the listed moves into hypotheses. Return the numbers of hypotheses and links."""
+    moves = workspace.moves
+    scores = workspace.scores
+    old_base = records.first[step - 1]
+    base = records.first[step]
+    num_links = links.first[step, 0]
+    count = np.int64(0)
+    for index in range(np.uint64(num_moves)):
+        old = moves[index, 0]
+        move = moves[index, 1]
+        prefetch(arcs.first_arc, moves[np.uint64(min(np.int64(index) + _AHEAD, num_moves - 1)), 2])
+        if moves[index, 2] < len(arcs.first_arc):  # `_follow_epsilons` looks at each state's first arc
+            prefetch(arcs.input, arcs.first_arc[np.uint32(moves[index, 2])])
+        value = workspace.move_scores[index]
+        row = np.uint64(
+            _find_or_add(workspace.table, workspace.hyps, count, moves[index, 2], moves[index, 3])
+        )
+        record = np.uint64(base) + row
+        is_new = row == np.uint64(count)
+        if is_new or value > scores[row]:
+            count += is_new
+            scores[row] = value
+            records.back_pointers[record, _MOVE] = move
+            records.back_pointers[record, _PARENT] = old_base + old
+        if lattice_beam and value >= scores[row] - lattice_beam:
+            links.ends[num_links, 0] = old_base + old
+            links.ends[num_links, 1] = record
+            links.ends[num_links, 2] = move
+            links.weights[num_links] = value - frontier.scores[old]
+            num_links += 1
+    return count, num_links
+
+
+@subroutine
 def _follow_epsilons(
     arcs: PackedFst,
     lattice_beam: float,
@@ -296,11 +347,14 @@ def _follow_epsilons(
     # Links are made in a second round, when no score can improve any more.
     for is_linking in range(2 if lattice_beam else 1):
         waiting = 0
-        for row in range(count):
-            if scores[row] > cutoff and hyps[row, STATE] < len(arcs.first_arc) - 1:
-                hyps[row, _QUEUED] = 1
-                stack[waiting] = row
-                waiting += 1
+        for row in range(count):  # no branch depends on the graph here, so that its cache misses overlap
+            at = np.uint64(row)
+            if hyps[at, STATE] < len(arcs.first_arc) - 1:
+                arc = np.uint64(min(arcs.first_arc[np.uint32(hyps[at, STATE])], len(arcs.input) - 1))
+                may_follow = (scores[at] > cutoff) & (arcs.input[arc] == 0)
+                hyps[at, _QUEUED] = may_follow
+                stack[np.uint64(waiting)] = row
+                waiting += may_follow
         while waiting:
             waiting -= 1
             row = stack[waiting]
@@ -337,9 +391,9 @@ def _follow_epsilons(
     return DONE, count, num_links
 
 
-@kernel
+@subroutine
 def _prune(
-    scores: np.ndarray, hyps: np.ndarray, num_states: int, beams: Beams, active: np.ndarray
+    workspace: Workspace, count: int, num_states: int, beams: Beams, active: np.ndarray
 ) -> tuple[int, float]:
     """Write the rows of the surviving hypotheses to `active`. Return their number, and the next step's beam.
 
@@ -348,17 +402,22 @@ def _prune(
     """
     beam = beams.beam
     max_active = beams.max_active
+    scores = workspace.scores[:count]
     best = 0
+    top = lowest = scores[0]
     for row in range(len(scores)):
-        if scores[row] > scores[best] and hyps[row, STATE] < num_states:
+        lowest = min(lowest, scores[row])
+        if scores[row] > top and workspace.hyps[row, STATE] < num_states:
             best = row
-    top = scores[best]
-    span = min(beam, top - scores.min())
+            top = scores[row]
+    span = min(beam, top - lowest)
     bins_per_unit = (_BINS - 1) / max(span, 1e-9)
     room = max_active - 1
     last_bin = _BINS
     if len(scores) > max_active:
-        counts = np.zeros(_BINS, np.int64)
+        counts = workspace.histogram
+        for score_bin in range(_BINS):
+            counts[score_bin] = 0
         for row in range(len(scores)):
             if row != best and top - scores[row] <= span:
                 counts[int(max(0.0, top - scores[row]) * bins_per_unit)] += 1
@@ -381,9 +440,10 @@ def _prune(
     return num_active, min(beam, last_bin / bins_per_unit + _BEAM_MARGIN)
 
 
-@kernel
+@in_place_kernel
 def run_steps(
     frames: np.ndarray,
+    best_token_scores: np.ndarray,
     contexts: Contexts,
     first_step: int,
     num_steps: int,
@@ -398,7 +458,8 @@ def run_steps(
     """Run `num_steps` steps, and return a status and the new cursor. After a NO_ROOM status, pass a new workspace.
 
     `frames` is [frames, tokens] with blank first, and its first row is read by the step `first_step`. For a
-    transducer, all rows belong to that one step. `parts` are the main graph and the context graph, which may be empty.
+    transducer, all rows belong to that one step. `best_token_scores` is each row's maximum without blank.
+    `parts` are the main graph and the context graph, which may be empty.
     """
     arcs = parts[0]
     hyps = workspace.hyps
@@ -413,35 +474,28 @@ def run_steps(
         base = records.first[step]
         if base + len(hyps) > len(records.back_pointers):
             return NO_ROOM_FOR_RECORDS, cursor
-        count = 0
+        count = np.int64(0)  # numba compiles a subroutine once more for a literal
         cutoff = -np.inf
         num_links = links.first[step, 0]
         if step == 0:
-            count = _find_or_add(table, hyps, 0, arcs.start, 0) + 1
+            count = _find_or_add(table, hyps, count, np.int32(arcs.start), np.int32(0)) + 1
             scores[0] = 0.0
         else:
-            frame = frames if contexts.num_classes else frames[step - first_step : step - first_step + 1]
+            frame = frames[step - first_step :]
+            best_scores = best_token_scores[step - first_step :]
             for part in parts:
                 if part.first_state and not len(part.target):
                     break
-                status, count, cutoff, num_links = _read_frame(
-                    frame,
-                    contexts,
-                    part,
-                    lattice_beam,
-                    cursor,
-                    frontier,
-                    workspace,
-                    records,
-                    links,
-                    count,
-                    cutoff,
-                    num_links,
+                count, cutoff = _list_moves(
+                    frame, best_scores, contexts, part, cursor, frontier, workspace, count, cutoff
                 )
-                if status != DONE:
-                    return status, cursor
-                if count == 0:
-                    return NO_PATH, cursor
+                if count <= 0:
+                    return NO_ROOM_FOR_HYPS if count else NO_PATH, cursor
+            if lattice_beam and num_links + count > len(links.ends):
+                return NO_ROOM_FOR_LINKS, cursor
+            count, num_links = _make_moves(
+                count, arcs, lattice_beam, step, frontier, workspace, records, links
+            )
         links.first[step, 1] = num_links
         status, count, num_links = _follow_epsilons(
             arcs, lattice_beam, step, count, cutoff, workspace, records, links
@@ -459,29 +513,39 @@ def run_steps(
                 record_scores[base + offset] = scores[offset]
         records.first[step + 1] = base + count
         links.first[step + 1, 0] = num_links
-        num_active, next_beam = _prune(scores[:count], hyps, len(arcs.first_arc) - 1, beams, frontier.active)
+        num_active, next_beam = _prune(workspace, count, len(arcs.first_arc) - 1, beams, frontier.active)
         cursor = Cursor(step + 1, num_active, next_beam)
     return DONE, cursor
 
 
 @kernel
-def best_contexts(frontier: Frontier, num_active: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+def best_contexts(
+    hyps: np.ndarray, scores: np.ndarray, active: np.ndarray, most: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Return up to `most` distinct predictor contexts of the best active hypotheses, and `Contexts.rows`."""
-    active = frontier.active[:num_active]
-    contexts = np.empty(min(most, num_active), np.int64)
-    rows = np.full(num_active, -1)
-    contexts[0] = frontier.hyps[active[0], _TOKEN]  # keep the main graph's best, even if phrases score more
-    count = 1
-    for position in np.argsort(-frontier.scores[active]):
-        context = frontier.hyps[active[position], _TOKEN]
-        row = 0
-        while row < count and contexts[row] != context:
-            row += 1
-        if row < most:
-            contexts[row] = context
-            count = max(count, row + 1)
-            rows[position] = row
-    return contexts[:count], rows
+    size = 4
+    while size < 2 * len(active):
+        size *= 2
+    table = np.full(size, -1, np.int32)
+    distinct = np.empty((len(active), 4), np.int32)
+    costs = np.full(len(active), np.inf)
+    rows = np.empty(len(active), np.int64)
+    count = np.int64(0)
+    for position, hyp in enumerate(active):
+        row = _find_or_add(table, distinct, count, np.int32(0), hyps[hyp, _TOKEN])
+        count += row == count
+        costs[row] = min(costs[row], -scores[hyp])
+        rows[position] = row
+    costs[0] = -np.inf  # keep the main graph's best, even if phrases score more
+
+    contexts = np.empty(min(most, count), np.int64)
+    ranks = np.full(count, -1, np.int64)
+    for rank, row in enumerate(np.argsort(costs[:count])[:most]):
+        contexts[rank] = distinct[row, _TOKEN]
+        ranks[row] = rank
+    for position, row in enumerate(rows):
+        rows[position] = ranks[row]
+    return contexts, rows
 
 
 @kernel

@@ -209,9 +209,11 @@ class GraphSearch:
         if boundaries > len(self._records.first):
             self._records = self._records._replace(first=grow_array(self._records.first, boundaries))
             self._links = self._links._replace(first=grow_array(self._links.first, boundaries))
+        best_token_scores = frames[:, 1:].max(1)
         while self._has_paths:
             status, self._cursor = beam_search.run_steps(
                 frames,
+                best_token_scores,
                 contexts,
                 first_step,
                 num_steps,

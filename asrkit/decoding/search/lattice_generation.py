@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import kernel
+from asrkit.core.kernels import in_place_kernel, kernel, subroutine
 from asrkit.decoding.lattices import Lattice, LatticeScales
 from asrkit.fsa.trellis import group_starts
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
@@ -62,7 +62,7 @@ class _Routes(NamedTuple):
     lm: np.ndarray
 
 
-@kernel
+@subroutine
 def _relax(ends: np.ndarray, weights: np.ndarray, first: int, last: int, backward: np.ndarray) -> bool:
     """Return whether the links from `first` up to `last` raised any of the `backward` scores."""
     raised = False
@@ -74,11 +74,9 @@ def _relax(ends: np.ndarray, weights: np.ndarray, first: int, last: int, backwar
     return raised
 
 
-@kernel
-def _links_within_beam(
-    trace: SearchTrace, backward: np.ndarray, beam: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the links whose best path is within `beam` of the best of all, and how far behind each is.
+@in_place_kernel
+def _measure_gaps(trace: SearchTrace, backward: np.ndarray, gaps: np.ndarray) -> None:
+    """Write to `gaps` how far each link's best path is behind the best of all.
 
     `backward` holds each record's best score to the end. Only the last step's is given; the rest is filled in.
     """
@@ -90,32 +88,26 @@ def _links_within_beam(
         while _relax(ends, weights, first_link[step, 1], first_link[step + 1, 0], backward):
             pass
         _relax(ends, weights, first_link[step, 0], first_link[step, 1], backward)
-    kept = []
-    gaps = []
     for link in range(len(ends)):
-        gap = backward[0] - (trace.forward[ends[link, 0]] + weights[link] + backward[ends[link, 1]])
-        if gap <= beam:
-            kept.append(link)
-            gaps.append(gap)
-    return np.array(kept), np.array(gaps)
+        gaps[link] = backward[0] - (trace.forward[ends[link, 0]] + weights[link] + backward[ends[link, 1]])
 
 
-@kernel
-def _topological_order(first_link: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Return the records in topological order."""
-    links_in = np.zeros(len(first_link) - 1, np.int64)
-    for record in target:
-        links_in[record] += 1
-    order = [record for record in range(len(links_in)) if not links_in[record]]
-    done = 0
-    while done < len(order):
-        source = order[done]
-        for record in target[first_link[source] : first_link[source + 1]]:
-            links_in[record] -= 1
-            if not links_in[record]:
-                order.append(record)
-        done += 1
-    return np.array(order)
+@in_place_kernel
+def _sort_topologically(
+    first_link: np.ndarray, target: np.ndarray, links_in: np.ndarray, order: np.ndarray
+) -> None:
+    """Write the records to `order`. `links_in` is the number of links into each, and is used up."""
+    count = 0
+    for record in range(len(links_in)):
+        if not links_in[record]:
+            order[count] = record
+            count += 1
+    for done in range(len(order)):
+        for link in range(first_link[order[done]], first_link[order[done] + 1]):
+            links_in[target[link]] -= 1
+            if not links_in[target[link]]:
+                order[count] = target[link]
+                count += 1
 
 
 @kernel
@@ -132,8 +124,8 @@ def _best_routes(
 
     `order` is topological, and `rank` is each record's place in it.
     """
-    score = np.zeros(len(rank))
-    lm = np.zeros(len(rank))
+    score = np.empty(len(rank))
+    lm = np.empty(len(rank))
     reached_from = np.full(len(rank), -1)
     sources = []
     last_links = []
@@ -145,7 +137,7 @@ def _best_routes(
         score[node] = 0
         lm[node] = 0
         heap = [rank[node]]
-        while heap:
+        while len(heap):
             record = order[heapq.heappop(heap)]
             for link in range(links.first[record], links.first[record + 1]):
                 reached = links.target[link]
@@ -170,11 +162,13 @@ def _prune(trace: SearchTrace, beam: float) -> tuple[np.ndarray, np.ndarray, flo
     """Return the links to keep, each record's best score to the end, and the lowest score of a path to keep."""
     before_last_step = np.full(trace.first_record[-2], -np.inf)
     backward = np.concatenate([before_last_step, trace.final_scores, [0]])
-    kept, gaps = _links_within_beam(trace, backward, beam + _ROUNDING)
+    gaps = np.empty(len(trace.link_ends))
+    _measure_gaps(trace, backward, gaps)
+    kept = np.flatnonzero(gaps <= beam + _ROUNDING)
     most = max(_MOST_LINKS_IF_SHORT, _MOST_LINKS_PER_FRAME * len(trace.first_record))
     if len(kept) > most:
-        beam = np.partition(gaps, most)[most]
-        kept = kept[gaps <= beam + _ROUNDING]
+        beam = np.partition(gaps[kept], most)[most]
+        kept = kept[gaps[kept] <= beam + _ROUNDING]
     return kept, backward, backward[0] - beam - 2 * _ROUNDING
 
 
@@ -229,7 +223,8 @@ def generate_lattice(
     links, records = _kept_links(graph, trace, kept, floor)
 
     end = len(records) - 1
-    order = _topological_order(links.first, links.target)
+    order = np.zeros(len(records), np.int64)
+    _sort_topologically(links.first, links.target, np.bincount(links.target, minlength=len(records)), order)
     order = np.append(order[order != end], end)
     is_node = np.zeros(len(records), bool)
     is_node[0] = True

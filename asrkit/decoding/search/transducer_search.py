@@ -89,8 +89,9 @@ class _BeamSearch(GraphSearch):
         """Read the encoder's next output, [frames, width]."""
         joiner = self._joiner
         for frame in joiner.project(frames):
+            hyps, hyp_scores, active = self._frontier
             contexts, rows = beam_search.best_contexts(
-                self._frontier, self._cursor.num_active, self._max_contexts
+                hyps, hyp_scores, active[: self._cursor.num_active], self._max_contexts
             )
             scores = apply_blank_penalty(
                 joiner.scores(frame, contexts, self._internal_lm_scale), self._scales.blank_penalty
