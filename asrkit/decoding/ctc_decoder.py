@@ -14,7 +14,7 @@ import numpy as np
 
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import NetworkOutput
-from asrkit.decoding.search.graph_search import Scales, SearchConfig
+from asrkit.decoding.search.graph_search import Scales, SearchConfig, apply_blank_penalty
 from asrkit.decoding.search.head_search import EXTERNAL_CTC_SCALES
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.letters import NORMALIZER, PieceTokenizer
@@ -36,7 +36,7 @@ class TokenTable:
             raise ValueError(f"blank is {blank!r}, but must be one of two or more tokens, or its index")
         blank_column = tokens.index(blank) if isinstance(blank, str) else blank % len(tokens)
         other_columns = [column for column in range(len(tokens)) if column != blank_column]
-        self._columns = [blank_column, *other_columns]
+        self._columns = np.array([blank_column, *other_columns])
         rest = [tokens[column] for column in other_columns]
         if separator is not None and separator not in rest:
             raise ValueError(f"separator is {separator!r}, which is not among the tokens")
@@ -45,6 +45,8 @@ class TokenTable:
         self.lead = int(separator is not None or " " in rest)
         """The number of frames that `arrange` prepends, 0 or 1. The graph expects ▁ before every word, but a model with
         a separator emits none before its first word. The prepended frame allows it at no cost."""
+        free_mark = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)
+        self._lead_frames = np.tile(free_mark, (self.lead, 1))
 
     def arrange(self, log_probs: Any) -> np.ndarray:
         """Return the model's [frames, tokens] with the columns in the order of `tokens`, after `lead` extra frames."""
@@ -55,9 +57,7 @@ class TokenTable:
             raise ValueError(
                 f"log_probs must have shape [frames, {len(self.tokens)}], not {list(log_probs.shape)}"
             )
-        free_mark = np.where(np.isin(self.tokens, [BLANK, WORD_START]), 0, -np.inf)
-        lead = np.tile(free_mark, (self.lead, 1))
-        return np.concatenate([lead, log_probs[:, self._columns]], dtype=np.float32)
+        return np.concatenate([self._lead_frames, log_probs.take(self._columns, 1)], dtype=np.float32)
 
     def tokenizer(self) -> Tokenizer:
         letters = "".join(token for token in self.tokens if not is_special(token))
@@ -134,11 +134,24 @@ class CtcDecoder:
 
     def decode(self, log_probs: Sequence[Any]) -> list[str]:
         """Return the text of each [frames, tokens] array or tensor, using torch's threads."""
+        pipeline = self._pipeline
+        if not (pipeline.has_lm or pipeline.scales["word_penalty"]):
+            return [self._decode_greedily(self._table.arrange(each)) for each in log_probs]
         outputs = [NetworkOutput(self._table.arrange(each)) for each in log_probs]
-        results = self._pipeline.decode_all(outputs)
+        results = pipeline.decode_all(outputs)
         unfinished = sum(not result.complete for result in results)
         if unfinished:
             _log.warning(
                 f"{unfinished} search(es) reached no final state; kept the best partial paths. Widen the beam."
             )
         return [" ".join(result.words) for result in results]
+
+    def _decode_greedily(self, log_probs: np.ndarray) -> str:
+        """Return the text of each frame's best token. That is the best path, since no token costs anything."""
+        graph = self._pipeline.graph
+        label_of = np.zeros(len(graph.tokens), np.int64)
+        label_of[graph.arcs.input] = graph.arcs.output
+        scores = apply_blank_penalty(log_probs, self._pipeline.scales["blank_penalty"])
+        scores[:, 1 + np.flatnonzero(label_of[1:] == 0)] = -np.inf  # special tokens, which the graph lacks
+        best = scores.argmax(1)
+        return " ".join(graph.spell(label_of[best[(best > 0) & (np.diff(best, prepend=0) != 0)]]))

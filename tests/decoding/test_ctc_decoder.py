@@ -77,3 +77,15 @@ def test_bad_arguments_are_named(tmp_path):
     for text in ("", "привет"):
         with pytest.raises(AsrkitError, match="no word that the model can spell"):
             CtcDecoder(tokens, 0, "|", write(tmp_path / "text", text))
+
+
+@pytest.mark.parametrize("separator", [None, "|"])
+def test_without_an_lm_the_best_tokens_give_the_text_of_the_beam_search(separator):
+    """A word penalty too small to change a path makes the decoder search."""
+    tokens = ["<s>", "|", "<pad>", *LETTERS, *([] if separator else ["▁a", "▁the"])]
+    x = list(torch.randn(20, 30, len(tokens), generator=torch.Generator().manual_seed(0)).log_softmax(2))
+    greedy, searched = (
+        CtcDecoder(tokens, "<pad>", separator, blank_penalty=-1, word_penalty=penalty).decode(x)
+        for penalty in (0, 1e-9)
+    )
+    assert greedy == searched and all(greedy) and "<s>" not in "".join(greedy)
