@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
+import gc
 import math
 import sys
 import typing
@@ -157,6 +159,7 @@ def parse_settings(
     if help_flag:
         text = help_text(settings, command, load_plugin is not None, show_all=help_flag.value == "all")
         sys.stdout.write(text + "\n")  # in one write, so that `| head` does not break the pipe
+        atexit.register(gc.freeze)  # collecting torch's modules at exit takes half as long as importing them
         sys.exit(0)
     check_settings(settings, given)
     return typing.cast(T, settings)
