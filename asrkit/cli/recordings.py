@@ -49,8 +49,9 @@ class ModelArguments:
     """Average the weights of this many epochs, ending with that one."""
     data_dir: Path | None = None
     """The data/ folder that an exp/ folder was trained on, if it has moved."""
-    runtime: Literal["torch", "onnx", "onnx-int8"] = "torch"
-    """What runs an export's network. An export that holds only the 8-bit model always uses onnx-int8."""
+    runtime: Literal["torch", "onnx", "onnx-int8"] | None = None
+    """What runs an export's network. If unset, onnx for a small export on a CPU, and otherwise torch. An export that
+    holds only the 8-bit model always uses onnx-int8."""
     language: str | None = None
     """The spoken language, in the code of a multilingual Hugging Face model: de for Parakeet and Whisper, deu for
     MMS. If unset, Parakeet and Whisper detect it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+import os
 import zipfile
 from collections.abc import Mapping
 from functools import cached_property
@@ -28,6 +29,7 @@ from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import WITH_LM
 from asrkit.inference.locating import DESCRIPTION, ModelLocation
 from asrkit.inference.model_parts import Language, Network, pad_chunk
+from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.inference.vad import AudioProfile, profile_by_vocabulary
 from asrkit.lang.directory import read_tokens
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
@@ -46,6 +48,10 @@ ONNX_FILES = {"onnx": "model.onnx", "onnx-int8": "model.int8.onnx"}
 """The network's file for each runtime."""
 HUGGING_FACE = "hugging-face"
 """The subfolder that transformers loads."""
+_LARGEST_DEFAULT_ONNX = 200e6
+"""Bytes. Beside a larger network importing torch counts for little, and torch may run it in lower precision."""
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+"""The files of NVIDIA's driver, AMD's and WSL's."""
 _PROBE_FRAMES = 48
 """A multiple of every subsampling factor. Adding this many input frames shows a network's frame rate."""
 _log = logging.getLogger(__name__)
@@ -275,6 +281,28 @@ def _load_onnx_network(folder: Path, runtime: str, description: ExportDescriptio
     if description.decoding.prefix_beam:  # only the checkpoint has P, which the prefix search needs
         network.token_lm = _load_torch_network(folder, "cpu").token_lm
     return network
+
+
+def fastest_runtime(name: str) -> str:
+    """Return "onnx" for an export that it runs sooner than torch and with the same words, and otherwise "torch".
+
+    Importing torch takes longer than a small network takes for minutes of speech. But only torch uses a GPU, streams in
+    chunks of any size, and runs the prefix search's P and most scorers.
+    """
+    folder = Path(name).expanduser()
+    path = folder / ONNX_FILES["onnx"]
+    if not (path.is_file() and (folder / DESCRIPTION).is_file()) or "open_model" in read_description(folder):
+        return "torch"
+    description = ExportDescription.read(folder)
+    decoding = description.decoding
+    is_plain = (
+        decoding.head_search in ("ctc", "transducer")
+        and NGRAM_SCORERS.issuperset(decoding.scorers)
+        and not (description.chunk_multiple or decoding.prefix_beam)
+    )
+    size = sum(file.stat().st_size for file in folder.glob(f"{path.name}*"))
+    has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
+    return "onnx" if is_plain and size <= _LARGEST_DEFAULT_ONNX and not has_gpu else "torch"
 
 
 def load_export(folder: Path, runtime: str, device: Any) -> ExportedLanguage:

@@ -35,6 +35,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import Scales
 from asrkit.decoding.timed.words import Match, Transcription, Word, shift_match, shift_time, shift_word
+from asrkit.inference.exported import fastest_runtime
 from asrkit.inference.letters import alignment_model
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Capability, audio_cues
@@ -134,7 +135,8 @@ class Transcriber:
         model: a `Model`, or what `Model.load` takes: an export, an `exp/` folder, a checkpoint, or the name or
             folder of a Hugging Face model.
         lm: an ARPA file or plain text, in place of the model's own LM. Its graph is compiled once, and cached.
-        epoch, avg, data_dir, runtime, language, needs: as for `Model.load`.
+        epoch, avg, data_dir, language, needs: as for `Model.load`.
+        runtime: likewise, but by default it is "onnx" for a small export on a CPU, since that starts sooner.
         lm_scale, word_penalty, blank_penalty, beam, phrase_scale: in place of the model's own.
         vad: whether `transcribe` skips what the voice activity detector does not take for speech. If not, the
             network gets every sample unchanged.
@@ -150,7 +152,7 @@ class Transcriber:
         epoch: int | str | None = None,
         avg: int = 1,
         data_dir: _AnyPath | None = None,
-        runtime: str = "torch",
+        runtime: str | None = None,
         lm_scale: float | None = None,
         word_penalty: float | None = None,
         blank_penalty: float | None = None,
@@ -182,11 +184,11 @@ class Transcriber:
                 epoch=epoch,
                 avg=avg,
                 data_dir=_optional_path(data_dir),
-                runtime=runtime,
+                runtime=runtime or fastest_runtime(os.fspath(model)),
                 language=language,
                 needs=needs,
             )
-        elif (epoch, avg, data_dir, runtime, language) != (None, 1, None, "torch", None):
+        elif (epoch, avg, data_dir, language) != (None, 1, None, None) or runtime not in (None, "torch"):
             raise ValueError(
                 "epoch, avg, data_dir, runtime and language choose what is loaded. Give them to Model.load"
             )

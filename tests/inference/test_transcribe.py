@@ -60,6 +60,21 @@ def test_an_export_gives_the_transcripts_of_decode(recipe, trained, tmp_path, ru
     assert sorted((tmp_path / "hyp").read_text().splitlines()) == sorted(expected.splitlines())
 
 
+def test_the_default_runtime_is_onnx_unless_torch_has_a_gpu_or_is_needed(exported, tmp_path, monkeypatch):
+    driver = tmp_path / "nvidiactl"
+    monkeypatch.setattr("asrkit.inference.exported._GPU_DRIVERS", [driver])
+    samples = speak(" HI ION ")
+    default, in_torch = Transcriber(exported), Transcriber(exported, runtime="torch")
+    assert default.transcribe(samples, 16000).text == in_torch.transcribe(samples, 16000).text == "HI ION"
+    assert "training" in in_torch.model.capabilities - default.model.capabilities
+
+    edited = shutil.copytree(exported, tmp_path / "model") / "export.json"
+    write(edited, json.dumps(json.loads(edited.read_text()) | {"scorers": ["summed"]}))
+    assert "training" in Transcriber(edited.parent).model.capabilities
+    driver.touch()
+    assert "training" in Transcriber(exported).model.capabilities
+
+
 def test_an_export_replaces_only_an_export(trained, exported, tmp_path):
     folder, flags = (
         shutil.copytree(exported, tmp_path / "model"),
