@@ -211,6 +211,24 @@ def test_a_comparison_lists_where_the_two_differ_and_frames_the_words(show):
     assert found(page, "b y") == ["tie"]
 
 
+def test_a_comparison_names_both_decodes_and_the_settings_that_differ(visit, recipe, trained, capsys):
+    recipe.decode(trained, "--epoch", 1, "--beam", 13, "--lm-scale", 1)
+    earlier, later = (trained / "decode" / f"epoch-{epoch}-1best" for epoch in (1, 7))
+    recipe.decode(trained, "--epoch", 7, "--lm-scale", 1, "--compare-with", earlier, "--confidences")
+    assert "confidences: " in capsys.readouterr().out
+    page = visit((later / "report-dev-clean-2.html").as_uri())
+    assert re.match(
+        rf"A is {re.escape(str(later))}: WER .*B is {re.escape(str(earlier))}: WER .*B less A",
+        page.text_content("h1 + p"),
+    )
+    rows = [row.split("\t") for row in page.locator("details[open] tr").all_inner_texts()]
+    assert ["epoch", "7", "1"] in rows and ["beam", "16.0", "13.0"] in rows
+    assert not {"lm_scale", "method", "version"} & {name for name, *_ in rows}
+    assert (
+        page.locator("article button").count() == page.locator("small", has_text="confidence").count() == 18
+    )
+
+
 def test_a_page_of_100_000_utterances_is_small_and_finds_the_last(show, tmp_path):
     rng = np.random.default_rng(0)
     vocabulary = np.array(["".join(word) for word in rng.choice(list("ETAOINSHRDLU"), (10_000, 5))], object)
