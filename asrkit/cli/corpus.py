@@ -64,7 +64,7 @@ class NewCommand(_CorpusArguments):
     """Write a recipe for your own corpus."""
 
     HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "The recipe": ("from_", "tokens", "init_from", "lexicon", "lm_text", "lm_arpa")
+        "The recipe": ("from_", "tokens", "init_from", "teacher", "lexicon", "lm_text", "lm_arpa")
     }
 
     folder: Path = positional("FOLDER")
@@ -79,6 +79,9 @@ class NewCommand(_CorpusArguments):
     init_from: Path | None = None
     """A checkpoint, an export or a Hugging Face model to fine-tune. auto downloads the open models that fit this
     machine, tries them on the tuning set, and takes the one that suits the corpus."""
+    teacher: Path | None = None
+    """Any model that transcribes. It cuts and labels the audio that has no transcript, and the recipe trains a small
+    streaming model."""
     unlabelled: Path | None = None
     """A folder of audio without transcripts. The recipe's rounds.sh labels it and trains on it, in rounds."""
     labelled: Path | None = None
@@ -97,6 +100,7 @@ class NewCommand(_CorpusArguments):
             unlabelled=self.unlabelled,
             labelled=self.labelled,
             bpe_model=self.bpe_model,
+            teacher=self.teacher,
         )
         new_recipe(self.folder, inputs)
 

@@ -67,7 +67,9 @@ class ConditionTest:
             )
             label = self._config.label(condition)
             reports[label] = self._score(pipeline, loader)
-            _log.info(f"{self._set_name}, {label}: WER {reports[label].total().rate:.2f}")
+            _log.info(
+                f"{self._set_name}, {label}: {reports[label].label()} {reports[label].total().rate:.2f}"
+            )
         return reports
 
     def _score(self, pipeline: Pipeline, loader: FeatureLoader | None) -> Report:
@@ -75,4 +77,11 @@ class ConditionTest:
         results = pipeline.decode_all(outputs)
         refs = {each.id: output.ref or [] for each, output in zip(self.utterances, outputs)}
         hyps = {each.id: result.words for each, result in zip(self.utterances, results)}
-        return Report(self._set_name, refs, hyps, {each.id: each.speaker for each in self.utterances})
+        speakers = {each.id: each.speaker for each in self.utterances}
+        return Report(
+            self._set_name,
+            refs,
+            hyps,
+            speakers,
+            by_teacher=self._data.data.has_teacher_labels([self._set_name]),
+        )

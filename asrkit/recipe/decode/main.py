@@ -326,7 +326,13 @@ class DecodeJob:
         """Count the errors, write the transcripts and the reports, and return the %WER line and any notes."""
         name = decoded.name
         refs = {utterance.id: self._data.normalize(utterance.text) for utterance in decoded.utterances}
-        report = Report(name, refs, decoded.hyps, {each.id: each.speaker for each in decoded.utterances})
+        report = Report(
+            name,
+            refs,
+            decoded.hyps,
+            {each.id: each.speaker for each in decoded.utterances},
+            by_teacher=self._data.data.has_teacher_labels([name]),
+        )
         notes = list(decoded.notes)
         speakers = {utterance.speaker for utterance in decoded.utterances} - {""}
         if speakers and (shared := speakers & self._data.training_speakers):
@@ -335,8 +341,9 @@ class DecodeJob:
             )
         baseline = self._score_baseline(decoded, refs)
         if baseline:
+            baseline.by_teacher = report.by_teacher
             notes += [
-                f"{baseline.name}: WER {baseline.total().rate:.2f}",
+                f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}",
                 baseline.comparison(report, (baseline.name, "this decode")),
             ]
 
@@ -352,7 +359,7 @@ class DecodeJob:
                 write_lattices(folder / f"lattices-{name}", decoded.results, pipeline)
 
         if self.model.tokenizer.normalizer.unspaced == "split":
-            _log.info("each character counts as a word, so the WER is the character error rate")
+            _log.info(f"each character counts as a word, so the {report.label()} is the character error rate")
         _log.info(f"{name}: {', '.join(report.rates())}")
         return [report.line("WER"), *([report.line("CER")] if self.config.cer else []), *notes]
 
@@ -453,13 +460,15 @@ def decode_open_model(config: DecodeConfig) -> None:
             )
         texts = transcribe_utterances(transcriber, utterances, config.phrases)
         report = score_normalized(name, utterances, texts, config.language)
+        report.by_teacher = data.has_teacher_labels([name])
         notes = [
             f"{name}: scored as with --normalize. An open model may have heard this speech, so its results stand apart "
             "from those of models trained from scratch"
         ]
         if baseline:
+            baseline.by_teacher = report.by_teacher
             notes += [
-                f"{baseline.name}: WER {baseline.total().rate:.2f}",
+                f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}",
                 baseline.comparison(report, (baseline.name, "this decode")),
             ]
         with results_folder(folder, settings, _report_names(name)):

@@ -128,6 +128,7 @@ def write_card(
     onnx_interface: str,
     runs_onnx: bool = True,
     pipeline_arguments: tuple[str, str] = ("", ""),
+    rate_name: str = "WER",
 ) -> None:
     """Write the card of the forms that are in `folder`.
 
@@ -147,13 +148,23 @@ def write_card(
         data.append(f"- The data of `{origin.name}`: {', '.join(origin.datasets) or 'not listed in a card'}")
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}).strip(), "---", ""]
     lines += ["# An asrkit model", "", "## Origin and licence", "", *_origin_lines(origin, bool(training))]
-    lines += ["", "## Data", "", *data, "", "## Word error rate", "", measured_on]
+    lines += [
+        "",
+        "## Data",
+        "",
+        *data,
+        "",
+        f"## {'Word error rate' if rate_name == 'WER' else rate_name.capitalize()}",
+        "",
+        measured_on,
+    ]
     if origin and (origin.hub_name or not training):
         lines.append(
-            "An open model may have heard any public corpus, so its WER stands apart from results from scratch."
+            f"An open model may have heard any public corpus, so its {rate_name} stands apart from results "
+            "from scratch."
         )
     if errors:
-        lines += ["", "| Form | WER (%) | Errors | Words |", "|---|---|---|---|"]
+        lines += ["", f"| Form | {rate_name} (%) | Errors | Words |", "|---|---|---|---|"]
         lines += [
             f"| {form} | {each.rate:.2f} | {each.errors} | {each.words} |" for form, each in errors.items()
         ]

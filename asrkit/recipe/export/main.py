@@ -41,10 +41,11 @@ from asrkit.models.encoders.huggingface import import_transformers
 from asrkit.models.portable import HAS_TORCHSCRIPT
 from asrkit.recipe.decode.main import CheckpointConfig
 from asrkit.recipe.export import hugging_face, sherpa
-from asrkit.recipe.export.card import SHERPA_ONNX, find_origin, write_card
+from asrkit.recipe.export.card import find_origin, write_card
 from asrkit.recipe.export.networks import check_int8, count_tuning_errors, write_networks
 from asrkit.recipe.export.size_limit import shrink_export
 
+_STUDENT_MEGABYTES = 40
 _OPEN_MODEL_SETTINGS = (
     *("exp_dir", "data_dir", "language", "num_threads", "torchscript", "onnx"),
     *("sherpa_onnx", "hugging_face", "max_size", "max_wer_loss"),
@@ -81,7 +82,8 @@ class ExportConfig(CheckpointConfig):
     """For an open model: hold every form to this language, such as de."""
     max_size: float | None = bounded(None, 0, above=True)
     """Fit the export into this many MB: as far as needed, keep only the 8-bit model, compress the graph and prune the
-    LM. sherpa-onnx/ gets the pruned graph. It and a fine-tuned model's hugging-face/ do not count towards the size."""
+    LM. sherpa-onnx/ is fitted into as many MB of its own, and a fine-tuned model's hugging-face/ does not count.
+    If unset, it is 40 for the streaming student of a --teacher."""
     max_wer_loss: float = bounded(0.15, 0)
     """Refuse an 8-bit model, or a transducer for sherpa-onnx, if its WER on the tuning set rises by more than this
     relative amount and by more than one point."""
@@ -138,6 +140,9 @@ def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
     model = config.load_model()
     data = model.prepared_sets
     data.check_not_trained_on()
+    if config.max_size is None and data.data.teacher() and "streaming" in model.capabilities:
+        _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")
+        config = dataclasses.replace(config, max_size=_STUDENT_MEGABYTES)
     pipeline = model.build_pipeline()
     if any(scorer.needs_ref for scorer in pipeline.scorers):
         raise AsrkitError(
@@ -181,13 +186,15 @@ def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: Export
     scales = model.tune_phrase_scale(pipeline).scales
     if not pipeline.scorers:
         del scales["rescoring_scale"], scales["rescoring_penalty"]
+    of_sherpa = {}
+    if config.sherpa_onnx:
+        with network.on_cpu():
+            of_sherpa = sherpa.write_sherpa_folder(folder, data, pipeline, config.max_size)
     if config.max_size:
         pipeline, shrunk = shrink_export(folder, data, pipeline, config.max_size)
         errors = {"at full size": errors["asrkit"], "asrkit": shrunk}
+    errors |= of_sherpa
     calibration = data.calibrate(pipeline).fitted_calibration
-    if config.sherpa_onnx:
-        with network.on_cpu():
-            sherpa.write_sherpa_folder(folder / SHERPA_ONNX, data, pipeline)
     if config.hugging_face:
         hugging_face.write_folder(folder / HUGGING_FACE, network)
         errors[f"{HUGGING_FACE}/, which has no LM"] = hugging_face.count_errors(data, pipeline)
@@ -202,6 +209,7 @@ def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: Export
         errors,
         "`model.onnx` maps `features` and `lengths` to `log_probs` over `tokens.txt`. "
         "`export.json` describes the features.",
+        rate_name=data.data.rate_name(data.sets.tuning),
     )
     description = ExportDescription(
         features=network.features,
@@ -251,6 +259,12 @@ def _describe_data(language: RunLanguage) -> Iterator[str]:
     yield f"- Tuning sets: {', '.join(sets.tuning)}"
     if teacher := language.network.run_settings.get("teacher"):
         yield f"- It was distilled from {Path(teacher).name}"
+    if teacher := language.data.teacher():
+        source = find_origin(teacher)
+        yield (
+            f"- Speech without transcripts was labelled by `{source.name}`, whose licence is "
+            f"{source.licence or 'unknown'}. Its results stand apart from those learnt from transcripts"
+        )
     record = read_lm_record(language.folder)
     if language.has_word_graph and record:
         origin = _origin(Path(record["text"]) if record["text"] else ())

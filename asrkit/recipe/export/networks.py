@@ -142,10 +142,16 @@ def compute_int8_outputs(folder: Path, data: PreparedSets) -> list[NetworkOutput
 
 
 def check_wer_loss(
-    form: str, found: ErrorCounts, own: ErrorCounts, sets: str, max_loss: float, way_out: str
+    form: str,
+    found: ErrorCounts,
+    own: ErrorCounts,
+    sets: str,
+    max_loss: float,
+    way_out: str,
+    rate_name: str = "WER",
 ) -> None:
     """Raise if a cheaper `form` of the model makes too many more errors than the model's `own`."""
-    line = f"{form} has a WER of {found.rate:.2f} on {sets}, and the model {own.rate:.2f}"
+    line = f"{form} has a {rate_name} of {found.rate:.2f} on {sets}, and the model {own.rate:.2f}"
     added = found.errors - own.errors
     own_errors = max(own.errors, 1)
     if added > max(max_loss * own_errors, _SMALL_LOSS * own.words, _FEW_ERRORS):
@@ -159,7 +165,15 @@ def check_first_pass(
 ) -> None:
     """Do `check_wer_loss` against the first pass of `pipeline`."""
     own = count_tuning_errors(data, dataclasses.replace(pipeline, scorers=()))
-    check_wer_loss(form, found, own, ", ".join(data.sets.tuning), max_loss, way_out)
+    check_wer_loss(
+        form,
+        found,
+        own,
+        ", ".join(data.sets.tuning),
+        max_loss,
+        way_out,
+        data.data.rate_name(data.sets.tuning),
+    )
 
 
 def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> ErrorCounts:

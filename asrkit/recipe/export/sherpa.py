@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
+import logging
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asrkit.core.atomic import write_json
+import numpy as np
+
+from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.exported import WORD_LM
 from asrkit.inference.prepared_sets import PreparedSets
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.lm_graphs import build_hlg
+from asrkit.lang.lm.ngram import load_lm
 from asrkit.lang.symbols import write_symbols
 from asrkit.models import sherpa_forms
 from asrkit.models.acoustic import AcousticModel
 from asrkit.models.encoders.huggingface import ignores_level
 from asrkit.models.heads.transducer import Transducer
-from asrkit.models.portable import quantize_onnx
-from asrkit.recipe.export.networks import check_first_pass, count_errors_without_lm, exported_chunk_frames
+from asrkit.models.portable import EXTERNAL_WEIGHTS, quantize_onnx
+from asrkit.recipe.export.card import SHERPA_ONNX
+from asrkit.recipe.export.networks import (
+    check_first_pass,
+    count_errors_without_lm,
+    count_tuning_errors,
+    exported_chunk_frames,
+)
+from asrkit.recipe.export.size_limit import MEGABYTE, fit_graph, folder_bytes
+from asrkit.scoring.error_rates import ErrorCounts
 
 _SCRIPT = Path(__file__).with_name("sherpa_transcribe.py")
+_HLG_BYTES_PER_ARC = 90
+"""Roughly what HLG.fst takes for each arc of LG."""
+_log = logging.getLogger(__name__)
 
 
 def _write_ctc(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_frames: int) -> None:
@@ -30,13 +50,6 @@ def _write_ctc(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_
     save(folder / "model.onnx", acoustic, top)
     if chunk_frames:
         sherpa_forms.save_ctc_chunk(folder / "streaming-model.onnx", acoustic, top, chunk_frames)
-    graph = pipeline.graph
-    if pipeline.has_lm or not graph.first_piece:
-        build_hlg(graph, pipeline.scales["lm_scale"], pipeline.scales["word_penalty"]).save(
-            folder / "HLG.fst"
-        )
-    if not graph.first_piece:
-        write_symbols(folder / "words.txt", graph.words)
 
 
 def _write_transducer(folder: Path, acoustic: AcousticModel, pipeline: Pipeline, chunk_frames: int) -> None:
@@ -104,12 +117,48 @@ def check_wer_without_lm(data: PreparedSets, pipeline: Pipeline, max_loss: float
         check_first_pass(form, count_errors_without_lm(data, pipeline), data, pipeline, max_loss, way_out)
 
 
-def write_sherpa_folder(folder: Path, data: PreparedSets, pipeline: Pipeline) -> None:
+def _write_graph(folder: Path, pipeline: Pipeline, graph: DecodingGraph) -> int:
+    """Write HLG.fst, and words.txt with the words that it can output. Return their bytes."""
+    paths = [folder / "HLG.fst"]
+    build_hlg(graph, pipeline.scales["lm_scale"], pipeline.scales["word_penalty"]).save(paths[0])
+    if not graph.first_piece:
+        paths.append(folder / "words.txt")
+        write_lines(paths[1], (f"{graph.words[index]} {index}" for index in np.unique(graph.arcs.output)))
+    return sum(path.stat().st_size for path in paths)
+
+
+def _fit_graph(
+    folder: Path, lm_path: Path, data: PreparedSets, pipeline: Pipeline, room: float
+) -> dict[str, ErrorCounts]:
+    """Write the graph, with its LM pruned if it needs more than `room` bytes. If so, return its errors."""
+    write = functools.partial(_write_graph, folder, pipeline)
+    full_bytes = _HLG_BYTES_PER_ARC * len(pipeline.graph.arcs.target)
+    can_prune = data.language.has_word_graph and lm_path.exists()
+    if full_bytes <= 2 * room or not can_prune:
+        full_bytes = write(pipeline.graph)
+    if full_bytes <= room or not can_prune:
+        return {}
+    graph = fit_graph(load_lm(lm_path), data, write, room, full_bytes)
+    errors = count_tuning_errors(data, dataclasses.replace(pipeline, graph=graph))
+    sets = data.sets.tuning
+    _log.info(
+        f"{SHERPA_ONNX}/: {data.data.rate_name(sets)} {errors.rate:.2f} on {', '.join(sets)} with its LM"
+    )
+    return {f"asrkit, with the LM of {SHERPA_ONNX}/": errors}
+
+
+def write_sherpa_folder(
+    export: Path, data: PreparedSets, pipeline: Pipeline, max_size: float | None
+) -> dict[str, ErrorCounts]:
+    """Write an export's sherpa-onnx/, in up to `max_size` MB. Return the errors, by name, if that took pruning."""
+    folder = export / SHERPA_ONNX
+    form = _FORMS[data.language.decoding.head_search]
     network = data.network
     chunk_frames = exported_chunk_frames(data)
     folder.mkdir()
-    _FORMS[data.language.decoding.head_search].write(folder, network.acoustic, pipeline, chunk_frames)
-    for path in sorted(folder.glob("*.onnx")):
+    form.write(folder, network.acoustic, pipeline, chunk_frames)
+    float_paths = sorted(folder.glob("*.onnx"))
+    for path in float_paths:
         quantize_onnx(path, path.with_suffix(".int8.onnx"))
     write_symbols(folder / "tokens.txt", ["<blk>", *network.tokens[1:]])
     settings: dict[str, Any] = {
@@ -121,6 +170,21 @@ def write_sherpa_folder(folder: Path, data: PreparedSets, pipeline: Pipeline) ->
     if network.acoustic.takes_waveform:
         settings |= {"constructor": "from_omnilingual_asr_ctc", "graphs": ["model"], "options": {}}
     write_script(folder, settings)
+
+    limit = (max_size or math.inf) * MEGABYTE
+    has_graph = form.takes_graph and (pipeline.has_lm or not pipeline.graph.first_piece)
+    if folder_bytes(folder) + has_graph * _HLG_BYTES_PER_ARC * len(pipeline.graph.arcs.target) > limit:
+        for path in float_paths:
+            path.unlink()
+            path.with_suffix(EXTERNAL_WEIGHTS).unlink(missing_ok=True)
+    errors = (
+        _fit_graph(folder, export / WORD_LM, data, pipeline, limit - folder_bytes(folder))
+        if has_graph
+        else {}
+    )
+    if folder_bytes(folder) > limit:
+        _log.warning(f"{SHERPA_ONNX}/ cannot be made smaller than {folder_bytes(folder) / MEGABYTE:.3g} MB")
+    return errors
 
 
 def write_script(folder: Path, settings: dict[str, Any]) -> None:

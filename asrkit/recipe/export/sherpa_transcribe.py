@@ -15,7 +15,8 @@ HERE = Path(__file__).resolve().parent
 
 def load_recognizer(settings: dict[str, Any], streaming: bool, int8: bool) -> Any:
     def model(name: str) -> str:
-        return str(HERE / (name + (".int8.onnx" if int8 else ".onnx")))
+        in_float = HERE / f"{name}.onnx"  # a folder that was made small lacks it
+        return str(in_float if in_float.exists() and not int8 else HERE / f"{name}.int8.onnx")
 
     if "constructor" in settings:  # an open model, or one that was fine-tuned from it
         build = getattr(sherpa_onnx.OfflineRecognizer, settings["constructor"])
@@ -32,7 +33,7 @@ def load_recognizer(settings: dict[str, Any], streaming: bool, int8: bool) -> An
         "sample_rate": settings["sample_rate"],
         "feature_dim": settings["feature_dim"],
     }
-    if (HERE / "joiner.onnx").exists():
+    if (HERE / "joiner.int8.onnx").exists():
         common["decoder"] = model("decoder")
         common["joiner"] = model("joiner")
         common["decoding_method"] = "greedy_search" if settings["max_active"] == 1 else "modified_beam_search"
@@ -65,9 +66,10 @@ def recognize(recognizer: Any, samples: np.ndarray, rate: int, chunk_frames: int
 
 
 @functools.cache
-def word_table() -> list[str]:
+def word_table() -> dict[int, str]:
     table = HERE / "words.txt"  # a search through HLG returns word ids
-    return table.read_text(encoding="utf-8").split()[::2] if table.exists() else []
+    fields = table.read_text(encoding="utf-8").split() if table.exists() else []
+    return dict(zip(map(int, fields[1::2]), fields[::2]))
 
 
 def read_words(result: Any) -> list[str]:

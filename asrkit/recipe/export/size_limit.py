@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.pipeline import Pipeline
@@ -14,10 +17,12 @@ from asrkit.inference.scorers import NGRAM_SCORERS
 from asrkit.lang.directory import FILES, SPELLING_FILES, Lang
 from asrkit.lang.graphs.building import build_g
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.fst import Fst
 from asrkit.lang.graphs.lm_graphs import build_lg, build_open_lg, measure_oov_rate
 from asrkit.lang.lm.ngram import NgramLm, load_lm
 from asrkit.lang.lm.pruning import measure_importance, prune_lm
 from asrkit.models.portable import EXTERNAL_WEIGHTS
+from asrkit.recipe.export.card import SHERPA_ONNX
 from asrkit.recipe.export.networks import SCRIPTED, compute_int8_outputs, count_tuning_errors
 from asrkit.scoring.error_rates import ErrorCounts
 
@@ -27,6 +32,9 @@ DESCRIPTION_BYTES = 4000
 _CLOSE_ENOUGH = 0.98
 """The search for the number of n-grams stops once the graph fills this share of the bytes left for it."""
 _MOST_TRIES = 6
+_VOCABULARY_SHARE = 0.25
+"""If the graph of the unigrams takes more of the room than this, the rarest words are left out too."""
+_FEWEST_WORDS = 10_000
 _log = logging.getLogger(__name__)
 
 
@@ -34,45 +42,61 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _write_pruned_graph(
-    path: Path, lm: NgramLm, data: PreparedSets, room: float, max_size: float
+def _own_bytes(export: Path) -> int:
+    return folder_bytes(export) - folder_bytes(export / SHERPA_ONNX)
+
+
+def fit_graph(
+    lm: NgramLm, data: PreparedSets, write: Callable[[DecodingGraph], int], room: float, full_bytes: int
 ) -> DecodingGraph:
-    """Replace the graph at `path` by one with as many of the LM's n-grams as fit into `room` bytes, and return it."""
+    """Write the graph of as much of the LM as fits into `room` bytes, or else the smallest, and return it.
+
+    `write` returns the bytes that a graph took. `full_bytes`, about those of the whole LM's graph, exceed `room`.
+    """
     lang = Lang.load(data.language.folder)
     worth = measure_importance(lm)
     total = len(lm.key) - lm.first_node[2]
     unlisted_share = measure_oov_rate(lang, data.data.texts(data.sets.tuning))
+    by_probability = np.argsort(-lm.log_prob[lm.first_node[1] : lm.first_node[2]], kind="stable")
+    words = [
+        lang.word_ids[word] for index in by_probability if (word := lm.vocabulary[index]) in lang.word_ids
+    ]
 
-    def write(count: int) -> int:
-        grammar = build_g(prune_lm(lm, worth, count), lang)
-        if data.language.graph.first_piece:
-            graph = build_open_lg(lang, grammar, unlisted_share)
-        else:
-            graph = build_lg(lang, grammar)
-        graph.save(path, compressed=True)
-        return path.stat().st_size
-
-    too_many, too_large = total, path.stat().st_size
-    count, size = 0, write(0)
-    if size > room:
-        raise AsrkitError(
-            f"with a unigram LM the export still takes {max_size + (size - room) / MEGABYTE:.3g} MB. "
-            "Raise --max-size, or prepare with a smaller lexicon."
+    def build(count: int) -> DecodingGraph:
+        g = build_g(prune_lm(lm, worth, count), lang)
+        kept = np.isin(g.output, [0, *words])
+        g = Fst.build(
+            g.source[kept], g.target[kept], g.input[kept], g.output[kept], g.cost[kept], g.final_cost, g.start
         )
+        return (
+            build_open_lg(lang, g, unlisted_share) if data.language.graph.first_piece else build_lg(lang, g)
+        )
+
+    graph = build(0)
+    size = write(graph)
+    if size > _VOCABULARY_SHARE * room and len(words) > _FEWEST_WORDS:
+        words = words[: max(_FEWEST_WORDS, int(len(words) * _VOCABULARY_SHARE * room / size))]
+        graph = build(0)
+        size = write(graph)
+    count, too_many, too_large = 0, total, full_bytes
+    found = size
     for _ in range(_MOST_TRIES):
         aim = (1 + _CLOSE_ENOUGH) / 2 * room
         guess = count + int((too_many - count) * (aim - size) / max(1, too_large - size))
         if size >= _CLOSE_ENOUGH * room or guess <= count:
             break
-        found = write(guess)
+        larger = build(guess)
+        found = write(larger)
         if found <= room:
-            count, size = guess, found
+            graph, count, size = larger, guess, found
         else:
             too_many, too_large = guess, found
-    if path.stat().st_size > room:  # the last try did not fit
-        write(count)
-    _log.info(f"kept the LM's {lm.count(1):,} words and {count:,} of its {total:,} longer n-grams")
-    return DecodingGraph.load(path)
+    if found != size:  # the last try did not fit
+        write(graph)
+    _log.info(
+        f"kept {len(words):,} of the LM's {lm.count(1):,} words and {count:,} of its {total:,} longer n-grams"
+    )
+    return graph
 
 
 def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: Pipeline) -> ErrorCounts:
@@ -81,7 +105,7 @@ def _print_cost(folder: Path, data: PreparedSets, full_size: Pipeline, shrunk: P
     )
     whole = count_tuning_errors(data, full_size)
     print(
-        f"{folder_bytes(folder) / MEGABYTE:.1f} MB: {data.data.rate_name(data.sets.tuning)} {small.rate:.2f} on "
+        f"{_own_bytes(folder) / MEGABYTE:.1f} MB: {data.data.rate_name(data.sets.tuning)} {small.rate:.2f} on "
         f"{', '.join(data.sets.tuning)}, and {whole.rate:.2f} at full size",
         flush=True,
     )
@@ -95,7 +119,7 @@ def shrink_export(
     pipeline = full_size
 
     def excess() -> float:
-        return folder_bytes(folder) + DESCRIPTION_BYTES - max_size * MEGABYTE
+        return _own_bytes(folder) + DESCRIPTION_BYTES - max_size * MEGABYTE
 
     def leave_out(*paths: Path) -> None:
         present = [path for path in paths if path.exists()]
@@ -103,6 +127,10 @@ def shrink_export(
             _log.info(f"left out {', '.join(path.name for path in present)}")
             for path in present:
                 path.unlink()
+
+    def write_graph(graph: DecodingGraph) -> int:
+        graph.save(folder / GRAPH, compressed=True)
+        return (folder / GRAPH).stat().st_size
 
     lm = load_lm(folder / WORD_LM) if (folder / WORD_LM).exists() else None
     leave_out(
@@ -119,15 +147,19 @@ def shrink_export(
         )
 
     if excess() > 0 and (folder / GRAPH).exists():
-        pipeline.graph.save(folder / GRAPH, compressed=True)
+        write_graph(pipeline.graph)
     if excess() > 0:
         if lm is None or pipeline.scorers:
             raise AsrkitError(
-                f"the export takes {folder_bytes(folder) / MEGABYTE:.3g} MB, and only the LM of 1best can be "
+                f"the export takes {_own_bytes(folder) / MEGABYTE:.3g} MB, and only the LM of 1best can be "
                 "pruned. Raise --max-size, or choose that method."
             )
-        room = (folder / GRAPH).stat().st_size - excess()
-        pipeline = dataclasses.replace(
-            pipeline, graph=_write_pruned_graph(folder / GRAPH, lm, data, room, max_size)
-        )
+        full_bytes = (folder / GRAPH).stat().st_size
+        graph = fit_graph(lm, data, write_graph, full_bytes - excess(), full_bytes)
+        if excess() > 0:
+            raise AsrkitError(
+                f"with a unigram LM the export still takes {max_size + excess() / MEGABYTE:.3g} MB. "
+                "Raise --max-size, or prepare with a smaller lexicon."
+            )
+        pipeline = dataclasses.replace(pipeline, graph=graph)
     return pipeline, _print_cost(folder, data, full_size, pipeline)

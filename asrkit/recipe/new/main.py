@@ -31,7 +31,7 @@ from asrkit.inference.model import Model
 from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
-from asrkit.recipe.new import fine_tuning, suggestions
+from asrkit.recipe.new import fine_tuning, student, suggestions
 from asrkit.recipe.new.scripts import ROUNDS_SCRIPT, write_rounds, write_scripts
 from asrkit.recipe.new.suggestions import OWN_TOKENS, Choice, Facts
 from asrkit.recipe.new.trials import OPEN_MODELS, Trial, choose_open_model, sample_tuning_set, try_model
@@ -53,6 +53,7 @@ class Inputs(NamedTuple):
     unlabelled: Path | None = None
     labelled: Path | None = None
     bpe_model: Path | None = None
+    teacher: Path | None = None
 
 
 def _yaml(value: Any) -> str:
@@ -168,10 +169,20 @@ def _write_settings(
         tokens = suggestions.choose_tokens(facts, inputs.lexicon)
     words = [tokens, *kept, *suggestions.choose_vocabulary(facts, tokens.value)]
     preparing = [_input_choices(inputs), words, suggestions.choose_features(facts, initial)]
+    if inputs.teacher:
+        preparing.append(student.choose_labelling(inputs.teacher))
+        write_lines(
+            conf / "decode.yaml",
+            _format_settings("The settings of decode.py.", student.DECODING),
+        )
     write_lines(conf / "prepare.yaml", _format_settings("The settings of prepare.sh.", preparing))
 
     start = [Choice("init_from", source)] if initial else []
-    training = [[*start, tokens], *_choose_training(folder, facts, tokens.value, initial)]
+    if inputs.teacher and not initial:
+        paragraphs = student.choose_training(facts, tokens.value)
+    else:
+        paragraphs = _choose_training(folder, facts, tokens.value, initial)
+    training = [[*start, tokens], *paragraphs]
     title = "The settings of train.py. `train.py --dry-run` shows the values that it chooses for the others."
     write_lines(conf / "train.yaml", _format_settings(title, training))
 
@@ -181,13 +192,14 @@ def _is_auto(init_from: Path | None) -> bool:
     return init_from == Path("auto").absolute() and locate_model(init_from) is None
 
 
-def _require_unused(folder: Path) -> None:
+def _require_unused(folder: Path, inputs: Inputs) -> None:
     """Raise unless the folder is absent, or holds only the leftovers of a failed run."""
     if not folder.exists():
         return
     if folder.is_dir():
         names = [path.name for path in folder.iterdir()]
-        if all(name == ".lock" or name.startswith(PARTIAL) for name in names):
+        kept = (".lock", student.LABELS) if inputs.teacher else (".lock",)
+        if all(name in kept or name.startswith(PARTIAL) for name in names):
             return
     raise AsrkitError(f"{folder} exists already. Give a new folder.")
 
@@ -197,7 +209,12 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     corpora = [path.absolute() for path in inputs.corpora]
     base = _base_model(inputs, initial)
     normalizer = Normalizer.load(base / RULES) if base else None
-    inventory = check_corpus(corpora, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm)
+    teacher = student.open_teacher(inputs.teacher, folder.parent, inputs.importing.language)
+    inventory = check_corpus(
+        corpora, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm, teacher=teacher
+    )
+    if teacher and not base:
+        inventory.normalizer = teacher.extend_rules(inventory.normalizer)
     _log.info("\n".join(short_lines(inventory)))
     require_sets(inventory, inputs.corpora)
     if inputs.bpe_model:
@@ -227,12 +244,15 @@ def _next_commands(folder: Path, inputs: Inputs) -> str:
 
     if inputs.unlabelled:
         return script(ROUNDS_SCRIPT)
-    return f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')}"
+    commands = f"{script('prepare.sh')} && torchrun {script('train.py')} && {script('decode.py')}"
+    if inputs.teacher:
+        commands += f"\n  asrkit export {script('exp')} {script('export')} --sherpa-onnx"
+    return commands
 
 
 def new_recipe(folder: Path, inputs: Inputs) -> None:
     """Check the corpus and write a recipe for it. Nothing appears in `folder` until all of it is ready."""
-    _require_unused(folder)
+    _require_unused(folder, inputs)
     if inputs.tokens:
         check_token_set(inputs.tokens)
     if inputs.bpe_model:
@@ -252,9 +272,18 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
         init_from = inputs.init_from.absolute()
         inputs = inputs._replace(init_from=init_from)
         initial = None if _is_auto(init_from) else load_initial_model(init_from)
+    if inputs.teacher and inputs.unlabelled:
+        raise AsrkitError(
+            "--teacher labels all untranscribed audio. Give --unlabelled's folder as another --from."
+        )
+    if inputs.teacher and inputs.init_from and not (initial and "streaming" in initial.capabilities):
+        raise AsrkitError(
+            "--teacher trains a streaming model, so --init-from must be one. To fine-tune another model on "
+            "untranscribed audio, give that audio as --unlabelled."
+        )
 
     with locked_folder(folder):
-        _require_unused(folder)  # another command may have filled it meanwhile
+        _require_unused(folder, inputs)  # another command may have filled it meanwhile
         for leftover in folder.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         # Hidden, so that a recipe within its corpus is not read as part of it.
@@ -263,7 +292,7 @@ def new_recipe(folder: Path, inputs: Inputs) -> None:
             _write_recipe(partial, inputs, initial)
             for path in list(partial.iterdir()):
                 path.rename(folder / path.name)
-    if not inputs.init_from:
+    if not (inputs.init_from or inputs.teacher):
         _log.info(
             "this trains from scratch. With --init-from auto it fine-tunes an open model, which is usually far better"
         )

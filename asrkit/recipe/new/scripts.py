@@ -158,7 +158,7 @@ def write_scripts(folder: Path) -> None:
         write_lines(folder / name, [text])
         (folder / name).chmod(0o755)
     write_lines(folder / "README.md", [_README])
-    write_lines(folder / ".gitignore", ["/data/", "/exp*/", "/.lock"])
+    write_lines(folder / ".gitignore", ["/data/", "/exp*/", "/labels/", "/.lock"])
 
 
 def write_rounds(

@@ -22,6 +22,7 @@ from asrkit.data.speed_copies import origin_name
 from asrkit.data.utterances import read_manifest
 from asrkit.lang.text.normalization import Normalizer
 from asrkit.recipe.prepare.config import PrepareConfig
+from asrkit.recipe.prepare.teacher_labels import TeacherLabelConfig
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class OwnCorpusConfig(PrepareConfig):
     corpora: tuple[Path, ...] = ()
     """Several corpora to read. Each gets its own training, tuning and test sets."""
     importing: ImportConfig = field(default_factory=ImportConfig)
+    labelling: TeacherLabelConfig = field(default_factory=TeacherLabelConfig)
 
     @property
     def paths(self) -> Sequence[Path]:
@@ -53,6 +55,7 @@ class ImportStage:
 
     paths: Sequence[Path]
     importing: ImportConfig
+    labelling: TeacherLabelConfig
     normalization: Path | None
     initial_case: Literal["upper", "lower", "keep"]
     lexicon: Path | None
@@ -95,7 +98,10 @@ def import_corpus(stage: ImportStage, data: DataDir) -> Sets:
         normalizer = Normalizer(stage.initial_case)
     lm = stage.lm_arpa or stage.lm_text
     output = report_folder(data.folder / "check", "--data-dir")
-    inventory = check_corpus(paths, stage.importing, data.conversions, normalizer, stage.lexicon, lm, data)
+    teacher = stage.labelling.open(data.folder / "labels", stage.importing.language)
+    inventory = check_corpus(
+        paths, stage.importing, data.conversions, normalizer, stage.lexicon, lm, data, teacher
+    )
     for line in write_report(inventory, output):
         _log.info(f"  {line}")
     require_sets(inventory, paths)

@@ -98,8 +98,11 @@ class SpeechTask(Task):
             validation_model(self.metadata, model, speech.data_dir) if speech.valid_wer else None
         )
         """Decodes the validation set, with the weights in training."""
+        data = DataDir(speech.data_dir)
+        by_teacher = self.recognizer is not None and data.has_teacher_labels(data.sets().tuning)
+        self._rate_names = ("disagreement", "character_disagreement") if by_teacher else ("wer", "cer")
         best_by = config.trainer.saving.best_by
-        if best_by in ("wer", "cer") and self.recognizer is None:
+        if best_by in self._rate_names and self.recognizer is None:
             raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
 
     def setup(self) -> None:
@@ -171,7 +174,11 @@ class SpeechTask(Task):
             rates, transcripts = error_rates(
                 self.recognizer, result.log_probs, result.encoded, result.lengths, texts, sets
             )
-            metrics |= rates
+            words, characters = self._rate_names
+            metrics |= {
+                characters if key == "cer" else key.replace("wer", words, 1): rate
+                for key, rate in rates.items()
+            }
         for suffix, rows in sets.items():
             in_set = torch.zeros(len(batch.indices)).index_fill(0, torch.tensor(rows, dtype=torch.int64), 1)
             sums = _sum_finite(result, in_set.to(loss.total.device, non_blocking=True), {})
@@ -235,7 +242,7 @@ class SpeechTask(Task):
 
     def end_epoch(self, folder: Path, epoch: int, validation: Mapping[str, float]) -> None:
         # An LF-MMI model can have blank as every frame's best class, and still recognise well through its graph.
-        if epoch > 1 and validation.get("blank", 0) > 0.999 and validation.get("wer", 100) > 90:
+        if epoch > 1 and validation.get("blank", 0) > 0.999 and validation.get(self._rate_names[0], 100) > 90:
             _log.warning(
                 f"the output is still all blank after {epoch} epochs. If that lasts, try a lower learning rate, "
                 "less augmentation, smaller batches or --use-ali-model."

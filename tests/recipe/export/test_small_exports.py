@@ -127,3 +127,14 @@ def test_what_sherpa_onnx_cannot_run_is_refused(exports, tmp_path):
         export(exports("transducer of phones")[0], tmp_path / "out", "--sherpa-onnx")
     with pytest.raises(SystemExit, match="no second pass"):
         export(exports("mmi")[0], tmp_path / "out", "--sherpa-onnx", "--method", "nbest")
+
+
+def test_the_folder_for_sherpa_onnx_fits_the_size_by_itself(exports, recordings, tmp_path):
+    exp, whole = exports("mmi")
+    full = whole / "sherpa-onnx"
+    in_float = sum(path.stat().st_size for path in full.glob("*.onnx") if "int8" not in path.name)
+    limit = folder_bytes(full) - in_float - 300
+    export(exp, tmp_path / "out", "--sherpa-onnx", "--torchscript", "false", "--max-size", limit / 1e6)
+    assert folder_bytes(tmp_path / "out" / "sherpa-onnx") <= limit
+    assert "| asrkit, with the LM of sherpa-onnx/ |" in (tmp_path / "out" / "README.md").read_text()
+    assert sherpa_transcripts(tmp_path / "out", recordings, "--streaming") == TEXTS
