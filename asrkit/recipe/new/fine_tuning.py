@@ -95,6 +95,7 @@ class Plan(NamedTuple):
     kept_copies: int
     num_epochs: int
     rates: list[Choice]
+    """The learning rates, and any other settings. They replace those of `choose_training`."""
     freeze_on_gpu: bool = False
 
 
@@ -105,12 +106,29 @@ def _own_head(facts: Facts, size: EncoderSize) -> Plan:
 
 
 def _new_head(facts: Facts, size: EncoderSize) -> Plan:
+    epochs = choose_epochs(facts, at_one_hour=8.5, fewest=2).value
+    if size.frame_rate >= 50:  # wav2vec2 and Whisper
+        rates = [
+            Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder"),
+            Choice("output_lr_factor", 50, "the new output layer has to catch up"),
+        ]
+        return Plan(size.layers, size.layers * 2 // 3, 0, 1, epochs, rates)
+    # For new tokens, Parakeet's 8th layer is as good as its 16th, so a CPU does without the upper layers.
+    layers = size.layers if facts.gpu else min(size.layers, 10)
+    seconds = min(35, max(10, round(60 * facts.hours)))
     rates = [
-        Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder"),
-        Choice("output_lr_factor", 50, "the new output layer has to catch up"),
+        Choice("optimizer", "muon"),
+        Choice("learning_rate", 0.014, "of the adapters and the new layers; Parakeet's weights are large"),
+        Choice("encoder_lr_factor", 0.05, "for the encoder's own weights, which a GPU trains"),
+        Choice("output_lr_factor", 1),
+        Choice("min_step_duration", seconds, "seconds of speech in an update"),
+        Choice("time_stretch", 0.1, "the augmented copies are one faster and one slower"),
+        Choice("frequency_stretch", 0.08),
+        Choice("frequency_mask_bins", 15),
+        Choice("time_masks_per_second", 1),
+        Choice("time_mask_frames", 8),
     ]
-    epochs = choose_epochs(facts, at_one_hour=8, fewest=2).value
-    return Plan(size.layers, size.layers * 2 // 3, 0, 1, epochs, rates)
+    return Plan(layers, max(0, layers - 4), 32, 3, epochs, rates)
 
 
 class Cost(NamedTuple):
@@ -192,10 +210,10 @@ def choose_training(plan: Plan, facts: Facts, tokens: str, initial: Model) -> li
         model.append(Choice("freeze_on_gpu", True, "the whole model's training does not fit this GPU"))
     schedule = [
         Choice("optimizer", "adamw"),
-        *plan.rates,
         Choice("min_step_duration", 10, "seconds of speech in an update; few epochs need small batches"),
         Choice("num_epochs", plan.num_epochs),
     ]
+    schedule = list({choice.key: choice for choice in (*schedule, *plan.rates)}.values())
     if tokens == OWN_TOKENS:
         head = [Choice(*each, "the model's own head") for each in initial.network.head_settings.items()]
     else:

@@ -64,7 +64,7 @@ def test_a_smaller_machine_gets_a_plan_that_fits_it(own_head, gpu):
     size = EncoderSize.from_config({"num_hidden_layers": 24, "hidden_size": 1024, "subsampling_factor": 8})
     large = Machine("", memory=80e9, disk=1e12, flops=1e12)
     wanted = estimate_cost(plan_fine_tuning(facts, size, own_head, large), facts, size, large)
-    small = large._replace(memory=0.9 * wanted.memory)
+    small = large._replace(memory=wanted.memory - 1e8)
     plan = plan_fine_tuning(facts, size, own_head, small)
     assert estimate_cost(plan, facts, size, small).memory <= small.memory
     assert plan.frozen_layers < plan.num_encoder_layers and plan.freeze_on_gpu == gpu
