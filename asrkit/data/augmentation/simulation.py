@@ -6,9 +6,9 @@ import functools
 import io
 
 import numpy as np
+import scipy  # it loads a submodule on first use
 import soundfile
 import soxr
-from scipy import fft
 
 _SOUND_SPEED = 343.0
 """In m/s."""
@@ -52,15 +52,15 @@ def _draw_log_uniform(lowest: float, highest: float, rng: np.random.Generator) -
 
 def _between_bands(values: np.ndarray, size: int, rate: int) -> np.ndarray:
     """Return `values`, one for each of `_ROOM_BANDS`, at each frequency of a real FFT of this `size`."""
-    return np.interp(fft.rfftfreq(size, 1 / rate), _ROOM_BANDS, values).astype(np.float32)
+    return np.interp(scipy.fft.rfftfreq(size, 1 / rate), _ROOM_BANDS, values).astype(np.float32)
 
 
 def _minimum_phase_filter(decibels: np.ndarray, rate: int) -> np.ndarray:
     """Return the filter that has these gains at `_ROOM_BANDS` and the least delay, by folding its cepstrum."""
-    cepstrum = fft.irfft(_between_bands(decibels * np.log(10) / 20, _FILTER_TAPS, rate))
+    cepstrum = scipy.fft.irfft(_between_bands(decibels * np.log(10) / 20, _FILTER_TAPS, rate))
     cepstrum[1 : _FILTER_TAPS // 2] *= 2
     cepstrum[_FILTER_TAPS // 2 + 1 :] = 0
-    return fft.irfft(np.exp(fft.rfft(cepstrum)))
+    return scipy.fft.irfft(np.exp(scipy.fft.rfft(cepstrum)))
 
 
 def _draw_rt60s(volume: float, rng: np.random.Generator) -> np.ndarray:
@@ -81,15 +81,15 @@ def _draw_reflections(volume: float, distance: float, rate: int, rng: np.random.
     the amplitude 1 / r before absorption: first singly, and then as noise.
     """
     rt60s = _draw_rt60s(volume, rng)
-    size = fft.next_fast_len(int(0.75 * rt60s.max() * rate), real=True)  # to 45 dB down
+    size = scipy.fft.next_fast_len(int(0.75 * rt60s.max() * rate), real=True)  # to 45 dB down
     time = (np.arange(size, dtype=np.float32) / rate) + np.float32(distance / _SOUND_SPEED)
     power = 4 * np.pi * _SOUND_SPEED / volume / rate
     density = np.minimum(power * (_SOUND_SPEED * time) ** 2, 1)
     arrives = rng.random(size, np.float32) < density
-    spectrum = fft.rfft(rng.standard_normal(size, np.float32) * arrives * np.sqrt(power / density))
+    spectrum = scipy.fft.rfft(rng.standard_normal(size, np.float32) * arrives * np.sqrt(power / density))
     bands = np.stack([_between_bands(one_band, size, rate) for one_band in np.eye(len(rt60s))])
     decays = np.exp(np.outer((-np.log(1000) / rt60s).astype(np.float32), time))
-    return (fft.irfft(spectrum * bands, size) * decays).sum(0)
+    return (scipy.fft.irfft(spectrum * bands, size) * decays).sum(0)
 
 
 def simulate_rir(rate: int, rng: np.random.Generator) -> np.ndarray:
@@ -132,15 +132,15 @@ def reverberate(samples: np.ndarray, rir: np.ndarray) -> np.ndarray:
 
 def synthesize_noise(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Return up to `length` samples of noise with a random spectral slope and bumps. Half the time its level varies."""
-    size = fft.next_fast_len(min(length, LONGEST_SECONDS * rate) + 1, real=True)
-    octaves = np.log2(np.maximum(fft.rfftfreq(size, 1 / rate), _LOWEST_SLOPE_HZ) / _LOWEST_SLOPE_HZ)
+    size = scipy.fft.next_fast_len(min(length, LONGEST_SECONDS * rate) + 1, real=True)
+    octaves = np.log2(np.maximum(scipy.fft.rfftfreq(size, 1 / rate), _LOWEST_SLOPE_HZ) / _LOWEST_SLOPE_HZ)
     bumps = rng.normal(0, _BUMP_DECIBELS * rng.random(), _NOISE_BUMPS)
     decibels = np.interp(octaves, np.linspace(0, octaves[-1], _NOISE_BUMPS), bumps)
     decibels -= 3 * rng.uniform(*_NOISE_SLOPES) * octaves
     spectrum = rng.standard_normal(2 * len(octaves), np.float32).view(np.complex64)
     spectrum *= np.exp(decibels.astype(np.float32) * (np.log(10) / 20))
     spectrum[0] = 0
-    noise = fft.irfft(spectrum, size)[:length]
+    noise = scipy.fft.irfft(spectrum, size)[:length]
     if rng.random() < 0.5:
         return noise
     levels = rng.uniform(0.3, 1, 2 + 2 * len(noise) // rate)
@@ -155,7 +155,7 @@ def _add_instrument(music: np.ndarray, rate: int, beat: int, key: int, rng: np.r
     harmonics = np.arange(1, max(2, min(30, int(rate / 2 / highest_hertz))))
     strengths = rng.random(len(harmonics)) / harmonics ** rng.uniform(0.5, 2)
     spectrum = np.append(0, strengths / np.linalg.norm(strengths))
-    wavetable = fft.irfft(spectrum, _WAVETABLE_SIZE).astype(np.float32)
+    wavetable = scipy.fft.irfft(spectrum, _WAVETABLE_SIZE).astype(np.float32)
 
     # Plucked or struck notes begin at once and fade. Bowed or blown ones swell and hold.
     time = np.arange(2 * beat, dtype=np.float32) / rate
@@ -217,17 +217,13 @@ def _restore_rate_and_length(samples: np.ndarray, rate: int, original_rate: int,
 
 @functools.cache
 def _telephone_filter() -> np.ndarray:
-    from scipy.signal import butter
-
-    return butter(4, _TELEPHONE_BAND, "bandpass", fs=_TELEPHONE_RATE, output="sos")
+    return scipy.signal.butter(4, _TELEPHONE_BAND, "bandpass", fs=_TELEPHONE_RATE, output="sos")
 
 
 def apply_telephone(samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Return `samples` after a line of 300 to 3,400 Hz with one of the telephone's codecs."""
-    from scipy.signal import sosfilt
-
     narrow = soxr.resample(np.pad(samples, (0, rate // 100)), rate, _TELEPHONE_RATE)
-    filtered = sosfilt(_telephone_filter(), narrow).astype(np.float32)
+    filtered = scipy.signal.sosfilt(_telephone_filter(), narrow).astype(np.float32)
     codec = _TELEPHONE_CODECS[rng.integers(len(_TELEPHONE_CODECS))]
     return _restore_rate_and_length(
         _encode_and_decode(filtered, _TELEPHONE_RATE, "WAV", codec), _TELEPHONE_RATE, rate, len(samples)

@@ -24,6 +24,8 @@ _CUBIC = -4.7750
 _QUINTIC = 2.0315
 _ADAM_RMS = 0.2
 """Updates are scaled to AdamW's usual size, which lets one rate serve both."""
+_CPU_VALUES_AT_ONCE = 2**20
+"""A CPU takes matrices in batches that stay in its cache. A GPU takes all of one shape, in fewer launches."""
 
 
 def _orthogonalize(x: Tensor) -> Tensor:
@@ -84,18 +86,23 @@ class Muon(torch.optim.Optimizer):
                 (matrix, direction.T if _is_tall(matrix) else direction)
             )
         torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-        for (_, columns), pairs in by_shape.items():
+        for (rows, columns), pairs in by_shape.items():
             pairs.sort(key=lambda pair: _is_tall(pair[0]))
-            alike, directions = zip(*pairs)
-            updates = self._updates(torch.stack(directions))
-            wide = sum(not _is_tall(matrix) for matrix in alike)
-            # _foreach takes a list in one kernel only if the updates have the weights' type and layout.
-            parts = [part for part in (updates[:wide], updates[wide:].mT) if len(part)]
-            parts = [
-                part.to(alike[0].dtype, memory_format=torch.contiguous_format, copy=True) for part in parts
-            ]
-            own_updates = [update for part in parts for update in part]
-            torch._foreach_add_(alike, own_updates, alpha=-group["lr"] * _ADAM_RMS * columns**0.5)
+            count = len(pairs)
+            if matrices[0].is_cpu:
+                count = max(1, _CPU_VALUES_AT_ONCE // (rows * columns)) * self._sharing.world_size
+            for first in range(0, len(pairs), count):
+                self._apply(pairs[first : first + count], group["lr"] * _ADAM_RMS * columns**0.5)
+
+    def _apply(self, pairs: list[tuple[Tensor, Tensor]], rate: float) -> None:
+        """Update each matrix along its direction. The directions have one shape, and tall matrices come last."""
+        alike, directions = zip(*pairs)
+        updates = self._updates(torch.stack(directions))
+        wide = sum(not _is_tall(matrix) for matrix in alike)
+        # _foreach takes a list in one kernel only if the updates have the weights' type and layout.
+        parts = [part for part in (updates[:wide], updates[wide:].mT) if len(part)]
+        parts = [part.to(alike[0].dtype, memory_format=torch.contiguous_format, copy=True) for part in parts]
+        torch._foreach_add_(alike, [update for part in parts for update in part], alpha=-rate)
 
 
 def build_muon(config: Any, weights: Weights) -> list[torch.optim.Optimizer]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,8 @@ class Weights:
     """All parameters, in the model's order."""
     hidden: Collection[nn.Parameter]
     """The matrices between hidden layers."""
-    apart: Collection[nn.Parameter]
-    """The parameters with a learning rate of their own. Each must be in a parameter group by itself."""
+    apart: Mapping[nn.Parameter, float]
+    """The parameters with a factor on the learning rate. A parameter group may hold only those of one factor."""
     sharing: Ranks
     """The ranks that have equal gradients and share one machine's CPU, and so can divide the optimiser's work."""
     fast_dtype: torch.dtype
@@ -33,8 +33,9 @@ class Weights:
             {"params": [p for p in rest if p.dim() > 1], "weight_decay": weight_decay},
             {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        for parameter in self.apart:
-            groups.append(
-                {"params": [parameter], "weight_decay": weight_decay if parameter.dim() > 1 else 0.0}
-            )
+        alike: dict[tuple[float, bool], list[nn.Parameter]] = {}
+        for parameter, factor in self.apart.items():
+            alike.setdefault((factor, parameter.dim() > 1), []).append(parameter)
+        for (_, decays), parameters in alike.items():
+            groups.append({"params": parameters, "weight_decay": weight_decay if decays else 0.0})
         return groups
