@@ -80,7 +80,7 @@ def fast_float32_products() -> Iterator[None]:
     """
     import torch
 
-    products: Any = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if products.fp32_precision != "none" or not _is_amd_with_avx512():
         yield
         return
