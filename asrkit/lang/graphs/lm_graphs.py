@@ -200,7 +200,7 @@ def load_or_build_lm_graph(path: Path, tokenizer: Tokenizer, flat_oov: bool = Fa
         "tokens": list(tokenizer.tokens),
         "rules": dataclasses.asdict(tokenizer.normalizer),
         "silence": tokenizer.silence,
-        "lexicon": dict(tokenizer.lexicon),
+        "lexicon": tokenizer.lexicon_source,
         "bpe": tokenizer.bpe and tokenizer.bpe.serialized_model_proto().hex(),
         "g2p": tokenizer.g2p_path,
     }

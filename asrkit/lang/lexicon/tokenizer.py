@@ -33,7 +33,7 @@ class _LazyLexicon(Mapping[str, list[Spelling]]):
     """
 
     def __init__(self, path: Path, tokens: Collection[str]) -> None:
-        self._path = path
+        self.path = path
         self._tokens = set(tokens)
         self._lines = sorted((line for line in read_text(path).split("\n") if line.strip()), key=_word)
 
@@ -45,7 +45,7 @@ class _LazyLexicon(Mapping[str, list[Spelling]]):
         spellings = [tuple(line.split()[1:]) for line in self._lines[first:last]]
         if not all(spelling and self._tokens.issuperset(spelling) for spelling in spellings):
             raise AsrkitError(
-                f'{self._path}: "{word}" is not spelt with the tokens of tokens.txt. Correct it.'
+                f'{self.path}: "{word}" is not spelt with the tokens of tokens.txt. Correct it.'
             )
         return list(dict.fromkeys(spellings))
 
@@ -96,6 +96,11 @@ class Tokenizer:
         by_pieces = token_set != "phone"
         g2p_path = folder / G2P_FILE if (folder / G2P_FILE).is_file() else None
         return cls(tokens, Normalizer.load(folder / RULES), silence, lexicon, by_pieces, bpe, g2p_path)
+
+    @property
+    def lexicon_source(self) -> Path | dict[str, list[Spelling]]:
+        """For a fingerprint: the lexicon's file, or without one its entries."""
+        return self.lexicon.path if isinstance(self.lexicon, _LazyLexicon) else dict(self.lexicon)
 
     @cached_property
     def _g2p(self) -> G2p | None:
