@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from asrkit.core.cache import cached
+from asrkit.core.checkpoint import peek_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, flatten, named
 from asrkit.core.textfile import read_json
@@ -24,8 +25,9 @@ from asrkit.data.extraction import check_resampler
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.ngram_rescoring import NgramScorer, store_lm
-from asrkit.decoding.pipeline import PipelineConfig
+from asrkit.decoding.pipeline import Pipeline, PipelineConfig, find_search
 from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.inference.fine_tuned import FineTunedNetwork, NormalizingPipeline
 from asrkit.inference.model_parts import Language
 from asrkit.inference.neural_lms import load_neural_lm
 from asrkit.inference.scorers import NGRAM_SCORERS
@@ -33,7 +35,9 @@ from asrkit.inference.torch_network import TorchNetwork
 from asrkit.inference.vad import AudioProfile, measure_profile, profile_by_vocabulary
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
+from asrkit.lang.graphs.letters import PieceTokenizer
 from asrkit.lang.graphs.lm_graphs import build_lexicon_graph, build_piece_graph, build_token_ngram_graph
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.lm import lm_files
 from asrkit.lang.lm.lm_files import Additions, LmSource
@@ -185,6 +189,8 @@ class RunLanguage(Language):
                 f'{network.name} names the method "{self.method_name}", which is unknown. Give --method.'
             )
         method = METHODS[self.method_name]
+        self.has_own_pieces = network.token_set == PRETRAINED
+        """Whether the tokens are an open model's, which are read through the LM letter by letter."""
         if method.search == "transducer" and network.head_search == "ctc":
             raise AsrkitError(
                 f"{network.name} is no transducer. In place of {self.method_name}, try ctc-decoding."
@@ -226,9 +232,29 @@ class RunLanguage(Language):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.folder, self.network.token_set)
+        kind = PieceTokenizer if self.has_own_pieces else Tokenizer
+        tokenizer = kind.load(self.folder, self.network.token_set)
         self.network.check_tokens(tokenizer.tokens, self.folder / "tokens.txt")
         return tokenizer
+
+    @property
+    def pieces_folder(self) -> Path:
+        return self.folder
+
+    def make_pipeline(self, **fields: Any) -> Pipeline:
+        if self.has_own_pieces:
+            return NormalizingPipeline(**fields, rules=self.tokenizer.normalizer)
+        return Pipeline(**fields)
+
+    def _search_config(self) -> SearchConfig:
+        search = self.config.search
+        if self.has_own_pieces:  # the settings that were left alone become those of the head's search
+            own = find_search(self.network.head_search).default_config
+            unset = [
+                key for key in ("beam", "max_contexts") if getattr(search, key) == getattr(SearchConfig, key)
+            ]
+            search = dataclasses.replace(search, **{key: getattr(own, key) for key in unset})
+        return dataclasses.replace(search, max_active=1) if self.method_name == "greedy-search" else search
 
     @cached_property
     def decoding(self) -> PipelineConfig:
@@ -236,11 +262,10 @@ class RunLanguage(Language):
         scorers = [*self.method.scorers, *config.scorers, *(["neural"] if config.neural_lm else [])]
         if self.method_name == "attention-decoder" and not _has_ngram_scorer(scorers) and self._lm_source:
             scorers.insert(0, "lattice-ngram")
-        is_greedy = self.method_name == "greedy-search"
         decoding = PipelineConfig(
             method=self.method_name,
             head_search="ctc" if self.method.search == "ctc" else self.network.head_search,
-            search=dataclasses.replace(config.search, max_active=1) if is_greedy else config.search,
+            search=self._search_config(),
             scales=config.scales.given(),
             scorers=tuple(dict.fromkeys(scorers)),
             num_paths=config.num_paths,
@@ -254,6 +279,13 @@ class RunLanguage(Language):
         name = self.method_name
         network = self.network
         rescores = _has_ngram_scorer(decoding.scorers)
+        if self.has_own_pieces and (decoding.scorers or self.method.graph == "token LM"):
+            raise AsrkitError(
+                f"{network.name} keeps an open model's pieces, which take no second pass and no LM of tokens. "
+                "Choose 1best, which has the LM of prepare.sh, or greedy-search."
+            )
+        if network.head_search == "tdt" and decoding.head_search == "ctc":
+            raise AsrkitError(f"{network.name} has no CTC layer. In place of {name}, try greedy-search.")
         if "summed" in decoding.scorers and decoding.head_search != "ctc":
             raise AsrkitError(
                 f"nbest sums CTC alignments, and {network.name} has the search {decoding.head_search}. Choose 1best."
@@ -294,12 +326,16 @@ class RunLanguage(Language):
             return self._load_token_lm_graph()
         path = self.folder / (OPEN_GRAPH if (self.folder / OPEN_GRAPH).exists() else "LG.npz")
         graph = DecodingGraph.load(path)
+        if self.has_own_pieces:
+            return dataclasses.replace(self.build_graph_without_lm(), letters=graph)
         self.network.check_tokens(graph.tokens, path)
         return graph
 
     def build_graph_without_lm(self) -> DecodingGraph:
         """Return P for an LF-MMI model, and else a loop of all tokens. Phones also pass through the lexicon."""
         network = self.network
+        if self.has_own_pieces:
+            return network.table.greedy_graph()
         if network.token_set != "phone":
             return build_piece_graph(network.tokens, network.token_lm)
         lang = Lang.load(self.folder)
@@ -355,6 +391,16 @@ class RunLanguage(Language):
             self._cached_lm("token-lm.npz", source, build, order=order, tokens=list(tokens))
         )
 
+    def convert_word_lm(self) -> Path | None:
+        """Return the graph's LM in the form that an export holds, or warn that its ARPA file is gone."""
+        record = read_lm_record(self.folder)
+        arpa = Path(record.get("arpa") or self.folder / "lm.arpa")
+        if not arpa.is_file():
+            _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
+            return None
+        added = record.get("added_words", [])
+        return lm_files.convert_arpa(arpa, self.tokenizer.normalizer, added, self.folder / "cache")
+
     def load_larger_lm(self) -> NgramScorer:
         source = self._lm_source
         if source is None:
@@ -394,6 +440,8 @@ class RunLanguage(Language):
             return None
 
     def audio_profile(self) -> AudioProfile:
+        if self.has_own_pieces:  # the model has heard all kinds of audio
+            return AudioProfile()
         return self.measure_audio_profile() or profile_by_vocabulary(self.tokenizer)
 
 
@@ -416,5 +464,6 @@ def load_run(
 ) -> RunLanguage:
     """Return a run's language, and in it the network of `checkpoint` averaged over `avg` epochs."""
     label = f"{checkpoint.stem}-avg-{avg}" if avg > 1 else checkpoint.stem
-    network = TorchNetwork.load(checkpoint, avg, device)
+    has_own_pieces = peek_checkpoint(checkpoint).get("settings", {}).get("tokens") == PRETRAINED
+    network = (FineTunedNetwork if has_own_pieces else TorchNetwork).load(checkpoint, avg, device)
     return RunLanguage(network, config or MethodConfig(), checkpoint.parent, data_dir, label)

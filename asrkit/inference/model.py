@@ -102,7 +102,7 @@ class Model:
         if is_open:
             from asrkit.inference.open_exports import load_open_export  # it imports the families
 
-            loaded = Language(load_open_export(location.path, runtime, language))
+            loaded = load_open_export(location.path, runtime, language)
         elif kind == "export":
             loaded = load_export(location.path, runtime, device)
         elif kind == "huggingface":
@@ -159,7 +159,7 @@ class Model:
         context = ScorerContext(
             self, language.graph, language.folder, language.load_larger_lm, language.load_neural_lm
         )
-        return Pipeline(
+        return language.make_pipeline(
             graph=language.graph,
             config=config.search,
             given_scales=config.scales,

@@ -144,7 +144,9 @@ class Network:
     weights: Mapping[str, Any]
     """Tensors, under the names that they have in a checkpoint."""
     token_set: str
-    """phone, char or bpe_N."""
+    """phone, char, bpe_N, or pretrained for a model that can be trained under its own head."""
+    folder: Path
+    """For the token set pretrained: where the model's config.json and tokenizer.json are."""
     head_settings: Mapping[str, Any] = {}
     """The settings of train.py that give a new run the same layers after the encoder."""
 
@@ -181,6 +183,14 @@ class Language:
     @cached_property
     def graph(self) -> DecodingGraph:
         return self.network.table.greedy_graph()
+
+    @property
+    def pieces_folder(self) -> Path:
+        """For the token set pretrained: where config.json and tokenizer.json are."""
+        return self.network.folder
+
+    def make_pipeline(self, **fields: Any) -> Pipeline:
+        return Pipeline(**fields)
 
     def load_larger_lm(self) -> NgramScorer:
         """Return the n-gram LM of the second pass."""

@@ -58,6 +58,8 @@ _BYTES_PER_PARAMETER = {"int8": 2.5, "float32": 5.5}
 """About the peak memory of a whole command, for the model of 0.6 billion."""
 FORBIDDEN = -1e4
 """Added to the logit of a token that must not be written. It is finite, so that sums stay defined."""
+MAX_SYMBOLS = 10
+"""The most tokens that the search emits on one frame, unless config.json says otherwise."""
 _MOST_MISSING_LETTERS = 2
 """A model knows a language if it lacks at most this many of its letters."""
 
@@ -228,8 +230,30 @@ class ParakeetNetwork(Network):
 
         with self._reading_weights():
             stored = {name: each for path in self.weight_files for name, each in load_file(path).items()}
-        return {
+        weights = {
             f"acoustic.encoder.{name}": stored[name] for name in sorted(stored) if name.startswith("encoder.")
+        }
+        if self.is_ctc:
+            return weights | {
+                "acoustic.output.weight": stored["ctc_head.weight"][self.order, :, 0],
+                "acoustic.output.bias": stored["ctc_head.bias"][self.order],
+            }
+        head = {name: stored[name] for name in sorted(stored) if not name.startswith("encoder.")}
+        for kind in ("weight", "bias"):
+            head[f"joint.durations.{kind}"] = head[f"joint.head.{kind}"][len(self.order) :]
+        for name in ("decoder.embedding.weight", "joint.head.weight", "joint.head.bias"):
+            head[name] = head[name][self.order]
+        return weights | {f"loss.{name}": each for name, each in head.items()}
+
+    @cached_property
+    def head_settings(self) -> Mapping[str, Any]:  # type: ignore[override]
+        if self.is_ctc:
+            return {"loss": "ctc"}
+        return {
+            "loss": "tdt",
+            "predictor_dim": self.settings.get("decoder_hidden_size", 640),
+            "predictor_layers": self.settings.get("num_decoder_layers", 2),
+            "durations": self.settings["durations"],
         }
 
     def head_weights(self) -> Mapping[str, np.ndarray]:
@@ -249,7 +273,7 @@ class ParakeetNetwork(Network):
             "joint.head.bias": weights["joint.head.bias"][outputs]
             + np.pad(self.language_bias, (0, len(durations))),
             "durations": durations,
-            "max_symbols_per_step": np.array(self.settings.get("max_symbols_per_step", 10)),
+            "max_symbols_per_step": np.array(self.settings.get("max_symbols_per_step", MAX_SYMBOLS)),
         }
 
     def compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:

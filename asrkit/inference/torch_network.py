@@ -18,6 +18,7 @@ from asrkit.core.chunk_sizes import check_chunk_frames
 from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
+from asrkit.core.machine import fast_float32_products
 from asrkit.core.progress import progress
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.core.upgrade import upgrade_speech_checkpoint
@@ -284,7 +285,7 @@ class TorchNetwork(Network):
         dtype = torch.float32
         if getattr(acoustic.encoder, "decodes_quickened", False):
             acoustic, dtype = self._quick_acoustic
-        with torch.inference_mode():
+        with torch.inference_mode(), fast_float32_products():
             features = features.to(self.device)
             if chunk_ms:
                 encoded, lengths, _ = acoustic.encode_chunks(features, lengths, self.chunk_frames(chunk_ms))

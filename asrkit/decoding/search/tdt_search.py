@@ -45,6 +45,9 @@ class TdtSearch(PieceSearch):
     def frames(self, output: NetworkOutput) -> np.ndarray:
         if output.encoded is None:
             raise ValueError("a transducer's search needs the encoder's output")
+        weights = self.weights
+        if "encoder_projector.weight" in weights:  # in a run of train.py, it is a layer of the head
+            return output.encoded @ weights["encoder_projector.weight"].T + weights["encoder_projector.bias"]
         return output.encoded
 
     def search_all(

@@ -60,7 +60,7 @@ class PieceTokenizer(Tokenizer):
 
     @cached_property
     def letters(self) -> Tokenizer:
-        return Tokenizer(letter_tokens(self.tokens), self.normalizer)
+        return Tokenizer(letter_tokens(self.tokens), NORMALIZER)
 
 
 def fold_grammar(grammar: Grammar) -> Grammar:

@@ -10,16 +10,22 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import variant
 from asrkit.losses.head import Head, HeadContext
 from asrkit.losses.sequence import CtcConfig, MmiConfig
+from asrkit.models.heads.tdt import TdtConfig
 from asrkit.models.heads.transducer import TransducerConfig
 
-HEADS: dict[str, type] = {"mmi": MmiConfig, "ctc": CtcConfig, "transducer": TransducerConfig}
+HEADS: dict[str, type] = {
+    "mmi": MmiConfig,
+    "ctc": CtcConfig,
+    "transducer": TransducerConfig,
+    "tdt": TdtConfig,
+}
 
 
 @dataclass(frozen=True)
 class HeadConfig:
     loss: str = "mmi"
-    """The loss: mmi (LF-MMI), ctc, transducer or one from --plugin. mmi and ctc sum over all pronunciations and
-    optional silence. Add it to --help to see that loss's settings."""
+    """The loss: mmi (LF-MMI), ctc, transducer, tdt (Parakeet's, with --tokens pretrained) or one from --plugin. mmi and
+    ctc sum over all pronunciations and optional silence. Add it to --help to see that loss's settings."""
     head: Any = variant("loss", HEADS)
 
     def build(self, context: HeadContext) -> Head:

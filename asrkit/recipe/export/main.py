@@ -35,7 +35,7 @@ from asrkit.inference.model import Model
 from asrkit.lang import directory
 from asrkit.lang.lexicon.g2p import G2P_FILE
 from asrkit.lang.lexicon.tokenizer import BPE_MODEL
-from asrkit.lang.lm.lm_files import LmSource, convert_arpa
+from asrkit.lang.lm.lm_files import LmSource
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.encoders.huggingface import import_transformers
 from asrkit.models.portable import HAS_TORCHSCRIPT
@@ -134,9 +134,21 @@ def _plan_open_model(location: ModelLocation, config: ExportConfig) -> Callable[
     return write
 
 
+def _plan_fine_tuned(model: Model, pipeline: Pipeline, config: ExportConfig) -> Callable[[Path], str]:
+    """Plan the export of an open model that was trained under its own head, with its tuned `pipeline`."""
+    from asrkit.recipe.export.fine_tuned import FineTunedExport  # it needs the extra huggingface
+
+    data_lines = list(_describe_data(model.prepared_sets.language))
+    job = FineTunedExport(model, pipeline, data_lines, config.language, config.sherpa_onnx)
+
+    def write(folder: Path) -> str:
+        job.write(folder, config.onnx, config.max_size, config.max_wer_loss)
+        return model.name
+
+    return write
+
+
 def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
-    if config.language:
-        raise AsrkitError(f"--language applies to an open model, and {config.exp_dir} is none. Leave it out.")
     model = config.load_model()
     data = model.prepared_sets
     data.check_not_trained_on()
@@ -144,6 +156,10 @@ def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
         _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")
         config = dataclasses.replace(config, max_size=_STUDENT_MEGABYTES)
     pipeline = model.build_pipeline()
+    if data.language.has_own_pieces:
+        return _plan_fine_tuned(model, model.tune(pipeline), config)
+    if config.language:
+        raise AsrkitError(f"--language applies to an open model, and {config.exp_dir} is none. Leave it out.")
     if any(scorer.needs_ref for scorer in pipeline.scorers):
         raise AsrkitError(
             f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
@@ -235,16 +251,8 @@ def _write_language(folder: Path, language: RunLanguage, pipeline: Pipeline) -> 
         shutil.copyfile(language.folder / name, folder / name)
     for scorer in pipeline.scorers:
         scorer.save(folder)
-    if not language.has_word_graph:
-        return
-    record = read_lm_record(language.folder)
-    arpa = Path(record.get("arpa") or language.folder / "lm.arpa")
-    if arpa.is_file():
-        added = record.get("added_words", [])
-        converted = convert_arpa(arpa, language.tokenizer.normalizer, added, language.folder / "cache")
-        shutil.copyfile(converted, folder / WORD_LM)
-    else:
-        _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
+    if language.has_word_graph and (lm := language.convert_word_lm()):
+        shutil.copyfile(lm, folder / WORD_LM)
 
 
 def _origin(source: LmSource) -> str:

@@ -17,16 +17,18 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import onnx_session
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
+from asrkit.decoding.ctc_decoder import with_lm
+from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.exported import HUGGING_FACE, ONNX_FILES
 from asrkit.inference.locating import DESCRIPTION, ModelLocation, open_family
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Language
-from asrkit.inference.open_exports import OpenExport
+from asrkit.inference.open_exports import OpenExport, save_decoding
 from asrkit.inference.transcriber import Transcriber
 from asrkit.models import portable
 from asrkit.recipe.decode.open_model import score_normalized, transcribe_utterances
 from asrkit.recipe.export import ctc_forms, parakeet_forms, whisper_forms  # noqa: F401 (they register themselves)
-from asrkit.recipe.export.card import SHERPA_ONNX, find_origin, write_card
+from asrkit.recipe.export.card import SHERPA_ONNX, Origin, find_origin, write_card
 from asrkit.recipe.export.forms import OnnxGraph, SherpaCall, forms_of
 from asrkit.recipe.export.networks import check_wer_loss
 from asrkit.recipe.export.sherpa import write_script
@@ -73,6 +75,9 @@ class OpenModelExport:
         self._model.require("transcription")
         self._forms = forms_of(network, language)
         self._sherpa_call = self._forms.sherpa_call() if sherpa_onnx else None
+        self._pipeline: Pipeline | None = None
+        """How the export decodes, if not as the model does by itself."""
+        self._data_lines: Sequence[str] = ()
         self._sets = ""
         self._utterances: Sequence[Utterance] = ()
         if data_dir:
@@ -81,11 +86,26 @@ class OpenModelExport:
             whole = data.utterances(data.sets().tuning, with_audio=True)
             self._utterances = whole[:: max(1, math.ceil(sum(each.frames for each in whole) / _MOST_FRAMES))]
 
-    def write(self, folder: Path, onnx: bool, max_size: float | None, max_wer_loss: float) -> None:
-        forms = self._forms
-        forms.network.load_weights()
+    def _write_own_files(self, export: Path) -> None:
+        self._forms.network.load_weights()
         self._model.require("transcription")
-        forms.write_hugging_face(folder / HUGGING_FACE)
+        self._forms.write_hugging_face(export / HUGGING_FACE)
+
+    def _transcribe(self) -> list[str]:
+        return transcribe_utterances(Transcriber(self._model, self._lm, vad=False), self._utterances)
+
+    def _find_origin(self) -> Origin:
+        return find_origin(self._location.path)
+
+    def write(
+        self, folder: Path, onnx: bool, max_size: float | None, max_wer_loss: float, lm: Path | None = None
+    ) -> None:
+        """With `lm`, an ARPA file, the export decodes through that LM. The model must then have frame scores."""
+        self._write_own_files(folder)
+        forms = self._forms
+        self._lm = lm
+        if lm:
+            self._pipeline = with_lm(self._model.build_pipeline(), lm, self._model.tokenizer)
         settings: dict[str, Any] = {}
         if onnx or self._sherpa_call:
             # All are traced first, so that a large module is freed before its graph is loaded.
@@ -93,7 +113,10 @@ class OpenModelExport:
                 _check_graph(path, inputs, expected)
                 portable.quantize_onnx(path, path.with_suffix(".int8.onnx"))
             settings = forms.write_tokens(folder)
-        write_json(folder / DESCRIPTION, OpenExport(self._language, forms.onnx_network, settings).to_json())
+        decoding = self._pipeline and save_decoding(folder, self._pipeline)
+        write_json(
+            folder / DESCRIPTION, OpenExport(self._language, forms.onnx_network, settings, decoding).to_json()
+        )
         errors = self._measure(folder, max_wer_loss)
         sherpa_bytes = _write_sherpa_folder(folder, self._sherpa_call) if self._sherpa_call else 0
         if max_size:
@@ -104,12 +127,16 @@ class OpenModelExport:
             if errors
             else "None was measured. Export with `--data-dir`, or run a recipe's `decode.py --model` on this folder."
         )
-        origin = find_origin(self._location.path)
+        if self._pipeline and self._pipeline.has_lm:
+            measured_on += (
+                " asrkit decodes through the LM in graph.npz, which holds word sequences of its text. sherpa-onnx and "
+                "transformers do not."
+            )
         runs_onnx = forms.onnx_network is not None
         write_card(
             folder,
-            origin,
-            (),
+            self._find_origin(),
+            self._data_lines,
             measured_on,
             errors,
             forms.onnx_interface,
@@ -128,7 +155,7 @@ class OpenModelExport:
         def count(texts: Sequence[str]) -> ErrorCounts:
             return score_normalized(self._sets, utterances, texts, self._language).total()
 
-        errors = {"asrkit": count(transcribe_utterances(Transcriber(self._model, vad=False), utterances))}
+        errors = {"asrkit": count(self._transcribe())}
         int8 = ONNX_FILES["onnx-int8"]
         if (folder / int8).exists():
             errors[int8] = count(self._forms.transcribe_int8(folder, utterances))

@@ -100,9 +100,15 @@ class Plan(NamedTuple):
 
 
 def _own_head(facts: Facts, size: EncoderSize) -> Plan:
-    rates = [Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder")]
-    epochs = choose_epochs(facts, at_one_hour=4, fewest=2).value
-    return Plan(size.layers, size.layers * 2 // 3, 0, 1, epochs, rates)
+    rates = [
+        Choice("learning_rate", 0.003, "of the adapters; Parakeet's weights are large"),
+        Choice("head_lr_factor", 0.1, "for the predictor and the joint network"),
+        Choice("output_lr_factor", 0.1, "for a CTC layer"),
+        Choice("encoder_lr_factor", 0.05, "for the encoder's own weights, which a GPU trains"),
+        Choice("min_step_duration", 40, "seconds of speech in an update"),
+    ]
+    epochs = choose_epochs(facts, at_one_hour=2.5, fewest=2).value
+    return Plan(size.layers, size.layers * 2 // 3, 32, 1, epochs, rates)
 
 
 def _new_head(facts: Facts, size: EncoderSize) -> Plan:

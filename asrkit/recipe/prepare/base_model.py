@@ -15,6 +15,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.lang import symbols
 from asrkit.lang.directory import Lang, with_added_words
 from asrkit.lang.lexicon.g2p import G2P_FILE
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.ngram import NgramLm, load_lm
 from asrkit.lang.lm.pruning import best_weight, interpolate
@@ -28,30 +29,30 @@ _log = logging.getLogger(__name__)
 
 
 class BaseModel:
-    """The export in `folder`.
+    """The export in `folder`. For the token set "pretrained" it may be any model, which may have no LM.
 
     The inference package is imported only here, so that the stages start without it when there is no base model.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tokens: str) -> None:
         from asrkit.inference.exported import WORD_LM
         from asrkit.inference.locating import DESCRIPTION
 
-        if not (folder / DESCRIPTION).is_file():
+        if tokens != PRETRAINED and not (folder / DESCRIPTION).is_file():
             raise AsrkitError(f"{folder} is not an exported model. Correct --base-model.")
         self.folder = folder
         self._lm_path = folder / WORD_LM
 
     @cached_property
-    def _model(self) -> Model:
+    def model(self) -> Model:
         from asrkit.inference.model import Model
 
         return Model.load(self.folder, device="cpu", needs=["training"])
 
     def require_token_set(self, tokens: str) -> None:
-        if self._model.network.token_set != tokens:
+        if self.model.network.token_set != tokens:
             raise AsrkitError(
-                f"{self.folder} has the tokens {self._model.network.token_set}, not {tokens}. "
+                f"{self.model.name} has the tokens {self.model.network.token_set}, not {tokens}. "
                 "Give those as --tokens, or leave out --base-model."
             )
 
@@ -64,6 +65,10 @@ class BaseModel:
         """Return the file that `adapt_lm` reads, if the export has it."""
         return self._lm_path if self._lm_path.is_file() else None
 
+    def lm_words(self) -> list[str]:
+        path = self.lm_file()
+        return [word for word in load_lm(path).vocabulary if word not in symbols.LM_MARKS] if path else []
+
     def extend_lang(
         self,
         sources: LangSources,
@@ -73,7 +78,7 @@ class BaseModel:
         keep_stress: bool,
     ) -> Lang:
         """Return the export's lexicon with the new words, and copy its G2P or BPE model. New letters become tokens."""
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         if tokenizer.by_pieces:
             unspellable = [word for word in spoken if word != symbols.UNKNOWN and not tokenizer(word)]
             new_letters = set().union(*unspellable) - tokenizer.ids.keys()

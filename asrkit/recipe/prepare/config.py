@@ -18,8 +18,8 @@ from asrkit.data.features import FeatureConfig
 
 
 def check_token_set(name: str) -> None:
-    if not re.fullmatch(r"phone|char|bpe_\d+", name):
-        raise AsrkitError(f'tokens must be phone, char or bpe_N (such as bpe_500), not "{name}".')
+    if not re.fullmatch(r"phone|char|bpe_\d+|pretrained", name):
+        raise AsrkitError(f'tokens must be phone, char, bpe_N (such as bpe_500) or pretrained, not "{name}".')
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class PrepareConfig(StoredSettings):
     A later run without this flag joins the shares."""
 
     tokens: tuple[str, ...] = ("phone",)
-    """The token sets to prepare, each in its own lang_*/: any of phone, char and bpe_N, such as bpe_500."""
+    """The token sets to prepare, each in its own lang_*/: any of phone, char and bpe_N, such as bpe_500. Or
+    pretrained: the word pieces of base_model, to fine-tune it under its own head."""
     normalization: Path | None = None
     """A file of text normalisation rules. It is copied into each lang_*/ whenever it changes."""
     initial_case: Literal["upper", "lower", "keep"] = "upper"
@@ -107,7 +108,7 @@ class PrepareConfig(StoredSettings):
     pieces and blank."""
     base_model: Path | None = None
     """An exported model to adapt. Its tokens and lexicon are kept and extended, and its LM is
-    interpolated with the word LM."""
+    interpolated with the word LM. For the tokens pretrained, it may also be Parakeet's name or folder."""
     add_words: Path | None = None
     """More words for the lexicon and the LM, one a line. A word may be followed by its phones, which it needs
     without g2p. The tokens do not change, so a trained model can use the new graph."""
@@ -141,6 +142,11 @@ class PrepareConfig(StoredSettings):
             )
         if self.lm_weight is not None and not 0 <= self.lm_weight <= 1:
             raise AsrkitError("lm_weight must be from 0 to 1.")
+        if "pretrained" in self.tokens and not self.base_model:
+            raise AsrkitError(
+                "the tokens pretrained are those of a model. Give it as --base-model, such as "
+                "nvidia/parakeet-tdt-0.6b-v3."
+            )
         if self.base_model and self.lexicon:
             raise AsrkitError("base_model brings its own lexicon. Give further words as --add-words.")
         if self.base_model and self.bpe_model:

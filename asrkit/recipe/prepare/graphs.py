@@ -15,8 +15,11 @@ from asrkit.core.textfile import read_json
 from asrkit.data.data_dir import ADDED_TEXT, LM_SOURCE, OPEN_GRAPH
 from asrkit.lang import symbols
 from asrkit.lang.graphs import building as graphs
+from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
-from asrkit.lang.graphs.lm_graphs import build_lg, build_open_lg, measure_oov_rate
+from asrkit.lang.graphs.letters import NORMALIZER, PieceTokenizer
+from asrkit.lang.graphs.lm_graphs import build_lg, build_lm_graph, build_open_lg, measure_oov_rate
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.lang.lm import kneser_ney
 from asrkit.lang.lm.arpa import write_arpa
 from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa, warn_of_words
@@ -81,7 +84,9 @@ def build_word_lm(stage: WordLmStage, sources: LangSources) -> None:
     """Make G.fst, and lm.arpa if the LM is estimated or adapted here."""
     arpa = sources.arpa
     lang_files = sources.lang_files()
-    base = BaseModel(stage.base_model) if stage.base_model else None
+    base = BaseModel(stage.base_model, sources.tokens) if stage.base_model else None
+    if base and sources.tokens == PRETRAINED and not base.lm_file():
+        base = None
     if arpa and sources.files.add_text:
         raise AsrkitError(
             f"add_text needs an LM that is estimated here, and {arpa} is given. Use --add-words."
@@ -116,7 +121,7 @@ def build_word_lm(stage: WordLmStage, sources: LangSources) -> None:
         outputs.append(sources.folder / "lm.arpa")
     # Stage 5 checks by the prefix that G's labels are those of today's words.txt.
     sources.refresh("G", inputs | sources.added_inputs, outputs, build, prefix=checksum(inputs["words"]))
-    _record_source(sources, stage.base_model)
+    _record_source(sources, base.folder if base else None)
 
 
 def _record_source(sources: LangSources, base_model: Path | None) -> None:
@@ -143,6 +148,16 @@ def _record_source(sources: LangSources, base_model: Path | None) -> None:
             added.unlink(missing_ok=True)
 
 
+def _build_letter_graph(target: LangFolder) -> DecodingGraph:
+    """Return the word LM over lower-case letters, through which a model's own pieces are read. It is always open."""
+    record = read_json(target.folder / LM_SOURCE)
+    path = Path(record["arpa"] or target.folder / "lm.arpa")
+    letters = PieceTokenizer(target.lang.tokens, NORMALIZER).letters
+    return build_lm_graph(
+        read_normalized_arpa(path, NORMALIZER, record["added_words"]), letters, path, flat_oov=True
+    )
+
+
 def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
     """Make LG.npz, and with `open_vocabulary` LG_open.npz."""
     folder = target.folder
@@ -152,7 +167,10 @@ def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
         raise AsrkitError(f"{grammar} was built for another words.txt. Run prepare.sh from stage 4.")
 
     def build() -> str:
-        graph = build_lg(target.lang, Fst.load(grammar))
+        if target.tokens == PRETRAINED:
+            graph = _build_letter_graph(target)
+        else:
+            graph = build_lg(target.lang, Fst.load(grammar))
         graph.save(folder / "LG.npz")
         return f"{len(graph.arcs.final_cost):,} states, {len(graph.arcs.target):,} arcs"
 
@@ -164,7 +182,7 @@ def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
 
     inputs = lang_files | {"G": grammar}
     target.refresh("LG", inputs, [folder / "LG.npz"], build)
-    if open_vocabulary and target.tokens != "phone":
+    if open_vocabulary and target.tokens not in ("phone", PRETRAINED):
         target.refresh(
             "LG_open", {**inputs, "tuning_text": target.tuning_text()}, [folder / OPEN_GRAPH], build_open
         )

@@ -22,6 +22,13 @@ from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon import subwords
 from asrkit.lang.lexicon.entries import Lexicon, read_lexicon
 from asrkit.lang.lexicon.g2p import G2P_FILE, G2p
+from asrkit.lang.lexicon.pretrained import (
+    MODEL_FILES,
+    PRETRAINED,
+    TOKENIZER_FILE,
+    WRITTEN_FILE,
+    load_written_lang,
+)
 from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.lm_files import lm_lines, warn_of_words
@@ -76,7 +83,7 @@ def _initial_rules(stage: LexiconStage, sources: LangSources) -> Normalizer:
 def _build_rules(stage: LexiconStage, sources: LangSources, base: BaseModel | None) -> Normalizer:
     """Return the folder's text rules: a copy of --normalization or of the base model's, or else written once."""
     stored = sources.folder / RULES
-    given = stage.normalization or (base.folder / RULES if base else None)
+    given = stage.normalization or (base.folder / RULES if base and (base.folder / RULES).is_file() else None)
     if given:
 
         def copy() -> str:
@@ -103,7 +110,7 @@ def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[s
     For phones, stage 4 warns of the words that got no pronunciation.
     """
     letters = subwords.alphabet(spoken)
-    by_letters = sources.tokens != "phone"
+    by_letters = sources.tokens not in ("phone", PRETRAINED)
     if sources.arpa:
         counts = _count_words(read_arpa_words(sources.arpa), normalizer)
         words = list(counts)
@@ -211,7 +218,12 @@ def _text_inputs(sources: LangSources) -> dict[str, Any]:
 
 
 def _refresh_lang(
-    sources: LangSources, normalizer: Normalizer, inputs: Mapping[str, Any], make: Callable[[], Lang]
+    sources: LangSources,
+    normalizer: Normalizer,
+    inputs: Mapping[str, Any],
+    make: Callable[[], Lang],
+    more_files: Sequence[str] = (),
+    optional_files: Sequence[str] = (BPE_MODEL, G2P_FILE, _GUESSED_FILE),
 ) -> None:
     """Write the tokens, the words and the lexicon of `make()`, unless they were built from the same inputs."""
 
@@ -221,8 +233,8 @@ def _refresh_lang(
         return f"{len(lang.words) - 1:,} words, {len(lang.tokens)} tokens with blank"
 
     inputs = {"rules": repr(normalizer), **inputs, **sources.added_inputs}
-    outputs = [sources.folder / name for name in directory.FILES]
-    optional = [sources.folder / name for name in (BPE_MODEL, G2P_FILE, _GUESSED_FILE)]
+    outputs = [sources.folder / name for name in (*directory.FILES, *more_files)]
+    optional = [sources.folder / name for name in optional_files]
     sources.data.refresh(sources.folder.name, inputs, outputs, build, optional)
 
 
@@ -271,6 +283,20 @@ def _extend_base_lang(
         return base.extend_lang(sources, normalizer, spoken, more_words, stage.keep_stress)
 
     _refresh_lang(sources, normalizer, base.lexicon_files() | _text_inputs(sources), make)
+
+
+def _build_pretrained_lang(sources: LangSources, normalizer: Normalizer, base: BaseModel) -> None:
+    def make() -> Lang:
+        from asrkit.recipe.prepare.pretrained import make_pretrained_lang  # it imports the inference package
+
+        spoken = _spoken_words(sources, normalizer)
+        words = [*spoken, *sources.added_words, *_lm_words(sources, normalizer, spoken), *base.lm_words()]
+        return make_pretrained_lang(base.model, sources, normalizer, words)
+
+    pieces = base.model.language.pieces_folder / TOKENIZER_FILE
+    model = {"model": base.model.name, "pieces": pieces, "base_lm": base.lm_file()}
+    inputs = {**model, "tuning_text": sources.tuning_text(), **_text_inputs(sources)}
+    _refresh_lang(sources, normalizer, inputs, make, [TOKENIZER_FILE, WRITTEN_FILE], MODEL_FILES)
 
 
 def _report_unknown_words(sources: LangSources) -> None:
@@ -325,10 +351,13 @@ def _build_token_lm(sources: LangSources, order: int) -> None:
 
 def build_lexicon(stage: LexiconStage, sources: LangSources) -> None:
     """Make the text rules, tokens.txt, words.txt, the lexicon, L and P."""
-    base = BaseModel(stage.base_model) if stage.base_model else None
+    base = BaseModel(stage.base_model, sources.tokens) if stage.base_model else None
     if base:
         base.require_token_set(sources.tokens)
     normalizer = _build_rules(stage, sources, base)
+    if base and sources.tokens == PRETRAINED:
+        _build_pretrained_lang(sources, normalizer, base)
+        return  # L and P serve the graph search and LF-MMI, and these tokens have neither
     if base:
         _extend_base_lang(stage, sources, normalizer, base)
     elif sources.tokens == "phone":
@@ -349,4 +378,5 @@ def build_indexes(data: DataDir, token_sets: Sequence[str]) -> None:
         if all(data.cuts_path(name).exists() for name in names) and data.is_large(names):
             utterances = data.utterances(names)
             for tokens in token_sets:
-                measure_transcripts(utterances, Lang.load(data.lang_folder(tokens)))
+                load = load_written_lang if tokens == PRETRAINED else Lang.load
+                measure_transcripts(utterances, load(data.lang_folder(tokens)))

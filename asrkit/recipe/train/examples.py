@@ -16,6 +16,7 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
+from asrkit.lang.lexicon.pretrained import PRETRAINED, load_written_lang
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
@@ -44,6 +45,9 @@ class TrainingLanguage(NamedTuple):
 
 def load_language(data: DataDir, token_set: str) -> TrainingLanguage:
     folder = data.lang_folder(token_set)
+    if token_set == PRETRAINED:
+        lang = load_written_lang(folder)
+        return TrainingLanguage(lang, lang, folder)
     lang = Lang.load(folder)
     valid = data.utterances(data.sets().tuning)
     unlisted = {word for utterance in valid for word in lang.normalizer(utterance.text)} - lang.lexicon.keys()

@@ -27,6 +27,7 @@ from asrkit.recipe.train.adapting import UPSAMPLER, choose_architecture, copy_we
 from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import TrainingLanguage
 from asrkit.recipe.train.freezing import Freezing, add_adapters, choose_freezing, freeze_encoder
+from asrkit.recipe.train.own_head import check_own_head
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Ranks
 
@@ -74,6 +75,7 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
     adaptation = config.speech.adaptation
     path = adaptation.init_from
     if not path:
+        check_own_head(config.speech, data, None)
         return StartingPoint(config.speech.model, prepared)
     if config.trainer.exp_dir.resolve() in (path.resolve(), path.resolve().parent):
         raise AsrkitError(
@@ -81,6 +83,7 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
         )
 
     initial = load_initial_model(path, adaptation.init_language)
+    check_own_head(config.speech, data, initial)
     own_features = initial.features != prepared
     optimization = config.trainer.optimization
     lr = optimization.learning_rate or optimization.base_rate or 0.0

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.inference.fine_tuned import FineTunedNetwork
 from asrkit.inference.methods import MethodConfig, RunLanguage
 from asrkit.inference.model import Model
 from asrkit.inference.torch_network import TorchNetwork, split_outputs
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.scoring.error_rates import characters, count_pairs
 from asrkit.training.task import Metric
 
@@ -28,8 +30,11 @@ def validation_model(metadata: Mapping[str, Any], training_model: nn.Module, dat
     `metadata` is from `describe_model`.
     """
     checkpoint = {**metadata, "model": training_model.state_dict(keep_vars=True)}
-    network = TorchNetwork(checkpoint, "the model in training", "cpu")
-    model = Model(network, RunLanguage(network, _METHOD, Path(), data_dir))
+    kind, method = TorchNetwork, _METHOD
+    if metadata["token_set"] == PRETRAINED:  # its beam search costs as much as its encoder
+        kind, method = FineTunedNetwork, MethodConfig("greedy-search")
+    network = kind(checkpoint, "the model in training", "cpu")
+    model = Model(network, RunLanguage(network, method, Path(), data_dir))
     try:
         model.build_pipeline()
     except AsrkitError as error:
@@ -54,7 +59,8 @@ def error_rates(
     pipeline = model.build_pipeline()  # the head's weights have changed since the last call
     outputs = split_outputs(log_probs, encoded if pipeline.needs_encoder else None, lengths[: len(texts)])
     refs = [model.tokenizer.normalizer(text) for text in texts]
-    hyps = [result.words for result in pipeline.decode_all(outputs)]
+    results = pipeline.decode_all([output._replace(ref=ref) for output, ref in zip(outputs, refs)])
+    hyps = [result.words for result in results]
 
     counts = {
         "wer": count_pairs(refs, hyps),
