@@ -99,8 +99,11 @@ def load_sets(
     loader = _make_loader(speech, data, start, train, on_the_fly, ranks)
     kept = None
     if copies := start.freezing.kept_copies:
-        _check_keeping(speech)
-        copies = copies if speech.augmentation.augment else 1
+        _check_keeping(
+            speech, any(index < start.freezing.frozen_layers for index in model.loss.encoder_layers)
+        )
+        if not speech.augmentation.augment or (model.acoustic.takes_waveform and not loader.augmenter):
+            copies = 1  # the others would be the same
         kept = KeptSets(
             KeptFrames(data.utterances(list(weights), with_audio), copies, speech, loader),
             KeptFrames(data.utterances(data.sets().tuning, with_audio), 1, speech, loader),
@@ -115,8 +118,9 @@ def load_sets(
     return sets
 
 
-def _check_keeping(speech: SpeechConfig) -> None:
+def _check_keeping(speech: SpeechConfig, head_reads_frozen_layer: bool) -> None:
     needs_features = {
+        "a head on a frozen layer": head_reads_frozen_layer,
         "splice_prob": speech.splicing.splice_prob,
         "pause_prob": speech.pauses.pause_prob,
         "use_ali_model": speech.alignment.use_ali_model,

@@ -15,7 +15,7 @@ from asrkit.inference.model import Model
 from asrkit.models.acoustic import AcousticModel, ModelConfig
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.encoders.open_encoder import OpenEncoder
-from asrkit.recipe.train.adapting import AdaptConfig
+from asrkit.recipe.train.adapting import UPSAMPLER, AdaptConfig
 
 _LARGEST_ON_CPU = 400e6
 _TRAINED_ON_CPU = 110e6
@@ -89,7 +89,18 @@ def add_adapters(encoder: OpenEncoder, freezing: Freezing) -> None:
 def untrained_names(acoustic: AcousticModel) -> list[str]:
     """Return the names, in a training model's `state_dict`, of the encoder's tensors that stay the initial model's."""
     tensors = acoustic.encoder.state_dict(prefix="acoustic.encoder.", keep_vars=True)
-    return [name for name, tensor in tensors.items() if not tensor.requires_grad]
+    return [
+        name for name, tensor in tensors.items() if not (tensor.requires_grad or name.startswith(UPSAMPLER))
+    ]
+
+
+def skip_frozen_layers(encoder: OpenEncoder, count: int) -> None:
+    """Have the encoder take the output of its first `count` layers, and free their matrices."""
+    encoder.skipped_layers = count
+    for layer in encoder.pretrained_layers()[:count]:
+        for module in layer.modules():
+            if isinstance(module, nn.Linear | nn.Conv1d):
+                module.weight.data = module.weight.new_empty(0)
 
 
 def cast_frozen_matrices(encoder: OpenEncoder, dtype: torch.dtype) -> None:

@@ -103,7 +103,9 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
             f"It is quicker to prepare with {flatten(initial.features)}."
         )
     model = choose_architecture(initial, config.speech.model, adaptation.init_overrides)
-    if isinstance(model.encoder, HuggingFaceConfig) and model.encoder.upsampling is None:
+    if isinstance(model.encoder, HuggingFaceConfig) and _lacks_frame_rate(
+        config.speech, initial, model.encoder
+    ):
         factor = _choose_upsampling(config.speech, data, model.encoder.stride(initial.features.size))
         model = dataclasses.replace(model, encoder=dataclasses.replace(model.encoder, upsampling=factor))
     return StartingPoint(
@@ -115,6 +117,13 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
         config.speech.tokens,
         adaptation.head_lr_factor == 0,
     )
+
+
+def _lacks_frame_rate(speech: SpeechConfig, initial: Model, encoder: HuggingFaceConfig) -> bool:
+    """Return whether neither the user nor the initial model's training has set the upsampling for these tokens."""
+    if encoder.upsampling == 1 and getattr(speech.model.encoder, "upsampling", None) is None:
+        return initial.network.token_set != speech.tokens
+    return encoder.upsampling is None
 
 
 def _choose_upsampling(speech: SpeechConfig, data: DataDir, stride: int) -> int:

@@ -34,7 +34,7 @@ from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
 from asrkit.recipe.train.config import SpeechConfig, TrainConfig
 from asrkit.recipe.train.examples import Examples
-from asrkit.recipe.train.freezing import cast_frozen_matrices, untrained_names
+from asrkit.recipe.train.freezing import cast_frozen_matrices, skip_frozen_layers, untrained_names
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
 from asrkit.recipe.train.regularization import describe_memorizing
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
@@ -113,7 +113,7 @@ class SpeechTask(Task):
         dtype = autocast_type(self.config.trainer.optimization.amp, self.ranks.device)
         if kept := self.batches.sets.kept:
             kept.fill(self.start, self.ranks)
-            self.acoustic.encoder.skipped_layers = self.start.freezing.frozen_layers
+            skip_frozen_layers(self.acoustic.encoder, self.start.freezing.frozen_layers)
         if dtype and self.start.freezing.is_partial:
             cast_frozen_matrices(self.acoustic.encoder, dtype)
         norm: Any = self.acoustic.feature_norm

@@ -20,6 +20,7 @@ from asrkit.training.dry_run import DryRunRanks
 from asrkit.training.ranks import Ranks
 from tests.inference.test_one_pipeline import decoded, transcribed
 from tests.inference.test_parakeet import sound
+from tests.pretend_gpu import pretend_gpu
 from tests.programs import error_counts
 from tests.recipe.train.test_adapting import hugging_face_model
 from tests.recipe.train.test_teachers import whisper
@@ -134,6 +135,11 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
         recipe.decode(exp, *scales)
     assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-20-1best")
 
+    flags = ["--init-from", tmp_path / "export", "--tokens", "char", "--frozen-layers", 2, "--max-steps", 1]
+    again = TorchNetwork.load(recipe.train(tmp_path / "again", *flags, base=QUICK) / "last.pt").weights
+    for name, weight in load_checkpoint(tmp_path / "export" / "model.pt")["model"].items():
+        torch.testing.assert_close(again[name], weight, atol=0.01, rtol=0)
+
 
 @pytest.mark.parametrize("family", SOURCES)
 def test_kept_frames_and_adapters_give_what_the_whole_stored_model_does(
@@ -215,6 +221,19 @@ def test_a_gpu_trains_everything_unless_a_flag_freezes_layers(recipe, source, tm
         "layers.1",
         "layers.2",
     }
+
+
+@pytest.mark.parametrize("flags", [[], ["--frozen-layers", 1, "--lora-rank", 2, "--kept-copies", 1]])
+def test_parakeet_trains_on_a_gpu(recipe, source, tmp_path, flags, capsys):
+    base = ["--init-from", source, "--max-duration", 8, "--valid-wer", "false", "--compile", "false"]
+    with pretend_gpu():
+        recipe.train(
+            tmp_path, *flags, "--max-steps", 2, "--batch-shapes", 0 if flags else 1, base=base, device="cuda"
+        )
+    assert ("captured the encoder" in capsys.readouterr().out) == (not flags)
+    name = "acoustic.encoder.encoder.layers.1.self_attn.q_proj.weight"
+    trained = TorchNetwork.load(tmp_path / "last.pt").weights[name]
+    assert 0 < (trained - load_initial_model(source).network.weights[name]).abs().max() < 0.01
 
 
 def test_blocks_are_checkpointed_only_where_memory_is_short(recipe, source):
