@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from asrkit.core.errors import AsrkitError
-from asrkit.inference.model import Model
+from asrkit.inference.locating import locate_model, open_family
 from asrkit.inference.model_parts import Network
 from asrkit.inference.neural_lms import sample_checksum
 
@@ -40,16 +40,23 @@ def describe_initial(network: Network, language: str | None, unsaved: Collection
 
 
 def complete_weights(
-    trained: Mapping[str, Tensor], initial: Mapping[str, Any], owner: str
+    trained: Mapping[str, Tensor], initial: Mapping[str, Any], owner: str, load: Callable[[Path], Network]
 ) -> dict[str, Tensor]:
-    """Return all weights of the checkpoint `owner`, with each adapter added to its matrix."""
+    """Return all weights of the checkpoint `owner`, with each adapter added to its matrix.
+
+    `load` opens a checkpoint, as which the initial model may be a run's or an export's.
+    """
     source = initial["name"]
     problem = f"{owner} holds only the weights that were trained, and takes the others from {source}"
     advice = "Put the original back there. An export is whole, and needs no other model."
-    if Path(source).is_absolute() and not Path(source).exists():
+    location = locate_model(source)
+    if location is None:
         raise AsrkitError(f"{problem}, which is gone. {advice}")
     try:
-        stored = Model.load(source, language=initial["language"], device="cpu").network.weights
+        is_checkpoint = location.kind == "checkpoint"
+        network = load(location.path) if is_checkpoint else open_family(location, initial["language"])
+        network.load_weights()
+        stored = network.weights
     except AsrkitError as error:
         raise AsrkitError(f"{problem}, which cannot be opened: {error}") from None
     weights = {name: stored[name] for name in initial["weights"] if name in stored}
