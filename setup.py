@@ -4,7 +4,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-_HUGGING_FACE = ["ctranslate2>=4.6", "huggingface-hub>=1.1", "safetensors>=0.4", "transformers>=4.56"]
+_HUGGING_FACE = [
+    "ctranslate2>=4.6",
+    "huggingface-hub>=1.1",
+    "peft>=0.18",
+    "safetensors>=0.4",
+    "transformers>=4.56",
+]
 
 setup(
     name="asrkit",
@@ -14,7 +20,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["asrkit", "asrkit.*"]),
-    package_data={"asrkit": ["py.typed"]},
+    package_data={"asrkit": ["py.typed", "scoring/page.*"]},
     python_requires=">=3.10",
     install_requires=[
         "av>=18.0; python_version >= '3.11'",  # older ones take some whole files for damaged
@@ -52,13 +58,13 @@ setup(
     extras_require={
         "torchaudio": ["torchaudio>=2.9"],
         "huggingface": _HUGGING_FACE,
+        "kenlm": ["kenlm>=0.3"],  # for some tests; pip compiles it
         "test": [
             *_HUGGING_FACE,
             "charset-normalizer>=3.4",
             "hypothesis>=6.100",
             "jiwer>=3.0",
             "kaldifst>=1.7.17",
-            "kenlm>=0.3",
             "mypy>=1.10",
             "onnxruntime>=1.27; python_version >= '3.11'",  # older ones are 0.01 off on a one-frame input
             "playwright>=1.45",

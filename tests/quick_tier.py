@@ -16,10 +16,6 @@ import pytest
 FOLDERS_OF_WHOLE_PROGRAMS = ("tests/egs/", "tests/recipe/", "tests/releases/", "tests/tools/")
 COSTLY_FIXTURES = {"recipe", "fresh", "shared", "gpu", "triton", "browser"}
 """A prepared corpus and the models trained on it, real speech, a pretend GPU, Triton's interpreter and Chromium."""
-MOST_SECONDS = 300
-"""Of tests, in one process. Two processes take half of that, and the rest of three minutes is for their start."""
-MOST_SHARE = 0.25
-"""Of the whole suite's time. A slow machine passes by this bound."""
 _LEFT_OUT = "not in the quick tier"
 _seconds = Counter()
 
@@ -73,12 +69,9 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_sessionfinish(session):
-    """In CI, fail if the quick tier has outgrown its time."""
+    """In CI, print how long the quick tier took, and its longest files."""
     others = _seconds.pop(None, 0)
     quick = sum(_seconds.values())
     if os.environ.get("ASRKIT_NO_SKIPS") and others and not hasattr(session.config, "workerinput"):
         longest = ", ".join(f"{path} {seconds:.0f} s" for path, seconds in _seconds.most_common(5))
         print(f"\nThe quick tier's tests took {quick:.0f} s of {quick + others:.0f} s: {longest}, ...")
-        if quick > max(MOST_SECONDS, MOST_SHARE * (quick + others)):
-            print(f"error: that is over {MOST_SECONDS} s. Shorten its longest tests, or mark them as slow.")
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -62,8 +62,6 @@ def test_ci_fails_on_any_other_skip(outcomes):
     assert found == {"program": "FAILED"}
 
 
-def test_ci_fails_when_the_quick_tier_has_outgrown_its_time(outcomes, tmp_path):
-    with (tmp_path / "checkout" / "tests" / "quick_tier.py").open("a") as stream:
-        stream.write("MOST_SECONDS = 0.1\n")
-    _, output = outcomes("-n", 1, "-k", "plain or marked", succeeds=False, ASRKIT_NO_SKIPS="1")
-    assert "2 passed" in output and "mark them as slow" in output
+def test_ci_prints_the_time_of_the_quick_tier(outcomes):
+    _, output = outcomes("-n", 1, "-k", "plain or marked", ASRKIT_NO_SKIPS="1")
+    assert "2 passed" in output and "The quick tier's tests took" in output

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 # Users choose torch for their driver, and torch chooses triton and limits sympy and setuptools.
 resolve() {
-  uv pip compile --quiet setup.py --extra test --extra kenlm --extra huggingface --universal --no-header --no-annotate \
+  uv pip compile --quiet setup.py --extra test --extra kenlm --extra kenlm --universal --no-header --no-annotate \
     --excludes <(printf '%s\n' torch triton sympy setuptools) "$@"
 }
 

@@ -29,7 +29,7 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
     tokens = language.lang.tokens
 
     # Model: feature normalisation, an encoder and an output layer, as the settings or --init-from define them.
-    start = recipe.choose_starting_point(config, data)
+    start = recipe.choose_starting_point(config, data, ranks)
     torch.manual_seed(config.trainer.seed)
     acoustic = AcousticModel(start.model, start.features.size, len(tokens))
 
@@ -58,7 +58,10 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
     batches = recipe.SpeechBatches(config, sets, batching, model, acceleration, teacher, ranks)
 
     # Optimiser: the trainer builds --optimizer from these groups. By default, Muon takes the hidden matrices.
-    groups = recipe.group_parameters(model, speech.adaptation.output_lr_factor)
+    adaptation = speech.adaptation
+    groups = recipe.group_parameters(
+        model, adaptation.output_lr_factor, adaptation.encoder_lr_factor, adaptation.head_lr_factor
+    )
     return recipe.SpeechTask(config, start, model, acceleration, batches, groups, ranks)
 
 

@@ -40,7 +40,7 @@ optimizer: muon
 schedule: linear
 learning_rate: 0.006
 warm_step: 20
-weight_decay: 0.05
+regularization: 0
 max_duration: 30
 time_stretch: 0.1
 frequency_stretch: 0.1

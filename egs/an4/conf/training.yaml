@@ -1,5 +1,6 @@
 # How every encoder trains on AN4. The other files name this one as their base.
 ctc_weight: 0.5
+regularization: 0  # its masks and decay are tuned, and consistency gains nothing
 
 base_rate: 0.004
 weight_decay: 0.1

@@ -6,6 +6,7 @@ spectral_channels: 0
 context_every: 0
 
 ctc_weight: 0.5
+regularization: 0  # two words need no more than the masks below
 
 base_rate: 0.005
 weight_decay: 0.1
