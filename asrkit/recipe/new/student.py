@@ -14,6 +14,9 @@ LABELS = "labels"
 """The recipe's folder of labels. It is outside data/, so that a killed `asrkit new` or a deleted data/ loses none."""
 DECODING = [[Choice("chunk_ms", DEFAULT_CHUNK_MS, "as a live stream is decoded")]]
 """The settings of decode.py."""
+_CPU_HOURS = 24
+"""The hours of speech in all epochs together. With speed copies, one core trains on them in a quarter of an hour."""
+_FEWEST_EPOCHS = 4
 
 
 def open_teacher(model: Path | None, recipe: Path, language: str | None) -> Teacher | None:
@@ -37,4 +40,14 @@ def choose_training(facts: Facts, tokens: str) -> list[list[Choice]]:
         Choice("streaming", True),
         Choice("pause_prob", 0.15, "live audio has long pauses"),
     ]
-    return [model, live, *others]
+    paragraphs = [model, live, *others]
+    return [
+        [_shorten(each, facts) if each.key == "num_epochs" else each for each in part] for part in paragraphs
+    ]
+
+
+def _shorten(epochs: Choice, facts: Facts) -> Choice:
+    """Untranscribed audio is plentiful, so on a CPU more of it gets fewer epochs."""
+    if facts.gpu:
+        return epochs
+    return epochs._replace(value=min(epochs.value, max(_FEWEST_EPOCHS, round(_CPU_HOURS / facts.hours))))
