@@ -29,7 +29,7 @@ _BYTES_PER_TRAINED_WEIGHT = 20
 _BYTES_PER_FROZEN_WEIGHT = 2
 _OTHER_BYTES = 2e9
 """The memory of the libraries, the head and a batch's activations."""
-_EFFICIENCY = 0.3
+_EFFICIENCY = 0.45
 """Training reaches about this share of the speed of one large matrix product."""
 
 
@@ -50,15 +50,17 @@ class Machine(NamedTuple):
             name = "1 core" if num_threads() == 1 else f"{num_threads()} cores"
             memory, size = available_memory(), 1024
             dtype = torch.bfloat16 if faster_in_bfloat16() else torch.float32
+            clock, threads = time.process_time, num_threads()  # other programs on the machine do not count
         else:
             name, size, dtype = "one GPU", 4096, torch.float16
+            clock, threads = time.perf_counter, 1
             memory = torch.cuda.get_device_properties(device).total_memory
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         seconds = []
         for _ in range(10):
-            start = time.perf_counter()
+            start = clock()
             (matrix @ matrix)[0, 0].item()
-            seconds.append(time.perf_counter() - start)
+            seconds.append((clock() - start) / threads)
         return cls(name, memory, shutil.disk_usage(folder).free, 2 * size**3 / min(seconds))
 
 

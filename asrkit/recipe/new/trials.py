@@ -43,6 +43,9 @@ _MOST_OTHER_LETTERS = 0.005
 _TRIAL_SECONDS = 180
 _KNOWN_CER = 30
 """A model knows the language if its character error rate is at most this, in percent."""
+_FIRST_SECONDS = 25
+_HOPELESS_CER = 40
+"""A trial ends if its first seconds are this bad. Whisper loops on a language that it does not know, and is slow."""
 _MOST_TRAINING_SECONDS = 12 * 3600
 _MARGIN = 2
 """A later model must be better by this many standard errors."""
@@ -88,7 +91,13 @@ def sample_tuning_set(inventory: Inventory) -> list[Utterance]:
 
 def try_model(model: Model, utterances: Sequence[Utterance], language: str) -> Trial:
     """Transcribe `utterances`. `language` is that in which numbers are read."""
-    report = score_normalized(model.name, utterances, transcribe_quickly(model, utterances), language)
+    step = max(1, round(sum(each.frames for each in utterances) * FRAME_SHIFT / _FIRST_SECONDS))
+    first = list(utterances[::step])
+    texts = transcribe_quickly(model, first)
+    report = score_normalized(model.name, first, texts, language)
+    if step > 1 and report.total("CER").rate <= _HOPELESS_CER:
+        rest = [each for index, each in enumerate(utterances) if index % step]
+        report = score_normalized(model.name, first + rest, texts + transcribe_quickly(model, rest), language)
     return Trial(model.name, report, model.network.token_set == OWN_TOKENS)
 
 
@@ -113,13 +122,14 @@ def _may_be_english(utterances: Sequence[Utterance]) -> bool:
 
 def _table(outcomes: dict[str, Trial | str]) -> Iterator[str]:
     width = max(map(len, outcomes))
-    yield f"  {'model':{width}}     WER     CER"
+    yield f"  {'model':{width}}   words     WER     CER"
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):
             yield f"  {name:{width}}  not tried: {outcome}"
         else:
-            rates = "".join(f"{outcome.report.total(measure).rate:8.1f}" for measure in ("WER", "CER"))
-            yield f"  {name:{width}}{rates}{'' if outcome.knows_language else '  does not know the language'}"
+            words, letters = outcome.report.total(), outcome.report.total("CER")
+            note = "" if outcome.knows_language else "  does not know the language"
+            yield f"  {name:{width}}{words.words:8}{words.rate:8.1f}{letters.rate:8.1f}{note}"
 
 
 def choose_open_model(inventory: Inventory, facts: Facts, machine: Machine) -> Trial:
@@ -148,9 +158,7 @@ def choose_open_model(inventory: Inventory, facts: Facts, machine: Machine) -> T
             outcomes[name] = str(error).replace(name, "it")
 
     minutes = sum(each.frames for each in utterances) * FRAME_SHIFT / 60
-    title = (
-        f"open models on {len(utterances)} utterances of the tuning set ({minutes:.1f} minutes), untrained:"
-    )
+    title = f"open models on up to {len(utterances)} utterances of the tuning set ({minutes:.1f} minutes), untrained:"
     _log.info("\n".join([title, *_table(outcomes)]))
     trials = [each for each in outcomes.values() if isinstance(each, Trial)]
     if not trials:

@@ -39,7 +39,7 @@ def test_auto_takes_what_downloads_and_knows_the_tuning_set(parakeet, hub, clien
     hub.files = {path.name: path.read_bytes() for path in parakeet.iterdir()}
     corpus = corpus_known_in(tmp_path / "corpus", parakeet, ["dev"])
     output = "\n".join(client("new", "recipe", "--from", corpus, "--init-from", "auto"))
-    assert re.search(rf"{name} +0\.0 +0\.0\n", output) and "open models on 4 utterances" in output
+    assert re.search(rf"{name} +\d+ +0\.0 +0\.0\n", output) and "open models on up to 4 utterances" in output
     assert len(re.findall(r"not tried: .*HTTP 404", output)) == 4
     assert output.count("not tried: it knows only English") == 2  # the model writes Cyrillic too
     assert re.search(r"will take about 5 minutes on \d+ core", output)
