@@ -391,14 +391,18 @@ class RunLanguage(Language):
             self._cached_lm("token-lm.npz", source, build, order=order, tokens=list(tokens))
         )
 
+    @property
+    def word_lm_path(self) -> Path:
+        """The ARPA file that the graph was built from."""
+        return Path(read_lm_record(self.folder).get("arpa") or self.folder / "lm.arpa")
+
     def convert_word_lm(self) -> Path | None:
         """Return the graph's LM in the form that an export holds, or warn that its ARPA file is gone."""
-        record = read_lm_record(self.folder)
-        arpa = Path(record.get("arpa") or self.folder / "lm.arpa")
+        arpa = self.word_lm_path
         if not arpa.is_file():
             _log.warning(f"{arpa} is gone, so the export's LM can be neither pruned nor adapted")
             return None
-        added = record.get("added_words", [])
+        added = read_lm_record(self.folder).get("added_words", [])
         return lm_files.convert_arpa(arpa, self.tokenizer.normalizer, added, self.folder / "cache")
 
     def load_larger_lm(self) -> NgramScorer:

@@ -121,6 +121,8 @@ class TorchNetwork(Network):
         self.default_method: str = checkpoint["default_method"]
         self.run_settings: Mapping[str, Any] = checkpoint.get("settings", {})
         """The settings of train.py. An export has none."""
+        self.initial_checksum: str | None = checkpoint.get("identity", {}).get("init_from")
+        """Of the weights that the run began with."""
 
         self.capabilities = frozenset({"transcription", "frame scores", "alignment", "training"})
         if self.config.streaming:

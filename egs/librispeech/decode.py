@@ -21,6 +21,9 @@ def decode(config: recipe.DecodeConfig) -> None:
     )
     job = recipe.DecodeJob(model, config)
 
+    # After --init-from, the weights are mixed with the initial ones, in a share that is chosen on the tuning set.
+    model = job.mix_with_initial()
+
     # Pipeline: the graph and the second-pass scorers that --method names, and the search that the head names.
     # The default, 1best, searches H∘L∘G and has no second pass.
     pipeline = model.build_pipeline()

@@ -27,16 +27,15 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult
 from asrkit.decoding.search.graph_search import SearchConfig
 from asrkit.decoding.timed.calibration import Calibration
-from asrkit.inference.locating import DESCRIPTION
-from asrkit.inference.methods import MethodConfig, read_lm_record
+from asrkit.inference.methods import MethodConfig
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Capability
 from asrkit.inference.prepared_sets import graph_checksum
-from asrkit.inference.torch_network import TorchNetwork
 from asrkit.inference.transcriber import Transcriber, read_grammar
 from asrkit.inference.tuning import CalibrationWords
 from asrkit.lang.grammars.grammar import read_list_source
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
+from asrkit.recipe.decode.initial_model import Mix, comparison_lines, mix_with_initial, score_run
 from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.open_model import score_normalized, transcribe_utterances
 from asrkit.recipe.decode.results import check_results, results_folder, write_clips, write_lattices
@@ -58,6 +57,9 @@ class CheckpointConfig:
     """A number, last, or best by the validation figure that training watched."""
     avg: int = bounded(1, 1)
     """Average the weights of this many epochs, ending with --epoch."""
+    trained_share: float | None = bounded(None, 0, 1)
+    """For a run with --init-from: mix this share of the trained weights with the initial ones. By default, the
+    smallest that does about as well as any on the tuning set. 0 is the initial model."""
     data_dir: Path | None = None
     """The folder that prepare.sh made. By default, the one that the run was trained on."""
     exp_dir: Path = Path("exp")
@@ -95,7 +97,15 @@ class DecodeConfig(CheckpointConfig):
         "--phrases": ("phrase_scale",),
         "--model": ("language",),
         "--model none": (
-            *("epoch", "avg", "write_lattices", "conditions", "confidences", "adapt_to_speakers"),
+            *(
+                "epoch",
+                "avg",
+                "trained_share",
+                "write_lattices",
+                "conditions",
+                "confidences",
+                "adapt_to_speakers",
+            ),
             *(key for key in flatten(MethodConfig()) if key not in _TRANSCRIBER_SETTINGS),
         ),
     }
@@ -118,7 +128,7 @@ class DecodeConfig(CheckpointConfig):
     confidences: bool = False
     """Calibrate confidences on the tuning set, print their calibration error, and show them in the report."""
     compare_with: Path | None = None
-    """A folder of other results to compare these with. By default, prepare.sh's --base-model is decoded, if any."""
+    """A folder of other results to compare these with. By default, those of train.py's --init-from, if any."""
     adaptation: SpeakerAdaptationConfig = field(default_factory=SpeakerAdaptationConfig)
     """Speaker adaptation."""
 
@@ -231,21 +241,39 @@ class DecodeJob:
         self.model = model
         self.config = config
         self._data = data = model.prepared_sets
+        self._mix = Mix(model, 1.0, None)
         self._calibration: Calibration | None = None
         self.test_sets = config.test_sets or data.sets.test
         suffix = "-adapted" if config.adaptation.adapt_to_speakers else ""
         self.folder = data.folder.with_name(data.folder.name + suffix)
 
+        if data.language.has_own_pieces and (config.confidences or config.adaptation.adapt_to_speakers):
+            raise AsrkitError(
+                f"{model.name} keeps an open model's pieces, with which --confidences and --adapt-to-speakers do not "
+                "work. Leave them out."
+            )
         data.check_not_trained_on()
         _check_set_names(data.data, self.test_sets)
         for name in self.test_sets:
             check_results(self.folder, self._result_names(name))
-        self._condition_tests = {
-            name: ConditionTest(config.robustness, data, name)
-            for name in self.test_sets
-            if config.robustness.conditions
-        }
+        self._condition_tests = self._plan_condition_tests()
         _log.info(f"writing transcripts and reports to {self.folder}")
+
+    def mix_with_initial(self) -> Model:
+        """Mix a fine-tuned model with its initial one, as `asrkit export` does, and return the result."""
+        self._mix = mix_with_initial(self.model, self.config.trained_share)
+        self.model = self._mix.model
+        self._data = self.model.prepared_sets
+        self._condition_tests = self._plan_condition_tests()
+        return self.model
+
+    def _plan_condition_tests(self) -> dict[str, ConditionTest]:
+        robustness = self.config.robustness
+        return {
+            name: ConditionTest(robustness, self._data, name)
+            for name in self.test_sets
+            if robustness.conditions
+        }
 
     def add_phrases(self, pipeline: Pipeline) -> Pipeline:
         """Return a tuned `pipeline` biased towards `--phrases`, if there are any."""
@@ -339,13 +367,14 @@ class DecodeJob:
             notes.append(
                 f"{name}: training has {len(shared):,} of its {len(speakers):,} speaker(s), so new voices will do worse"
             )
-        baseline = self._score_baseline(decoded, refs)
+        baseline, table = self._compare_with_initial(decoded, pipeline)
+        notes += table
+        if other := self.config.compare_with:
+            baseline = Report(str(other), refs, _read_other_results(other, name, refs), {})
+            notes.append(f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}")
         if baseline:
             baseline.by_teacher = report.by_teacher
-            notes += [
-                f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}",
-                baseline.comparison(report, (baseline.name, "this decode")),
-            ]
+            notes.append(baseline.comparison(report, (baseline.name, "this decode")))
 
         folder = self.folder
         settings = self._describe_settings(pipeline)
@@ -363,28 +392,21 @@ class DecodeJob:
         _log.info(f"{name}: {', '.join(report.rates())}")
         return [report.line("WER"), *([report.line("CER")] if self.config.cer else []), *notes]
 
-    def _score_baseline(self, decoded: DecodedSet, refs: dict[str, list[str]]) -> Report | None:
-        """Return the errors of `--compare-with`, or else those of the model that prepare.sh's --base-model named."""
-        if folder := self.config.compare_with:
-            return Report(str(folder), refs, _read_other_results(folder, decoded.name, refs), {})
-
-        export = read_lm_record(self.model.language.folder).get("base_model")
-        if not export:
-            return None
-        base = Model.load(Path(export)) if Path(export, DESCRIPTION).is_file() else None
-        if not (base and isinstance(base.network, TorchNetwork) and base.features == self.model.features):
-            _log.warning(f"{export} is gone or takes other features, so there is no WER from before adapting")
-            return None
-        pipeline = base.build_pipeline()
-        outputs = base.network.run_utterances(
-            decoded.utterances,
-            self.config.decoding.batching,
-            pipeline.needs_encoder,
-            self._data.network.loader,
-        )
-        results = pipeline.decode_all(outputs)
-        hyps = {key: self._data.normalize(" ".join(result.words)) for key, result in zip(refs, results)}
-        return Report("the base model", refs, hyps, {})
+    def _compare_with_initial(
+        self, decoded: DecodedSet, pipeline: Pipeline
+    ) -> tuple[Report | None, list[str]]:
+        """Return the initial model's errors, and the table of WERs before and after training."""
+        config = self.config
+        mix = self._mix
+        is_helped = config.phrases or config.adaptation.adapt_to_speakers
+        if not mix.initial or is_helped or any(scorer.needs_ref for scorer in pipeline.scorers):
+            return None, []
+        after = score_run(self.model, decoded.name, decoded.utterances)
+        is_initial = mix.initial.can_mix and not mix.share
+        before = after if is_initial else mix.initial.score([decoded.name])
+        title = f"{decoded.name}, {self._data.data.rate_name([decoded.name])}"
+        baseline = None if is_initial else before.with_lm or before.without_lm
+        return baseline, list(comparison_lines(title, before, after))
 
     def test_conditions(self, name: str, pipeline: Pipeline) -> list[str]:
         """Decode the set again in each room, noise and channel of `--conditions`. Write and return the table."""
@@ -419,6 +441,8 @@ class DecodeJob:
             inputs["adaptation"] = flatten(self.config.adaptation)
         method = self._data.language.method_name
         own = {key: value for key, value in flatten(self.config).items() if key not in ("model", "language")}
+        if self._mix.initial:
+            own["trained_share"] = self._mix.share
         return own | scales | {"method": method, "version": fingerprint(**inputs)}
 
 
@@ -483,7 +507,8 @@ def decode(config: DecodeConfig) -> None:
         decode_open_model(config)
         return
     job = DecodeJob(config.load_model(), config)
-    pipeline = job.add_phrases(job.model.tune(job.model.build_pipeline()))
+    model = job.mix_with_initial()
+    pipeline = job.add_phrases(model.tune(model.build_pipeline()))
     for name in job.test_sets:
         print(*job.score(job.decode(name, pipeline), pipeline), sep="\n", flush=True)
         if config.robustness.conditions:

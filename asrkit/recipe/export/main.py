@@ -39,6 +39,7 @@ from asrkit.lang.lm.lm_files import LmSource
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.encoders.huggingface import import_transformers
 from asrkit.models.portable import HAS_TORCHSCRIPT
+from asrkit.recipe.decode.initial_model import InitialModel, mix_with_initial
 from asrkit.recipe.decode.main import CheckpointConfig
 from asrkit.recipe.export import hugging_face, sherpa
 from asrkit.recipe.export.card import find_origin, write_card
@@ -138,7 +139,7 @@ def _plan_fine_tuned(model: Model, pipeline: Pipeline, config: ExportConfig) -> 
     """Plan the export of an open model that was trained under its own head, with its tuned `pipeline`."""
     from asrkit.recipe.export.fine_tuned import FineTunedExport  # it needs the extra huggingface
 
-    data_lines = list(_describe_data(model.prepared_sets.language))
+    data_lines = list(_describe_data(model.prepared_sets.language, config.trained_share))
     job = FineTunedExport(model, pipeline, data_lines, config.language, config.sherpa_onnx)
 
     def write(folder: Path) -> str:
@@ -148,10 +149,37 @@ def _plan_fine_tuned(model: Model, pipeline: Pipeline, config: ExportConfig) -> 
     return write
 
 
+def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportConfig) -> Callable[[Path], str]:
+    """Plan the export of the model that a run started from, where the run's tokens and head do not suit it."""
+    location = initial.location
+    if location.kind == "export":
+
+        def copy(folder: Path) -> str:
+            shutil.copytree(location.path, folder, dirs_exist_ok=True)
+            return f"a copy of {location.name}"
+
+        return copy
+
+    from asrkit.recipe.export.open_model import OpenModelExport  # it needs the extra huggingface
+
+    job = OpenModelExport(location, config.language or initial.language, data_dir, config.sherpa_onnx)
+
+    def write(folder: Path) -> str:
+        job.write(folder, config.onnx, config.max_size, config.max_wer_loss, initial.lm)
+        return f"{location.name}, {'with the LM of the recipe' if initial.lm else 'which takes no LM'},"
+
+    return write
+
+
 def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
     model = config.load_model()
+    model.prepared_sets.check_not_trained_on()
+    if config.trained_share != 1:
+        model, share, initial = mix_with_initial(model, config.trained_share)
+        if initial and not (share or initial.can_mix):
+            return _plan_initial_model(initial, model.prepared_sets.data.folder, config)
+        config = dataclasses.replace(config, trained_share=share)
     data = model.prepared_sets
-    data.check_not_trained_on()
     if config.max_size is None and data.data.teacher() and "streaming" in model.capabilities:
         _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")
         config = dataclasses.replace(config, max_size=_STUDENT_MEGABYTES)
@@ -219,7 +247,7 @@ def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: Export
     write_card(
         folder,
         find_origin(Path(initial)) if initial else None,
-        list(_describe_data(data.language)),
+        list(_describe_data(data.language, config.trained_share)),
         f"Measured on {len(data.tuning_utterances()):,} utterances of {', '.join(data.sets.tuning)}. The scales were "
         "tuned there, so it is optimistic: decode.py measures the test sets.",
         errors,
@@ -259,12 +287,16 @@ def _origin(source: LmSource) -> str:
     return "the training transcripts" if is_transcripts(source) else Path(str(source)).name
 
 
-def _describe_data(language: RunLanguage) -> Iterator[str]:
+def _describe_data(language: RunLanguage, trained_share: float | None) -> Iterator[str]:
     """Yield the model card's lines on the data that the export was made from. They name no folder of the user's."""
     sets = language.data.sets()
     yield f"- Method: {language.method_name}, over the tokens {language.network.token_set}"
     yield f"- Training sets: {', '.join(sets.train)}"
     yield f"- Tuning sets: {', '.join(sets.tuning)}"
+    if trained_share == 0:
+        yield "- The weights are those of the initial model, and only the LM and the scales come from these sets"
+    elif trained_share != 1:
+        yield f"- The weights are the initial model's plus {trained_share:g} of what training changed"
     if teacher := language.network.run_settings.get("teacher"):
         yield f"- It was distilled from {Path(teacher).name}"
     if teacher := language.data.teacher():

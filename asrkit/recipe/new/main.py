@@ -208,12 +208,15 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     work = DataDir(folder / "data").conversions
     corpora = [path.absolute() for path in inputs.corpora]
     base = _base_model(inputs, initial)
-    normalizer = Normalizer.load(base / RULES) if base else None
+    # An open model's export keeps its LM too, and so the rules by which that is written.
+    rules = inputs.init_from and inputs.init_from / RULES
+    has_rules = base or (initial and initial.network.token_set == OWN_TOKENS and rules and rules.is_file())
+    normalizer = Normalizer.load(rules) if rules and has_rules else None
     teacher = student.open_teacher(inputs.teacher, folder.parent, inputs.importing.language)
     inventory = check_corpus(
         corpora, inputs.importing, work, normalizer, inputs.lexicon, inputs.lm, teacher=teacher
     )
-    if teacher and not base:
+    if teacher and not normalizer:
         inventory.normalizer = teacher.extend_rules(inventory.normalizer)
     _log.info("\n".join(short_lines(inventory)))
     require_sets(inventory, inputs.corpora)

@@ -110,7 +110,7 @@ for stage in $(seq 0 "$rounds"); do
   here=exp/round-$stage
   before=exp/round-$((stage - 1))/export
   if [ "$stage" != 0 ]; then
-    inputs=$(echo "$inputs" "$keep" "$weights"; cat "$before"/model* | cksum
+    inputs=$(echo "$inputs" "$keep" "$weights"; find "$before" -name 'model*' -exec cksum {{}} + | sort
       find -L "$unlabelled" -path "$PWD" -prune -o -type f -exec wc -c {{}} + | sort | cksum)
   fi
   if [ -d "$here" ] && [ "$(cat "$here/inputs.txt" 2> /dev/null)" != "$inputs" ]; then

@@ -206,7 +206,15 @@ def test_a_fine_tuned_wav2vec2_gives_the_same_words_in_every_form(recipe, tmp_pa
     hugging_face_model(source := tmp_path / "source")
     (source / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     exp = fine_tune(recipe, source, tokens)
-    flags = ["--method", method, *SCALES[2 * (method != "1best") :], "--max-wer-loss", 100]
+    flags = [
+        "--method",
+        method,
+        *SCALES[2 * (method != "1best") :],
+        "--max-wer-loss",
+        100,
+        "--trained-share",
+        1,
+    ]
     out = export(exp, tmp_path / "out", "--sherpa-onnx", "--hugging-face", *flags)
     samples = np.concatenate([speak("HI NO LO"), sound(1)])[: 2 * RATE - 320]
     words = in_asrkit(out, samples)

@@ -25,7 +25,7 @@ def test_rounds_keep_the_models_words_and_never_tune_on_its_labels(recipe, expor
 
     command = [folder / "rounds.sh", "--num-epochs", 1, "--amp", "false"]
     output = run(*command, env={"ROUNDS": "1", "KEEP": "1"})
-    assert "chose --lm-weight" in output and "the base model: WER" in output
+    assert "chose --lm-weight" in output and "before training" in output
     data = DataDir(folder / "data")
     assert data.sets().train == ["train", "labelled"] and len(data.texts(["labelled"])) == 6
     assert not any("ION" in text for text in data.texts([*data.sets().tuning, *data.sets().test]))

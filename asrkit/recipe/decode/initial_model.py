@@ -1,0 +1,273 @@
+"""A fine-tuned run beside the model that it started from: mixing their weights, and the error rates of both.
+
+A mix has the weights initial + share · (trained − initial) (Wortsman et al. 2022). A smaller share keeps more of what
+the initial model knew, which the tuning set cannot show. So the smallest share is taken that does about as well there
+as the best. A share of 0 is the initial model.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from asrkit.core.atomic import write_json
+from asrkit.core.cache import cached
+from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import checksum
+from asrkit.core.progress import progress
+from asrkit.core.textfile import read_json
+from asrkit.data.utterances import Utterance
+from asrkit.decoding.ctc_decoder import with_lm
+from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.locating import locate_model
+from asrkit.inference.methods import RunLanguage
+from asrkit.inference.model import Model
+from asrkit.inference.model_parts import Network
+from asrkit.inference.prepared_sets import PreparedSets, graph_checksum
+from asrkit.inference.torch_network import TorchNetwork
+from asrkit.recipe.decode.open_model import first_among_best, transcribe_quickly
+from asrkit.recipe.train.adapting import initial_values, load_initial_model, weights_checksum
+from asrkit.scoring.report import Report
+
+SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_MARGIN = 1
+"""A larger share must be better by this many standard errors."""
+_MOST_FRAMES = 60_000
+"""The share is chosen on up to ten minutes of the tuning set."""
+_UTTERANCES_AT_ONCE = 64
+_log = logging.getLogger(__name__)
+
+
+class Reports(NamedTuple):
+    """One model's errors. None stands where the model cannot be decoded in that way."""
+
+    without_lm: Report | None
+    with_lm: Report | None
+
+    @property
+    def best(self) -> Report:
+        return min(filter(None, self), key=lambda report: report.total().errors)
+
+
+def _report(
+    data: PreparedSets, name: str, utterances: Sequence[Utterance], hyps: Sequence[list[str]]
+) -> Report:
+    refs = {each.id: data.normalize(each.text) for each in utterances}
+    return Report(name, refs, dict(zip(refs, hyps)), {})
+
+
+def _decode(model: Model, name: str, utterances: Sequence[Utterance], pipeline: Pipeline) -> Report:
+    data = model.prepared_sets
+    return _report(data, name, utterances, [result.words for result in data.decode(utterances, pipeline)])
+
+
+def _decode_without_lm(model: Model, name: str, utterances: Sequence[Utterance]) -> Report:
+    pipeline = model.build_pipeline()
+    graph = model.prepared_sets.language.build_graph_without_lm()
+    config = pipeline.search.default_config
+    pipeline = dataclasses.replace(
+        pipeline, graph=graph, config=config, given_scales={}, scorers=(), prefix_beam=0
+    )
+    return _decode(model, name, utterances, pipeline)
+
+
+def score_run(model: Model, name: str, utterances: Sequence[Utterance]) -> Reports:
+    """Decode a run's network without the LM and with it. Both searches read the same cached outputs."""
+    pipeline = model.tune(model.build_pipeline())
+    report = _decode(model, name, utterances, pipeline)
+    if model.prepared_sets.language.method.graph == "no LM":
+        return Reports(report, None)
+    return Reports(_decode_without_lm(model, name, utterances), report)
+
+
+def comparison_lines(title: str, before: Reports, after: Reports) -> Iterator[str]:
+    yield f"{title}:"
+    yield f"  {'':15}{'without the LM':>16}{'with the LM':>13}"
+    for name, reports in (("before training", before), ("after", after)):
+        without_lm, with_lm = (f"{each.total().rate:.2f}" if each else "-" for each in reports)
+        yield f"  {name:15}{without_lm:>16}{with_lm:>13}"
+
+
+class InitialModel:
+    """The `--init-from` of `run`."""
+
+    def __init__(self, run: Model, initial: Model) -> None:
+        self.model = initial
+        self._run = run
+        self._data = run.prepared_sets
+        settings = self._data.network.run_settings
+        location = locate_model(Path(settings["init_from"]))
+        assert location is not None
+        self.location = location
+        self.language: str | None = settings.get("init_language")
+        self.can_mix = _has_same_layers(initial.network, run.network)
+        lm = self._data.language.word_lm_path
+        self.lm = lm if lm.is_file() and "frame scores" in initial.capabilities else None
+        """The recipe's word LM, if the initial model can take it."""
+
+    @classmethod
+    def of(cls, run: Model) -> InitialModel | None:
+        """Return None if `run` was trained from scratch, or there is nothing to compare it with."""
+        network = run.prepared_sets.network
+        if not (path := network.run_settings.get("init_from")):
+            return None
+        try:
+            initial = load_initial_model(Path(path), network.run_settings.get("init_language"))
+        except AsrkitError as error:
+            _log.warning(f"the run is neither mixed nor compared with its initial model: {error}")
+            return None
+        if network.initial_checksum != weights_checksum(initial):
+            _log.warning(
+                f"{initial.name} has changed since the run began, so they are neither mixed nor compared"
+            )
+            return None
+        if "streaming" in run.capabilities - initial.capabilities:  # the initial model could not replace it
+            return None
+        found = cls(run, initial)
+        if found.can_mix:
+            return found
+        if "transcription" not in initial.capabilities or initial.language.is_tunable:
+            return None  # an encoder alone, or another run, which needs its own data folder for its words
+        try:
+            found.score(*found._tuning_sample())
+        except AsrkitError as error:
+            _log.warning(f"the run is not compared with its initial model: {error}")
+            return None
+        return found
+
+    def _tuning_sample(self) -> tuple[Sequence[str], int]:
+        """Return the tuning sets, and the step between those of their utterances on which the share is chosen."""
+        names = self._data.sets.tuning
+        return names, max(
+            1, math.ceil(sum(each.frames for each in self._data.utterances(names)) / _MOST_FRAMES)
+        )
+
+    def mix(self, share: float, label: str | None = None) -> Model:
+        """Return the run with this share of its trained weights. `label` names its folder in exp/decode/."""
+        if share == 1:
+            return self._run
+        language = self._data.language
+        network = language.network
+        trained = network.changed_weights
+        mixed = {
+            name: initial.float().lerp(trained[name].float(), share).to(trained[name].dtype)
+            for name, initial in initial_values(self.model, trained, network.tokens).items()
+        }
+        network = network.with_weights({**network.weights, **mixed})
+        folders = (language.exp_dir, language.data.folder)
+        return Model(network, RunLanguage(network, language.config, *folders, label or language.label))
+
+    def choose_share(self) -> float:
+        """Return the share of the trained weights. If the two cannot be mixed, it is 0 or 1."""
+        names, step = self._tuning_sample()
+        utterances = self._data.utterances(names)[::step]
+        if self.can_mix:
+            # Tuning the LM's scales for each share would cost several times as much.
+            reports = {share: _decode_without_lm(self.mix(share), "", utterances) for share in SHARES}
+        else:
+            reports = {0.0: self.score(names, step).best, 1.0: score_run(self._run, "", utterances).best}
+        share = list(reports)[first_among_best(list(reports.values()), _MARGIN)]
+        errors = ", ".join(f"{each:g}: {report.total().errors}" for each, report in reports.items())
+        _log.info(
+            f"chose --trained-share {share:g} on {', '.join(names)} "
+            f"(errors in {reports[share].total().words} words, by share: {errors})"
+        )
+        if not share:
+            _log.info(
+                "training gained nothing on the tuning set, so asrkit export writes the initial model. "
+                "--trained-share 1 gives the trained one"
+            )
+        return share
+
+    def score(self, sets: Sequence[str], step: int = 1) -> Reports:
+        """Return the errors before training, on every `step`th utterance.
+
+        The LM is the recipe's, unless the model has other tokens and an LM of its own.
+        """
+        name = "the initial model"
+        data = self._data
+        if self.can_mix:
+            return score_run(self.mix(0, "initial"), name, data.utterances(sets)[::step])
+        utterances = data.data.utterances(sets, with_audio=True)[::step]
+        texts = self._transcribe(utterances)
+        hyps = [each and [data.normalize(text) for text in each] for each in texts]
+        return Reports(*(each and _report(data, name, utterances, each) for each in hyps))
+
+    def _transcribe(self, utterances: Sequence[Utterance]) -> list[list[str] | None]:
+        """Return the texts of the model as it is, without and with an LM."""
+        model = self.model
+        lm = self.lm
+        own = model.build_pipeline() if "frame scores" in model.capabilities else None
+
+        def transcribe() -> list[list[str] | None]:
+            if own is None:
+                return [transcribe_quickly(model, utterances), None]
+            outputs = [
+                output
+                for first in progress(
+                    range(0, len(utterances), _UTTERANCES_AT_ONCE), model.name, unit="batches"
+                )
+                for output in model.network.compute_outputs(
+                    [each.load_audio() for each in utterances[first : first + _UTTERANCES_AT_ONCE]]
+                )
+            ]
+            pipelines = [None, own] if own.has_lm else [own, lm and with_lm(own, lm, model.tokenizer)]
+            return [
+                each and [" ".join(result.words) for result in each.decode_all(outputs)] for each in pipelines
+            ]
+
+        inputs = {
+            "weights": weights_checksum(model),
+            "graph": own and graph_checksum(own.graph.arcs, own.graph.words),
+            "lm": lm,
+            "audio": (checksum([each.load_audio()[0]]) for each in utterances),
+        }
+        path = self._data.folder.with_name("cache") / "initial-texts.json"
+        return read_json(cached(path, inputs, lambda path: write_json(path, transcribe())))
+
+
+class Mix(NamedTuple):
+    model: Model
+    """The run with the mixed weights. If it cannot be mixed, the run as it is, whatever the share."""
+    share: float
+    initial: InitialModel | None
+
+
+def mix_with_initial(run: Model, share: float | None) -> Mix:
+    """Mix `run` with its `--init-from`, if it has one. Without a `share`, one is chosen on the tuning set."""
+    initial = InitialModel.of(run)
+    if initial is None:
+        if share not in (None, 1):
+            raise AsrkitError(f"{run.name} has no initial model to be mixed with. Leave out --trained-share.")
+        return Mix(run, 1.0, None)
+    if not initial.can_mix and share not in (None, 0, 1):
+        raise AsrkitError(
+            f"{run.name} has another head or other layers than {initial.model.name}, so their weights cannot be "
+            "mixed. Give --trained-share 0 or 1."
+        )
+    share = initial.choose_share() if share is None else share
+    return Mix(initial.mix(share) if initial.can_mix else run, share, initial)
+
+
+def _has_same_layers(initial: Network, run: Network) -> bool:
+    """Return whether the run's network with the initial weights is the initial model."""
+
+    def weight_names(network: Network) -> set[str]:
+        weights = network.weights.items()
+        return {
+            name
+            for name, each in weights
+            if name.startswith(("acoustic.", "loss.")) and each.is_floating_point()
+        }
+
+    # A corpus may lack some of the letters or phones of an earlier run. Other pieces spell in another way.
+    spells_alike = set(initial.tokens) <= set(run.tokens) or (
+        isinstance(initial, TorchNetwork) and initial.token_set == run.token_set in ("char", "phone")
+    )
+    return (
+        spells_alike and initial.head_search == run.head_search and weight_names(initial) == weight_names(run)
+    )
