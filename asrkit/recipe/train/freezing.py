@@ -68,7 +68,7 @@ def choose_freezing(config: AdaptConfig, initial: Model, model: ModelConfig, on_
 def freeze_encoder(encoder: OpenEncoder, freezing: Freezing) -> None:
     """Freeze the front end and the first layers. With adapters, freeze all the pretrained weights."""
     encoder.requires_grad_(False)
-    trained = [encoder.upsampler] if encoder.upsampler else []
+    trained: list[nn.Module] = [encoder.upsampler] if encoder.upsampler else []
     if not freezing.lora_rank:
         trained += [*encoder.pretrained_layers()[freezing.frozen_layers :], encoder.final_norm()]
     nn.ModuleList(trained).requires_grad_(True)
