@@ -30,6 +30,7 @@ MODEL_FILES = (
 """What transformers reads beside the weights. A model need not have them all."""
 WRITTEN_FILE = "written.json"
 _LETTER = regex.compile(r"[\p{L}\p{M}\p{N}']")
+_MARK_BETWEEN_LETTERS = regex.compile(r"(?<=\w)\p{P}(?=\w)")
 
 
 class PretrainedPieces:
@@ -59,8 +60,11 @@ class PretrainedPieces:
         return sorted(filter(_LETTER.match, characters - self._vocab.keys()))
 
     def spell(self, word: str) -> tuple[str, ...]:
-        """Return the pieces of a written word. Characters that are no pieces are left out."""
-        known = "".join(each for each in self._characters(word) if each in self._vocab or each == " ")
+        """Return the pieces of a written word. A mark that is no piece is left out, or parts two words."""
+        text = _MARK_BETWEEN_LETTERS.sub(
+            lambda mark: mark[0] if mark[0] in self._vocab else " ", self._characters(word)
+        )
+        known = "".join(each for each in text if each in self._vocab or each == " ")
         return tuple(self._tokenizer.encode(known, add_special_tokens=False).tokens) if known.strip() else ()
 
     def lexicon(self, written_forms: Mapping[str, str]) -> Lexicon:

@@ -20,6 +20,7 @@ from asrkit.lang.text.normalization import MARK, Normalizer
 _WORD = r"[\p{L}\p{M}\p{N}]+"
 _WORD_AND_GAP = regex.compile(rf"({_WORD}(?:'{_WORD})*)([^\p{{L}}\p{{M}}\p{{N}}]*)")
 _PUNCTUATION = regex.compile(r"\p{Terminal_Punctuation}+")
+_SPACE_BEFORE_MARK = regex.compile(r" +(?=[.,])")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}")
 
 
@@ -38,9 +39,14 @@ def _has_case(text: str) -> bool:
     return text.lower() != text != text.upper() or text.lower() == text.upper()
 
 
-def is_styled(text: str) -> bool:
-    """Return whether a transcript has punctuation, and both cases if its script has them."""
+def has_case_and_punctuation(text: str) -> bool:
+    """A script without cases needs only the punctuation."""
     return _has_case(text) and bool(_PUNCTUATION.search(text))
+
+
+def is_styled(text: str, rules: Normalizer) -> bool:
+    """Return whether a transcript is learnt as it stands. It is, too, if the rules let case or punctuation count."""
+    return "keep" in (rules.case, rules.punctuation) or has_case_and_punctuation(text)
 
 
 def spoken_words(text: str, rules: Normalizer) -> list[str]:
@@ -93,20 +99,21 @@ def style_transcripts(heard: Mapping[str, str], rules: Normalizer) -> dict[str, 
 
     def choose_form(word: str, written: _Written, started: bool, starts: bool) -> str:
         """`started` says whether the written form began a sentence, and `starts` whether the word does."""
-        if written.agrees and not started:
+        if written.agrees and (starts or not started):
             form = written.form
         elif word in usual:
             form = usual[word].most_common(1)[0][0]
         else:
             form = lower(word)
-            starts |= written.form[:1].isupper() and not started  # a misheard name is still a name
+            starts |= written.form[:1] == capital(word[:1]) and not started  # a misheard name is still a name
         return capital(form[:1]) + form[1:] if starts else form
 
     styled = {}
     keeping_numbers = dataclasses.replace(rules, digits="keep")
     for text, (words, forms, marks) in alignments.items():
-        if is_styled(text):
-            styled[text] = " ".join(MARK.sub(" ", keeping_numbers.substitute(text)).replace("’", "'").split())
+        if is_styled(text, rules):
+            plain = MARK.sub(" ", keeping_numbers.substitute(text)).replace("’", "'")
+            styled[text] = " ".join(_SPACE_BEFORE_MARK.sub("", plain).split())
             continue
         places = zip(words, forms, _starts_sentence(forms), _starts_sentence(marks))
         chosen = itertools.starmap(choose_form, places)

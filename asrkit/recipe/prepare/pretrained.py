@@ -22,7 +22,7 @@ from asrkit.inference.model_parts import Language
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.pretrained import MODEL_FILES, TOKENIZER_FILE, WRITTEN_FILE, PretrainedPieces
 from asrkit.lang.text.normalization import MARK, Normalizer
-from asrkit.lang.text.styling import is_styled, spoken_words, style_transcripts
+from asrkit.lang.text.styling import has_case_and_punctuation, is_styled, spoken_words, style_transcripts
 from asrkit.recipe.prepare.lang_sources import LangSources
 
 _CHUNK_UTTERANCES = 256
@@ -30,20 +30,22 @@ _CHUNK_UTTERANCES = 256
 _log = logging.getLogger(__name__)
 
 
-def _chunks(data: DataDir, names: Sequence[str]) -> Iterator[list[Utterance]]:
+def _chunks(data: DataDir, names: Sequence[str], rules: Normalizer) -> Iterator[list[Utterance]]:
     """Yield the first utterance of each transcript that lacks capitals or punctuation. No chunk spans two sets."""
     seen = set()
     for name in names:
         firsts = []
         for each in data.utterances([name], with_audio=True):
-            if each.text not in seen and each.text.strip() and not is_styled(each.text):
+            if each.text not in seen and each.text.strip() and not is_styled(each.text, rules):
                 seen.add(each.text)
                 firsts.append(each)
         for first in range(0, len(firsts), _CHUNK_UTTERANCES):
             yield firsts[first : first + _CHUNK_UTTERANCES]
 
 
-def _transcribe_unstyled(model: Model, data: DataDir, names: Sequence[str]) -> dict[str, str]:
+def _transcribe_unstyled(
+    model: Model, data: DataDir, names: Sequence[str], rules: Normalizer
+) -> dict[str, str]:
     """Return the model's own text, without any LM, for each transcript that lacks capitals or punctuation."""
     network = model.network
 
@@ -57,7 +59,7 @@ def _transcribe_unstyled(model: Model, data: DataDir, names: Sequence[str]) -> d
         write_json(path, [" ".join(result.words) for result in results])
 
     heard = {}
-    chunks = list(_chunks(data, names))
+    chunks = list(_chunks(data, names, rules))
     if chunks:
         count = sum(map(len, chunks))
         _log.info(
@@ -75,10 +77,10 @@ def _written_texts(model: Model, sources: LangSources, rules: Normalizer) -> dic
     names = [*sources.sets.train, *sources.sets.tuning]
     texts = dict.fromkeys(sources.data.texts(names), "")
     characters = "".join(token for token in model.tokens if not MARK.fullmatch(token))
-    if not is_styled(characters):
+    if not has_case_and_punctuation(characters):
         own_case = dataclasses.replace(rules, case="upper" if characters.isupper() else "lower")
         return {text: " ".join(spoken_words(text, own_case)) for text in texts}
-    return style_transcripts(texts | _transcribe_unstyled(model, sources.data, names), rules)
+    return style_transcripts(texts | _transcribe_unstyled(model, sources.data, names, rules), rules)
 
 
 def _copy_model_files(source: Path, folder: Path, new_tokens: int) -> None:

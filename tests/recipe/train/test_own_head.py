@@ -10,6 +10,8 @@ import torch
 from scipy.signal import butter, sosfilt
 
 from asrkit.cli import main
+from asrkit.core.devices import open_gpu
+from asrkit.core.errors import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.inference import Model, Transcriber
 from asrkit.losses.head import ModelOutput
@@ -80,13 +82,13 @@ def new_recipe(folder, corpus, initial):
     return folder
 
 
-def train(recipe, *flags):
+def train(recipe, *flags, device="cpu"):
     argv = [str(word) for word in (*TRAINING, *flags)]
     fit(
         build_task,
         parse_settings(TrainConfig, argv, recipe_defaults(recipe), recipe / "conf/train.yaml"),
         (),
-        Ranks(),
+        Ranks(device=torch.device(device)),
     )
     return recipe / "exp"
 
@@ -105,7 +107,7 @@ def tuned(request, tmp_path_factory):
         write_parakeet(folder / "initial", request.param)
         write_corpus(folder / "corpus")
         recipe = new_recipe(folder / "recipe", folder / "corpus", folder / "initial")
-        exp = train(recipe, "--frozen-layers", 0, "--lora-rank", 0, "--num-epochs", 12)
+        exp = train(recipe, "--frozen-layers", 0, "--lora-rank", 0, "--num-epochs", 16)
         export(exp, folder / "out", "--sherpa-onnx", "--hugging-face")
     return folder
 
@@ -151,6 +153,32 @@ def test_an_export_styles_bare_transcripts_and_is_fine_tuned_again_with_adapters
     assert in_asrkit(exp, say(SENTENCE)) == SENTENCE.split()
     out = export(exp, tmp_path / "out", "--onnx", "false")
     assert in_asrkit(out, say(SENTENCE)) == SENTENCE.split()
+
+
+def test_a_run_that_would_not_keep_the_head_is_refused(tuned, tmp_path):
+    with pytest.raises(AsrkitError, match=r"keeps the head of .*initial\. Give --num-encoder-layers 2,"):
+        train(tuned / "recipe", "--exp-dir", tmp_path / "exp", "--num-encoder-layers", 1)
+    write_model(tmp_path / "other", "tdt")
+    with pytest.raises(
+        AsrkitError, match=r"has the pieces of the model that prepare\.sh got as --base-model"
+    ):
+        train(tuned / "recipe", "--exp-dir", tmp_path / "exp", "--init-from", tmp_path / "other")
+
+
+def test_a_gpu_trains_every_layer(tuned, tmp_path, gpu):
+    with gpu():
+        train(
+            tuned / "recipe",
+            "--exp-dir",
+            tmp_path,
+            "--num-epochs",
+            1,
+            device=open_gpu(torch.device("cuda", 0)),
+        )
+    trained = Model.load(tmp_path, device="cpu").network.weights
+    initial = Model.load(tuned / "initial").network.weights
+    matrices = [name for name, each in initial.items() if each.dim() > 1]
+    assert not [name for name in matrices if trained[name][: len(initial[name])].equal(initial[name])]
 
 
 def test_the_head_starts_with_the_loss_of_transformers(tmp_path):
