@@ -109,8 +109,9 @@ def _own_head(facts: Facts, size: EncoderSize) -> Plan:
         Choice("encoder_lr_factor", 0.05, "for the encoder's own weights, which a GPU trains"),
         Choice("min_step_duration", 40, "seconds of speech in an update"),
     ]
-    epochs = choose_epochs(facts, at_one_hour=2.5, fewest=2).value
-    return Plan(size.layers, size.layers * 2 // 3, 32, 1, epochs, rates)
+    # An accent is learnt in the middle layers, so a CPU's time goes into more layers, and not into more epochs.
+    epochs = choose_epochs(facts, at_one_hour=1.6, fewest=1).value
+    return Plan(size.layers, size.layers // 3, 32, 1, epochs, rates)
 
 
 def _new_head(facts: Facts, size: EncoderSize) -> Plan:
