@@ -43,6 +43,7 @@ from asrkit.inference.tuning import CalibrationWords, tune_phrase_scale, tune_pi
 from asrkit.lang.directory import SPELLING_FILES
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.scoring.error_rates import count_pairs, first_among_best, sum_counts
 
 TRAINED_SPLIT = "split.jsonl.gz"
 """In exp/: an imported corpus's split, as it was when the run began."""
@@ -50,6 +51,7 @@ _QUICK_TUNING_FRAMES = 60_000
 """A tuning set with more frames than this is searched with a narrower beam."""
 _MOST_TUNING_FRAMES = 400_000
 """A larger tuning set is thinned out evenly to about this many frames, which is 70 minutes."""
+_LM_FRACTIONS = (0.25, 0.5, 1.0)
 _log = logging.getLogger(__name__)
 
 
@@ -78,6 +80,26 @@ def _load_outputs(path: Path, count: int) -> list[NetworkOutput]:
     return [
         NetworkOutput(arrays[f"log_probs-{index}"], arrays.get(f"encoded-{index}")) for index in range(count)
     ]
+
+
+def _weaken_lm(
+    pipeline: Pipeline, tuned: dict[str, float], outputs: Sequence[NetworkOutput]
+) -> dict[str, float]:
+    """Return the smallest fraction of the `tuned` scales that does about as well as any, with its errors.
+
+    An open model knows its language well, and the LM of a small corpus harms other speech.
+    """
+    free = [name for name in pipeline.search_scale_names if name not in pipeline.given_scales]
+    options = [{name: round(fraction * tuned[name], 3) for name in free} for fraction in _LM_FRACTIONS]
+    counts = [
+        [
+            count_pairs([output.ref or []], [result.words])
+            for output, result in zip(outputs, pipeline.with_scales(scales).decode_all(outputs))
+        ]
+        for scales in options
+    ]
+    chosen = first_among_best(counts, margin=1)
+    return tuned | options[chosen] | {"errors": sum_counts(counts[chosen]).errors}
 
 
 class PreparedSets:
@@ -289,7 +311,13 @@ class PreparedSets:
 
         def tune() -> dict[str, float]:
             quick = self._tuning_frames > _QUICK_TUNING_FRAMES
-            return tune_pipeline(pipeline, self.compute_tuning_outputs(pipeline), quick)
+            outputs = self.compute_tuning_outputs(pipeline)
+            tuned = tune_pipeline(pipeline, outputs, quick)
+            return (
+                _weaken_lm(pipeline, tuned, outputs)
+                if self.language.has_own_pieces and pipeline.has_lm
+                else tuned
+            )
 
         chosen = self._cached_scales("tuned.json", pipeline, pipeline.given_scales, tune)
         flags = " ".join(_as_flag(name, chosen[name]) for name in names)

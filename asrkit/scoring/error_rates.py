@@ -151,3 +151,14 @@ def compare(first: Sequence[int], second: Sequence[int], sizes: Sequence[int]) -
         interval(differences, sizes),
         (int(as_large.sum()) + 1) / (_DRAWS + 1),
     )
+
+
+def first_among_best(systems: Iterable[Iterable[ErrorCounts]], margin: float) -> int:
+    """Return the index of the first system whose errors are within `margin` standard errors of the fewest.
+
+    Each system has the counts of the same utterances. The standard error is that of the two systems' difference.
+    """
+    errors = np.array([[counts.errors for counts in system] for system in systems])
+    differences = errors - errors[errors.sum(1).argmin()]  # [systems, utterances]
+    standard_errors = differences.std(1) * math.sqrt(differences.shape[1])
+    return int(np.argmax(differences.sum(1) <= margin * standard_errors))

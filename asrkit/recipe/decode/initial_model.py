@@ -29,8 +29,9 @@ from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Network
 from asrkit.inference.prepared_sets import PreparedSets, graph_checksum
 from asrkit.inference.torch_network import TorchNetwork
-from asrkit.recipe.decode.open_model import first_among_best, transcribe_quickly
+from asrkit.recipe.decode.open_model import transcribe_quickly
 from asrkit.recipe.train.adapting import initial_values, load_initial_model, weights_checksum
+from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -170,7 +171,7 @@ class InitialModel:
             reports = {share: _decode_without_lm(self.mix(share), "", utterances) for share in SHARES}
         else:
             reports = {0.0: self.score(names, step).best, 1.0: score_run(self._run, "", utterances).best}
-        share = list(reports)[first_among_best(list(reports.values()), _MARGIN)]
+        share = list(reports)[first_among_best([each.counts.values() for each in reports.values()], _MARGIN)]
         errors = ", ".join(f"{each:g}: {report.total().errors}" for each, report in reports.items())
         _log.info(
             f"chose --trained-share {share:g} on {', '.join(names)} "

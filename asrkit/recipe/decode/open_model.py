@@ -4,7 +4,6 @@ scored as `asrkit score --normalize` scores them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -59,17 +58,6 @@ def transcribe_quickly(model: Model, utterances: Sequence[Utterance]) -> list[st
         for word in transcriber.transcribe(np.concatenate(clips), _JOINED_RATE).words:
             texts[first + np.searchsorted(boundaries, (word.start + word.end) / 2)].append(word.text)
     return [" ".join(words) for words in texts]
-
-
-def first_among_best(reports: Sequence[Report], margin: float) -> int:
-    """Return the index of the first system whose errors are within `margin` standard errors of the fewest.
-
-    The standard error is that of the difference between the two systems, over the same utterances.
-    """
-    errors = np.array([[counts.errors for counts in report.counts.values()] for report in reports])
-    differences = errors - errors[errors.sum(1).argmin()]  # [systems, utterances]
-    standard_errors = differences.std(1) * math.sqrt(differences.shape[1])
-    return int(np.argmax(differences.sum(1) <= margin * standard_errors))
 
 
 def score_normalized(

@@ -16,7 +16,7 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.inference.downloads import fetch_config
 from asrkit.inference.model import Model
-from asrkit.recipe.decode.open_model import first_among_best, score_normalized, transcribe_quickly
+from asrkit.recipe.decode.open_model import score_normalized, transcribe_quickly
 from asrkit.recipe.new.fine_tuning import (
     EncoderSize,
     Machine,
@@ -25,6 +25,7 @@ from asrkit.recipe.new.fine_tuning import (
     readable_time,
 )
 from asrkit.recipe.new.suggestions import OWN_TOKENS, Facts
+from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
 
 OPEN_MODELS = (
@@ -167,4 +168,6 @@ def choose_open_model(inventory: Inventory, facts: Facts, machine: Machine) -> T
             "out the flag to train from scratch."
         )
     suited = [each for each in trials if each.keeps_head] or [each for each in trials if each.knows_language]
-    return suited[first_among_best([each.report for each in suited], _MARGIN)] if suited else trials[0]
+    if not suited:
+        return trials[0]
+    return suited[first_among_best([each.report.counts.values() for each in suited], _MARGIN)]

@@ -7,8 +7,7 @@ import torch
 
 from asrkit.cli import main
 from asrkit.inference import Transcriber
-from asrkit.recipe.decode.open_model import first_among_best
-from asrkit.scoring.report import Report
+from asrkit.scoring.error_rates import ErrorCounts, first_among_best
 from tests.recipe.new import test_own_corpus as own
 from tests.recipe.new.test_auto import corpus_known_in
 from tests.recipe.train.test_own_head import write_parakeet
@@ -68,10 +67,8 @@ def test_an_open_model_that_cannot_be_bettered_is_exported_with_the_lm(tmp_path,
 
 
 def test_a_small_lead_on_few_utterances_does_not_count():
-    def report(errors):
-        refs = {str(index): ["a"] * 3 for index in range(len(errors))}
-        return Report("", refs, {key: ["a"] * (3 - each) for key, each in zip(refs, errors)}, {})
-
-    first, second = [2, 0, 1, 1, 0], [0, 1, 1, 1, 0]
-    assert first_among_best([report(first), report(second)], 1) == 0
-    assert first_among_best([report(first * 20), report(second * 20)], 1) == 1
+    first, second = (
+        [ErrorCounts(3, 0, each, 0) for each in errors] for errors in ([2, 0, 1, 1], [0, 1, 1, 1])
+    )
+    assert first_among_best([first, second], 1) == 0
+    assert first_among_best([first * 20, second * 20], 1) == 1
