@@ -225,11 +225,12 @@ class ParakeetNetwork(Network):
 
     @cached_property
     def weights(self) -> Mapping[str, Tensor]:  # type: ignore[override]
-        """The tensors are mapped from the files, and take no memory until they are read."""
+        """In float32. If the files have that type, the tensors are mapped, and take no memory until they are read."""
         from safetensors.torch import load_file
 
         with self._reading_weights():
             stored = {name: each for path in self.weight_files for name, each in load_file(path).items()}
+        stored |= {name: each.float() for name, each in stored.items() if each.is_floating_point()}
         weights = {
             f"acoustic.encoder.{name}": stored[name] for name in sorted(stored) if name.startswith("encoder.")
         }

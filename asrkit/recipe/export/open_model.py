@@ -78,11 +78,14 @@ class OpenModelExport:
         self._pipeline: Pipeline | None = None
         """How the export decodes, if not as the model does by itself."""
         self._data_lines: Sequence[str] = ()
+        self._lm: Path | None = None
         self._sets = ""
+        self._rate_name = "WER"
         self._utterances: Sequence[Utterance] = ()
         if data_dir:
             data = DataDir(data_dir)
             self._sets = ", ".join(data.sets().tuning)
+            self._rate_name = data.rate_name(data.sets().tuning)
             whole = data.utterances(data.sets().tuning, with_audio=True)
             self._utterances = whole[:: max(1, math.ceil(sum(each.frames for each in whole) / _MOST_FRAMES))]
 
@@ -142,6 +145,7 @@ class OpenModelExport:
             forms.onnx_interface,
             runs_onnx,
             forms.pipeline_arguments(),
+            self._rate_name,
         )
 
     def _measure(self, folder: Path, max_wer_loss: float) -> dict[str, ErrorCounts]:
@@ -160,7 +164,13 @@ class OpenModelExport:
         if (folder / int8).exists():
             errors[int8] = count(self._forms.transcribe_int8(folder, utterances))
             check_wer_loss(
-                int8, errors[int8], errors["asrkit"], self._sets, max_wer_loss, "Export with --onnx false"
+                int8,
+                errors[int8],
+                errors["asrkit"],
+                self._sets,
+                max_wer_loss,
+                "Export with --onnx false",
+                self._rate_name,
             )
         return errors
 
