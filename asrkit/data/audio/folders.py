@@ -14,6 +14,8 @@ from urllib.parse import quote
 from asrkit.core.errors import some
 from asrkit.data.audio.files import AUDIO_ENDINGS, holds_audio
 
+REPORT_AUDIO = "report-audio"
+"""The folder of the copies that a report's page plays. They are no recordings."""
 _log = logging.getLogger(__name__)
 
 
@@ -76,5 +78,5 @@ def _files_within(folder: Path, visited: set[str]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if not path.is_dir():
             yield path
-        elif os.path.realpath(path) not in visited:
+        elif path.name != REPORT_AUDIO and os.path.realpath(path) not in visited:
             yield from _files_within(path, visited)

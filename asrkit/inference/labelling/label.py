@@ -116,6 +116,7 @@ def _model_version(model: str, facts: Mapping[str, object]) -> str:
     if Path(model).is_file():  # a checkpoint, which training may overwrite
         files.append(Path(model))
     lm = facts.get("lm")
+    facts = {**facts, "runtime": facts.get("runtime") or "torch"}  # the default runtime gives torch's words
     return fingerprint(repr(facts), [version_of(path) for path in files], version_of(Path(str(lm))))
 
 

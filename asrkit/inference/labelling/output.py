@@ -23,7 +23,7 @@ from asrkit.core.outputs import OutputFolder
 from asrkit.core.textfile import read_text
 from asrkit.core.upgrade import is_unrecorded_labelling_output
 from asrkit.data.audio.files import AudioFile
-from asrkit.data.audio.folders import free_id
+from asrkit.data.audio.folders import REPORT_AUDIO, free_id
 from asrkit.data.audio.seekable import write_seekable_copies
 from asrkit.data.audio.stream import AudioStream
 from asrkit.data.utterances import read_manifest
@@ -34,7 +34,6 @@ LEFT_OUT = "left-out.log"
 _RECORDINGS = "recordings.jsonl.gz"
 _SUPERVISIONS = "supervisions.jsonl.gz"
 _OWN_FILES = (_RECORDINGS, _SUPERVISIONS, PAGE, LEFT_OUT)
-_COPIES = "report-audio"
 _MOST_SHOWN = 100_000
 
 _JOURNAL = ".journal"
@@ -92,7 +91,7 @@ def check_output_folder(folder: Path) -> OutputFolder:
     """Return the output folder. Raise an error if writing it would replace a file of the user's."""
     is_old = is_unrecorded_labelling_output(folder / LEFT_OUT)
     output = OutputFolder(folder, "--output-dir", by_earlier_release=lambda path: is_old)
-    output.check(*(folder / name for name in (*_OWN_FILES, _COPIES)))
+    output.check(*(folder / name for name in (*_OWN_FILES, REPORT_AUDIO)))
     return output
 
 
@@ -248,9 +247,9 @@ def _page(
     entries = list(
         itertools.islice(itertools.chain(*map(_entries, recordings), earlier.entries()), 0, None, stride)
     )
-    shutil.rmtree(folder / _COPIES, ignore_errors=True)
+    shutil.rmtree(folder / REPORT_AUDIO, ignore_errors=True)
     copies = write_seekable_copies(
-        (each.clip.path for each in entries if each.clip and each.clip.start), folder / _COPIES
+        (each.clip.path for each in entries if each.clip and each.clip.start), folder / REPORT_AUDIO
     )
     entries = [
         each._replace(clip=each.clip._replace(copy=copies.get(each.clip.path))) if each.clip else each
@@ -284,7 +283,7 @@ def write_output(
         if (folder / LEFT_OUT).exists():
             earlier_log = ["", "The run before:", read_text(folder / LEFT_OUT)]
 
-    with output.writing(*(folder / name for name in (*_OWN_FILES, _COPIES))), ExitStack() as stack:
+    with output.writing(*(folder / name for name in (*_OWN_FILES, REPORT_AUDIO))), ExitStack() as stack:
         # No file is replaced before all are written.
         partial = {name: stack.enter_context(atomic_path(folder / name)) for name in _OWN_FILES}
         write_json_lines(partial[_RECORDINGS], [*earlier.recordings.values(), *map(_recording_entry, used)])

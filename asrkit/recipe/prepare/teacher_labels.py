@@ -64,7 +64,7 @@ class Teacher:
 
     def __call__(self, files: Sequence[Path]) -> Iterator[Clip]:
         # These are the settings of a plain `asrkit label`, which can thus fill the journal on many GPUs.
-        facts = {"model": self.name, "epoch": None, "avg": 1, "runtime": "torch", "language": self.language}
+        facts = {"model": self.name, "epoch": None, "avg": 1, "runtime": None, "language": self.language}
         recordings, failures = label_files(self._load, files, self.folder, self.keep, facts | {"lm": None})
         for failure in failures:
             _log.warning(f"left out {failure}")
