@@ -37,8 +37,8 @@ from asrkit.scoring.report import Report
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _MARGIN = 1
 """A larger share must be better by this many standard errors."""
-_MOST_FRAMES = 60_000
-"""The share is chosen on up to ten minutes of the tuning set."""
+_MOST_FRAMES = 90_000
+"""The share is chosen on up to 15 minutes of the tuning set."""
 _UTTERANCES_AT_ONCE = 64
 _log = logging.getLogger(__name__)
 
@@ -262,7 +262,7 @@ def _has_same_layers(initial: Network, run: Network) -> bool:
         return {
             name
             for name, each in weights
-            if name.startswith(("acoustic.", "loss.")) and each.is_floating_point()
+            if name.startswith(("acoustic.", "loss.")) and each.is_floating_point() and each.numel()
         }
 
     # A corpus may lack some of the letters or phones of an earlier run. Other pieces spell in another way.

@@ -60,10 +60,14 @@ def test_an_open_model_that_cannot_be_bettered_is_exported_with_the_lm(tmp_path,
     own.prepare(folder := own.new(tmp_path / "recipe", corpus, "--init-from", parakeet, "--tokens", tokens))
     own.errors_after_training(folder, capsys, "--num-epochs", 1, "--tensorboard", "false")
     out = export(folder / "exp", tmp_path / "export")
-    assert "training gained nothing" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "training gained nothing" in output and ("0.25: " in output) == (tokens == "pretrained")
     assert Transcriber(out).prepare_pipeline().has_lm
     audio = corpus.with_name("0.wav")
-    assert Transcriber(out / "hugging-face").transcribe(audio) == Transcriber(parakeet).transcribe(audio)
+    exported, initial = (
+        Transcriber(each).transcribe(audio).text for each in (out / "hugging-face", parakeet)
+    )
+    assert initial and exported == initial
 
 
 def test_a_small_lead_on_few_utterances_does_not_count():
