@@ -13,9 +13,11 @@ import numpy as np
 
 from asrkit.core.progress import progress
 from asrkit.decoding.biasing.phrases import DEFAULT_PHRASE_SCALE, with_phrases
+from asrkit.decoding.lattices import LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
+from asrkit.decoding.search.head_search import HeadSearch
 from asrkit.decoding.timed.calibration import Calibration, area_under_curve, calibration_error, probabilities
 from asrkit.decoding.timed.confidences import words_with_evidence
 from asrkit.lang.grammars.grammar import GrammarWord
@@ -24,6 +26,11 @@ from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.scoring.error_rates import GAP, count_pairs, pair_words
 
 _MOST_STEPS = 12
+_USUAL_SCALES = {"lm_scale": 0.9, "blank_penalty": 0.0, "word_penalty": 1.0}
+"""Where tuning starts for CTC and LF-MMI with an LM. Most models that were trained from scratch end near these."""
+_HOLD = 0.1
+_FIRM_HOLD = 0.5
+"""For a second pass that only exchanges the n-gram, and so starts from scales that were tuned on the same words."""
 _LOWEST_LM_SCALE = 0.001
 _FEWEST_RARE_WORDS = 30
 _MOST_RARE_WORDS = 150
@@ -48,12 +55,18 @@ def _lowest(name: str) -> float:
 
 
 def tune_scales(
-    errors_with: Callable[[Mapping[str, float]], int], start: Mapping[str, float], free: Sequence[str]
+    errors_with: Callable[[Mapping[str, float]], int],
+    start: Mapping[str, float],
+    free: Sequence[str],
+    hold: float = _HOLD,
 ) -> tuple[dict[str, float], int]:
     """Return the best values found for the `free` scales, and the errors with them.
 
-    Coordinate descent: each scale moves while the errors fall, then again in half steps. A tie keeps the earlier
-    value, so a small tuning set leaves the scales near `start`.
+    Coordinate descent, in whole steps and then in half steps, on
+
+        errors + hold · √errors · Σ (steps from `start`)²
+
+    A gain grows as the errors and its noise as their root, so a small tuning set leaves the scales near `start`.
 
     >>> tune_scales(lambda s: int(10 * abs(s["blank_penalty"] - 2.5)), {"blank_penalty": 0}, ["blank_penalty"])
     ({'blank_penalty': 2.5}, 0)
@@ -66,10 +79,14 @@ def tune_scales(
             counted[key] = errors_with(scales)
         return counted[key]
 
+    def cost(scales: Mapping[str, float]) -> float:
+        distance = sum(((scales[name] - start[name]) / _first_step(name)) ** 2 for name in free)
+        return errors(scales) + hold * math.sqrt(errors(scales)) * distance
+
     def descend(scales: dict[str, float], name: str, step: float) -> dict[str, float]:
         for _ in range(_MOST_STEPS):
             moved = scales | {name: round(scales[name] + step, 3)}
-            if moved[name] < _lowest(name) or errors(moved) >= errors(scales):
+            if moved[name] < _lowest(name) or cost(moved) >= cost(scales):
                 break
             scales = moved
         return scales
@@ -92,7 +109,11 @@ def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: b
     refs = [output.ref or [] for output in outputs]
 
     def tune(
-        start: Pipeline, names: Sequence[str], decode: Callable[[Pipeline], Sequence[DecodeResult]]
+        start: Pipeline,
+        names: Sequence[str],
+        decode: Callable[[Pipeline], Sequence[DecodeResult]],
+        usual: Mapping[str, float],
+        hold: float,
     ) -> tuple[dict[str, float], int]:
         with progress(None, "tuning", unit="searches") as bar:
 
@@ -101,19 +122,21 @@ def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: b
                 bar.update()
                 return count_pairs(refs, [result.words for result in results]).errors
 
-            return tune_scales(
-                errors_with, start.scales, [name for name in names if name not in start.given_scales]
-            )
+            free = [name for name in names if name not in start.given_scales]
+            return tune_scales(errors_with, start.scales | dict(usual), free, hold)
 
     config = narrow_search(pipeline.config) if quick else pipeline.config
     first_pass = dataclasses.replace(pipeline, config=config, scorers=())
-    scales, errors = tune(first_pass, pipeline.search_scale_names, lambda each: each.decode_all(outputs))
+    usual = _USUAL_SCALES if type(pipeline.search) is HeadSearch and pipeline.has_lm else {}
+    scales, errors = tune(
+        first_pass, pipeline.search_scale_names, lambda each: each.decode_all(outputs), usual, _HOLD
+    )
     pipeline = pipeline.with_scales(scales)
     if pipeline.scorers:
         candidates = pipeline.candidates(outputs)
-        scales, errors = tune(
-            pipeline, pipeline.scorer_scale_names, lambda each: list(map(each.choose, candidates))
-        )
+        names = pipeline.scorer_scale_names
+        hold = _FIRM_HOLD if names == list(LatticeScales._fields) else _HOLD
+        scales, errors = tune(pipeline, names, lambda each: list(map(each.choose, candidates)), {}, hold)
         pipeline = pipeline.with_scales(scales)
     return pipeline.scales | {"errors": errors, "words": sum(map(len, refs))}
 
