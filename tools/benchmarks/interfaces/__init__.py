@@ -1,0 +1,1 @@
+"""The rows of bench_interfaces.py, and their inputs."""
