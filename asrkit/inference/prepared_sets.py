@@ -14,7 +14,7 @@ import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -43,6 +43,7 @@ from asrkit.inference.tuning import CalibrationWords, tune_phrase_scale, tune_pi
 from asrkit.lang.directory import SPELLING_FILES
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 from asrkit.lang.graphs.fst import Fst
+from asrkit.models.precision import choose_precision
 from asrkit.scoring.error_rates import count_pairs, first_among_best, sum_counts
 
 TRAINED_SPLIT = "split.jsonl.gz"
@@ -52,6 +53,8 @@ _QUICK_TUNING_FRAMES = 60_000
 _MOST_TUNING_FRAMES = 400_000
 """A larger tuning set is thinned out evenly to about this many frames, which is 70 minutes."""
 _LM_FRACTIONS = (0.25, 0.5, 1.0)
+_MOST_CACHED_BYTES = 10**9
+"""Of one set's outputs."""
 _log = logging.getLogger(__name__)
 
 
@@ -71,12 +74,18 @@ def _save_outputs(path: Path, outputs: Sequence[NetworkOutput]) -> None:
     arrays |= {
         f"encoded-{index}": each.encoded for index, each in enumerate(outputs) if each.encoded is not None
     }
-    save_arrays(path, arrays)
+    fits = sum(array.nbytes for array in arrays.values()) <= _MOST_CACHED_BYTES
+    save_arrays(path, arrays if fits else {})
 
 
-def _load_outputs(path: Path, count: int) -> list[NetworkOutput]:
-    with np.load(path, allow_pickle=False) as stored:
-        arrays = dict(stored)
+def _load_outputs(path: Path) -> list[NetworkOutput]:
+    """Return the outputs; none if they were too large to keep, or if another process has replaced them since."""
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            arrays = dict(stored)
+    except FileNotFoundError:
+        return []
+    count = sum(name.startswith("log_probs") for name in arrays)
     return [
         NetworkOutput(arrays[f"log_probs-{index}"], arrays.get(f"encoded-{index}")) for index in range(count)
     ]
@@ -157,6 +166,7 @@ class PreparedSets:
         """
         config = self.language.config
 
+        @cache
         def run() -> list[NetworkOutput]:
             return (network or self.network).run_utterances(
                 utterances, config.batching, pipeline.needs_encoder, loader, config.chunk_ms
@@ -172,7 +182,7 @@ class PreparedSets:
                 keep_older=False,
                 is_whole=zipfile.is_zipfile,
             )
-            outputs = _load_outputs(path, len(utterances))
+            outputs = run() if run.cache_info().currsize else _load_outputs(path) or run()
         return [output._replace(ref=self.normalize(each.text)) for output, each in zip(outputs, utterances)]
 
     def _network_inputs(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
@@ -184,7 +194,7 @@ class PreparedSets:
             read = dataclasses.replace(network.loader, on_device=True).read  # it computes no features
             self._input_checksums[listing] = fingerprint([checksum([read(each)]) for each in utterances])
         return {
-            "code": [self._code, torch.__version__, network.device.type],
+            "code": [self._code, torch.__version__, network.device.type, choose_precision(network.device)],
             "weights": self._weights_checksum,
             "settings": repr(
                 [network.config, network.features, network.head_settings, config.batching, config.chunk_ms]

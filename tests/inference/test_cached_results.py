@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,6 +58,14 @@ def test_the_same_decode_runs_nothing_and_other_scales_run_only_the_search(folde
     assert decode(folder, calls) == (words, [])
     other, steps = decode(folder, calls, lambda pipeline: pipeline.with_scales({"word_penalty": 50}))
     assert other != words and steps == ["decode_all"]
+
+
+def test_outputs_that_are_too_large_or_of_another_precision_are_computed_again(folder, calls, monkeypatch):
+    monkeypatch.setattr("asrkit.inference.prepared_sets._MOST_CACHED_BYTES", 100)
+    for precision, penalty in [("float32", 0), ("float32", 1), ("bfloat16", 1)]:
+        monkeypatch.setenv("ASRKIT_PRECISION", precision)
+        _, steps = decode(folder, calls, partial(Pipeline.with_scales, scales={"word_penalty": penalty}))
+        assert steps == ["run_utterances", "decode_all"]
 
 
 def test_other_weights_or_features_under_the_same_names_give_other_words(folder, calls):

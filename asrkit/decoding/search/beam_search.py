@@ -19,7 +19,7 @@ the step with a larger one. Indices are unsigned in the inner loops, which avoid
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -179,6 +179,11 @@ def _find_or_add(table: np.ndarray, hyps: np.ndarray, count: int, state: int, to
 
 
 @subroutine
+def _ahead_of(index: Any, count: int) -> Any:
+    return min(index + np.uint64(_AHEAD), np.uint64(count - 1))
+
+
+@subroutine
 def _prefetch_arcs(arcs: PackedFst, state: int) -> None:
     """Most of a search's time would otherwise go to waiting for the arcs, which lie anywhere in a large graph."""
     local_state = np.uint64(state - arcs.first_state)
@@ -223,7 +228,7 @@ def _list_moves(
     beam = np.inf if arcs.first_state else cursor.beam  # only the main graph sets the cutoff
     classes = contexts.num_classes
     for position in range(np.uint64(cursor.num_active)):
-        ahead = np.uint64(frontier.active[np.uint64(min(np.int64(position) + _AHEAD, cursor.num_active - 1))])
+        ahead = np.uint64(frontier.active[_ahead_of(position, cursor.num_active)])
         if frontier.scores[ahead] + best_token_scores[0] + arcs.max_gain > cutoff:
             _prefetch_arcs(arcs, old_hyps[ahead, STATE])
         old = np.uint64(frontier.active[position])
@@ -298,11 +303,11 @@ def _make_moves(
     old_base = records.first[step - 1]
     base = records.first[step]
     num_links = links.first[step, 0]
-    count = np.int64(0)
+    count: Any = np.int64(0)
     for index in range(np.uint64(num_moves)):
         old = moves[index, 0]
         move = moves[index, 1]
-        prefetch(arcs.first_arc, moves[np.uint64(min(np.int64(index) + _AHEAD, num_moves - 1)), 2])
+        prefetch(arcs.first_arc, moves[_ahead_of(index, num_moves), 2])
         if moves[index, 2] < len(arcs.first_arc):  # `_follow_epsilons` looks at each state's first arc
             prefetch(arcs.input, arcs.first_arc[np.uint32(moves[index, 2])])
         value = workspace.move_scores[index]
@@ -350,8 +355,8 @@ def _follow_epsilons(
         for row in range(count):  # no branch depends on the graph here, so that its cache misses overlap
             at = np.uint64(row)
             if hyps[at, STATE] < len(arcs.first_arc) - 1:
-                arc = np.uint64(min(arcs.first_arc[np.uint32(hyps[at, STATE])], len(arcs.input) - 1))
-                may_follow = (scores[at] > cutoff) & (arcs.input[arc] == 0)
+                first = np.uint64(min(arcs.first_arc[np.uint32(hyps[at, STATE])], len(arcs.input) - 1))
+                may_follow = (scores[at] > cutoff) & (arcs.input[first] == 0)
                 hyps[at, _QUEUED] = may_follow
                 stack[np.uint64(waiting)] = row
                 waiting += may_follow
@@ -530,7 +535,7 @@ def best_contexts(
     distinct = np.empty((len(active), 4), np.int32)
     costs = np.full(len(active), np.inf)
     rows = np.empty(len(active), np.int64)
-    count = np.int64(0)
+    count: Any = np.int64(0)
     for position, hyp in enumerate(active):
         row = _find_or_add(table, distinct, count, np.int32(0), hyps[hyp, _TOKEN])
         count += row == count
