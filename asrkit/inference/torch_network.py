@@ -147,7 +147,7 @@ class TorchNetwork(Network):
         """All weights, without adapters."""
         if self.initial is None:
             return self.trained_weights
-        return complete_weights(self.trained_weights, self.initial, self.name, TorchNetwork.load)
+        return complete_weights(self.trained_weights, self.initial, self.name)
 
     @property
     def changed_weights(self) -> dict[str, Tensor]:

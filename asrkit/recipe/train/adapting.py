@@ -16,6 +16,7 @@ from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import bounded, flatten, internal
 from asrkit.inference.model import Model
 from asrkit.inference.neural_lms import sample_checksum
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.models.acoustic import ModelConfig
 
 _BY_TOKEN = ("acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
@@ -39,7 +40,7 @@ class AdaptConfig:
     """Parts that are not trained, such as embed,blocks.0-3. A wrong name lists the right ones."""
     frozen_layers: int | None = bounded(None, 0)
     """For Parakeet, Whisper and wav2vec2: do not train the front end and this many of the first layers. If unset,
-    a CPU trains only the top 100 M weights of an encoder that has over 400 M."""
+    a CPU trains only the top 110 M weights of an encoder that has over 400 M."""
     lora_rank: int = bounded(0, 0, 512)
     """Train low-rank adapters of this rank on the other layers, and none of the encoder's own weights."""
     kept_copies: int | None = bounded(None, 0, 100)
@@ -140,8 +141,8 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
     An open model's own pieces, the token set "pretrained", pass their head only to a run over the same pieces.
     """
     network = initial.network
-    has_own_pieces = network.token_set == "pretrained"
-    parts = "acoustic.encoder." if has_own_pieces and token_set != "pretrained" else ""
+    has_own_pieces = network.token_set == PRETRAINED
+    parts = "acoustic.encoder." if has_own_pieces and token_set != PRETRAINED else ""
     # Another run's student layer predicts another teacher.
     new_weights = {
         name: weight

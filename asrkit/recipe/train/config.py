@@ -25,6 +25,7 @@ from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.data.speed_copies import SPEEDS, original_id
 from asrkit.data.utterances import Utterance
 from asrkit.inference.locating import locate_model
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.models.acoustic import ModelConfig
 from asrkit.models.heads.attention_decoder import DecoderConfig
 from asrkit.models.heads.registry import HeadConfig
@@ -58,7 +59,7 @@ class SpeechConfig:
     data_dir: Path = Path("data")
     """The folder that prepare.sh made."""
     tokens: str = "phone"
-    """The token set, which prepare.sh must have made: phone, char or bpe_N."""
+    """The token set, which prepare.sh must have made: phone, char, bpe_N or pretrained."""
     on_the_fly_feats: bool = False
     """Compute features from the audio even where prepare.sh has stored them."""
     device_features: bool | None = None
@@ -272,7 +273,7 @@ class TrainConfig(RunConfig):
         if self.trainer.optimization.base_rate is None:
             chosen |= {"optimizer": "adamw", "learning_rate": _FINE_TUNING_LR}
         location = locate_model(initial)
-        if location and location.kind == "huggingface" and self.speech.tokens != "pretrained":
+        if location and location.kind == "huggingface" and self.speech.tokens != PRETRAINED:
             chosen["output_lr_factor"] = _PRETRAINED_OUTPUT_FACTOR
         return chosen
 

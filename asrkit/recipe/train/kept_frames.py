@@ -10,11 +10,12 @@ import dataclasses
 import functools
 import logging
 import math
+import resource
 import shutil
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import fingerprint
+from asrkit.core.fingerprint import checksum, fingerprint
 from asrkit.core.mapped_arrays import map_arrays, save_arrays
 from asrkit.core.progress import progress, readable_size
 from asrkit.core.settings import flatten
@@ -36,6 +37,7 @@ from asrkit.training import Ranks
 
 _SHARD_UTTERANCES = 512
 _BATCHES = BatchConfig(max_duration=45)
+_FREE_SHARE = 0.8
 _log = logging.getLogger(__name__)
 
 
@@ -68,6 +70,22 @@ class FrozenLayers:
         return [row[:length] for row, length in zip(x.bfloat16().cpu(), lengths.tolist())]
 
 
+def _check_space(folder: Path, size: float) -> None:
+    """Raise unless `folder` can grow to `size` bytes, with room to spare for checkpoints."""
+    missing = size - sum(path.stat().st_size for path in folder.glob("[0-9]*.npz"))
+    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    if missing > _FREE_SHARE * free:
+        raise AsrkitError(
+            f"the frozen layers' output needs {readable_size(missing)} in {folder}, whose disk has "
+            f"{readable_size(free)} free. Free some space, such as other frozen-* folders, or lower --kept-copies; "
+            "with 0, those layers run in every epoch."
+        )
+
+
+def _content_checksum(utterance: Utterance) -> str:
+    return checksum([utterance.load_audio()[0] if utterance.audio else utterance.load_features()])
+
+
 class KeptFrames:
     """The frames of some sets. `fill` must be called before any are read."""
 
@@ -84,37 +102,32 @@ class KeptFrames:
     def fill(self, layers: FrozenLayers, folder: Path, ranks: Ranks) -> None:
         """Compute the shards that `folder` lacks, and map all. A rank starts at a place of its own."""
         count = math.ceil(len(self._utterances) / _SHARD_UTTERANCES)
-        shards = [(copy, shard) for copy in range(self.copies) for shard in range(count)]
-        first = ranks.rank * len(shards) // ranks.world_size
+        first = ranks.rank * count // ranks.world_size
         size = self.copies * layers.bytes_per_input_frame * sum(frames for _, frames in self._numbers)
         _log.info(f"the frozen layers run once, and their output, {readable_size(size)}, is kept in {folder}")
-        for copy, shard in progress(shards[first:] + shards[:first], "frozen layers", unit="shards"):
+        _check_space(folder, size)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each mapped shard holds a descriptor
+        with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        speech = self._speech
+        augmentation = list(map(flatten, (speech.augmentation, speech.noise, speech.conditions)))
+        for shard in progress([*range(first, count), *range(first)], "frozen layers", unit="shards"):
             numbers = range(len(self._utterances))[shard * _SHARD_UTTERANCES :][:_SHARD_UTTERANCES]
             utterances = [self._utterances[number] for number in numbers]
-            inputs: dict[str, Any] = {
-                "utterances": [(each.id, each.frames, each.storage_key, each.audio) for each in utterances]
-            }
-            if copy:
-                speech = self._speech
-                inputs["settings"] = list(
-                    map(flatten, (speech.augmentation, speech.noise, speech.conditions))
-                )
-            write = functools.partial(self._write_shard, layers, utterances, copy, shard)
-            path = cached(folder / f"{copy}-{shard}.npz", inputs, write, False, zipfile.is_zipfile)
-            try:
-                self._shards[copy, shard] = map_arrays(path)
-            except (zipfile.BadZipFile, ValueError, EOFError):
-                raise AsrkitError(f"{path} is damaged. Delete it, and it will be made again.") from None
+            contents = [(each.frames, _content_checksum(each)) for each in utterances]
+            for copy in range(self.copies):
+                inputs = {"contents": contents, "augmentation": augmentation if copy else None}
+                write = functools.partial(self._write_shard, layers, utterances, copy, shard)
+                path = cached(folder / f"{copy}-{shard}.npz", inputs, write, False, zipfile.is_zipfile)
+                try:
+                    self._shards[copy, shard] = map_arrays(path)
+                except (zipfile.BadZipFile, ValueError, EOFError):
+                    raise AsrkitError(f"{path} is damaged. Delete it, and it will be made again.") from None
 
     def _write_shard(
         self, layers: FrozenLayers, utterances: Sequence[Utterance], copy: int, shard: int, path: Path
     ) -> None:
         frames = np.array([each.frames for each in utterances])
-        if layers.bytes_per_input_frame * frames.sum() * 2 > shutil.disk_usage(path.parent).free:
-            raise AsrkitError(
-                f"the disk of {path.parent} is too full for the frozen layers' output. Free some space, or lower "
-                "--kept-copies; with 0, those layers run in every epoch."
-            )
         augmentation = self._speech.augmentation
         # A copy has one tempo, so that a batch of it needs no more padding than a clean one.
         tempo = 1 + augmentation.time_stretch * (-1) ** copy / max(1, math.ceil(copy / 2))

@@ -17,6 +17,7 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference import Model
 from asrkit.lang.directory import Lang
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.losses.head import HeadContext
 from asrkit.models.acoustic import AcousticModel, ModelConfig, check_encoder
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
@@ -128,8 +129,7 @@ def _lacks_frame_rate(speech: SpeechConfig, initial: Model, encoder: HuggingFace
 
 def _choose_upsampling(speech: SpeechConfig, data: DataDir, stride: int) -> int:
     """Return the least power of two that raises the frame rate enough for CTC or LF-MMI, up to 50 frames a second."""
-    is_transducer = speech.objective.loss in ("transducer", "tdt")
-    if stride <= _FINEST_STRIDE or is_transducer or speech.tokens == "pretrained":
+    if stride <= _FINEST_STRIDE or speech.objective.loss == "transducer" or speech.tokens == PRETRAINED:
         return 1
     measures = measure_transcripts(
         data.utterances(data.sets().train), Lang.load(data.lang_folder(speech.tokens))

@@ -23,7 +23,7 @@ from asrkit.core.settings import flatten
 from asrkit.data.batching import Batch, Batches
 from asrkit.data.data_dir import DataDir
 from asrkit.data.features import FRAME_SHIFT
-from asrkit.inference.partial_checkpoints import describe_initial
+from asrkit.inference.partial_checkpoints import copy_initial_weights, describe_initial
 from asrkit.inference.prepared_sets import TRAINED_SPLIT
 from asrkit.inference.torch_network import describe_model
 from asrkit.models.acoustic import AcousticModel
@@ -90,10 +90,16 @@ class SpeechTask(Task):
             start.own_features,
         )
         if start.freezing.is_partial:
-            assert start.initial is not None
+            adaptation = speech.adaptation
+            assert start.initial and adaptation.init_from
             self.unsaved = untrained_names(model.acoustic)
-            language = speech.adaptation.init_language
-            self.metadata["initial"] = describe_initial(start.initial.network, language, self.unsaved)
+            self.metadata["initial"] = describe_initial(
+                start.initial.network,
+                adaptation.init_from,
+                adaptation.init_language,
+                self.unsaved,
+                config.trainer.exp_dir,
+            )
         self.recognizer = (
             validation_model(self.metadata, model, speech.data_dir) if speech.valid_wer else None
         )
@@ -123,6 +129,8 @@ class SpeechTask(Task):
             norm.fit(self.loader(utterances[index]) for index in range(0, len(utterances), every))
         if self.ranks.rank == 0:
             _record_split(self.config)
+            if self.start.initial and self.unsaved:
+                copy_initial_weights(self.start.initial.network, self.metadata["initial"])
 
         acceleration = self.acceleration
         if acceleration.scripted is not None:
@@ -219,6 +227,8 @@ class SpeechTask(Task):
         """Return `settings` with the model's settings replaced by those in use, which `--init-from` may have set."""
         used = flatten(self.start.model)
         unused = flatten(self.config.speech.model).keys() - used.keys()
+        if self.start.freezing.is_partial:  # so that a GPU can continue the run
+            used["freeze_on_gpu"] = True
         return {key: value for key, value in settings.items() if key not in unused} | used
 
     def follow(self, plan: Plan) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 from asrkit.cli import main
@@ -136,8 +137,11 @@ def test_letters_on_parakeets_second_layer_are_learnt_and_the_export_needs_no_so
     assert transcribed(recipe, tmp_path / "export", tmp_path) == decoded(exp, "epoch-20-1best")
 
     flags = ["--init-from", tmp_path / "export", "--tokens", "char", "--frozen-layers", 2, "--max-steps", 1]
-    again = TorchNetwork.load(recipe.train(tmp_path / "again", *flags, base=QUICK) / "last.pt").weights
-    for name, weight in load_checkpoint(tmp_path / "export" / "model.pt")["model"].items():
+    recipe.train(tmp_path / "again", *flags, base=QUICK).rename(tmp_path / "moved")
+    exported = load_checkpoint(tmp_path / "export" / "model.pt")["model"]
+    shutil.rmtree(tmp_path / "export")
+    again = TorchNetwork.load(tmp_path / "moved" / "last.pt").weights
+    for name, weight in exported.items():
         torch.testing.assert_close(again[name], weight, atol=0.01, rtol=0)
 
 
@@ -189,6 +193,7 @@ def test_a_run_of_the_top_layer_stores_only_that_and_resumes_exactly(recipe, sou
     }
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     initial = load_initial_model(source).network.weights
+    initial = {name: weight for name, weight in initial.items() if name.startswith("acoustic.encoder.")}
     assert all(
         ".layers.2." in name and not torch.equal(whole[name], initial[name])
         for name in whole.keys() & initial
@@ -196,6 +201,19 @@ def test_a_run_of_the_top_layer_stores_only_that_and_resumes_exactly(recipe, sou
     assert TorchNetwork.load(tmp_path / "whole" / "last.pt").weights.keys() >= initial.keys()
     with pytest.raises(AsrkitError, match="frozen_layers: was 2, now 1"):
         recipe.train(tmp_path / "whole", *flags, "--frozen-layers", 1, "--num-epochs", 2, base=QUICK)
+
+
+def test_kept_frames_follow_a_change_of_the_audio(fresh, source):
+    def first_frames():
+        task = make_task(fresh, *QUICK, "--init-from", source, "--frozen-layers", 1, "--loss", "ctc")
+        task.setup()
+        return task.valid_batches()[0].features
+
+    fresh.prepare("--feature-storage", "none")
+    before = first_frames()
+    for path in fresh.folder.glob("my corpus/*/dev-clean/*/*/*.flac"):
+        soundfile.write(path, soundfile.read(path)[0][::-1], 16000)
+    assert not torch.allclose(first_frames(), before, atol=0.1)
 
 
 def test_the_frame_rate_is_raised_only_where_the_tokens_need_it(recipe, source, tmp_path):
@@ -234,6 +252,24 @@ def test_parakeet_trains_on_a_gpu(recipe, source, tmp_path, flags, capsys):
     name = "acoustic.encoder.encoder.layers.1.self_attn.q_proj.weight"
     trained = TorchNetwork.load(tmp_path / "last.pt").weights[name]
     assert 0 < (trained - load_initial_model(source).network.weights[name]).abs().max() < 0.01
+
+
+def test_a_gpu_continues_a_run_that_a_cpu_began_in_part(recipe, source, tmp_path):
+    (tmp_path / "train.yaml").write_text("frozen_layers: 2\n")
+    flags = [
+        "--conf",
+        tmp_path / "train.yaml",
+        "--init-from",
+        source,
+        "--batch-shapes",
+        0,
+        "--compile",
+        "false",
+    ]
+    recipe.train(tmp_path / "exp", *flags, "--max-steps", 1, base=QUICK)
+    with pretend_gpu():
+        recipe.train(tmp_path / "exp", *flags, "--max-steps", 2, base=QUICK, device="cuda")
+    assert load_checkpoint(tmp_path / "exp" / "last.pt")["progress"]["step"] == 2
 
 
 def test_blocks_are_checkpointed_only_where_memory_is_short(recipe, source):
