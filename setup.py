@@ -9,6 +9,7 @@ _HUGGING_FACE = [
     "huggingface-hub>=1.1",
     "peft>=0.18",
     "safetensors>=0.4",
+    "tokenizers>=0.22",
     "transformers>=4.56",
 ]
 
