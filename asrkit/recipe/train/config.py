@@ -241,7 +241,7 @@ class TrainConfig(RunConfig):
             return speech.regularization
         if speech.adaptation.init_from or not speech.augmentation.augment or not corpus.epoch_hours:
             return 0.0
-        with torch.device("meta"):
+        with torch.random.fork_rng([]):
             encoder = speech.model.encoder.build(corpus.features.size)
         copies = epoch_hours(1, corpus.has_speed_copies)
         return regularization.choose_strength(
@@ -263,7 +263,8 @@ class TrainConfig(RunConfig):
         if not speech.conditions.enabled and corpus.has_audio():
             chosen |= regularization.conditions(strength)
         # Shuffled phrases would mislead a head that learns which words follow which.
-        if speech.objective.loss in ("mmi", "ctc") and not speech.decoder.att_rate:
+        can_splice = speech.objective.loss in ("mmi", "ctc") and not speech.decoder.att_rate
+        if can_splice and not speech.adaptation.init_from:
             copies = epoch_hours(1, corpus.has_speed_copies)
             chosen |= regularization.splicing_and_consistency(strength, copies)
         return chosen

@@ -257,7 +257,8 @@ class SpeechTask(Task):
                 f"the output is still all blank after {epoch} epochs. If that lasts, try a lower learning rate, "
                 "less augmentation, smaller batches or --use-ali-model."
             )
-        strength = self.config.speech.regularization or 0.0
+        # A fine-tuning run is not advised to raise the strength.
+        strength = 1.0 if self.start.initial else self.config.speech.regularization or 0.0
         if warning := describe_memorizing(Experiment(folder).epoch_infos(), strength):
             _log.warning(warning)
         if epoch >= (self.config.speech.torchscript_epoch or math.inf):
