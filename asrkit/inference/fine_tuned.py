@@ -15,7 +15,7 @@ from asrkit.decoding.ctc_decoder import PieceTable
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.timed.words import Word
-from asrkit.inference.parakeet import MAX_SYMBOLS
+from asrkit.inference.parakeet import search_weights
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.text.normalization import Normalizer
@@ -41,13 +41,9 @@ class FineTunedNetwork(TorchNetwork):
 
     def head_weights(self) -> dict[str, np.ndarray]:
         weights = super().head_weights()
-        if self.head_search != "tdt":
-            return weights
-        for kind in ("weight", "bias"):
-            rows = [weights[f"joint.head.{kind}"], weights.pop(f"joint.durations.{kind}")]
-            weights[f"joint.head.{kind}"] = np.concatenate(rows)
-        durations = np.array(self.head_settings["durations"])
-        return weights | {"durations": durations, "max_symbols_per_step": np.array(MAX_SYMBOLS)}
+        return (
+            search_weights(weights, self.head_settings["durations"]) if self.head_search == "tdt" else weights
+        )
 
     def refine_times(self, words: list[Word], cues: np.ndarray, tokenizer: Tokenizer) -> list[Word]:
         return refine_coarse_times(words, cues)

@@ -26,6 +26,7 @@ from asrkit.decoding.timed.words import Word
 from asrkit.inference.downloads import fetch_files, fetch_weights
 from asrkit.inference.model_parts import Network
 from asrkit.lang.graphs.lm_graphs import is_special
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.lang.symbols import BLANK
 from asrkit.lang.text.alphabets import ALPHABETS
@@ -58,8 +59,8 @@ _BYTES_PER_PARAMETER = {"int8": 2.5, "float32": 5.5}
 """About the peak memory of a whole command, for the model of 0.6 billion."""
 FORBIDDEN = -1e4
 """Added to the logit of a token that must not be written. It is finite, so that sums stay defined."""
-MAX_SYMBOLS = 10
-"""The most tokens that the search emits on one frame, unless config.json says otherwise."""
+BY_TOKEN = ("decoder.embedding.weight", "joint.head.weight", "joint.head.bias")
+"""The transducer's weights that have a row for each token."""
 _MOST_MISSING_LETTERS = 2
 """A model knows a language if it lacks at most this many of its letters."""
 
@@ -73,12 +74,23 @@ def parakeet_features(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
     return ((mel - mel.mean(0)) / (mel.std(0, ddof=1) + 1e-5)).astype(np.float32)
 
 
+def search_weights(
+    head: Mapping[str, np.ndarray], durations: Sequence[int], max_symbols: int | None = None
+) -> dict[str, np.ndarray]:
+    """Return the weights of `models.heads.tdt` as the search takes them: the durations' rows follow the tokens'."""
+    weights = dict(head)
+    for kind in ("weight", "bias"):
+        rows = [head[f"joint.head.{kind}"], weights.pop(f"joint.durations.{kind}")]
+        weights[f"joint.head.{kind}"] = np.concatenate(rows)
+    return weights | {"durations": np.array(durations), "max_symbols_per_step": np.array(max_symbols or 10)}
+
+
 class ParakeetNetwork(Network):
     """The family of the model types parakeet_tdt and parakeet_ctc."""
 
     capabilities = frozenset({"transcription", "frame scores", "alignment", "training"})
     aligns_by_letters = True
-    token_set = "pretrained"
+    token_set = PRETRAINED
 
     def __init__(self, name: str, config: Mapping[str, Any], language: str | None) -> None:
         super().__init__(name)
@@ -239,12 +251,16 @@ class ParakeetNetwork(Network):
                 "acoustic.output.weight": stored["ctc_head.weight"][self.order, :, 0],
                 "acoustic.output.bias": stored["ctc_head.bias"][self.order],
             }
-        head = {name: stored[name] for name in sorted(stored) if not name.startswith("encoder.")}
+        return weights | {f"loss.{name}": each for name, each in self._read_head().items()}
+
+    def _read_head(self) -> dict[str, Tensor]:
+        """Return a transducer's weights as `models.heads.tdt` has them, with the tokens in asrkit's order."""
+        from asrkit.models.precision import read_weights
+
+        head = dict(read_weights(self.weight_files, ("encoder_projector.", "decoder.", "joint.")))
         for kind in ("weight", "bias"):
             head[f"joint.durations.{kind}"] = head[f"joint.head.{kind}"][len(self.order) :]
-        for name in ("decoder.embedding.weight", "joint.head.weight", "joint.head.bias"):
-            head[name] = head[name][self.order]
-        return weights | {f"loss.{name}": each for name, each in head.items()}
+        return head | {name: head[name][self.order] for name in BY_TOKEN}
 
     @cached_property
     def head_settings(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -261,21 +277,11 @@ class ParakeetNetwork(Network):
         """Return a transducer's predictor and joint under transformers' names, with the classes in asrkit's order."""
         if self.is_ctc:
             return {}
-        from asrkit.models.precision import read_weights
-
-        weights = {
-            name: each.numpy() for name, each in read_weights(self.weight_files, ("decoder.", "joint."))
+        head = {
+            name: each.numpy() for name, each in self._read_head().items() if not name.startswith("encoder")
         }
-        durations = np.array(self.settings["durations"])
-        outputs = [*self.order, *range(len(self.order), len(self.order) + len(durations))]
-        return weights | {
-            "decoder.embedding.weight": weights["decoder.embedding.weight"][self.order],
-            "joint.head.weight": weights["joint.head.weight"][outputs],
-            "joint.head.bias": weights["joint.head.bias"][outputs]
-            + np.pad(self.language_bias, (0, len(durations))),
-            "durations": durations,
-            "max_symbols_per_step": np.array(self.settings.get("max_symbols_per_step", MAX_SYMBOLS)),
-        }
+        head["joint.head.bias"] += self.language_bias
+        return search_weights(head, self.settings["durations"], self.settings.get("max_symbols_per_step"))
 
     def compute_output(self, samples: np.ndarray, rate: int) -> NetworkOutput:
         return self.compute_outputs([(samples, rate)])[0]

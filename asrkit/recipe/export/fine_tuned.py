@@ -15,6 +15,7 @@ from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.exported import HUGGING_FACE, WORD_LM
 from asrkit.inference.locating import ModelLocation, open_family
 from asrkit.inference.model import Model
+from asrkit.inference.parakeet import BY_TOKEN
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.lexicon.pretrained import MODEL_FILES
 from asrkit.lang.text.normalization import RULES
@@ -33,12 +34,10 @@ def _transformers_weights(network: TorchNetwork, order: Sequence[int]) -> dict[s
             "ctc_head.weight": layer["weight"][rows, :, None],
             "ctc_head.bias": layer["bias"][rows],
         }
-    weights |= network.module_weights("loss")
-    weights["decoder.embedding.weight"] = weights["decoder.embedding.weight"][rows]
-    for kind in ("weight", "bias"):
-        parts = [weights[f"joint.head.{kind}"][rows], weights.pop(f"joint.durations.{kind}")]
-        weights[f"joint.head.{kind}"] = torch.cat(parts)
-    return weights
+    head = {name: torch.from_numpy(each) for name, each in network.head_weights().items() if "." in name}
+    return (
+        weights | head | {name: torch.cat([head[name][rows], head[name][len(rows) :]]) for name in BY_TOKEN}
+    )
 
 
 class FineTunedExport(OpenModelExport):

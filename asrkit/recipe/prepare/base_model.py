@@ -39,7 +39,7 @@ class BaseModel:
         from asrkit.inference.locating import DESCRIPTION
 
         if tokens != PRETRAINED and not (folder / DESCRIPTION).is_file():
-            raise AsrkitError(f"{folder} is not an exported model. Correct --base-model.")
+            raise AsrkitError(f"{folder} is not an exported model. Correct --base-model, or set it to none.")
         self.folder = folder
         self._lm_path = folder / WORD_LM
 
@@ -64,6 +64,11 @@ class BaseModel:
     def lm_file(self) -> Path | None:
         """Return the file that `adapt_lm` reads, if the export has it."""
         return self._lm_path if self._lm_path.is_file() else None
+
+    def weights_checksum(self) -> str:
+        from asrkit.inference.neural_lms import sample_checksum
+
+        return sample_checksum(self.model.network.weights)
 
     def lm_words(self) -> list[str]:
         path = self.lm_file()

@@ -294,7 +294,7 @@ def _build_pretrained_lang(sources: LangSources, normalizer: Normalizer, base: B
         return make_pretrained_lang(base.model, sources, normalizer, words)
 
     pieces = base.model.language.pieces_folder / TOKENIZER_FILE
-    model = {"model": base.model.name, "pieces": pieces, "base_lm": base.lm_file()}
+    model = {"weights": base.weights_checksum(), "pieces": pieces, "base_lm": base.lm_file()}
     inputs = {**model, "tuning_text": sources.tuning_text(), **_text_inputs(sources)}
     _refresh_lang(sources, normalizer, inputs, make, [TOKENIZER_FILE, WRITTEN_FILE], MODEL_FILES)
 

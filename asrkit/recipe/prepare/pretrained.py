@@ -7,11 +7,13 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached
-from asrkit.core.errors import some
+from asrkit.core.errors import AsrkitError, some
+from asrkit.core.fingerprint import checksum
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_json
 from asrkit.data.audio.levels import normalize_level
@@ -19,10 +21,11 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Language
+from asrkit.inference.neural_lms import sample_checksum
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.pretrained import MODEL_FILES, TOKENIZER_FILE, WRITTEN_FILE, PretrainedPieces
 from asrkit.lang.text.normalization import MARK, Normalizer
-from asrkit.lang.text.styling import has_case_and_punctuation, is_styled, spoken_words, style_transcripts
+from asrkit.lang.text.styling import has_case_and_punctuation, is_styled, style_transcripts
 from asrkit.recipe.prepare.lang_sources import LangSources
 
 _CHUNK_UTTERANCES = 256
@@ -59,6 +62,7 @@ def _transcribe_unstyled(
         write_json(path, [" ".join(result.words) for result in results])
 
     heard = {}
+    weights = sample_checksum(network.weights)
     chunks = list(_chunks(data, names, rules))
     if chunks:
         count = sum(map(len, chunks))
@@ -66,7 +70,7 @@ def _transcribe_unstyled(
             f"    {count:,} transcripts lack capitals or punctuation, and get those that {model.name} writes"
         )
     for chunk in progress(chunks, "transcribing", unit="chunks"):
-        inputs = {"model": model.name, "utterances": [(each.id, each.frames) for each in chunk]}
+        inputs = {"weights": weights, "audio": [checksum([each.load_audio()[0]]) for each in chunk]}
         path = cached(data.cache_folder / "heard" / "texts.json", inputs, partial(transcribe, chunk))
         heard.update(zip((each.text for each in chunk), read_json(path)))
     return heard
@@ -79,7 +83,7 @@ def _written_texts(model: Model, sources: LangSources, rules: Normalizer) -> dic
     characters = "".join(token for token in model.tokens if not MARK.fullmatch(token))
     if not has_case_and_punctuation(characters):
         own_case = dataclasses.replace(rules, case="upper" if characters.isupper() else "lower")
-        return {text: " ".join(spoken_words(text, own_case)) for text in texts}
+        return {text: " ".join(filterfalse(MARK.fullmatch, own_case(text))) for text in texts}
     return style_transcripts(texts | _transcribe_unstyled(model, sources.data, names, rules), rules)
 
 
@@ -99,8 +103,12 @@ def _copy_model_files(source: Path, folder: Path, new_tokens: int) -> None:
 
 def make_pretrained_lang(model: Model, sources: LangSources, rules: Normalizer, words: Iterable[str]) -> Lang:
     """Write the model's files and written.json, and return the lexicon of the normalised `words`."""
-    written = _written_texts(model, sources, rules)
     source = model.language.pieces_folder
+    if source.resolve() == sources.folder.resolve():
+        raise AsrkitError(
+            f"{model.name} was trained on {source}. Export it, and give the export as --base-model."
+        )
+    written = _written_texts(model, sources, rules)
     new_letters = PretrainedPieces(source / TOKENIZER_FILE).missing_letters(written.values())
     if new_letters:
         _log.info(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,7 +160,8 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
         weight = new_weights[name]
         stored = network.weights[name]
         if has_own_pieces and _is_by_token(name, weight, stored, tokens, initial):
-            value[new_rows] = stored.to(value).mean(0)  # a random row could outscore the trained ones
+            for row in new_rows:  # a random row could outscore the trained ones
+                value[row] = stored[_similar_letters(initial.tokens, tokens[row])].to(value).mean(0)
         if isinstance(weight, nn.Parameter) and not weight.requires_grad:
             weight.data = value
         else:
@@ -181,6 +183,17 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
             else "Give its --loss and settings to keep them."
         )
         _log.warning(f"this run does not take over {some(heads)} from {initial.name}. {advice}")
+
+
+def _similar_letters(old_tokens: Sequence[str], letter: str) -> list[int]:
+    """Return the index of a new letter without its accents, or failing that those of all small letters.
+
+    >>> _similar_letters(["▁e", "e", "n"], "ë"), _similar_letters(["▁e", "e", "n"], "ŋ")
+    ([1], [1, 2])
+    """
+    plain = unicodedata.normalize("NFD", letter)[0]
+    letters = [row for row, token in enumerate(old_tokens) if len(token) == 1 and token.islower()]
+    return [old_tokens.index(plain)] if plain in old_tokens else letters or list(range(len(old_tokens)))
 
 
 def _match_tokens(old_tokens: Sequence[str], tokens: Sequence[str]) -> dict[int, int]:

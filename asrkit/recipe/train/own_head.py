@@ -48,5 +48,5 @@ def check_own_head(speech: SpeechConfig, data: DataDir, initial: Model | None) -
     if wrong:
         raise AsrkitError(
             f"with the tokens pretrained, the run keeps the head of {initial.name}. Give {' '.join(wrong)}, or choose "
-            "other --tokens for a new head."
+            "other --tokens for a new head, with --base-model none for prepare.sh."
         )
