@@ -264,9 +264,9 @@ class PreparedSets:
         return sum(frames for _, _, frames in self._whole_tuning_set)
 
     def tuning_utterances(self) -> Sequence[Utterance]:
-        return self.utterances(self.sets.tuning)[
-            :: max(1, math.ceil(self._tuning_frames / _MOST_TUNING_FRAMES))
-        ]
+        # A search over an open model's pieces costs half as much as its encoder, and tuning makes about 15.
+        most = _QUICK_TUNING_FRAMES if self.language.has_own_pieces else _MOST_TUNING_FRAMES
+        return self.utterances(self.sets.tuning)[:: max(1, math.ceil(self._tuning_frames / most))]
 
     def compute_tuning_outputs(self, pipeline: Pipeline) -> list[NetworkOutput]:
         """Return the outputs for the tuning set. The network runs on it once."""
