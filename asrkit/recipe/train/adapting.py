@@ -108,7 +108,8 @@ def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collectio
 def initial_values(initial: Model, weights: Mapping[str, Tensor], tokens: Sequence[str]) -> dict[str, Tensor]:
     """Return the initial model's value for each of `weights`, a model's over `tokens`, that it has one for.
 
-    A shared token keeps its rows in every head. The rows of a new token are those in `weights`.
+    A shared token keeps its rows in every head. The rows of a new token are those in `weights`. Among an open model's
+    own pieces they are the mean of similar letters, since any other could outscore the trained ones.
     """
     stored_weights = initial.network.weights
     old_rows = _match_tokens(initial.tokens, tokens)
@@ -122,6 +123,9 @@ def initial_values(initial: Model, weights: Mapping[str, Tensor], tokens: Sequen
             values[name] = weight.index_put((rows[:, None], rows), stored[stored_rows[:, None], stored_rows])
         elif _is_by_token(name, weight, stored, tokens, initial):
             values[name] = weight.index_copy(0, rows, stored[stored_rows])
+            if initial.network.token_set == "pretrained":
+                for row in set(range(len(tokens))) - old_rows.keys():
+                    values[name][row] = stored[_similar_letters(initial.tokens, tokens[row])].mean(0)
         elif weight.shape == stored.shape:
             values[name] = stored
     return values
@@ -158,10 +162,6 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
     new_rows = [row for row in range(len(tokens)) if row not in old_rows]
     for name, value in filled.items():
         weight = new_weights[name]
-        stored = network.weights[name]
-        if has_own_pieces and _is_by_token(name, weight, stored, tokens, initial):
-            for row in new_rows:  # a random row could outscore the trained ones
-                value[row] = stored[_similar_letters(initial.tokens, tokens[row])].to(value).mean(0)
         if isinstance(weight, nn.Parameter) and not weight.requires_grad:
             weight.data = value
         else:
