@@ -17,14 +17,15 @@ from typing import NamedTuple
 from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import checksum
+from asrkit.core.fingerprint import checksum, code_checksum
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_json
 from asrkit.data.utterances import Utterance
 from asrkit.decoding.ctc_decoder import with_lm
 from asrkit.decoding.pipeline import Pipeline
+from asrkit.inference.fine_tuned import NormalizingPipeline
 from asrkit.inference.locating import locate_model
-from asrkit.inference.methods import RunLanguage
+from asrkit.inference.methods import MethodConfig, RunLanguage, ScaleConfig, is_transcripts, read_lm_record
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Network
 from asrkit.inference.prepared_sets import PreparedSets, graph_checksum
@@ -40,6 +41,7 @@ _MARGIN = 1
 _MOST_FRAMES = 90_000
 """The share is chosen on up to 15 minutes of the tuning set."""
 _UTTERANCES_AT_ONCE = 64
+_LM_LEFT_OUT = "the recipe's LM does not help on the tuning set, so the model goes without it"
 _log = logging.getLogger(__name__)
 
 
@@ -49,9 +51,11 @@ class Reports(NamedTuple):
     without_lm: Report | None
     with_lm: Report | None
 
-    @property
-    def best(self) -> Report:
-        return min(filter(None, self), key=lambda report: report.total().errors)
+    def get(self, lm: bool) -> Report:
+        """Return the report with the LM or without it, or else the only one."""
+        report = (self.with_lm if lm else self.without_lm) or self.with_lm or self.without_lm
+        assert report is not None
+        return report
 
 
 def _report(
@@ -91,6 +95,16 @@ def comparison_lines(title: str, before: Reports, after: Reports) -> Iterator[st
     for name, reports in (("before training", before), ("after", after)):
         without_lm, with_lm = (f"{each.total().rate:.2f}" if each else "-" for each in reports)
         yield f"  {name:15}{without_lm:>16}{with_lm:>13}"
+
+
+def _is_users_lm(language: RunLanguage) -> bool:
+    record = read_lm_record(language.folder)
+    has_own_text = record.get("text") and not is_transcripts(Path(record["text"]))
+    return bool(has_own_text or any(map(record.get, ("arpa", "has_added_text", "added_words"))))
+
+
+def _vary_run(run: RunLanguage, network: TorchNetwork, config: MethodConfig, label: str) -> Model:
+    return Model(network, RunLanguage(network, config, run.exp_dir, run.data.folder, label))
 
 
 class InitialModel:
@@ -159,8 +173,7 @@ class InitialModel:
             for name, initial in initial_values(self.model, trained, network.tokens).items()
         }
         network = network.with_weights({**network.weights, **mixed})
-        folders = (language.exp_dir, language.data.folder)
-        return Model(network, RunLanguage(network, language.config, *folders, label or language.label))
+        return _vary_run(language, network, language.config, label or language.label)
 
     def choose_share(self) -> float:
         """Return the share of the trained weights. If the two cannot be mixed, it is 0 or 1."""
@@ -170,7 +183,8 @@ class InitialModel:
             # Tuning the LM's scales for each share would cost several times as much.
             reports = {share: _decode_without_lm(self.mix(share), "", utterances) for share in SHARES}
         else:
-            reports = {0.0: self.score(names, step).best, 1.0: score_run(self._run, "", utterances).best}
+            before, after = self.score(names, step), score_run(self._run, "", utterances)
+            reports = {0.0: before.get(lm=self.keeps_lm(before)), 1.0: after.get(lm=True)}
         share = list(reports)[first_among_best([each.counts.values() for each in reports.values()], _MARGIN)]
         errors = ", ".join(f"{each:g}: {report.total().errors}" for each, report in reports.items())
         _log.info(
@@ -195,8 +209,32 @@ class InitialModel:
             return score_run(self.mix(0, "initial"), name, data.utterances(sets)[::step])
         utterances = data.data.utterances(sets, with_audio=True)[::step]
         texts = self._transcribe(utterances)
-        hyps = [each and [data.normalize(text) for text in each] for each in texts]
+        # An open model writes numbers and hyphens as it likes, and that is no error.
+        normalize = NormalizingPipeline(
+            data.language.graph, rules=data.language.tokenizer.normalizer
+        ).normalize
+        refs = [data.normalize(each.text) for each in utterances]
+        hyps = [each and [normalize(text.split(), ref) for text, ref in zip(each, refs)] for each in texts]
         return Reports(*(each and _report(data, name, utterances, each) for each in hyps))
+
+    def keeps_lm(self, reports: Reports) -> bool:
+        """Return whether an open model with these errors on the tuning set gets the recipe's LM.
+
+        It came without one. An LM that the user gave must add no errors, and one of the transcripts must clearly help.
+        """
+        without_lm, with_lm = reports
+        if not (without_lm and with_lm):
+            return bool(with_lm)
+        if _is_users_lm(self._data.language):
+            return with_lm.total().errors <= without_lm.total().errors
+        return first_among_best([without_lm.counts.values(), with_lm.counts.values()], _MARGIN) == 1
+
+    def choose_lm(self) -> Path | None:
+        """Return the recipe's LM for the model as it is, unless it takes none or the LM does not help."""
+        if self.lm and not self.keeps_lm(self.score(*self._tuning_sample())):
+            _log.info(_LM_LEFT_OUT)
+            return None
+        return self.lm
 
     def _transcribe(self, utterances: Sequence[Utterance]) -> list[list[str] | None]:
         """Return the texts of the model as it is, without and with an LM."""
@@ -225,6 +263,8 @@ class InitialModel:
             "weights": weights_checksum(model),
             "graph": own and graph_checksum(own.graph.arcs, own.graph.words),
             "lm": lm,
+            "language": self.language,
+            "code": code_checksum(),
             "audio": (checksum([each.load_audio()[0]]) for each in utterances),
         }
         path = self._data.folder.with_name("cache") / "initial-texts.json"
@@ -236,6 +276,19 @@ class Mix(NamedTuple):
     """The run with the mixed weights. If it cannot be mixed, the run as it is, whatever the share."""
     share: float
     initial: InitialModel | None
+
+    def choose_method(self) -> Model:
+        """Return `model`. If it is an open model that the LM does not help, it is decoded as the download is."""
+        language = self.model.prepared_sets.language
+        config = language.config
+        if not (self.initial and language.has_own_pieces) or config.method or config.scales.given():
+            return self.model
+        if self.initial.keeps_lm(score_run(self.model, "", self.model.prepared_sets.tuning_utterances())):
+            return self.model
+        _log.info(f"{_LM_LEFT_OUT}. --method 1best keeps it")
+        untuned = ScaleConfig(blank_penalty=0.0, word_penalty=0.0)
+        greedy = dataclasses.replace(config, method="greedy-search", scales=untuned)
+        return _vary_run(language, language.network, greedy, language.label)
 
 
 def mix_with_initial(run: Model, share: float | None) -> Mix:

@@ -262,7 +262,7 @@ class DecodeJob:
     def mix_with_initial(self) -> Model:
         """Mix a fine-tuned model with its initial one, as `asrkit export` does, and return the result."""
         self._mix = mix_with_initial(self.model, self.config.trained_share)
-        self.model = self._mix.model
+        self.model = self._mix.choose_method()
         self._data = self.model.prepared_sets
         self._condition_tests = self._plan_condition_tests()
         return self.model
@@ -401,11 +401,11 @@ class DecodeJob:
         is_helped = config.phrases or config.adaptation.adapt_to_speakers
         if not mix.initial or is_helped or any(scorer.needs_ref for scorer in pipeline.scorers):
             return None, []
-        after = score_run(self.model, decoded.name, decoded.utterances)
+        after = score_run(mix.model, decoded.name, decoded.utterances)
         is_initial = mix.initial.can_mix and not mix.share
         before = after if is_initial else mix.initial.score([decoded.name])
         title = f"{decoded.name}, {self._data.data.rate_name([decoded.name])}"
-        baseline = None if is_initial else before.with_lm or before.without_lm
+        baseline = None if is_initial else before.get(lm=pipeline.has_lm)
         return baseline, list(comparison_lines(title, before, after))
 
     def test_conditions(self, name: str, pipeline: Pipeline) -> list[str]:

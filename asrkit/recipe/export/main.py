@@ -97,7 +97,7 @@ def export(config: ExportConfig, out: Path) -> None:
         _check_replaceable(out)
         config.set_threads()
         location = _locate_open_model(config.exp_dir)
-        write = _plan_open_model(location, config) if location else _plan_run(config)
+        write = _plan_open_model(location, config) if location else _plan_run(config, out)
         with atomic_path(out) as folder:
             folder.mkdir()
             name = write(folder)
@@ -153,32 +153,44 @@ def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportCon
     """Plan the export of the model that a run started from, where the run's tokens and head do not suit it."""
     location = initial.location
     if location.kind == "export":
+        if config.sherpa_onnx or config.hugging_face or config.max_size:
+            raise AsrkitError(
+                f"{location.name} is an export already, and can only be copied. Leave out --sherpa-onnx, "
+                "--hugging-face and --max-size, or give --trained-share 1."
+            )
 
         def copy(folder: Path) -> str:
             shutil.copytree(location.path, folder, dirs_exist_ok=True)
-            return f"a copy of {location.name}"
+            return f"a copy of {location.name}, without the recipe's LM,"
 
         return copy
 
     from asrkit.recipe.export.open_model import OpenModelExport  # it needs the extra huggingface
 
     job = OpenModelExport(location, config.language or initial.language, data_dir, config.sherpa_onnx)
+    lm = initial.choose_lm()
 
     def write(folder: Path) -> str:
-        job.write(folder, config.onnx, config.max_size, config.max_wer_loss, initial.lm)
-        return f"{location.name}, {'with the LM of the recipe' if initial.lm else 'which takes no LM'},"
+        job.write(folder, config.onnx, config.max_size, config.max_wer_loss, lm)
+        return f"{location.name}, {'with' if lm else 'without'} the recipe's LM,"
 
     return write
 
 
-def _plan_run(config: ExportConfig) -> Callable[[Path], str]:
+def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
     model = config.load_model()
     model.prepared_sets.check_not_trained_on()
-    if config.trained_share != 1:
-        model, share, initial = mix_with_initial(model, config.trained_share)
-        if initial and not (share or initial.can_mix):
-            return _plan_initial_model(initial, model.prepared_sets.data.folder, config)
-        config = dataclasses.replace(config, trained_share=share)
+    rest = model.prepared_sets.network.initial
+    if rest and Path(rest["name"]).resolve().is_relative_to(out):
+        raise AsrkitError(
+            f"{model.name} holds only the weights that were trained, and takes the others from {out}. Export to "
+            "another folder."
+        )
+    mix = mix_with_initial(model, config.trained_share)
+    if mix.initial and not (mix.share or mix.initial.can_mix):
+        return _plan_initial_model(mix.initial, model.prepared_sets.data.folder, config)
+    model = mix.choose_method()
+    config = dataclasses.replace(config, trained_share=mix.share)
     data = model.prepared_sets
     if config.max_size is None and data.data.teacher() and "streaming" in model.capabilities:
         _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")

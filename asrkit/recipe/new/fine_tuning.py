@@ -16,8 +16,8 @@ from asrkit.core.machine import available_memory, faster_in_bfloat16, num_thread
 from asrkit.core.progress import readable_size
 from asrkit.inference.model import Model
 from asrkit.inference.torch_network import TorchNetwork
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.recipe.new.suggestions import (
-    OWN_TOKENS,
     Choice,
     Facts,
     choose_conditions,
@@ -153,7 +153,7 @@ def estimate_cost(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine)
     trained_layers = plan.num_encoder_layers - plan.frozen_layers
     frames = 3600 * facts.hours * size.frame_rate
     # A pass forward takes 2 operations a weight, and so does each of the gradients of the inputs and the weights.
-    passes = plan.frozen_layers * plan.kept_copies
+    passes = plan.frozen_layers * (plan.kept_copies or plan.num_epochs)
     passes += trained_layers * plan.num_epochs * (2 if plan.lora_rank else 3)
     bytes_per_weight = _BYTES_PER_FROZEN_WEIGHT if plan.lora_rank else _BYTES_PER_TRAINED_WEIGHT
     return Cost(
@@ -174,7 +174,7 @@ def plan_fine_tuning(facts: Facts, size: EncoderSize, own_head: bool, machine: M
         plan = plan._replace(freeze_on_gpu=True)
     while cost().memory > machine.memory and plan.frozen_layers < plan.num_encoder_layers - 1:
         plan = plan._replace(frozen_layers=plan.frozen_layers + 1)
-    while cost().disk > machine.disk and plan.kept_copies > 1:
+    while cost().disk > machine.disk and plan.kept_copies:
         plan = plan._replace(kept_copies=plan.kept_copies - 1)
     return plan
 
@@ -201,7 +201,7 @@ def describe_plan(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine)
         trained = f"adapters in {trained}"
     disk = f" and {readable_size(cost.disk)} of disk" if cost.disk else ""
     return (
-        f"training {trained} for {plan.num_epochs} epochs will take about {readable_time(cost.seconds)} on "
+        f"training {trained} for {plan.num_epochs} epoch(s) will take about {readable_time(cost.seconds)} on "
         f"{machine.name}, with {readable_size(cost.memory)} of memory{disk}"
     )
 
@@ -212,7 +212,9 @@ def choose_training(plan: Plan, facts: Facts, tokens: str, initial: Model) -> li
         Choice("model_type", "huggingface"),
         Choice("num_encoder_layers", plan.num_encoder_layers, "the head reads this layer"),
         Choice("frozen_layers", plan.frozen_layers, "on a CPU these run once, and their output is kept"),
-        Choice("kept_copies", plan.kept_copies, "of that output: one clean, and the others augmented"),
+        Choice(
+            "kept_copies", plan.kept_copies, "of that output. One is clean, so augmentation needs more, or 0"
+        ),
         Choice("lora_rank", plan.lora_rank, "of the adapters in the other layers; 0 trains those in full"),
     ]
     if plan.freeze_on_gpu:
@@ -223,8 +225,9 @@ def choose_training(plan: Plan, facts: Facts, tokens: str, initial: Model) -> li
         Choice("num_epochs", plan.num_epochs),
     ]
     schedule = list({choice.key: choice for choice in (*schedule, *plan.rates)}.values())
-    if tokens == OWN_TOKENS:
+    if tokens == PRETRAINED:
         head = [Choice(*each, "the model's own head") for each in initial.network.head_settings.items()]
     else:
         head = choose_loss(facts, tokens, initial if isinstance(initial.network, TorchNetwork) else None)
-    return [model, head, schedule, choose_conditions()]
+    is_augmented = facts.gpu or plan.kept_copies != 1
+    return [model, head, schedule, choose_conditions() if is_augmented else []]

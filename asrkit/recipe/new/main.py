@@ -28,12 +28,13 @@ from asrkit.data.data_dir import DataDir
 from asrkit.inference.exported import is_open_export
 from asrkit.inference.locating import DESCRIPTION, locate_model
 from asrkit.inference.model import Model
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.new import fine_tuning, student, suggestions
 from asrkit.recipe.new.scripts import ROUNDS_SCRIPT, write_rounds, write_scripts
-from asrkit.recipe.new.suggestions import OWN_TOKENS, Choice, Facts
+from asrkit.recipe.new.suggestions import Choice, Facts
 from asrkit.recipe.new.trials import OPEN_MODELS, Trial, choose_open_model, sample_tuning_set, try_model
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
@@ -132,13 +133,13 @@ def _choose_head(inputs: Inputs, inventory: Inventory, initial: Model, trial: Tr
         if trial:
             _log.info(f"starting from {trial.name}, with the tokens that the flags give")
         return inputs
-    if trial is None and initial.network.token_set == OWN_TOKENS:
+    if trial is None and initial.network.token_set == PRETRAINED:
         trial = try_model(initial, sample_tuning_set(inventory), inventory.normalizer.language)
     if trial is None:
         return inputs
     rates = ", ".join(f"{measure} {trial.report.total(measure).rate:.1f}" for measure in ("WER", "CER"))
     _log.info(f"starting from {trial.name} (untrained: {rates}), under {trial.describe_head()}")
-    return inputs._replace(tokens=OWN_TOKENS) if trial.keeps_head else inputs
+    return inputs._replace(tokens=PRETRAINED) if trial.keeps_head else inputs
 
 
 def _choose_training(folder: Path, facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
@@ -146,7 +147,7 @@ def _choose_training(folder: Path, facts: Facts, tokens: str, initial: Model | N
         return suggestions.choose_training(facts, tokens, initial)
     machine = fine_tuning.Machine.measure(folder)
     size = fine_tuning.EncoderSize.of(initial)
-    plan = fine_tuning.plan_fine_tuning(facts, size, tokens == OWN_TOKENS, machine)
+    plan = fine_tuning.plan_fine_tuning(facts, size, tokens == PRETRAINED, machine)
     _log.info(fine_tuning.describe_plan(plan, facts, size, machine))
     return fine_tuning.choose_training(plan, facts, tokens, initial)
 
@@ -157,8 +158,8 @@ def _write_settings(
     conf = folder / "conf"
     source = initial and (inputs.init_from if os.path.exists(initial.name) else initial.name)
     kept = []
-    if inputs.tokens == OWN_TOKENS:
-        tokens = Choice("tokens", OWN_TOKENS, "the initial model's, extended by any letters that it lacks")
+    if inputs.tokens == PRETRAINED:
+        tokens = Choice("tokens", PRETRAINED, "the initial model's, extended by any letters that it lacks")
         kept = [Choice("base_model", source)]
     elif base and initial:
         tokens = Choice("tokens", initial.network.token_set, "the initial model's")
@@ -210,7 +211,7 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     base = _base_model(inputs, initial)
     # An open model's export keeps its LM too, and so the rules by which that is written.
     rules = inputs.init_from and inputs.init_from / RULES
-    has_rules = base or (initial and initial.network.token_set == OWN_TOKENS and rules and rules.is_file())
+    has_rules = base or (initial and initial.network.token_set == PRETRAINED and rules and rules.is_file())
     normalizer = Normalizer.load(rules) if rules and has_rules else None
     teacher = student.open_teacher(inputs.teacher, folder.parent, inputs.importing.language)
     inventory = check_corpus(
@@ -230,9 +231,9 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
         initial = load_initial_model(Path(trial.name).absolute())
     if initial:
         inputs = _choose_head(inputs, inventory, initial, trial)
-    if inputs.tokens == OWN_TOKENS and not (initial and initial.network.token_set == OWN_TOKENS):
+    if inputs.tokens == PRETRAINED and not (initial and initial.network.token_set == PRETRAINED):
         raise AsrkitError(
-            f"--tokens {OWN_TOKENS} needs an --init-from whose own head can be trained, such as {OPEN_MODELS[0]}."
+            f"--tokens {PRETRAINED} needs an --init-from whose own head can be trained, such as {OPEN_MODELS[0]}."
         )
     _write_settings(folder, inputs, facts, initial, base)
     inventory.normalizer.save(folder / "conf" / RULES)

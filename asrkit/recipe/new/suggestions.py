@@ -16,9 +16,8 @@ from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.checking.report import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference.model import Model
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 
-OWN_TOKENS = "pretrained"
-"""The token set of an open model under its own head."""
 _MOST_MMI_TOKENS = 600
 """The cost of LF-MMI's denominator grows with the square of the number of tokens."""
 _MOST_BPE_LETTERS = 250
@@ -85,7 +84,7 @@ def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
 
 def choose_vocabulary(facts: Facts, tokens: str) -> list[Choice]:
     """Return the setting `open_vocabulary`, if the tokens can spell new words."""
-    if tokens in ("phone", OWN_TOKENS) or facts.letters > _MOST_BPE_LETTERS:
+    if tokens in ("phone", PRETRAINED) or facts.letters > _MOST_BPE_LETTERS:
         return []
     return [Choice("open_vocabulary", True, "words that the LM lacks can be recognised too")]
 

@@ -16,6 +16,7 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.inference.downloads import fetch_config
 from asrkit.inference.model import Model
+from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.recipe.decode.open_model import score_normalized, transcribe_quickly
 from asrkit.recipe.new.fine_tuning import (
     EncoderSize,
@@ -24,7 +25,7 @@ from asrkit.recipe.new.fine_tuning import (
     plan_fine_tuning,
     readable_time,
 )
-from asrkit.recipe.new.suggestions import OWN_TOKENS, Facts
+from asrkit.recipe.new.suggestions import Facts
 from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
 
@@ -50,6 +51,9 @@ _HOPELESS_CER = 40
 _MOST_TRAINING_SECONDS = 12 * 3600
 _MARGIN = 2
 """A later model must be better by this many standard errors."""
+_RECOVERABLE = 2
+_FEW_ERRORS = 5
+"""A head that can be trained is preferred while it has at most so many times the fewest errors, and a few more."""
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +103,7 @@ def try_model(model: Model, utterances: Sequence[Utterance], language: str) -> T
     if step > 1 and report.total("CER").rate <= _HOPELESS_CER:
         rest = [each for index, each in enumerate(utterances) if index % step]
         report = score_normalized(model.name, first + rest, texts + transcribe_quickly(model, rest), language)
-    return Trial(model.name, report, model.network.token_set == OWN_TOKENS)
+    return Trial(model.name, report, model.network.token_set == PRETRAINED)
 
 
 def _require_fit(name: str, facts: Facts, machine: Machine, most_seconds: float) -> float:
@@ -109,8 +113,6 @@ def _require_fit(name: str, facts: Facts, machine: Machine, most_seconds: float)
     cost = min(estimate_cost(plan, facts, size, machine) for plan in plans)
     if cost.memory > machine.memory:
         raise AsrkitError(f"its training needs {readable_size(cost.memory)} of memory")
-    if cost.disk > machine.disk:
-        raise AsrkitError(f"its training needs {readable_size(cost.disk)} of disk")
     if cost.seconds > most_seconds:
         raise AsrkitError(f"its training would take {readable_time(cost.seconds)}")
     return cost.seconds
@@ -167,7 +169,11 @@ def choose_open_model(inventory: Inventory, facts: Facts, machine: Machine) -> T
             "no open model could be tried. Mend what the table says, give a model's folder as --init-from, or leave "
             "out the flag to train from scratch."
         )
-    suited = [each for each in trials if each.keeps_head] or [each for each in trials if each.knows_language]
-    if not suited:
+    known = [each for each in trials if each.knows_language]
+    if not known:
         return trials[0]
+    most_errors = _RECOVERABLE * min(each.report.total().errors for each in known) + _FEW_ERRORS
+    suited = [
+        each for each in known if each.keeps_head and each.report.total().errors <= most_errors
+    ] or known
     return suited[first_among_best([each.report.counts.values() for each in suited], _MARGIN)]

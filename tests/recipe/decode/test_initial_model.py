@@ -54,7 +54,7 @@ def test_a_run_that_does_harm_exports_the_initial_weights(recipe, trained, tmp_p
 
 
 @pytest.mark.parametrize(("head", "tokens"), [("tdt", "pretrained"), ("ctc", "char")])
-def test_an_open_model_that_cannot_be_bettered_is_exported_with_the_lm(tmp_path, capsys, head, tokens):
+def test_an_open_model_that_cannot_be_bettered_is_exported_as_it_was(tmp_path, capsys, head, tokens):
     write_parakeet(parakeet := tmp_path / "parakeet", head)
     corpus = corpus_known_in(tmp_path / "corpus", parakeet, ["dev", "test"])
     own.prepare(folder := own.new(tmp_path / "recipe", corpus, "--init-from", parakeet, "--tokens", tokens))
@@ -62,12 +62,13 @@ def test_an_open_model_that_cannot_be_bettered_is_exported_with_the_lm(tmp_path,
     out = export(folder / "exp", tmp_path / "export")
     output = capsys.readouterr().out
     assert "training gained nothing" in output and ("0.25: " in output) == (tokens == "pretrained")
-    assert Transcriber(out).prepare_pipeline().has_lm
-    audio = corpus.with_name("0.wav")
-    exported, initial = (
-        Transcriber(each).transcribe(audio).text for each in (out / "hugging-face", parakeet)
-    )
+    assert "LM does not help" in output  # it is made of other words than the tuning set has
+    audio = corpus.with_name("15.wav")
+    exported, initial = (Transcriber(each).transcribe(audio).text for each in (out, parakeet))
     assert initial and exported == initial
+    if tokens == "pretrained":
+        with_lm = export(folder / "exp", tmp_path / "with LM", "--method", "1best")
+        assert Transcriber(with_lm).prepare_pipeline().has_lm
 
 
 def test_a_small_lead_on_few_utterances_does_not_count():

@@ -68,3 +68,4 @@ def test_a_smaller_machine_gets_a_plan_that_fits_it(own_head, gpu):
     plan = plan_fine_tuning(facts, size, own_head, small)
     assert estimate_cost(plan, facts, size, small).memory <= small.memory
     assert plan.frozen_layers < plan.num_encoder_layers and plan.freeze_on_gpu == gpu
+    assert gpu or plan_fine_tuning(facts, size, own_head, large._replace(disk=1e6)).kept_copies == 0
