@@ -156,9 +156,9 @@ def compare(first: Sequence[int], second: Sequence[int], sizes: Sequence[int]) -
 def first_among_best(systems: Iterable[Iterable[ErrorCounts]], margin: float) -> int:
     """Return the index of the first system whose errors are within `margin` standard errors of the fewest.
 
-    Each system has the counts of the same utterances. The standard error is that of the two systems' difference.
+    All have the counts of the same utterances. The standard error is that of two equally good systems' difference.
     """
     errors = np.array([[counts.errors for counts in system] for system in systems])
     differences = errors - errors[errors.sum(1).argmin()]  # [systems, utterances]
-    standard_errors = differences.std(1) * math.sqrt(differences.shape[1])
+    standard_errors = np.sqrt(np.square(differences).sum(1))
     return int(np.argmax(differences.sum(1) <= margin * standard_errors))

@@ -38,6 +38,8 @@ from asrkit.scoring.report import Report
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _MARGIN = 1
 """A larger share must be better by this many standard errors."""
+_LM_MARGIN = 1.5
+"""Likewise for an LM of the transcripts. It is wider, since the LM's scales were tuned on the same utterances."""
 _MOST_FRAMES = 90_000
 """The share is chosen on up to 15 minutes of the tuning set."""
 _UTTERANCES_AT_ONCE = 64
@@ -227,7 +229,7 @@ class InitialModel:
             return bool(with_lm)
         if _is_users_lm(self._data.language):
             return with_lm.total().errors <= without_lm.total().errors
-        return first_among_best([without_lm.counts.values(), with_lm.counts.values()], _MARGIN) == 1
+        return first_among_best([without_lm.counts.values(), with_lm.counts.values()], _LM_MARGIN) == 1
 
     def choose_lm(self) -> Path | None:
         """Return the recipe's LM for the model as it is, unless it takes none or the LM does not help."""

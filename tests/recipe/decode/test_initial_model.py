@@ -76,4 +76,5 @@ def test_a_small_lead_on_few_utterances_does_not_count():
         [ErrorCounts(3, 0, each, 0) for each in errors] for errors in ([2, 0, 1, 1], [0, 1, 1, 1])
     )
     assert first_among_best([first, second], 1) == 0
+    assert first_among_best([first, [second[0]._replace(deletions=1), *first[1:]]], 1) == 0  # one error fewer
     assert first_among_best([first * 20, second * 20], 1) == 1
