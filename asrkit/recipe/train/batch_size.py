@@ -102,7 +102,9 @@ def move_to_device(model: TrainingModel, ranks: Ranks) -> None:
     parameters = sum(weight.numel() for weight in model.parameters())
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
     acoustic = model.acoustic
-    line = f"{parameters:,} parameters: {acoustic.model_type}, {acoustic.output.out_features} tokens"
+    line = f"{parameters:,} parameters: {acoustic.model_type}"
+    if acoustic.output.out_features:
+        line += f", {acoustic.output.out_features} tokens"
     _log.info(f"{line}; {frozen:,} are frozen" if frozen else line)
     if note := model.loss.note(ranks.device):
         _log.info(note)
