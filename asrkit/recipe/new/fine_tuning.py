@@ -127,8 +127,8 @@ def _new_head(facts: Facts, size: EncoderSize) -> Plan:
     seconds = min(35, max(10, round(60 * facts.hours)))
     rates = [
         Choice("optimizer", "muon"),
-        Choice("learning_rate", 0.014, "of the adapters and the new layers; Parakeet's weights are large"),
-        Choice("encoder_lr_factor", 0.05, "for the encoder's own weights, which a GPU trains"),
+        Choice("base_rate", 0.021, "of the adapters and the new layers; a longer run gets a lower rate"),
+        Choice("encoder_lr_factor", 0.15, "for the encoder's own weights, which a GPU trains"),
         Choice("output_lr_factor", 1),
         Choice("min_step_duration", seconds, "seconds of speech in an update"),
         Choice("time_stretch", 0.1, "the augmented copies are one faster and one slower"),
