@@ -51,7 +51,7 @@ _HOPELESS_CER = 40
 _MOST_TRAINING_SECONDS = 12 * 3600
 _MARGIN = 2
 """A later model must be better by this many standard errors."""
-_RECOVERABLE = 2
+_RECOVERABLE = 3
 _FEW_ERRORS = 5
 """A head that can be trained is preferred while it has at most so many times the fewest errors, and a few more."""
 _log = logging.getLogger(__name__)
@@ -176,4 +176,11 @@ def choose_open_model(inventory: Inventory, facts: Facts, machine: Machine) -> T
     suited = [
         each for each in known if each.keeps_head and each.report.total().errors <= most_errors
     ] or known
-    return suited[first_among_best([each.report.counts.values() for each in suited], _MARGIN)]
+    chosen = suited[first_among_best([each.report.counts.values() for each in suited], _MARGIN)]
+    best = min(known, key=lambda each: each.report.total().errors)
+    if first_among_best([chosen.report.counts.values(), best.report.counts.values()], _MARGIN):
+        _log.info(
+            f"{best.name} is better untrained, but its head cannot be trained. After training, compare with "
+            f"decode.py --model {best.name}"
+        )
+    return chosen
