@@ -134,7 +134,7 @@ class ParakeetNetwork(Network):
                 )
 
     @cached_property
-    def folder(self) -> Path:
+    def folder(self) -> Path:  # type: ignore[override]
         """Where the model's files are. A model on the hub is downloaded, but for its weights."""
         return fetch_files(self.name, ["*.json"])
 

@@ -119,9 +119,9 @@ def style_transcripts(heard: Mapping[str, str], rules: Normalizer) -> dict[str, 
         own = cased = _split(tidy)
         if not is_styled(text, rules):
             has_digits = any(map(str.isdigit, tidy))  # if not, the model's numbers are compared in words
-            theirs = _align(own, _split(_tidy(heard[text], keeping_digits if has_digits else rules)))
-            alignments[text] = own, theirs
-            cased = own if _has_case(tidy) else [word for word in theirs if word.agrees]
+            aligned = _align(own, _split(_tidy(heard[text], keeping_digits if has_digits else rules)))
+            alignments[text] = own, aligned
+            cased = own if _has_case(tidy) else [word for word in aligned if word.agrees]
         for word in cased:
             if not word.starts_sentence:
                 usual[word.form.casefold()][word.form] += 1

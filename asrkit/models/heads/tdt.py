@@ -57,6 +57,22 @@ class Predictor(nn.Module):
         return self.decoder_projector(states)
 
 
+class Joint(nn.Module):
+    """The joint network's output layer. `tdt_loss` reads it as one layer, with the durations' rows last."""
+
+    def __init__(self, width: int, classes: int, durations: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(width, classes)
+        self.durations = nn.Linear(width, durations)
+
+    def as_one_layer(self) -> Any:
+        weight = torch.cat([self.head.weight, self.durations.weight])
+        bias = torch.cat([self.head.bias, self.durations.bias])
+        return SimpleNamespace(
+            weight=weight, bias=bias, in_features=weight.shape[1], out_features=len(weight)
+        )
+
+
 class TokenDurationHead(Head):
     search = "tdt"
     needs_output_layer = False
@@ -72,26 +88,17 @@ class TokenDurationHead(Head):
         }
         self.encoder_projector = nn.Linear(width, config.predictor_dim)
         self.decoder = Predictor(classes, config.predictor_dim, config.predictor_layers)
-        outputs = {"head": classes, "durations": len(config.durations)}
-        self.joint = nn.ModuleDict(
-            {name: nn.Linear(config.predictor_dim, size) for name, size in outputs.items()}
-        )
+        self.joint = Joint(config.predictor_dim, classes, len(config.durations))
 
     def losses(
         self, output: ModelOutput, targets: Sequence[np.ndarray], step: int | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         config = self.config
         tokens = nn.utils.rnn.pad_sequence([torch.as_tensor(row).long() for row in targets], batch_first=True)
-        joint: Any = SimpleNamespace(
-            in_features=config.predictor_dim,
-            out_features=sum(len(layer.bias) for layer in self.joint.values()),
-            weight=torch.cat([layer.weight for layer in self.joint.values()]),
-            bias=torch.cat([layer.bias for layer in self.joint.values()]),
-        )
         total = tdt_loss(
             self.encoder_projector(output.encoded),
             self.decoder(tokens.to(output.encoded.device, non_blocking=True)),
-            joint,
+            self.joint.as_one_layer(),
             output.lengths,
             [row.tolist() for row in targets],
             durations=config.durations,

@@ -116,7 +116,7 @@ class OpenModelExport:
                 _check_graph(path, inputs, expected)
                 portable.quantize_onnx(path, path.with_suffix(".int8.onnx"))
             settings = forms.write_tokens(folder)
-        decoding = self._pipeline and save_decoding(folder, self._pipeline)
+        decoding = save_decoding(folder, self._pipeline) if self._pipeline else None
         write_json(
             folder / DESCRIPTION, OpenExport(self._language, forms.onnx_network, settings, decoding).to_json()
         )

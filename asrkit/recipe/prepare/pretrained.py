@@ -61,7 +61,7 @@ def _transcribe_unstyled(
         )
         write_json(path, [" ".join(result.words) for result in results])
 
-    heard = {}
+    heard: dict[str, str] = {}
     weights = sample_checksum(network.weights)
     chunks = list(_chunks(data, names, rules))
     if chunks:
