@@ -33,6 +33,8 @@ from asrkit.core.textfile import read_json, read_lines, read_text
 
 _RETIRED_KEYS = ("revision", "defaults_revision", "kept_flags", "init_overrides")
 """Records that earlier releases put into YAML files and into hparams.yml. They are passed over."""
+_FEATURE_TEACHER_KEYS = ("teacher", "teacher_layer", "teacher_dims", "teacher_weight")
+"""train.py's settings for predicting a teacher's encoder, which a run of release 0.2 stored."""
 _PAPER_FORM = {"spectral_channels": 0, "rotary_positions": False, "residual_init": 1.0}
 _PAPER_FORM |= {"subsampling": 4, "attention_stride": 1}
 _MISSING_KEYS: dict[str, dict[str, Any]] = {
@@ -65,6 +67,8 @@ def upgrade_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of a run, from hparams.yml or from a checkpoint."""
+    if "optimizer" in stored:  # prepare.sh has a setting `teacher` of its own
+        stored = {key: value for key, value in stored.items() if key not in _FEATURE_TEACHER_KEYS}
     if "origin" in stored or "optimizer" not in stored:
         return dict(stored)
     is_speech = "loss" in stored and "tokens" in stored

@@ -138,7 +138,7 @@ class Network:
         """Return the output for one chunk's features, [up to `frames`, size], and the next state. The first is None."""
         raise NotImplementedError
 
-    # Training: what --init-from and --teacher read, with `features` and `tokens`.
+    # Training: what --init-from reads, with `features` and `tokens`.
 
     config: ModelConfig
     weights: Mapping[str, Any]

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
         plan_acceleration,
     )
     from asrkit.recipe.train.speech_task import SpeechTask
-    from asrkit.recipe.train.teacher import open_teacher
     from asrkit.recipe.train.training_model import TrainingModel
 
 _NAMES_BY_MODULE = {
@@ -63,7 +62,6 @@ _NAMES_BY_MODULE = {
     ],
     "asrkit.recipe.train.config": ["TrainConfig"],
     "asrkit.recipe.train.speech_task": ["SpeechTask"],
-    "asrkit.recipe.train.teacher": ["open_teacher"],
     "asrkit.recipe.train.training_model": ["TrainingModel"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -37,14 +37,12 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
     context = recipe.make_head_context(acoustic, language)
     head = speech.objective.build(context)
     decoder = speech.decoder.build(context)
-    teacher = recipe.open_teacher(speech.distillation, data, ranks)
     model = recipe.TrainingModel(
         acoustic,
         head,
         context,
         decoder=decoder,
         aligner=speech.alignment.load(tokens, start.features, acoustic.encoder.subsampling, ranks.device),
-        student=teacher.make_student(context.width) if teacher else None,
         consistency=speech.consistency,
         chunks_ms=speech.train_chunks_ms,
     )
@@ -55,7 +53,7 @@ def build_task(config: recipe.TrainConfig, ranks: Ranks) -> recipe.SpeechTask:
     # Batches: augmented utterances of similar length, as many as suit the memory and the length of the run.
     sets = recipe.load_sets(config, data, language, start, model, ranks)
     batching = recipe.choose_batch_size(config, sets, model, acceleration, ranks)
-    batches = recipe.SpeechBatches(config, sets, batching, model, acceleration, teacher, ranks)
+    batches = recipe.SpeechBatches(config, sets, batching, model, acceleration, ranks)
 
     # Optimiser: the trainer builds --optimizer from these groups. By default, Muon takes the hidden matrices.
     adaptation = speech.adaptation

@@ -9,7 +9,7 @@ import pytest
 from tests.cli.parsers import flags_of_every_program
 from tests.inference.test_transcribe import asrkit, recorded
 from tests.programs import ROOT
-from tests.recipe.train.test_teachers import whisper
+from tests.recipe.train.test_whisper_encoder import whisper
 
 SCALES = ["--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", 0]
 

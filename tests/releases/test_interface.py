@@ -6,6 +6,8 @@ from tests.releases import interface
 from tests.releases.stored import RELEASES, read
 
 MANUAL = read(RELEASES[-1], "manual.json")
+REMOVED_FLAGS = {"--teacher", "--teacher-layer", "--teacher-dims"}
+"""Of train.py. The changelog has the upgrade step."""
 
 
 def test_the_manuals_names_members_and_keywords_exist():
@@ -18,4 +20,4 @@ def test_the_manuals_names_members_and_keywords_exist():
 
 @pytest.mark.parametrize("program", MANUAL["flags"])
 def test_a_program_has_the_manuals_flags(program, tmp_path):
-    assert set(MANUAL["flags"][program]) - set(interface.flags(program, tmp_path)) == set()
+    assert set(MANUAL["flags"][program]) - set(interface.flags(program, tmp_path)) <= REMOVED_FLAGS

@@ -28,7 +28,7 @@ class PauseConfig:
     pause_prob: float | None = bounded(None, 0, 1)
     """The probability that a training utterance gets up to 2 s of silence or faint noise, at its start or in its
     quietest gap. A fifth of those become only silence or noise, with no words.
-    If unset, it is 0.15 for a streaming model without a teacher, and otherwise 0."""
+    If unset, it is 0.15 for a streaming model, and otherwise 0."""
 
 
 def _draw_pause(length: int, rate: int, rng: np.random.Generator) -> np.ndarray:

@@ -309,8 +309,6 @@ def _describe_data(language: RunLanguage, trained_share: float | None) -> Iterat
         yield "- The weights are those of the initial model, and only the LM and the scales come from these sets"
     elif trained_share != 1:
         yield f"- The weights are the initial model's plus {trained_share:g} of what training changed"
-    if teacher := language.network.run_settings.get("teacher"):
-        yield f"- It was distilled from {Path(teacher).name}"
     if teacher := language.data.teacher():
         source = find_origin(teacher)
         yield (

@@ -60,7 +60,7 @@ class AdaptConfig:
 
 
 def load_initial_model(path: Path, language: str | None = None) -> Model:
-    """Return a model to train from or to distil, on the CPU.
+    """Return a model to train from, on the CPU.
 
     From an exp/ folder, take the best checkpoint, or the last one if the run has not been validated yet.
     """
@@ -148,11 +148,8 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
     network = initial.network
     has_own_pieces = network.token_set == PRETRAINED
     parts = "acoustic.encoder." if has_own_pieces and token_set != PRETRAINED else ""
-    # Another run's student layer predicts another teacher.
     new_weights = {
-        name: weight
-        for name, weight in model.state_dict(keep_vars=True).items()
-        if name.startswith(parts) and not name.startswith("student.")
+        name: weight for name, weight in model.state_dict(keep_vars=True).items() if name.startswith(parts)
     }
     filled = initial_values(initial, new_weights, tokens)
     for name in sorted(new_weights.keys() - filled.keys()):

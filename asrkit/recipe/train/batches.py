@@ -27,7 +27,6 @@ from asrkit.recipe.train.kept_frames import FrozenLayers, KeptFrames
 from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.model_setup import Acceleration, StartingPoint
 from asrkit.recipe.train.splicing import Splicer
-from asrkit.recipe.train.teacher import TeacherOutputs, TeacherStore
 from asrkit.recipe.train.training_model import Targets, TrainingModel
 from asrkit.training import Ranks
 
@@ -159,12 +158,10 @@ class SpeechBatches:
         batching: BatchConfig,
         model: TrainingModel,
         acceleration: Acceleration,
-        teacher: TeacherStore | None,
         ranks: Ranks,
     ) -> None:
         self.sets = sets
         self.batching = batching
-        self.teacher = teacher
         self._speech = config.speech
         self._seed = config.trainer.seed
         self._model = model
@@ -244,10 +241,7 @@ class SpeechBatches:
     ) -> Batches:
         def make_targets(indices: list[int]) -> Targets:
             rows = [utterances[index] for index in indices] * self._model.views
-            targets = self._targets(self.sets.train, rows)
-            if self.teacher is None:
-                return targets
-            return targets._replace(teacher=TeacherOutputs.of([self.teacher[row] for row in rows]))
+            return self._targets(self.sets.train, rows)
 
         return Batches(
             utterances,

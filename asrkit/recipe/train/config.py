@@ -36,7 +36,6 @@ from asrkit.recipe.train.adapting import AdaptConfig
 from asrkit.recipe.train.alignment_model import AlignmentConfig
 from asrkit.recipe.train.mixing import MixConfig
 from asrkit.recipe.train.splicing import SpliceConfig
-from asrkit.recipe.train.teacher import TeacherConfig
 from asrkit.recipe.train.training_model import ConsistencyConfig
 from asrkit.training import RunConfig
 
@@ -99,8 +98,6 @@ class SpeechConfig:
     """Augmentation."""
     adaptation: AdaptConfig = field(default_factory=AdaptConfig)
     """Starting from another model."""
-    distillation: TeacherConfig = field(default_factory=TeacherConfig)
-    """Starting from another model."""
     splicing: SpliceConfig = field(default_factory=SpliceConfig)
     """Augmentation."""
     consistency: ConsistencyConfig = field(default_factory=ConsistencyConfig)
@@ -112,12 +109,6 @@ class SpeechConfig:
 
     def __post_init__(self) -> None:
         check_token_set(self.tokens)
-        if self.distillation.teacher and self.augmentation.augment and self.augmentation.time_warp_frames:
-            raise AsrkitError(
-                "time warping misaligns the frames with the teacher's. Give --time-warp-frames 0."
-            )
-        if self.distillation.teacher and self.augmentation.augment and self.pauses.pause_prob:
-            raise AsrkitError("inserted pauses misalign the frames with the teacher's. Give --pause-prob 0.")
         if self.model.streaming and not self.train_chunks_ms:
             raise AsrkitError("streaming needs train_chunks_ms, such as 320,640,0.")
         if self.torchscript:
@@ -215,7 +206,7 @@ class TrainConfig(RunConfig):
         chosen["enable_musan"] = DataDir(speech.data_dir).noise_path.exists()
         if speech.model.streaming:
             chosen["feature_norm"] = "running"
-            chosen["pause_prob"] = 0.0 if speech.distillation.teacher else _STREAMING_PAUSE_PROB
+            chosen["pause_prob"] = _STREAMING_PAUSE_PROB
         if speech.adaptation.init_from:
             chosen |= self._plan_fine_tuning(speech.adaptation.init_from)
             chosen["init_overrides"] = _model_overrides(given)

@@ -23,7 +23,6 @@ from asrkit.recipe.train.model_setup import (
     plan_acceleration,
 )
 from asrkit.recipe.train.speech_task import SpeechTask
-from asrkit.recipe.train.teacher import open_teacher
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Callback, Ranks, fit_main
 
@@ -45,14 +44,12 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
     context = make_head_context(acoustic, language)
     head = speech.objective.build(context)
     decoder = speech.decoder.build(context)
-    teacher = open_teacher(speech.distillation, data, ranks)
     model = TrainingModel(
         acoustic,
         head,
         context,
         decoder=decoder,
         aligner=speech.alignment.load(tokens, start.features, acoustic.encoder.subsampling, ranks.device),
-        student=teacher.make_student(context.width) if teacher else None,
         consistency=speech.consistency,
         chunks_ms=speech.train_chunks_ms,
     )
@@ -62,7 +59,7 @@ def build_task(config: TrainConfig, ranks: Ranks) -> SpeechTask:
 
     sets = load_sets(config, data, language, start, model, ranks)
     batching = choose_batch_size(config, sets, model, acceleration, ranks)
-    batches = SpeechBatches(config, sets, batching, model, acceleration, teacher, ranks)
+    batches = SpeechBatches(config, sets, batching, model, acceleration, ranks)
 
     adaptation = speech.adaptation
     groups = group_parameters(

@@ -46,7 +46,6 @@ _INPUT_AND_OUTPUT_LAYERS = (
     "decoder.embed.",
     "decoder.output.",
     "loss.",
-    "student.",
 )
 _log = logging.getLogger(__name__)
 

@@ -112,9 +112,7 @@ class SpeechTask(Task):
             raise AsrkitError(f"best_by {best_by} needs valid_wer, and the graph of prepare.sh's stage 5.")
 
     def setup(self) -> None:
-        """Run the teacher and the frozen layers, fit the feature normalisation, and compile and capture the encoder."""
-        if self.batches.teacher:
-            self.batches.teacher.fill()
+        """Run the frozen layers, fit the feature normalisation, and compile and capture the encoder."""
         self.batches.load_first_utterance()
         dtype = autocast_type(self.config.trainer.optimization.amp, self.ranks.device)
         if kept := self.batches.sets.kept:
@@ -325,7 +323,6 @@ def _run_identity(
         "init_from": weights_checksum(start.initial) if start.initial else None,
         "consistency_weight": speech.consistency.consistency_weight,
         "regularization": speech.regularization or 0.0,
-        "teacher": batches.teacher.version if batches.teacher else None,
     }
 
 

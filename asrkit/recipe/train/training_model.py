@@ -20,7 +20,6 @@ from asrkit.models.heads.attention_decoder import AttentionDecoder
 from asrkit.models.layers.masking import frame_mask
 from asrkit.recipe.train.alignment_model import AlignmentModel
 from asrkit.recipe.train.captured_encoder import CapturedEncoder
-from asrkit.recipe.train.teacher import Student, TeacherOutputs
 
 _MASK_FRAMES = 15
 """The length of each of CR-CTC's time masks."""
@@ -42,8 +41,6 @@ class Targets(NamedTuple):
 
     head: Any
     decoder: Any
-    teacher: TeacherOutputs | None = None
-    """None in validation."""
 
 
 class BatchResult(NamedTuple):
@@ -63,7 +60,7 @@ class BatchResult(NamedTuple):
 class TrainingModel(nn.Module):
     """The acoustic model and all terms of its loss. It is one module because DistributedDataParallel wraps one.
 
-    Checkpoints name the weights after the attributes `acoustic`, `loss` (the head), `decoder` and `student`.
+    Checkpoints name the weights after the attributes `acoustic`, `loss` (the head) and `decoder`.
     """
 
     def __init__(
@@ -74,7 +71,6 @@ class TrainingModel(nn.Module):
         *,
         decoder: AttentionDecoder | None,
         aligner: AlignmentModel | None,
-        student: Student | None,
         consistency: ConsistencyConfig,
         chunks_ms: Sequence[int],
     ) -> None:
@@ -87,7 +83,6 @@ class TrainingModel(nn.Module):
         self.acoustic = acoustic
         self.loss = head
         self.decoder = decoder
-        self.student = student
         self.aligner = aligner
         self.consistency = consistency
         self.views = 2 if consistency.consistency_weight else 1
@@ -131,12 +126,6 @@ class TrainingModel(nn.Module):
             attention = self.decoder.loss(encoded, frames, targets.decoder)
             total = (1 - self.decoder.att_rate) * total + self.decoder.att_rate * attention
             parts = parts | {"attention": attention}
-
-        # Distillation from a teacher.
-        if self.student is not None and targets.teacher is not None:
-            error = self.student.losses(output, targets.teacher)
-            total = total + self.student.weight * error
-            parts = parts | {"teacher": error}
 
         # Consistency between the two views, whose losses are then averaged.
         if with_two_views:

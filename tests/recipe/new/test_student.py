@@ -7,7 +7,9 @@ import shutil
 import sys
 
 import pytest
+import torch
 
+from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest
 from asrkit.inference import Transcriber
@@ -180,3 +182,25 @@ def test_a_wrong_teacher_is_named_and_leaves_no_folder(said, tmp_path):
     with pytest.raises(SystemExit, match=r"--teacher \S+absent is no export"):
         asrkit("new", tmp_path / "recipe", "--from", tmp_path / "audio", "--teacher", tmp_path / "absent")
     assert not list((tmp_path / "recipe").glob("[!.]*"))
+
+
+def test_a_checkpoint_of_the_former_feature_teacher_transcribes_and_trains_on(recipe, trained, tmp_path):
+    stored = load_checkpoint(trained / "last.pt")
+    stored["model"] |= {"student.output.weight": torch.ones(4, 48), "student.output.bias": torch.ones(4)}
+    stored["settings"] |= {
+        "teacher": "/gone",
+        "teacher_layer": None,
+        "teacher_dims": 4,
+        "teacher_weight": 0.5,
+    }
+    save_checkpoint(tmp_path / "old.pt", stored)
+    audio = recorded(tmp_path / "said.wav", " HI NO ")
+    assert (
+        Transcriber(tmp_path / "old.pt", lm_scale=1, word_penalty=0, blank_penalty=0).transcribe(audio).text
+        == "HI NO"
+    )
+    exp = recipe.train(tmp_path / "exp", "--init-from", tmp_path / "old.pt", "--max-steps", 1)
+    assert (
+        load_checkpoint(exp / "last.pt")["model"].keys()
+        == load_checkpoint(trained / "last.pt")["model"].keys()
+    )

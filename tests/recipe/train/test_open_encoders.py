@@ -24,7 +24,7 @@ from tests.inference.test_parakeet import sound
 from tests.pretend_gpu import pretend_gpu
 from tests.programs import error_counts
 from tests.recipe.train.test_adapting import hugging_face_model
-from tests.recipe.train.test_teachers import whisper
+from tests.recipe.train.test_whisper_encoder import whisper
 
 transformers = pytest.importorskip("transformers")
 QUICK = ["--model-type", "huggingface", "--max-duration", 6, "--valid-wer", "false", "--amp", "false"]

@@ -178,11 +178,10 @@ def test_librispeechs_script_trains_the_same_weights_as_train_main(recipe, train
     """The flags turn on each optional part of the assembly."""
     flags = ["--init-from", trained, "--freeze", "blocks.0", "--output-lr-factor", 3, "--optimizer", "muon"]
     flags += ["--att-rate", 0.3, "--num-decoder-layers", 1, "--decoder-feedforward-dim", 16, "--seed", 7]
-    flags += ["--use-ali-model", "--ali-model-dir", trained, "--teacher", trained, "--teacher-dims", 4]
+    flags += ["--use-ali-model", "--ali-model-dir", trained]
     flags += ["--consistency-weight", 0.2, "--streaming", "--batch-shapes", 2, "--max-steps", 3]
     for name, program in (("script", "egs/librispeech/train.py"), ("library", "train_main")):
         run(f"{program} {shlex.join(recipe.train_flags(tmp_path / name, *flags))}", tmp_path)
     script, library = (weights(tmp_path / name / "last.pt") for name in ("script", "library"))
-    assert {name.partition(".")[0] for name in script} == {"acoustic", "decoder", "student"}
-    assert script["student.output.weight"].any()
+    assert {name.partition(".")[0] for name in script} == {"acoustic", "decoder"}
     torch.testing.assert_close(script, library, rtol=0, atol=0)

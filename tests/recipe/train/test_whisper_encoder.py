@@ -1,4 +1,4 @@
-"""Whisper's encoder, and distilling it or another model."""
+"""Whisper's encoder."""
 
 import shutil
 
@@ -10,13 +10,10 @@ from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint
 from asrkit.data.batching import collate
-from asrkit.data.data_dir import DataDir
 from asrkit.inference import Transcriber
 from asrkit.recipe.train.adapting import load_initial_model
-from asrkit.recipe.train.teacher import Teacher, TeacherConfig, TeacherOutputs, TeacherStore
-from asrkit.training.ranks import Ranks
 from tests.inference.test_one_pipeline import decoded, transcribed
-from tests.programs import ROOT, error_counts, speak
+from tests.programs import ROOT, speak
 from tests.recipe.train.test_adapting import info
 
 SCALES = ["--lm-scale", 1, "--blank-penalty", 0, "--word-penalty", 0]
@@ -84,61 +81,3 @@ def test_whisper_by_itself_is_no_recogniser(tmp_path):
     whisper(tmp_path)
     with pytest.raises(AsrkitError, match=r"Fine-tune it with train\.py --init-from"):
         Transcriber(tmp_path)
-
-
-def test_a_teachers_outputs_are_stretched_as_torch_interpolates():
-    outputs = [np.random.default_rng(frames).normal(size=(frames, 3)).astype("f") for frames in (20, 7, 1)]
-    lengths = [13, 11, 2]
-    found = TeacherOutputs.of(outputs).interpolate(torch.tensor(lengths), torch.zeros(3, 15, 3))
-    for row, (output, length) in enumerate(zip(outputs, lengths)):
-        expected = torch.nn.functional.interpolate(torch.from_numpy(output).T[None], length, mode="linear")
-        torch.testing.assert_close(found[row, :length], expected[0].T)
-
-
-def test_the_store_holds_the_teachers_whitened_outputs_and_resumes(recipe, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("asrkit.recipe.train.teacher._SHARD_UTTERANCES", 16)
-    utterances = DataDir(recipe.data).utterances(["train-clean-5"], with_audio=True)
-    originals = [each for each in utterances if "_sp" not in each.id]
-    config = TeacherConfig(trained, teacher_dims=8)
-    stored = TeacherStore(config, utterances, tmp_path, Ranks())
-    stored.fill()
-    kept = np.concatenate([stored[each] for each in originals]).astype(float)
-    teacher = Teacher(config, torch.device("cpu"))
-    whole = np.concatenate([teacher(each) for each in originals])
-    components = np.linalg.svd(whole - whole.mean(0), full_matrices=False)[0][:, :8] * len(whole) ** 0.5
-    np.testing.assert_allclose(np.abs(kept), np.abs(components), atol=0.02)
-    assert np.array_equal(
-        stored[originals[20]._replace(id=f"{originals[20].id}_sp0.9")], stored[originals[20]]
-    )
-
-    (shard,) = tmp_path.glob("teacher-*/1")
-    shard.rename(tmp_path / "lost")
-    calls = []
-    monkeypatch.setattr(
-        Teacher, "__call__", lambda _, each, run=Teacher.__call__: calls.append(1) or run(_, each)
-    )
-    TeacherStore(config, utterances, tmp_path, Ranks(rank=1, world_size=2)).fill()
-    assert len(calls) == 16
-    assert (shard / "frames.npy").read_bytes() == (tmp_path / "lost" / "frames.npy").read_bytes()
-
-
-def test_a_student_of_other_tokens_and_frame_rate_learns_to_predict_its_teacher(
-    recipe, trained, tmp_path, capsys
-):
-    flags = ["--teacher", trained, "--teacher-dims", 4, "--tokens", "char", "--subsampling", 3]
-    exp = recipe.train(tmp_path, *flags, "--num-epochs", 6, "--valid-wer", "false")
-    assert info(exp, 6)["train_teacher"] < 0.5 < info(exp, 1)["train_teacher"]
-    recipe.decode(exp, *SCALES)
-    errors, words = error_counts(capsys.readouterr().out)
-    assert errors < 0.2 * words
-
-
-def test_a_layer_of_a_hugging_face_teacher_can_be_chosen(recipe, tmp_path):
-    whisper(tmp_path)
-    utterance = DataDir(recipe.data).utterances(["dev-clean"], with_audio=True)[0]
-    first, second, last = (
-        Teacher(TeacherConfig(tmp_path, layer), torch.device("cpu"))(utterance) for layer in (1, 2, None)
-    )
-    assert np.array_equal(second, last) and not np.allclose(first, last)
-    with pytest.raises(AsrkitError, match="fewer than 3 layers"):
-        Teacher(TeacherConfig(tmp_path, 3), torch.device("cpu"))
