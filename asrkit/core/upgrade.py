@@ -24,6 +24,7 @@ from typing import Any
 import yaml
 
 from asrkit.core.atomic import write_json, write_lines
+from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import checksum, fingerprint, json_blocks
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.scratch import DiskMap
@@ -140,6 +141,15 @@ def upgrade_trainer_state(checkpoint: dict[str, Any], path: Path) -> dict[str, A
         "plan": {"epochs": settings["num_epochs"], "updates_per_epoch": updates},
         "progress": {"best_step": _step_after_epoch(path.parent, progress["best_epoch"])} | progress,
     }
+
+
+def check_resumable(checkpoint: Mapping[str, Any], path: Path) -> None:
+    """Raise if the run had a part that no longer exists, whose state its optimiser holds."""
+    if "student.output.weight" in checkpoint["model"]:
+        raise AsrkitError(
+            f"{path} was trained with train.py --teacher, which no longer exists, so the run cannot continue. It still "
+            "decodes and exports. To train it further, give it as --init-from, with another --exp-dir."
+        )
 
 
 def is_unrecorded_run(settings: Path) -> bool:

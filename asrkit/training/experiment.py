@@ -27,7 +27,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.exp_folder import ExpFolder, position_in_run
 from asrkit.core.outputs import RECORD, OutputFolder
 from asrkit.core.settings import bounded
-from asrkit.core.upgrade import is_unrecorded_run
+from asrkit.core.upgrade import check_resumable, is_unrecorded_run
 from asrkit.training.curves import draw_curves
 
 _log = logging.getLogger(__name__)
@@ -135,6 +135,7 @@ class Experiment(ExpFolder):
                 )
         if path is None or checkpoint is None:
             return None, None
+        check_resumable(checkpoint, path)
         stored = checkpoint["identity"]
         changed = differences(stored, identity)
         if changed:

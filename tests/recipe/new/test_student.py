@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from asrkit.core import AsrkitError
 from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
 from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import read_manifest
@@ -204,3 +205,5 @@ def test_a_checkpoint_of_the_former_feature_teacher_transcribes_and_trains_on(re
         load_checkpoint(exp / "last.pt")["model"].keys()
         == load_checkpoint(trained / "last.pt")["model"].keys()
     )
+    with pytest.raises(AsrkitError, match="--teacher, which no longer exists"):
+        recipe.train(tmp_path / "resumed", "--from-checkpoint", tmp_path / "old.pt", "--num-epochs", 9)
