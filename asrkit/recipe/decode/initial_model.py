@@ -210,14 +210,17 @@ class InitialModel:
         if self.can_mix:
             return score_run(self.mix(0, "initial"), name, data.utterances(sets)[::step])
         utterances = data.data.utterances(sets, with_audio=True)[::step]
-        texts = self._transcribe(utterances)
         # An open model writes numbers and hyphens as it likes, and that is no error.
         normalize = NormalizingPipeline(
             data.language.graph, rules=data.language.tokenizer.normalizer
         ).normalize
         refs = [data.normalize(each.text) for each in utterances]
-        hyps = [each and [normalize(text.split(), ref) for text, ref in zip(each, refs)] for each in texts]
-        return Reports(*(each and _report(data, name, utterances, each) for each in hyps))
+
+        def report(texts: Sequence[str]) -> Report:
+            hyps = [normalize(text.split(), ref) for text, ref in zip(texts, refs)]
+            return _report(data, name, utterances, hyps)
+
+        return Reports(*(report(texts) if texts else None for texts in self._transcribe(utterances)))
 
     def keeps_lm(self, reports: Reports) -> bool:
         """Return whether an open model with these errors on the tuning set gets the recipe's LM.
@@ -256,9 +259,12 @@ class InitialModel:
                     [each.load_audio() for each in utterances[first : first + _UTTERANCES_AT_ONCE]]
                 )
             ]
-            pipelines = [None, own] if own.has_lm else [own, lm and with_lm(own, lm, model.tokenizer)]
+            pipelines = (
+                [None, own] if own.has_lm else [own, with_lm(own, lm, model.tokenizer) if lm else None]
+            )
             return [
-                each and [" ".join(result.words) for result in each.decode_all(outputs)] for each in pipelines
+                [" ".join(result.words) for result in each.decode_all(outputs)] if each else None
+                for each in pipelines
             ]
 
         inputs = {

@@ -310,10 +310,10 @@ def _describe_data(language: RunLanguage, trained_share: float | None) -> Iterat
     elif trained_share != 1:
         yield f"- The weights are the initial model's plus {trained_share:g} of what training changed"
     if teacher := language.data.teacher():
-        source = find_origin(teacher)
+        labeller = find_origin(teacher)
         yield (
-            f"- Speech without transcripts was labelled by `{source.name}`, whose licence is "
-            f"{source.licence or 'unknown'}. Its results stand apart from those learnt from transcripts"
+            f"- Speech without transcripts was labelled by `{labeller.name}`, whose licence is "
+            f"{labeller.licence or 'unknown'}. Its results stand apart from those learnt from transcripts"
         )
     record = read_lm_record(language.folder)
     if language.has_word_graph and record:
