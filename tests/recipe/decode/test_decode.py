@@ -167,7 +167,7 @@ def test_tuning_reads_no_test_set_runs_the_network_once_and_is_kept(
     monkeypatch.setattr(TorchNetwork, "run_utterances", noting)
     for flags in ([], [], ["--beam", 9]):
         recipe.decode(exp, "--epoch", "best", *flags)
-    assert sets == [{"2"}, {"3"}, {"3"}, {"2"}, {"3"}]
+    assert sets == [{"2"}, {"3"}]
     assert capsys.readouterr().out.count("chose --lm-scale") == 3
 
 
