@@ -118,12 +118,13 @@ def check_wer_without_lm(data: PreparedSets, pipeline: Pipeline, max_loss: float
 
 
 def _write_graph(folder: Path, pipeline: Pipeline, graph: DecodingGraph) -> int:
-    """Write HLG.fst, and words.txt with the words that it can output. Return their bytes."""
+    """Write HLG.fst and words.txt, and return their bytes. A pruned graph's table has only its own words."""
     paths = [folder / "HLG.fst"]
     build_hlg(graph, pipeline.scales["lm_scale"], pipeline.scales["word_penalty"]).save(paths[0])
     if not graph.first_piece:
         paths.append(folder / "words.txt")
-        write_lines(paths[1], (f"{graph.words[index]} {index}" for index in np.unique(graph.arcs.output)))
+        ids = range(len(graph.words)) if graph is pipeline.graph else np.unique(graph.arcs.output).tolist()
+        write_lines(paths[1], (f"{graph.words[index]} {index}" for index in ids))
     return sum(path.stat().st_size for path in paths)
 
 
