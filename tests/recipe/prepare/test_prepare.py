@@ -97,7 +97,7 @@ def test_a_kill_during_parallel_extraction_loses_nothing_and_leaves_no_worker(fr
         (["--corpus-dir", RECIPE], "holds no part of LibriSpeech"),
         (["--lexicon", "/nowhere"], "no such file. Correct --lexicon"),
         (["--stage", 2], "corpus.json does not exist yet: stage 1 of prepare.sh makes it"),
-        (["--tokens", "words"], "tokens must be phone, char or bpe_N"),
+        (["--tokens", "words"], "tokens must be phone, char, bpe_N"),
         (["--lm-prune", "0,2,1"], "never fall"),
     ],
 )
