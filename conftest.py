@@ -55,7 +55,7 @@ def shared(pytestconfig):
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("k2")) == config.getoption("--k2")]
     if config.getoption("--gpu"):  # Triton is then not interpreted
-        items[:] = [item for item in items if "pretend" not in item.path.name]
+        items[:] = [item for item in items if "pretend" not in item.path.name + item.name]
 
 
 @pytest.hookimpl(wrapper=True)

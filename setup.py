@@ -8,7 +8,6 @@ _HUGGING_FACE = [
     "ctranslate2>=4.6",
     "huggingface-hub>=1.1",
     "peft>=0.18",
-    "safetensors>=0.4",
     "tokenizers>=0.22",
     "transformers>=4.56",
 ]
@@ -45,6 +44,7 @@ setup(
         "pyyaml>=6",
         "rapidfuzz>=3",
         "regex>=2024.4.16",
+        "safetensors>=0.4",
         "scipy>=1.11",
         "sentencepiece>=0.2",
         "silero-vad>=6.3",  # older weights take music for speech; its extras may bring another torch

@@ -12,7 +12,6 @@ from asrkit.losses import lfmmi_loss
 from asrkit.losses.sequence import MmiConfig, MmiHead
 from tests.enumeration import assert_close
 from tests.fsa.test_triton import noise
-from tests.pretend_gpu import pretend_gpu
 
 CLASSES = 131
 NAMES = [f"t{c}" for c in range(CLASSES)]
@@ -74,11 +73,13 @@ def test_triton_gives_the_dense_sum_and_its_gradients(lm, kernels):
     assert_equals_the_dense_sum(x, [2, 3], with_holes(torch.from_numpy(lm.as_bigram())), kernels.device)
 
 
-def test_a_head_on_a_gpu_uses_the_structure_without_waiting(lm, triton):
+def test_a_head_on_a_gpu_uses_the_structure_without_waiting_on_the_pretend_gpu(lm, triton):
     graphs = Spellings.build([[[1]]], 0).graphs([np.array([0])])
     head = MmiHead(MmiConfig(), CLASSES, lm)
     x = noise(1, 2, CLASSES)
     expected = head(x.double(), torch.tensor([2]), graphs)
+    from tests.pretend_gpu import pretend_gpu  # k2's torch is too old to import it
+
     with pretend_gpu(triton="interpreted") as gpu:
         head, x = head.to("cuda"), x.to("cuda")
         gpu.waits.clear()

@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from asrkit.losses import tdt_loss, transducer_loss
-from tests.pretend_gpu import pretend_gpu
 
 LENGTHS = [5, 3, 1, 4]
 TARGETS = [[1, 2, 2], [3], [2, 1], []]
@@ -115,7 +114,7 @@ def test_autocast_changes_the_loss_and_its_gradient_by_no_more_than_its_rounding
 
 
 @pytest.mark.parametrize("mode", ["interpreted", "missing"])
-def test_a_gpu_gives_the_cpus_loss_with_triton_and_without(triton, mode):
+def test_a_gpu_gives_the_cpus_loss_with_triton_and_without_on_the_pretend_gpu(triton, mode):
     inputs = encoded, predicted, output = joiner(2, 3, 1, 4 + 2)
 
     def both_passes(*inputs):
@@ -123,6 +122,8 @@ def test_a_gpu_gives_the_cpus_loss_with_triton_and_without(triton, mode):
         return [each.cpu() for each in (losses, *gradients(losses, *inputs))]
 
     expected = both_passes(*inputs)
+    from tests.pretend_gpu import pretend_gpu  # k2's torch is too old to import it
+
     with pretend_gpu(triton=mode):
         found = both_passes(encoded.to("cuda"), predicted.to("cuda"), output.to("cuda"))
     assert all(torch.allclose(*pair, atol=1e-5) for pair in zip(found, expected))
