@@ -249,9 +249,7 @@ def tdt_loss(
     check_room(counts, predicted.shape[1], "predicted")
 
     device_type = encoded.device.type
-    dtype = output.weight.dtype
-    if torch.is_autocast_enabled(device_type) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device_type)
+    dtype = F.linear(output.weight[:0], output.weight[:1]).dtype  # autocast's, if it is on
     padded = next_tokens(tokens, counts, predicted.shape[1], blank)
     batch = _Batch(frames, counts, padded, blank, steps, activation, sigma, omega, dtype)
     bias = output.weight.new_zeros(output.out_features) if output.bias is None else output.bias
