@@ -15,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from asrkit.core.cache import cached
-from asrkit.core.checkpoint import peek_checkpoint
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, flatten, named
 from asrkit.core.textfile import read_json
@@ -31,7 +30,7 @@ from asrkit.inference.fine_tuned import FineTunedNetwork, NormalizingPipeline
 from asrkit.inference.model_parts import Language
 from asrkit.inference.neural_lms import load_neural_lm
 from asrkit.inference.scorers import NGRAM_SCORERS
-from asrkit.inference.torch_network import TorchNetwork
+from asrkit.inference.torch_network import TorchNetwork, read_averaged
 from asrkit.inference.vad import AudioProfile, measure_profile, profile_by_vocabulary
 from asrkit.lang.directory import Lang
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
@@ -468,6 +467,7 @@ def load_run(
 ) -> RunLanguage:
     """Return a run's language, and in it the network of `checkpoint` averaged over `avg` epochs."""
     label = f"{checkpoint.stem}-avg-{avg}" if avg > 1 else checkpoint.stem
-    has_own_pieces = peek_checkpoint(checkpoint).get("settings", {}).get("tokens") == PRETRAINED
-    network = (FineTunedNetwork if has_own_pieces else TorchNetwork).load(checkpoint, avg, device)
+    stored = read_averaged(checkpoint, avg)
+    has_own_pieces = stored.get("settings", {}).get("tokens") == PRETRAINED
+    network = (FineTunedNetwork if has_own_pieces else TorchNetwork)(stored, str(checkpoint), device)
     return RunLanguage(network, config or MethodConfig(), checkpoint.parent, data_dir, label)

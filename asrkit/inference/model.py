@@ -119,6 +119,8 @@ class Model:
         model = cls(loaded.network, loaded)
         model.require(*needs)
         model.network.load_weights()
+        if "training" not in needs:
+            model.network.prepare_inference()
         model.require(*needs)  # only the weights show whether an output layer was trained
         return model
 

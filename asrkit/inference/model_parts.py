@@ -53,6 +53,9 @@ class Network:
         self.name = name
         """What messages call the model."""
 
+    def prepare_inference(self) -> None:
+        """Convert the loaded weights for running, if that is costly. A model that is only trained is spared it."""
+
     def load_weights(self) -> None:
         """Do the slow part of loading. It is skipped if `capabilities` already show that a command must refuse."""
 

@@ -205,6 +205,9 @@ class ParakeetNetwork(Network):
         )
         self.batch_seconds = _BATCHES_AT_ONCE * batch_frames(self._device) * _HOP / RATE
 
+    def prepare_inference(self) -> None:
+        self.run_encoder  # noqa: B018 (damaged weights are refused now, and not at the first audio)
+
     @contextmanager
     def _reading_weights(self) -> Iterator[None]:
         from safetensors import SafetensorError

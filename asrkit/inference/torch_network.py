@@ -83,6 +83,20 @@ def split_outputs(log_probs: Tensor, encoded: Tensor | None, lengths: Tensor) ->
     ]
 
 
+def read_averaged(path: Path, avg: int) -> dict[str, Any]:
+    """Return a checkpoint, with its weights averaged over the `avg` epochs that end there."""
+    earlier = []
+    if avg > 1:
+        next_epoch, batches_done = position_in_run(peek_checkpoint(path))
+        last = next_epoch if batches_done else next_epoch - 1
+        if avg > last:
+            raise AsrkitError(
+                f"--avg {avg} reaches back before epoch 1. Up to epoch {last}, give at most {last}."
+            )
+        earlier = [ExpFolder(path.parent).trained_epoch(epoch) for epoch in range(last - avg + 1, last)]
+    return load_averaged([*earlier, path])
+
+
 class TorchNetwork(Network):
     """Its modules are built when they first run, so `--init-from` and validation never build them."""
 
@@ -130,17 +144,7 @@ class TorchNetwork(Network):
 
     @classmethod
     def load(cls, path: Path, avg: int = 1, device: torch.device | str | None = None) -> TorchNetwork:
-        """Return the network of a checkpoint, with its weights averaged over the `avg` epochs that end there."""
-        earlier = []
-        if avg > 1:
-            next_epoch, batches_done = position_in_run(peek_checkpoint(path))
-            last = next_epoch if batches_done else next_epoch - 1
-            if avg > last:
-                raise AsrkitError(
-                    f"--avg {avg} reaches back before epoch 1. Up to epoch {last}, give at most {last}."
-                )
-            earlier = [ExpFolder(path.parent).trained_epoch(epoch) for epoch in range(last - avg + 1, last)]
-        return cls(load_averaged([*earlier, path]), str(path), device)
+        return cls(read_averaged(path, avg), str(path), device)
 
     @cached_property
     def weights(self) -> Mapping[str, Tensor]:  # type: ignore[override]
