@@ -211,7 +211,8 @@ class TrainConfig(RunConfig):
             chosen |= self._plan_fine_tuning(speech.adaptation.init_from)
             chosen["init_overrides"] = _model_overrides(given)
             chosen["freeze_on_gpu"] = any(
-                key in given and not given[key].depth for key in ("frozen_layers", "lora_rank")
+                key in given and not given[key].depth and getattr(speech.adaptation, key)
+                for key in ("frozen_layers", "lora_rank")
             )
         if "target_updates" not in given and not (speech.batching.max_duration or speech.batching.batch_size):
             updates = _TARGET_UPDATES * max(1.0, self._epoch_hours / _TARGET_HOURS) ** (2 / 3)

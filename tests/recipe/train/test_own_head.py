@@ -108,7 +108,7 @@ def tuned(request, tmp_path_factory):
         write_corpus(folder / "corpus")
         recipe = new_recipe(folder / "recipe", folder / "corpus", folder / "initial")
         exp = train(recipe, "--frozen-layers", 0, "--lora-rank", 0, "--num-epochs", 16)
-        export(exp, folder / "out", "--sherpa-onnx", "--hugging-face")
+        export(exp, folder / "out", "--sherpa-onnx", "--hugging-face", "--trained-share", "1")
     return folder
 
 
@@ -138,7 +138,7 @@ def test_a_new_letter_changes_no_id_of_the_tokenizer(tuned):
 
 @pytest.mark.parametrize("method", ["1best", "greedy-search"])
 def test_decode_scores_without_case_and_punctuation(tuned, capsys, method):
-    decode_main(tuned / "recipe", ["--method", method])
+    decode_main(tuned / "recipe", ["--trained-share", "1", "--method", method])
     errors, words = error_counts(capsys.readouterr().out)
     assert errors == 0 and words > 12
 

@@ -50,8 +50,9 @@ def test_a_plain_step_of_the_default_conformer_has_at_most_2000_operations(recip
             device=device,
             callbacks=[step],
         )
-    assert step.launches["native_layer_norm"] == 12 * 5 + 1
-    assert step.launches.total() <= 2000, step.launches
+    norms = 12 * 5 + 1
+    assert step.launches["native_layer_norm"] == (norms if device == "cuda" else 0)  # a CPU's run in numba
+    assert norms < step.launches.total() <= 2000, step.launches
 
 
 def test_at_most_250_launches_lie_outside_the_graphs(recipe, tmp_path):
