@@ -121,9 +121,11 @@ def test_every_form_of_the_export_writes_capitals_punctuation_and_the_new_letter
     assert in_sherpa(out, samples) == words
 
 
-def test_a_run_and_its_export_time_the_words_alike(tuned):
+def test_a_run_and_its_export_time_the_words_alike(tuned, tmp_path):
+    exp = tuned / "recipe/exp"  # it is transcribed unmixed and with its LM, so the export must be too
+    export(exp, tmp_path / "out", "--trained-share", "1", "--method", "1best", "--onnx", "false")
     run, out = (
-        Transcriber(tuned / name, vad=False).transcribe(say(SENTENCE), RATE) for name in ("recipe/exp", "out")
+        Transcriber(model, vad=False).transcribe(say(SENTENCE), RATE) for model in (exp, tmp_path / "out")
     )
     assert run.text == out.text == SENTENCE
     assert [word.start for word in run.words] == pytest.approx([word.start for word in out.words], abs=0.011)
