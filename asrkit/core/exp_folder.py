@@ -25,6 +25,10 @@ class ExpFolder:
     folder: Path
 
     @property
+    def settings_path(self) -> Path:
+        return self.folder / "hparams.yml"
+
+    @property
     def best_path(self) -> Path:
         return self.folder / "best_model.pt"
 

@@ -14,8 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from asrkit.core.cache import cached
+from asrkit.core.cache import cached, user_cache_folder
 from asrkit.core.errors import AsrkitError
+from asrkit.core.exp_folder import ExpFolder
 from asrkit.core.settings import bounded, flatten, named
 from asrkit.core.textfile import read_json
 from asrkit.data.batching import BatchConfig
@@ -125,8 +126,8 @@ class MethodConfig:
     lm_order: int | None = bounded(None, 1, 8)
     """The order of an LM that is estimated from text. By default 4, or 6 over characters."""
     neural_lm: Path | None = None
-    """Also rescore the n-best list with this LM: a run of egs/lm/train.py, or a Hugging Face causal LM's name or
-    folder."""
+    """Also rescore the n-best list with this LM: a run of egs/lm/train.py or one of its checkpoints, or a Hugging Face
+    causal LM's name or folder."""
     search: SearchConfig = field(default_factory=SearchConfig)
     """The search."""
     scales: ScaleConfig = field(default_factory=ScaleConfig)
@@ -174,10 +175,14 @@ class RunLanguage(Language):
         exp_dir: Path,
         data_dir: Path | None,
         label: str = "",
+        results_dir: Path = Path(),
     ) -> None:
         super().__init__(network)
         self.config = config
         self.exp_dir = exp_dir
+        """The checkpoint's folder."""
+        self.results_dir = results_dir
+        """Where results and caches go: usually exp/decode/."""
         self.label = label
         """The checkpoint's name in the folder of results, such as epoch-20-avg-3."""
         self._data_dir = data_dir
@@ -222,7 +227,7 @@ class RunLanguage(Language):
             if DataDir(folder).sets_path.is_file():
                 return folder
         raise AsrkitError(
-            f"{self.exp_dir} was trained on {stored}, which is no longer there. Give --data-dir."
+            f"{self.network.name} was trained on {stored}, which is no longer there. Give --data-dir."
         )
 
     @cached_property
@@ -463,11 +468,18 @@ def _sample_audio(utterances: Sequence[Utterance]) -> Iterator[tuple[np.ndarray,
 
 
 def load_run(
-    checkpoint: Path, avg: int, data_dir: Path | None, config: MethodConfig | None, device: Any
+    checkpoint: Path,
+    avg: int,
+    data_dir: Path | None,
+    exp_dir: Path | None,
+    config: MethodConfig | None,
+    device: Any,
 ) -> RunLanguage:
-    """Return a run's language, and in it the network of `checkpoint` averaged over `avg` epochs."""
+    """Return a run's language, and in it the network of `checkpoint`. The arguments are those of `Model.load`."""
     label = f"{checkpoint.stem}-avg-{avg}" if avg > 1 else checkpoint.stem
     stored = read_averaged(checkpoint, avg)
     has_own_pieces = stored.get("settings", {}).get("tokens") == PRETRAINED
     network = (FineTunedNetwork if has_own_pieces else TorchNetwork)(stored, str(checkpoint), device)
-    return RunLanguage(network, config or MethodConfig(), checkpoint.parent, data_dir, label)
+    run = checkpoint.parent
+    exp_dir = exp_dir or (run if ExpFolder(run).settings_path.is_file() else user_cache_folder())
+    return RunLanguage(network, config or MethodConfig(), run, data_dir, label, exp_dir / "decode")

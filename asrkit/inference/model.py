@@ -59,6 +59,7 @@ class Model:
         epoch: int | str | None = None,
         avg: int = 1,
         data_dir: Path | None = None,
+        exp_dir: Path | None = None,
         decoding: MethodConfig | None = None,
         runtime: str = "torch",
         language: str | None = None,
@@ -71,6 +72,8 @@ class Model:
             epoch: for an exp/ folder: a number, "best" or "last", the default.
             avg: for an exp/ folder: average the weights of this many epochs, ending with `epoch`.
             data_dir: for an exp/ folder or a checkpoint: the data that it was trained on, if that has moved.
+            exp_dir: for an exp/ folder or a checkpoint: the folder in whose decode/ results and caches go. By default
+                the run's own, or the user's cache folder if the checkpoint was copied out of its run.
             decoding: for an exp/ folder or a checkpoint: the method, its scorers and any fixed scales.
             runtime: "torch", or for an export "onnx" or "onnx-int8", which import no torch.
             language: for a Hugging Face model with a vocabulary for each language, such as "spa".
@@ -110,12 +113,11 @@ class Model:
         else:
             from asrkit.inference.methods import load_run  # importing torch takes seconds
 
-            path = (
-                choose_checkpoint(location.path, "last" if epoch is None else str(epoch))
-                if kind == "run"
-                else location.path
-            )
-            loaded = load_run(path, avg, data_dir, decoding, device)
+            path = location.path
+            if kind == "run":
+                exp_dir = exp_dir or path
+                path = choose_checkpoint(path, "last" if epoch is None else str(epoch))
+            loaded = load_run(path, avg, data_dir, exp_dir, decoding, device)
         model = cls(loaded.network, loaded)
         model.require(*needs)
         model.network.load_weights()
@@ -201,10 +203,9 @@ class Model:
 
 def _locate(name: str | Path, expects_run: bool) -> ModelLocation:
     location = locate_model(name)
-    if expects_run and not (location and location.path.exists()):
-        return ModelLocation(
-            "run", Path(name), str(name)
-        )  # choosing its checkpoint then says that it has none
+    if expects_run and Path(name).suffix != ".pt" and not (location and location.path.exists()):
+        # Choosing its checkpoint then says that it has none.
+        return ModelLocation("run", Path(name), str(name))
     if location is None:
         advice = "check the path"
     elif (

@@ -123,7 +123,7 @@ class PreparedSets:
         self.network = language.network
         self.data = language.data
         self.sets = self.data.sets()
-        self.folder = language.exp_dir / "decode" / self._folder_name()
+        self.folder = language.results_dir / self._folder_name()
         """Where the results and the tuned scales go."""
         self._cache = self.folder.with_name("cache")
         self._code = code_checksum()

@@ -200,12 +200,16 @@ class TorchNetwork(Network):
         return self._restore("decoder", AttentionDecoder(self._decoder_config, width, len(self.tokens)))
 
     def head_weights(self) -> dict[str, np.ndarray]:
-        return {name: weight.detach().cpu().numpy() for name, weight in self.module_weights("loss").items()}
+        """Return them in float32, which the searches need, also if they are stored in half precision."""
+        return {
+            name: (weight.float() if weight.is_floating_point() else weight).detach().cpu().numpy()
+            for name, weight in self.module_weights("loss").items()
+        }
 
     @cached_property
     def token_lm(self) -> TokenLm | None:  # type: ignore[override]
         if self.head_settings.get("learn_p"):
-            logits = self.module_weights("loss")["p_logits"].detach().cpu()
+            logits = self.module_weights("loss")["p_logits"].detach().cpu().float()
             return TokenLm.from_bigram(logits.log_softmax(1).numpy())
         stored = self._description["token_lm"]
         return stored and TokenLm(len(self.tokens), *(stored[name].numpy() for name in _LM_ARRAYS))

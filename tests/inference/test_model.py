@@ -14,6 +14,7 @@ from asrkit.data import data_dir
 from asrkit.decoding import pipeline
 from asrkit.inference import Model, Transcriber, model_parts, prepared_sets
 from asrkit.models.heads.registry import HEADS
+from tests.inference.test_neural_lm import train_lm
 from tests.inference.test_one_pipeline import SCALES, asrkit, decoded, example, transcribed
 from tests.inference.test_transcribe import recorded
 from tests.programs import CONVNET, RECIPE, ROOT, TONES, error_counts, speak
@@ -174,6 +175,43 @@ def test_a_checkpoint_is_the_model_of_its_epoch_in_every_command(recipe, exp, tm
         Model.load(exp / "epoch-2.pt", epoch=3)
     with pytest.raises(AsrkitError, match="belongs to an export"):
         Model.load(tmp_path / "model" / "model.pt").build_pipeline()
+
+
+def in_half_precision(checkpoint, path):
+    """Save the weights in half precision, without the optimiser's state."""
+    contents = {key: value for key, value in torch.load(checkpoint).items() if key != "sync"}
+    model = {
+        name: each.half() if each.is_floating_point() else each for name, each in contents["model"].items()
+    }
+    path.parent.mkdir(exist_ok=True)
+    torch.save(contents | {"model": model}, path)
+    return path
+
+
+def test_a_lone_checkpoint_in_half_precision_decodes_and_exports_and_nothing_is_written_beside_it(
+    recipe, exp, tmp_path, capsys
+):
+    kept = in_half_precision(exp / "epoch-8.pt", tmp_path / "kept" / "best.pt")
+    run = train_lm(tmp_path, 40 * ["LO HI", "NO ION"])
+    lm = in_half_precision(run / "best_model.pt", kept.with_name("lm.pt"))
+    results = tmp_path / "results"
+    rescoring = ["--method", "whole-lattice-rescoring", "--num-paths", 5, "--neural-lm"]
+    recipe.decode(exp, *rescoring, run)
+    recipe.decode(results, "--checkpoint", kept, *rescoring, lm)
+    method = "whole-lattice-rescoring-neural"
+    assert decoded(results, f"best-{method}") == decoded(exp, f"epoch-8-{method}")
+
+    recipe.decode(results, "--checkpoint", kept, "--adapt-to-speakers")
+    errors, words = error_counts(capsys.readouterr().out)
+    assert errors <= words / 10 and decoded(results, "best-1best-adapted")
+    recipe.decode(results, "--checkpoint", kept, "--conditions", "--condition-utterances", 2)
+    assert (results / "decode/best-1best/conditions-dev-clean-2.md").is_file()
+
+    asrkit("export", kept, tmp_path / "model", "--data-dir", recipe.data, "--torchscript", "false")
+    assert transcribed(recipe, tmp_path / "model", tmp_path) == decoded(results, "best-1best")
+    assert set(kept.parent.iterdir()) == {kept, lm}
+    with pytest.raises(SystemExit, match=r"absent\.pt is no export, no checkpoint"):
+        recipe.decode(results, "--checkpoint", kept.with_name("absent.pt"))
 
 
 def test_only_tune_decodes_the_tuning_set_and_no_attribute_does(exp):

@@ -106,7 +106,7 @@ def _is_users_lm(language: RunLanguage) -> bool:
 
 
 def _vary_run(run: RunLanguage, network: TorchNetwork, config: MethodConfig, label: str) -> Model:
-    return Model(network, RunLanguage(network, config, run.exp_dir, run.data.folder, label))
+    return Model(network, RunLanguage(network, config, run.exp_dir, run.data.folder, label, run.results_dir))
 
 
 class InitialModel:

@@ -73,11 +73,6 @@ class CheckpointConfig:
         if self.num_threads:
             set_num_threads(self.num_threads)
 
-    def load_model(self) -> Model:
-        return Model.load(
-            self.exp_dir, epoch=self.epoch, avg=self.avg, data_dir=self.data_dir, decoding=self.decoding
-        )
-
 
 @dataclass(frozen=True)
 class DecodeConfig(CheckpointConfig):
@@ -89,7 +84,7 @@ class DecodeConfig(CheckpointConfig):
 
     HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
         "Most runs need only these": (
-            *("exp_dir", "data_dir", "epoch", "avg", "model", "test_sets", "method"),
+            *("exp_dir", "data_dir", "epoch", "avg", "checkpoint", "model", "test_sets", "method"),
             *("lm", "lm_scale", "beam", "phrases", "cer", "num_threads"),
         )
     }
@@ -97,19 +92,14 @@ class DecodeConfig(CheckpointConfig):
         "--phrases": ("phrase_scale",),
         "--model": ("language",),
         "--model none": (
-            *(
-                "epoch",
-                "avg",
-                "trained_share",
-                "write_lattices",
-                "conditions",
-                "confidences",
-                "adapt_to_speakers",
-            ),
+            *("epoch", "avg", "checkpoint", "trained_share"),
+            *("write_lattices", "conditions", "confidences", "adapt_to_speakers"),
             *(key for key in flatten(MethodConfig()) if key not in _TRANSCRIBER_SETTINGS),
         ),
     }
 
+    checkpoint: Path | None = None
+    """Decode this file, in place of a checkpoint of --exp-dir. The results still go to --exp-dir."""
     model: Path | None = None
     """In place of the run in --exp-dir: an open model's name or folder, or an export. It is scored as asrkit score
     --normalize scores, nothing is tuned, and the results go to exp/open-models/."""
@@ -506,7 +496,15 @@ def decode(config: DecodeConfig) -> None:
     if config.model:
         decode_open_model(config)
         return
-    job = DecodeJob(config.load_model(), config)
+    model = Model.load(
+        config.checkpoint or config.exp_dir,
+        epoch=config.epoch,
+        avg=config.avg,
+        data_dir=config.data_dir,
+        exp_dir=config.exp_dir,
+        decoding=config.decoding,
+    )
+    job = DecodeJob(model, config)
     model = job.mix_with_initial()
     pipeline = job.add_phrases(model.tune(model.build_pipeline()))
     for name in job.test_sets:

@@ -178,7 +178,9 @@ def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportCon
 
 
 def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
-    model = config.load_model()
+    model = Model.load(
+        config.exp_dir, epoch=config.epoch, avg=config.avg, data_dir=config.data_dir, decoding=config.decoding
+    )
     model.prepared_sets.check_not_trained_on()
     rest = model.prepared_sets.network.initial
     if rest and Path(rest["name"]).resolve().is_relative_to(out):
