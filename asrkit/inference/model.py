@@ -155,6 +155,12 @@ class Model:
                     self.network.reasons.get(capability) or f"{self.name} {_REFUSALS[capability]}"
                 )
 
+    def weights_checksum(self) -> str:
+        """Return a digest of a sample of the weights, for a model with the capability "training"."""
+        from asrkit.inference.neural_lms import sample_checksum  # it imports torch
+
+        return sample_checksum(self.network.weights)
+
     def build_pipeline(self) -> Pipeline:
         """Return the graph, the search and the scorers, with the scales that are stored or were given."""
         self.require("frame scores")

@@ -31,7 +31,7 @@ from asrkit.inference.model_parts import Network
 from asrkit.inference.prepared_sets import PreparedSets, graph_checksum
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.recipe.decode.open_model import transcribe_quickly
-from asrkit.recipe.train.adapting import initial_values, load_initial_model, weights_checksum
+from asrkit.recipe.train.adapting import initial_values, load_initial_model
 from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
 
@@ -137,7 +137,7 @@ class InitialModel:
         except AsrkitError as error:
             _log.warning(f"the run is neither mixed nor compared with its initial model: {error}")
             return None
-        if network.initial_checksum != weights_checksum(initial):
+        if network.initial_checksum != initial.weights_checksum():
             _log.warning(
                 f"{initial.name} has changed since the run began, so they are neither mixed nor compared"
             )
@@ -268,7 +268,7 @@ class InitialModel:
             ]
 
         inputs = {
-            "weights": weights_checksum(model),
+            "weights": model.weights_checksum(),
             "graph": own and graph_checksum(own.graph.arcs, own.graph.words),
             "lm": lm,
             "language": self.language,
