@@ -88,15 +88,22 @@ class StoredSettings:
 
 
 def _is_well_formed(stored: Any) -> bool:
-    """Return whether each setting is a plain value or a list of plain values, and `origin` has its own keys."""
-    if not isinstance(stored, dict):
+    """Return whether each setting is a plain value or a list of plain values, and `origin` is as `Origin` has it."""
+    if not isinstance(stored, dict) or not isinstance(origin := stored.get("origin", {}), dict):
         return False
-    origin = stored.get("origin", {})
+    kinds: dict[str, Any] = {
+        "conf": str | None,
+        "conf_values": dict | None,
+        "flags": list,
+        "recipe_dir": str | None,
+    }
+    if not all(key in kinds and isinstance(value, kinds[key]) for key, value in origin.items()):
+        return False
     lists = [
         value if isinstance(value, list) else [value] for key, value in stored.items() if key != "origin"
     ]
     is_flat = not any(isinstance(item, list | dict) for items in lists for item in items)
-    return is_flat and isinstance(origin, dict) and origin.keys() <= set(Origin._fields)
+    return is_flat and all(isinstance(key, str) for key in (*stored, *origin.get("flags", ())))
 
 
 def read_stored_file(path: Path) -> dict[str, Any]:
@@ -105,7 +112,7 @@ def read_stored_file(path: Path) -> dict[str, Any]:
         return {}
     try:
         stored = yaml.safe_load(path.read_bytes())  # read_text would change the Unicode form of a path
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, RecursionError, ValueError):  # the last for a date such as 2020-13-45
         stored = None
     if not _is_well_formed(stored):
         raise AsrkitError(f"{path} is damaged. Restore it, or delete it and give the earlier flags again.")

@@ -333,7 +333,21 @@ def test_the_settings_of_a_refused_start_are_not_kept(tmp_path):
     assert start(tmp_path).order == 4
 
 
-@pytest.mark.parametrize("text", ["", "order: [", "order: [[1]]", "origin: 3", "origin: {what: 1}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            "",
+            "order: [",
+            "order: [[1]]",
+            "order: 2020-13-45",
+            "order: 4\n7: 1",
+            "origin: 3",
+            "origin: {what: 1}",
+        ),
+        *("origin: {flags: null}", "origin: {flags: [[a]]}", "origin: {conf: 3}", "origin: {conf_values: a}"),
+    ],
+)
 def test_damaged_stored_settings_are_named(tmp_path, text):
     start(tmp_path)
     write(tmp_path / "out" / "settings.yml", text)
