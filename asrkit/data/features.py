@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -39,6 +39,8 @@ _CUFFT_FRAMES_MULTIPLE = 2048
 @dataclass(frozen=True)
 class FeatureConfig:
     """Two configs are equal whatever their resamplers, which make no difference to audio at the right rate."""
+
+    ONLY_WITH: ClassVar[dict[str, tuple[str, ...]]] = {"--feature-type mfcc": ("num_ceps",)}
 
     feature_type: Literal["fbank", "mel", "mfcc", "nemo", "waveform"] = "fbank"
     """fbank: Kaldi's log mel filterbank. mel: torchaudio's mel spectrogram, as logarithms. mfcc: Kaldi's MFCCs.

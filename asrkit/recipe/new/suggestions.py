@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asrkit.core.settings import flatten
+from asrkit.core.settings import flatten, unmet_conditions
 from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.checking.report import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
@@ -98,7 +98,8 @@ def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
     choices = []
     if initial:
         changed = flatten(initial.features).items() - flatten(FeatureConfig()).items()
-        choices += [Choice(key, value, "as in the initial model") for key, value in sorted(changed)]
+        used = [(key, value) for key, value in changed if key not in unmet_conditions(initial.features)]
+        choices += [Choice(key, value, "as in the initial model") for key, value in sorted(used)]
     elif facts.rate <= 8000:
         choices += [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
 

@@ -210,6 +210,8 @@ def test_features_of_the_wrong_size_are_refused_before_training(fresh):
         task_of(fresh)
     with pytest.raises(SystemExit, match="num_ceps 30 is more than num_mel_bins 23"):
         fresh.prepare("--feature-type", "mfcc", "--num-mel-bins", 23, "--num-ceps", 30)
+    with pytest.raises(SystemExit, match="num_ceps does nothing with feature_type fbank"):
+        fresh.prepare("--num-ceps", 13)
 
 
 def test_the_best_model_can_be_chosen_by_wer(recipe, tmp_path):
