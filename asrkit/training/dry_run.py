@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from asrkit.core.errors import AsrkitError
 from asrkit.core.machine import available_cores, available_memory
 from asrkit.core.settings import bounded
 from asrkit.training.config import TrainerConfig
+from asrkit.training.experiment import Experiment
 from asrkit.training.optim.config import learning_rate
 from asrkit.training.placement import LaunchConfig, find_placement
-from asrkit.training.plan import plan_task
+from asrkit.training.plan import make_plan, plan_task
 from asrkit.training.ranks import Ranks
 from asrkit.training.task import Task, as_task
 
@@ -75,19 +78,27 @@ def _dry_run_ranks(launch: LaunchConfig, gpu_memory: float | None) -> DryRunRank
 
 
 def _describe_plan(task: Task, config: TrainerConfig, ranks: DryRunRanks) -> dict[str, Any]:
-    plan, choices = plan_task(task, config)
+    """A run that is continued has today's length, but the warm-ups and the peak rate of its first start."""
+    identity = {**task.identity, "optimizer": config.optimization.optimizer}
+    path = checkpoint = None
+    with suppress(AsrkitError):  # the folder may hold another run
+        experiment = Experiment(config.exp_dir)
+        path, checkpoint = experiment.starting_point(config.start_epoch, config.from_checkpoint, identity)
+    plan, choices = plan_task(task, config, checkpoint and checkpoint["plan"])
+    length = make_plan(config, len(task.train_batches(1)), plan.parameters) if checkpoint else plan
     optimization = plan.optimization
     peak_step = max(0, plan.warmup_updates - 1)
     peak_fraction = optimization.pct_start if optimization.schedule == "one_cycle" else 0.0
     peak_lr = learning_rate(optimization, task.width, peak_step, peak_fraction)
-    final_lr = learning_rate(optimization, task.width, plan.updates, 1.0)
+    final_lr = learning_rate(optimization, task.width, length.updates, 1.0)
     return {
+        **({"continues": path} if path else {}),
         "ranks": ranks.world_size,
         "device": f"GPUs of {ranks.gpu_bytes / 1e9:.0f} GB" if ranks.gpu_bytes else "CPU",
         "parameters": plan.parameters,
-        "epochs": plan.epochs,
-        "updates_per_epoch": plan.updates_per_epoch,
-        "updates": plan.updates,
+        "epochs": length.epochs,
+        "updates_per_epoch": length.updates_per_epoch,
+        "updates": length.updates,
         "warmup_updates": plan.warmup_updates,
         "optimizer": optimization.optimizer,
         "schedule": optimization.schedule,

@@ -99,6 +99,11 @@ def test_a_dry_run_prints_the_plan_that_training_follows(monkeypatch, capsys, re
     assert np.argmax(rates) + 1 == plan["warmup_updates"] > 1
     assert sum(" mmi " not in line for line in steps) == plan["ctc_warmup_updates"]
 
+    longer = dry_run(monkeypatch, capsys, recipe, exp, *flags, "--num-epochs", 200)
+    assert longer["continues"].startswith(str(exp)) and "continues" not in plan
+    assert longer["updates"] == 200 * longer["updates_per_epoch"]
+    assert all(longer[key] == plan[key] for key in ("warmup_updates", "peak_rate", "ctc_warmup_updates"))
+
 
 def test_a_dry_run_plans_for_ranks_that_the_machine_lacks(monkeypatch, capsys, recipe, tmp_path):
     plan = dry_run(
