@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import checksum
 from asrkit.core.textfile import read_lines
 from asrkit.data.audio.cuts import AUDIO_FIELDS, audio_fields, read_cut
 from asrkit.data.augmentation.splicing import Splice
@@ -58,6 +59,10 @@ class Utterance(NamedTuple):
         """Return [frames, size]."""
         features = self._features_in_order()
         return features if self.splice is None else self.splice.of_frames(features)
+
+    def checksum(self) -> str:
+        """Return a digest of the audio, or of the stored features if the utterance was read without its audio."""
+        return checksum([self.load_audio()[0] if self.audio else self.load_features()])
 
     def _features_in_order(self) -> np.ndarray:
         try:

@@ -15,7 +15,6 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, named, variant
 from asrkit.losses.head import LayerOutput
 from asrkit.models.encoders.huggingface import HuggingFaceConfig
-from asrkit.models.encoders.open_encoder import OpenEncoder
 from asrkit.models.encoders.registry import ENCODERS
 from asrkit.models.feature_norm import FEATURE_NORMS
 from asrkit.models.layers.chunks import Chunks
@@ -43,6 +42,11 @@ class ModelConfig:
     The encoder must be a Conformer, a Zipformer or a convnet."""
     left_context_ms: int = bounded(2560, 0, 60_000)
     """The left context of a streaming model's attention, before the start of the chunk."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the encoder is an open model's. It then normalises its own input, and has no TorchScript form."""
+        return isinstance(self.encoder, HuggingFaceConfig)
 
 
 @torch.no_grad()
@@ -78,8 +82,7 @@ class AcousticModel(nn.Module):
         self.encoder = config.encoder.build(num_features)
         self.output = nn.Linear(self.encoder.output_dim, num_classes)
         self.takes_waveform: bool = getattr(self.encoder, "takes_waveform", False)
-        self.is_open = isinstance(self.encoder, OpenEncoder)
-        """Whether the encoder is an open model's. It then normalises its own input, and has no TorchScript form."""
+        self.is_open = config.is_open
         self.feature_norm = None if self.is_open else FEATURE_NORMS[config.feature_norm](num_features)
         self.keeps_frames = False
         """Whether training reads the kept output of the frozen layers in place of features."""
