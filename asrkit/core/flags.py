@@ -150,7 +150,8 @@ def parse_settings(
     if issubclass(cls, StoredSettings):
         resumed, origin = resume(cls, given, default_conf, conf_flag, flags)
         given |= resumed | _as_defaults({"origin": origin}, "")
-        given = _as_defaults(fill_settings(cls, given).planned(given), "the plan") | given
+        plan = fill_settings(cls, given).planned(given, may_read_data=not help_flag)
+        given = _as_defaults(plan, "the plan") | given
     else:
         conf = (as_path(conf_flag) if conf_flag else None) or default_conf
         given |= (read_yaml_settings(conf) if conf else {}) | flags

@@ -69,8 +69,11 @@ class StoredSettings:
         """Return what `to_store` returned for the start that this one continues, or nothing for a first start."""
         raise NotImplementedError
 
-    def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
-        """Return the values that the program chooses from the data or from other settings. `given` wins over them."""
+    def planned(self, given: Mapping[str, Given], may_read_data: bool) -> dict[str, Any]:
+        """Return the values that the program chooses from the data or from other settings. `given` wins over them.
+
+        `may_read_data` is false for --help, which must be quick.
+        """
         return {}
 
     def describe_flags(self) -> str:

@@ -26,6 +26,11 @@ _OTHER_AFFIX = re.compile(r"_[tv]p\d\.\d+|_rvb$|^rev\d+-")
 """The same for tempo, volume and reverberation."""
 
 
+def passes_per_epoch(has_copies: bool) -> float:
+    """Return the hours of an epoch for each hour of speech, with or without speed-perturbed copies."""
+    return sum(1 / speed for speed in (1.0, *SPEEDS)) if has_copies else 1.0
+
+
 def copy_id(original_id: str, speed: float) -> str:
     """Return the id that lhotse gives a copy.
 

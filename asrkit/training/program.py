@@ -79,7 +79,7 @@ class RunConfig(StoredSettings):
             return peek_checkpoint(newest)["settings"]
         return upgrade_run_settings(stored)
 
-    def planned(self, given: Mapping[str, Given]) -> dict[str, Any]:
+    def planned(self, given: Mapping[str, Given], may_read_data: bool) -> dict[str, Any]:
         if self.trainer.optimization.optimizer != "noam":
             return {}
         # The schedule counts as given where the optimiser was, so that as a flag it overrides a file's learning rate.

@@ -21,11 +21,12 @@ from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import output_lengths
-from asrkit.recipe.train.config import SpeechConfig, TrainConfig
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import Examples, TrainingLanguage
 from asrkit.recipe.train.kept_frames import FrozenLayers, KeptFrames
 from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.model_setup import Acceleration, StartingPoint
+from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.splicing import Splicer
 from asrkit.recipe.train.training_model import Targets, TrainingModel
 from asrkit.training import Ranks

@@ -31,8 +31,8 @@ from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batch
 from asrkit.data.utterances import Utterance
 from asrkit.inference.neural_lms import sample_checksum
 from asrkit.models.encoders.open_encoder import OpenEncoder
-from asrkit.recipe.train.config import SpeechConfig
 from asrkit.recipe.train.model_setup import StartingPoint
+from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.training import Ranks
 
 _SHARD_UTTERANCES = 512

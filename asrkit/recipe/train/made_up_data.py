@@ -15,12 +15,13 @@ from asrkit.core.atomic import write_json, write_lines
 from asrkit.core.settings import flatten
 from asrkit.data.data_dir import FORMAT_VERSION, DataDir, Sets
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
+from asrkit.data.speed_copies import passes_per_epoch
 from asrkit.lang import symbols
 from asrkit.lang.directory import RULES, Lang
 from asrkit.lang.graphs.token_lm_files import estimate_token_lm, write_token_lm
 from asrkit.lang.lexicon.entries import Lexicon
 from asrkit.lang.text.normalization import Normalizer
-from asrkit.recipe.train.config import TrainConfig, epoch_hours
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.mixing import MixConfig
 
 _UTTERANCES = 1000
@@ -46,7 +47,7 @@ def _write_lang(folder: Path, token_set: str) -> list[str]:
 def with_made_up_data(config: TrainConfig) -> TrainConfig:
     """Return `config` with a temporary data folder, weighted so that an epoch has `config.hours` of speech."""
     speech = config.speech
-    hours = epoch_hours(config.hours or 0, config.hours_get_copies)
+    hours = (config.hours or 0) * passes_per_epoch(config.hours_get_copies)
     folder = Path(tempfile.mkdtemp(prefix="asrkit-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     data = DataDir(folder)

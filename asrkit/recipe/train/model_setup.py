@@ -25,10 +25,11 @@ from asrkit.models.portable import script_model
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 from asrkit.recipe.train.acceleration import AccelerationConfig, TrainingBlock, training_blocks
 from asrkit.recipe.train.adapting import UPSAMPLER, choose_architecture, copy_weights, load_initial_model
-from asrkit.recipe.train.config import SpeechConfig, TrainConfig
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import TrainingLanguage
 from asrkit.recipe.train.freezing import Freezing, add_adapters, choose_freezing, freeze_encoder
 from asrkit.recipe.train.own_head import check_own_head
+from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.training_model import TrainingModel
 from asrkit.training import Ranks
 

@@ -10,7 +10,7 @@ from asrkit.data.data_dir import DataDir
 from asrkit.inference.model import Model
 from asrkit.lang.directory import read_tokens
 from asrkit.lang.lexicon.pretrained import PRETRAINED
-from asrkit.recipe.train.config import SpeechConfig
+from asrkit.recipe.train.speech_config import SpeechConfig
 
 
 def _as_flag_value(value: object) -> str:

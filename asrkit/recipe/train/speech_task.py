@@ -32,11 +32,12 @@ from asrkit.models.portable import save_scripted
 from asrkit.recipe.train.acceleration import accelerate
 from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
-from asrkit.recipe.train.config import SpeechConfig, TrainConfig
+from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.freezing import cast_frozen_matrices, skip_frozen_layers, untrained_names
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
 from asrkit.recipe.train.regularization import describe_memorizing
+from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.recipe.train.training_model import BatchResult, TrainingModel
 from asrkit.recipe.train.validation import error_rates, validation_model
 from asrkit.training import Loss, Metric, Ranks, Task

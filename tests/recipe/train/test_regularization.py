@@ -1,10 +1,13 @@
 import shutil
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 
 from asrkit.core import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.core.settings import flatten
+from asrkit.data.data_dir import DataDir
 from asrkit.recipe.train.main import TrainConfig
 from asrkit.recipe.train.regularization import describe_memorizing
 from tests.programs import RECIPE
@@ -70,6 +73,19 @@ def test_a_regularised_run_trains_and_keeps_its_strength(recipe, tmp_path):
     assert "train_consistency" in (tmp_path / "epoch-2-info").read_text()
     with pytest.raises(AsrkitError, match="regularization"):
         recipe.train(tmp_path, "--regularization", 0.5, "--num-epochs", 3)
+
+
+def test_the_plan_reads_the_data_only_if_a_value_depends_on_it(recipe, tmp_path):
+    def reads_cuts(*flags):
+        with mock.patch.object(DataDir, "utterances", autospec=True, side_effect=DataDir.utterances) as spy:
+            with suppress(SystemExit):
+                planned("--data-dir", recipe.data, *flags)
+            return spy.called
+
+    recipe.train(tmp_path, "--regularization", 1, "--max-steps", 1)
+    assert reads_cuts("--max-duration", 6)
+    assert not reads_cuts("--max-duration", 6, "--regularization", 0)
+    assert not reads_cuts("--help") and not reads_cuts("--exp-dir", tmp_path)
 
 
 def warnings(train, valid, strength=0.0):
