@@ -79,7 +79,12 @@ def words_with_evidence(
 ) -> tuple[list[Word], np.ndarray]:
     """Return the timed words of a result that has a lattice or emissions, and their `word_evidence`."""
     if result.emissions is not None:
-        return _emitted_words(result.words, result.emissions, pipeline.graph.tokens, frame_seconds)
+        words, evidence = _emitted_words(result.words, result.emissions, pipeline.graph.tokens, frame_seconds)
+        if (
+            not pipeline.search.needs_encoder
+        ):  # a CTC token may last several frames, and its emission is the first
+            words = _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
+        return words, evidence[: len(words)]
     assert result.lattice is not None
     words = _align_result(result, log_probs, pipeline, tokenizer, frame_seconds)
     if not words:

@@ -14,6 +14,7 @@ from asrkit.core.devices import open_gpu
 from asrkit.core.errors import AsrkitError
 from asrkit.core.flags import parse_settings
 from asrkit.inference import Model, Transcriber
+from asrkit.inference.methods import MethodConfig
 from asrkit.losses.head import ModelOutput
 from asrkit.models.heads.tdt import TdtConfig, TokenDurationHead
 from asrkit.recipe import decode_main, prepare_main
@@ -129,6 +130,17 @@ def test_a_run_and_its_export_time_the_words_alike(tuned, tmp_path):
     )
     assert run.text == out.text == SENTENCE
     assert [word.start for word in run.words] == pytest.approx([word.start for word in out.words], abs=0.011)
+
+
+def test_the_lm_does_not_move_the_words_that_it_leaves_alone(tuned):
+    with_lm, without_lm = (
+        Transcriber(Model.load(tuned / "recipe/exp", decoding=MethodConfig(method)), vad=False)
+        .transcribe(say(SENTENCE), RATE)
+        .words
+        for method in ("1best", "greedy-search")
+    )
+    assert [word.text for word in with_lm] == SENTENCE.split()
+    assert [(word.start, word.end) for word in with_lm] == [(word.start, word.end) for word in without_lm]
 
 
 def test_a_new_letter_changes_no_id_of_the_tokenizer(tuned):
