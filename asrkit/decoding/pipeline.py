@@ -21,7 +21,7 @@ from asrkit.decoding.search.graph_search import (
     apply_blank_penalty,
     for_each_output,
 )
-from asrkit.decoding.search.head_search import HeadSearch, graph_scales, is_greedy
+from asrkit.decoding.search.head_search import CtcSearch, HeadSearch, graph_scales, is_greedy
 from asrkit.decoding.search.piece_search import PieceSearch
 from asrkit.decoding.search.prefix_search import PrefixSearch
 from asrkit.decoding.search.tdt_search import TdtSearch
@@ -31,9 +31,9 @@ from asrkit.fsa.token_lm import TokenLm
 from asrkit.lang.graphs.decoding_graph import DecodingGraph
 
 _SEARCH_SCORES = ("acoustic", "lm")
-_CTC_SEARCH = HeadSearch({})
+_CTC_SEARCH = CtcSearch({})
 _SEARCHES: dict[str, type[HeadSearch]] = {
-    "ctc": HeadSearch,
+    "ctc": CtcSearch,
     "transducer": TransducerSearch,
     "piece-ctc": PieceSearch,
     "tdt": TdtSearch,

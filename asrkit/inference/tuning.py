@@ -17,7 +17,6 @@ from asrkit.decoding.lattices import LatticeScales
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.decoding.result import DecodeResult, NetworkOutput
 from asrkit.decoding.search.graph_search import SearchConfig
-from asrkit.decoding.search.head_search import HeadSearch
 from asrkit.decoding.timed.calibration import Calibration, area_under_curve, calibration_error, probabilities
 from asrkit.decoding.timed.confidences import words_with_evidence
 from asrkit.lang.grammars.grammar import GrammarWord
@@ -26,8 +25,6 @@ from asrkit.lang.lexicon.tokenizer import Tokenizer
 from asrkit.scoring.error_rates import GAP, count_pairs, pair_words
 
 _MOST_STEPS = 12
-_USUAL_SCALES = {"lm_scale": 0.9, "blank_penalty": 0.0, "word_penalty": 1.0}
-"""Where tuning starts for CTC and LF-MMI with an LM. Most models that were trained from scratch end near these."""
 _HOLD = 0.1
 _FIRM_HOLD = 0.5
 """For a second pass that only exchanges the n-gram, and so starts from scales that were tuned on the same words."""
@@ -127,7 +124,7 @@ def tune_pipeline(pipeline: Pipeline, outputs: Sequence[NetworkOutput], quick: b
 
     config = narrow_search(pipeline.config) if quick else pipeline.config
     first_pass = dataclasses.replace(pipeline, config=config, scorers=())
-    usual = _USUAL_SCALES if type(pipeline.search) is HeadSearch and pipeline.has_lm else {}
+    usual = pipeline.search.tuning_start if pipeline.has_lm else {}
     scales, errors = tune(
         first_pass, pipeline.search_scale_names, lambda each: each.decode_all(outputs), usual, _HOLD
     )

@@ -27,7 +27,7 @@ def is_greedy(graph: DecodingGraph, config: SearchConfig) -> bool:
 
 
 class HeadSearch:
-    """The search of CTC and LF-MMI heads, and the base class of any other head's search.
+    """The base class of every head's search. As it is, it searches the CTC layer's output through the graph.
 
     To score frames with a head's own layers, set `needs_encoder` and override `frames`. If the scores depend on the
     path so far, as a transducer's do, override `start` with a subclass of `GraphSearch`.
@@ -39,6 +39,8 @@ class HeadSearch:
     """For a model that stores no settings of its own."""
     external_lm_scales: Mapping[str, float] = EXTERNAL_CTC_SCALES._asdict()
     """For a user's LM on a model that has no tuned scales."""
+    tuning_start: Mapping[str, float] = {}
+    """With an LM, tuning starts from these in place of `default_scales`."""
 
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
         self.weights = weights
@@ -74,3 +76,9 @@ class HeadSearch:
             return search.finish()
 
         return for_each_output(search_one, [self.frames(output) for output in outputs])
+
+
+class CtcSearch(HeadSearch):
+    """The search of CTC and LF-MMI heads. Most models that were trained from scratch are tuned to near these scales."""
+
+    tuning_start: Mapping[str, float] = {"lm_scale": 0.9, "blank_penalty": 0.0, "word_penalty": 1.0}
