@@ -77,14 +77,24 @@ def fingerprint(*inputs: Any, **named: Any) -> str:
     return checksum(_encode(inputs))
 
 
+def _is_bare_script(module: ModuleType) -> bool:
+    """Return whether this is the running script, and it defines no function and no class."""
+    return vars(module).get("__name__") == "__main__" and not any(
+        getattr(value, "__module__", None) == "__main__" for value in vars(module).values()
+    )
+
+
 def code_checksum() -> str:
-    """Return a digest of asrkit's source, and of the user's loaded modules: the script, plugins and their imports."""
+    """Return a digest of asrkit's source, and of the user's loaded modules: the script, plugins and their imports.
+
+    A script that only calls asrkit, as most decode.py do, is left out. So it shares its caches with `asrkit export`.
+    """
     package = Path(__file__).parents[1]
     not_users = (str(package), sys.prefix, sys.base_prefix, site.getusersitepackages())
     loaded = {
         vars(module).get("__file__")
         for module in list(sys.modules.values())
-        if isinstance(module, ModuleType)
+        if isinstance(module, ModuleType) and not _is_bare_script(module)
     }
     users = [
         Path(file) for file in loaded if file and not file.startswith(tuple(f"{each}/" for each in not_users))

@@ -16,6 +16,8 @@ from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.lm.lm_files import convert_arpa
 from asrkit.lang.lm.ngram import load_lm
 from asrkit.lang.text.normalization import Normalizer
+from tests.programs import run
+from tests.variants import write
 
 
 @pytest.fixture
@@ -104,6 +106,13 @@ def test_an_edited_plugin_runs_the_network_again_and_its_scorer_always_runs(fold
     for _ in range(2):
         _, steps = decode(folder, calls, lambda pipeline: dataclasses.replace(pipeline, scorers=[Length()]))
         assert steps == ["decode_all"]
+
+
+def test_a_script_counts_as_code_only_if_it_defines_something(tmp_path):
+    text = "from asrkit.core.fingerprint import code_checksum\nprint(code_checksum())\n"
+    bare = write(tmp_path / "bare.py", text)
+    edited = write(tmp_path / "edited.py", f"class Encoder: ...\n{text}")
+    assert run(sys.executable, "-c", text) == run(sys.executable, bare) != run(sys.executable, edited)
 
 
 def test_an_arpa_file_is_converted_again_only_when_it_or_the_added_words_change(tmp_path):
