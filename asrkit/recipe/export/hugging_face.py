@@ -26,6 +26,8 @@ def check_exportable(data: PreparedSets) -> None:
     kind = json.loads(architecture)["model_type"] if architecture else network.config.model_type
     if kind not in FAMILY:
         cause = f"has no class for a {kind} encoder under a CTC layer"
+    elif (network.config.encoder.upsampling or 1) > 1:
+        cause = "has no class for the layers that raise the frame rate"
     elif network.token_set == "phone" or network.token_lm:
         cause = "decodes without a graph, and a model of phones or one trained with LF-MMI needs its graph"
     elif data.language.decoding.head_search != "ctc":
@@ -45,7 +47,7 @@ def count_errors(data: PreparedSets, pipeline: Pipeline) -> ErrorCounts:
 
 def write_folder(folder: Path, network: TorchNetwork) -> None:
     hf = import_transformers("For --hugging-face")
-    architecture = json.loads(network.config.encoder.architecture)
+    architecture = network.config.encoder.description
     config = library_config(network.config.encoder, architecture)
     config.update(
         {"vocab_size": len(network.tokens), "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}

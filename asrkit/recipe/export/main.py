@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.checkpoint import save_checkpoint
+from asrkit.core.chunk_sizes import DEFAULT_CHUNK_MS
 from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
@@ -177,10 +178,27 @@ def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportCon
     return write
 
 
-def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
-    model = Model.load(
+def _load_run(config: ExportConfig) -> Model:
+    return Model.load(
         config.exp_dir, epoch=config.epoch, avg=config.avg, data_dir=config.data_dir, decoding=config.decoding
     )
+
+
+def _student_config(config: ExportConfig, model: Model) -> ExportConfig:
+    """Return the settings for a model that runs live on a phone: a small export, tuned and measured in chunks."""
+    decoding = config.decoding
+    if not (decoding.chunk_ms or decoding.prefix_beam or model.language.decoding.scorers):
+        decoding = dataclasses.replace(decoding, chunk_ms=DEFAULT_CHUNK_MS)
+    if config.max_size is None:
+        _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")
+    return dataclasses.replace(config, decoding=decoding, max_size=config.max_size or _STUDENT_MEGABYTES)
+
+
+def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
+    model = _load_run(config)
+    if model.prepared_sets.data.teacher() and "streaming" in model.capabilities:
+        config = _student_config(config, model)
+        model = _load_run(config)
     model.prepared_sets.check_not_trained_on()
     rest = model.prepared_sets.network.initial
     if rest and Path(rest["name"]).resolve().is_relative_to(out):
@@ -194,9 +212,6 @@ def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
     model = mix.choose_method()
     config = dataclasses.replace(config, trained_share=mix.share)
     data = model.prepared_sets
-    if config.max_size is None and data.data.teacher() and "streaming" in model.capabilities:
-        _log.info(f"a student is for a phone, so --max-size is {_STUDENT_MEGABYTES}")
-        config = dataclasses.replace(config, max_size=_STUDENT_MEGABYTES)
     pipeline = model.build_pipeline()
     if data.language.has_own_pieces:
         return _plan_fine_tuned(model, model.tune(pipeline), config)

@@ -66,6 +66,15 @@ def write_networks(
             _write_chunk_networks(float_path, int8_path, network, frames, features[1])
 
 
+def _run_in_chunks(network: OnnxNetwork, features: np.ndarray, frames: int) -> NetworkOutput:
+    state = None
+    outputs = []
+    for start in range(0, len(features), frames):
+        output, state = network.run_chunk(features[start : start + frames], frames, state)
+        outputs.append((output.log_probs, output.encoded))
+    return NetworkOutput(*map(np.concatenate, zip(*outputs)))
+
+
 def _write_chunk_networks(
     float_path: Path, int8_path: Path, network: TorchNetwork, frames: int, features: np.ndarray
 ) -> None:
@@ -74,15 +83,11 @@ def _write_chunk_networks(
     portable.quantize_onnx(chunk_file(float_path), chunk_file(int8_path))
 
     exported = OnnxNetwork(float_path, network.features, network.chunk_multiple)
-    state = None
-    found = []
-    for start in range(0, len(features), frames):
-        output, state = exported.run_chunk(features[start : start + frames], frames, state)
-        found.append(output.log_probs)
+    found = _run_in_chunks(exported, features, frames).log_probs
     with torch.no_grad():
         encoded, _, _ = network.acoustic.encode_chunks(*collate([features]), frames)
         expected = network.acoustic.classify(encoded)[0].exp().numpy()
-    if not np.abs(np.exp(np.concatenate(found)) - expected).max() <= _TOLERANCE:
+    if not np.abs(np.exp(found) - expected).max() <= _TOLERANCE:
         raise AsrkitError("chunk.onnx does not compute what the model does. Export with --onnx false.")
 
 
@@ -134,11 +139,14 @@ def count_tuning_errors(
 
 
 def compute_int8_outputs(folder: Path, data: PreparedSets) -> list[NetworkOutput]:
-    """Return the 8-bit network's outputs for the tuning set."""
-    int8 = OnnxNetwork(folder / ONNX_FILES["onnx-int8"], data.network.features, chunk_multiple=0)
+    """Return the 8-bit network's outputs for the tuning set. With --chunk-ms it runs in chunks, as the model does."""
+    network = data.network
+    int8 = OnnxNetwork(folder / ONNX_FILES["onnx-int8"], network.features, network.chunk_multiple)
+    features = map(network.loader, data.tuning_utterances())
+    if data.language.config.chunk_ms:
+        return [_run_in_chunks(int8, each, exported_chunk_frames(data)) for each in features]
     int8.load_weights()
-    loader = data.network.loader
-    return [int8.run_features(loader(utterance)) for utterance in data.tuning_utterances()]
+    return list(map(int8.run_features, features))
 
 
 def check_wer_loss(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import logging
 import math
 import shutil
@@ -83,7 +82,7 @@ def check_exportable(data: PreparedSets, pipeline: Pipeline) -> None:
     search = data.language.decoding.head_search
     feature_type = network.features.feature_type
     if feature_type == "waveform":
-        architecture = json.loads(network.config.encoder.architecture)
+        architecture = network.config.encoder.description
         is_wav2vec2 = architecture["model_type"] != "whisper" and network.features.sampling_rate == 16000
         if not (is_wav2vec2 and ignores_level(architecture) and search == "ctc"):
             raise AsrkitError(

@@ -92,6 +92,8 @@ def test_a_student_learns_without_transcripts_and_nothing_is_called_a_wer(teache
     printed = "".join(capsys.readouterr()).replace(str(tmp_path), "")
     assert re.search(r"^%disagreement with the teacher \S+ \[ \d+ / [1-9]", printed, re.MULTILINE)
     assert "test (disagreement with the teacher)" in printed and "1best-300ms" in printed
+    tuned = [path.parent.name for path in (recipe / "exp").glob("decode/*/tuned-????????????????.json")]
+    assert tuned == ["epoch-10-1best-300ms"]  # the export takes the scales that suit chunks
     results = [path for path in (recipe / "exp").rglob("*") if re.search(r"(\.txt|\.html|-info)$", path.name)]
     card = (recipe / "export" / "README.md").read_text()
     assert f"labelled by `{teacher.name}`" in card
