@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.fingerprint import fingerprint
 
 _log = logging.getLogger(__name__)
 
@@ -18,6 +20,12 @@ def position_in_run(checkpoint: Mapping[str, Any]) -> tuple[int, int]:
     """Return the epoch under way or about to begin, and how many of its batches are done."""
     progress = checkpoint["progress"]
     return progress["epoch"], progress["position"]
+
+
+def checkpoint_digest(path: Path) -> str:
+    """Return a digest of a checkpoint from the CRCs that its archive lists. It needs no torch, and is quick."""
+    with zipfile.ZipFile(path) as archive:
+        return fingerprint([member.CRC for member in archive.infolist()])
 
 
 @dataclass(frozen=True)

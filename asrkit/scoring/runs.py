@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from asrkit.core.errors import AsrkitError, some, suggestion
-from asrkit.core.exp_folder import ExpFolder
+from asrkit.core.exp_folder import ExpFolder, checkpoint_digest
 from asrkit.core.settings import format_value, positional
 from asrkit.core.starts import STARTS, read_starts
 from asrkit.core.textfile import read_json, read_text
@@ -35,9 +35,10 @@ _UNCOMPARED_TRAINING = re.compile(
 """Settings for where a run is kept, how it is launched and what it logs. They do not change the model."""
 _UNCOMPARED_DECODING = re.compile(
     r"exp_dir|version|epoch|avg|method|test_sets|cer|write_lattices|confidences|compare_with|num_threads"
-    r"|max_duration|batch_size|condition.*|.*_(scale|scales|penalty)"
+    r"|max_duration|batch_size|checkpoint.*|condition.*|.*_(scale|scales|penalty)"
 )
 """Settings that the folder's name gives or that leave the WER alone, and the scales, which are tuned for each run."""
+_BOOKKEEPING = ("version", "compare_with", "checkpoint", "checkpoint_digest")
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +62,8 @@ class _Decoding(NamedTuple):
     settings: dict[str, Any]
     wers: dict[str, float]
     """By test set, in percent. A set of a teacher's labels has a column of its own, which says so."""
+    is_stale: bool = False
+    """Whether training has since replaced its checkpoint, as it does last.pt and best_model.pt."""
 
 
 @dataclass
@@ -78,7 +81,7 @@ class _TrainingRun:
             return "damaged"
         if not self.is_finished:
             return "unfinished"
-        return "finished" if self.decodings else "not decoded"
+        return "finished" if any(not each.is_stale for each in self.decodings) else "not decoded"
 
 
 def _find_runs(folder: Path) -> Iterator[Path]:
@@ -180,7 +183,11 @@ def _read_decoding(folder: Path, training: Mapping[str, Any]) -> _Decoding:
     settings = {
         f"decode.{key}": value for key, value in stored.items() if not _UNCOMPARED_DECODING.fullmatch(key)
     }
-    return _Decoding(folder.name, settings, wers)
+    checkpoint = folder.parents[1] / Path(str(stored.get("checkpoint"))).name
+    is_stale = zipfile.is_zipfile(checkpoint) and checkpoint_digest(checkpoint) != stored.get(
+        "checkpoint_digest"
+    )
+    return _Decoding(folder.name, settings, wers, is_stale)
 
 
 def _read_run(folder: Path) -> _TrainingRun:
@@ -217,7 +224,7 @@ def differing_settings(first: Path, second: Path) -> list[tuple[str, str, str]]:
         decoding = _read_decoding_settings(stored) if stored.is_file() else {}
         training = _read_settings(run) if run.is_file() else {}
         both.append(
-            {key: value for key, value in decoding.items() if key not in ("version", "compare_with")}
+            {key: value for key, value in decoding.items() if key not in _BOOKKEEPING}
             | {f"{key} (training)": value for key, value in training.items()}
         )
     return [(key, format_value(both[0][key]), format_value(both[1][key])) for key in _differing_keys(both)]
@@ -239,7 +246,9 @@ def _seed_rows(
     other_keys = [key for key in keys if key != "seed"]
     groups: dict[tuple[str, str], dict[str, dict[str, float]]] = defaultdict(dict)
     for run in runs:
-        for decoding in run.decodings if run.state == "finished" else ():
+        for decoding in run.decodings:
+            if run.state != "finished" or decoding.is_stale:
+                continue
             # decode.py moves earlier results to NAME-DIGEST.
             name = re.sub(r"-[0-9a-f]{8}$", "", decoding.name)
             wers_by_seed = groups[name, _format_settings(run.settings | decoding.settings, other_keys)]
@@ -296,7 +305,8 @@ def compare_runs(folders: Sequence[Path], ignore: Collection[str] = ()) -> str:
         for decoding in run.decodings or [_Decoding("-", {}, {})]:
             wers = [f"{decoding.wers[name]:.2f}" if name in decoding.wers else "-" for name in test_sets]
             settings = _format_settings(run.settings | decoding.settings, keys)
-            rows.append([str(run.folder), run.epochs, run.state, decoding.name, *wers, settings])
+            name = f"{decoding.name} (stale)" if decoding.is_stale else decoding.name
+            rows.append([str(run.folder), run.epochs, run.state, name, *wers, settings])
     sections = [_format_table(rows)]
     if seed_rows := list(_seed_rows(runs, keys, test_sets)):
         header = ["seeds", "decoding", *test_sets, "settings" if any(row[-1] for row in seed_rows) else ""]

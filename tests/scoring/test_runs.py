@@ -214,3 +214,10 @@ def test_the_wer_is_the_one_that_decode_printed(recipe, trained, tmp_path, capsy
         [f"{wers[1]:.2f}", "seed=2"],
     ]
     assert lines[-1].endswith(f" ± {np.std(wers, ddof=1):.2f}")
+
+
+def test_results_of_a_checkpoint_that_training_has_replaced_are_marked(recipe, tmp_path, table):
+    recipe.decode(recipe.train(tmp_path, "--max-steps", 1), "--lm-scale", 1)
+    assert "last-1best" in table()[1] and "stale" not in table()[1]
+    recipe.train(tmp_path, "--max-steps", 2)
+    assert "last-1best (stale)" in table()[1]

@@ -11,6 +11,7 @@ import numpy as np
 from asrkit.core.settings import bounded
 from asrkit.data.augmentation.conditions import BACKGROUNDS, CONDITIONS, AudioAugmenter, RecordedSources
 from asrkit.data.batching import FeatureLoader
+from asrkit.data.data_dir import DataDir
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.prepared_sets import PreparedSets
 from asrkit.scoring.report import Report
@@ -47,33 +48,30 @@ class ConditionTestConfig(RecordedSources):
 class ConditionTest:
     """Creating it looks for the recorded rooms and music, so that a wrong folder fails before any decoding."""
 
-    def __init__(self, config: ConditionTestConfig, data: PreparedSets, set_name: str) -> None:
+    def __init__(self, config: ConditionTestConfig, data: DataDir, set_name: str) -> None:
         self._config = config
-        self._data = data
         self._set_name = set_name
-        utterances = data.data.utterances([set_name], with_audio=True)
+        utterances = data.utterances([set_name], with_audio=True)
         self._augmenter = AudioAugmenter(config, voices=utterances, background_snr=[config.condition_snr] * 2)
         count = min(len(utterances), config.condition_utterances or len(utterances))
         self.utterances = [
             utterances[index] for index in (np.arange(count) * len(utterances) // count).tolist()
         ]
 
-    def run(self, pipeline: Pipeline) -> dict[str, Report]:
+    def run(self, data: PreparedSets, pipeline: Pipeline) -> dict[str, Report]:
         """Return the errors in clean speech, and then under each condition."""
-        reports = {"clean": self._score(pipeline, None)}
+        reports = {"clean": self._score(data, pipeline, None)}
         for condition in CONDITIONS:
-            loader = FeatureLoader(
-                self._data.network.features, augmenter=self._augmenter.with_only(condition)
-            )
+            loader = FeatureLoader(data.network.features, augmenter=self._augmenter.with_only(condition))
             label = self._config.label(condition)
-            reports[label] = self._score(pipeline, loader)
+            reports[label] = self._score(data, pipeline, loader)
             _log.info(
                 f"{self._set_name}, {label}: {reports[label].label()} {reports[label].total().rate:.2f}"
             )
         return reports
 
-    def _score(self, pipeline: Pipeline, loader: FeatureLoader | None) -> Report:
-        outputs = self._data.compute_outputs(self.utterances, pipeline, loader)
+    def _score(self, data: PreparedSets, pipeline: Pipeline, loader: FeatureLoader | None) -> Report:
+        outputs = data.compute_outputs(self.utterances, pipeline, loader)
         results = pipeline.decode_all(outputs)
         refs = {each.id: output.ref or [] for each, output in zip(self.utterances, outputs)}
         hyps = {each.id: result.words for each, result in zip(self.utterances, results)}
@@ -83,5 +81,5 @@ class ConditionTest:
             refs,
             hyps,
             speakers,
-            by_teacher=self._data.data.has_teacher_labels([self._set_name]),
+            by_teacher=data.data.has_teacher_labels([self._set_name]),
         )

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from asrkit.core.atomic import write_lines
 from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, reported_errors, some, suggestion
+from asrkit.core.exp_folder import checkpoint_digest
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.flags import parse_settings
 from asrkit.core.machine import keep_freed_memory, set_num_threads
@@ -220,6 +221,19 @@ def _read_other_results(folder: Path, name: str, ids: Iterable[str]) -> Transcri
     return hyps
 
 
+def _compare(report: Report, baseline: Report | None, with_rate: bool) -> list[str]:
+    """Return the lines that set `report` beside a baseline, which begin with the baseline's rate if `with_rate`."""
+    if baseline is None:
+        return []
+    baseline.by_teacher = report.by_teacher
+    rate = [f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}"] if with_rate else []
+    return [*rate, baseline.comparison(report, (baseline.name, "this decode"))]
+
+
+def _result_lines(report: Report, cer: bool, notes: Sequence[str]) -> list[str]:
+    return [report.line("WER"), *([report.line("CER")] if cer else []), *notes]
+
+
 class DecodeJob:
     """The steps of decode.py. Creating it checks the test sets and the output folder, before any slow work."""
 
@@ -231,6 +245,10 @@ class DecodeJob:
         self.model = model
         self.config = config
         self._data = data = model.prepared_sets
+        self._checkpoint = {
+            "checkpoint": model.name,
+            "checkpoint_digest": checkpoint_digest(Path(model.name)),
+        }
         self._mix = Mix(model, 1.0, None)
         self._calibration: Calibration | None = None
         self.test_sets = config.test_sets or data.sets.test
@@ -246,7 +264,11 @@ class DecodeJob:
         _check_set_names(data.data, self.test_sets)
         for name in self.test_sets:
             check_results(self.folder, self._result_names(name))
-        self._condition_tests = self._plan_condition_tests()
+        self._condition_tests = {
+            name: ConditionTest(config.robustness, data.data, name)
+            for name in self.test_sets
+            if config.robustness.conditions
+        }
         _log.info(f"writing transcripts and reports to {self.folder}")
 
     def mix_with_initial(self) -> Model:
@@ -254,16 +276,7 @@ class DecodeJob:
         self._mix = mix_with_initial(self.model, self.config.trained_share)
         self.model = self._mix.choose_method()
         self._data = self.model.prepared_sets
-        self._condition_tests = self._plan_condition_tests()
         return self.model
-
-    def _plan_condition_tests(self) -> dict[str, ConditionTest]:
-        robustness = self.config.robustness
-        return {
-            name: ConditionTest(robustness, self._data, name)
-            for name in self.test_sets
-            if robustness.conditions
-        }
 
     def add_phrases(self, pipeline: Pipeline) -> Pipeline:
         """Return a tuned `pipeline` biased towards `--phrases`, if there are any."""
@@ -295,9 +308,7 @@ class DecodeJob:
             decoded = DecodedSet(name, utterances, hyps, [delays])
         else:
             decoded = self._decode_whole(name, utterances, pipeline)
-        if (
-            pipeline.graph.context_graph
-        ):  # a phrase that was listed with a pronunciation comes out as the user wrote it
+        if pipeline.graph.context_graph:  # a listed phrase may come out as the user wrote it
             return decoded._replace(
                 hyps={key: data.normalize(" ".join(words)) for key, words in decoded.hyps.items()}
             )
@@ -361,10 +372,7 @@ class DecodeJob:
         notes += table
         if other := self.config.compare_with:
             baseline = Report(str(other), refs, _read_other_results(other, name, refs), {})
-            notes.append(f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}")
-        if baseline:
-            baseline.by_teacher = report.by_teacher
-            notes.append(baseline.comparison(report, (baseline.name, "this decode")))
+        notes += _compare(report, baseline, with_rate=bool(other))
 
         folder = self.folder
         settings = self._describe_settings(pipeline)
@@ -380,7 +388,7 @@ class DecodeJob:
         if self.model.tokenizer.normalizer.unspaced == "split":
             _log.info(f"each character counts as a word, so the {report.label()} is the character error rate")
         _log.info(f"{name}: {', '.join(report.rates())}")
-        return [report.line("WER"), *([report.line("CER")] if self.config.cer else []), *notes]
+        return _result_lines(report, self.config.cer, notes)
 
     def _compare_with_initial(
         self, decoded: DecodedSet, pipeline: Pipeline
@@ -401,7 +409,7 @@ class DecodeJob:
     def test_conditions(self, name: str, pipeline: Pipeline) -> list[str]:
         """Decode the set again in each room, noise and channel of `--conditions`. Write and return the table."""
         test = self._condition_tests[name]
-        reports = test.run(pipeline)
+        reports = test.run(self._data, pipeline)
         title = f"{name}, {len(test.utterances):,} utterances"
         lines = [title, "", *table_lines(reports)]
         with results_folder(self.folder, self._describe_settings(pipeline), self._result_names(name)):
@@ -433,7 +441,7 @@ class DecodeJob:
         own = {key: value for key, value in flatten(self.config).items() if key not in ("model", "language")}
         if self._mix.initial:
             own["trained_share"] = self._mix.share
-        return own | scales | {"method": method, "version": fingerprint(**inputs)}
+        return own | scales | self._checkpoint | {"method": method, "version": fingerprint(**inputs)}
 
 
 def decode_open_model(config: DecodeConfig) -> None:
@@ -479,16 +487,11 @@ def decode_open_model(config: DecodeConfig) -> None:
             f"{name}: scored as with --normalize. An open model may have heard this speech, so its results stand apart "
             "from those of models trained from scratch"
         ]
-        if baseline:
-            baseline.by_teacher = report.by_teacher
-            notes += [
-                f"{baseline.name}: {report.label()} {baseline.total().rate:.2f}",
-                baseline.comparison(report, (baseline.name, "this decode")),
-            ]
+        notes += _compare(report, baseline, with_rate=True)
         with results_folder(folder, settings, _report_names(name)):
             transcripts = [refs, dict(zip(refs, map(str.split, texts)))]
             _write_report(folder, data, report, transcripts, notes, settings, baseline)
-        print(report.line("WER"), *([report.line("CER")] if config.cer else []), *notes, sep="\n", flush=True)
+        print(*_result_lines(report, config.cer, notes), sep="\n", flush=True)
 
 
 def decode(config: DecodeConfig) -> None:
