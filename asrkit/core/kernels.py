@@ -29,8 +29,10 @@ T = TypeVar("T")
 _OpenMpCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)
 """The decorator for functions that only kernels call."""
+in_place_inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+"""The same for an inner loop that allocates nothing. numba then counts no references to its arrays."""
 subroutine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-"""The same, but quicker to compile: LLVM decides on inlining, and there is no wrapper for Python to call."""
+"""Like `inline`, but quicker to compile: LLVM decides on inlining, and there is no wrapper for Python to call."""
 _log = logging.getLogger(__name__)
 
 

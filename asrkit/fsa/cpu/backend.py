@@ -131,11 +131,17 @@ def _matrices(term: BigramTerm, width: int) -> tuple[Any, ...]:
     return panels, repeat, end, sparse
 
 
+def _lanes_per_group(batch_size: int) -> int:
+    """Return the size of even groups of utterances that fit a vector and give every thread work."""
+    share = math.ceil(batch_size / torch.get_num_threads())
+    return math.ceil(share / math.ceil(share / LANES))
+
+
 def _group_size(term: BigramTerm, batch_size: int) -> int:
     """Return how many utterances share each pass over P. A large P is read once a frame by each thread."""
-    share = math.ceil(batch_size / torch.get_num_threads())
     if term.backoff:
-        return math.ceil(share / math.ceil(share / LANES))
+        return _lanes_per_group(batch_size)
+    share = math.ceil(batch_size / torch.get_num_threads())
     return bigram.ROWS * (math.ceil(share / bigram.ROWS) if len(term.weights) > _CACHED_MATRIX else 1)
 
 
@@ -189,7 +195,7 @@ def _bigram(term: BigramTerm, batch: _Batch) -> Sums:
 
 
 def _shared(term: TrellisTerm, batch: _Batch) -> Sums:
-    """Return the sums over one fixed graph for all: within a beam if there is one, else eight utterances at a time."""
+    """Return the sums over one fixed graph for all: within a beam if there is one, else an utterance in each lane."""
     (graph,) = term.graphs
     weights = _array(term.weights)
     first_out, order = graph.by_source
@@ -204,17 +210,28 @@ def _shared(term: TrellisTerm, batch: _Batch) -> Sums:
         totals[row] = total if total > -np.inf else np.nan
 
     def lanes_job(rows: np.ndarray) -> None:
-        tape = np.empty((batch.lengths[rows[0]] + 1, len(graph.label), shared.ROWS), np.float32)
+        tape = _aligned_empty(batch.lengths[rows[0]] + 1, len(graph.label), LANES)
+        nodes = _aligned_empty(2, graph.end + 1, LANES)
         into = (graph.first_arc, graph.source, probabilities)
         shared.forward_backward(
-            rows, batch.x, batch.lengths, graph.label, into, out_of, term.scale, tape, totals, batch.grad
+            rows,
+            batch.x,
+            batch.lengths,
+            graph.label,
+            into,
+            out_of,
+            term.scale,
+            tape,
+            nodes,
+            totals,
+            batch.grad,
         )
 
     out_of = (first_out, graph.target[order], probabilities[order])
     if term.beam is not None:
         for_each(beam_job, batch.order.tolist())
     else:
-        for_each(lanes_job, batch.groups(shared.ROWS))
+        for_each(lanes_job, batch.groups(_lanes_per_group(len(batch.x))))
     _clear_untrusted(batch, totals)
     _redo(graph, weights, term.scale, batch, totals)
     return Sums(torch.from_numpy(totals))

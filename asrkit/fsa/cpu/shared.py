@@ -1,4 +1,4 @@
-"""Forward-backward over one trellis for eight utterances at once, one in each lane of a vector.
+"""Forward-backward over one trellis for several utterances at once, one in each lane of a vector.
 
 Every arc is then a single multiply-add. Values are rescaled float32, with the floor and the error
 bound that `bigram` explains.
@@ -11,26 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import in_place_inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.bigram import FLOOR, NEGLIGIBLE, TINY, TRUSTED, exponentiate
-from asrkit.fsa.cpu.simd import LANES, element, fma, load8, splat8, store, where_above
-
-ROWS = 8
+from asrkit.fsa.cpu.simd import LANES, element, fma, load, splat, store, where_above
 
 
-@inline
+@in_place_inline
 def _sum(values: Any, node: int, arcs: Any) -> Any:
     """Return Σ weight · value at the other end, over the arcs of `node`, in two independent accumulators."""
     first_arc, other, weight = arcs
     first = np.int64(element(first_arc, node))
     last = np.int64(element(first_arc, node + 1))
-    even = odd = splat8(FLOOR)
+    even = odd = splat(FLOOR)
     for arc in range(first, last - 1, 2):
-        even = fma(load8(values, element(other, arc) * ROWS), element(weight, arc), even)
-        odd = fma(load8(values, element(other, arc + 1) * ROWS), element(weight, arc + 1), odd)
+        even = fma(load(values, element(other, arc) * LANES), element(weight, arc), even)
+        odd = fma(load(values, element(other, arc + 1) * LANES), element(weight, arc + 1), odd)
     if (last - first) & 1:
-        even = fma(load8(values, element(other, last - 1) * ROWS), element(weight, last - 1), even)
+        even = fma(load(values, element(other, last - 1) * LANES), element(weight, last - 1), even)
     return even + odd
 
 
@@ -44,20 +42,22 @@ def forward_backward(
     out_of: Any,
     scale: float,
     tape: np.ndarray,
+    nodes: np.ndarray,
     totals: np.ndarray,
     grad: np.ndarray,
 ) -> None:
     """For the utterances in `rows`, set the total (NaN if not trusted) and add `scale`·posteriors to `grad`.
 
     `into` and `out_of` hold the arcs by destination and by source, with weights as probabilities.
-    `tape` is room for [frames + 1, emitting nodes, ROWS] values. An empty `grad` is left alone.
+    `tape` is room for [frames + 1, emitting nodes, LANES] values, and `nodes` for [2, nodes, LANES].
+    An empty `grad` is left alone.
     """
     span = x.shape[1]
     classes = x.shape[2]
     longest = len(tape) - 1
     emitting = len(label)
     end = len(into[0]) - 2
-    output = np.ones((longest, classes, ROWS), np.float32)
+    output = np.ones((longest, classes, LANES), np.float32)
     frame = np.empty(classes + LANES, np.float32)
     for i, row in enumerate(rows):
         totals[row] = 0
@@ -67,60 +67,60 @@ def forward_backward(
                 output[t, c, i] = frame[c]
 
     # Forward. `now` and `then` hold α for this frame and the one before.
-    now = np.zeros((end + 1, ROWS), np.float32)
-    then = np.zeros((end + 1, ROWS), np.float32)
-    sums = np.ones((longest + 1, ROWS), np.float32)
-    lanes = np.empty((2, ROWS), np.float32)
+    nodes[:] = 0
+    now, then = nodes[0], nodes[1]
+    sums = np.ones((longest + 1, LANES), np.float32)
+    lanes = np.empty((2, LANES), np.float32)
     now[0] = 1
     tape[0] = now[:emitting]
     for t in range(longest + 1):
         if t > 0:
             now, then = then, now
-            inverse = splat8(1.0) / load8(sums, (t - 1) * ROWS)
-            mass = splat8(0.0)
+            inverse = splat(1.0) / load(sums, (t - 1) * LANES)
+            mass = splat(0.0)
             for q in range(emitting):
-                token = load8(output, ((t - 1) * classes + element(label, q)) * ROWS)
+                token = load(output, ((t - 1) * classes + element(label, q)) * LANES)
                 alpha = fma(_sum(then, q, into) * inverse, token, FLOOR)
-                store(now, q * ROWS, alpha)
-                store(tape, (t * emitting + q) * ROWS, alpha)
+                store(now, q * LANES, alpha)
+                store(tape, (t * emitting + q) * LANES, alpha)
                 mass = mass + alpha
-            store(sums, t * ROWS, mass)
+            store(sums, t * LANES, mass)
         for q in range(emitting, end):
-            store(now, q * ROWS, _sum(now, q, into))
+            store(now, q * LANES, _sum(now, q, into))
 
     # Backward. `now` holds what an arc finds at its destination: β if that is silent, x·β a frame later if not.
     now[:] = 0
     beta = then
-    posterior = np.empty((classes, ROWS), np.float32)
+    posterior = np.empty((classes, LANES), np.float32)
     for t in range(longest, -1, -1):
         now[end] = 0
         for i, row in enumerate(rows):
             if t == lengths[row]:
                 now[:, i] = 0
                 now[end, i] = 1
-        mass = splat8(0.0)
-        overlap = splat8(TINY)
+        mass = splat(0.0)
+        overlap = splat(TINY)
         for q in range(end - 1, emitting - 1, -1):
             value = _sum(now, q, out_of)
-            store(now, q * ROWS, value)
+            store(now, q * LANES, value)
             mass = mass + value
 
         # Each class's posterior is its Σαβ, divided by that of all classes.
         posterior[:] = TINY
         for q in range(emitting):
             value = _sum(now, q, out_of)
-            alpha = load8(tape, (t * emitting + q) * ROWS)
-            at = element(label, q) * ROWS
-            store(beta, q * ROWS, value)
-            store(posterior, at, fma(value, alpha, load8(posterior, at)))
+            alpha = load(tape, (t * emitting + q) * LANES)
+            at = element(label, q) * LANES
+            store(beta, q * LANES, value)
+            store(posterior, at, fma(value, alpha, load(posterior, at)))
             mass = mass + value
         for c in range(classes):
-            overlap = overlap + load8(posterior, c * ROWS)
+            overlap = overlap + load(posterior, c * LANES)
         store(lanes, 0, overlap)
-        store(lanes, ROWS, mass)
+        store(lanes, LANES, mass)
         for c in range(classes):
-            share = load8(posterior, c * ROWS) / overlap
-            store(posterior, c * ROWS, where_above(share, NEGLIGIBLE, share, 0.0) * scale)
+            share = load(posterior, c * LANES) / overlap
+            store(posterior, c * LANES, where_above(share, NEGLIGIBLE, share, 0.0) * scale)
 
         for i, row in enumerate(rows):
             if t > lengths[row]:
@@ -133,7 +133,7 @@ def forward_backward(
                 for c in range(classes):
                     grad[row, t - 1, c] += posterior[c, i]
         if t > 0:
-            inverse = splat8(1.0) / simd.maximum(mass, FLOOR)
+            inverse = splat(1.0) / simd.maximum(mass, FLOOR)
             for q in range(emitting):
-                token = load8(output, ((t - 1) * classes + element(label, q)) * ROWS)
-                store(now, q * ROWS, fma(load8(beta, q * ROWS) * inverse, token, FLOOR))
+                token = load(output, ((t - 1) * classes + element(label, q)) * LANES)
+                store(now, q * LANES, fma(load(beta, q * LANES) * inverse, token, FLOOR))

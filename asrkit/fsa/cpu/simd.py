@@ -99,29 +99,23 @@ def _to_bfloat16(builder: Any, vector: Any) -> Any:
     return builder.trunc(builder.lshr(rounded, _filled(bits, _I32, 16)), ir.VectorType(_I16, bits.type.count))
 
 
-def _constructors(width: int) -> tuple[Any, Any]:
-    @intrinsic
-    def load(_: Any, array: Any, offset: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            address = _address(context, builder, signature, values, 0)
-            stored = ir.VectorType(_I16 if _is_bfloat16(array) else _F32, width)
-            vector = builder.load(builder.bitcast(address, stored.as_pointer()), align=2)
-            return _from_bfloat16(builder, vector) if _is_bfloat16(array) else vector
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, 0)
+        stored = ir.VectorType(_I16 if _is_bfloat16(array) else _F32, LANES)
+        vector = builder.load(builder.bitcast(address, stored.as_pointer()), align=2)
+        return _from_bfloat16(builder, vector) if _is_bfloat16(array) else vector
 
-        return (_Vector(width)(array, offset), emit) if _is_float32(array) or _is_bfloat16(array) else None
-
-    @intrinsic
-    def splat(_: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _as_vector(context, builder, values[0], signature.args[0], width)
-
-        return _Vector(width)(value), emit
-
-    return load, splat
+    return (_Vector(LANES)(array, offset), emit) if _is_float32(array) or _is_bfloat16(array) else None
 
 
-load, splat = _constructors(LANES)
-load8, splat8 = _constructors(8)
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _as_vector(context, builder, values[0], signature.args[0], LANES)
+
+    return _Vector(LANES)(value), emit
 
 
 @intrinsic
