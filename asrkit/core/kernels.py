@@ -27,12 +27,11 @@ from asrkit.core.machine import num_threads
 
 T = TypeVar("T")
 _OpenMpCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)
-"""The decorator for functions that only kernels call."""
-in_place_inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-"""The same for an inner loop that allocates nothing. numba then counts no references to its arrays."""
+inline = numba.njit(forceinline=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+"""The decorator for inner loops that only kernels call. They may not allocate, so numba counts no references to
+their arrays: that takes two atomic operations for each array in each call."""
 subroutine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-"""Like `inline`, but quicker to compile: LLVM decides on inlining, and there is no wrapper for Python to call."""
+"""For other functions that only kernels call. They may allocate if their kernel may, and LLVM decides on inlining."""
 _log = logging.getLogger(__name__)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import kernel, subroutine
 from asrkit.decoding.search.beam_search import PackedFst
 from asrkit.decoding.search.graph_search import Scales, pack_graph
 from asrkit.lang.graphs.decoding_graph import ANY_STATE, DecodingGraph
@@ -44,7 +44,7 @@ def _spell_pieces(pieces: tuple[str, ...]) -> tuple[list[str], _Spellings, Decod
     return plain, _Spellings(np.cumsum([0, *map(len, folded)]), letters), build_token_loop(tokens)
 
 
-@inline
+@subroutine
 def _take_arcs(
     fst: PackedFst, state: int, letter: int, score: float, lm: float, paths: np.ndarray, count: int
 ) -> tuple[np.ndarray, int]:

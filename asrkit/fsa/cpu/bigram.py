@@ -121,10 +121,9 @@ def exponentiate(x: np.ndarray, start: int, classes: int, out: np.ndarray, at: i
         if start + c + LANES <= x.size:
             values = load(x, start + c)
         else:
-            spare = np.zeros(LANES, np.float32)
+            values = splat(0.0)
             for lane in range(x.size - start - c):
-                spare[lane] = element(x, start + c + lane)
-            values = load(spare, 0)
+                values = simd.with_lane(values, lane, element(x, start + c + lane))
         values = where_above(load(_LANE, 0), classes - c - 1, -np.inf, values)
         top = simd.maximum(top, values)
         store(out, at + c, values)
@@ -140,10 +139,8 @@ def _add_posteriors(grad: np.ndarray, start: int, limit: int, values: Any) -> No
     if start + LANES <= limit:
         store(grad, start, load(grad, start) + values)
     else:
-        spare = np.empty(LANES, np.float32)
-        store(spare, 0, values)
         for lane in range(limit - start):
-            grad.flat[start + lane] += spare[lane]
+            grad.flat[start + lane] += simd.get_lane(values, lane)
 
 
 @kernel

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel, subroutine
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.exact import from_log, shift_down, to_log
 from asrkit.fsa.cpu.simd import LANES, ZERO_EXPONENT, fma, load, splat, store, where_above
@@ -38,7 +38,7 @@ def _shifted(e: Any, top: Any) -> Any:
     return where_above(gap, -60.0, simd.power_of_two(gap), 0.0)
 
 
-@inline
+@subroutine
 def _sort_arcs(
     label: np.ndarray, source: np.ndarray, target: np.ndarray, weight: np.ndarray, width: int
 ) -> Any:
@@ -73,7 +73,7 @@ def _sort_arcs(
     return (chain_arc, chain_m, chain_e), (ends[:count], weights[:count])
 
 
-@inline
+@subroutine
 def _forward(
     x: np.ndarray,
     frames: int,
@@ -153,7 +153,7 @@ def _forward(
     return m, e
 
 
-@inline
+@subroutine
 def _backward(
     grad: np.ndarray,
     scale: float,

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.core.kernels import in_place_inline, kernel
+from asrkit.core.kernels import inline, kernel
 from asrkit.fsa.cpu import simd
 from asrkit.fsa.cpu.bigram import FLOOR, NEGLIGIBLE, TINY, TRUSTED, exponentiate
 from asrkit.fsa.cpu.simd import LANES, element, fma, load, splat, store, where_above
 
 
-@in_place_inline
+@inline
 def _sum(values: Any, node: int, arcs: Any) -> Any:
     """Return Σ weight · value at the other end, over the arcs of `node`, in two independent accumulators."""
     first_arc, other, weight = arcs

@@ -139,6 +139,21 @@ def element(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def get_lane(_: Any, vector: Any, lane: Any) -> Any:
+    return types.float32(vector, lane), lambda context, builder, signature, values: builder.extract_element(
+        *values
+    )
+
+
+@intrinsic
+def with_lane(_: Any, vector: Any, lane: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_element(values[0], values[2], values[1])
+
+    return vector(vector, lane, types.float32), emit
+
+
+@intrinsic
 def gather(_: Any, array: Any, offset: Any, indices: Any, first: Any) -> Any:
     """Return `array[offset + indices[first + lane]]` in each lane."""
 

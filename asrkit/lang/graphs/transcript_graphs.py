@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import kernel, subroutine
 from asrkit.fsa.token_graphs import TokenGraphs
 
 
@@ -65,7 +65,7 @@ class _Positions(NamedTuple):
     choices: np.ndarray
 
 
-@inline
+@subroutine
 def _positions(words: np.ndarray, spellings: Any) -> _Positions:
     first_spelling, first_token, token, silence = spellings
     room = 2
@@ -109,7 +109,7 @@ def _positions(words: np.ndarray, spellings: Any) -> _Positions:
     return _Positions(label[:num_positions], follow, choices)
 
 
-@inline
+@subroutine
 def _successors(members: list[int], first: int, last: int, positions: _Positions, keys: np.ndarray) -> int:
     """Return how many distinct successors the subset `members[first:last]` has, after sorting them into `keys`.
 
@@ -134,7 +134,7 @@ def _successors(members: list[int], first: int, last: int, positions: _Positions
     return count
 
 
-@inline
+@subroutine
 def _holds(
     members: list[int], first: int, last: int, keys: np.ndarray, start: int, stop: int, size: int
 ) -> bool:

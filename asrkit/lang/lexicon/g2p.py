@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.kernels import inline, kernel
+from asrkit.core.kernels import inline, kernel, subroutine
 from asrkit.core.mapped_arrays import save_compressed
 from asrkit.lang.lexicon.entries import Lexicon, Spelling
 from asrkit.lang.lm import kneser_ney
@@ -67,7 +67,7 @@ class _PackedLexicon(NamedTuple):
     """[phones + 1, most phones + 1]: `run[p, n]` is an id for the n phones that start at phone p."""
 
 
-@inline
+@subroutine
 def _edges(entries: Any, entry: int, ids: Any) -> np.ndarray:
     """Return one entry's alignment lattice, [letters, phones + 1, most phones + 1].
 
@@ -88,7 +88,7 @@ def _edges(entries: Any, entry: int, ids: Any) -> np.ndarray:
     return edges
 
 
-@inline
+@subroutine
 def _backward(edges: np.ndarray, probability: np.ndarray, summing: bool) -> np.ndarray:
     """Return the backward probabilities of a lattice, [letters + 1, phones + 1], summed or maximised."""
     letters, places, counts = edges.shape
@@ -103,7 +103,7 @@ def _backward(edges: np.ndarray, probability: np.ndarray, summing: bool) -> np.n
     return beta
 
 
-@inline
+@subroutine
 def _add_expected_counts(edges: np.ndarray, probability: np.ndarray, expected: np.ndarray) -> None:
     letters, places, counts = edges.shape
     beta = _backward(edges, probability, True)
