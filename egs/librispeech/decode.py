@@ -13,10 +13,11 @@ from asrkit.inference import Model
 def decode(config: recipe.DecodeConfig) -> None:
     # Model: the checkpoint's network, features and tokens, with the lexicon and the LM in data/.
     model = Model.load(
-        config.exp_dir,
+        config.checkpoint or config.exp_dir,
         epoch=config.epoch,
         avg=config.avg,
         data_dir=config.data_dir,
+        exp_dir=config.exp_dir,
         decoding=config.decoding,
     )
     job = recipe.DecodeJob(model, config)
