@@ -152,6 +152,15 @@ def test_the_text_is_the_same_however_it_is_saved(tmp_path):
         assert " ".join(sentences[2:]) == long_line
 
 
+def test_lines_that_prepare_left_out_of_the_ngram_are_not_trained_on(tmp_path):
+    Normalizer().save(tmp_path / "normalization.yaml")
+    (tmp_path / "text.txt").write_text("one\nThis is a test sentence.\ntwo words\nthree more words\n")
+    (tmp_path / "lm_text.left_out.txt").write_text("This is a test sentence.\n")
+    flags = f"--text {tmp_path}/text.txt --data-dir {tmp_path}/data --lang-dir {tmp_path} --batch-size 2"
+    task = LanguageModelling(parse_settings(LmConfig, flags.split(), {}), Ranks())
+    assert task._text.num_words.tolist() == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [("one line\n", "fewer than two sentences"), (f"a\n{'b' * 300}\n", r"text\.txt:2: a word has over 200")],

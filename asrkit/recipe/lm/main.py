@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded, flatten
+from asrkit.core.textfile import read_lines
 from asrkit.inference.neural_lms import describe_lm
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.models.language.pieces import BOUNDARY, FEWEST_PIECES
 from asrkit.models.language.transformer_lm import TransformerLm, TransformerLmConfig
 from asrkit.recipe.lm.text import EncodedText
+from asrkit.recipe.prepare.lang_sources import LEFT_OUT
 from asrkit.training import Draw, Loss, Metric, Ranks, RunConfig, Sampler, SamplingConfig, Task, fit_main
 
 _PADDING = -100
@@ -41,7 +43,8 @@ class LmConfig(RunConfig):
     text: Path | None = None
     """One sentence a line, plain or gzipped. 2% of it, up to 3,000 sentences, is held out for validation."""
     lang_dir: Path | None = None
-    """A lang_*/ folder, so that the text gets the recogniser's normalisation. The LM always ignores case."""
+    """A lang_*/ folder, so that the text gets the recogniser's normalisation, and loses the lines in which prepare.sh
+    found a tuning or test sentence. The LM always ignores case."""
     data_dir: Path = Path("data")
     """Where the encoded text is kept."""
     num_pieces: int = bounded(4096, FEWEST_PIECES, 2**16)
@@ -67,7 +70,9 @@ class LanguageModelling(Task):
         if config.text is None:
             raise AsrkitError("an LM needs text. Give --text, with one sentence a line.")
         normalizer = Normalizer.load(config.lang_dir / RULES) if config.lang_dir else Normalizer()
-        self._text = EncodedText(config.text, normalizer, config.num_pieces, config.data_dir)
+        lists = config.lang_dir.glob(f"*{LEFT_OUT}") if config.lang_dir else ()
+        held_out = {line for path in lists for _, line in read_lines(path)}
+        self._text = EncodedText(config.text, normalizer, config.num_pieces, config.data_dir, held_out)
         count = len(self._text.sizes)
         num_valid = min(_MAX_VALID_SENTENCES, math.ceil(_VALID_SHARE * count))
         self._valid = np.arange(num_valid) * count // num_valid

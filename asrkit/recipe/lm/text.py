@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from array import array
+from collections.abc import Set
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +26,16 @@ _MAX_LETTERS = 200
 _log = logging.getLogger(__name__)
 
 
-def _read_words(path: Path, normalizer: Normalizer) -> tuple[list[str], np.ndarray, np.ndarray]:
+def _read_words(
+    path: Path, normalizer: Normalizer, held_out: Set[str]
+) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Return the distinct words, the text as word indices, [words], and the sentences' bounds, [sentences + 1]."""
     ids: dict[str, int] = {}
     text = array("i")
     bounds = array("q", [0])
     num_divided = 0
     for number, line in numbered_lm_lines(path):
-        words = normalizer(line)
+        words = [] if line in held_out else normalizer(line)
         if max(map(len, words), default=0) > _MAX_LETTERS:
             raise AsrkitError(
                 f"{path}:{number}: a word has over {_MAX_LETTERS} letters. Remove the line, or for a script "
@@ -49,8 +52,8 @@ def _read_words(path: Path, normalizer: Normalizer) -> tuple[list[str], np.ndarr
     return list(ids), np.frombuffer(text, np.int32), np.frombuffer(bounds, np.int64)
 
 
-def _encode(path: Path, normalizer: Normalizer, num_pieces: int, folder: Path) -> None:
-    words, text, word_bounds = _read_words(path, normalizer)
+def _encode(path: Path, normalizer: Normalizer, held_out: Set[str], num_pieces: int, folder: Path) -> None:
+    words, text, word_bounds = _read_words(path, normalizer, held_out)
     counts = sum(np.bincount(text[part], minlength=len(words)) for part in chunks(0, len(text)))
     try:
         pieces = Pieces(learn_pieces(dict(zip(words, np.asarray(counts).tolist())), num_pieces))
@@ -78,19 +81,29 @@ def _encode(path: Path, normalizer: Normalizer, num_pieces: int, folder: Path) -
 
 
 class EncodedText:
-    def __init__(self, path: Path, normalizer: Normalizer, num_pieces: int, data_dir: Path) -> None:
+    """The lines of `path`, but for those in `held_out`."""
+
+    def __init__(
+        self,
+        path: Path,
+        normalizer: Normalizer,
+        num_pieces: int,
+        data_dir: Path,
+        held_out: Set[str] = frozenset(),
+    ) -> None:
         if not path.is_file():
             raise AsrkitError(f"{path}: there is no such file. Correct --text.")
         if is_arpa(path):
             raise AsrkitError(f"{path} is an ARPA file. A neural LM needs the text, one sentence a line.")
-        self.version = fingerprint(text=path, rules=repr(normalizer), num_pieces=num_pieces)
+        without = {"held_out": sorted(held_out)} if held_out else {}
+        self.version = fingerprint(text=path, rules=repr(normalizer), num_pieces=num_pieces, **without)
         folder = data_dir / f"text-{self.version}"
         with locked_folder(folder, wait_seconds=math.inf, beside=True):
             if not folder.is_dir():
                 _log.info(f"encoding {path}, once, into {folder}")
                 with atomic_path(folder) as partial:
                     partial.mkdir()
-                    _encode(path, normalizer, num_pieces, partial)
+                    _encode(path, normalizer, held_out, num_pieces, partial)
         try:
             self.pieces = Pieces((folder / "pieces.model").read_bytes())
             self._text = np.load(folder / "text.npy", "r")

@@ -19,6 +19,8 @@ from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.lm.lm_files import LmSource, lm_lines, source_name
 from asrkit.lang.text.normalization import RULES, Normalizer
 
+LEFT_OUT = ".left_out.txt"
+"""The ending of a file that lists the lines of an LM's text with a tuning or test sentence."""
 _FEWEST_WORDS = 4
 """A shorter held-out sentence may stay in the LM's text, since it occurs in any text by chance."""
 _FEWEST_WORDS_WITHIN = 8
@@ -151,7 +153,7 @@ class LangSources(LangFolder):
         if self.files.lm_keeps_held_out:
             return source
         path = self.folder / f"{name}.txt"
-        left_out = self.folder / f"{name}.left_out.txt"
+        left_out = self.folder / f"{name}{LEFT_OUT}"
         held_out = self.data.texts([*self.sets.tuning, *self.sets.test])
         training = self._human_transcripts
         rules = self.data.require(self.folder / RULES, 3)
