@@ -65,11 +65,6 @@ class BaseModel:
         """Return the file that `adapt_lm` reads, if the export has it."""
         return self._lm_path if self._lm_path.is_file() else None
 
-    def weights_checksum(self) -> str:
-        from asrkit.inference.neural_lms import sample_checksum
-
-        return sample_checksum(self.model.network.weights)
-
     def lm_words(self) -> list[str]:
         path = self.lm_file()
         return [word for word in load_lm(path).vocabulary if word not in symbols.LM_MARKS] if path else []

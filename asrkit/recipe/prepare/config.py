@@ -22,6 +22,11 @@ def check_token_set(name: str) -> None:
         raise AsrkitError(f'tokens must be phone, char, bpe_N (such as bpe_500) or pretrained, not "{name}".')
 
 
+def is_subword_set(name: str) -> bool:
+    """Return whether the tokens are letters or pieces from the training transcripts, which spell words as written."""
+    return name == "char" or name.startswith("bpe_")
+
+
 @dataclass(frozen=True)
 class PrepareConfig(StoredSettings):
     """Prepare a corpus for training, in the numbered stages of prepare.sh.

@@ -26,6 +26,7 @@ from asrkit.lang.lm.lm_files import lm_lines, read_normalized_arpa, warn_of_word
 from asrkit.lang.lm.ngram import NgramLm
 from asrkit.lang.text.normalization import RULES
 from asrkit.recipe.prepare.base_model import BaseModel
+from asrkit.recipe.prepare.config import is_subword_set
 from asrkit.recipe.prepare.lang_sources import LangFolder, LangSources
 
 _ARPA_READING = "words merged"
@@ -182,7 +183,7 @@ def build_decoding_graph(target: LangFolder, open_vocabulary: bool) -> None:
 
     inputs = lang_files | {"G": grammar}
     target.refresh("LG", inputs, [folder / "LG.npz"], build)
-    if open_vocabulary and target.tokens not in ("phone", PRETRAINED):
+    if open_vocabulary and is_subword_set(target.tokens):
         target.refresh(
             "LG_open", {**inputs, "tuning_text": target.tuning_text()}, [folder / OPEN_GRAPH], build_open
         )

@@ -34,6 +34,7 @@ from asrkit.lang.lm.arpa import read_arpa_words
 from asrkit.lang.lm.lm_files import lm_lines, warn_of_words
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.prepare.base_model import BaseModel
+from asrkit.recipe.prepare.config import is_subword_set
 from asrkit.recipe.prepare.lang_sources import LangSources, corpus_file
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 
@@ -110,7 +111,7 @@ def _lm_words(sources: LangSources, normalizer: Normalizer, spoken: Collection[s
     For phones, stage 4 warns of the words that got no pronunciation.
     """
     letters = subwords.alphabet(spoken)
-    by_letters = sources.tokens not in ("phone", PRETRAINED)
+    by_letters = is_subword_set(sources.tokens)
     if sources.arpa:
         counts = _count_words(read_arpa_words(sources.arpa), normalizer)
         words = list(counts)
@@ -294,7 +295,7 @@ def _build_pretrained_lang(sources: LangSources, normalizer: Normalizer, base: B
         return make_pretrained_lang(base.model, sources, normalizer, words)
 
     pieces = base.model.language.pieces_folder / TOKENIZER_FILE
-    model = {"weights": base.weights_checksum(), "pieces": pieces, "base_lm": base.lm_file()}
+    model = {"weights": base.model.weights_checksum(), "pieces": pieces, "base_lm": base.lm_file()}
     inputs = {**model, "tuning_text": sources.tuning_text(), **_text_inputs(sources)}
     _refresh_lang(sources, normalizer, inputs, make, [TOKENIZER_FILE, WRITTEN_FILE], MODEL_FILES)
 

@@ -10,6 +10,8 @@ from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
+import numpy as np
+
 from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError, some
@@ -21,7 +23,6 @@ from asrkit.data.data_dir import DataDir
 from asrkit.data.utterances import Utterance
 from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Language
-from asrkit.inference.neural_lms import sample_checksum
 from asrkit.lang.directory import Lang
 from asrkit.lang.lexicon.pretrained import MODEL_FILES, TOKENIZER_FILE, WRITTEN_FILE, PretrainedPieces
 from asrkit.lang.text.normalization import MARK, Normalizer
@@ -50,28 +51,26 @@ def _transcribe_unstyled(
     model: Model, data: DataDir, names: Sequence[str], rules: Normalizer
 ) -> dict[str, str]:
     """Return the model's own text, without any LM, for each transcript that lacks capitals or punctuation."""
+    chunks = list(_chunks(data, names, rules))
+    if not chunks:
+        return {}
+    count = sum(map(len, chunks))
+    _log.info(
+        f"    {count:,} transcripts lack capitals or punctuation, and get those that {model.name} writes"
+    )
     network = model.network
+    weights = model.weights_checksum()
+    pipeline = Model(network, Language(network)).build_pipeline()
 
-    def transcribe(utterances: Sequence[Utterance], path: Path) -> None:
-        audio = [
-            (normalize_level(samples, rate), rate) for samples, rate in map(Utterance.load_audio, utterances)
-        ]
-        results = (
-            Model(network, Language(network)).build_pipeline().decode_all(network.compute_outputs(audio))
-        )
-        write_json(path, [" ".join(result.words) for result in results])
+    def transcribe(audio: Sequence[tuple[np.ndarray, int]], path: Path) -> None:
+        outputs = network.compute_outputs([(normalize_level(samples, rate), rate) for samples, rate in audio])
+        write_json(path, [" ".join(result.words) for result in pipeline.decode_all(outputs)])
 
     heard: dict[str, str] = {}
-    weights = sample_checksum(network.weights)
-    chunks = list(_chunks(data, names, rules))
-    if chunks:
-        count = sum(map(len, chunks))
-        _log.info(
-            f"    {count:,} transcripts lack capitals or punctuation, and get those that {model.name} writes"
-        )
     for chunk in progress(chunks, "transcribing", unit="chunks"):
-        inputs = {"weights": weights, "audio": [checksum([each.load_audio()[0]]) for each in chunk]}
-        path = cached(data.cache_folder / "heard" / "texts.json", inputs, partial(transcribe, chunk))
+        audio = [each.load_audio() for each in chunk]
+        inputs = {"weights": weights, "audio": [checksum([samples]) for samples, _ in audio]}
+        path = cached(data.cache_folder / "heard" / "texts.json", inputs, partial(transcribe, audio))
         heard.update(zip((each.text for each in chunk), read_json(path)))
     return heard
 

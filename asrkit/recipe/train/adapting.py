@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError, some
 from asrkit.core.exp_folder import ExpFolder
-from asrkit.core.settings import bounded, flatten, internal
+from asrkit.core.settings import bounded, flag_name, flatten, format_value, internal
 from asrkit.inference.model import Model
-from asrkit.inference.neural_lms import sample_checksum
 from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.models.acoustic import ModelConfig
 
@@ -24,7 +23,8 @@ _BY_TOKEN = ("acoustic.output.", "decoder.embed.", "decoder.output.", "loss.")
 _NOT_BY_TOKEN = ("loss.transducer.from_", "loss.transducer.last_gain", "loss.transducer.earlier_gain")
 """Prefixes of weights that may have a row for each token, and of those among them that never do."""
 _BIGRAM = "loss.p_logits"
-UPSAMPLER = "acoustic.encoder.upsampler."
+ENCODER = "acoustic.encoder."
+UPSAMPLER = ENCODER + "upsampler."
 _log = logging.getLogger(__name__)
 
 
@@ -68,10 +68,6 @@ def load_initial_model(path: Path, language: str | None = None) -> Model:
     return Model.load(path, epoch=epoch, language=language, device="cpu", needs=["training"])
 
 
-def weights_checksum(initial: Model) -> str:
-    return sample_checksum(initial.network.weights)
-
-
 def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collection[str] = ()) -> ModelConfig:
     """Return the initial model's architecture, with those of the `asked` settings that its weights do not depend on.
 
@@ -82,7 +78,7 @@ def choose_architecture(initial: Model, asked: ModelConfig, overrides: Collectio
     own = flatten(stored)
     wanted = flatten(asked)
     free_keys = {"dropout", "mask_share"}
-    if stored.model_type == "huggingface":
+    if stored.is_open:
         free_keys |= {"num_encoder_layers", "upsampling"}
         if (stored.encoder.upsampling or 1) == 1:
             free_keys |= {"upsampler_layers", "upsampler_width"}
@@ -123,7 +119,7 @@ def initial_values(initial: Model, weights: Mapping[str, Tensor], tokens: Sequen
             values[name] = weight.index_put((rows[:, None], rows), stored[stored_rows[:, None], stored_rows])
         elif _is_by_token(name, weight, stored, tokens, initial):
             values[name] = weight.index_copy(0, rows, stored[stored_rows])
-            if initial.network.token_set == "pretrained":
+            if initial.network.token_set == PRETRAINED:
                 for row in set(range(len(tokens))) - old_rows.keys():
                     values[name][row] = stored[_similar_letters(initial.tokens, tokens[row])].mean(0)
         elif weight.shape == stored.shape:
@@ -146,39 +142,33 @@ def copy_weights(initial: Model, model: nn.Module, tokens: Sequence[str], token_
     An open model's own pieces, the token set "pretrained", pass their head only to a run over the same pieces.
     """
     network = initial.network
-    has_own_pieces = network.token_set == PRETRAINED
-    parts = "acoustic.encoder." if has_own_pieces and token_set != PRETRAINED else ""
-    new_weights = {
-        name: weight for name, weight in model.state_dict(keep_vars=True).items() if name.startswith(parts)
-    }
+    gets_new_head = network.token_set == PRETRAINED and token_set != PRETRAINED
+    new_weights = model.state_dict(keep_vars=True)
+    if gets_new_head:
+        new_weights = {name: weight for name, weight in new_weights.items() if name.startswith(ENCODER)}
     filled = initial_values(initial, new_weights, tokens)
     for name in sorted(new_weights.keys() - filled.keys()):
-        if name.startswith("acoustic.encoder.") and not name.startswith(UPSAMPLER):
+        if name.startswith(ENCODER) and not name.startswith(UPSAMPLER):
             raise AsrkitError(f"{initial.name} has no weight {name} of that size. Start from another model.")
-    old_rows = _match_tokens(initial.tokens, tokens)
-    new_rows = [row for row in range(len(tokens)) if row not in old_rows]
     for name, value in filled.items():
         weight = new_weights[name]
         if isinstance(weight, nn.Parameter) and not weight.requires_grad:
             weight.data = value
         else:
             weight.data.copy_(value)
-    if parts:
+    if gets_new_head:
         _log.info(f"starting from the encoder of {initial.name}, under a new head")
         return
 
-    new_tokens = [tokens[row] for row in new_rows]
+    old_rows = _match_tokens(initial.tokens, tokens)
+    new_tokens = [token for row, token in enumerate(tokens) if row not in old_rows]
     news = f"{len(new_tokens)} new tokens: {some(new_tokens)}" if new_tokens else "no new token"
     _log.info(f"starting from {initial.name}, a {network.config.model_type} model, with {news}")
     lost = [name for name in network.weights if name not in filled and name.startswith(("loss.", "decoder."))]
     if lost:
         heads = dict.fromkeys(".".join(name.split(".")[:2]) for name in lost)
-        flags = [f"--{key.replace('_', '-')} {value}" for key, value in network.head_settings.items()]
-        advice = (
-            f"To keep them, give {' '.join(flags)}."
-            if flags
-            else "Give its --loss and settings to keep them."
-        )
+        flags = [f"{flag_name(key)} {format_value(value)}" for key, value in network.head_settings.items()]
+        advice = f"To keep them, give {' '.join(flags) or 'its --loss and settings'}."
         _log.warning(f"this run does not take over {some(heads)} from {initial.name}. {advice}")
 
 

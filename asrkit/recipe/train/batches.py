@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from asrkit.lang.directory import Lang
 from asrkit.models.acoustic import output_lengths
 from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import Examples, TrainingLanguage
-from asrkit.recipe.train.kept_frames import FrozenLayers, KeptFrames
+from asrkit.recipe.train.kept_frames import KeptFrames
 from asrkit.recipe.train.mixing import Mix
 from asrkit.recipe.train.model_setup import Acceleration, StartingPoint
 from asrkit.recipe.train.speech_config import SpeechConfig
@@ -37,12 +36,6 @@ _log = logging.getLogger(__name__)
 class KeptSets(NamedTuple):
     train: KeptFrames
     valid: KeptFrames
-    folder: Path
-
-    def fill(self, start: StartingPoint, ranks: Ranks) -> None:
-        layers = FrozenLayers(start, ranks.device)
-        for name, frames in (("train", self.train), ("valid", self.valid)):
-            frames.fill(layers, self.folder / f"frozen-{layers.version}" / name, ranks)
 
 
 class TrainingSets(NamedTuple):
@@ -104,11 +97,12 @@ def load_sets(
         )
         if not speech.augmentation.augment or (model.acoustic.takes_waveform and not loader.augmenter):
             copies = 1  # the others would be the same
-        kept = KeptSets(
-            KeptFrames(data.utterances(list(weights), with_audio), copies, speech, loader),
-            KeptFrames(data.utterances(data.sets().tuning, with_audio), 1, speech, loader),
-            data.cache_folder,
-        )
+
+        def keep(name: str, sets: Sequence[str], copies: int) -> KeptFrames:
+            folder = data.cache_folder / f"frozen-{name}"
+            return KeptFrames(data.utterances(sets, with_audio), copies, speech, loader, folder)
+
+        kept = KeptSets(keep("train", list(weights), copies), keep("valid", data.sets().tuning, 1))
     sets = TrainingSets(train, valid, mix, loader, train.frames[mix.draw(config.trainer.seed, 1)], kept)
 
     _log.info(f"training on {train.description}")

@@ -2,6 +2,7 @@
 
 Copy 0 of an utterance is clean. Each further copy has had the run's augmentation, with one draw, before those layers.
 The frames are in bfloat16, in shards, so that the ranks share the work and a killed run goes on where it stopped.
+A shard replaces the one that other layers or other audio gave, so the cache does not grow from run to run.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import checksum, fingerprint
+from asrkit.core.fingerprint import fingerprint
 from asrkit.core.mapped_arrays import map_arrays, save_arrays
 from asrkit.core.progress import progress, readable_size
 from asrkit.core.settings import flatten
@@ -31,6 +32,7 @@ from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batch
 from asrkit.data.utterances import Utterance
 from asrkit.inference.neural_lms import sample_checksum
 from asrkit.models.encoders.open_encoder import OpenEncoder
+from asrkit.recipe.train.adapting import ENCODER
 from asrkit.recipe.train.model_setup import StartingPoint
 from asrkit.recipe.train.speech_config import SpeechConfig
 from asrkit.training import Ranks
@@ -52,7 +54,7 @@ class FrozenLayers:
         with torch.random.fork_rng([]):
             self._encoder: OpenEncoder = config.build(start.features.size)
         initial = start.initial.network.weights
-        weights = {name: initial[f"acoustic.encoder.{name}"] for name in self._encoder.state_dict()}
+        weights = {name: initial[ENCODER + name] for name in self._encoder.state_dict()}
         self._encoder.load_state_dict(weights, assign=True)
         self._device = device
         self.version = fingerprint(sample_checksum(weights), flatten(start.features))
@@ -77,30 +79,33 @@ def _check_space(folder: Path, size: float) -> None:
     if missing > _FREE_SHARE * free:
         raise AsrkitError(
             f"the frozen layers' output needs {readable_size(missing)} in {folder}, whose disk has "
-            f"{readable_size(free)} free. Free some space, such as other frozen-* folders, or lower --kept-copies; "
-            "with 0, those layers run in every epoch."
+            f"{readable_size(free)} free. Free some space, or lower --kept-copies; with 0, "
+            "those layers run in every epoch."
         )
-
-
-def _content_checksum(utterance: Utterance) -> str:
-    return checksum([utterance.load_audio()[0] if utterance.audio else utterance.load_features()])
 
 
 class KeptFrames:
     """The frames of some sets. `fill` must be called before any are read."""
 
     def __init__(
-        self, utterances: Sequence[Utterance], copies: int, speech: SpeechConfig, loader: FeatureLoader
+        self,
+        utterances: Sequence[Utterance],
+        copies: int,
+        speech: SpeechConfig,
+        loader: FeatureLoader,
+        folder: Path,
     ) -> None:
         self.copies = copies
         self._utterances = utterances
         self._speech = speech
+        self._folder = folder
         self._loader = dataclasses.replace(loader, on_device=False)
         self._numbers = {(each.id, each.frames): number for number, each in enumerate(utterances)}
         self._shards: dict[tuple[int, int], dict[str, np.ndarray]] = {}
 
-    def fill(self, layers: FrozenLayers, folder: Path, ranks: Ranks) -> None:
-        """Compute the shards that `folder` lacks, and map all. A rank starts at a place of its own."""
+    def fill(self, layers: FrozenLayers, ranks: Ranks) -> None:
+        """Compute the missing shards, and memory-map all. Each rank starts at another shard."""
+        folder = self._folder
         count = math.ceil(len(self._utterances) / _SHARD_UTTERANCES)
         first = ranks.rank * count // ranks.world_size
         size = self.copies * layers.bytes_per_input_frame * sum(frames for _, frames in self._numbers)
@@ -114,9 +119,13 @@ class KeptFrames:
         for shard in progress([*range(first, count), *range(first)], "frozen layers", unit="shards"):
             numbers = range(len(self._utterances))[shard * _SHARD_UTTERANCES :][:_SHARD_UTTERANCES]
             utterances = [self._utterances[number] for number in numbers]
-            contents = [(each.frames, _content_checksum(each)) for each in utterances]
+            contents = [(each.frames, each.checksum()) for each in utterances]
             for copy in range(self.copies):
-                inputs = {"contents": contents, "augmentation": augmentation if copy else None}
+                inputs = {
+                    "layers": layers.version,
+                    "contents": contents,
+                    "augmentation": augmentation if copy else None,
+                }
                 write = functools.partial(self._write_shard, layers, utterances, copy, shard)
                 path = cached(folder / f"{copy}-{shard}.npz", inputs, write, False, zipfile.is_zipfile)
                 try:

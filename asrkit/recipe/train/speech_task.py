@@ -30,11 +30,11 @@ from asrkit.models.acoustic import AcousticModel
 from asrkit.models.layers.masking import valid_frames
 from asrkit.models.portable import save_scripted
 from asrkit.recipe.train.acceleration import accelerate
-from asrkit.recipe.train.adapting import weights_checksum
 from asrkit.recipe.train.batches import SpeechBatches
 from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import Examples
 from asrkit.recipe.train.freezing import cast_frozen_matrices, skip_frozen_layers, untrained_names
+from asrkit.recipe.train.kept_frames import FrozenLayers
 from asrkit.recipe.train.model_setup import Acceleration, ParameterGroups, StartingPoint
 from asrkit.recipe.train.regularization import describe_memorizing
 from asrkit.recipe.train.speech_config import SpeechConfig
@@ -117,7 +117,9 @@ class SpeechTask(Task):
         self.batches.load_first_utterance()
         dtype = autocast_type(self.config.trainer.optimization.amp, self.ranks.device)
         if kept := self.batches.sets.kept:
-            kept.fill(self.start, self.ranks)
+            layers = FrozenLayers(self.start, self.ranks.device)
+            for frames in kept:
+                frames.fill(layers, self.ranks)
             skip_frozen_layers(self.acoustic.encoder, self.start.freezing.frozen_layers)
         if dtype and self.start.freezing.is_partial:
             cast_frozen_matrices(self.acoustic.encoder, dtype)
@@ -321,7 +323,7 @@ def _run_identity(
         "weighted training data" if sets.set_weights else "training data": sets.train.description,
         "set weights": sets.set_weights,
         "validation data": sets.valid.description,
-        "init_from": weights_checksum(start.initial) if start.initial else None,
+        "init_from": start.initial.weights_checksum() if start.initial else None,
         "consistency_weight": speech.consistency.consistency_weight,
         "regularization": speech.regularization or 0.0,
     }

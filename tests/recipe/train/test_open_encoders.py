@@ -183,13 +183,13 @@ def test_a_run_of_the_top_layer_stores_only_that_and_resumes_exactly(recipe, sou
         1,
     ]
     recipe.train(tmp_path / "stopped", *flags, "--max-steps", 4, base=QUICK)
-    shards = {path: path.stat().st_mtime_ns for path in recipe.data.glob("cache/frozen-*/*/*")}
+    shards = {path: path.stat().st_mtime_ns for path in recipe.data.glob("cache/frozen-*/*")}
     whole, resumed = (
         weights(recipe.train(tmp_path / name, *flags, base=QUICK) / "last.pt")
         for name in ("whole", "stopped")
     )
     assert shards and shards == {
-        path: path.stat().st_mtime_ns for path in recipe.data.glob("cache/frozen-*/*/*")
+        path: path.stat().st_mtime_ns for path in recipe.data.glob("cache/frozen-*/*")
     }
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     initial = load_initial_model(source).network.weights
@@ -203,9 +203,9 @@ def test_a_run_of_the_top_layer_stores_only_that_and_resumes_exactly(recipe, sou
         recipe.train(tmp_path / "whole", *flags, "--frozen-layers", 1, "--num-epochs", 2, base=QUICK)
 
 
-def test_kept_frames_follow_a_change_of_the_audio(fresh, source):
-    def first_frames():
-        task = make_task(fresh, *QUICK, "--init-from", source, "--frozen-layers", 1, "--loss", "ctc")
+def test_kept_frames_follow_the_audio_and_the_layers_and_replace_the_old_ones(fresh, source):
+    def first_frames(layers=1):
+        task = make_task(fresh, *QUICK, "--init-from", source, "--frozen-layers", layers, "--loss", "ctc")
         task.setup()
         return task.valid_batches()[0].features
 
@@ -213,7 +213,10 @@ def test_kept_frames_follow_a_change_of_the_audio(fresh, source):
     before = first_frames()
     for path in fresh.folder.glob("my corpus/*/dev-clean/*/*/*.flac"):
         soundfile.write(path, soundfile.read(path)[0][::-1], 16000)
-    assert not torch.allclose(first_frames(), before, atol=0.1)
+    reversed_audio = first_frames()
+    assert not torch.allclose(reversed_audio, before, atol=0.1)
+    assert not torch.allclose(first_frames(layers=2), reversed_audio, atol=0.1)
+    assert len(list(fresh.data.glob("cache/frozen-*/**/*.npz"))) == 2  # a shard of each set
 
 
 def test_the_frame_rate_is_raised_only_where_the_tokens_need_it(recipe, source, tmp_path):
