@@ -17,13 +17,7 @@ from asrkit.core.progress import readable_size
 from asrkit.inference.model import Model
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.lexicon.pretrained import PRETRAINED
-from asrkit.recipe.new.suggestions import (
-    Choice,
-    Facts,
-    choose_conditions,
-    choose_epochs,
-    choose_loss,
-)
+from asrkit.recipe.new.suggestions import Choice, Facts, choose_conditions, choose_epochs, choose_loss
 
 _BYTES_PER_TRAINED_WEIGHT = 20
 _BYTES_PER_FROZEN_WEIGHT = 2
@@ -84,11 +78,10 @@ class EncoderSize(NamedTuple):
     @classmethod
     def of(cls, model: Model) -> EncoderSize:
         encoder = model.network.config.encoder
-        size = cls.from_config(encoder.description)
-        return size._replace(layers=encoder.num_encoder_layers or size.layers)
+        return cls.from_config(encoder.description)._replace(layers=encoder.num_layers)
 
 
-class Plan(NamedTuple):
+class FineTuningPlan(NamedTuple):
     """The settings of train.py that decide the cost. On a GPU, train.py itself trains the frozen layers too."""
 
     num_encoder_layers: int
@@ -96,13 +89,13 @@ class Plan(NamedTuple):
     lora_rank: int
     kept_copies: int
     num_epochs: int
-    rates: list[Choice]
+    schedule: list[Choice]
     """The learning rates, and any other settings. They replace those of `choose_training`."""
     freeze_on_gpu: bool = False
 
 
-def _own_head(facts: Facts, size: EncoderSize) -> Plan:
-    rates = [
+def _plan_own_head(facts: Facts, size: EncoderSize) -> FineTuningPlan:
+    schedule = [
         Choice("learning_rate", 0.003, "of the adapters; Parakeet's weights are large"),
         Choice("head_lr_factor", 0.1, "for the predictor and the joint network"),
         Choice("output_lr_factor", 0.1, "for a CTC layer"),
@@ -111,21 +104,21 @@ def _own_head(facts: Facts, size: EncoderSize) -> Plan:
     ]
     # An accent is learnt in the middle layers, so a CPU's time goes into more layers, and not into more epochs.
     epochs = choose_epochs(facts, at_one_hour=1.6, fewest=1).value
-    return Plan(size.layers, size.layers // 3, 32, 1, epochs, rates)
+    return FineTuningPlan(size.layers, size.layers // 3, 32, 1, epochs, schedule)
 
 
-def _new_head(facts: Facts, size: EncoderSize) -> Plan:
+def _plan_new_head(facts: Facts, size: EncoderSize) -> FineTuningPlan:
     epochs = choose_epochs(facts, at_one_hour=8.5, fewest=2).value
     if size.frame_rate >= 50:  # wav2vec2 and Whisper
-        rates = [
+        schedule = [
             Choice("learning_rate", 1e-4, "a higher rate damages a pretrained encoder"),
             Choice("output_lr_factor", 50, "the new output layer has to catch up"),
         ]
-        return Plan(size.layers, size.layers * 2 // 3, 0, 1, epochs, rates)
+        return FineTuningPlan(size.layers, size.layers * 2 // 3, 0, 1, epochs, schedule)
     # For new tokens, Parakeet's 8th layer is as good as its 16th, so a CPU does without the upper layers.
     layers = size.layers if facts.gpu else min(size.layers, 10)
     seconds = min(35, max(10, round(60 * facts.hours)))
-    rates = [
+    schedule = [
         Choice("optimizer", "muon"),
         Choice("base_rate", 0.021, "of the adapters and the new layers; a longer run gets a lower rate"),
         Choice("encoder_lr_factor", 0.15, "for the encoder's own weights, which a GPU trains"),
@@ -137,7 +130,7 @@ def _new_head(facts: Facts, size: EncoderSize) -> Plan:
         Choice("time_masks_per_second", 1),
         Choice("time_mask_frames", 8),
     ]
-    return Plan(layers, max(0, layers - 4), 32, 3, epochs, rates)
+    return FineTuningPlan(layers, max(0, layers - 4), 32, 3, epochs, schedule)
 
 
 class Cost(NamedTuple):
@@ -147,7 +140,7 @@ class Cost(NamedTuple):
     """Bytes."""
 
 
-def estimate_cost(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine) -> Cost:
+def estimate_cost(plan: FineTuningPlan, facts: Facts, size: EncoderSize, machine: Machine) -> Cost:
     if facts.gpu and not plan.freeze_on_gpu:
         plan = plan._replace(frozen_layers=0, lora_rank=0)
     trained_layers = plan.num_encoder_layers - plan.frozen_layers
@@ -163,9 +156,9 @@ def estimate_cost(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine)
     )
 
 
-def plan_fine_tuning(facts: Facts, size: EncoderSize, own_head: bool, machine: Machine) -> Plan:
+def plan_fine_tuning(facts: Facts, size: EncoderSize, own_head: bool, machine: Machine) -> FineTuningPlan:
     """Return the plan for the corpus, with more layers frozen and fewer copies kept if the machine is too small."""
-    plan = (_own_head if own_head else _new_head)(facts, size)
+    plan = (_plan_own_head if own_head else _plan_new_head)(facts, size)
 
     def cost() -> Cost:
         return estimate_cost(plan, facts, size, machine)
@@ -192,7 +185,7 @@ def readable_time(seconds: float) -> str:
     return f"{math.ceil(seconds / 86_400):,} days"
 
 
-def describe_plan(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine) -> str:
+def describe_plan(plan: FineTuningPlan, facts: Facts, size: EncoderSize, machine: Machine) -> str:
     cost = estimate_cost(plan, facts, size, machine)
     trained = f"layers {plan.frozen_layers + 1} to {plan.num_encoder_layers}"
     if facts.gpu and not plan.freeze_on_gpu:
@@ -206,7 +199,7 @@ def describe_plan(plan: Plan, facts: Facts, size: EncoderSize, machine: Machine)
     )
 
 
-def choose_training(plan: Plan, facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
+def choose_training(plan: FineTuningPlan, facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
     """Return the settings of train.py, in paragraphs."""
     model = [
         Choice("model_type", "huggingface"),
@@ -224,7 +217,7 @@ def choose_training(plan: Plan, facts: Facts, tokens: str, initial: Model) -> li
         Choice("min_step_duration", 10, "seconds of speech in an update; few epochs need small batches"),
         Choice("num_epochs", plan.num_epochs),
     ]
-    schedule = list({choice.key: choice for choice in (*schedule, *plan.rates)}.values())
+    schedule = list({choice.key: choice for choice in (*schedule, *plan.schedule)}.values())
     if tokens == PRETRAINED:
         head = [Choice(*each, "the model's own head") for each in initial.network.head_settings.items()]
     else:

@@ -33,9 +33,17 @@ from asrkit.lang.lexicon.subwords import BpeModel
 from asrkit.lang.lm.arpa import is_arpa
 from asrkit.lang.text.normalization import RULES, Normalizer
 from asrkit.recipe.new import fine_tuning, student, suggestions
+from asrkit.recipe.new.fine_tuning import Machine
 from asrkit.recipe.new.scripts import ROUNDS_SCRIPT, write_rounds, write_scripts
 from asrkit.recipe.new.suggestions import Choice, Facts
-from asrkit.recipe.new.trials import OPEN_MODELS, Trial, choose_open_model, sample_tuning_set, try_model
+from asrkit.recipe.new.trials import (
+    OPEN_MODELS,
+    Trial,
+    choose_open_model,
+    has_trainable_head,
+    sample_tuning_set,
+    try_model,
+)
 from asrkit.recipe.prepare.config import check_token_set
 from asrkit.recipe.prepare.own_corpus import require_sets
 from asrkit.recipe.train.adapting import load_initial_model
@@ -106,9 +114,8 @@ def _base_model(inputs: Inputs, initial: Model | None) -> Path | None:
     """Return the export whose tokens, lexicon and LM are kept, or log why there is none."""
     if inputs.init_from is None or initial is None or not os.path.exists(initial.name):
         return None
-    if (location := locate_model(inputs.init_from)) and (
-        location.kind == "huggingface" or is_open_export(location)
-    ):
+    location = locate_model(inputs.init_from)
+    if location and (location.kind == "huggingface" or is_open_export(location)):
         return None
     if not (inputs.init_from / DESCRIPTION).is_file():
         cause = "it is not an export"
@@ -133,7 +140,7 @@ def _choose_head(inputs: Inputs, inventory: Inventory, initial: Model, trial: Tr
         if trial:
             _log.info(f"starting from {trial.name}, with the tokens that the flags give")
         return inputs
-    if trial is None and initial.network.token_set == PRETRAINED:
+    if trial is None and has_trainable_head(initial):
         trial = try_model(initial, sample_tuning_set(inventory), inventory.normalizer.language)
     if trial is None:
         return inputs
@@ -142,10 +149,14 @@ def _choose_head(inputs: Inputs, inventory: Inventory, initial: Model, trial: Tr
     return inputs._replace(tokens=PRETRAINED) if trial.keeps_head else inputs
 
 
-def _choose_training(folder: Path, facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
-    if not (initial and suggestions.has_open_encoder(initial)):
+def _choose_training(
+    inputs: Inputs, facts: Facts, tokens: str, initial: Model | None, machine: Machine | None
+) -> list[list[Choice]]:
+    """Return the settings of train.py, in paragraphs. There is a `machine` if `initial` has an open encoder."""
+    if inputs.teacher and not initial:
+        return student.choose_training(facts, tokens)
+    if not (initial and machine):
         return suggestions.choose_training(facts, tokens, initial)
-    machine = fine_tuning.Machine.measure(folder)
     size = fine_tuning.EncoderSize.of(initial)
     plan = fine_tuning.plan_fine_tuning(facts, size, tokens == PRETRAINED, machine)
     _log.info(fine_tuning.describe_plan(plan, facts, size, machine))
@@ -153,7 +164,12 @@ def _choose_training(folder: Path, facts: Facts, tokens: str, initial: Model | N
 
 
 def _write_settings(
-    folder: Path, inputs: Inputs, facts: Facts, initial: Model | None, base: Path | None
+    folder: Path,
+    inputs: Inputs,
+    facts: Facts,
+    initial: Model | None,
+    base: Path | None,
+    machine: Machine | None,
 ) -> None:
     conf = folder / "conf"
     source = initial and (inputs.init_from if os.path.exists(initial.name) else initial.name)
@@ -172,18 +188,11 @@ def _write_settings(
     preparing = [_input_choices(inputs), words, suggestions.choose_features(facts, initial)]
     if inputs.teacher:
         preparing.append(student.choose_labelling(inputs.teacher))
-        write_lines(
-            conf / "decode.yaml",
-            _format_settings("The settings of decode.py.", student.DECODING),
-        )
+        write_lines(conf / "decode.yaml", _format_settings("The settings of decode.py.", student.DECODING))
     write_lines(conf / "prepare.yaml", _format_settings("The settings of prepare.sh.", preparing))
 
     start = [Choice("init_from", source)] if initial else []
-    if inputs.teacher and not initial:
-        paragraphs = student.choose_training(facts, tokens.value)
-    else:
-        paragraphs = _choose_training(folder, facts, tokens.value, initial)
-    training = [[*start, tokens], *paragraphs]
+    training = [[*start, tokens], *_choose_training(inputs, facts, tokens.value, initial, machine)]
     title = "The settings of train.py. `train.py --dry-run` shows the values that it chooses for the others."
     write_lines(conf / "train.yaml", _format_settings(title, training))
 
@@ -211,7 +220,7 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     base = _base_model(inputs, initial)
     # An open model's export keeps its LM too, and so the rules by which that is written.
     rules = inputs.init_from and inputs.init_from / RULES
-    has_rules = base or (initial and initial.network.token_set == PRETRAINED and rules and rules.is_file())
+    has_rules = base or (has_trainable_head(initial) and rules and rules.is_file())
     normalizer = Normalizer.load(rules) if rules and has_rules else None
     teacher = student.open_teacher(inputs.teacher, folder.parent, inputs.importing.language)
     inventory = check_corpus(
@@ -224,18 +233,20 @@ def _write_recipe(folder: Path, inputs: Inputs, initial: Model | None) -> None:
     if inputs.bpe_model:
         inventory.normalizer = dataclasses.replace(inventory.normalizer, case=BpeModel(inputs.bpe_model).case)
     facts = Facts.of(inventory)
+    is_auto = _is_auto(inputs.init_from)
+    machine = Machine.measure(folder) if is_auto or (initial and initial.network.config.is_open) else None
     trial = None
-    if _is_auto(inputs.init_from):
-        trial = choose_open_model(inventory, facts, fine_tuning.Machine.measure(folder))
+    if is_auto and machine:
+        trial = choose_open_model(inventory, facts, machine)
         inputs = inputs._replace(init_from=Path(trial.name).absolute())
         initial = load_initial_model(Path(trial.name).absolute())
     if initial:
         inputs = _choose_head(inputs, inventory, initial, trial)
-    if inputs.tokens == PRETRAINED and not (initial and initial.network.token_set == PRETRAINED):
+    if inputs.tokens == PRETRAINED and not has_trainable_head(initial):
         raise AsrkitError(
             f"--tokens {PRETRAINED} needs an --init-from whose own head can be trained, such as {OPEN_MODELS[0]}."
         )
-    _write_settings(folder, inputs, facts, initial, base)
+    _write_settings(folder, inputs, facts, initial, base, machine)
     inventory.normalizer.save(folder / "conf" / RULES)
     write_scripts(folder)
     if inputs.unlabelled:

@@ -35,19 +35,12 @@ def choose_labelling(model: Path) -> list[Choice]:
 
 def choose_training(facts: Facts, tokens: str) -> list[list[Choice]]:
     """Return the settings of train.py, in paragraphs. A phone runs the model, so it is that of a CPU also on a GPU."""
-    model, *others = suggestions.choose_training(facts._replace(gpu=False), tokens, None)
-    live = [
-        Choice("streaming", True),
-        Choice("pause_prob", 0.15, "live audio has long pauses"),
-    ]
-    paragraphs = [model, live, *others]
-    return [
-        [_shorten(each, facts) if each.key == "num_epochs" else each for each in part] for part in paragraphs
-    ]
-
-
-def _shorten(epochs: Choice, facts: Facts) -> Choice:
-    """Untranscribed audio is plentiful, so on a CPU more of it gets fewer epochs."""
-    if facts.gpu:
-        return epochs
-    return epochs._replace(value=min(epochs.value, max(_FEWEST_EPOCHS, round(_CPU_HOURS / facts.hours))))
+    model, loss, schedule, *others = suggestions.choose_training(facts._replace(gpu=False), tokens, None)
+    if not facts.gpu:  # untranscribed audio is plentiful, so more of it gets fewer epochs
+        most = max(_FEWEST_EPOCHS, round(_CPU_HOURS / facts.hours))
+        schedule = [
+            each._replace(value=min(each.value, most)) if each.key == "num_epochs" else each
+            for each in schedule
+        ]
+    live = [Choice("streaming", True), Choice("pause_prob", 0.15, "live audio has long pauses")]
+    return [model, live, loss, schedule, *others]

@@ -16,7 +16,7 @@ from asrkit.corpus.checking.inventory import Inventory
 from asrkit.corpus.checking.report import commonest, quantile
 from asrkit.data.features import FRAME_SHIFT, FeatureConfig
 from asrkit.inference.model import Model
-from asrkit.lang.lexicon.pretrained import PRETRAINED
+from asrkit.recipe.prepare.config import is_subword_set
 
 _MOST_MMI_TOKENS = 600
 """The cost of LF-MMI's denominator grows with the square of the number of tokens."""
@@ -84,13 +84,9 @@ def choose_tokens(facts: Facts, lexicon: Path | None) -> Choice:
 
 def choose_vocabulary(facts: Facts, tokens: str) -> list[Choice]:
     """Return the setting `open_vocabulary`, if the tokens can spell new words."""
-    if tokens in ("phone", PRETRAINED) or facts.letters > _MOST_BPE_LETTERS:
+    if not is_subword_set(tokens) or facts.letters > _MOST_BPE_LETTERS:
         return []
     return [Choice("open_vocabulary", True, "words that the LM lacks can be recognised too")]
-
-
-def has_open_encoder(model: Model) -> bool:
-    return model.network.config.model_type == "huggingface"
 
 
 def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
@@ -103,7 +99,7 @@ def choose_features(facts: Facts, initial: Model | None) -> list[Choice]:
     elif facts.rate <= 8000:
         choices += [Choice("sampling_rate", 8000, "telephone speech"), Choice("num_mel_bins", 64)]
 
-    is_open = initial is not None and has_open_encoder(initial)
+    is_open = initial is not None and initial.network.config.is_open
     if facts.hours < _PERTURBED_HOURS and not is_open:
         reason = f"it helps when training from scratch on under {_PERTURBED_HOURS} hours"
         choices.append(Choice("speed_perturb", True, reason))
@@ -201,11 +197,8 @@ def _smallest_update(facts: Facts) -> list[Choice]:
         return []
     epoch_seconds = 3600 * _SPEEDS * facts.hours
     seconds = min(60, max(5, round(epoch_seconds / _FEWEST_UPDATES)))
-    return [
-        Choice(
-            "min_step_duration", seconds, "seconds of speech in an update; a small corpus needs small batches"
-        )
-    ]
+    reason = "seconds of speech in an update; a small corpus needs small batches"
+    return [Choice("min_step_duration", seconds, reason)]
 
 
 def _augmentation(facts: Facts, initial: Model | None) -> list[Choice]:
@@ -232,12 +225,9 @@ def _augmentation(facts: Facts, initial: Model | None) -> list[Choice]:
 
 
 def choose_conditions() -> list[Choice]:
+    reason = "reverberation, noise and telephone channels; decode.py --conditions measures each"
     return [
-        Choice(
-            "room_prob",
-            0.3,
-            "reverberation, noise and telephone channels; decode.py --conditions measures each",
-        ),
+        Choice("room_prob", 0.3, reason),
         Choice("music_prob", 0.1),
         Choice("babble_prob", 0.05),
         Choice("noise_prob", 0.2),
@@ -246,28 +236,22 @@ def choose_conditions() -> list[Choice]:
     ]
 
 
-def _from_scratch(facts: Facts, tokens: str) -> list[list[Choice]]:
-    schedule = [
-        *_smallest_update(facts),
-        choose_epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
-    ]
-    loss = choose_loss(facts, tokens)
-    return [_model(facts, tokens), loss, schedule, _augmentation(facts, None)]
-
-
-def _from_own_model(facts: Facts, tokens: str, initial: Model) -> list[list[Choice]]:
-    schedule = [
-        Choice("optimizer", "muon"),
-        Choice("base_rate", 0.002, "lower than from scratch, to keep what the model has learnt"),
-        Choice("weight_decay", 0.1),
-        *_smallest_update(facts),
-        choose_epochs(facts, at_one_hour=8, fewest=4),
-    ]
-    loss = choose_loss(facts, tokens, initial)
-    return [loss, schedule, _augmentation(facts, initial)]
-
-
 def choose_training(facts: Facts, tokens: str, initial: Model | None) -> list[list[Choice]]:
     """Return the settings of train.py, in paragraphs. `initial` is one of asrkit's own models to fine-tune, if any."""
-    paragraphs = _from_own_model(facts, tokens, initial) if initial else _from_scratch(facts, tokens)
-    return [*paragraphs, choose_conditions()]
+    if initial:
+        model = []
+        schedule = [
+            Choice("optimizer", "muon"),
+            Choice("base_rate", 0.002, "lower than from scratch, to keep what the model has learnt"),
+            Choice("weight_decay", 0.1),
+            *_smallest_update(facts),
+            choose_epochs(facts, at_one_hour=8, fewest=4),
+        ]
+    else:
+        model = _model(facts, tokens)
+        schedule = [
+            *_smallest_update(facts),
+            choose_epochs(facts, at_one_hour=22, fewest=20 if facts.gpu else 10),
+        ]
+    loss = choose_loss(facts, tokens, initial)
+    return [model, loss, schedule, _augmentation(facts, initial), choose_conditions()]

@@ -18,13 +18,7 @@ from asrkit.inference.downloads import fetch_config
 from asrkit.inference.model import Model
 from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.recipe.decode.open_model import score_normalized, transcribe_quickly
-from asrkit.recipe.new.fine_tuning import (
-    EncoderSize,
-    Machine,
-    estimate_cost,
-    plan_fine_tuning,
-    readable_time,
-)
+from asrkit.recipe.new.fine_tuning import EncoderSize, Machine, estimate_cost, plan_fine_tuning, readable_time
 from asrkit.recipe.new.suggestions import Facts
 from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
@@ -60,8 +54,7 @@ _log = logging.getLogger(__name__)
 class Trial(NamedTuple):
     name: str
     report: Report
-    has_own_head: bool
-    """Whether its own head can be trained."""
+    has_trainable_head: bool
 
     @property
     def knows_language(self) -> bool:
@@ -69,13 +62,18 @@ class Trial(NamedTuple):
 
     @property
     def keeps_head(self) -> bool:
-        return self.has_own_head and self.knows_language
+        return self.has_trainable_head and self.knows_language
 
     def describe_head(self) -> str:
         if self.keeps_head:
             return "its own head, since it knows the language"
         cause = "its own cannot be trained" if self.knows_language else "it does not know the language"
         return f"a new head, since {cause}"
+
+
+def has_trainable_head(model: Model | None) -> bool:
+    """Return whether this is an open model that can be trained under its own head, with the token set pretrained."""
+    return model is not None and model.network.token_set == PRETRAINED
 
 
 def sample_tuning_set(inventory: Inventory) -> list[Utterance]:
@@ -103,7 +101,7 @@ def try_model(model: Model, utterances: Sequence[Utterance], language: str) -> T
     if step > 1 and report.total("CER").rate <= _HOPELESS_CER:
         rest = [each for index, each in enumerate(utterances) if index % step]
         report = score_normalized(model.name, first + rest, texts + transcribe_quickly(model, rest), language)
-    return Trial(model.name, report, model.network.token_set == PRETRAINED)
+    return Trial(model.name, report, has_trainable_head(model))
 
 
 def _require_fit(name: str, facts: Facts, machine: Machine, most_seconds: float) -> float:
