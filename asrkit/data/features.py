@@ -104,7 +104,7 @@ class Filters(NamedTuple):
     """[mel bins], in Hz."""
     mel: np.ndarray
     """[Fourier bins, mel bins]"""
-    dct: np.ndarray | None
+    dct: np.ndarray | None = None
     """[mel bins, ceps], with the lifter. Only MFCCs have it."""
     emphasizes_audio: bool = False
     """NeMo applies pre-emphasis to the whole audio, before it is cut into frames."""
@@ -162,17 +162,8 @@ def _torchaudio_filters(config: FeatureConfig) -> Filters:
     hann_window = np.hanning(length + 1)[:-1].astype(np.float32)
     corners = _mel_to_hz(np.linspace(0, hz_to_mel(rate // 2), config.num_mel_bins + 2))
     mel = _triangles(np.linspace(0, rate // 2, fft_size // 2 + 1), corners)
-    return Filters(
-        False,
-        round(FRAME_SHIFT * rate),
-        left_margin,
-        fft_size,
-        hann_window,
-        corners[1:-1],
-        mel,
-        None,
-        offset=1e-7,
-    )
+    shift = round(FRAME_SHIFT * rate)
+    return Filters(False, shift, left_margin, fft_size, hann_window, corners[1:-1], mel, offset=1e-7)
 
 
 def _nemo_filters(config: FeatureConfig) -> Filters:
@@ -188,16 +179,7 @@ def _nemo_filters(config: FeatureConfig) -> Filters:
     window = np.hanning(length).astype(np.float32)
     shift = round(FRAME_SHIFT * rate)
     return Filters(
-        False,
-        shift,
-        length // 2,
-        fft_size,
-        window,
-        corners[1:-1],
-        mel,
-        None,
-        emphasizes_audio=True,
-        offset=2**-24,
+        False, shift, length // 2, fft_size, window, corners[1:-1], mel, emphasizes_audio=True, offset=2**-24
     )
 
 

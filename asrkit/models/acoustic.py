@@ -48,6 +48,11 @@ class ModelConfig:
         """Whether the encoder is an open model's. It then normalises its own input, and has no TorchScript form."""
         return isinstance(self.encoder, HuggingFaceConfig)
 
+    @property
+    def decodes_quickened(self) -> bool:
+        """Whether a trained model runs in the form that the encoder's `quicken` gives, and not in float32."""
+        return self.is_open and self.encoder.description["model_type"] == "parakeet_encoder"
+
 
 @torch.no_grad()
 def check_encoder(encoder: Any, num_features: int, name: str) -> None:

@@ -192,10 +192,6 @@ class Experiment(ExpFolder):
         return folder
 
     @property
-    def settings_path(self) -> Path:
-        return self.folder / "hparams.yml"
-
-    @property
     def curves_path(self) -> Path:
         return self.folder / "curves.png"
 

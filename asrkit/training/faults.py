@@ -107,9 +107,7 @@ def stall_watchdog(log: Path, seconds: float) -> Iterator[Callable[[], None]]:
     def reset() -> None:
         nonlocal deadline
         deadline = time.monotonic() + seconds
-        faulthandler.dump_traceback_later(
-            seconds, file=stream
-        )  # it works even if the stalled code holds the GIL
+        faulthandler.dump_traceback_later(seconds, file=stream)  # it needs no GIL, which may be stuck
 
     def warn_when_overdue() -> None:
         nonlocal deadline

@@ -157,9 +157,7 @@ class Segment(NamedTuple):
                 f"{name} has no recording. Give cuts that hold theirs, or recordings and supervisions."
             )
         try:
-            recording = Recording.from_dict(
-                copy.deepcopy(self.recording)
-            )  # lhotse validates and alters the dict
+            recording = Recording.from_dict(copy.deepcopy(self.recording))  # lhotse alters the dict
             duration = min(self.supervision["duration"], recording.duration - self.start)
         except (KeyError, TypeError, ValueError, AssertionError):
             raise AsrkitError(

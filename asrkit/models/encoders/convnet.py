@@ -59,9 +59,8 @@ class _Block(nn.Module):
     def forward(self, x: Tensor, mask: Tensor, chunks: Chunks | None) -> Tensor:
         if self.context is not None:
             total = (x * mask).sum(1, keepdim=True) if chunks is None else running_sum(x * mask, chunks)
-            mean = F.layer_norm(
-                total, [self.context.in_features]
-            )  # the norm makes dividing by the length needless
+            # The norm makes dividing by the length needless.
+            mean = F.layer_norm(total, [self.context.in_features])
             context = self.context(mean)
             x = x + (context if chunks is None else by_frame(context, x.shape[1], chunks))
         mixed = self.norm(self.conv(x * mask, chunks))

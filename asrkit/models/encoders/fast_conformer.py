@@ -116,9 +116,8 @@ class RelativeAttention(nn.Module):
         scores = ((query + self.bias_u[:, None]) * self.size**-0.5) @ key.transpose(2, 3) + bias
         if valid is not None:
             scores = scores.masked_fill(~valid[:, None, None], -math.inf)
-        attended = (
-            scores.softmax(3).to(value.dtype) @ value
-        )  # on a CPU, torch's fused attention is slower with a bias
+        # On a CPU, torch's fused attention is slower with a bias.
+        attended = scores.softmax(3).to(value.dtype) @ value
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 
@@ -139,9 +138,8 @@ class Convolution(nn.Module):
         if valid is not None:
             x = x * valid[:, :, None].to(x.dtype)
         conv, norm = self.depthwise_conv, self.norm
-        image = x[:, None].permute(
-            0, 3, 1, 2
-        )  # one row with channels last, so nothing is transposed in memory
+        # An image of one row with channels last, so nothing is transposed in memory.
+        image = x[:, None].permute(0, 3, 1, 2)
         padding = (0, conv.kernel_size[0] // 2)
         image = F.conv2d(image, conv.weight[:, :, None], conv.bias, padding=padding, groups=conv.groups)
         image = F.batch_norm(image, norm.running_mean, norm.running_var, norm.weight, norm.bias)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.settings import bounded
+from asrkit.models.encoders.fast_conformer import FastConformerConfig
 from asrkit.models.encoders.open_encoder import OpenEncoder
-from asrkit.models.encoders.whisper import WhisperEncoder, mel_filters
+from asrkit.models.encoders.whisper import WhisperEncoder
 from asrkit.models.layers.masking import strided_lengths, valid_frames
 
 FAMILY = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
@@ -60,12 +61,13 @@ class HuggingFaceConfig:
             )
         return json.loads(self.architecture)
 
-    def stride(self, num_features: int) -> int:
-        """Return the input frames from one frame of the model's layers to the next."""
+    @property
+    def num_layers(self) -> int:
+        """The number of layers that are kept."""
         architecture = self.description
-        if "conv_stride" in architecture:
-            return math.prod(architecture["conv_stride"]) // num_features
-        return 2 if architecture["model_type"] == "whisper" else architecture.get("subsampling_factor", 8)
+        key = "encoder_layers" if architecture["model_type"] == "whisper" else "num_hidden_layers"
+        all_layers = architecture.get(key, FastConformerConfig.num_hidden_layers)  # Parakeet may omit it
+        return min(all_layers, self.num_encoder_layers or all_layers)
 
     def build(self, num_features: int) -> OpenEncoder:
         architecture = self.description
@@ -73,9 +75,10 @@ class HuggingFaceConfig:
         if architecture["model_type"] == "parakeet_encoder":
             from asrkit.models.encoders.parakeet import ParakeetEncoder  # it loads compiled kernels
 
-            encoder = ParakeetEncoder(architecture, self.num_encoder_layers, self.dropout, self.mask_share)
+            encoder = ParakeetEncoder(architecture, self.num_layers, self.dropout, self.mask_share)
         elif architecture["model_type"] == "whisper":
-            encoder = _whisper_encoder(self, architecture)
+            import_transformers("To use Whisper's encoder")
+            encoder = WhisperEncoder(architecture, self.num_layers, self.dropout, self.mask_share)
         else:
             encoder = HuggingFaceEncoder(self, architecture, num_features)
         factor = self.upsampling or 1
@@ -86,16 +89,6 @@ class HuggingFaceConfig:
         if factor > 1:
             encoder.add_upsampler(factor, self.upsampler_width, self.upsampler_layers, self.dropout)
         return encoder
-
-
-def _whisper_encoder(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> WhisperEncoder:
-    import_transformers("To use Whisper's encoder")
-    filters = mel_filters(architecture["num_mel_bins"])
-    all_layers = architecture["encoder_layers"]
-    num_layers = min(all_layers, config.num_encoder_layers or all_layers)
-    return WhisperEncoder(
-        architecture, torch.from_numpy(filters).float(), num_layers, config.dropout, config.mask_share
-    )
 
 
 def library_config(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -> Any:
@@ -113,8 +106,7 @@ def library_config(config: HuggingFaceConfig, architecture: Mapping[str, Any]) -
     # The library's masks and dropped layers draw from a generator that a resumed run could not restore.
     settings |= {"layerdrop": 0.0, "mask_time_prob": 0.0, "mask_feature_prob": 0.0, "attention_dropout": 0.0}
     settings["add_adapter"] = False
-    if config.num_encoder_layers:
-        settings["num_hidden_layers"] = min(settings["num_hidden_layers"], config.num_encoder_layers)
+    settings["num_hidden_layers"] = config.num_layers
     return kind(**settings)
 
 

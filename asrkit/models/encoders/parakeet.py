@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,16 +18,13 @@ class ParakeetEncoder(OpenEncoder):
     decodes_quickened = True
 
     def __init__(
-        self, architecture: Mapping[str, Any], num_layers: int | None, dropout: float, mask_share: float
+        self, architecture: Mapping[str, Any], num_layers: int, dropout: float, mask_share: float
     ) -> None:
         """The weights are left uninitialised, and so take no time or memory. Pretrained ones always replace them."""
-        config = FastConformerConfig.of(architecture)
-        layers = min(config.num_hidden_layers, num_layers or config.num_hidden_layers)
+        config = FastConformerConfig.of({**architecture, "num_hidden_layers": num_layers, "dropout": dropout})
         super().__init__(config.hidden_size, config.subsampling_factor, mask_share)
         with torch.device("meta"):
-            self.encoder = FastConformer(
-                dataclasses.replace(config, num_hidden_layers=layers, dropout=dropout)
-            )
+            self.encoder = FastConformer(config)
         self.encoder.to_empty(device="cpu")
 
     def pretrained_layers(self) -> Sequence[nn.Module]:

@@ -82,17 +82,12 @@ class WhisperEncoder(OpenEncoder):
     window: Tensor
 
     def __init__(
-        self,
-        architecture: Mapping[str, Any],
-        filters: Tensor,
-        num_layers: int,
-        dropout: float,
-        mask_share: float,
+        self, architecture: Mapping[str, Any], num_layers: int, dropout: float, mask_share: float
     ) -> None:
-        """`filters` is the mel filterbank, [frequencies, bins]."""
         width = architecture["d_model"]
         super().__init__(width, 2, mask_share)
         heads = architecture["encoder_attention_heads"]
+        filters = torch.from_numpy(mel_filters(architecture["num_mel_bins"])).float()
         self.register_buffer("filters", filters, persistent=False)
         self.register_buffer("window", torch.hann_window(_WINDOW_SAMPLES), persistent=False)
         self.conv1 = nn.Conv1d(filters.shape[1], width, 3, padding=1)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -13,9 +11,8 @@ from torch import nn
 from asrkit.core.errors import AsrkitError
 from asrkit.inference.model import Model
 from asrkit.models.acoustic import AcousticModel, ModelConfig
-from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.encoders.open_encoder import OpenEncoder
-from asrkit.recipe.train.adapting import UPSAMPLER, AdaptConfig
+from asrkit.recipe.train.adapting import ENCODER, UPSAMPLER, AdaptConfig
 
 _LARGEST_ON_CPU = 400e6
 _TRAINED_ON_CPU = 110e6
@@ -36,7 +33,7 @@ class Freezing(NamedTuple):
 
 
 def choose_freezing(config: AdaptConfig, initial: Model, model: ModelConfig, on_gpu: bool) -> Freezing:
-    if not isinstance(model.encoder, HuggingFaceConfig):
+    if not model.is_open:
         if config.frozen_layers or config.lora_rank:
             raise AsrkitError(
                 f"frozen_layers and lora_rank are for Parakeet, Whisper and wav2vec2, and {initial.name} is a "
@@ -48,17 +45,14 @@ def choose_freezing(config: AdaptConfig, initial: Model, model: ModelConfig, on_
             _log.info("a GPU trains the whole encoder; with --freeze-on-gpu, it trains what a CPU does")
         return Freezing()
 
-    weights = initial.network.weights
-    matches = {name: re.match(r"acoustic\.encoder\.(?:encoder\.)?layers\.(\d+)\.", name) for name in weights}
-    sizes: Counter[int] = Counter()
-    for name, match in matches.items():
-        if match:
-            sizes[int(match[1])] += weights[name].numel()
-    layers = min(len(sizes), model.encoder.num_encoder_layers or len(sizes))
+    first_layer = (ENCODER + "layers.0.", ENCODER + "encoder.layers.0.")
+    weights = initial.network.weights.items()
+    layer_size = sum(weight.numel() for name, weight in weights if name.startswith(first_layer))
+    layers = model.encoder.num_layers
     frozen = config.frozen_layers
     if frozen is None:
-        is_large = layers * sizes[0] > _LARGEST_ON_CPU and not (config.lora_rank or config.freeze)
-        frozen = layers - int(_TRAINED_ON_CPU // sizes[0]) if is_large else 0
+        is_large = layers * layer_size > _LARGEST_ON_CPU and not (config.lora_rank or config.freeze)
+        frozen = layers - int(_TRAINED_ON_CPU // layer_size) if is_large else 0
     if frozen > layers:
         raise AsrkitError(f"frozen_layers is {frozen}, and the encoder has only {layers} layer(s). Lower it.")
     copies = int(not on_gpu) if config.kept_copies is None else config.kept_copies
@@ -88,7 +82,7 @@ def add_adapters(encoder: OpenEncoder, freezing: Freezing) -> None:
 
 def untrained_names(acoustic: AcousticModel) -> list[str]:
     """Return the names, in a training model's `state_dict`, of the encoder's tensors that stay the initial model's."""
-    tensors = acoustic.encoder.state_dict(prefix="acoustic.encoder.", keep_vars=True)
+    tensors = acoustic.encoder.state_dict(prefix=ENCODER, keep_vars=True)
     return [
         name for name, tensor in tensors.items() if not (tensor.requires_grad or name.startswith(UPSAMPLER))
     ]

@@ -24,7 +24,13 @@ from asrkit.models.encoders.huggingface import HuggingFaceConfig
 from asrkit.models.portable import script_model
 from asrkit.recipe.prepare.transcript_measures import measure_transcripts
 from asrkit.recipe.train.acceleration import AccelerationConfig, TrainingBlock, training_blocks
-from asrkit.recipe.train.adapting import UPSAMPLER, choose_architecture, copy_weights, load_initial_model
+from asrkit.recipe.train.adapting import (
+    ENCODER,
+    UPSAMPLER,
+    choose_architecture,
+    copy_weights,
+    load_initial_model,
+)
 from asrkit.recipe.train.config import TrainConfig
 from asrkit.recipe.train.examples import TrainingLanguage
 from asrkit.recipe.train.freezing import Freezing, add_adapters, choose_freezing, freeze_encoder
@@ -104,10 +110,8 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
             f"It is quicker to prepare with {flatten(initial.features)}."
         )
     model = choose_architecture(initial, config.speech.model, adaptation.init_overrides)
-    if isinstance(model.encoder, HuggingFaceConfig) and _lacks_frame_rate(
-        config.speech, initial, model.encoder
-    ):
-        factor = _choose_upsampling(config.speech, data, model.encoder.stride(initial.features.size))
+    if model.is_open and _needs_upsampling_choice(config.speech, initial, model.encoder):
+        factor = _choose_upsampling(config.speech, data, model.encoder, initial.features)
         model = dataclasses.replace(model, encoder=dataclasses.replace(model.encoder, upsampling=factor))
     return StartingPoint(
         model,
@@ -120,16 +124,21 @@ def choose_starting_point(config: TrainConfig, data: DataDir, ranks: Ranks = _ON
     )
 
 
-def _lacks_frame_rate(speech: SpeechConfig, initial: Model, encoder: HuggingFaceConfig) -> bool:
+def _needs_upsampling_choice(speech: SpeechConfig, initial: Model, encoder: HuggingFaceConfig) -> bool:
     """Return whether neither the user nor the initial model's training has set the upsampling for these tokens."""
     if encoder.upsampling == 1 and getattr(speech.model.encoder, "upsampling", None) is None:
         return initial.network.token_set != speech.tokens
     return encoder.upsampling is None
 
 
-def _choose_upsampling(speech: SpeechConfig, data: DataDir, stride: int) -> int:
+def _choose_upsampling(
+    speech: SpeechConfig, data: DataDir, encoder: HuggingFaceConfig, features: FeatureConfig
+) -> int:
     """Return the least power of two that raises the frame rate enough for CTC or LF-MMI, up to 50 frames a second."""
-    if stride <= _FINEST_STRIDE or speech.objective.loss == "transducer" or speech.tokens == PRETRAINED:
+    if speech.objective.loss == "transducer" or speech.tokens == PRETRAINED:
+        return 1
+    stride = dataclasses.replace(encoder, num_encoder_layers=1).build(features.size).stride
+    if stride <= _FINEST_STRIDE:
         return 1
     measures = measure_transcripts(
         data.utterances(data.sets().train), Lang.load(data.lang_folder(speech.tokens))
@@ -270,7 +279,7 @@ def group_parameters(
     by_prefix = {
         "acoustic.output.": output_lr_factor,
         UPSAMPLER: output_lr_factor,
-        "acoustic.encoder.": encoder_lr_factor,
+        ENCODER: encoder_lr_factor,
         "loss.": head_lr_factor,
         "": 1,
     }

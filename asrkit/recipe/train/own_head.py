@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import json
-
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import flag_name, flatten
+from asrkit.core.settings import flag_name, flatten, format_value
 from asrkit.data.data_dir import DataDir
 from asrkit.inference.model import Model
 from asrkit.lang.directory import read_tokens
 from asrkit.lang.lexicon.pretrained import PRETRAINED
 from asrkit.recipe.train.speech_config import SpeechConfig
-
-
-def _as_flag_value(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def check_own_head(speech: SpeechConfig, data: DataDir, initial: Model | None) -> None:
@@ -33,7 +27,7 @@ def check_own_head(speech: SpeechConfig, data: DataDir, initial: Model | None) -
             f"{folder} has the pieces of the model that prepare.sh got as --base-model. Give that as --init-from."
         )
 
-    layers = json.loads(initial.network.config.encoder.architecture)["num_hidden_layers"]
+    layers = initial.network.config.encoder.num_layers
     needed = {**initial.network.head_settings, "num_encoder_layers": layers, "upsampling": 1}
     if initial.network.head_search != "tdt":
         needed["loss"] = "ctc"
@@ -41,9 +35,9 @@ def check_own_head(speech: SpeechConfig, data: DataDir, initial: Model | None) -
         needed |= {"splice_prob": 0.0, "consistency_weight": 0.0, "use_ali_model": False}
     found = flatten(speech)
     wrong = [
-        f"{flag_name(key)} {_as_flag_value(value)}"
+        f"{flag_name(key)} {format_value(value)}"
         for key, value in needed.items()
-        if found.get(key) is not None and _as_flag_value(found[key]) != _as_flag_value(value)
+        if found.get(key) is not None and found[key] != value
     ]
     if wrong:
         raise AsrkitError(

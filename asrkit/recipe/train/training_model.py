@@ -17,7 +17,7 @@ from asrkit.core.settings import bounded
 from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
 from asrkit.models.acoustic import AcousticModel, LayerReader, output_lengths
 from asrkit.models.heads.attention_decoder import AttentionDecoder
-from asrkit.models.layers.masking import frame_mask
+from asrkit.models.layers.masking import frame_mask, hidden_spans
 from asrkit.recipe.train.alignment_model import AlignmentModel
 from asrkit.recipe.train.captured_encoder import CapturedEncoder
 
@@ -163,9 +163,7 @@ def make_two_views(features: Tensor, lengths: Tensor, mask_share: float) -> tupl
     lengths = lengths.repeat(2)
     valid = frame_mask(lengths, features)
     mean = features.sum(1, keepdim=True) / valid.sum(1, keepdim=True)
-    starts = torch.rand_like(valid) < mask_share / _MASK_FRAMES
-    masked = torch.max_pool1d(starts.mT.float(), _MASK_FRAMES, stride=1, padding=_MASK_FRAMES // 2).mT
-    return features.lerp(mean, masked * valid), lengths
+    return features.lerp(mean, hidden_spans(features, mask_share, _MASK_FRAMES) * valid), lengths
 
 
 def kl_between_views(log_probs: Tensor, lengths: Tensor) -> Tensor:
