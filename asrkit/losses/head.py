@@ -100,7 +100,7 @@ class Head(nn.Module):
         """Return those of the head's `settings`, and any other values, that must not change when a run resumes."""
         return dict(settings)
 
-    def follow(self, updates: int, choose_warm_up: int) -> dict[str, Any]:
+    def follow(self, updates: int, warmup_updates: int) -> dict[str, Any]:
         """Fit the head's schedules to a run of `updates` updates, and return the choices for `--dry-run` to print."""
         return {}
 

@@ -257,9 +257,9 @@ class MmiHead(CtcHead):
         digest = lm and fingerprint(lm.label.tolist(), lm.target.tolist(), lm.weight.tolist())
         return super().identity(settings) | {"P": digest}
 
-    def follow(self, updates: int, choose_warm_up: int) -> dict[str, Any]:
+    def follow(self, updates: int, warmup_updates: int) -> dict[str, Any]:
         if self.config.ctc_warmup_steps is None:
-            self.ctc_warmup_steps = 3 * choose_warm_up
+            self.ctc_warmup_steps = 3 * warmup_updates
         return {"ctc_warmup_updates": self.ctc_warmup_steps}
 
     def note(self, device: torch.device) -> str:

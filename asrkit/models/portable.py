@@ -134,10 +134,8 @@ def trace_onnx(
         if sum(each.stat().st_size for each in Path(folder).iterdir()) > _MOST_ONNX_BYTES:
             _gather_weights(model, Path(folder), path.with_suffix(EXTERNAL_WEIGHTS))
     onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
-    if "vocab_size" in metadata and outputs[0] in (
-        "log_probs",
-        "logprobs",
-    ):  # sherpa-onnx reads it from the shape
+    # sherpa-onnx reads the number of classes from the output's shape.
+    if "vocab_size" in metadata and outputs[0] in ("log_probs", "logprobs"):
         model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = metadata["vocab_size"]
     onnx.save(model, path)
 

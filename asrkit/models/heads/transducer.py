@@ -136,7 +136,7 @@ class TransducerHead(Head):
             "ctc": ctc.detach().nan_to_num(0, 0),
         }
 
-    def follow(self, updates: int, choose_warm_up: int) -> dict[str, Any]:
+    def follow(self, updates: int, warmup_updates: int) -> dict[str, Any]:
         if self.config.transducer_warmup_steps is None:
-            self.warmup_steps = 3 * choose_warm_up
+            self.warmup_steps = 3 * warmup_updates
         return {"transducer_warmup_updates": self.warmup_steps}

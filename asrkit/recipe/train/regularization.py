@@ -5,7 +5,7 @@ measures that as
 
     exposure = passes · √(millions of parameters / hours)
 
-Below an exposure of 30 the regularisers cost time and gain nothing. At 80 they are all needed. docs/results.md has
+Below an exposure of 30 the regularisers cost time and gain nothing. At 80 they are all needed. docs/defaults.md has
 the runs behind these numbers.
 """
 

@@ -14,7 +14,7 @@ from asrkit.training.ranks import Ranks
 
 @dataclass(frozen=True)
 class Weights:
-    every: list[nn.Parameter]
+    parameters: list[nn.Parameter]
     """All parameters, in the model's order."""
     hidden: Collection[nn.Parameter]
     """The matrices between hidden layers."""
@@ -28,7 +28,7 @@ class Weights:
     def groups(self, weight_decay: float, without: Collection[nn.Parameter] = ()) -> list[dict[str, Any]]:
         """Return torch's parameter groups, in which matrices decay and biases and norms do not."""
         elsewhere = {id(parameter) for parameter in (*without, *self.apart)}
-        rest = [parameter for parameter in self.every if id(parameter) not in elsewhere]
+        rest = [parameter for parameter in self.parameters if id(parameter) not in elsewhere]
         groups = [
             {"params": [p for p in rest if p.dim() > 1], "weight_decay": weight_decay},
             {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
@@ -36,6 +36,6 @@ class Weights:
         alike: dict[tuple[float, bool], list[nn.Parameter]] = {}
         for parameter, factor in self.apart.items():
             alike.setdefault((factor, parameter.dim() > 1), []).append(parameter)
-        for (_, decays), parameters in alike.items():
-            groups.append({"params": parameters, "weight_decay": weight_decay if decays else 0.0})
+        for (_, decays), members in alike.items():
+            groups.append({"params": members, "weight_decay": weight_decay if decays else 0.0})
         return groups
