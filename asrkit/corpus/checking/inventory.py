@@ -17,7 +17,7 @@ from asrkit.core.fingerprint import fingerprint
 from asrkit.core.scratch import scratch_database
 from asrkit.corpus.checking.probing import Probe
 from asrkit.corpus.importers.clips import COPY_ENDING, COPY_FOLDER, Audio, Clip
-from asrkit.data.audio.cuts import AUDIO_FIELDS
+from asrkit.data.audio.cuts import AUDIO_FIELDS, make_cut
 from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.lang.text.normalization import Normalizer
 
@@ -274,6 +274,11 @@ class Inventory:
         query = "SELECT name, audio, version, probe FROM recordings WHERE number = ?"
         name, audio, version, probe = self.database.execute(query, (number,)).fetchone()
         return CheckedRecording(name, Audio(*json.loads(audio)), version, Probe(*json.loads(probe)))
+
+    def cut(self, utterance: CheckedUtterance) -> dict[str, Any]:
+        """Return the lhotse cut from which an utterance's audio can be read."""
+        recording = self.recording(utterance.recording)
+        return make_cut(recording_entry(recording, self.conversions), supervision_entry(utterance, recording))
 
     def audio(self, number: int) -> Audio:
         return Audio(*json.loads(self.value("SELECT audio FROM recordings WHERE number = ?", number)))

@@ -12,14 +12,8 @@ import torch
 from asrkit.core.atomic import write_lines
 from asrkit.core.outputs import OutputFolder
 from asrkit.core.progress import progress
-from asrkit.corpus.checking.inventory import (
-    CheckedUtterance,
-    Inventory,
-    printable,
-    recording_entry,
-    supervision_entry,
-)
-from asrkit.data.audio.cuts import make_cut, read_cut
+from asrkit.corpus.checking.inventory import CheckedUtterance, Inventory, printable
+from asrkit.data.audio.cuts import read_cut
 from asrkit.inference.letters import alignment_model
 from asrkit.inference.model import Model
 from asrkit.lang.graphs.transcript_graphs import Spellings
@@ -57,10 +51,7 @@ class TranscriptFit:
 
     def _log_probs(self, utterance: CheckedUtterance, inventory: Inventory) -> torch.Tensor:
         """Return the model's output, [frames, tokens]."""
-        recording = inventory.recording(utterance.recording)
-        supervision = supervision_entry(utterance, recording)
-        cut = make_cut(recording_entry(recording, inventory.conversions), supervision)
-        output = self._model.network.compute_output(*read_cut(cut))
+        output = self._model.network.compute_output(*read_cut(inventory.cut(utterance)))
         return torch.from_numpy(self._model.network.table.arrange(output.log_probs))
 
     @torch.inference_mode()

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from asrkit.core.errors import AsrkitError
 from asrkit.core.progress import readable_size
-from asrkit.corpus.checking.inventory import Inventory, recording_entry, supervision_entry
-from asrkit.data.audio.cuts import make_cut
+from asrkit.corpus.checking.inventory import Inventory
 from asrkit.data.features import FRAME_SHIFT
 from asrkit.data.utterances import Utterance
 from asrkit.inference.downloads import fetch_config
@@ -83,12 +82,9 @@ def sample_tuning_set(inventory: Inventory) -> list[Utterance]:
     sample = []
     for index, each in enumerate(inventory.utterances("split = 'tuning'")):
         if index % step == 0:
-            recording = inventory.recording(each.recording)
-            cut = make_cut(
-                recording_entry(recording, inventory.conversions), supervision_entry(each, recording)
-            )
+            cut = json.dumps(inventory.cut(each))
             frames = round(each.duration / FRAME_SHIFT)
-            sample.append(Utterance(each.id, each.speaker, each.words, frames, "", "", "", json.dumps(cut)))
+            sample.append(Utterance(each.id, each.speaker, each.words, frames, "", "", "", cut))
     return sample
 
 
