@@ -56,6 +56,12 @@ def named(default: str | None, registry: Collection[str]) -> Any:
     return dataclasses.field(default=default, metadata={"registry": registry})
 
 
+def register(registry: dict[str, T], name: str, entry: T, kind: str) -> None:
+    """Add a plugin's entry to the choices of a `named` or a `variant` field. `kind` is such as "an encoder"."""
+    if registry.setdefault(name.lower(), entry) is not entry:
+        raise AsrkitError(f'there is already {kind} called "{name}". Register yours under another name.')
+
+
 def variant(selector: str, choices: Mapping[str, type]) -> Any:
     """Return a field whose dataclass is the one of `choices` that the earlier field `selector` names."""
     return dataclasses.field(default=None, metadata={"variant": (selector, choices)})

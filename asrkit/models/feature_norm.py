@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import register
 from asrkit.models.layers.chunks import Chunks, by_frame, running_sum
 from asrkit.models.layers.masking import valid_frames
 
@@ -96,7 +96,4 @@ def register_feature_norm(name: str, build: Callable[[int], nn.Module]) -> None:
     [batch, frames, bins] and zeroes the padding. If it has `fit(utterances)`, a new run calls that method with
     the features of some training utterances. To stream, it needs `in_chunks`, as `RunningNorm` has.
     """
-    if FEATURE_NORMS.setdefault(name.lower(), build) is not build:
-        raise AsrkitError(
-            f'there is already a feature norm called "{name}". Register yours under another name.'
-        )
+    register(FEATURE_NORMS, name, build, "a feature norm")

@@ -20,8 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded
+from asrkit.core.settings import bounded, named
 from asrkit.training.optim.optimization import Optimizer
 from asrkit.training.ranks import Ranks
 
@@ -467,11 +466,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 @dataclass(frozen=True)
 class SyncConfig:
-    sync: str = "ddp"
-    """How the ranks keep their models in step: ddp, compress, asp, easgd, easgd_0, fp16, bf16 or powersgd."""
+    sync: str = named("ddp", STRATEGIES)
+    """How the ranks keep their models in step."""
     strategy: StrategyConfig = field(default_factory=StrategyConfig)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sync", self.sync.lower())
-        if self.sync not in STRATEGIES:
-            raise AsrkitError(f'sync must be one of {", ".join(STRATEGIES)}, not "{self.sync}".')

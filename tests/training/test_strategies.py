@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from asrkit.core import AsrkitError
+from asrkit.core.flags import parse_settings
 from asrkit.training.faults import Requests
 from asrkit.training.optim.config import OptimizerConfig
 from asrkit.training.optim.optimization import Optimizer
@@ -116,9 +117,9 @@ def test_no_update_is_lost_and_a_message_is_never_larger_than_the_dense_one(thre
 
 
 def test_names_may_be_in_capitals():
-    assert SyncConfig("EASGD_0").sync == "easgd_0"
+    assert parse_settings(SyncConfig, ["--sync", "EASGD_0"]).sync == "easgd_0"
     with pytest.raises(AsrkitError, match=r'one of ddp, compress, asp, easgd, easgd_0.*not "gossip"'):
-        SyncConfig("gossip")
+        parse_settings(SyncConfig, ["--sync", "gossip"])
 
 
 def many_figures(ranks, short_of_memory):

@@ -3,6 +3,7 @@
 import dataclasses
 
 from asrkit.core.errors import AsrkitError
+from asrkit.core.settings import register
 from asrkit.models.encoders.conformer import ConformerConfig
 from asrkit.models.encoders.contextnet import ContextNetConfig
 from asrkit.models.encoders.convnet import ConvNetConfig
@@ -47,5 +48,4 @@ def register_encoder(name: str, settings: type) -> None:
         raise AsrkitError(
             f'the settings of the encoder "{name}" must be a dataclass with a method build(num_features).'
         )
-    if ENCODERS.setdefault(name.lower(), settings) is not settings:
-        raise AsrkitError(f'there is already an encoder called "{name}". Register yours under another name.')
+    register(ENCODERS, name, settings, "an encoder")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import variant
+from asrkit.core.settings import register, variant
 from asrkit.losses.head import Head, HeadContext
 from asrkit.losses.sequence import CtcConfig, MmiConfig
 from asrkit.models.heads.tdt import TdtConfig
@@ -45,5 +45,4 @@ def register_head(name: str, settings: type) -> None:
         raise AsrkitError(
             f'the settings of the head "{name}" must be a dataclass with a method build(context).'
         )
-    if HEADS.setdefault(name.lower(), settings) is not settings:
-        raise AsrkitError(f'there is already a head called "{name}". Register yours under another name.')
+    register(HEADS, name, settings, "a head")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from asrkit.core.errors import AsrkitError
-from asrkit.core.settings import bounded, named
+from asrkit.core.settings import bounded, named, register
 from asrkit.training.optim.muon import build_muon
 from asrkit.training.optim.weights import Weights
 
@@ -47,10 +47,7 @@ def register_optimizer(name: str, build: Builder) -> None:
     model's `Weights`. It returns torch optimisers, of which exactly one holds each weight. The trainer sets
     their learning rates, clips the gradient, and saves their state.
     """
-    if OPTIMIZERS.setdefault(name.lower(), build) is not build:
-        raise AsrkitError(
-            f'there is already an optimiser called "{name}". Register yours under another name.'
-        )
+    register(OPTIMIZERS, name, build, "an optimiser")
 
 
 @dataclass(frozen=True)
