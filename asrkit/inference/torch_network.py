@@ -117,6 +117,8 @@ class TorchNetwork(Network):
         self.device = torch.device(device) if device else choose_device(strict=False)
         self.config = restore_settings(ModelConfig, checkpoint["model_settings"], name)
         self.features = restore_settings(FeatureConfig, checkpoint["feature_settings"], name)
+        self.is_quickened = self.config.decodes_quickened
+        """Whether `run_batch` runs a converted copy of `weights`, and not `acoustic`."""
         self.own_features: bool = checkpoint["own_features"]
         """Whether it needs other features than those in data/, so that they are computed from the audio."""
         self.trained_weights: Mapping[str, Tensor] = checkpoint["model"]
@@ -192,6 +194,9 @@ class TorchNetwork(Network):
         dtype = acoustic.encoder.quicken(self.device)
         return acoustic.to(self.device), dtype
 
+    def _inference_model(self) -> tuple[AcousticModel, torch.dtype]:
+        return self._quick_acoustic if self.is_quickened else (self.acoustic, torch.float32)
+
     @cached_property
     def attention_decoder(self) -> AttentionDecoder | None:
         if not self._decoder_config.att_rate:
@@ -216,7 +221,7 @@ class TorchNetwork(Network):
 
     @cached_property
     def frame_seconds(self) -> float:  # type: ignore[override]
-        return FRAME_SHIFT * self.acoustic.encoder.subsampling
+        return FRAME_SHIFT * self._inference_model()[0].encoder.subsampling
 
     @property
     def chunk_multiple(self) -> int:
@@ -291,10 +296,9 @@ class TorchNetwork(Network):
         It is computed in float32, or Parakeet's as `models.precision` chooses. The other rows of the batch change it
         by rounding only.
         """
-        acoustic = self.acoustic  # built outside inference mode, so that a copy can be trained
-        dtype = torch.float32
-        if getattr(acoustic.encoder, "decodes_quickened", False):
-            acoustic, dtype = self._quick_acoustic
+        acoustic, dtype = (
+            self._inference_model()
+        )  # built outside inference mode, so that a copy can be trained
         with torch.inference_mode(), fast_float32_products():
             features = features.to(self.device)
             if chunk_ms:

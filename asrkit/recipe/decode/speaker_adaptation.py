@@ -71,7 +71,7 @@ def _trainable_copy(network: TorchNetwork) -> TorchNetwork:
     """Return a copy with its own acoustic model, in which dropout stays off and batch norms stay fixed."""
     own = copy.copy(network)
     own.acoustic = copy.deepcopy(network.acoustic)
-    own.acoustic.encoder.decodes_quickened = False  # the quick form is made from the stored weights
+    own.is_quickened = False
     for module in own.acoustic.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN computes no gradient in evaluation mode
             module.train()
