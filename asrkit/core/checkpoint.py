@@ -13,6 +13,7 @@ import torch
 
 from asrkit.core.atomic import atomic_path
 from asrkit.core.errors import AsrkitError, machine_failure
+from asrkit.core.fingerprint import checksum
 from asrkit.core.upgrade import upgrade_checkpoint_settings, upgrade_trainer_state
 
 FORMAT_VERSION = 1
@@ -98,6 +99,11 @@ def same_shapes(stored: Mapping[str, torch.Tensor], weights: Mapping[str, torch.
     if stored.keys() != weights.keys():
         return False
     return all(stored[name].shape == weights[name].shape for name in stored)
+
+
+def sample_checksum(weights: Mapping[str, torch.Tensor]) -> str:
+    """Return a digest of the first values of each weight, which is quick even for a large model."""
+    return checksum(weight.reshape(-1)[:1000].float().cpu().numpy() for weight in weights.values())
 
 
 def load_averaged(paths: Sequence[Path]) -> dict[str, Any]:

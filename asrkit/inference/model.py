@@ -157,7 +157,7 @@ class Model:
 
     def weights_checksum(self) -> str:
         """Return a digest of a sample of the weights, for a model with the capability "training"."""
-        from asrkit.inference.neural_lms import sample_checksum  # it imports torch
+        from asrkit.core.checkpoint import sample_checksum  # it imports torch
 
         return sample_checksum(self.network.weights)
 

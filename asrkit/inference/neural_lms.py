@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.core.checkpoint import load_checkpoint, save_checkpoint
+from asrkit.core.checkpoint import load_checkpoint, sample_checksum, save_checkpoint
 from asrkit.core.devices import choose_device
 from asrkit.core.errors import AsrkitError, machine_failure
-from asrkit.core.fingerprint import checksum
 from asrkit.core.settings import flatten, restore_settings
 from asrkit.inference.locating import choose_checkpoint, locate_model
 from asrkit.models.encoders.huggingface import import_transformers
@@ -28,11 +27,6 @@ _CONTEXT = 512
 """In tokens: longer than any sentence, and shorter than the window of models with sliding attention."""
 _PROBE = [["one", "two", "three", "four"], ["one", "two", "five", "four"], ["one", "six"]]
 _log = logging.getLogger(__name__)
-
-
-def sample_checksum(weights: Mapping[str, Tensor]) -> str:
-    """Return a digest of the first values of each weight, which is quick even for a large model."""
-    return checksum(weight.reshape(-1)[:1000].float().cpu().numpy() for weight in weights.values())
 
 
 def describe_lm(config: TransformerLmConfig, pieces: Pieces) -> dict[str, Any]:

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from asrkit.core.atomic import atomic_path
+from asrkit.core.checkpoint import sample_checksum
 from asrkit.core.errors import AsrkitError
 from asrkit.inference.locating import ModelLocation, locate_model, open_family
 from asrkit.inference.model_parts import Network
-from asrkit.inference.neural_lms import sample_checksum
 
 _COPY = ".safetensors"
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
