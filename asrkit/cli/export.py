@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from asrkit.core.settings import positional, repeated
-from asrkit.recipe.export.main import ExportConfig, export
+from asrkit.recipe.export.config import ExportConfig
+from asrkit.recipe.export.main import export
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,4 @@ class ExportCommand(ExportConfig):
     """A Python file that registers the model's encoder, search or scorers. It may be repeated."""
 
     def run(self) -> None:
-        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(ExportConfig)}
-        settings["exp_dir"] = self.exp_dir.absolute()
-        export(ExportConfig(**settings), self.out)
+        export(dataclasses.replace(self, exp_dir=self.exp_dir.absolute()), self.out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ _MODEL_FILES = (
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _TRANSCRIBE_FORMATS = ("text", "json", "ctm", "srt", "vtt", "textgrid")
 _ALIGN_FORMATS = ("ctm", "phone-ctm", "textgrid", "json", "srt", "vtt", "lhotse")
+_log = logging.getLogger(__name__)
 
 
 def _format_of(output: Path | None, formats: tuple[str, ...]) -> str:
@@ -312,7 +314,7 @@ class LabelCommand(_ModelCommand):
     """K/N: transcribe only the K-th of N shares, from 1. Under torchrun or srun, each rank takes its own."""
 
     def run(self) -> None:
-        from asrkit.inference.labelling import label as labelling
+        from asrkit.inference.labelling.label import label_files
 
         job = _rank_and_size(self.job)
         local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
@@ -321,6 +323,9 @@ class LabelCommand(_ModelCommand):
 
             take_gpu(int(local_rank))
         transcriber = self.loading.load_transcriber(lm=self.lm)
-        labelling.label(
-            transcriber, self.audio, self.output_dir, self.keep, job, _facts(self.loading) | {"lm": self.lm}
-        )
+        facts = _facts(self.loading) | {"lm": self.lm}
+        done, failures = label_files(lambda: transcriber, self.audio, self.output_dir, self.keep, facts, job)
+        for failure in failures:
+            _log.error(failure)
+        if failures:
+            raise AsrkitError(f"{len(failures)} of {len(done) + len(failures)} failed, as listed above.")

@@ -47,4 +47,4 @@ class DecodeResult(NamedTuple):
     lattice: Lattice | None = None
     """The lattice that holds the path, if one was made."""
     emissions: Emissions | None = None
-    """Given by the search of a head that has no CTC layer to time the words with."""
+    """Given by a search over word pieces. They give the confidences, and without a CTC layer the times too."""

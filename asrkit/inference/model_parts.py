@@ -43,7 +43,7 @@ def audio_cues(samples: np.ndarray, rate: int) -> np.ndarray:
 
 
 class Network:
-    """What runs on audio. A subclass lists its `capabilities`, and fills in the section below for each."""
+    """The part of a model that runs on audio. A subclass lists its `capabilities`, and fills in each one's section."""
 
     capabilities: frozenset[Capability] = frozenset({"transcription"})
     reasons: Mapping[Capability, str] = {}
@@ -54,7 +54,7 @@ class Network:
         """What messages call the model."""
 
     def prepare_inference(self) -> None:
-        """Convert the loaded weights for running, if that is costly. A model that is only trained is spared it."""
+        """Convert the loaded weights for inference. It is not called for a model that is loaded to be trained."""
 
     def load_weights(self) -> None:
         """Do the slow part of loading. It is skipped if `capabilities` already show that a command must refuse."""

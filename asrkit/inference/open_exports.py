@@ -108,9 +108,8 @@ class OnnxParakeet(ParakeetNetwork):
 
     def load_weights(self) -> None:
         session = onnx_session(self._path)
-        columns = (np.argsort(self.order) - 1) % len(
-            self.order
-        )  # the graph has asrkit's order, with blank moved last
+        # The graph has asrkit's order, with blank moved last.
+        columns = (np.argsort(self.order) - 1) % len(self.order)
 
         def run(features: np.ndarray) -> np.ndarray:
             output = session.run(

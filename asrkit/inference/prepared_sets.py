@@ -14,7 +14,7 @@ import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -166,23 +166,24 @@ class PreparedSets:
         """
         config = self.language.config
 
-        @cache
         def run() -> list[NetworkOutput]:
             return (network or self.network).run_utterances(
                 utterances, config.batching, pipeline.needs_encoder, loader, config.chunk_ms
             )
 
-        if loader or network:
-            outputs = run()
-        else:
+        def run_and_save(path: Path) -> None:
+            outputs.extend(run())
+            _save_outputs(path, outputs)
+
+        outputs: list[NetworkOutput] = []
+        if not (loader or network):
+            name = f"outputs-{fingerprint([each.id for each in utterances])[:8]}.npz"
+            inputs = self._network_inputs(utterances) | {"encoded": pipeline.needs_encoder}
             path = cached(
-                self._cache / f"outputs-{fingerprint([each.id for each in utterances])[:8]}.npz",
-                self._network_inputs(utterances) | {"encoded": pipeline.needs_encoder},
-                lambda path: _save_outputs(path, run()),
-                keep_older=False,
-                is_whole=zipfile.is_zipfile,
+                self._cache / name, inputs, run_and_save, keep_older=False, is_whole=zipfile.is_zipfile
             )
-            outputs = run() if run.cache_info().currsize else _load_outputs(path) or run()
+            outputs = outputs or _load_outputs(path)
+        outputs = outputs or run()
         return [output._replace(ref=self.normalize(each.text)) for output, each in zip(outputs, utterances)]
 
     def _network_inputs(self, utterances: Sequence[Utterance]) -> dict[str, Any]:

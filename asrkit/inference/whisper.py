@@ -91,9 +91,8 @@ class WhisperNetwork(Network):
         self.language = language and language.replace("_", "-").partition("-")[0].lower()
         self.detected: set[str] = set()
         """The languages that have been detected and logged."""
-        cache_bytes = (
-            2 * config.get("decoder_layers", 4) * 1500 * config.get("d_model", 384) * 4
-        )  # keys and values
+        # Of one window's keys and values, in float32.
+        cache_bytes = 2 * config.get("decoder_layers", 4) * 1500 * config.get("d_model", 384) * 4
         self._batch_size = min(_MOST_WINDOWS, max(1, _BATCH_BYTES // cache_bytes))
         vocabulary = config.get("vocab_size", _ENGLISH_VOCABULARY + 1)
         self.is_multilingual = vocabulary > _ENGLISH_VOCABULARY
@@ -241,9 +240,8 @@ def _storage(array: np.ndarray) -> Any:
 
 
 def _import_engine(name: str) -> Any:
-    os.environ.setdefault(
-        "CT2_CPU_ALLOCATOR_CACHE_MB", "512"
-    )  # without it, page faults take a third of the encoder's time
+    # Without this cache, page faults take a third of the encoder's time.
+    os.environ.setdefault("CT2_CPU_ALLOCATOR_CACHE_MB", "512")
     try:
         import ctranslate2
         import tokenizers  # noqa: F401

@@ -19,7 +19,7 @@ _CUT_WEIGHT = 0.1
 """The weight of that term. The rest of the score is the seconds of speech that are kept."""
 
 
-class Piece(NamedTuple):
+class WordRange(NamedTuple):
     """An utterance: `words[first:stop]`, from `start` to `end` seconds."""
 
     first: int
@@ -49,7 +49,7 @@ def _cut_before(words: Sequence[Word], index: int, duration: float) -> _Cut:
 
 def cut_in_pauses(
     words: Sequence[Word], bounds: Sequence[int], duration: float, shortest: float
-) -> list[Piece]:
+) -> list[WordRange]:
     """Return utterances of `shortest` to `LONGEST` seconds that keep the most speech and are cut in the longest pauses.
 
     They are found by dynamic programming. One may begin and end only at `bounds`, increasing indices into `words`.
@@ -83,6 +83,6 @@ def cut_in_pauses(
             last -= 1
             continue
         start = round(cuts[opened].start_after, 3)
-        pieces.append(Piece(cuts[opened].word, cuts[last].word, start, round(cuts[last].end_before, 3)))
+        pieces.append(WordRange(cuts[opened].word, cuts[last].word, start, round(cuts[last].end_before, 3)))
         last = opened
     return pieces[::-1]

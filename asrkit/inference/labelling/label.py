@@ -16,7 +16,7 @@ from asrkit.data.audio.speakers import split_speakers
 from asrkit.data.audio.stream import AudioSource, AudioStream
 from asrkit.data.utterances import MODEL_LABELLED
 from asrkit.decoding.timed.words import Transcription, Word
-from asrkit.inference.labelling.cutting import LONGEST, Piece, cut_in_pauses
+from asrkit.inference.labelling.cutting import LONGEST, WordRange, cut_in_pauses
 from asrkit.inference.labelling.output import (
     Journal,
     LabelledSegment,
@@ -53,7 +53,7 @@ def _cut_segments(transcription: Transcription) -> list[LabelledSegment]:
     pieces = cut_in_pauses(words, range(len(words) + 1), transcription.duration, _SHORTEST)
     segments = []
     done = 0
-    for piece in [*pieces, Piece(len(words), len(words), 0, 0)]:
+    for piece in [*pieces, WordRange(len(words), len(words), 0, 0)]:
         if between := words[done : piece.first]:
             segments.append(_make_segment(between, between[0].start, between[-1].end, _NOT_CUT))
         if own := words[piece.first : piece.stop]:
@@ -170,19 +170,3 @@ def label_files(
         chosen = _keep_most_confident(recordings, keep)
         write_output(folder, chosen, {**facts, "keep": keep}, failures, {MODEL_LABELLED: True})
     return chosen, failures
-
-
-def label(
-    transcriber: Transcriber,
-    audio: Sequence[Path],
-    folder: Path,
-    keep: float,
-    job: tuple[int, int],
-    facts: Mapping[str, object],
-) -> None:
-    """Run `label_files`, and raise if a file could not be read."""
-    recordings, failures = label_files(lambda: transcriber, audio, folder, keep, facts, job)
-    for failure in failures:
-        _log.error(failure)
-    if failures:
-        raise AsrkitError(f"{len(failures)} of {len(recordings) + len(failures)} failed, as listed above.")

@@ -314,9 +314,8 @@ class Journal:
         """Append a file's result, which is an error message if the file failed."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._own_path.open("a", encoding="ascii") as stream:
-            stream.write(
-                "\n" + json.dumps([version, result])
-            )  # the newline ends a line that a kill cut short
+            # The newline ends a line that a kill cut short.
+            stream.write("\n" + json.dumps([version, result]))
 
     def _entries(self) -> Iterator[tuple[str, Recording | str]]:
         for path in self._folder.glob("*.jsonl"):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from asrkit.core.atomic import write_json
 from asrkit.core.cache import cached
 from asrkit.core.errors import AsrkitError
-from asrkit.core.fingerprint import checksum, code_checksum
+from asrkit.core.fingerprint import code_checksum
 from asrkit.core.progress import progress
 from asrkit.core.textfile import read_json
 from asrkit.data.utterances import Utterance
@@ -30,7 +29,7 @@ from asrkit.inference.model import Model
 from asrkit.inference.model_parts import Network
 from asrkit.inference.prepared_sets import PreparedSets, graph_checksum
 from asrkit.inference.torch_network import TorchNetwork
-from asrkit.recipe.decode.open_model import transcribe_quickly
+from asrkit.recipe.decode.open_model import thin_out, transcribe_quickly
 from asrkit.recipe.train.adapting import initial_values, load_initial_model
 from asrkit.scoring.error_rates import first_among_best
 from asrkit.scoring.report import Report
@@ -40,8 +39,6 @@ _MARGIN = 1
 """A larger share must be better by this many standard errors."""
 _LM_MARGIN = 1.5
 """Likewise for an LM of the transcripts. It is wider, since the LM's scales were tuned on the same utterances."""
-_MOST_FRAMES = 90_000
-"""The share is chosen on up to 15 minutes of the tuning set."""
 _UTTERANCES_AT_ONCE = 64
 _LM_LEFT_OUT = "the recipe's LM does not help on the tuning set, so the model goes without it"
 _log = logging.getLogger(__name__)
@@ -150,18 +147,11 @@ class InitialModel:
         if "transcription" not in initial.capabilities or initial.language.is_tunable:
             return None  # an encoder alone, or another run, which needs its own data folder for its words
         try:
-            found.score(*found._tuning_sample())
+            found.score(run.prepared_sets.sets.tuning, as_sample=True)
         except AsrkitError as error:
             _log.warning(f"the run is not compared with its initial model: {error}")
             return None
         return found
-
-    def _tuning_sample(self) -> tuple[Sequence[str], int]:
-        """Return the tuning sets, and the step between those of their utterances on which the share is chosen."""
-        names = self._data.sets.tuning
-        return names, max(
-            1, math.ceil(sum(each.frames for each in self._data.utterances(names)) / _MOST_FRAMES)
-        )
 
     def mix(self, share: float, label: str | None = None) -> Model:
         """Return the run with this share of its trained weights. `label` names its folder in exp/decode/."""
@@ -179,13 +169,13 @@ class InitialModel:
 
     def choose_share(self) -> float:
         """Return the share of the trained weights. If the two cannot be mixed, it is 0 or 1."""
-        names, step = self._tuning_sample()
-        utterances = self._data.utterances(names)[::step]
+        names = self._data.sets.tuning
+        utterances = thin_out(self._data.utterances(names))
         if self.can_mix:
             # Tuning the LM's scales for each share would cost several times as much.
             reports = {share: _decode_without_lm(self.mix(share), "", utterances) for share in SHARES}
         else:
-            before, after = self.score(names, step), score_run(self._run, "", utterances)
+            before, after = self.score(names, as_sample=True), score_run(self._run, "", utterances)
             reports = {0.0: before.get(lm=self.keeps_lm(before)), 1.0: after.get(lm=True)}
         share = list(reports)[first_among_best([each.counts.values() for each in reports.values()], _MARGIN)]
         errors = ", ".join(f"{each:g}: {report.total().errors}" for each, report in reports.items())
@@ -200,16 +190,17 @@ class InitialModel:
             )
         return share
 
-    def score(self, sets: Sequence[str], step: int = 1) -> Reports:
-        """Return the errors before training, on every `step`th utterance.
+    def score(self, sets: Sequence[str], as_sample: bool = False) -> Reports:
+        """Return the errors before training, on the whole sets or on what `thin_out` leaves of them.
 
         The LM is the recipe's, unless the model has other tokens and an LM of its own.
         """
         name = "the initial model"
         data = self._data
+        whole = data.utterances(sets) if self.can_mix else data.data.utterances(sets, with_audio=True)
+        utterances = thin_out(whole) if as_sample else whole
         if self.can_mix:
-            return score_run(self.mix(0, "initial"), name, data.utterances(sets)[::step])
-        utterances = data.data.utterances(sets, with_audio=True)[::step]
+            return score_run(self.mix(0, "initial"), name, utterances)
         # An open model writes numbers and hyphens as it likes, and that is no error.
         normalize = NormalizingPipeline(
             data.language.graph, rules=data.language.tokenizer.normalizer
@@ -236,7 +227,7 @@ class InitialModel:
 
     def choose_lm(self) -> Path | None:
         """Return the recipe's LM for the model as it is, unless it takes none or the LM does not help."""
-        if self.lm and not self.keeps_lm(self.score(*self._tuning_sample())):
+        if self.lm and not self.keeps_lm(self.score(self._data.sets.tuning, as_sample=True)):
             _log.info(_LM_LEFT_OUT)
             return None
         return self.lm
@@ -273,13 +264,13 @@ class InitialModel:
             "lm": lm,
             "language": self.language,
             "code": code_checksum(),
-            "audio": (checksum([each.load_audio()[0]]) for each in utterances),
+            "audio": map(Utterance.checksum, utterances),
         }
         path = self._data.folder.with_name("cache") / "initial-texts.json"
         return read_json(cached(path, inputs, lambda path: write_json(path, transcribe())))
 
 
-class Mix(NamedTuple):
+class MixedRun(NamedTuple):
     model: Model
     """The run with the mixed weights. If it cannot be mixed, the run as it is, whatever the share."""
     share: float
@@ -299,20 +290,20 @@ class Mix(NamedTuple):
         return _vary_run(language, language.network, greedy, language.label)
 
 
-def mix_with_initial(run: Model, share: float | None) -> Mix:
+def mix_with_initial(run: Model, share: float | None) -> MixedRun:
     """Mix `run` with its `--init-from`, if it has one. Without a `share`, one is chosen on the tuning set."""
     initial = InitialModel.of(run)
     if initial is None:
         if share not in (None, 1):
             raise AsrkitError(f"{run.name} has no initial model to be mixed with. Leave out --trained-share.")
-        return Mix(run, 1.0, None)
+        return MixedRun(run, 1.0, None)
     if not initial.can_mix and share not in (None, 0, 1):
         raise AsrkitError(
             f"{run.name} has another head or other layers than {initial.model.name}, so their weights cannot be "
             "mixed. Give --trained-share 0 or 1."
         )
     share = initial.choose_share() if share is None else share
-    return Mix(initial.mix(share) if initial.can_mix else run, share, initial)
+    return MixedRun(initial.mix(share) if initial.can_mix else run, share, initial)
 
 
 def _has_same_layers(initial: Network, run: Network) -> bool:

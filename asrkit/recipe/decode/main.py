@@ -36,7 +36,7 @@ from asrkit.inference.transcriber import Transcriber, read_grammar
 from asrkit.inference.tuning import CalibrationWords
 from asrkit.lang.grammars.grammar import read_list_source
 from asrkit.recipe.decode.conditions import ConditionTest, ConditionTestConfig
-from asrkit.recipe.decode.initial_model import Mix, comparison_lines, mix_with_initial, score_run
+from asrkit.recipe.decode.initial_model import MixedRun, comparison_lines, mix_with_initial, score_run
 from asrkit.recipe.decode.live import decode_live
 from asrkit.recipe.decode.open_model import score_normalized, transcribe_utterances
 from asrkit.recipe.decode.results import check_results, results_folder, write_clips, write_lattices
@@ -249,7 +249,7 @@ class DecodeJob:
             "checkpoint": model.name,
             "checkpoint_digest": checkpoint_digest(Path(model.name)),
         }
-        self._mix = Mix(model, 1.0, None)
+        self._mix = MixedRun(model, 1.0, None)
         self._calibration: Calibration | None = None
         self.test_sets = config.test_sets or data.sets.test
         suffix = "-adapted" if config.adaptation.adapt_to_speakers else ""

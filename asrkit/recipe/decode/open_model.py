@@ -4,6 +4,7 @@ scored as `asrkit score --normalize` scores them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,12 @@ _UTTERANCES_AT_ONCE = 256
 """These many share their batches."""
 _JOINED_RATE = 16000
 _PAUSE_SECONDS = 1
+_MOST_FRAMES = 90_000
+
+
+def thin_out(utterances: Sequence[Utterance]) -> Sequence[Utterance]:
+    """Return up to about 15 minutes of `utterances`, taken evenly: enough to compare large models in good time."""
+    return utterances[:: max(1, math.ceil(sum(each.frames for each in utterances) / _MOST_FRAMES))]
 
 
 def transcribe_utterances(
@@ -44,7 +51,7 @@ def transcribe_utterances(
 
 
 def transcribe_quickly(model: Model, utterances: Sequence[Utterance]) -> list[str]:
-    """Return each utterance's text. Whisper pays for 30 s in each call, so its kind hears them joined."""
+    """Return each utterance's text. A model such as Whisper computes 30 s in each call, so it gets them joined."""
     if "frame scores" in model.capabilities:
         return transcribe_utterances(Transcriber(model, vad=False), utterances)
     transcriber = Transcriber(model)

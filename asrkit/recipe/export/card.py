@@ -28,7 +28,7 @@ SHERPA_ONNX = "sherpa-onnx"
 _MOST_ANCESTORS = 20
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """The model that an export copies, or was fine-tuned from."""
 
     name: str
@@ -54,7 +54,7 @@ def _read_header(model: str) -> Mapping[str, Any]:
     return {}
 
 
-def find_origin(model: Path) -> Origin:
+def find_origin(model: Path) -> Provenance:
     """Return what the card of `model` says. For a run of train.py, follow its --init-from to a model with a card."""
     name = model.name
     for step in range(_MOST_ANCESTORS):
@@ -65,7 +65,7 @@ def find_origin(model: Path) -> Origin:
             header = _read_header(location.name)
             is_on_hub = not location.path.exists()
             hub_names = [location.name] if is_on_hub else _words(header.get("base_model"))
-            return Origin(
+            return Provenance(
                 location.name if is_on_hub and not step else name,
                 next(iter(hub_names), None),
                 next(iter(_words(header.get("license"))), None),
@@ -79,10 +79,10 @@ def find_origin(model: Path) -> Origin:
                 model = Path(earlier)
                 continue
         break
-    return Origin(name)
+    return Provenance(name)
 
 
-def _origin_lines(origin: Origin | None, is_trained: bool) -> Iterator[str]:
+def _origin_lines(origin: Provenance | None, is_trained: bool) -> Iterator[str]:
     if origin is None:
         yield "It was trained from scratch. Its licence is its owner's choice, within the licences of its data."
         return
@@ -121,7 +121,7 @@ def _usage_lines(
 
 def write_card(
     folder: Path,
-    origin: Origin | None,
+    origin: Provenance | None,
     training: Sequence[str],
     measured_on: str,
     errors: Mapping[str, ErrorCounts],

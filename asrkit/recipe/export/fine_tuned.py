@@ -19,7 +19,8 @@ from asrkit.inference.parakeet import BY_TOKEN
 from asrkit.inference.torch_network import TorchNetwork
 from asrkit.lang.lexicon.pretrained import MODEL_FILES
 from asrkit.lang.text.normalization import RULES
-from asrkit.recipe.export.card import Origin, find_origin
+from asrkit.recipe.export.card import Provenance, find_origin
+from asrkit.recipe.export.config import ExportConfig
 from asrkit.recipe.export.forms import forms_of
 from asrkit.recipe.export.open_model import OpenModelExport
 
@@ -42,19 +43,12 @@ def _transformers_weights(network: TorchNetwork, order: Sequence[int]) -> dict[s
 
 class FineTunedExport(OpenModelExport):
     def __init__(
-        self,
-        model: Model,
-        pipeline: Pipeline,
-        data_lines: Sequence[str],
-        language: str | None,
-        sherpa_onnx: bool,
+        self, model: Model, pipeline: Pipeline, data_lines: Sequence[str], config: ExportConfig
     ) -> None:
         """`pipeline` is tuned, and `data_lines` go into the model card."""
         self._run = model.prepared_sets
         folder = model.language.folder  # it has all of the model's files but the weights
-        super().__init__(
-            ModelLocation("huggingface", folder, str(folder)), language, self._run.data.folder, sherpa_onnx
-        )
+        super().__init__(ModelLocation("huggingface", folder, str(folder)), config)
         self._pipeline = pipeline
         self._data_lines = data_lines
 
@@ -63,8 +57,9 @@ class FineTunedExport(OpenModelExport):
         folder.mkdir()
         for path in filter(Path.is_file, (self._location.path / name for name in MODEL_FILES)):
             shutil.copyfile(path, folder / path.name)
+        language = self._config.language
         self._forms = forms_of(
-            open_family(ModelLocation("huggingface", folder, str(folder)), self._language), self._language
+            open_family(ModelLocation("huggingface", folder, str(folder)), language), language
         )
         weights = _transformers_weights(self._run.network, self._forms.network.order)
         save_file(
@@ -82,5 +77,5 @@ class FineTunedExport(OpenModelExport):
         results = self._pipeline.decode_all([output._replace(ref=None) for output in outputs])
         return [" ".join(result.words) for result in results]
 
-    def _find_origin(self) -> Origin:
+    def _find_origin(self) -> Provenance:
         return find_origin(Path(self._run.network.run_settings["init_from"]))

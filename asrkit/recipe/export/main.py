@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
 
 from asrkit.core.atomic import atomic_path, write_json
 from asrkit.core.checkpoint import save_checkpoint
@@ -17,7 +15,7 @@ from asrkit.core.errors import AsrkitError
 from asrkit.core.locking import locked_folder
 from asrkit.core.mapped_arrays import save_arrays
 from asrkit.core.outputs import OutputFolder
-from asrkit.core.settings import bounded, flag_name, flatten
+from asrkit.core.settings import flag_name, flatten
 from asrkit.core.upgrade import match_unrecorded_export_files
 from asrkit.decoding.pipeline import Pipeline
 from asrkit.inference.exported import (
@@ -39,11 +37,10 @@ from asrkit.lang.lexicon.tokenizer import BPE_MODEL
 from asrkit.lang.lm.lm_files import LmSource
 from asrkit.lang.text.normalization import RULES
 from asrkit.models.encoders.huggingface import import_transformers
-from asrkit.models.portable import HAS_TORCHSCRIPT
 from asrkit.recipe.decode.initial_model import InitialModel, mix_with_initial
-from asrkit.recipe.decode.main import CheckpointConfig
 from asrkit.recipe.export import hugging_face, sherpa
 from asrkit.recipe.export.card import find_origin, write_card
+from asrkit.recipe.export.config import ExportConfig
 from asrkit.recipe.export.networks import check_int8, count_tuning_errors, write_networks
 from asrkit.recipe.export.size_limit import shrink_export
 
@@ -55,42 +52,6 @@ _OPEN_MODEL_SETTINGS = (
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ExportConfig(CheckpointConfig):
-    """What an export holds, besides the decoding settings."""
-
-    HELP_GROUPS: ClassVar[dict[str, tuple[str, ...]]] = {
-        "Most exports need only these": (
-            "epoch",
-            "avg",
-            "data_dir",
-            "method",
-            "sherpa_onnx",
-            "hugging_face",
-            "max_size",
-            "chunk_ms",
-        )
-    }
-
-    torchscript: bool = HAS_TORCHSCRIPT
-    """Also write the acoustic model as model.script.pt. Off if this torch has no TorchScript."""
-    onnx: bool = True
-    """Also write model.onnx and model.int8.onnx. A streaming model also gets both for chunks of --chunk-ms, or 320."""
-    sherpa_onnx: bool = False
-    """Also write OUT/sherpa-onnx/, which sherpa-onnx runs without asrkit."""
-    hugging_face: bool = False
-    """Also write OUT/hugging-face/, which transformers loads without asrkit. An open model's export always has it."""
-    language: str | None = None
-    """For an open model: hold every form to this language, such as de."""
-    max_size: float | None = bounded(None, 0, above=True)
-    """Fit the export into this many MB: as far as needed, keep only the 8-bit model, compress the graph and prune the
-    LM. sherpa-onnx/ is fitted into as many MB of its own, and a fine-tuned model's hugging-face/ does not count.
-    If unset, it is 40 for the streaming student of a --teacher."""
-    max_wer_loss: float = bounded(0.15, 0)
-    """Refuse an 8-bit model, or a transducer for sherpa-onnx, if its WER on the tuning set rises by more than this
-    relative amount and by more than one point."""
-
-
 def export(config: ExportConfig, out: Path) -> None:
     """Write the export to `out`, which must be new or an earlier export."""
     out = out.resolve()
@@ -98,10 +59,12 @@ def export(config: ExportConfig, out: Path) -> None:
         _check_replaceable(out)
         config.set_threads()
         location = _locate_open_model(config.exp_dir)
-        write = _plan_open_model(location, config) if location else _plan_run(config, out)
         with atomic_path(out) as folder:
             folder.mkdir()
-            name = write(folder)
+            if location:
+                name = _export_open_model(folder, location, config)
+            else:
+                name = _export_run(folder, config, out)
             OutputFolder(folder).record(folder)
             _check_replaceable(out)  # it may have been edited meanwhile
     _log.info(f"exported {name} to {out}")
@@ -116,42 +79,23 @@ def _locate_open_model(path: Path) -> ModelLocation | None:
     return location if location and location.kind == "huggingface" else None
 
 
-def _plan_open_model(location: ModelLocation, config: ExportConfig) -> Callable[[Path], str]:
-    """Check the settings, and return a function that writes the export to a folder and returns the model's name."""
+def _export_open_model(folder: Path, location: ModelLocation, config: ExportConfig) -> str:
+    """Write the export into `folder`, and return the model's name. The two functions below do likewise."""
     import_transformers(f"{location.name} is no exp/ folder or checkpoint. If it names a Hugging Face model")
     from asrkit.recipe.export.open_model import OpenModelExport  # it needs the extra huggingface
 
-    defaults = flatten(ExportConfig())
-    for key, value in flatten(config).items():
-        if key not in _OPEN_MODEL_SETTINGS and value != defaults[key]:
+    given = flatten(config)
+    for key, default in flatten(ExportConfig()).items():
+        if key not in _OPEN_MODEL_SETTINGS and given[key] != default:
             raise AsrkitError(
                 f"{flag_name(key)} applies to a run of train.py, and {location.name} is none. Leave it out."
             )
-    job = OpenModelExport(location, config.language, config.data_dir, config.sherpa_onnx)
-
-    def write(folder: Path) -> str:
-        job.write(folder, config.onnx, config.max_size, config.max_wer_loss)
-        return location.name
-
-    return write
+    OpenModelExport(location, config).write(folder)
+    return location.name
 
 
-def _plan_fine_tuned(model: Model, pipeline: Pipeline, config: ExportConfig) -> Callable[[Path], str]:
-    """Plan the export of an open model that was trained under its own head, with its tuned `pipeline`."""
-    from asrkit.recipe.export.fine_tuned import FineTunedExport  # it needs the extra huggingface
-
-    data_lines = list(_describe_data(model.prepared_sets.language, config.trained_share))
-    job = FineTunedExport(model, pipeline, data_lines, config.language, config.sherpa_onnx)
-
-    def write(folder: Path) -> str:
-        job.write(folder, config.onnx, config.max_size, config.max_wer_loss)
-        return model.name
-
-    return write
-
-
-def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportConfig) -> Callable[[Path], str]:
-    """Plan the export of the model that a run started from, where the run's tokens and head do not suit it."""
+def _export_initial_model(folder: Path, initial: InitialModel, config: ExportConfig) -> str:
+    """Export the model that a run started from, where the run's tokens and head do not suit it."""
     location = initial.location
     if location.kind == "export":
         if config.sherpa_onnx or config.hugging_face or config.max_size:
@@ -159,23 +103,57 @@ def _plan_initial_model(initial: InitialModel, data_dir: Path, config: ExportCon
                 f"{location.name} is an export already, and can only be copied. Leave out --sherpa-onnx, "
                 "--hugging-face and --max-size, or give --trained-share 1."
             )
-
-        def copy(folder: Path) -> str:
-            shutil.copytree(location.path, folder, dirs_exist_ok=True)
-            return f"a copy of {location.name}, without the recipe's LM,"
-
-        return copy
+        shutil.copytree(location.path, folder, dirs_exist_ok=True)
+        return f"a copy of {location.name}, without the recipe's LM,"
 
     from asrkit.recipe.export.open_model import OpenModelExport  # it needs the extra huggingface
 
-    job = OpenModelExport(location, config.language or initial.language, data_dir, config.sherpa_onnx)
+    job = OpenModelExport(location, dataclasses.replace(config, language=config.language or initial.language))
     lm = initial.choose_lm()
+    job.write(folder, lm)
+    return f"{location.name}, {'with' if lm else 'without'} the recipe's LM,"
 
-    def write(folder: Path) -> str:
-        job.write(folder, config.onnx, config.max_size, config.max_wer_loss, lm)
-        return f"{location.name}, {'with' if lm else 'without'} the recipe's LM,"
 
-    return write
+def _export_run(folder: Path, config: ExportConfig, out: Path) -> str:
+    model = _load_run(config)
+    if model.prepared_sets.data.teacher() and "streaming" in model.capabilities:
+        config = _student_config(config, model)
+        model = _load_run(config)
+    model.prepared_sets.check_not_trained_on()
+    rest = model.prepared_sets.network.initial
+    if rest and Path(rest["name"]).resolve().is_relative_to(out):
+        raise AsrkitError(
+            f"{model.name} holds only the weights that were trained, and takes the others from {out}. Export to "
+            "another folder."
+        )
+    mix = mix_with_initial(model, config.trained_share)
+    config = dataclasses.replace(config, trained_share=mix.share, data_dir=model.prepared_sets.data.folder)
+    if mix.initial and not (mix.share or mix.initial.can_mix):
+        return _export_initial_model(folder, mix.initial, config)
+    model = mix.choose_method()
+    data = model.prepared_sets
+    pipeline = model.build_pipeline()
+    if data.language.has_own_pieces:
+        from asrkit.recipe.export.fine_tuned import FineTunedExport  # it needs the extra huggingface
+
+        data_lines = list(_describe_data(data.language, mix.share))
+        FineTunedExport(model, model.tune(pipeline), data_lines, config).write(folder)
+        return model.name
+    if config.language:
+        raise AsrkitError(f"--language applies to an open model, and {config.exp_dir} is none. Leave it out.")
+    if any(scorer.needs_ref for scorer in pipeline.scorers):
+        raise AsrkitError(
+            f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
+        )
+    if config.sherpa_onnx:
+        sherpa.check_exportable(data, pipeline)
+    if config.hugging_face:
+        hugging_face.check_exportable(data)
+    pipeline = model.tune(pipeline)
+    if config.sherpa_onnx:
+        sherpa.check_wer_without_lm(data, pipeline, config.max_wer_loss)
+    _write_export(folder, model, pipeline, config)
+    return model.name
 
 
 def _load_run(config: ExportConfig) -> Model:
@@ -194,48 +172,6 @@ def _student_config(config: ExportConfig, model: Model) -> ExportConfig:
     return dataclasses.replace(config, decoding=decoding, max_size=config.max_size or _STUDENT_MEGABYTES)
 
 
-def _plan_run(config: ExportConfig, out: Path) -> Callable[[Path], str]:
-    model = _load_run(config)
-    if model.prepared_sets.data.teacher() and "streaming" in model.capabilities:
-        config = _student_config(config, model)
-        model = _load_run(config)
-    model.prepared_sets.check_not_trained_on()
-    rest = model.prepared_sets.network.initial
-    if rest and Path(rest["name"]).resolve().is_relative_to(out):
-        raise AsrkitError(
-            f"{model.name} holds only the weights that were trained, and takes the others from {out}. Export to "
-            "another folder."
-        )
-    mix = mix_with_initial(model, config.trained_share)
-    if mix.initial and not (mix.share or mix.initial.can_mix):
-        return _plan_initial_model(mix.initial, model.prepared_sets.data.folder, config)
-    model = mix.choose_method()
-    config = dataclasses.replace(config, trained_share=mix.share)
-    data = model.prepared_sets
-    pipeline = model.build_pipeline()
-    if data.language.has_own_pieces:
-        return _plan_fine_tuned(model, model.tune(pipeline), config)
-    if config.language:
-        raise AsrkitError(f"--language applies to an open model, and {config.exp_dir} is none. Leave it out.")
-    if any(scorer.needs_ref for scorer in pipeline.scorers):
-        raise AsrkitError(
-            f"{data.language.method_name} reads the references, so it cannot be exported. Choose another method."
-        )
-    if config.sherpa_onnx:
-        sherpa.check_exportable(data, pipeline)
-    if config.hugging_face:
-        hugging_face.check_exportable(data)
-    pipeline = model.tune(pipeline)
-    if config.sherpa_onnx:
-        sherpa.check_wer_without_lm(data, pipeline, config.max_wer_loss)
-
-    def write(folder: Path) -> str:
-        _write_export(folder, model, pipeline, config)
-        return model.name
-
-    return write
-
-
 def _check_replaceable(out: Path) -> None:
     """Raise if `out` holds anything but an unchanged export."""
     OutputFolder(out, by_earlier_release=match_unrecorded_export_files(out)).check(out)
@@ -252,7 +188,8 @@ def _write_export(folder: Path, model: Model, pipeline: Pipeline, config: Export
     with network.on_cpu():
         write_networks(folder, data, pipeline, config.torchscript, config.onnx)
     errors = {"asrkit": count_tuning_errors(data, pipeline)}
-    if (folder / (int8 := ONNX_FILES["onnx-int8"])).exists():
+    int8 = ONNX_FILES["onnx-int8"]
+    if (folder / int8).exists():
         form = f"{int8}, without the second pass" if pipeline.scorers else int8
         errors[form] = check_int8(folder, data, pipeline, config.max_wer_loss)
 

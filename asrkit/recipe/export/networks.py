@@ -72,7 +72,8 @@ def _run_in_chunks(network: OnnxNetwork, features: np.ndarray, frames: int) -> N
     for start in range(0, len(features), frames):
         output, state = network.run_chunk(features[start : start + frames], frames, state)
         outputs.append((output.log_probs, output.encoded))
-    return NetworkOutput(*map(np.concatenate, zip(*outputs)))
+    log_probs, encoded = map(np.concatenate, zip(*outputs))
+    return NetworkOutput(log_probs, encoded)
 
 
 def _write_chunk_networks(
@@ -154,9 +155,9 @@ def check_wer_loss(
     found: ErrorCounts,
     own: ErrorCounts,
     sets: str,
+    rate_name: str,
     max_loss: float,
-    way_out: str,
-    rate_name: str = "WER",
+    way_out: str = "Export with --onnx false",
 ) -> None:
     """Raise if a cheaper `form` of the model makes too many more errors than the model's `own`."""
     line = f"{form} has a {rate_name} of {found.rate:.2f} on {sets}, and the model {own.rate:.2f}"
@@ -166,22 +167,6 @@ def check_wer_loss(
         loss = math.floor(100 * added / own_errors + 1) / 100
         raise AsrkitError(f"{line}. {way_out}, or accept that with --max-wer-loss {loss:.2f}.")
     _log.info(line)
-
-
-def check_first_pass(
-    form: str, found: ErrorCounts, data: PreparedSets, pipeline: Pipeline, max_loss: float, way_out: str
-) -> None:
-    """Do `check_wer_loss` against the first pass of `pipeline`."""
-    own = count_tuning_errors(data, dataclasses.replace(pipeline, scorers=()))
-    check_wer_loss(
-        form,
-        found,
-        own,
-        ", ".join(data.sets.tuning),
-        max_loss,
-        way_out,
-        data.data.rate_name(data.sets.tuning),
-    )
 
 
 def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: float) -> ErrorCounts:
@@ -195,10 +180,7 @@ def check_int8(folder: Path, data: PreparedSets, pipeline: Pipeline, max_loss: f
     found = ErrorCounts(
         *data.cached_result("int8-errors", data.tuning_utterances(), first_pass, count, int8=int8)
     )
-    check_first_pass(ONNX_FILES["onnx-int8"], found, data, pipeline, max_loss, "Export with --onnx false")
+    sets = data.sets.tuning
+    own = count_tuning_errors(data, first_pass)
+    check_wer_loss(int8.name, found, own, ", ".join(sets), data.data.rate_name(sets), max_loss)
     return found
-
-
-def count_errors_without_lm(data: PreparedSets, pipeline: Pipeline) -> ErrorCounts:
-    graph = data.language.build_graph_without_lm()
-    return count_tuning_errors(data, Pipeline(graph, pipeline.config, search=pipeline.search))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,20 +25,19 @@ from asrkit.inference.model_parts import Language
 from asrkit.inference.open_exports import OpenExport, save_decoding
 from asrkit.inference.transcriber import Transcriber
 from asrkit.models import portable
-from asrkit.recipe.decode.open_model import score_normalized, transcribe_utterances
+from asrkit.recipe.decode.open_model import score_normalized, thin_out, transcribe_utterances
 from asrkit.recipe.export import ctc_forms, parakeet_forms, whisper_forms  # noqa: F401 (they register themselves)
-from asrkit.recipe.export.card import SHERPA_ONNX, Origin, find_origin, write_card
+from asrkit.recipe.export.card import SHERPA_ONNX, Provenance, find_origin, write_card
+from asrkit.recipe.export.config import ExportConfig
 from asrkit.recipe.export.forms import OnnxGraph, SherpaCall, forms_of
 from asrkit.recipe.export.networks import check_wer_loss
 from asrkit.recipe.export.sherpa import write_script
-from asrkit.recipe.export.size_limit import DESCRIPTION_BYTES, MEGABYTE, folder_bytes
+from asrkit.recipe.export.size_limit import DESCRIPTION_BYTES, MEGABYTE, folder_bytes, leave_out
 from asrkit.scoring.error_rates import ErrorCounts
 
 _TRACED_SIZE, _CHECKED_SIZE = 2, 7
 _TOLERANCE = 2e-3
 """The most that a float32 graph's outputs may differ from eager mode's, absolutely plus relatively."""
-_MOST_FRAMES = 90_000
-"""A larger tuning set is thinned out evenly to about 15 minutes."""
 _log = logging.getLogger(__name__)
 
 
@@ -65,16 +63,14 @@ def _check_graph(path: Path, inputs: dict[str, np.ndarray], expected: Sequence[n
 class OpenModelExport:
     """Creating it refuses what cannot be written, before any weights are read."""
 
-    def __init__(
-        self, location: ModelLocation, language: str | None, data_dir: Path | None, sherpa_onnx: bool
-    ) -> None:
+    def __init__(self, location: ModelLocation, config: ExportConfig) -> None:
         self._location = location
-        self._language = language
-        network = open_family(location, language)
+        self._config = config
+        network = open_family(location, config.language)
         self._model = Model(network, Language(network))
         self._model.require("transcription")
-        self._forms = forms_of(network, language)
-        self._sherpa_call = self._forms.sherpa_call() if sherpa_onnx else None
+        self._forms = forms_of(network, config.language)
+        self._sherpa_call = self._forms.sherpa_call() if config.sherpa_onnx else None
         self._pipeline: Pipeline | None = None
         """How the export decodes, if not as the model does by itself."""
         self._data_lines: Sequence[str] = ()
@@ -82,12 +78,12 @@ class OpenModelExport:
         self._sets = ""
         self._rate_name = "WER"
         self._utterances: Sequence[Utterance] = ()
-        if data_dir:
-            data = DataDir(data_dir)
+        if config.data_dir:
+            data = DataDir(config.data_dir)
             self._sets = ", ".join(data.sets().tuning)
             self._rate_name = data.rate_name(data.sets().tuning)
             whole = data.utterances(data.sets().tuning, with_audio=True)
-            self._utterances = whole[:: max(1, math.ceil(sum(each.frames for each in whole) / _MOST_FRAMES))]
+            self._utterances = thin_out(whole)
 
     def _write_own_files(self, export: Path) -> None:
         self._forms.network.load_weights()
@@ -97,20 +93,19 @@ class OpenModelExport:
     def _transcribe(self) -> list[str]:
         return transcribe_utterances(Transcriber(self._model, self._lm, vad=False), self._utterances)
 
-    def _find_origin(self) -> Origin:
+    def _find_origin(self) -> Provenance:
         return find_origin(self._location.path)
 
-    def write(
-        self, folder: Path, onnx: bool, max_size: float | None, max_wer_loss: float, lm: Path | None = None
-    ) -> None:
+    def write(self, folder: Path, lm: Path | None = None) -> None:
         """With `lm`, an ARPA file, the export decodes through that LM. The model must then have frame scores."""
         self._write_own_files(folder)
+        config = self._config
         forms = self._forms
         self._lm = lm
         if lm:
             self._pipeline = with_lm(self._model.build_pipeline(), lm, self._model.tokenizer)
         settings: dict[str, Any] = {}
-        if onnx or self._sherpa_call:
+        if config.onnx or self._sherpa_call:
             # All are traced first, so that a large module is freed before its graph is loaded.
             for path, inputs, expected in [_trace(graph, folder) for graph in forms.graphs()]:
                 _check_graph(path, inputs, expected)
@@ -118,12 +113,13 @@ class OpenModelExport:
             settings = forms.write_tokens(folder)
         decoding = save_decoding(folder, self._pipeline) if self._pipeline else None
         write_json(
-            folder / DESCRIPTION, OpenExport(self._language, forms.onnx_network, settings, decoding).to_json()
+            folder / DESCRIPTION,
+            OpenExport(config.language, forms.onnx_network, settings, decoding).to_json(),
         )
-        errors = self._measure(folder, max_wer_loss)
+        errors = self._measure(folder)
         sherpa_bytes = _write_sherpa_folder(folder, self._sherpa_call) if self._sherpa_call else 0
-        if max_size:
-            self._shrink(folder, max_size, sherpa_bytes)
+        if config.max_size:
+            self._shrink(folder, config.max_size, sherpa_bytes)
 
         measured_on = (
             f"Measured on {len(self._utterances):,} utterances of {self._sets}, as `asrkit score --normalize` scores."
@@ -135,7 +131,6 @@ class OpenModelExport:
                 " asrkit decodes through the LM in graph.npz, which holds word sequences of its text. sherpa-onnx and "
                 "transformers do not."
             )
-        runs_onnx = forms.onnx_network is not None
         write_card(
             folder,
             self._find_origin(),
@@ -143,12 +138,12 @@ class OpenModelExport:
             measured_on,
             errors,
             forms.onnx_interface,
-            runs_onnx,
+            forms.onnx_network is not None,
             forms.pipeline_arguments(),
             self._rate_name,
         )
 
-    def _measure(self, folder: Path, max_wer_loss: float) -> dict[str, ErrorCounts]:
+    def _measure(self, folder: Path) -> dict[str, ErrorCounts]:
         utterances = self._utterances
         if not utterances:
             _log.info(
@@ -157,21 +152,14 @@ class OpenModelExport:
             return {}
 
         def count(texts: Sequence[str]) -> ErrorCounts:
-            return score_normalized(self._sets, utterances, texts, self._language).total()
+            return score_normalized(self._sets, utterances, texts, self._config.language).total()
 
         errors = {"asrkit": count(self._transcribe())}
         int8 = ONNX_FILES["onnx-int8"]
         if (folder / int8).exists():
             errors[int8] = count(self._forms.transcribe_int8(folder, utterances))
-            check_wer_loss(
-                int8,
-                errors[int8],
-                errors["asrkit"],
-                self._sets,
-                max_wer_loss,
-                "Export with --onnx false",
-                self._rate_name,
-            )
+            max_loss = self._config.max_wer_loss
+            check_wer_loss(int8, errors[int8], errors["asrkit"], self._sets, self._rate_name, max_loss)
         return errors
 
     def _shrink(self, folder: Path, max_size: float, sherpa_bytes: int) -> None:
@@ -184,10 +172,8 @@ class OpenModelExport:
         if self._forms.onnx_network and (folder / ONNX_FILES["onnx-int8"]).exists():
             groups.append(list((folder / HUGGING_FACE).glob("*.safetensors*")))
         for paths in groups:
-            if paths and megabytes() > max_size:
-                _log.info(f"left out {', '.join(sorted(path.name for path in paths))}")
-                for path in paths:
-                    path.unlink()
+            if megabytes() > max_size:
+                leave_out(sorted(paths))
         if megabytes() > max_size:
             raise AsrkitError(f"the smallest export takes {megabytes():.4g} MB. Raise --max-size.")
 

@@ -28,12 +28,7 @@ from asrkit.models.encoders.huggingface import ignores_level
 from asrkit.models.heads.transducer import Transducer
 from asrkit.models.portable import EXTERNAL_WEIGHTS, quantize_onnx
 from asrkit.recipe.export.card import SHERPA_ONNX
-from asrkit.recipe.export.networks import (
-    check_first_pass,
-    count_errors_without_lm,
-    count_tuning_errors,
-    exported_chunk_frames,
-)
+from asrkit.recipe.export.networks import check_wer_loss, count_tuning_errors, exported_chunk_frames
 from asrkit.recipe.export.size_limit import MEGABYTE, fit_graph, folder_bytes
 from asrkit.scoring.error_rates import ErrorCounts
 
@@ -113,7 +108,10 @@ def check_wer_without_lm(data: PreparedSets, pipeline: Pipeline, max_loss: float
     if pipeline.has_lm and not _FORMS[search].takes_graph:
         form = f"without its LM, which sherpa-onnx cannot use, the {search}"
         way_out = "Export its CTC layer with --method ctc-decoding"
-        check_first_pass(form, count_errors_without_lm(data, pipeline), data, pipeline, max_loss, way_out)
+        without_lm = Pipeline(data.language.build_graph_without_lm(), pipeline.config, search=pipeline.search)
+        found, own = (count_tuning_errors(data, each) for each in (without_lm, pipeline))
+        sets = data.sets.tuning
+        check_wer_loss(form, found, own, ", ".join(sets), data.data.rate_name(sets), max_loss, way_out)
 
 
 def _write_graph(folder: Path, pipeline: Pipeline, graph: DecodingGraph) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,13 @@ def folder_bytes(folder: Path) -> int:
 
 def _own_bytes(export: Path) -> int:
     return folder_bytes(export) - folder_bytes(export / SHERPA_ONNX)
+
+
+def leave_out(paths: Iterable[Path]) -> None:
+    if present := [path for path in paths if path.exists()]:
+        _log.info(f"left out {', '.join(path.name for path in present)}")
+        for path in present:
+            path.unlink()
 
 
 def fit_graph(
@@ -121,30 +128,18 @@ def shrink_export(
     def excess() -> float:
         return _own_bytes(folder) + DESCRIPTION_BYTES - max_size * MEGABYTE
 
-    def leave_out(*paths: Path) -> None:
-        present = [path for path in paths if path.exists()]
-        if excess() > 0 and present:
-            _log.info(f"left out {', '.join(path.name for path in present)}")
-            for path in present:
-                path.unlink()
-
     def write_graph(graph: DecodingGraph) -> int:
         graph.save(folder / GRAPH, compressed=True)
         return (folder / GRAPH).stat().st_size
 
     lm = load_lm(folder / WORD_LM) if (folder / WORD_LM).exists() else None
-    leave_out(
-        folder / SCRIPTED, folder / WORD_LM, *(folder / name for name in FILES if name not in SPELLING_FILES)
-    )
+    if excess() > 0:
+        leave_out(folder / name for name in (SCRIPTED, WORD_LM, *FILES) if name not in SPELLING_FILES)
     needs_torch = pipeline.prefix_beam or not NGRAM_SCORERS.issuperset(data.language.decoding.scorers)
     float_path = folder / ONNX_FILES["onnx"]
-    if float_path.exists():
-        leave_out(
-            float_path,
-            float_path.with_suffix(EXTERNAL_WEIGHTS),
-            chunk_file(float_path),
-            *([] if needs_torch else [folder / CHECKPOINT]),
-        )
+    if excess() > 0 and float_path.exists():
+        checkpoint = [] if needs_torch else [folder / CHECKPOINT]
+        leave_out([float_path, float_path.with_suffix(EXTERNAL_WEIGHTS), chunk_file(float_path), *checkpoint])
 
     if excess() > 0 and (folder / GRAPH).exists():
         write_graph(pipeline.graph)
