@@ -40,8 +40,6 @@ class OpenEncoder(nn.Module):
     """A subclass has its library's modules under their names there, and writes the first three methods."""
 
     takes_waveform = False
-    decodes_quickened = False
-    """Whether a trained model runs in the form that `quicken` gives, and not in float32."""
     upsampler: Upsampler | None
 
     def __init__(self, width: int, stride: int, mask_share: float) -> None:

@@ -15,8 +15,6 @@ from asrkit.models.precision import convert_in_memory
 
 
 class ParakeetEncoder(OpenEncoder):
-    decodes_quickened = True
-
     def __init__(
         self, architecture: Mapping[str, Any], num_layers: int, dropout: float, mask_share: float
     ) -> None:

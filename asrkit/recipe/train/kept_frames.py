@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from asrkit.core.cache import cached
+from asrkit.core.checkpoint import sample_checksum
 from asrkit.core.errors import AsrkitError
 from asrkit.core.fingerprint import fingerprint
 from asrkit.core.mapped_arrays import map_arrays, save_arrays
@@ -30,7 +31,6 @@ from asrkit.core.progress import progress, readable_size
 from asrkit.core.settings import flatten
 from asrkit.data.batching import BatchConfig, Batches, FeatureLoader, plan_batches
 from asrkit.data.utterances import Utterance
-from asrkit.inference.neural_lms import sample_checksum
 from asrkit.models.encoders.open_encoder import OpenEncoder
 from asrkit.recipe.train.adapting import ENCODER
 from asrkit.recipe.train.model_setup import StartingPoint
