@@ -214,6 +214,12 @@ def test_a_lone_checkpoint_in_half_precision_decodes_and_exports_and_nothing_is_
         recipe.decode(results, "--checkpoint", kept.with_name("absent.pt"))
 
 
+def test_a_transducer_in_half_precision_gives_its_words(recipe, exports, tmp_path):
+    exp, _ = exports("transducer of characters")
+    kept = in_half_precision(exp / "last.pt", tmp_path / "kept" / "best.pt")
+    assert transcribed(recipe, kept, tmp_path, *SCALES) == transcribed(recipe, exp, tmp_path, *SCALES)
+
+
 def test_only_tune_decodes_the_tuning_set_and_no_attribute_does(exp):
     model = Model.load(exp)
     for part in (model, model.network, model.language, model.prepared_sets, Transcriber(model)):

@@ -238,6 +238,15 @@ def test_a_fine_tuned_wav2vec2_gives_the_same_words_in_every_form(recipe, tmp_pa
     assert "fine-tuned from `source`" in card and "license: apache-2.0" in card and "| hugging-face/" in card
 
 
+def test_a_wav2vec2_with_a_raised_frame_rate_has_no_hugging_face_form(recipe, tmp_path, capsys):
+    hugging_face_model(source := tmp_path / "source")
+    flags = ["--init-from", source, "--loss", "ctc", "--tokens", "char", "--upsampling", 2, "--max-steps", 1]
+    exp = recipe.train(tmp_path / "exp", *flags, "--valid-wer", "false", base=["--model-type", "huggingface"])
+    assert "raise the frame rate" in refusal(
+        capsys, exp, tmp_path / "out", "--hugging-face", "--trained-share", 1
+    )
+
+
 def test_a_fine_tuned_whisper_encoder_runs_as_onnx(recipe, tmp_path, capsys):
     sizes = {
         "d_model": 24,

@@ -143,6 +143,12 @@ def test_the_lm_does_not_move_the_words_that_it_leaves_alone(tuned):
     assert [(word.start, word.end) for word in with_lm] == [(word.start, word.end) for word in without_lm]
 
 
+def test_transcribing_a_run_builds_only_the_model_that_runs(tuned):
+    transcriber = Transcriber(tuned / "recipe/exp", vad=False)
+    assert transcriber.transcribe(say(SENTENCE), RATE).text == SENTENCE
+    assert "acoustic" not in vars(transcriber.model.network)
+
+
 def test_a_new_letter_changes_no_id_of_the_tokenizer(tuned):
     old, new = (
         hf.AutoTokenizer.from_pretrained(tuned / name).get_vocab() for name in ("initial", "out/hugging-face")
