@@ -166,7 +166,7 @@ def _fetch(url: str, checksum: str | None, path: Path, check_disk: bool, is_arch
 def fetch(url: str, checksum: str | None, folder: Path, check_disk: bool = True) -> Path:
     """Download `url` into `folder`, unless it is there already, and return its path.
 
-    `checksum` is MD5 or SHA-256. Only a publisher's own list of checksums comes without one.
+    `checksum` is MD5 or SHA-256. It is None only where the publisher has none.
     """
     path = folder / url.rsplit("/", 1)[1]
     _fetch(url, checksum, path, check_disk, is_archive=False)
@@ -200,7 +200,12 @@ def _unpack(archive: Path, inside: str, target: Path, check_disk: bool) -> None:
 
 
 def fetch_archive(
-    url: str, checksum: str, folder: Path, member: str, inside: str | None = None, check_disk: bool = True
+    url: str,
+    checksum: str | None,
+    folder: Path,
+    member: str,
+    inside: str | None = None,
+    check_disk: bool = True,
 ) -> None:
     """Download an archive, and unpack its folder `inside` (by default `member`) as `folder/member`, atomically."""
     if (folder / member).is_dir():

@@ -1,0 +1,1 @@
+"""What tools/results.sh runs."""
