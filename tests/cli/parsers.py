@@ -65,6 +65,7 @@ def flags_by_tool():
     return flags | {
         "bench_train.py": set(re.findall(r"--[\w-]+", bench_train.parser().format_usage())),
         "gpu_check.sh": _argparse_flags(ROOT / "tools/gpu_check/__main__.py"),
+        "results.sh": _argparse_flags(ROOT / "tools/results/__main__.py"),
         "evaluate.py": _argparse_flags(*ROOT.glob("egs/*/evaluate.py")),
         "sherpa-onnx/transcribe.py": _argparse_flags(ROOT / "asrkit/recipe/export/sherpa_transcribe.py"),
     }

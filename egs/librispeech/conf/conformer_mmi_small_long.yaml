@@ -1,4 +1,4 @@
-# The small Conformer, for as many epochs as small_long.yaml.
+# The small Conformer, for an hour on a CPU.
 base: conformer_mmi_small.yaml
 
 weight_decay: 0.08
