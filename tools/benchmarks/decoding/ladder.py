@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 
 Decode = Callable[[Sequence[np.ndarray]], Sequence[Sequence[str]]]
 _PATIENCE = 30
-"""Seconds. After a slower step, no wider beam is tried."""
+"""CPU seconds. After a slower step, no wider beam is tried."""
 
 
 def climb(
@@ -26,9 +26,9 @@ def climb(
     for setting in settings:
         decode = decoder(setting)
         decode(values[:1])
-        started = time.perf_counter()
+        started = time.process_time()
         hyps = decode(values)
-        seconds = time.perf_counter() - started
+        seconds = time.process_time() - started
         wer = 100 * sum(map(Levenshtein.distance, references, hyps)) / sum(map(len, references))
         tried.append({"setting": setting, "seconds": seconds, "wer": wer})
         if wer <= target or seconds > _PATIENCE:
