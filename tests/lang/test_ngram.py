@@ -38,6 +38,16 @@ ngram 3=2
 """
 
 
+def test_an_added_word_is_as_likely_as_one_that_was_seen_once_and_is_no_sentence():
+    words = ["A", "ONCE", "ADDED", "UNSEEN"]
+    text = [[0, 1, 0], [0, 0]]
+    lm = estimate(text, words, 2, unigrams=[0, 2])
+    unigram = {word: math.exp(lm.log_prob[index + 1]) for word, index in lm.ids.items()}
+    assert unigram["ADDED"] == pytest.approx(unigram["ONCE"]) and unigram["ADDED"] > 1.5 * unigram["UNSEEN"]
+    assert sum(unigram.values()) == pytest.approx(1)
+    assert lm.count(2) == estimate(text, words, 2).count(2)
+
+
 @given(texts, st.integers(1, 5), st.sampled_from([(), (0, 0, 1), (0, 1, 2)]))
 def test_kenlm_gives_our_files_our_scores(tmp_path, text, order, prune):
     kenlm = pytest.importorskip("kenlm")

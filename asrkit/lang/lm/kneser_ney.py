@@ -159,7 +159,7 @@ def _pruned_level(
 
 
 def _estimate_levels(
-    text: np.ndarray, size: int, order: int, prune: Sequence[int]
+    text: np.ndarray, size: int, order: int, prune: Sequence[int], unigrams: list[int]
 ) -> tuple[list[Level], list[int]]:
     """Return the model's levels, and the lengths whose discounts could not be estimated."""
     levels: list[Level] = []
@@ -171,6 +171,7 @@ def _estimate_levels(
         kept = np.ones(len(counts.key), bool)
         if length == 1:
             adjusted[_START] = 0
+            adjusted[unigrams] = np.maximum(adjusted[unigrams], 1)
         elif prune:
             kept = counts.times > prune[min(length, len(prune)) - 1]
 
@@ -195,17 +196,20 @@ def estimate(
     order: int,
     prune: Sequence[int] = (),
     name: object = None,
+    unigrams: Iterable[int] = (),
 ) -> NgramLm:
     """Return a model of `sentences`, which are indices into `words`. Unseen words get a small share.
 
     An n-gram of length k > 1 that occurs at most `prune[k − 1]` times is dropped, and its mass goes to
     back-off. The last threshold holds for all greater lengths, and thresholds must not fall. `words`
     may grow while `sentences` is read. A model with a `name` says where it had to use fixed discounts.
+    Each of `unigrams` that the text lacks counts as a word that was seen once, in no context.
     """
     text = _read_text(sentences)
+    unigrams = list(unigrams)
     vocabulary = [*words, SENTENCE_START, SENTENCE_END]
     text %= len(vocabulary)
-    levels, fallback_lengths = _estimate_levels(text, len(vocabulary), order, prune)
+    levels, fallback_lengths = _estimate_levels(text, len(vocabulary), order, prune, unigrams)
     if name and fallback_lengths:
         lengths = ", ".join(f"{length}-grams" for length in fallback_lengths)
         _log.info(

@@ -126,7 +126,7 @@ def word_lm(
 ) -> NgramLm:
     """Return the model in an ARPA file, or one that is estimated over all words of a text.
 
-    `additions` are appended to a text. For an ARPA file, each of their words that it lacks gets a unigram.
+    Added text is appended to a text. Each other added word that the model lacks gets a unigram.
     """
     if isinstance(source, Path) and is_arpa(source):
         added_words = dict.fromkeys(word for line in additions.lines() for word in normalizer(line))
@@ -134,10 +134,13 @@ def word_lm(
     ids = {symbols.UNKNOWN: 0}
 
     def sentences() -> Iterator[list[int]]:
-        for line in itertools.chain(lm_lines(source), additions.lines()):
+        for line in itertools.chain(lm_lines(source), lm_lines(additions.text or ())):
             yield [ids.setdefault(word, len(ids)) for word in normalizer(line)]
 
-    return kneser_ney.estimate(_drop_empty(sentences(), source), ids, order, prune, source_name(source))
+    unigrams = (ids.setdefault(word, len(ids)) for word in additions.words)
+    return kneser_ney.estimate(
+        _drop_empty(sentences(), source), ids, order, prune, source_name(source), unigrams
+    )
 
 
 def _read_token_arpa(path: Path, tokenizer: Tokenizer) -> NgramLm:

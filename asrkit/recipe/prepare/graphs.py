@@ -98,8 +98,10 @@ def build_word_lm(stage: WordLmStage, sources: LangSources) -> None:
             lm = _read_lm(sources, arpa)
         else:
             words = sources.lang.words[1:]
+            added = set(sources.added_words)
+            unigrams = [index for index, word in enumerate(words) if word in added]
             lm = kneser_ney.estimate(
-                _sentences(sources), words, stage.lm_order, stage.lm_prune, sources.lm_name
+                _sentences(sources), words, stage.lm_order, stage.lm_prune, sources.lm_name, unigrams
             )
         origin = sources.lm_name
         if base:

@@ -216,8 +216,8 @@ class LangSources(LangFolder):
         return {name: path for name, path in inputs.items() if path}
 
     def lm_lines(self, with_added: bool = True) -> Iterable[str]:
-        """Return the sentences that the word LM is estimated from. Each added word counts as a sentence."""
+        """Return the sentences that the word LM is estimated from."""
         lines = lm_lines(self.lm_text)
         if not with_added:
             return lines
-        return itertools.chain(lines, lm_lines(self.added_text or ()), self.added_words)
+        return itertools.chain(lines, lm_lines(self.added_text or ()))
