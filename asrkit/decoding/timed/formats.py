@@ -10,7 +10,6 @@ import tempfile
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,21 +44,27 @@ _VTT_ENTITIES = str.maketrans({"{": "&#123;", "}": "&#125;", "\\": "&#92;"})
 
 
 def srt_lines(words: Sequence[Word]) -> list[str]:
-    return _subtitle_file_lines(words, "srt", lambda line: line.translate(_SRT_LOOK_ALIKES))
+    return _subtitle_lines(words, "srt", "{}: ", lambda line: line.translate(_SRT_LOOK_ALIKES))
 
 
 def vtt_lines(words: Sequence[Word]) -> list[str]:
-    return _subtitle_file_lines(
-        words, "vtt", lambda line: html.escape(line, quote=False).translate(_VTT_ENTITIES)
+    return _subtitle_lines(
+        words, "vtt", "<v {}>", lambda line: html.escape(line, False).translate(_VTT_ENTITIES)
     )
 
 
-def _subtitle_file_lines(words: Sequence[Word], format: str, escape: Callable[[str], str]) -> list[str]:
+def _subtitle_lines(
+    words: Sequence[Word], format: str, label: str, escape: Callable[[str], str]
+) -> list[str]:
+    """Return the cues in order of time. If there are several speakers, each begins with `label` around the name."""
     subtitles = pysubs2.SSAFile()
-    for cue in _cues([part for word in words for part in _split_unspaced(word)]):
-        event = pysubs2.SSAEvent(start=round(1000 * cue[0].start), end=round(1000 * cue[-1].end))
-        event.plaintext = "\n".join(escape(line) for line in _wrap_lines(cue))
-        subtitles.append(event)
+    for channel, own in _by_channel(words).items():
+        name = label.format(_speaker(channel)) if channel else ""
+        for cue in _cues([part for word in own for part in _split_unspaced(word)]):
+            event = pysubs2.SSAEvent(start=round(1000 * cue[0].start), end=round(1000 * cue[-1].end))
+            event.plaintext = name + "\n".join(escape(line) for line in _wrap_lines(cue))
+            subtitles.append(event)
+    subtitles.events.sort(key=lambda event: event.start)
     return subtitles.to_string(format).splitlines()
 
 
@@ -185,10 +190,10 @@ def _speaker(channel: int) -> str:
     return f"Speaker {channel}"
 
 
-def _by_channel(transcription: Transcription) -> dict[int, list[Word]]:
+def _by_channel(words: Sequence[Word]) -> dict[int, list[Word]]:
     """Return each speaker's words, in the order of the channels. Mixed channels have the key 0."""
-    channels = sorted({word.channel or 0 for word in transcription.words}) or [0]
-    return {each: [word for word in transcription.words if (word.channel or 0) == each] for each in channels}
+    channels = sorted({word.channel or 0 for word in words}) or [0]
+    return {each: [word for word in words if (word.channel or 0) == each] for each in channels}
 
 
 def _tokens(words: Sequence[Word]) -> list[Token]:
@@ -239,26 +244,9 @@ def _phone_ctm_lines(key: str, transcription: Transcription) -> Iterator[str]:
         yield f"{key} 1 {token.start:.3f} {token.end - token.start:.3f} {token.text}"
 
 
-def _subtitle_lines(
-    lines_of: Callable[[Sequence[Word]], list[str]], label: str, _: str, transcription: Transcription
-) -> list[str]:
-    """Return the cues of all speakers in order of time. Each begins with `label`, formatted with the speaker's name."""
-    speakers = _by_channel(transcription)
-    if 0 in speakers:
-        return lines_of(transcription.words)
-    cues = []
-    for channel, words in speakers.items():
-        for block in "\n".join(lines_of(words)).split("\n\n"):
-            if " --> " in block:
-                _number, times, first, *rest = block.splitlines()
-                cues.append([times, label.format(_speaker(channel)) + first, *rest, ""])
-    numbered = [[str(number), *cue] for number, cue in enumerate(sorted(cues), 1)]
-    return [*lines_of([]), *itertools.chain.from_iterable(numbered)]
-
-
 def _textgrid_lines(_: str, transcription: Transcription) -> list[str]:
     tiers: dict[str, Sequence[Word | Token]] = {}
-    for channel, words in _by_channel(transcription).items():
+    for channel, words in _by_channel(transcription.words).items():
         prefix = f"{_speaker(channel)} - " if channel else ""
         tiers[f"{prefix}words"] = words
         tiers[f"{prefix}phones"] = _tokens(words)
@@ -279,8 +267,8 @@ FORMATS = {
     "json": Format(".json", _json_lines),
     "ctm": Format(".ctm", _ctm_lines),
     "phone-ctm": Format(".phones.ctm", _phone_ctm_lines),
-    "srt": Format(".srt", partial(_subtitle_lines, srt_lines, "{}: ")),
-    "vtt": Format(".vtt", partial(_subtitle_lines, vtt_lines, "<v {}>")),
+    "srt": Format(".srt", lambda _, transcription: srt_lines(transcription.words)),
+    "vtt": Format(".vtt", lambda _, transcription: vtt_lines(transcription.words)),
     "textgrid": Format(".TextGrid", _textgrid_lines),
 }
 ONE_RECORDING_A_FILE = ("srt", "vtt", "textgrid")

@@ -147,23 +147,28 @@ def _times(start: float, end: float) -> str:
     return f"{clock(start)} to {clock(end)}"
 
 
+def _page_entry(key: str, recording_id: str, path: str, segment: LabelledSegment, kept: str) -> PageEntry:
+    """`kept` is the status of a segment that is not left out."""
+    channel = f", channel {segment.channel}" if segment.channel else ""
+    return PageEntry(
+        key,
+        [escape(segment.written or segment.text)],
+        [segment.written, segment.text],
+        speaker=recording_id,
+        remark=_times(segment.start, segment.end) + channel,
+        confidence=segment.confidence,
+        status=segment.left_out_for or kept,
+        group=LEFT_OUT_GROUP if segment.left_out_for else "",
+        clip=AudioExcerpt(Path(path), segment.start, segment.end),
+    )
+
+
 def _entries(recording: Recording) -> Iterator[PageEntry]:
     """Yield a recording's segments and unheard passages, in the order of time."""
-    timed = []
-    for key, _, segment in _number_segments([recording]):
-        entry = PageEntry(
-            key,
-            [escape(segment.written or segment.text)],
-            [segment.written, segment.text],
-            speaker=recording.id,
-            remark=_times(segment.start, segment.end)
-            + (f", channel {segment.channel}" if segment.channel else ""),
-            confidence=segment.confidence,
-            status=segment.left_out_for or "kept",
-            group=LEFT_OUT_GROUP if segment.left_out_for else "",
-            clip=AudioExcerpt(Path(recording.path), segment.start, segment.end),
-        )
-        timed.append((segment.start, entry))
+    timed = [
+        (segment.start, _page_entry(key, recording.id, recording.path, segment, "kept"))
+        for key, _, segment in _number_segments([recording])
+    ]
     for place, written, time in recording.unheard:
         entry = PageEntry(f"{place} of the text", [escape(written)], [written], recording.id)
         timed.append((time, entry._replace(status="in the text, but not heard", group=LEFT_OUT_GROUP)))
@@ -196,19 +201,13 @@ class _EarlierRuns(NamedTuple):
 
     def entries(self) -> Iterator[PageEntry]:
         for each in self.supervisions:
-            path = Path(self.recordings[each["recording_id"]]["sources"][0]["source"])
-            written = each["custom"].get("written", "")
+            path = self.recordings[each["recording_id"]]["sources"][0]["source"]
             start, end = each["start"], each["start"] + each["duration"]
-            yield PageEntry(
-                each["id"],
-                [escape(written or each["text"])],
-                [written, each["text"]],
-                speaker=each["recording_id"],
-                remark=_times(start, end),
-                confidence=each["custom"]["confidence"],
-                status="kept by an earlier run",
-                clip=AudioExcerpt(path, start, end),
+            custom = each["custom"]
+            segment = LabelledSegment(
+                start, end, each["text"], custom["confidence"], "", custom.get("written", "")
             )
+            yield _page_entry(each["id"], each["recording_id"], path, segment, "kept by an earlier run")
 
 
 def _assign_free_ids(recordings: Sequence[Recording], taken: set[str]) -> Iterator[Recording]:
