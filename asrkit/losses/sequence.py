@@ -33,6 +33,7 @@ from asrkit.fsa.token_lm import TokenLm
 from asrkit.fsa.weighing import bigram_entries, intersect
 from asrkit.lang.graphs.token_lm_files import read_token_lm
 from asrkit.losses.head import BatchTranscripts, Head, HeadContext, ModelOutput
+from asrkit.losses.phonetic_context import ContextOutput
 
 _MAY_CHANGE_ON_RESUME = ("fsa_backend", "use_pruned_intersect", "den_beam", "p_file")
 """These settings say how the loss is computed or where P is stored, not what is minimised."""
@@ -57,6 +58,9 @@ class MmiConfig(CtcConfig):
     ctc_warmup_steps: int | None = bounded(None, 0)
     """Train with CTC alone for this many updates before LF-MMI begins. By default, three times the learning-rate
     warm-up that the plan chooses."""
+    context_weight: float = bounded(0.0, 0)
+    """The weight of a frame-wise cross-entropy on each token and its two neighbours, in output layers of its own.
+    The targets are the model's own alignments. It begins with LF-MMI."""
     p_file: Path | None = None
     """The token LM P, as an ARPA file over tokens or as OpenFst text. By default lang_*/P.fst.txt."""
     learn_p: bool = False
@@ -71,7 +75,8 @@ class MmiConfig(CtcConfig):
             raise AsrkitError("p_file and learn_p both give P. Keep one.")
 
     def build(self, context: HeadContext) -> Head:
-        return MmiHead(self, context.num_classes, self.read_p(context))
+        output = ContextOutput(context.width, context.num_classes) if self.context_weight else None
+        return MmiHead(self, context.num_classes, self.read_p(context), output)
 
     def read_p(self, context: HeadContext) -> TokenLm | None:
         """Return the token LM P, or None if it is learnt."""
@@ -173,17 +178,21 @@ class CtcHead(Head):
 
 
 class MmiHead(CtcHead):
-    """LF-MMI + ctc_weight · CTC, after a warm-up with CTC alone."""
+    """LF-MMI + ctc_weight · CTC + context_weight · cross-entropy, after a warm-up with CTC alone."""
 
     config: MmiConfig
     bigram: Tensor | None
 
-    def __init__(self, config: MmiConfig, num_classes: int, lm: TokenLm | None) -> None:
+    def __init__(
+        self, config: MmiConfig, num_classes: int, lm: TokenLm | None, context: ContextOutput | None = None
+    ) -> None:
         """`lm` is P. It is None if P is learnt."""
         super().__init__(config)
         self.num_classes = num_classes
         self.token_lm = lm
-        self.layer_settings = {"learn_p": True} if config.learn_p else {}
+        self.context = context
+        with_layers = {"learn_p": config.learn_p, "context_weight": config.context_weight}
+        self.layer_settings = {key: value for key, value in with_layers.items() if value}
         self.ctc_warmup_steps = config.ctc_warmup_steps or 0
 
         # P takes one of three forms: a learnt matrix, a fixed matrix, or a graph with back-off.
@@ -210,8 +219,8 @@ class MmiHead(CtcHead):
         log_probs = output.log_probs
         if step is not None and step < self.ctc_warmup_steps:
             total, parts = super().losses(output, targets, step)
-            if self.p_logits is not None:  # DistributedDataParallel waits for every parameter's gradient
-                total = total + 0 * self.p_logits.sum()
+            for weight in self.parameters():  # DistributedDataParallel waits for every parameter's gradient
+                total = total + 0 * weight.sum()
             return total, parts
 
         terms = self._mmi_terms(log_probs, targets)
@@ -221,7 +230,17 @@ class MmiHead(CtcHead):
         parts = {"mmi": config.den_scale * log_z[0] - log_z[1]}
         if config.ctc_weight:
             parts["ctc"] = -log_z[2]
+        if self.context and step is not None:
+            parts["context"] = self.context(output.encoded, output.lengths, self._align(output, targets))
+            total = total + config.context_weight * parts["context"]
         return total, parts
+
+    def _align(self, output: ModelOutput, numerators: Numerators) -> Tensor:
+        """Return each frame's likeliest class given the transcript, [batch, frames], and blanks in the padding."""
+        log_probs = output.log_probs.detach().requires_grad_()
+        loss = self.ctc_loss(log_probs, output.lengths, numerators)
+        (minus_occupancy,) = torch.autograd.grad(loss.sum(), log_probs)
+        return minus_occupancy.argmin(2)
 
     def _mmi_terms(self, log_probs: Tensor, numerators: Numerators) -> list[Term]:
         """Return the denominator and the numerator."""

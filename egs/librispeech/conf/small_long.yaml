@@ -13,6 +13,7 @@ weight_decay: 0.2
 frequency_masks: 3
 frequency_stretch: 0.15
 consistency_weight: 0.2
+context_weight: 0.1
 splice_prob: 0.6
 splice_words: 2.5
 splice_start_epoch: 4
