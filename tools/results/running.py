@@ -8,7 +8,7 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asrkit.core import AsrkitError
 from asrkit.core.atomic import write_json
@@ -49,9 +49,9 @@ class Runner:
         """Return the output of `command`. It runs on one thread, unless it has already finished in this folder."""
         log = self.folder / "logs" / f"{hashlib.sha256(command.encode()).hexdigest()[:12]}.txt"
         record = log.with_suffix(".json")
-        state = (
-            read_json(record) if record.exists() else {"command": command, "cpu_seconds": 0, "done": False}
-        )
+        state: dict[str, Any] = {"command": command, "cpu_seconds": 0, "done": False}
+        if record.exists():
+            state = read_json(record)
         if not state["done"]:
             _log.info(command)
             log.parent.mkdir(parents=True, exist_ok=True)
