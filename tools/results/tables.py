@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,30 +16,14 @@ _PREPARE = (
 _DATA = f"{_PREPARE} --data-dir data"
 _VOCABULARY_DATA = f"{_PREPARE} --data-dir data-vocab --add-words inputs/librispeech-vocab.txt"
 _ONE_CORE = "--world-size 1 --num-threads 1"
-_TRAIN_BEST = (
-    f"{_PREPARE} --data-dir data-trigram --p-order 3",
-    "egs/librispeech/train.py --conf egs/librispeech/conf/small_long.yaml --data-dir data-trigram --exp-dir long",
-    "egs/lm/train.py --text inputs/novels.txt --lang-dir data/lang_phone --width 192 --batch-size 64"
-    " --data-dir lm-data --exp-dir lm",
-)
+_KEPT = "egs/librispeech/results/mini_small.pt"
+_KEPT_RUN = ("small", "--num-epochs 2")
 _SHORT_RUNS = (
-    ("small", "--num-epochs 2"),
+    _KEPT_RUN,
     ("small", "--num-epochs 2 --loss ctc"),
-    ("small", "--num-epochs 4"),
-    ("conformer_mmi_small", "--num-epochs 2"),
     ("small_transducer", "--num-epochs 2"),
+    ("conformer_mmi_small", "--num-epochs 2"),
 )
-
-
-class _Models(NamedTuple):
-    commands: Sequence[str]
-    """What must run before they can decode."""
-    acoustic: str
-    lm: str
-
-
-_KEPT = _Models([_DATA], "egs/librispeech/results/mini_best.pt", "egs/librispeech/results/novels_lm.pt")
-_TRAINED = _Models([_DATA, *_TRAIN_BEST], "long/last.pt", "lm")
 
 
 def _code(*commands: str) -> list[str]:
@@ -75,34 +59,52 @@ def _processor() -> str:
     return f"{fields.get('model name', 'an unnamed CPU')} ({numbers})"
 
 
-def _set_up(run: Runner, models: _Models) -> str:
-    """Run what `models` need, and return the command that decodes with the acoustic one."""
+def _exp_dir(name: str, flags: str) -> str:
+    return re.sub(r"\W+", "-", f"{name} {flags}")
+
+
+def _short_run(name: str, flags: str, exp: str) -> tuple[str, str]:
+    """Return the commands that train and decode."""
+    folders = f"--data-dir data --exp-dir {exp}"
+    conf = f"egs/librispeech/conf/{name}.yaml"
+    return (
+        f"egs/librispeech/train.py --conf {conf} {flags} {_ONE_CORE} --valid-wer false {folders}",
+        f"egs/librispeech/decode.py {folders}",
+    )
+
+
+def _set_up(run: Runner, train: bool) -> tuple[list[str], str]:
+    """Prepare the data and, with `train`, make the kept model anew. Return those commands, and one that decodes."""
+    commands, checkpoint = [_DATA], _KEPT
+    if train:
+        exp = _exp_dir(*_KEPT_RUN)
+        commands.append(_short_run(*_KEPT_RUN, exp)[0])
+        checkpoint = f"{exp}/last.pt"
     run.inputs.fetch_language()
-    for command in models.commands:
+    for command in commands:
         run(command)
-    return f"egs/librispeech/decode.py --checkpoint {models.acoustic}"
+    return commands, f"egs/librispeech/decode.py --checkpoint {checkpoint} --exp-dir kept"
 
 
-def best(run: Runner, train: bool) -> Iterator[str]:
-    models = _TRAINED if train else _KEPT
-    decode = _set_up(run, models)
+def decoding(run: Runner, train: bool) -> Iterator[str]:
+    commands, decode = _set_up(run, train)
     run(_VOCABULARY_DATA)
-    yield from _code(*models.commands, _VOCABULARY_DATA, f"{decode} --exp-dir best --data-dir DATA FLAGS")
+    yield from _code(*commands, _VOCABULARY_DATA, f"{decode} --data-dir DATA FLAGS")
     yield _row("FLAGS, each row adding to those above", "WER on `data`", "CER", "WER on `data-vocab`")
     yield "|---|--:|--:|--:|"
     flags = ""
-    for added in ("", "--method whole-lattice-rescoring", f"--neural-lm {models.lm}", "--adapt-to-speakers"):
+    for added in ("", "--method whole-lattice-rescoring", "--adapt-to-speakers"):
         flags = f"{flags} {added}".strip()
-        rates = _rates(run(f"{decode} --exp-dir best --data-dir data {flags}"))
-        with_vocabulary, _ = _rates(run(f"{decode} --exp-dir best --data-dir data-vocab {flags}"))
+        rates = _rates(run(f"{decode} --data-dir data {flags}"))
+        with_vocabulary, _ = _rates(run(f"{decode} --data-dir data-vocab {flags}"))
         yield _row(f"`{added}`" if added else "none: the trigram", *rates, with_vocabulary.split()[0])
 
 
 def conditions(run: Runner, train: bool) -> Iterator[str]:
-    decode = _set_up(run, _TRAINED if train else _KEPT)
+    _, decode = _set_up(run, train)
     run.inputs.fetch_scenes()
     command = (
-        f"{decode} --exp-dir best --data-dir data"
+        f"{decode} --data-dir data"
         " --conditions --rooms-dir inputs/rooms --music-dir inputs/music --condition-utterances 220"
     )
     yield from _code(command)
@@ -112,20 +114,12 @@ def conditions(run: Runner, train: bool) -> Iterator[str]:
 
 
 def encoders(run: Runner, train: bool) -> Iterator[str]:
-    def commands(name: str, flags: str, exp: str) -> tuple[str, str]:
-        folders = f"--data-dir data --exp-dir {exp}"
-        conf = f"egs/librispeech/conf/{name}.yaml"
-        return (
-            f"egs/librispeech/train.py --conf {conf} {flags} {_ONE_CORE} --valid-wer false {folders}",
-            f"egs/librispeech/decode.py {folders}",
-        )
-
-    _set_up(run, _KEPT)
-    yield from _code(*commands("NAME", "FLAGS", "EXP"))
+    _set_up(run, train)
+    yield from _code(*_short_run("NAME", "FLAGS", "EXP"))
     yield _row("NAME", "FLAGS", "Parameters", "CPU minutes", "WER", "CER")
     yield "|---|---|--:|--:|--:|--:|"
     for name, flags in _SHORT_RUNS:
-        trained, decoded = map(run, commands(name, flags, re.sub(r"\W+", "-", f"{name} {flags}")))
+        trained, decoded = map(run, _short_run(name, flags, _exp_dir(name, flags)))
         yield _row(f"`{name}`", f"`{flags}`", *_cost(trained), *_rates(decoded))
     yield from ("", f"The minutes are for training on one core of {_processor()}.")
 
@@ -154,7 +148,7 @@ class Table(NamedTuple):
 
 
 TABLES = {
-    "best": Table(best, False),
+    "decoding": Table(decoding, False),
     "conditions": Table(conditions, False),
     "encoders": Table(encoders, True),
     "other-corpora": Table(other_corpora, True),
