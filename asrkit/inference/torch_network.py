@@ -34,6 +34,8 @@ from asrkit.models.acoustic import MODEL_TYPES, AcousticModel, ModelConfig
 from asrkit.models.heads.attention_decoder import AttentionDecoder, DecoderConfig
 
 _LM_ARRAYS = [field.name for field in dataclasses.fields(TokenLm)][1:]
+_TRAINING_ONLY = "loss.context."
+"""The layers of `context_weight`. They only regularise, so exports, mixing and --init-from do without them."""
 _EXPORTED_KEYS = (
     "model_settings",
     "decoder_settings",
@@ -121,7 +123,11 @@ class TorchNetwork(Network):
         """Whether `run_batch` runs a converted copy of `weights`, and not `acoustic`."""
         self.own_features: bool = checkpoint["own_features"]
         """Whether it needs other features than those in data/, so that they are computed from the audio."""
-        self.trained_weights: Mapping[str, Tensor] = checkpoint["model"]
+        self.trained_weights: Mapping[str, Tensor] = {
+            name: weight
+            for name, weight in checkpoint["model"].items()
+            if not name.startswith(_TRAINING_ONLY)
+        }
         """The weights as they are stored."""
         self.initial: Mapping[str, Any] | None = checkpoint.get("initial")
         """If the checkpoint holds only what was trained: `describe_initial` of the model that has the rest."""

@@ -191,8 +191,7 @@ class MmiHead(CtcHead):
         self.num_classes = num_classes
         self.token_lm = lm
         self.context = context
-        with_layers = {"learn_p": config.learn_p, "context_weight": config.context_weight}
-        self.layer_settings = {key: value for key, value in with_layers.items() if value}
+        self.layer_settings = {"learn_p": True} if config.learn_p else {}
         self.ctc_warmup_steps = config.ctc_warmup_steps or 0
 
         # P takes one of three forms: a learnt matrix, a fixed matrix, or a graph with back-off.

@@ -71,6 +71,7 @@ class Waits(Callback):
         ("conformer", ("--loss", "ctc", "--optimizer", "adamw", "--accum-grad", 2)),
         ("conformer", ("--learn-p", "--att-rate", 0.3, "--num-decoder-layers", 1)),
         ("conformer", ("--on-the-fly-feats",)),
+        ("conformer", ("--context-weight", 0.1, "--consistency-weight", 0.2)),
         ("zipformer", ("--streaming", "--train-chunks-ms", "320,0", "--consistency-weight", 0.2)),
         ("convnet", ("--loss", "transducer")),
     ],

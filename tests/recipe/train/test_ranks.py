@@ -69,7 +69,9 @@ def test_the_full_size_recipe_runs_under_a_bare_torchrun(recipe, tmp_path):
 
 
 def test_killing_torchrun_ends_every_rank_and_the_run_continues(recipe, tmp_path):
-    flags = recipe.train_flags(tmp_path, "--world-size", 2, "--learn-p", "--num-workers", 1)
+    flags = recipe.train_flags(
+        tmp_path, "--world-size", 2, "--learn-p", "--context-weight", 0.1, "--num-workers", 1
+    )
     with started(*TORCHRUN, TRAIN, *flags, "--num-epochs", 10_000) as process:
         wait_for((tmp_path / "epoch-1.pt").exists, process)
     stands = torch.load(tmp_path / "last.pt")["progress"]

@@ -1,11 +1,13 @@
-"""Splicing and consistency regularisation."""
+"""Splicing, consistency and phonetic context."""
 
 import re
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
+from asrkit.cli import main
 from asrkit.core.flags import parse_settings
 from asrkit.data.augmentation.splicing import draw_splice
 from asrkit.inference import Transcriber
@@ -79,4 +81,22 @@ def test_a_model_learns_under_consistency_regularisation(recipe, tmp_path, capsy
     recipe.train(tmp_path, "--loss", "ctc", "--consistency-weight", 0.2, "--num-epochs", 8)
     assert "train_consistency" in (tmp_path / "epoch-8-info").read_text()
     recipe.decode(tmp_path)
+    assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10
+
+
+def test_a_model_learns_its_tokens_contexts_and_is_used_without_those_layers(recipe, tmp_path, capsys):
+    exp = recipe.train(tmp_path / "exp", "--context-weight", 0.1, "--num-epochs", 8)
+    early, late = (yaml.safe_load((exp / f"epoch-{epoch}-info").read_text()) for epoch in (5, 8))
+    assert late["train_context"] < early["train_context"]
+    recipe.decode(exp)
+    assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10
+
+    export = tmp_path / "model"
+    main(["export", str(exp), str(export), "--onnx", "false", "--torchscript", "false"])
+    assert not any(name.startswith("loss.") for name in torch.load(export / "model.pt")["model"])
+
+    tuned = recipe.train(tmp_path / "tuned", "--init-from", exp / "last.pt", "--max-steps", 1)
+    assert "does not take over" not in (tuned / "log" / "log-train-0").read_text()
+    capsys.readouterr()
+    recipe.decode(tuned, "--trained-share", 0.5)
     assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10

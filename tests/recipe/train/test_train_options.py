@@ -88,8 +88,9 @@ def test_every_configuration_trains_the_model_and_the_loss_that_it_states(recipe
         shares = {"simple": 0.5, "pruned": 1, "ctc": stated_settings(conf).get("ctc_weight", 0)}
     if att_rate:
         shares["attention"] = att_rate
-    if "consistency_weight" in stated:
-        shares["consistency"] = stated["consistency_weight"]
+    shares |= {
+        name: stated[f"{name}_weight"] for name in ("consistency", "context") if f"{name}_weight" in stated
+    }
     parts = {name: metric.total.item() for name, metric in loss.metrics.items() if name != "padding"}
     if len(shares) > 1:
         assert parts.keys() == shares.keys()
