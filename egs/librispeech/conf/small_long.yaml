@@ -1,5 +1,5 @@
 # The best model for Mini LibriSpeech: 5.6 M parameters, with every regulariser, and with rooms and noise.
-# It takes minutes on a GPU, or some six hours on one core. Prepare with --p-order 3.
+# It takes minutes on a GPU, or ten hours on one core with bfloat16. Prepare with --p-order 3.
 base: conformer_mmi_small_long.yaml
 attention_dim: 192
 nhead: 3
