@@ -46,5 +46,5 @@ class ContextOutput(nn.Module):
         """Return the cross-entropy of `encoded`, [batch, frames, width], summed over frames and outputs: [batch]."""
         scores = torch.stack([output(encoded) for output in self.outputs]).float().log_softmax(3)
         chosen = scores.gather(3, context_targets(alignment)[..., None]).sum((0, 3))
-        is_frame = torch.arange(encoded.shape[1]) < lengths[:, None]
-        return -chosen.where(is_frame.to(encoded.device, non_blocking=True), 0).sum(1)
+        is_padding = torch.arange(encoded.shape[1]) >= lengths[:, None]
+        return -chosen.masked_fill(is_padding.to(encoded.device, non_blocking=True), 0).sum(1)
