@@ -92,9 +92,7 @@ def plan_regularization(
         strength = 0.0
     if strength == 0:
         return {"regularization": 0.0}
-    gets_context = speech.objective.loss == "mmi" and not speech.adaptation.init_from
-    is_all_given = given >= _PLANNED_KEYS and ("context_weight" in given or not gets_context)
-    if is_all_given or not (data := describe_data()) or not data.epoch_hours:
+    if given >= _PLANNED_KEYS or not (data := describe_data()) or not data.epoch_hours:
         return {}
     if strength is None:
         with torch.random.fork_rng([]):
@@ -113,8 +111,6 @@ def plan_regularization(
         chosen["frequency_stretch"] = round(0.15 * strength, 3)
     if not speech.conditions.enabled and data.has_audio():
         chosen |= {key: round(strength * probability, 3) for key, probability in _CONDITIONS.items()}
-    if gets_context:
-        chosen["context_weight"] = round(0.1 * strength, 3)
     # Shuffled phrases would mislead a head that learns which words follow which.
     can_splice = speech.objective.loss in ("mmi", "ctc") and not speech.decoder.att_rate
     if can_splice and not speech.adaptation.init_from:

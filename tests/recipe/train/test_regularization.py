@@ -12,7 +12,7 @@ from asrkit.recipe.train.main import TrainConfig
 from asrkit.recipe.train.regularization import describe_memorizing
 from tests.programs import RECIPE
 
-REGULARIZERS = ("consistency_weight", "context_weight", "splice_prob", "room_prob", "noise_prob")
+REGULARIZERS = ("consistency_weight", "splice_prob", "room_prob", "noise_prob")
 
 
 def planned(*flags):
