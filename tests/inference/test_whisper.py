@@ -95,14 +95,20 @@ def test_speech_between_music_and_silence_gets_its_words_at_their_times_and_no_o
 
 
 def test_label_writes_the_language_that_it_is_given(clips, tmp_path):
-    soundfile.write(tmp_path / "a.wav", clips[0][1][: 3 * RATE], RATE)
+    """On some processors, Whisper writes the first clip in English whatever it is told."""
+    audio = tmp_path / "audio"
+    audio.mkdir()
+    for index, (_, samples, _) in enumerate(clips):
+        soundfile.write(audio / f"{index}.wav", samples[: 3 * RATE], RATE)
     texts = {}
     for language in ("en", "ru"):
-        asrkit("label", TINY, tmp_path / "a.wav", "--output-dir", tmp_path / language, "--language", language)
+        flags = ("--output-dir", tmp_path / language, "--language", language, "--keep", 1)
+        asrkit("label", TINY, audio, *flags)
         (manifest,) = (tmp_path / language).glob("*supervisions*.jsonl.gz")
-        texts[language] = json.loads(gzip.decompress(manifest.read_bytes()))["text"]
+        lines = gzip.decompress(manifest.read_bytes()).splitlines()
+        texts[language] = " ".join(json.loads(line)["text"] for line in lines)
     assert plain(texts["en"].split()[:3]) == plain(word.label for word in clips[0][2][:3])
-    assert re.search("[а-я]", texts["ru"])
+    assert re.search("[а-я]", texts["ru"]) and not re.search("[а-я]", texts["en"])
 
 
 def test_a_model_of_128_mels_that_only_loops_gives_no_words(weightless, clips):

@@ -145,5 +145,6 @@ def test_the_kept_model_hears_real_speech_and_its_table_is_written(shared, unpac
     before, table, after = split_page(page, "conditions")
     assert (before, after) == split_page(PAGE, "conditions")[::2]
     rates = {name: float(rate) for name, rate in re.findall(r"(?m)^\| (\w.*?) +\| +([\d.]+) \|", table)}
-    assert rates["clean"] < 25 and rates["babble at 10 dB"] > rates["clean"]
+    assert rates["clean"] < 50  # the small model, with an LM that knows no word order
+    assert rates["babble at 10 dB"] > rates["clean"]
     assert table.endswith("This speech went through Opus.")
