@@ -128,7 +128,7 @@ class TorchNetwork(Network):
             for name, weight in checkpoint["model"].items()
             if not name.startswith(_TRAINING_ONLY)
         }
-        """The weights as they are stored."""
+        """The weights as they are stored, without those that only training needs."""
         self.initial: Mapping[str, Any] | None = checkpoint.get("initial")
         """If the checkpoint holds only what was trained: `describe_initial` of the model that has the rest."""
         self._entries = {

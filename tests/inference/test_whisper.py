@@ -95,7 +95,7 @@ def test_speech_between_music_and_silence_gets_its_words_at_their_times_and_no_o
 
 
 def test_label_writes_the_language_that_it_is_given(clips, tmp_path):
-    """On some processors, Whisper writes the first clip in English whatever it is told."""
+    """On some processors, Whisper writes the first clip in English though it is told Russian."""
     audio = tmp_path / "audio"
     audio.mkdir()
     for index, (_, samples, _) in enumerate(clips):
