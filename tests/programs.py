@@ -126,6 +126,11 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
+def printed_wer(output):
+    """Return the rate of the first %WER line."""
+    return float(output.partition("%WER")[2].split()[0])
+
+
 def error_counts(output):
     """Return the errors and the words of the last %WER line."""
     fields = output[output.rindex("%WER") :].split()

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from asrkit.cli import main
 from asrkit.core.devices import open_gpu
 from asrkit.core.flags import parse_settings
 from asrkit.core.plugins import load_plugin
@@ -13,6 +14,12 @@ from asrkit.training.program import fit
 from asrkit.training.ranks import Ranks
 from local import librispeech
 from tests.programs import RECIPE, TINY, make_corpus
+
+
+def export(exp, out, *flags):
+    """Return `out`, an export for torch alone."""
+    main([str(word) for word in ("export", exp, out, "--onnx", "false", "--torchscript", "false", *flags)])
+    return out
 
 
 class Recipe:

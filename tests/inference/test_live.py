@@ -13,11 +13,7 @@ import torch
 from asrkit.cli import main
 from asrkit.core import AsrkitError
 from asrkit.inference import Transcriber
-from tests.programs import CONVNET, HEADS, TRANSDUCER, speak
-
-
-def rate_of(printed):
-    return float(re.search(r"%WER (\S+)", printed)[1])
+from tests.programs import CONVNET, HEADS, TRANSDUCER, printed_wer, speak
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -26,7 +22,7 @@ def test_one_model_decodes_whole_files_and_chunks(recipe, exports, capsys, head)
     for flags in ([], ["--chunk-ms", 160]):
         recipe.decode(exp, *flags)
         printed = capsys.readouterr().out
-        assert rate_of(printed) < 10, flags
+        assert printed_wer(printed) < 10, flags
         if flags:
             median, late = map(
                 int, re.search(r"word delay: median (\S+) ms, 90th percentile (\S+) ms", printed).groups()
@@ -48,7 +44,7 @@ def test_one_model_decodes_whole_files_and_chunks(recipe, exports, capsys, head)
 def test_every_method_of_a_transducer_recognises(recipe, exports, capsys, flags):
     exp, _ = exports("transducer of characters")
     recipe.decode(exp, "--method", *flags.split())
-    assert rate_of(capsys.readouterr().out) < 15
+    assert printed_wer(capsys.readouterr().out) < 15
 
 
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
@@ -141,7 +137,7 @@ def test_what_cannot_stream_or_be_searched_is_refused_with_the_way_out(recipe, t
 def test_a_model_of_whole_utterances_learns_to_stream(recipe, trained, tmp_path, capsys):
     recipe.train(tmp_path, "--init-from", trained, "--streaming", "--num-epochs", 3)
     recipe.decode(tmp_path, "--chunk-ms", 320)
-    assert rate_of(capsys.readouterr().out) < 10
+    assert printed_wer(capsys.readouterr().out) < 10
 
 
 def test_without_a_ctc_weight_the_ctc_layer_learns_and_leaves_the_encoder_alone(recipe):

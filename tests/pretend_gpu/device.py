@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 CUDA = torch.device("cuda", 0)
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _WITHOUT_A_KERNEL = _ALLOCATIONS | {"_unsafe_view", "lift_fresh", "set_", "resize_", "_local_scalar_dense"}
 _WAITING = {
     "_local_scalar_dense",
@@ -139,8 +140,8 @@ class Device:
         name = operation.overloadpacket.__name__
         if name in _ALLOCATIONS:
             return operation(*args, **kwargs).zero_()
-        if name.startswith("conv"):
-            return _convolved(operation, args, kwargs)
+        if name.startswith("conv") or (name in _PRODUCTS and "out" not in kwargs):
+            return _in_float32(operation, args, kwargs)
         if torch.Tag.nondeterministic_seeded not in operation.tags:
             return operation(*args, **kwargs)
         host_state = torch.get_rng_state()
@@ -151,8 +152,8 @@ class Device:
         return result
 
 
-def _convolved(operation, args, kwargs):
-    """Compute in float32, since oneDNN hangs on some convolutions in half precision."""
+def _in_float32(operation, args, kwargs):
+    """Sum in float32, as a GPU does. In half precision, some convolutions hang and older CPUs multiply slowly."""
     dtype = args[0].dtype
     if dtype.itemsize > 2:
         return operation(*args, **kwargs)

@@ -5,25 +5,17 @@ import re
 import pytest
 import torch
 
-from asrkit.cli import main
 from asrkit.inference import Transcriber
 from asrkit.scoring.error_rates import ErrorCounts, first_among_best
+from tests.programs import printed_wer
 from tests.recipe.new import test_own_corpus as own
 from tests.recipe.new.test_auto import corpus_known_in
 from tests.recipe.train.test_own_head import write_parakeet
-
-
-def export(exp, out, *flags):
-    main([str(word) for word in ("export", exp, out, "--onnx", "false", "--torchscript", "false", *flags)])
-    return out
+from tests.tiny_recipe import export
 
 
 def rates(output, row):
     return [float(each) for each in re.search(rf"^  {row} +(\S+) +(\S+)$", output, re.M).groups()]
-
-
-def printed_wer(output):
-    return float(re.search(r"%WER (\S+)", output)[1])
 
 
 def test_a_run_that_gains_is_mixed_and_set_beside_its_start(recipe, tmp_path, capsys, weights):

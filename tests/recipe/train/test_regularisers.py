@@ -7,14 +7,14 @@ import pytest
 import torch
 import yaml
 
-from asrkit.cli import main
 from asrkit.core.flags import parse_settings
 from asrkit.data.augmentation.splicing import draw_splice
 from asrkit.inference import Transcriber
 from asrkit.recipe.train.main import TrainConfig, build_task
 from asrkit.recipe.train.training_model import kl_between_views, make_two_views
 from asrkit.training import Ranks
-from tests.programs import TONES
+from tests.programs import TONES, printed_wer
+from tests.tiny_recipe import export
 
 SPLICING = ["--splice-prob", 1, "--splice-words", 1]
 
@@ -81,7 +81,7 @@ def test_a_model_learns_under_consistency_regularisation(recipe, tmp_path, capsy
     recipe.train(tmp_path, "--loss", "ctc", "--consistency-weight", 0.2, "--num-epochs", 8)
     assert "train_consistency" in (tmp_path / "epoch-8-info").read_text()
     recipe.decode(tmp_path)
-    assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10
+    assert printed_wer(capsys.readouterr().out) < 10
 
 
 def test_a_model_learns_its_tokens_contexts_and_is_used_without_those_layers(recipe, tmp_path, capsys):
@@ -89,14 +89,13 @@ def test_a_model_learns_its_tokens_contexts_and_is_used_without_those_layers(rec
     early, late = (yaml.safe_load((exp / f"epoch-{epoch}-info").read_text()) for epoch in (5, 8))
     assert late["train_context"] < early["train_context"]
     recipe.decode(exp)
-    assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10
+    assert printed_wer(capsys.readouterr().out) < 10
 
-    export = tmp_path / "model"
-    main(["export", str(exp), str(export), "--onnx", "false", "--torchscript", "false"])
-    assert not any(name.startswith("loss.") for name in torch.load(export / "model.pt")["model"])
+    exported = torch.load(export(exp, tmp_path / "model") / "model.pt")["model"]
+    assert not any(name.startswith("loss.") for name in exported)
 
     tuned = recipe.train(tmp_path / "tuned", "--init-from", exp / "last.pt", "--max-steps", 1)
     assert "does not take over" not in (tuned / "log" / "log-train-0").read_text()
     capsys.readouterr()
     recipe.decode(tuned, "--trained-share", 0.5)
-    assert float(re.search(r"%WER (\S+)", capsys.readouterr().out)[1]) < 10
+    assert printed_wer(capsys.readouterr().out) < 10
