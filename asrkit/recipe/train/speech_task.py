@@ -242,7 +242,7 @@ class SpeechTask(Task):
             "seconds_per_update": round(seconds / plan.updates_per_epoch, 1),
             "batch_shapes": len(self.batches.shapes),
             "cuda_graphs": self.acceleration.config.cuda_graphs,
-            "noise": speech.noise.enable_musan,
+            "enable_musan": speech.noise.enable_musan,
             "regularization": speech.regularization or 0.0,
             "splice_prob": speech.splicing.splice_prob,
             "consistency_weight": speech.consistency.consistency_weight,
