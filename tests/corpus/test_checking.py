@@ -64,6 +64,15 @@ def test_every_damaged_file_of_an4_is_named_and_no_sound_one_is_dropped(unpacked
     assert fingerprint(*sorted(tmp_path.rglob("*.*"))) == before
 
 
+@pytest.mark.parametrize(("copies", "texts", "are_kept"), [(101, 2, False), (100, 2, True), (101, 1, True)])
+def test_one_sound_in_place_of_many_recordings_is_left_out(tmp_path, checked, copies, texts, are_kept):
+    failed = [Said(f"p0_failed{n}", "p0", "yz"[n % texts], SOUND) for n in range(copies)]
+    inventory = checked(forms.sidecars(tmp_path, corpus(6) + failed))
+    kept = {each.id for each in inventory.utterances()}
+    assert kept == {each.id for each in corpus(6) + failed * are_kept}
+    assert inventory.problems.counts["one sound with many texts"] == (0 if are_kept else copies)
+
+
 def test_an_mp3_without_a_length_is_transcribed_to_its_end(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", speak("LO HI NO " * 4), 16000)
     mp3 = without_xing(path)

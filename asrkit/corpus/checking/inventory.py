@@ -39,6 +39,7 @@ KINDS = {
     "segment outside its recording": LEFT_OUT,
     "no such channel": LEFT_OUT,
     "too long": LEFT_OUT,
+    "one sound with many texts": LEFT_OUT,
     "copy of other speech": LEFT_OUT,
     "earlier split": REPAIRED,
     "duplicate id": REPAIRED,

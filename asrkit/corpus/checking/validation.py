@@ -25,6 +25,8 @@ _OVERRUN = 0.5
 _FASTEST = 35
 """The highest possible speaking rate, in letters and spaces a second. Fast English has 20."""
 _SPARE_LETTERS = 8
+_MOST_COPIES = 100
+"""Equal samples may have different texts in this many utterances, as when several people transcribed them."""
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HTML_ENTITY = re.compile(r"&(?:nbsp|amp|quot|apos|[lr][sd]quo|#\d+|#x[\da-fA-F]+);")
 _MARK = re.compile(r"<\S+>|\[\S+\]")
@@ -232,6 +234,24 @@ def _movable_version(audio: Audio, version: str) -> str:
     return version
 
 
+def _leave_out_placeholders(inventory: Inventory) -> None:
+    """Drop a sound that stands for many texts, such as a site's message in place of each failed download."""
+    execute = inventory.database.execute
+    same = "(digest, start, duration) = (?, ?, ?)"
+    placeholders = execute(
+        """SELECT COUNT(*), digest, start, duration FROM utterances GROUP BY digest, start, duration
+        HAVING COUNT(*) > ? AND MIN(words) != MAX(words)""",
+        (_MOST_COPIES,),
+    )
+    for count, *sound in placeholders.fetchall():
+        for each in inventory.utterances(same, *sound):
+            cause = (
+                f"{each.id} has the same samples as {count - 1:,} other utterances, but their texts differ."
+            )
+            inventory.problems("one sound with many texts", each.place, cause)
+        execute(f"DELETE FROM utterances WHERE {same}", sound)
+
+
 def validate_clips(
     inventory: Inventory,
     texts: TextChecker,
@@ -262,3 +282,4 @@ def validate_clips(
         recording = _RecordingValidator(inventory, number, version, probe, clips)
         for clip in assign_channels(clips, probe, inventory.conversions):
             recording.validate(clip, texts, max_seconds, empty_texts)
+    _leave_out_placeholders(inventory)
