@@ -13,6 +13,7 @@ import pytest
 import soundfile
 
 from asrkit.core import AsrkitError
+from asrkit.inference.neural_lms import load_neural_lm
 from tests.local.test_download import archive, server  # noqa: F401
 from tests.programs import ROOT, run
 from tools.results import inputs
@@ -22,6 +23,7 @@ from tools.results.running import Output, Runner
 from tools.results.tables import TABLES
 
 PAGE = ROOT / "docs" / "results.md"
+KEPT = ROOT / "egs" / "librispeech" / "results"
 
 
 def test_a_novel_becomes_sentences_in_librispeechs_spelling():
@@ -104,6 +106,13 @@ def test_a_table_that_needs_training_is_not_written_without_the_flag(capsys):
     with pytest.raises(SystemExit):
         main(["--only", "encoders"])
     assert "encoders needs --train" in capsys.readouterr().err
+
+
+def test_the_kept_lm_prefers_english():
+    right, wrong = load_neural_lm(KEPT / "novels_lm.pt").log_probs(
+        [words.split() for words in ("SHE OPENED THE DOOR AND WENT IN", "SHE OPENED THE DOOR IN WENT AND")]
+    )
+    assert right > wrong + 5
 
 
 def few_utterances(shared, folder):

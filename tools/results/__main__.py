@@ -24,7 +24,7 @@ from tools.results.tables import TABLES
 def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/results.sh", description=__doc__)
     parser.add_argument(
-        "--train", action="store_true", help="train every model; that takes some 90 CPU minutes"
+        "--train", action="store_true", help="train every model; that takes over three CPU hours"
     )
     parser.add_argument("--only", nargs="+", choices=list(TABLES), help="write only these tables")
     parser.add_argument(

@@ -17,6 +17,11 @@ _DATA = f"{_PREPARE} --data-dir data"
 _VOCABULARY_DATA = f"{_PREPARE} --data-dir data-vocab --add-words inputs/librispeech-vocab.txt"
 _ONE_CORE = "--world-size 1 --num-threads 1"
 _KEPT = "egs/librispeech/results/mini_small.pt"
+_KEPT_LM = "egs/librispeech/results/novels_lm.pt"
+_TRAIN_LM = (
+    "egs/lm/train.py --text inputs/novels.txt --lang-dir data/lang_phone --width 192 --batch-size 64"
+    " --data-dir lm-data --exp-dir lm"
+)
 _KEPT_RUN = ("small", "--num-epochs 2")
 _SHORT_RUNS = (
     _KEPT_RUN,
@@ -88,12 +93,15 @@ def _set_up(run: Runner, train: bool) -> tuple[list[str], str]:
 
 def decoding(run: Runner, train: bool) -> Iterator[str]:
     commands, decode = _set_up(run, train)
-    run(_VOCABULARY_DATA)
-    yield from _code(*commands, _VOCABULARY_DATA, f"{decode} --data-dir DATA FLAGS")
+    commands += [_VOCABULARY_DATA, _TRAIN_LM] if train else [_VOCABULARY_DATA]
+    for command in commands:
+        run(command)
+    yield from _code(*commands, f"{decode} --data-dir DATA FLAGS")
     yield _row("FLAGS, each row adding to those above", "WER on `data`", "CER", "WER on `data-vocab`")
     yield "|---|--:|--:|--:|"
     flags = ""
-    for added in ("", "--method whole-lattice-rescoring", "--adapt-to-speakers"):
+    neural_lm = f"--neural-lm {'lm' if train else _KEPT_LM}"
+    for added in ("", "--method whole-lattice-rescoring", neural_lm, "--adapt-to-speakers"):
         flags = f"{flags} {added}".strip()
         rates = _rates(run(f"{decode} --data-dir data {flags}"))
         with_vocabulary, _ = _rates(run(f"{decode} --data-dir data-vocab {flags}"))
